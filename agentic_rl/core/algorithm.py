@@ -1,0 +1,26 @@
+"""What the loop asks of a training method."""
+
+from typing import Any, Protocol
+
+from agentic_rl.core.episode import Group, Task
+from agentic_rl.core.model import Roles
+
+Metrics = dict[str, float]
+
+
+class Algorithm(Protocol):
+    def prepare(self, task: Task) -> Task:
+        """The training task as the agent should get it."""
+        return task
+
+    def review(self, group: Group) -> Group:
+        """The finished group as it should be logged and learned from."""
+        return group
+
+    async def learn(self, groups: list[Group], roles: Roles) -> Metrics: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resumed run needs, as JSON values."""
+        ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...

@@ -1,0 +1,69 @@
+"""What a model is trained on: unpadded rows, and columns with one value per action token."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A sequence exactly as the sampler saw it."""
+
+    tokens: Indices
+    actions: Indices  # the positions of the sampled tokens that this row trains
+
+
+@dataclass(frozen=True)
+class Columns:
+    """One value for each action token, row after row."""
+
+    episode: Tensor  # which of the batch's episodes sampled it
+    temperature: Tensor
+    sampler_logprobs: Tensor  # NaN where the sampler's is not known
+    loss_weights: Tensor | None = None  # its share of the update; holds every denominator
+    advantages: Tensor | None = None
+    old_logprobs: Tensor | None = None  # the trainer's, before this batch's first update
+    reference_logprobs: Tensor | None = None
+
+    def __getitem__(self, index: Tensor) -> "Columns":
+        return self._with_each(lambda column: column[index])
+
+    def to(self, device: torch.device) -> "Columns":
+        return self._with_each(lambda column: column.to(device))
+
+    def _with_each(self, change: Callable[[Tensor], Tensor]) -> "Columns":
+        columns = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{k: change(v) for k, v in columns.items() if v is not None})
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: list[Row]
+    columns: Columns
+
+    def with_columns(self, **columns: Tensor) -> "Batch":
+        return Batch(self.rows, replace(self.columns, **columns))
+
+    def column_index(self, rows: Sequence[int]) -> Tensor:
+        """Where the action tokens of these rows stand in the columns."""
+        spans = [np.arange(self._offsets[row], self._offsets[row + 1]) for row in rows]
+        return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *spans]))
+
+    def select(self, rows: Sequence[int]) -> "Batch":
+        return Batch([self.rows[row] for row in rows], self.columns[self.column_index(rows)])
+
+    def rows_with(self, wanted: Tensor) -> "Batch":
+        """The rows that have at least one action token for which `wanted` is true."""
+        rows = np.searchsorted(self._offsets, np.flatnonzero(wanted.numpy()), side="right") - 1
+        return self.select(np.unique(rows).tolist())
+
+    @cached_property
+    def _offsets(self) -> Indices:
+        return np.cumsum([0, *(len(row.actions) for row in self.rows)])

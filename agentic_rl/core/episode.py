@@ -1,0 +1,87 @@
+"""The record of what an agent did: turns of exact tokens, in episodes, in groups."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from agentic_rl.core.sampling import FinishReason, Sample, SamplingSettings
+
+Task = dict[str, Any]
+Message = dict[str, Any]
+Status = Literal["ok", "truncated", "failed"]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One model call. The model saw all the ids of its ancestors, then `context_ids`."""
+
+    parent: int | None  # an index into the episode's turns; None starts a branch
+    context_ids: list[int]
+    sampled_ids: list[int]
+    logprobs: list[float] | None  # None for tokens that a plugin did not get from the sampler
+    version: int | None
+    settings: SamplingSettings
+    finish_reason: FinishReason
+    message: Message
+
+    @classmethod
+    def of(
+        cls,
+        sample: Sample,
+        parent: int | None,
+        context_ids: list[int],
+        settings: SamplingSettings,
+        message: Message,
+    ) -> "Turn":
+        ids, logprobs, reason = sample.ids, sample.logprobs, sample.finish_reason
+        return cls(parent, context_ids, ids, logprobs, sample.version, settings, reason, message)
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str  # a short name to count by, such as the exception's type
+    detail: str
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a task. It has a reward or a failure, never both."""
+
+    task: Task
+    group: int
+    turns: list[Turn]
+    reward: float | None = None
+    failure: Failure | None = None
+    messages: list[Message] = field(default_factory=list)  # for reading; never trained on
+    metrics: dict[str, float] = field(default_factory=dict)
+    ran_out_of_context: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.reward is None) == (self.failure is None):
+            raise ValueError("an episode needs either a reward or a failure")
+
+    @property
+    def status(self) -> Status:
+        if self.failure:
+            return "failed"
+        cut_short = any(turn.finish_reason == "length" for turn in self.turns)
+        return "truncated" if cut_short or self.ran_out_of_context else "ok"
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(turn.sampled_ids) for turn in self.turns)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Attempts at one task, which are compared with each other."""
+
+    episodes: list[Episode]
+
+    @property
+    def graded(self) -> list[Episode]:
+        return [episode for episode in self.episodes if not episode.failure]
+
+    @property
+    def rewards(self) -> list[float]:
+        """The rewards of `graded`, in order."""
+        return [episode.reward for episode in self.episodes if episode.reward is not None]

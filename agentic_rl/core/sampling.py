@@ -1,0 +1,65 @@
+"""What a sampler is asked, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        rules = {
+            "max_new_tokens": (_is_count(self.max_new_tokens, 1), "an integer of at least 1"),
+            "min_new_tokens": (_is_count(self.min_new_tokens, 0), "an integer of at least 0"),
+            "temperature": (0 <= self.temperature < float("inf"), "at least 0"),
+            "top_k": (self.top_k is None or _is_count(self.top_k, 1), "an integer of at least 1"),
+            "top_p": (0 <= self.top_p <= 1, "between 0 and 1"),
+            "min_p": (0 <= self.min_p <= 1, "between 0 and 1"),
+            "presence_penalty": (abs(self.presence_penalty) <= 2, "between -2 and 2"),
+            "frequency_penalty": (abs(self.frequency_penalty) <= 2, "between -2 and 2"),
+            "stop": (all(isinstance(s, str) and s for s in self.stop), "non-empty strings"),
+        }
+        for name, (holds, expected) in rules.items():
+            if not holds:
+                raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+
+    @property
+    def logprob_temperature(self) -> float:
+        """Greedy decoding has no distribution of its own, so it reports the model's."""
+        return self.temperature or 1.0
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, int) and value >= least
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    prompt_ids: list[int]
+    settings: SamplingSettings
+    seed: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`logprobs` are at the request's temperature, before any filter, penalty or EOS ban."""
+
+    ids: list[int]  # with the end-of-sequence token, if one was sampled
+    logprobs: list[float]
+    finish_reason: FinishReason
+    version: int  # the last step whose update these weights hold
+
+
+class Sampler(Protocol):
+    async def sample(self, request: SampleRequest) -> Sample: ...

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Installs what is missing, then runs pytest with these arguments. Quick subset: -m 'not slow'
+set -euo pipefail
+cd "$(dirname "$0")/.."
+script/install.sh dev
+exec .venv/bin/python -m pytest "$@"
