@@ -1,0 +1,1 @@
+"""Advantages, losses and the methods built from them."""

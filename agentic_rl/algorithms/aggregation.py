@@ -1,0 +1,24 @@
+"""How token losses add up to one number, expressed as a weight for each token."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
+
+
+def loss_weights(episode: Tensor, aggregation: Aggregation) -> Tensor:
+    """`episode` names the episode of every action token of one optimizer update.
+
+    A "sequence" is a whole episode, however many rows it takes.
+    """
+    _, owner, lengths = episode.unique(return_inverse=True, return_counts=True)
+    ones = torch.ones(len(episode))
+    match aggregation:
+        case "token-mean":
+            return ones / len(episode)
+        case "seq-mean-token-mean":
+            return ones / (lengths[owner] * len(lengths))
+        case "seq-mean-token-sum":
+            return ones / len(lengths)

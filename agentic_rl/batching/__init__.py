@@ -1,0 +1,1 @@
+"""From episodes to rows, to a prefix forest, to micro-batches."""

@@ -1,0 +1,57 @@
+"""From episodes to rows: one for each branch, with every sampled token trained exactly once."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from agentic_rl.core.batch import Batch, Columns, Row
+from agentic_rl.core.episode import Episode, Turn
+
+
+def to_batch(episodes: Sequence[Episode]) -> Batch:
+    rows: list[Row] = []
+    owners: list[int] = []
+    trained: list[Turn] = []
+    for owner, episode in enumerate(episodes):
+        for row, turns in _branches(episode.turns):
+            rows.append(row)
+            trained += turns
+            owners += [owner] * len(turns)
+    lengths = torch.tensor([len(turn.sampled_ids) for turn in trained], dtype=torch.long)
+    temperatures = [turn.settings.logprob_temperature for turn in trained]
+    logprobs = [turn.logprobs or [math.nan] * len(turn.sampled_ids) for turn in trained]
+    columns = Columns(
+        episode=torch.tensor(owners, dtype=torch.long).repeat_interleave(lengths),
+        temperature=torch.tensor(temperatures, dtype=torch.float).repeat_interleave(lengths),
+        sampler_logprobs=torch.tensor([value for turn in logprobs for value in turn]),
+    )
+    return Batch(rows, columns)
+
+
+def _branches(turns: list[Turn]) -> Iterator[tuple[Row, list[Turn]]]:
+    """A row for each leaf, with the turns it trains: those that no earlier row has."""
+    parents = {turn.parent for turn in turns}
+    claimed: set[int] = set()
+    for leaf in range(len(turns)):
+        if leaf in parents:
+            continue
+        tokens: list[int] = []
+        actions: list[int] = []
+        trained = []
+        for index in _path_to(leaf, turns):
+            turn = turns[index]
+            tokens += turn.context_ids + turn.sampled_ids
+            if index not in claimed:
+                claimed.add(index)
+                actions += range(len(tokens) - len(turn.sampled_ids), len(tokens))
+                trained.append(turn)
+        yield Row(np.array(tokens, np.int64), np.array(actions, np.int64)), trained
+
+
+def _path_to(leaf: int, turns: list[Turn]) -> list[int]:
+    path = [leaf]
+    while (parent := turns[path[-1]].parent) is not None:
+        path.append(parent)
+    return path[::-1]

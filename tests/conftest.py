@@ -1,0 +1,35 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # as in a trainer's process
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+from hypothesis import settings
+
+from tests.support.tiny import save_model
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model, by family and seed. Shared: do not change it."""
+
+    @functools.cache
+    def folder(family="llama", seed=0):
+        return save_model(tmp_path_factory.mktemp(family), family, seed)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def gsm8k():
+    beside_checkout = Path(__file__).parents[2] / "shared/data/gsm8k"
+    folder = Path(os.environ.get("GSM8K_DIR", beside_checkout))
+    if not folder.is_dir():
+        pytest.skip("GSM8K is not part of the repository; set GSM8K_DIR to a folder that has it")
+    return folder
