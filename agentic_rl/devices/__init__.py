@@ -1,0 +1,1 @@
+"""What differs between devices, and every patch to a third-party library."""

@@ -1,0 +1,54 @@
+"""A layer's element-wise operations, keeping only their inputs for the backward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    return _SwiGLU.apply(gate_and_up)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _RMSNorm.apply(x, weight, eps)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_and_up)
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> Tensor:
+        (gate_and_up,) = ctx.saved_tensors
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        d_input = torch.empty_like(gate_and_up)
+        d_gate, d_up = d_input.chunk(2, dim=-1)
+        torch.mul(d_output, up, out=d_gate)
+        torch.ops.aten.silu_backward.grad_input(d_gate, gate, grad_input=d_gate)
+        torch.mul(d_output, silu(gate), out=d_up)
+        return d_input
+
+
+class _RMSNorm(torch.autograd.Function):
+    """Normalises in float32 and scales in the input's type, as transformers does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale: Tensor = torch.rsqrt(norm.square() / x.shape[-1] + eps)
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).to(x.dtype).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        unit = x * scale
+        product = d_output * unit
+        along_unit = (product @ weight.float()).unsqueeze(-1) / x.shape[-1]
+        d_x = unit.mul_(-along_unit).addcmul_(d_output, weight).mul_(scale)
+        return d_x.to(x.dtype), product.flatten(0, -2).sum(0).to(weight.dtype), None

@@ -1,0 +1,96 @@
+"""The output head: from hidden states to log-probs and entropy, without the full logits.
+
+It works through the vocabulary in chunks, so the weight is read once and each product is large.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agentic_rl.core.model import TokenOutputs
+
+CHUNK_LOGITS = 2**22  # 16 MiB in float32
+
+
+def token_outputs(
+    hidden: Tensor, weight: Tensor, predictors: Tensor, targets: Tensor, temperature: Tensor
+) -> TokenOutputs:
+    """Score each target from the row of `hidden` that `predictors` names."""
+    logprobs, entropy = _ChunkedHead.apply(hidden[predictors], weight, targets, temperature)
+    return TokenOutputs(logprobs, entropy)
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Keeps no logits: the backward pass computes each chunk's again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        summaries = [
+            _summarize(logits, targets - rows.start)
+            for rows, logits in _logit_chunks(hidden, weight, temperature)
+        ]
+        log_total, entropy, target_logit = _merge(torch.stack(summaries))
+        ctx.save_for_backward(hidden, weight, targets, temperature, log_total, entropy)
+        ctx.set_materialize_grads(False)
+        return target_logit - log_total, entropy
+
+    @staticmethod
+    def backward(
+        ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None
+    ) -> tuple[Tensor, Tensor, None, None]:
+        hidden, weight, targets, temperature, log_total, entropy = ctx.saved_tensors
+        at_target = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs / temperature
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        d_weight = torch.empty_like(weight)
+        for rows, logits in _logit_chunks(hidden, weight, temperature):
+            # By the scaled logits, d logprob = onehot - p and d entropy = -p * (log p + entropy).
+            log_p = logits.sub_(log_total[:, None])
+            factor = at_target[:, None]
+            if d_entropy is not None:
+                factor = factor + (d_entropy / temperature)[:, None] * (log_p + entropy[:, None])
+            column, inside = _locate(targets - rows.start, logits.shape[1])
+            d_logits = log_p.exp_().mul_(-factor)
+            d_logits = d_logits.scatter_add_(1, column, (at_target * inside)[:, None])
+            d_logits = d_logits.to(weight.dtype)
+            d_hidden += d_logits @ weight[rows]
+            torch.mm(d_logits.T, hidden, out=d_weight[rows])
+        return d_hidden.to(hidden.dtype), d_weight, None, None
+
+
+def _logit_chunks(
+    hidden: Tensor, weight: Tensor, temperature: Tensor
+) -> Iterator[tuple[slice, Tensor]]:
+    size = max(1, CHUNK_LOGITS // len(hidden))
+    for start in range(0, len(weight), size):
+        rows = slice(start, start + size)
+        yield rows, (hidden @ weight[rows].T).float().div_(temperature[:, None])
+
+
+def _summarize(logits: Tensor, targets: Tensor) -> Tensor:
+    """One chunk's log-sum-exp, its entropy on its own, and the target's logit or else zero."""
+    column, inside = _locate(targets, logits.shape[1])
+    target_logit = logits.gather(1, column).squeeze(1) * inside
+    largest = logits.amax(1)
+    shifted = logits.sub_(largest[:, None])
+    mass = shifted.exp()
+    total = mass.sum(1)
+    entropy = total.log() - mass.mul_(shifted).sum(1) / total
+    return torch.stack([largest + total.log(), entropy, target_logit])
+
+
+def _merge(summaries: Tensor) -> Tensor:
+    """The summary of several chunks together, by the chain rule of entropy."""
+    log_totals, entropies, target_logits = summaries.unbind(1)
+    log_share = log_totals.log_softmax(0)
+    entropy = (log_share.exp() * (entropies - log_share)).sum(0)
+    return torch.stack([log_totals.logsumexp(0), entropy, target_logits.sum(0)])
+
+
+def _locate(targets: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """A valid column for every row, and whether it is the target's. Avoids a host sync."""
+    column = targets.clamp(0, width - 1)
+    return column[:, None], column == targets

@@ -1,0 +1,24 @@
+"""What a trainer needs to know, whichever back end it is."""
+
+from dataclasses import dataclass
+
+import torch
+
+from agentic_rl.batching.forest import MIN_SHARED_TOKENS
+from agentic_rl.devices.device import Device
+
+
+@dataclass(frozen=True)
+class ComputeSettings:
+    device: Device
+    dtype: torch.dtype
+    micro_batch_tokens: int | None = None  # None fits them to the device
+    min_shared_tokens: int | None = MIN_SHARED_TOKENS  # None shares no prefix
+
+
+@dataclass(frozen=True)
+class AdamSettings:
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = 1.0

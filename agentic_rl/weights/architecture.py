@@ -1,0 +1,53 @@
+"""Which Hugging Face models can be trained, and the facts about one that every part needs."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+
+from agentic_rl.core.errors import UserError
+
+_MODEL_TYPES = ("llama", "qwen2", "qwen3")
+# The others change their frequencies with the length of the batch.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def read_architecture(folder: Path) -> PreTrainedConfig:
+    """The model's config, refused if any part of it would be computed differently here."""
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{folder / 'config.json'} cannot be read: {error}") from error
+    if config.model_type not in _MODEL_TYPES:
+        raise UserError(
+            f"{folder} holds a {config.model_type} model; supported: {', '.join(_MODEL_TYPES)}"
+        )
+    if unsupported := _unsupported_features(config):
+        raise UserError(f"{folder} uses {' and '.join(unsupported)}, which cannot be trained here")
+    return config
+
+
+def _unsupported_features(config: Any) -> list[str]:
+    rope_type = config.rope_parameters["rope_type"]
+    features = {
+        "sliding-window attention": "sliding_attention" in getattr(config, "layer_types", ()),
+        "attention_bias": getattr(config, "attention_bias", False),
+        "mlp_bias": getattr(config, "mlp_bias", False),
+        "quantized weights": getattr(config, "quantization_config", None),
+        f"the activation {config.hidden_act}": config.hidden_act != "silu",
+        f"{rope_type} RoPE scaling": rope_type not in _ROPE_TYPES,
+    }
+    return [name for name, used in features.items() if used]
+
+
+def head_size(config: PreTrainedConfig) -> int:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(size)
+
+
+def end_token_ids(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
+    """The ids that end a reply. Chat models often list more than their tokenizer's one."""
+    has_own_file = (folder / "generation_config.json").exists()
+    listed = (GenerationConfig if has_own_file else AutoConfig).from_pretrained(folder).eos_token_id
+    ids = [tokenizer_eos, *(listed if isinstance(listed, list) else [listed])]
+    return frozenset(token for token in ids if token is not None)

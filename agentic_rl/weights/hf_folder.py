@@ -1,0 +1,101 @@
+"""Reading and writing weights as a Hugging Face folder holds them."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+from agentic_rl.core.errors import UserError
+from agentic_rl.weights.buckets import NamedTensors, in_buckets
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+_SHARD_BYTES = 4 * 2**30
+# Some checkpoints store a tied head a second time, or the rotary frequencies.
+_REDUNDANT = re.compile(r"^lm_head\.weight$|\.rotary_emb\.inv_freq$")
+
+
+class WeightFiles(Mapping[str, Tensor]):
+    """A folder's tensors by name, each read only when asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files = {name: file for file in _shards(folder) for name in _names_in(file)}
+
+    def __getitem__(self, name: str) -> Tensor:
+        with safe_open(self._files[name], framework="pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def require_exactly(self, names: set[str]) -> None:
+        """Refuse a folder that lacks one of these tensors, or has one that nothing would use."""
+        missing = names - self._files.keys()
+        unused = {name for name in self._files.keys() - names if not _REDUNDANT.search(name)}
+        for problem, found in (("lacks", missing), ("has no place for", unused)):
+            if found:
+                raise UserError(
+                    f"the model in {self.folder} {problem} {len(found)} tensor(s), such as "
+                    f"{min(found)}: its weights do not match its config.json"
+                )
+
+
+def _shards(folder: Path) -> list[Path]:
+    if (folder / _SINGLE_FILE).exists():
+        return [folder / _SINGLE_FILE]
+    if not (folder / _INDEX_FILE).exists():
+        raise UserError(f"{folder} has no {_SINGLE_FILE} or {_INDEX_FILE}")
+    weight_map = json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"]
+    return [folder / name for name in sorted(set(weight_map.values()))]
+
+
+def _names_in(path: Path) -> list[str]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            return list(file.keys())
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} cannot be read as weights: {error}") from error
+
+
+def write_weights(tensors: NamedTensors, folder: Path, shard_bytes: int = _SHARD_BYTES) -> None:
+    """Holds one shard in memory at a time."""
+    folder.mkdir(parents=True, exist_ok=True)
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for number, shard in enumerate(in_buckets(_on_host(tensors), shard_bytes), start=1):
+        file = f"model-{number:05d}.safetensors"
+        save_file(shard, folder / file, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(shard, file)
+        total_size += sum(tensor.nbytes for tensor in shard.values())
+    if number == 1:
+        (folder / file).rename(folder / _SINGLE_FILE)
+    else:
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (folder / _INDEX_FILE).write_text(json.dumps(index, indent=2))
+
+
+def _on_host(tensors: NamedTensors) -> Iterable[tuple[str, Tensor]]:
+    # A copy, because safetensors refuses tensors that are views of one buffer.
+    return ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in tensors)
+
+
+def write_model_files(source: Path, folder: Path, dtype: torch.dtype) -> None:
+    """Write all that a model folder holds beside its weights."""
+    config = AutoConfig.from_pretrained(source)
+    config.dtype = dtype
+    config.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    if (generation := source / "generation_config.json").exists():
+        shutil.copyfile(generation, folder / generation.name)

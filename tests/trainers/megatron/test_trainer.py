@@ -1,0 +1,166 @@
+import asyncio
+import copy
+import functools
+import math
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentic_rl.algorithms.aggregation import loss_weights
+from agentic_rl.algorithms.losses import ClippedPolicyLoss
+from agentic_rl.batching.rows import to_batch
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.sampling import SampleRequest, SamplingSettings
+from agentic_rl.trainers.settings import AdamSettings
+from tests.support import reference
+from tests.support.episodes import episode, random_groups, turn
+from tests.support.local import as_buckets, gradients, make_frozen, make_sampler, make_trainer
+from tests.support.tiny import FAMILIES
+
+LOSS = ClippedPolicyLoss(entropy_coef=0.05)
+LAYOUTS = {
+    "one row each": st.just({"micro_batch_tokens": 1, "min_shared_tokens": None}),
+    "packed": st.builds(dict, micro_batch_tokens=st.integers(40, 900), min_shared_tokens=st.none()),
+    "forest": st.builds(
+        dict, micro_batch_tokens=st.integers(1, 300), min_shared_tokens=st.sampled_from([1, 16])
+    ),
+}
+load_reference = functools.cache(reference.load)
+
+
+def random_batch(seed):
+    groups = random_groups(random.Random(seed))
+    episodes = [episode for group in groups for episode in group.episodes]
+    advantages = reference.grpo_advantages(groups)
+    return episodes, advantages, trainable(episodes, advantages)
+
+
+def trainable(episodes, advantages):
+    batch = to_batch(episodes)
+    return batch.with_columns(
+        advantages=torch.tensor(advantages)[batch.columns.episode],
+        loss_weights=loss_weights(batch.columns.episode, "token-mean"),
+    )
+
+
+def train(trainer, seeds, lr=1e-2):
+    for seed in seeds:
+        trainer.forward_backward(random_batch(seed)[2], LOSS)
+        trainer.step(lr)
+    return dict(trainer.weights())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=6)
+@given(seed=st.integers(0, 2**32), data=st.data())
+def test_gradients_equal_plain_transformers(tiny, family, layout, seed, data):
+    episodes, advantages, batch = random_batch(seed)
+    model = load_reference(tiny(family))
+    model.zero_grad()
+    reference.grpo_loss(model, episodes, advantages, old=model, entropy_coef=0.05).backward()
+
+    trainer = make_trainer(tiny(family), **data.draw(LAYOUTS[layout]))
+    trainer.forward_backward(batch, LOSS)
+
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    assert max(gradient.abs().max() for gradient in expected.values()) > 1e-2
+    torch.testing.assert_close(gradients(trainer), expected, atol=1e-5, rtol=0)
+
+
+def test_a_shared_prefix_is_computed_once(tiny):
+    prefix = list(range(3, 43))
+    batch = to_batch([episode(turn(prefix, [50 + i, 9, 9])) for i in range(4)])
+    assert make_trainer(tiny()).score(batch).computed_tokens == 40 + 4 * 2
+    assert make_trainer(tiny(), min_shared_tokens=None).score(batch).computed_tokens == 4 * 42
+
+
+def test_updates_equal_adamw_with_clipping_and_decay(tiny):
+    model = reference.load(tiny("qwen2"))
+    matrices = [p for p in model.parameters() if p.ndim == 2]
+    vectors = [p for p in model.parameters() if p.ndim == 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    adam = torch.optim.AdamW(groups, lr=1e-3, betas=(0.8, 0.9), eps=1e-4, weight_decay=0.1)
+    trainer = make_trainer(tiny("qwen2"), AdamSettings((0.8, 0.9), 1e-4, 0.1, max_grad_norm=0.1))
+    for seed in range(3):
+        episodes, advantages, batch = random_batch(seed)
+        adam.zero_grad()
+        reference.grpo_loss(model, episodes, advantages, old=model, entropy_coef=0.05).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        adam.step()
+        trainer.forward_backward(batch, LOSS)
+        assert trainer.step(1e-3) == pytest.approx(float(norm), rel=1e-5)
+        assert norm > 0.1
+    expected = dict(model.named_parameters())
+    torch.testing.assert_close(dict(trainer.weights()), expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sampler_and_trainer_agree_after_an_update(tiny, family):
+    trainer, sampler = make_trainer(tiny(family)), make_sampler(tiny(family))
+    sampling = SamplingSettings(max_new_tokens=12, temperature=0.7)
+    prompts = [[*range(3, 30), 40 + i // 3] for i in range(6)]
+
+    async def largest_gap():
+        requests = [SampleRequest(prompt, sampling, seed) for seed, prompt in enumerate(prompts)]
+        samples = await asyncio.gather(*map(sampler.sample, requests))
+        turns = [
+            turn(p, s.ids, None, 0.7, s.logprobs) for p, s in zip(prompts, samples, strict=True)
+        ]
+        batch = to_batch(list(map(episode, turns)))
+        return (trainer.score(batch).outputs.logprobs - batch.columns.sampler_logprobs).abs().max()
+
+    async def scenario():
+        assert await largest_gap() < 1e-4
+        train(trainer, [0])
+        assert await largest_gap() > 1e-1
+        await sampler.sleep()
+        await sampler.load_weights(as_buckets(trainer.weights()), version=1)
+        sampler.wake()
+        assert await largest_gap() < 1e-4
+
+    asyncio.run(scenario())
+
+
+def test_a_gradient_that_is_not_finite_is_not_applied(tiny):
+    trainer = make_trainer(tiny())
+    before = copy.deepcopy(dict(trainer.weights()))
+    trainer.forward_backward(trainable([episode()], [math.inf]), LOSS)
+    with pytest.raises(UserError, match="was not applied"):
+        trainer.step(1e-2)
+    torch.testing.assert_close(dict(trainer.weights()), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_training_goes_on_exactly_after_save_and_load(tiny, tmp_path, dtype):
+    unbroken = make_trainer(tiny("qwen2"), dtype=dtype)
+    train(unbroken, [0, 1])
+    unbroken.save(tmp_path)
+    resumed = make_trainer(tiny("qwen2"), dtype=dtype)
+    resumed.load(tmp_path)
+    torch.testing.assert_close(train(resumed, [2, 3]), train(unbroken, [2, 3]), atol=0, rtol=0)
+
+
+def test_bfloat16_gradients_point_the_same_way(tiny):
+    flat = []
+    for dtype in (torch.float32, torch.bfloat16):
+        trainer = make_trainer(tiny("qwen3"), dtype=dtype)
+        trainer.forward_backward(random_batch(0)[2], LOSS)
+        flat.append(torch.cat([gradient.flatten() for gradient in gradients(trainer).values()]))
+    assert torch.cosine_similarity(*flat, dim=0) > 0.99
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_export_scores_in_transformers_as_in_the_trainer(tiny, tmp_path, family):
+    trainer = make_trainer(tiny(family))
+    train(trainer, [0])
+    trainer.export(tmp_path)
+    sample = episode(turn([5, 6, 7], [8, 9, 10]))
+    exported = reference.score_episode(reference.load(tmp_path), sample)[0]
+    trained = trainer.score(to_batch([sample])).outputs.logprobs
+    untrained = make_frozen(tiny(family)).score(to_batch([sample])).outputs.logprobs
+    torch.testing.assert_close(exported, trained, atol=1e-5, rtol=0)
+    assert (exported - untrained).abs().max() > 1e-2
