@@ -1,0 +1,1 @@
+"""Engines that turn a prompt's ids into sampled ids."""

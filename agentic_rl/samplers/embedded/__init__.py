@@ -1,0 +1,1 @@
+"""A continuous-batching sampler on transformers' model classes."""

@@ -1,0 +1,70 @@
+"""Choosing each generation's next token from its logits."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.samplers.embedded.generation import Generation
+
+
+@torch.inference_mode()
+def choose(
+    logits: Tensor, generations: list[Generation], ends: frozenset[int]
+) -> list[tuple[int, float]]:
+    """A token and its log-prob for each row. `logits` is overwritten."""
+    temperature = logits.new_tensor([g.settings.logprob_temperature for g in generations])
+    logprobs = torch.log_softmax(logits.div_(temperature[:, None]), dim=1)
+    for scores, generation in zip(logits, generations, strict=True):
+        _restrict(scores, generation, ends)
+    tokens = _gumbel_max(logits, generations)
+    chosen = logprobs.gather(1, tokens[:, None]).squeeze(1).tolist()
+    if not all(map(math.isfinite, chosen)):
+        raise FloatingPointError("the model's logits are not finite; its weights have diverged")
+    return list(zip(tokens.tolist(), chosen, strict=True))
+
+
+def _restrict(scores: Tensor, generation: Generation, ends: frozenset[int]) -> None:
+    settings = generation.settings
+    if not generation.may_stop:
+        scores[list(ends)] = -torch.inf
+    if settings.presence_penalty or settings.frequency_penalty:
+        seen, counts = scores.new_tensor(generation.sampled_ids).long().unique(return_counts=True)
+        penalty = settings.presence_penalty + settings.frequency_penalty * counts
+        scores[seen] -= penalty / settings.logprob_temperature
+    if (lowest := _lowest_allowed(scores, settings)) is not None:
+        scores.masked_fill_(scores < lowest, -torch.inf)
+
+
+def _lowest_allowed(scores: Tensor, settings: SamplingSettings) -> Tensor | None:
+    """Applies min-p, then top-k, then top-p to what is left."""
+    if settings.temperature == 0:
+        return scores.max()
+    if not (settings.min_p or settings.top_k or settings.top_p < 1):
+        return None
+    best = scores.topk(min(settings.top_k or len(scores), len(scores))).values
+    if settings.min_p:
+        best = best[best >= best[0] + math.log(settings.min_p)]
+    if settings.top_p < 1:
+        best = best[: int((best.softmax(0).cumsum(0) < settings.top_p).sum()) + 1]
+    return best[-1] if len(best) else None  # empty only if the scores are NaN
+
+
+def _gumbel_max(scores: Tensor, generations: list[Generation]) -> Tensor:
+    """Draw a block of the vocabulary by its total probability, then a token in that block.
+
+    Gumbel-max, unlike an inverse CDF, all but ignores the rounding noise that batch mates cause.
+    Doing it twice is as exact, and needs noise for only the square root of the vocabulary.
+    """
+    width = 2 ** math.ceil(math.log2(scores.shape[1]) / 2)
+    if missing := -scores.shape[1] % width:
+        scores = torch.nn.functional.pad(scores, (0, missing), value=-torch.inf)
+    blocks = scores.unflatten(1, (-1, width))
+    count = blocks.shape[1]
+    noise = np.stack([generation.noise.gumbel(size=count + width) for generation in generations])
+    block_noise, token_noise = torch.from_numpy(noise).to(scores).split([count, width], dim=1)
+    block = (blocks.logsumexp(2) + block_noise).argmax(1)
+    within = (blocks[torch.arange(len(block)), block] + token_noise).argmax(1)
+    return block * width + within

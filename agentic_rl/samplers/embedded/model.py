@@ -1,0 +1,62 @@
+"""A transformers model and the memory of the tokens it has read."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from agentic_rl.devices.device import Device
+from agentic_rl.devices.linear import tune_for_decoding
+from agentic_rl.samplers.embedded.attention import CachePass, cached_attention
+from agentic_rl.samplers.embedded.scheduler import Chunk
+from agentic_rl.weights.architecture import head_size
+
+_ATTENTION = "agentic_rl_cached"
+
+
+class CachedModel:
+    def __init__(self, folder: Path, device: Device, dtype: torch.dtype) -> None:
+        AttentionInterface.register(_ATTENTION, cached_attention)
+        model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, attn_implementation=_ATTENTION
+        )
+        self._model = model.to(device.torch_device).requires_grad_(False)
+        tune_for_decoding(self._model)
+        self.config = model.config
+        self.allocate(0)
+
+    @property
+    def bytes_per_token(self) -> int:
+        keys_and_values = self._keys_values.shape[:2].numel() * self._keys_values.shape[3:].numel()
+        return (keys_and_values + self._hidden.shape[1]) * self._hidden.itemsize
+
+    def allocate(self, slots: int) -> None:
+        """Replace the cache by an empty one of this size."""
+        config, like = self.config, self._model.lm_head.weight
+        shape = (config.num_hidden_layers, 2, slots, config.num_key_value_heads, head_size(config))
+        self._keys_values = like.new_empty(shape)
+        # Kept too, so that a prompt that is wholly cached needs no pass at all.
+        self._hidden = like.new_empty(slots, config.hidden_size)
+
+    @torch.inference_mode()
+    def read(self, chunks: list[Chunk]) -> None:
+        cache_pass = CachePass(chunks, self._keys_values)
+        output = self._model.model(
+            input_ids=cache_pass.tokens[None],
+            position_ids=cache_pass.positions[None],
+            use_cache=False,
+            cache_pass=cache_pass,
+        )
+        self._hidden[cache_pass.slots] = output.last_hidden_state[0]
+
+    @torch.inference_mode()
+    def logits_after(self, slots: list[int]) -> Tensor:
+        distinct, copies = torch.tensor(slots).unique(return_inverse=True)
+        logits: Tensor = self._model.lm_head(self._hidden[distinct])
+        return logits.float()[copies]
+
+    def parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor once: a tied head goes by the embedding's name."""
+        yield from self._model.named_parameters()

@@ -1,0 +1,75 @@
+"""Continuous batching: which tokens the model reads next."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from agentic_rl.samplers.embedded.generation import Generation
+from agentic_rl.samplers.embedded.prefix_cache import ROOT, PrefixCache
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The last `length` tokens that a generation has slots for, which nobody has computed yet."""
+
+    generation: Generation
+    length: int
+
+    @property
+    def positions(self) -> range:
+        return range(len(self.generation.slots) - self.length, len(self.generation.slots))
+
+
+class Scheduler:
+    """Starts a generation only when its longest outcome fits, so none is ever pre-empted."""
+
+    def __init__(self, cache_tokens: int, step_tokens: int, max_running: int) -> None:
+        self.running: list[Generation] = []
+        self._waiting: deque[Generation] = deque()
+        self._cache = PrefixCache(cache_tokens)
+        self._step_tokens = step_tokens
+        self._max_running = max_running
+
+    def add(self, generation: Generation) -> None:
+        self._waiting.append(generation)
+
+    def remove(self, generation: Generation) -> None:
+        if generation in self.running:
+            self.running.remove(generation)
+            self._cache.unpin(generation.slots)
+        else:
+            self._waiting.remove(generation)
+
+    def next_chunks(self) -> list[Chunk]:
+        """The caller must compute them all in one pass: later ones may rest on earlier ones."""
+        chunks = []
+        budget = self._step_tokens
+        index = 0
+        while budget and (index < len(self.running) or self._start_next()):
+            generation = self.running[index]
+            if length := self._read(generation, budget):
+                chunks.append(Chunk(generation, length))
+                budget -= length
+            index += 1
+        return chunks
+
+    def _start_next(self) -> bool:
+        if not self._waiting or len(self.running) >= self._max_running:
+            return False
+        generation = self._waiting[0]
+        cached = self._cache.match(ROOT, generation.tokens)
+        needed = generation.max_length - len(cached) + len(self._cache.unpinned(cached))
+        promised = sum(other.max_length - len(other.slots) for other in self.running)
+        if self._cache.pinned + promised + needed > self._cache.capacity:
+            return False
+        self.running.append(self._waiting.popleft())
+        return True
+
+    def _read(self, generation: Generation, budget: int) -> int:
+        """Give slots to unread tokens, and return how many of those slots are new."""
+        slots, tokens = generation.slots, generation.tokens
+        cached = self._cache.match(slots[-1] if slots else ROOT, tokens[len(slots) :])
+        self._cache.pin(cached)
+        slots += cached
+        fresh = tokens[len(slots) : len(slots) + budget]
+        slots += self._cache.insert(slots[-1] if slots else ROOT, fresh)
+        return len(fresh)

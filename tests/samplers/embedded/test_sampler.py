@@ -1,0 +1,176 @@
+import asyncio
+import random
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from agentic_rl.core.sampling import SampleRequest, SamplingSettings
+from tests.support import reference
+from tests.support.local import as_buckets, make_sampler
+from tests.support.tiny import FAMILIES, VOCABULARY, save_model
+
+PROMPT = list(range(3, 40))
+
+
+def request(prompt=PROMPT, seed=0, tokens=10, **settings):
+    settings = {"min_new_tokens": tokens, "temperature": 0.7} | settings
+    return SampleRequest(list(prompt), SamplingSettings(tokens, **settings), seed)
+
+
+def sample_all(sampler, requests):
+    async def staggered(index, request):
+        await asyncio.sleep(0.004 * (index % 5))
+        return await sampler.sample(request)
+
+    async def run():
+        return await asyncio.gather(*(staggered(*pair) for pair in enumerate(requests)))
+
+    return asyncio.run(run())
+
+
+def mixed_requests(count=30):
+    rng = random.Random(0)
+    prompts = [
+        PROMPT[: rng.randint(1, 37)] + [rng.randint(3, 5)] * rng.randint(0, 9) for _ in range(count)
+    ]
+    return [request(prompt, seed, rng.randint(1, 12)) for seed, prompt in enumerate(prompts)]
+
+
+CRAMPED = {"context_tokens": 60, "cache_tokens": 70, "step_tokens": 7, "max_running": 3}
+
+
+@pytest.mark.parametrize("limits", [{}, CRAMPED], ids=["roomy", "evicting"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logprobs_equal_plain_transformers(tiny, family, limits):
+    requests = mixed_requests()
+    samples = sample_all(make_sampler(tiny(family), **limits), requests)
+    model = reference.load(tiny(family))
+    for asked, sample in zip(requests, samples, strict=True):
+        assert len(sample.ids) == asked.settings.max_new_tokens
+        expected, _ = reference.score(model, asked.prompt_ids, sample.ids, 0.7)
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
+
+
+def test_tokens_depend_on_the_seed_and_not_on_batch_mates(tiny):
+    requests = mixed_requests()
+    together = sample_all(make_sampler(tiny()), requests)
+    alone = sample_all(make_sampler(tiny(), max_running=1), requests)
+    assert [sample.ids for sample in together] == [sample.ids for sample in alone]
+    siblings = sample_all(make_sampler(tiny()), [request(seed=seed) for seed in range(8)])
+    assert len({tuple(sample.ids) for sample in siblings}) == 8
+
+
+def test_greedy_equals_generate_and_reports_untempered_logprobs(tiny):
+    [sample] = sample_all(make_sampler(tiny("qwen2")), [request(temperature=0)])
+    model = reference.load(tiny("qwen2"))
+    generated = model.generate(torch.tensor([PROMPT]), max_new_tokens=10, min_new_tokens=10)
+    assert sample.ids == generated[0, len(PROMPT) :].tolist()
+    expected, _ = reference.score(model, PROMPT, sample.ids, 1.0)
+    assert sample.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
+
+
+def test_prefixes_are_computed_once_and_kept_across_turns(tiny):
+    sampler = make_sampler(tiny())
+    samples = sample_all(sampler, [request(seed=seed) for seed in range(8)])
+    distinct = {tuple(sample.ids[:n]) for sample in samples for n in range(1, 10)}
+    assert sampler.computed_tokens == len(PROMPT) + len(distinct)
+    sampler.computed_tokens = 0
+    sample_all(sampler, [request([*PROMPT, *samples[0].ids, 7, 8], tokens=1)])
+    assert sampler.computed_tokens == 3  # the last sampled token, and the two new ones
+
+
+def test_a_short_request_joins_and_overtakes_a_long_one(tiny):
+    async def scenario(sampler):
+        long = asyncio.create_task(sampler.sample(request(tokens=1500)))
+        while sampler.computed_tokens < len(PROMPT) + 3:
+            await asyncio.sleep(0)
+        await sampler.sample(request([9, 9], tokens=2))
+        assert not long.done()
+        long.cancel()
+        await sampler.sleep()
+        assert sampler.computed_tokens < 1500
+
+    asyncio.run(scenario(make_sampler(tiny())))
+
+
+def test_what_ends_a_reply(tiny, tmp_path):
+    [free] = sample_all(make_sampler(tiny()), [request()])
+    assert free.finish_reason == "length"
+
+    [clamped] = sample_all(make_sampler(tiny(), context_tokens=len(PROMPT) + 4), [request()])
+    assert (clamped.ids, clamped.finish_reason) == (free.ids[:4], "length")
+
+    sampler = make_sampler(save_model(tmp_path, eos_token_id=[2, free.ids[3]]))
+    ended, held_open = sample_all(sampler, [request(min_new_tokens=0), request()])
+    assert (ended.ids, ended.finish_reason) == (free.ids[:4], "stop")
+    assert len(held_open.ids) == 10
+    assert free.ids[3] not in held_open.ids
+
+
+def test_a_stop_string_may_span_tokens(tiny):
+    sampler, decode = make_sampler(tiny()), AutoTokenizer.from_pretrained(tiny()).decode
+    [free] = sample_all(sampler, [request(tokens=40, min_new_tokens=0)])
+    end = next(
+        n
+        for n in range(4, 40)
+        if all(decode([i]).isascii() and decode([i]) for i in free.ids[n - 2 : n])
+    )
+    stop = (decode(free.ids[end - 2 : end]),)
+    [stopped] = sample_all(sampler, [request(tokens=40, min_new_tokens=0, stop=stop)])
+    assert (stopped.ids, stopped.finish_reason) == (free.ids[:end], "stop")
+
+
+@pytest.mark.parametrize("prompt", [[], [VOCABULARY], [-1], [5] * 2048])
+def test_a_bad_prompt_is_refused(tiny, prompt):
+    with pytest.raises(ValueError, match="prompt"):
+        sample_all(make_sampler(tiny()), [request(prompt)])
+
+
+def test_new_weights_replace_cached_prefixes_and_waiting_requests_see_them(tiny):
+    new = reference.load(tiny(seed=1))
+
+    async def scenario(sampler):
+        await sampler.sample(request())
+        with pytest.raises(RuntimeError, match="asleep"):
+            await sampler.load_weights(as_buckets(new.named_parameters()), 1)
+        await sampler.sleep()
+        waiting = asyncio.create_task(sampler.sample(request()))
+        await asyncio.sleep(0.05)
+        await sampler.load_weights(as_buckets(new.requires_grad_(False).named_parameters()), 1)
+        sampler.wake()
+        return await waiting
+
+    sample = asyncio.run(scenario(make_sampler(tiny())))
+    assert sample.version == 1
+    expected, _ = reference.score(new, PROMPT, sample.ids, 0.7)
+    assert sample.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
+
+
+def test_an_incomplete_update_keeps_the_sampler_asleep(tiny):
+    weights = list(reference.load(tiny()).requires_grad_(False).named_parameters())
+
+    async def scenario(sampler):
+        await sampler.sleep()
+        with pytest.raises(ValueError, match=r"no place for stray"):
+            await sampler.load_weights(as_buckets([("stray", torch.ones(1))]), 1)
+        with pytest.raises(ValueError, match=r"no new value for model\.norm\.weight"):
+            await sampler.load_weights(as_buckets(weights[:-1]), 1)
+        with pytest.raises(RuntimeError, match="did not finish"):
+            sampler.wake()
+
+    asyncio.run(scenario(make_sampler(tiny())))
+
+
+def test_diverged_weights_fail_every_request_instead_of_hanging(tiny):
+    weights = [(n, p.detach() * torch.nan) for n, p in reference.load(tiny()).named_parameters()]
+
+    async def scenario(sampler):
+        await sampler.sleep()
+        await sampler.load_weights(as_buckets(weights), 1)
+        sampler.wake()
+        calls = [sampler.sample(request(min_p=0.1)), sampler.sample(request(temperature=0))]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    errors = asyncio.run(scenario(make_sampler(tiny())))
+    assert [type(error) for error in errors] == [FloatingPointError] * 2
