@@ -1,0 +1,1 @@
+"""Running a user's agent and recording its exact tokens."""

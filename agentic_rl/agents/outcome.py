@@ -1,0 +1,35 @@
+"""Telling a reward from a failure, at the boundary with the user's code."""
+
+import math
+import numbers
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+from agentic_rl.core.episode import Failure
+
+_OUR_FOLDER = str(Path(__file__).parent)
+
+
+class InvalidRewardError(Exception):
+    pass
+
+
+def checked_reward(value: object) -> float:
+    if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+        raise InvalidRewardError(f"a reward must be a finite number, not {value!r:.80}")
+    return float(value)
+
+
+def failure_from(error: BaseException) -> Failure:
+    """The traceback starts at the user's first frame."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+        frames = frames.tb_next
+    detail = "".join(traceback.format_exception(type(error), error, frames))
+    return Failure(type(error).__name__, detail.rstrip())
+
+
+def timeout_failure(timeout_s: float) -> Failure:
+    return Failure("timeout", f"the agent did not finish within {timeout_s:g} s (agent.timeout_s)")

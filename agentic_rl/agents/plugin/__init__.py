@@ -1,0 +1,1 @@
+"""Plugins written for AgentSDK: `BaseEngineWrapper` subclasses that return trajectories."""

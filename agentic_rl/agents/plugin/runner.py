@@ -1,0 +1,130 @@
+"""Episodes from a `BaseEngineWrapper`, which takes a whole batch at a time."""
+
+import asyncio
+import copy
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from agentic_rl.agents.outcome import failure_from, timeout_failure
+from agentic_rl.agents.plugin.api import BaseEngineWrapper, Trajectory
+from agentic_rl.agents.plugin.completions import Completions, sampling_params
+from agentic_rl.agents.plugin.dual_call import blocking_or_awaitable
+from agentic_rl.agents.plugin.turns import TurnBuilder
+from agentic_rl.agents.policy import Policy
+from agentic_rl.core.episode import Episode, Failure, Group, Task
+from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.sampling import SamplingSettings
+
+
+@dataclass(frozen=True)
+class PluginSettings:
+    name: str
+    max_steps: int
+    group_size: int
+    sampling: SamplingSettings
+
+
+class PluginRunner:
+    def __init__(
+        self,
+        plugin_class: type[BaseEngineWrapper],
+        policy: Policy,
+        timeout_s: float,
+        settings: PluginSettings,
+    ) -> None:
+        self._policy = policy
+        self._timeout_s = timeout_s
+        self._completions: Completions | None = None
+        self._one_batch = asyncio.Lock()
+        # All the plugin's code runs on this thread, where it may block or start its own loop.
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._plugin = self._thread.submit(self._create, plugin_class, settings).result()
+
+    async def run(self, requests: list[GroupRequest]) -> list[Group]:
+        members = [request for request in requests for _ in range(request.size)]
+        async with self._one_batch:
+            episodes = iter(await self._episodes(members))
+        return [Group([next(episodes) for _ in range(request.size)]) for request in requests]
+
+    def _create(
+        self, plugin_class: type[BaseEngineWrapper], settings: PluginSettings
+    ) -> BaseEngineWrapper:
+        context = self._policy.context_tokens
+        plugin = plugin_class(
+            agent_name=settings.name,
+            tokenizer=copy.deepcopy(self._policy.codec.tokenizer),
+            sampling_params=sampling_params(settings.sampling),
+            max_prompt_length=context - settings.sampling.max_new_tokens,
+            max_response_length=settings.sampling.max_new_tokens,
+            n_parallel_agents=settings.group_size,
+            max_steps=settings.max_steps,
+        )
+        plugin.completions = [self._complete]
+        plugin.initialize()
+        return plugin
+
+    def _complete(self, request: dict[str, Any]) -> Any:
+        if self._completions is None:
+            raise RuntimeError("completions work only inside generate_agent_trajectories_async")
+        call = self._completions.complete(dict(request))
+        return blocking_or_awaitable(asyncio.run_coroutine_threadsafe(call, self._loop))
+
+    async def _episodes(self, members: list[GroupRequest]) -> list[Episode]:
+        tasks = [copy.deepcopy(member.task) | {"id": i} for i, member in enumerate(members)]
+        completions = Completions(self._policy, members[0])
+        outcome = await self._within_timeout(tasks, completions)
+        if completions.sampler_error:
+            outcome = failure_from(completions.sampler_error)
+        if isinstance(outcome, Failure):
+            return [Episode(member.task, member.id, [], failure=outcome) for member in members]
+        builder = TurnBuilder(self._policy, completions.calls, members[0].settings)
+        return [_episode(*pair, builder) for pair in zip(members, outcome, strict=True)]
+
+    async def _within_timeout(
+        self, tasks: list[Task], completions: Completions
+    ) -> list[Trajectory] | Failure:
+        self._loop, self._completions = asyncio.get_running_loop(), completions
+        attempt = asyncio.wrap_future(self._thread.submit(self._generate, tasks))
+        await asyncio.wait([attempt], timeout=self._timeout_s)
+        self._completions = None
+        return attempt.result() if attempt.done() else timeout_failure(self._timeout_s)
+
+    def _generate(self, tasks: list[Task]) -> list[Trajectory] | Failure:
+        count = len(tasks)
+        try:
+            result = self._plugin.generate_agent_trajectories_async(tasks)
+            return sorted(_checked(result, count), key=lambda trajectory: trajectory.idx)
+        except (Exception, SystemExit) as error:
+            return failure_from(error)
+
+
+def _checked(result: Any, count: int) -> list[Trajectory]:
+    method = "generate_agent_trajectories_async"
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError(f"{method} must be a plain method, not `async def`")
+    if not isinstance(result, list) or not all(isinstance(item, Trajectory) for item in result):
+        raise TypeError(f"{method} must return a list of Trajectory, not {result!r:.80}")
+    if len(result) != count:
+        raise ValueError(f"{method} returned {len(result)} trajectories for {count} tasks")
+    for trajectory in result:
+        trajectory.validate()  # again: it may have been changed since it was built
+    return result
+
+
+def _episode(request: GroupRequest, trajectory: Trajectory, builder: TurnBuilder) -> Episode:
+    try:
+        turns = builder.turns(trajectory)
+        metrics = {k: float(v) for k, v in trajectory.metrics.items() if v is not None}
+    except (TypeError, ValueError) as error:
+        return Episode(request.task, request.id, [], failure=failure_from(error))
+    return Episode(
+        request.task,
+        request.id,
+        turns,
+        reward=float(trajectory.trajectory_reward),
+        messages=list(trajectory.chat_completions),
+        metrics=metrics,
+    )

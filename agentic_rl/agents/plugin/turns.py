@@ -1,0 +1,76 @@
+"""From a trajectory's tokens and mask to turns, with the sampler's log-probs where they apply."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from agentic_rl.agents.plugin.api import Trajectory
+from agentic_rl.agents.plugin.completions import Call
+from agentic_rl.agents.policy import Policy
+from agentic_rl.core.episode import Turn
+from agentic_rl.core.sampling import SamplingSettings
+
+
+class TurnBuilder:
+    def __init__(self, policy: Policy, calls: list[Call], defaults: SamplingSettings) -> None:
+        self._policy = policy
+        self._calls: dict[tuple[int, ...], list[Call]] = defaultdict(list)
+        for call in calls:
+            self._calls[tuple(call.prompt_ids)].append(call)
+        # Tokens that match no call were most likely sampled as the batch's others were.
+        usual = Counter(call.settings for call in calls).most_common(1)
+        self._usual_settings = usual[0][0] if usual else defaults
+
+    def turns(self, trajectory: Trajectory) -> list[Turn]:
+        """A turn for each run of trained tokens."""
+        tokens, mask = self._tokens_and_mask(trajectory)
+        turns: list[Turn] = []
+        read = 0
+        for start, stop in _runs_of_ones(mask):
+            parent = len(turns) - 1 if turns else None
+            turns.append(self._turn(parent, tokens[:start], read, tokens[start:stop]))
+            read = stop
+        return turns
+
+    def _turn(self, parent: int | None, prompt: list[int], read: int, ids: list[int]) -> Turn:
+        message = {"role": "assistant", "content": self._policy.codec.decode_reply(ids)[0]}
+        context = prompt[read:]
+        for call in self._calls.get(tuple(prompt), ()):
+            if call.sample.ids[: len(ids)] == ids:
+                kept = replace(call.sample, ids=ids, logprobs=call.sample.logprobs[: len(ids)])
+                return Turn.of(kept, parent, context, call.settings, message)
+        return Turn(parent, context, ids, None, None, self._usual_settings, "stop", message)
+
+    def _tokens_and_mask(self, trajectory: Trajectory) -> tuple[list[int], list[int]]:
+        vocabulary = self._policy.vocabulary_size
+        prompt = _integers(trajectory.prompt_tokens, "prompt_tokens", vocabulary)
+        response = _integers(trajectory.response_tokens, "response_tokens", vocabulary)
+        mask = _integers(trajectory.response_masks, "response_masks", 2)
+        if len(mask) != len(response):
+            raise ValueError(
+                f"Trajectory has {len(response)} response tokens but {len(mask)} masks"
+            )
+        if not any(mask):
+            raise ValueError("Trajectory.response_masks marks no token to train")
+        return prompt + response, [0] * len(prompt) + mask
+
+
+def _integers(tensor: Tensor, name: str, limit: int) -> list[int]:
+    values = tensor.flatten()
+    if tensor.squeeze().ndim > 1 or not len(values):
+        raise ValueError(f"Trajectory.{name} must be one non-empty row, not {list(tensor.shape)}")
+    if (values.long() != values).any() or values.min() < 0 or values.max() >= limit:
+        raise ValueError(f"Trajectory.{name} must hold whole numbers from 0 to {limit - 1}")
+    return values.long().tolist()
+
+
+def _runs_of_ones(mask: list[int]) -> Iterator[tuple[int, int]]:
+    start = 0
+    for value, run in itertools.groupby(mask):
+        stop = start + len(list(run))
+        if value:
+            yield start, stop
+        start = stop

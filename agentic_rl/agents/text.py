@@ -1,0 +1,61 @@
+"""Between messages, text and ids, such that only the chat template can write a special token."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from agentic_rl.core.episode import Message
+
+# Two Unicode noncharacters, which no text is meant to hold. They mark where to cut the spelling
+# of a special token in two, so that the tokenizer sees plain text on both sides.
+_CUT = "\ufdd0\ufdef"
+
+
+class TextCodec:
+    """Rendered text is in escaped form; `encode` takes that form."""
+
+    def __init__(self, tokenizer: Any, ends: frozenset[int]) -> None:
+        self.tokenizer = tokenizer
+        self._ends = ends
+        special = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
+        self._special_start = re.compile(f"(?={'|'.join(map(re.escape, special))})(.)", re.DOTALL)
+        self._anchor = tokenizer.eos_token
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> str:
+        return self.tokenizer.apply_chat_template(
+            self.escape(list(messages)),
+            tools=self.escape(list(tools)) if tools else None,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a JSON-like value in which no string spells a special token."""
+        if isinstance(value, str):
+            return self._special_start.sub(rf"\1{_CUT}", value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
+        return value
+
+    def encode(self, text: str, *, continues: bool) -> list[int]:
+        """`continues` says that the text follows earlier tokens."""
+        first, *rest = text.split(_CUT)
+        ids = self._encode_continuation(first) if continues else self._encode(first)
+        return ids + [token for piece in rest for token in self._encode_continuation(piece)]
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def decode_reply(self, ids: list[int]) -> tuple[str, str]:
+        """The reply's text, and the spelling of the token that ended it, if one did."""
+        end = len(ids) - (ids[-1] in self._ends)
+        return self.decode(ids[:end]), self.decode(ids[end:])
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        # SentencePiece tokenizers put a space before the start of a text, but not after a token.
+        return self._encode(self._anchor + text)[len(self._encode(self._anchor)) :]

@@ -1,0 +1,149 @@
+import asyncio
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from agentic_rl import BaseEngineWrapper, Trajectory
+from agentic_rl.agents.plugin.runner import PluginRunner, PluginSettings
+from tests.support.scripted import END, SETTINGS, group_request, scripted_policy
+
+REPLY = [70, 71, END]
+
+
+def run(generate, policy=None, timeout_s=30, **request):
+    plugin = type("Plugin", (BaseEngineWrapper,), {"generate_agent_trajectories_async": generate})
+    settings = PluginSettings("mine", max_steps=5, group_size=2, sampling=SETTINGS)
+    runner = PluginRunner(plugin, policy or scripted_policy(REPLY), timeout_s, settings)
+    groups = asyncio.run(runner.run([group_request(i, **request) for i in (4, 5)]))
+    return [episode for group in groups for episode in group.episodes]
+
+
+def trajectory(prompt=(5,), response=(6,), masks=None, **fields):
+    masks = [1] * len(response) if masks is None else masks
+    return Trajectory(*map(torch.tensor, (prompt, response, masks)), **fields)
+
+
+def from_response(plugin, response):
+    tokens = response["choices"][0]["logprobs"]["tokens"]
+    ids = [int(token.removeprefix("token_id:")) for token in tokens]
+    return trajectory(plugin.tokenizer.encode("hello"), ids)
+
+
+def blocking(call, requests):
+    with ThreadPoolExecutor(4) as threads:
+        return [json.loads(json.dumps(response)) for response in threads.map(call, requests)]
+
+
+def awaited(call, requests):
+    async def together():
+        return await asyncio.gather(
+            call(requests[0]), *map(asyncio.create_task, map(call, requests[1:]))
+        )
+
+    return asyncio.run(together())
+
+
+def run_one_by_one(call, requests):
+    return [asyncio.run(call(request)) for request in requests]
+
+
+def blocking_inside_a_loop(call, requests):
+    async def never_awaits():
+        return [dict(call(request)) for request in requests]
+
+    return asyncio.run(never_awaits())
+
+
+@pytest.mark.parametrize("style", [blocking, awaited, run_one_by_one, blocking_inside_a_loop])
+def test_completions_work_in_every_style_and_their_logprobs_are_kept(style):
+    def generate(self, tasks):
+        request = {"prompt": "hello", **self.sampling_params, "temperature": 0.2}
+        responses = style(self.completions[0], [request] * len(tasks))
+        return [from_response(self, response) for response in responses]
+
+    policy = scripted_policy(REPLY)
+    for episode in run(generate, policy):
+        [turn] = episode.turns
+        assert (turn.sampled_ids, turn.settings.temperature, turn.version) == (REPLY, 0.2, 3)
+        assert turn.logprobs == pytest.approx([-0.1, -0.2, -0.3])
+    assert len({request.seed for request in policy.sampler.requests}) == 4
+
+
+def test_tasks_arrive_repeated_and_results_are_sorted_by_idx():
+    def generate(self, tasks):
+        assert (self.agent_name, self.n_parallel_agents, self.max_steps) == ("mine", 2, 5)
+        assert tasks == [{"question": f"question {4 + i // 2}", "id": i} for i in range(4)]
+        return [trajectory(idx=t["id"], trajectory_reward=t["id"]) for t in reversed(tasks)]
+
+    assert [(e.group, e.reward) for e in run(generate)] == [(4, 0), (4, 1), (5, 2), (5, 3)]
+
+
+def test_a_mask_makes_turns_and_only_sampled_tokens_get_logprobs():
+    def generate(self, tasks):
+        self.completions[0]({"prompt": "hello", "temperature": 0.3})
+        response, masks = [70, 71, 9, 9, 80, 81, 9], [1, 1, 0, 0, 1, 1, 0]
+        return [trajectory(self.tokenizer.encode("hello"), response, masks, idx=9) for _ in tasks]
+
+    first, second = run(generate)[0].turns
+    assert (first.sampled_ids, first.logprobs) == ([70, 71], [-0.1, -0.2])
+    assert (second.parent, second.context_ids, second.sampled_ids) == (0, [9, 9], [80, 81])
+    assert (second.logprobs, second.settings.temperature) == (None, 0.3)
+
+
+def test_evaluation_sets_the_temperature():
+    def generate(self, tasks):
+        response = self.completions[0]({"prompt": "hello", "temperature": 1.5, "n": 2})
+        assert [choice["index"] for choice in response["choices"]] == [0, 1]
+        return [from_response(self, response) for _ in tasks]
+
+    assert run(generate, evaluation=True)[0].turns[0].settings == SETTINGS
+
+
+async def is_a_coroutine(self, tasks):
+    return []
+
+
+def spoils_the_reward(self, tasks):
+    result = trajectory()
+    result.trajectory_reward = float("nan")
+    return [result] * len(tasks)
+
+
+@pytest.mark.parametrize(
+    ("generate", "detail"),
+    [
+        (lambda self, tasks: 1 / 0, "ZeroDivisionError"),
+        (lambda self, tasks: None, "must return a list of Trajectory"),
+        (lambda self, tasks: [trajectory()], "1 trajectories for 4 tasks"),
+        (lambda self, tasks: self.completions[0]({"prompt": "a", "stop": "b"}), "['stop']"),
+        (lambda self, tasks: self.completions[0]({"prompt": [1]}), "non-empty string"),
+        (lambda self, tasks: trajectory(metrics={"steps": 1}), "metrics must have the keys"),
+        (lambda self, tasks: trajectory(idx=-1), "idx must be"),
+        (lambda self, tasks: time.sleep(2), "agent.timeout_s"),
+        (is_a_coroutine, "not `async def`"),
+        (spoils_the_reward, "finite number"),
+    ],
+)
+def test_a_fault_fails_the_batch(generate, detail):
+    assert [detail in episode.failure.detail for episode in run(generate, timeout_s=1)] == [
+        True
+    ] * 4
+
+
+@pytest.mark.parametrize(
+    ("fields", "detail"),
+    [
+        ({"response": [6, 7], "masks": [1]}, "2 response tokens but 1 masks"),
+        ({"masks": [0]}, "no token to train"),
+        ({"masks": [2]}, "response_masks must hold whole numbers from 0 to 1"),
+        ({"response": [330]}, "from 0 to 329"),
+        ({"prompt": []}, "prompt_tokens must be one non-empty row"),
+    ],
+)
+def test_unusable_tokens_fail_their_own_episode(fields, detail):
+    first, *others = run(lambda self, tasks: [trajectory(**fields), *[trajectory()] * 3])
+    assert detail in first.failure.detail
+    assert [episode.status for episode in others] == ["ok"] * 3

@@ -1,0 +1,102 @@
+import asyncio
+import math
+import sys
+
+import numpy as np
+import pytest
+
+from agentic_rl.agents.function import FunctionRunner
+from tests.support.scripted import group_request, scripted_policy
+
+HI = [{"role": "user", "content": "hi"}]
+
+
+def run(agent, policy=None, size=2, timeout_s=30, max_episodes=8):
+    runner = FunctionRunner(agent, policy or scripted_policy(), timeout_s, max_episodes)
+    [group] = asyncio.run(runner.run([group_request(7, size)]))
+    return group.episodes
+
+
+def returning(value):
+    async def agent(task, chat):
+        await chat.complete(HI)
+        return value
+
+    return agent
+
+
+@pytest.mark.parametrize("reward", [1, True, 0.5, np.float32(0.5), np.bool_(False)])
+def test_any_number_is_a_reward(reward):
+    episode = run(returning(reward))[0]
+    assert (episode.status, episode.reward, episode.group) == ("ok", float(reward), 7)
+
+
+@pytest.mark.parametrize("reward", [None, math.nan, math.inf, "1", {"score": 1}])
+def test_anything_else_is_a_failure_and_not_a_zero(reward):
+    episode = run(returning(reward))[0]
+    assert (episode.status, episode.reward) == ("failed", None)
+    assert repr(reward) in episode.failure.detail
+
+
+async def divides_by_zero():
+    return 1 / 0
+
+
+async def exits():
+    sys.exit(3)
+
+
+async def cancels():
+    raise asyncio.CancelledError
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (divides_by_zero, "ZeroDivisionError"),
+        (exits, "SystemExit"),
+        (cancels, "CancelledError"),
+        (lambda: asyncio.sleep(600), "timeout"),
+    ],
+)
+def test_a_fault_fails_only_its_own_episode(fault, cause):
+    faults = [None, fault]
+
+    async def agent(task, chat):
+        if happens := faults.pop():
+            await happens()
+        return await returning(1)(task, chat)
+
+    first, second = run(agent, timeout_s=1)
+    assert (first.failure.cause, second.status) == (cause, "ok")
+    assert "agentic_rl/agents" not in first.failure.detail
+
+
+def test_a_sampler_error_cannot_be_turned_into_a_reward():
+    async def agent(task, chat):
+        try:
+            await chat.complete(HI)
+        except RuntimeError:
+            return 0.0
+
+    episode = run(agent, scripted_policy(RuntimeError("the engine broke")))[0]
+    assert "the engine broke" in episode.failure.detail
+
+
+def test_a_reward_without_a_model_call_is_a_failure():
+    async def agent(task, chat):
+        return 1.0
+
+    assert run(agent)[0].failure.cause == "no_model_call"
+
+
+def test_members_get_their_own_task_and_seed_and_wait_for_a_place():
+    async def agent(task, chat):
+        task.pop("question")
+        return await returning(1)(task, chat)
+
+    policy = scripted_policy([70, 71])
+    episodes = run(agent, policy, size=6, max_episodes=3)
+    assert [(e.status, e.task) for e in episodes] == [("truncated", {"question": "question 7"})] * 6
+    assert len({request.seed for request in policy.sampler.requests}) == 6
+    assert policy.sampler.most_at_once == 3
