@@ -1,0 +1,83 @@
+"""Claiming a run directory without harming what is in it."""
+
+import fcntl
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from agentic_rl.config.load import VERSIONS_KEY
+from agentic_rl.config.schema import Config
+from agentic_rl.core.errors import UserError
+from agentic_rl.loop.checkpoints import RunState
+from agentic_rl.loop.files import replacing
+
+_FORMAT_VERSION = 1
+_PACKAGES = ("agentic_rl", "torch", "transformers", "megatron-core", "ray")
+_OUTPUTS = ("config.yaml", "metrics.jsonl", "episodes", "eval", "checkpoints", "export")
+# With another value for one of these, the checkpoint would be some other run's.
+_IDENTITY = ("model.path", "data.train", "data.shuffle", "algorithm.name", "run.seed")
+
+
+@contextmanager
+def locked(run_dir: Path) -> Iterator[None]:
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        lock = (run_dir / ".lock").open("w")
+    except OSError as error:
+        raise UserError(f"run.dir: cannot write to {run_dir}: {error.strerror}") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"run.dir: another process is training in {run_dir}") from None
+        yield
+
+
+def check_continues(config: Config, state: RunState | None, warn: Callable[[str], None]) -> None:
+    """Refuse a directory whose contents this run would overwrite or misread."""
+    run_dir = config.run.dir
+    saved = _saved_config(run_dir)
+    if not state:
+        if (run_dir / "export").exists():
+            raise UserError(
+                f"run.dir: {run_dir} holds a finished run with no checkpoint; choose another"
+            )
+        return
+    for key, value in config.flat().items():
+        section, name = key.split(".")
+        before = saved.get(section, {}).get(name, value)
+        if before != value and key in _IDENTITY:
+            raise UserError(
+                f"{key} is {value}, but the run in {run_dir} has {before}; "
+                "restore it to resume, or choose another run.dir"
+            )
+        if before != value and section != "run":
+            warn(f"{key} was {before} up to step {state.step}, and is now {value}")
+
+
+def save_config(config: Config) -> None:
+    versions = {"run_format": _FORMAT_VERSION} | {name: version(name) for name in _PACKAGES}
+    record = config.model_dump(mode="json") | {VERSIONS_KEY: versions}
+    with replacing(config.run.dir / "config.yaml") as scratch:
+        scratch.write_text(yaml.safe_dump(record, sort_keys=False, allow_unicode=True), "utf-8")
+
+
+def _saved_config(run_dir: Path) -> dict[str, Any]:
+    present = [name for name in _OUTPUTS if (run_dir / name).exists()]
+    if not present:
+        return {}
+    try:
+        saved: dict[str, Any] = yaml.safe_load((run_dir / "config.yaml").read_bytes())
+        run_format = saved[VERSIONS_KEY]["run_format"]
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        raise UserError(
+            f"run.dir: {run_dir} has a {present[0]} that is not from a run, and would be "
+            "overwritten; choose another"
+        ) from None
+    if run_format != _FORMAT_VERSION:
+        raise UserError(f"run.dir: {run_dir} has format {run_format}; upgrade agentic_rl to use it")
+    return saved

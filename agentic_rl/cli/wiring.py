@@ -1,0 +1,118 @@
+"""From a config's keys to the objects of a run."""
+
+from dataclasses import replace
+
+import torch
+
+from agentic_rl.agents.plugin.runner import PluginSettings
+from agentic_rl.algorithms.grpo import Grpo
+from agentic_rl.algorithms.losses import ClippedPolicyLoss
+from agentic_rl.algorithms.schedule import LrSchedule
+from agentic_rl.algorithms.updates import PolicyUpdates
+from agentic_rl.batching.forest import MIN_SHARED_TOKENS
+from agentic_rl.cli.inputs import Inputs
+from agentic_rl.cluster.launch import Cluster, ClusterPlan
+from agentic_rl.cluster.rollouts import WorkerSettings
+from agentic_rl.config.schema import Config
+from agentic_rl.core.algorithm import Algorithm
+from agentic_rl.core.progress import Progress
+from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.data.order import TaskOrder
+from agentic_rl.loop.checkpoints import Checkpoints
+from agentic_rl.loop.evaluation import Evaluation
+from agentic_rl.loop.feed import Feed
+from agentic_rl.loop.guards import Guards
+from agentic_rl.loop.records import Records
+from agentic_rl.loop.training import Cadence, Training
+from agentic_rl.samplers.embedded.settings import EmbeddedSettings
+from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
+
+
+def cluster_plan(config: Config, inputs: Inputs) -> ClusterPlan:
+    trainer = config.trainer
+    compute = _compute(config, inputs)
+    return ClusterPlan(
+        model_folder=inputs.model_folder,
+        compute=compute,
+        adam=AdamSettings(
+            trainer.adam_betas, trainer.adam_eps, trainer.weight_decay, trainer.max_grad_norm
+        ),
+        with_reference=config.algorithm.kl_coef > 0,
+        sampler=EmbeddedSettings(compute.device, compute.dtype, inputs.context_tokens),
+        worker=_worker(config, inputs),
+        workers=1 if inputs.agent_is_plugin else config.rollout.workers,
+        whole_batches=inputs.agent_is_plugin,
+    )
+
+
+def training(config: Config, inputs: Inputs, cluster: Cluster, progress: Progress) -> Training:
+    run, rollout, guards = config.run, config.rollout, config.guards
+    algorithm = _algorithm(config)
+    tasks = TaskOrder(inputs.train_tasks, run.seed if config.data.shuffle else None)
+    return Training(
+        cadence=Cadence(run.steps, rollout.tasks_per_step, run.eval_every, run.save_every),
+        feed=Feed(
+            tasks, cluster.rollouts, algorithm, rollout.group_size, _sampling(config), run.seed
+        ),
+        algorithm=algorithm,
+        roles=cluster.roles,
+        placement=cluster.placement,
+        evaluation=_evaluation(config, inputs, cluster) if inputs.eval_tasks else None,
+        guards=Guards(guards.max_failure_rate, guards.max_mean_logprob_gap, progress.warn),
+        records=Records(run.dir),
+        checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
+        progress=progress,
+    )
+
+
+def _compute(config: Config, inputs: Inputs) -> ComputeSettings:
+    dtype, budget = config.model.dtype, config.trainer.micro_batch_tokens
+    return ComputeSettings(
+        device=inputs.device,
+        dtype=inputs.device.default_dtype if dtype == "auto" else getattr(torch, dtype),
+        micro_batch_tokens=None if budget == "auto" else budget,
+        min_shared_tokens=MIN_SHARED_TOKENS if config.trainer.share_prefixes else None,
+    )
+
+
+def _worker(config: Config, inputs: Inputs) -> WorkerSettings:
+    agent, rollout = config.agent, config.rollout
+    return WorkerSettings(
+        agent_path=agent.path,
+        timeout_s=agent.timeout_s,
+        max_episodes=rollout.max_episodes_per_worker,
+        context_tokens=inputs.context_tokens,
+        vocabulary_size=inputs.architecture.vocab_size,
+        plugin=PluginSettings(agent.name, agent.max_steps, rollout.group_size, _sampling(config)),
+    )
+
+
+def _sampling(config: Config) -> SamplingSettings:
+    rollout = config.rollout
+    return SamplingSettings(
+        max_new_tokens=rollout.max_new_tokens,
+        min_new_tokens=rollout.min_new_tokens,
+        temperature=rollout.temperature,
+        top_k=rollout.top_k,
+        top_p=rollout.top_p,
+    )
+
+
+def _evaluation(config: Config, inputs: Inputs, cluster: Cluster) -> Evaluation:
+    settings = replace(_sampling(config), temperature=config.rollout.eval_temperature)
+    samples = config.rollout.eval_samples
+    return Evaluation(inputs.eval_tasks, cluster.rollouts, samples, settings, config.run.seed)
+
+
+def _algorithm(config: Config) -> Algorithm:
+    keys, trainer = config.algorithm, config.trainer
+    loss = ClippedPolicyLoss(
+        keys.clip_low, keys.clip_high, keys.kl_coef, keys.kl_estimator, keys.entropy_coef
+    )
+    return Grpo(
+        PolicyUpdates(loss, keys.aggregation, keys.updates_per_batch, keys.epochs_per_batch),
+        LrSchedule(
+            trainer.lr, config.run.steps, trainer.warmup_steps, trainer.lr_schedule, trainer.min_lr
+        ),
+        keys.divide_by_std,
+    )

@@ -1,0 +1,1 @@
+"""The only part that knows Ray: actors, and who holds device memory."""

@@ -1,0 +1,134 @@
+"""From a YAML file, its `defaults:` and the command line's overrides to plain nested dicts."""
+
+import io
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose as hydra_compose
+from hydra import initialize
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from agentic_rl.config.paths import PATH_KEYS, origin_key
+from agentic_rl.core.errors import UserError
+
+_ROOT = "agentic_rl_root"
+_PATH_NAMES = {key.partition(".")[2] for key in PATH_KEYS}
+_VALUE_OVERRIDE = re.compile(r"\+{0,2}(\w+(?:\.\w+)*)=(.*)", re.DOTALL)
+
+
+def compose(file: Path, overrides: list[str]) -> dict[str, Any]:
+    """Beside each path stands its `origin_key`: the folder that the path is relative to."""
+    values = {text: _key_and_value(text, file.parent) for text in overrides}
+    try:
+        tree = _with_defaults(file, [text for text in overrides if not values[text]])
+        for key, value in filter(None, map(values.get, overrides)):
+            _override(tree, key, value)
+        result: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    except MissingConfigException as error:
+        raise UserError(f"{file}: defaults: cannot find {error.missing_cfg_file}") from error
+    except OmegaConfBaseException as error:
+        raise UserError(f"{file}: {error.full_key}: {str(error).splitlines()[0]}") from error
+    except HydraException as error:
+        raise UserError(f"{file}: {error}") from error
+    return dict(result)
+
+
+def _key_and_value(override: str, folder: Path) -> tuple[str, str] | None:
+    """None for what is Hydra's to apply, such as the choice of a file from a group's folder."""
+    match = _VALUE_OVERRIDE.fullmatch(override)
+    return (match[1], match[2]) if match and not (folder / match[1]).is_dir() else None
+
+
+def _with_defaults(file: Path, choices: list[str]) -> DictConfig:
+    Plugins.instance().register(_Source)
+    searchpath = [f"{_Source.scheme()}://{file.parent}".replace("${", "\\${")]
+    # The user's file is an entry of this root, so that it too is read by our source.
+    root = {"defaults": [_Source.MAIN, "_self_"], "hydra": {"searchpath": searchpath}}
+    ConfigStore.instance().store(_ROOT, root)
+    _Source.main_file = file
+    with initialize(version_base=None):
+        tree = hydra_compose(_ROOT, choices)
+    OmegaConf.set_struct(tree, False)  # pydantic judges the keys, with better messages
+    return tree
+
+
+def _override(tree: DictConfig, key: str, text: str) -> None:
+    """Any key can be set without Hydra's `+`, and a path needs none of its quoting."""
+    if key in PATH_KEYS:
+        OmegaConf.update(tree, key, None if text in ("", "null") else text.strip("'\""))
+        section, name = key.split(".")
+        tree[section][origin_key(name)] = str(Path.cwd())
+        return
+    try:
+        tree.merge_with_dotlist([f"{key}={text}"])
+    except yaml.YAMLError as error:
+        raise UserError(f"{key}={text}: the value is not valid YAML") from error
+
+
+class _Source(FileConfigSource):
+    """Hydra's file source, noting which folder each path was written in."""
+
+    MAIN = "agentic_rl_main"  # stands for the user's file, which Hydra would need to end in .yaml
+    main_file: Path
+
+    @staticmethod
+    def scheme() -> str:
+        return "agentic-rl"
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path).is_file()
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._file(config_path)
+        text = _read_text(file)
+        tree = _parse(text, file)
+        _note_origins(tree, file.parent)
+        header = self._get_header_dict(text)
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", tree, header)
+
+    def _file(self, config_path: str) -> Path:
+        if config_path == self.MAIN:
+            return self.main_file
+        return Path(self.path, self._normalize_file_name(config_path))
+
+
+def _read_text(file: Path) -> str:
+    try:
+        data = file.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{file} is not {error.encoding}; save it as UTF-8") from error
+
+
+def _parse(text: str, file: Path) -> DictConfig:
+    try:
+        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+            raise UserError(f"{file} must hold keys, such as model:, data: and agent:")
+        tree = OmegaConf.load(io.StringIO(text))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise UserError(f"{file}, line {line}: invalid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{file}: invalid YAML: {error}") from error
+    assert isinstance(tree, DictConfig)
+    return tree
+
+
+def _note_origins(tree: DictConfig, folder: Path) -> None:
+    """By name alone: a file does not know in which section Hydra will put its keys."""
+    for name, value in tree.items_ex(resolve=False):
+        if isinstance(value, DictConfig):
+            _note_origins(value, folder)
+        elif name in _PATH_NAMES:
+            tree[origin_key(str(name))] = str(folder)

@@ -1,0 +1,94 @@
+"""The config's paths: making them absolute, and telling them from hub and module names."""
+
+import difflib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from agentic_rl.core.errors import UserError
+from agentic_rl.data.tasks import HubDataset
+
+_HUB_NAME = r"[\w][\w.-]*/[\w][\w.-]*"
+_HUB_DATASET = re.compile(rf"({_HUB_NAME})(?::([^:]+))?:([\w-]+)")
+_MODULE_AGENT = re.compile(r"[^\W\d][\w.]*:\w+")
+_ORIGIN = "__folder_of_"
+
+
+def origin_key(name: str) -> str:
+    return _ORIGIN + name
+
+
+def resolve_paths(sections: dict[str, Any]) -> None:
+    """Make each path absolute, check that it exists, and remove the notes of origin."""
+    for key, resolve in PATH_KEYS.items():
+        section_name, name = key.split(".")
+        section = sections[section_name]
+        if isinstance(section, dict) and type(section.get(name)) in (str, int):
+            folder = Path(section.get(origin_key(name), "."))
+            try:
+                section[name] = resolve(str(section[name]), folder)
+            except UserError as error:
+                raise UserError(f"{key}: {error}") from None
+    _drop_origins(sections)
+
+
+def task_source(value: str) -> Path | HubDataset:
+    hub = _HUB_DATASET.fullmatch(value)
+    return HubDataset(*hub.groups()) if hub else Path(value)
+
+
+def _drop_origins(tree: dict[Any, Any]) -> None:
+    for name, value in list(tree.items()):
+        if str(name).startswith(_ORIGIN):
+            del tree[name]
+        elif isinstance(value, dict):
+            _drop_origins(value)
+
+
+def _absolute(value: str, folder: Path) -> str:
+    return str((folder / Path(value).expanduser()).resolve())
+
+
+def existing(value: str, folder: Path, hint: str = "") -> str:
+    path = Path(_absolute(value, folder))
+    if not path.exists():
+        neighbours = [entry.name for entry in path.parent.glob("*")]
+        if close := difflib.get_close_matches(path.name, neighbours, n=1):
+            hint = f"; did you mean {path.with_name(close[0])}?"
+        raise UserError(f"{path} does not exist{hint}")
+    return str(path)
+
+
+def _model(value: str, folder: Path) -> str:
+    # "models/qwen" is a mistyped folder, not a hub name, if there is a folder "models".
+    if re.fullmatch(_HUB_NAME, value) and not (folder / value).parent.exists():
+        return value
+    return existing(value, folder)
+
+
+def _tasks(value: str, folder: Path) -> str:
+    if _HUB_DATASET.fullmatch(value):
+        return value
+    hint = "" if Path(value).suffix else "; a hub data set is written owner/name[:subset]:split"
+    return existing(value, folder, hint)
+
+
+def _agent(value: str, folder: Path) -> str:
+    if value.endswith(".py"):
+        return existing(value, folder)
+    source, _, name = value.rpartition(":")
+    if source.endswith(".py"):
+        return f"{existing(source, folder)}:{name}"
+    if not _MODULE_AGENT.fullmatch(value):
+        raise UserError(f"{value} should be file.py:name or module:name")
+    return value
+
+
+PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
+    "model.path": _model,
+    "data.train": _tasks,
+    "data.eval": _tasks,
+    "agent.path": _agent,
+    "run.dir": _absolute,
+}

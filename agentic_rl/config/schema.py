@@ -1,0 +1,160 @@
+"""Every key of a run's config, with its type and default."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_Number = BeforeValidator(_not_a_flag)
+Count = Annotated[int, Field(ge=0), _Number]
+Size = Annotated[int, Field(ge=1), _Number]
+Amount = Annotated[float, Field(ge=0), _Number]
+Positive = Annotated[float, Field(gt=0), _Number]
+Fraction = Annotated[float, Field(ge=0, le=1), _Number]
+BelowOne = Annotated[float, Field(ge=0, lt=1), _Number]
+Auto = Literal["auto"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelConfig(Section):
+    path: str
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+
+class DataConfig(Section):
+    train: str
+    eval: str | None = None
+    shuffle: bool = True
+    max_eval_tasks: Size | None = None
+
+
+class AgentConfig(Section):
+    path: str
+    timeout_s: Positive = 600.0
+    name: str = "agent"
+    max_steps: Size = 5
+
+
+class AlgorithmConfig(Section):
+    name: Literal["grpo"] = "grpo"
+    aggregation: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"] = "token-mean"
+    divide_by_std: bool = True
+    clip_low: Fraction = 0.2
+    clip_high: Amount = 0.2
+    kl_coef: Amount = 0.0
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    entropy_coef: Amount = 0.0
+    updates_per_batch: Size = 1
+    epochs_per_batch: Size = 1
+
+
+class RolloutConfig(Section):
+    backend: Literal["auto", "embedded"] = "auto"
+    tasks_per_step: Size = 4
+    group_size: Size = 8
+    max_new_tokens: Size = 256
+    min_new_tokens: Count = 0
+    max_context_tokens: Size | Auto = "auto"
+    temperature: Positive = 1.0
+    top_k: Size | None = None
+    top_p: Fraction = 1.0
+    eval_temperature: Amount = 0.0
+    eval_samples: Size = 1
+    workers: Size = 1
+    max_episodes_per_worker: Size = 256
+    replicas: Literal[1] = 1
+    tensor_parallel: Literal[1] = 1
+
+
+class TrainerConfig(Section):
+    backend: Literal["megatron"] = "megatron"
+    lr: Amount = 1e-6
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    min_lr: Amount = 0.0
+    warmup_steps: Count = 0
+    weight_decay: Amount = 0.0
+    adam_betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    adam_eps: Positive = 1e-8
+    max_grad_norm: Positive | None = 1.0
+    micro_batch_tokens: Size | Auto = "auto"
+    share_prefixes: bool = True
+    tensor_parallel: Literal[1] = 1
+    pipeline_parallel: Literal[1] = 1
+
+
+class ClusterConfig(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    devices: Literal["auto", 1] = "auto"
+    placement: Literal["colocated"] = "colocated"
+    max_staleness: Literal[0] = 0
+    address: None = None
+
+
+class GuardsConfig(Section):
+    max_failure_rate: BelowOne = 0.5
+    max_mean_logprob_gap: Positive = 0.1
+
+
+class RunConfig(Section):
+    dir: Path
+    steps: Size = 24
+    seed: Count = 0
+    save_every: Count = 10
+    keep_checkpoints: Size = 2
+    eval_every: Count = 10
+
+
+class Config(Section):
+    model: ModelConfig
+    data: DataConfig
+    agent: AgentConfig
+    algorithm: AlgorithmConfig
+    rollout: RolloutConfig
+    trainer: TrainerConfig
+    cluster: ClusterConfig
+    guards: GuardsConfig
+    run: RunConfig
+
+    @model_validator(mode="after")
+    def _check_across_keys(self) -> "Config":
+        rollout, trainer = self.rollout, self.trainer
+        episodes = rollout.tasks_per_step * rollout.group_size
+        problems = {
+            "rollout.min_new_tokens is more than rollout.max_new_tokens": (
+                rollout.min_new_tokens > rollout.max_new_tokens
+            ),
+            "rollout.group_size must be at least 2, as GRPO compares a task's episodes": (
+                rollout.group_size < 2
+            ),
+            f"algorithm.updates_per_batch is more than a step's {episodes} episodes": (
+                self.algorithm.updates_per_batch > episodes
+            ),
+            "trainer.min_lr is more than trainer.lr": trainer.min_lr > trainer.lr,
+        }
+        if found := [message for message, holds in problems.items() if holds]:
+            raise ValueError("; ".join(found))
+        return self
+
+    def flat(self) -> dict[str, Any]:
+        """Values by dotted key, as JSON types."""
+        sections = self.model_dump(mode="json").items()
+        return {f"{name}.{key}": value for name, keys in sections for key, value in keys.items()}
+
+
+def defaults() -> dict[str, Any]:
+    """Every dotted key, with its default or pydantic's marker for none."""
+    return {
+        f"{name}.{key}": field.default
+        for name, section in Config.__annotations__.items()
+        for key, field in section.model_fields.items()
+    }

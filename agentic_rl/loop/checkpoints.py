@@ -1,0 +1,61 @@
+"""Saving a run's state between steps, and finding it again."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.model import TrainableModel
+from agentic_rl.loop.files import remove, replacing
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunState:
+    step: int
+    groups_taken: int
+    algorithm: dict[str, Any]
+
+
+class Checkpoints:
+    def __init__(self, run_dir: Path, keep: int) -> None:
+        self._root = run_dir / "checkpoints"
+        self._keep = keep
+
+    def latest(self) -> RunState | None:
+        if not (folders := self._folders()):
+            return None
+        file = folders[-1] / "state.json"
+        try:
+            state = json.loads(file.read_bytes())
+            if (version := state.pop("format_version")) != FORMAT_VERSION:
+                raise UserError(
+                    f"{file} has format {version}, and this agentic_rl reads format "
+                    f"{FORMAT_VERSION}; upgrade it to resume"
+                )
+            return RunState(**state)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{file} is damaged ({error!r}); move its folder away to resume from an older one"
+            ) from error
+
+    async def save(self, state: RunState, policy: TrainableModel) -> None:
+        with replacing(self._folder(state.step)) as scratch:
+            await policy.save(scratch / "policy")
+            record = {"format_version": FORMAT_VERSION, **asdict(state)}
+            (scratch / "state.json").write_text(json.dumps(record, indent=2))
+        for folder in self._folders()[: -self._keep]:
+            remove(folder)
+
+    async def load(self, state: RunState, policy: TrainableModel) -> None:
+        await policy.load(self._folder(state.step) / "policy")
+
+    def _folder(self, step: int) -> Path:
+        return self._root / f"step_{step:06d}"
+
+    def _folders(self) -> list[Path]:
+        found = (p for p in self._root.glob("step_*") if re.fullmatch(r"step_\d+", p.name))
+        return sorted(found, key=lambda folder: int(folder.name.removeprefix("step_")))

@@ -1,0 +1,40 @@
+"""The stream of groups that training consumes."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass, field
+
+from agentic_rl.core.algorithm import Algorithm
+from agentic_rl.core.episode import Group
+from agentic_rl.core.rollout import GroupRequest, Rollouts
+from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.core.seeds import derive_seed
+from agentic_rl.data.order import TaskOrder
+
+
+@dataclass
+class Feed:
+    """Groups come out in the order they went in, however their finishing times fall."""
+
+    tasks: TaskOrder
+    rollouts: Rollouts
+    algorithm: Algorithm
+    group_size: int
+    settings: SamplingSettings
+    seed: int
+    taken: int = 0  # groups so far, which is also the position of the next one's task
+    _started: deque[asyncio.Future[Group]] = field(default_factory=deque, init=False)
+
+    def admit(self, count: int) -> None:
+        first = self.taken + len(self._started)
+        self._started += self.rollouts.start([self._request(first + i) for i in range(count)])
+
+    async def take(self, count: int) -> list[Group]:
+        groups = await asyncio.gather(*(self._started.popleft() for _ in range(count)))
+        self.taken += count
+        return [self.algorithm.review(group) for group in groups]
+
+    def _request(self, position: int) -> GroupRequest:
+        task = self.algorithm.prepare(self.tasks[position])
+        seed = derive_seed(self.seed, "train", position)
+        return GroupRequest(position, task, self.group_size, self.settings, seed)

@@ -1,0 +1,54 @@
+"""The figures that describe a set of episodes."""
+
+from collections import Counter, defaultdict
+from statistics import fmean, pstdev
+
+from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.episode import Episode, Group
+
+
+def episodes_of(groups: list[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group.episodes]
+
+
+def rollout_metrics(groups: list[Group]) -> Metrics:
+    """Failed episodes are counted, and left out of every mean."""
+    episodes = episodes_of(groups)
+    graded = [episode for group in groups for episode in group.graded]
+    rewards = [reward for group in groups for reward in group.rewards]
+    causes = Counter(episode.failure.cause for episode in episodes if episode.failure)
+    return {
+        "reward/mean": fmean(rewards),
+        "reward/std": pstdev(rewards),
+        "episodes/total": len(episodes),
+        "episodes/truncated": sum(episode.status == "truncated" for episode in episodes),
+        "episodes/failed": causes.total(),
+        **{f"episodes/failed/{cause}": count for cause, count in causes.items()},
+        "episodes/turns": fmean(len(episode.turns) for episode in graded),
+        "episodes/forked": sum(map(_is_forked, graded)),
+        "groups/without_signal": sum(len(set(group.rewards)) < 2 for group in groups),
+        "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
+        **_agent_metrics(graded),
+    }
+
+
+def evaluation_metrics(groups: list[Group]) -> Metrics:
+    metrics = rollout_metrics(groups)
+    return {
+        "eval/reward": metrics["reward/mean"],
+        "eval/episodes": metrics["episodes/total"],
+        "eval/truncated": metrics["episodes/truncated"],
+        "eval/failed": metrics["episodes/failed"],
+    }
+
+
+def _is_forked(episode: Episode) -> bool:
+    return len({turn.parent for turn in episode.turns}) < len(episode.turns)
+
+
+def _agent_metrics(episodes: list[Episode]) -> Metrics:
+    values = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.metrics.items():
+            values[f"agent/{name}"].append(value)
+    return {name: fmean(present) for name, present in values.items()}

@@ -1,0 +1,58 @@
+"""The run directory's history: metrics and episodes."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.episode import Episode
+from agentic_rl.loop.files import replacing
+
+
+class Records:
+    def __init__(self, run_dir: Path) -> None:
+        self._metrics = run_dir / "metrics.jsonl"
+        self._episodes = run_dir / "episodes"
+        self._evaluations = run_dir / "eval"
+
+    def add_metrics(self, step: int, metrics: Metrics) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **metrics}) + "\n")
+
+    def add_episodes(self, step: int, episodes: list[Episode], *, evaluation: bool = False) -> None:
+        folder = self._evaluations if evaluation else self._episodes
+        _write_lines(folder / f"step_{step:06d}.jsonl", [_as_json(e) for e in episodes])
+
+    def metrics(self) -> list[dict[str, float]]:
+        """A last line that a crash cut short is not yet a record."""
+        text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def forget_from(self, step: int) -> None:
+        """Drop the steps that are about to be run again."""
+        _write_lines(self._metrics, [row for row in self.metrics() if row["step"] < step])
+        for folder in (self._episodes, self._evaluations):
+            for file in folder.glob("step_[0-9]*.jsonl"):
+                if (number := file.stem.removeprefix("step_")).isdigit() and int(number) >= step:
+                    file.unlink()
+
+
+def _as_json(episode: Episode) -> dict[str, Any]:
+    return {
+        "task": episode.task,
+        "group": episode.group,
+        "status": episode.status,
+        "reward": episode.reward,
+        "failure": asdict(episode.failure) if episode.failure else None,
+        "messages": episode.messages,
+        "metrics": episode.metrics,
+        "turns": [vars(turn) | {"settings": vars(turn.settings)} for turn in episode.turns],
+    }
+
+
+def _write_lines(path: Path, rows: list[dict[str, Any]]) -> None:
+    # A lone surrogate, which JSON allows and UTF-8 does not, is written as its JSON escape.
+    with replacing(path) as scratch, scratch.open("w", -1, "utf-8", "backslashreplace") as file:
+        for row in rows:
+            file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")

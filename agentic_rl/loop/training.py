@@ -1,0 +1,115 @@
+"""The training loop. It names no algorithm and no back end."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentic_rl.core.algorithm import Algorithm, Metrics
+from agentic_rl.core.episode import Group
+from agentic_rl.core.model import Roles
+from agentic_rl.core.placement import Placement
+from agentic_rl.core.progress import Progress
+from agentic_rl.loop.checkpoints import Checkpoints, RunState
+from agentic_rl.loop.evaluation import Evaluation
+from agentic_rl.loop.feed import Feed
+from agentic_rl.loop.files import replacing
+from agentic_rl.loop.guards import Guards
+from agentic_rl.loop.metrics import episodes_of, evaluation_metrics, rollout_metrics
+from agentic_rl.loop.records import Records
+
+
+@dataclass(frozen=True)
+class Cadence:
+    steps: int
+    groups_per_step: int
+    eval_every: int  # 0 evaluates only before the first step and after the last
+    save_every: int  # 0 never saves
+
+    def evaluates(self, step: int) -> bool:
+        return step == self.steps or bool(self.eval_every and step % self.eval_every == 0)
+
+    def saves(self, step: int) -> bool:
+        return bool(self.save_every) and (step == self.steps or step % self.save_every == 0)
+
+
+@dataclass
+class Training:
+    cadence: Cadence
+    feed: Feed
+    algorithm: Algorithm
+    roles: Roles
+    placement: Placement
+    evaluation: Evaluation | None
+    guards: Guards
+    records: Records
+    checkpoints: Checkpoints
+    progress: Progress
+    _times: Metrics = field(default_factory=dict, init=False)
+
+    async def run(self, export_dir: Path) -> None:
+        done = await self._start()
+        for step in range(done + 1, self.cadence.steps + 1):
+            with self._phase("rollout"):
+                self.feed.admit(self.cadence.groups_per_step)
+                groups = await self.feed.take(self.cadence.groups_per_step)
+                self._accept(step, groups)
+            with self._phase("train"):
+                async with self.placement.training():
+                    metrics = await self.algorithm.learn(groups, self.roles)
+            with self._phase("sync"):
+                await self.placement.publish(version=step)
+            await self._after_step(step, rollout_metrics(groups) | metrics)
+        with self._phase("export"), replacing(export_dir) as scratch:
+            await self.roles.policy.export(scratch)
+
+    async def _start(self) -> int:
+        """Resume from the latest checkpoint, or evaluate the untrained model."""
+        if state := self.checkpoints.latest():
+            self.progress.phase("resume")
+            async with self.placement.training():
+                await self.checkpoints.load(state, self.roles.policy)
+            await self.placement.publish(version=state.step)
+            self.algorithm.load_state_dict(state.algorithm)
+            self.feed.taken = state.groups_taken
+            self.records.forget_from(state.step + 1)
+            return state.step
+        self.records.forget_from(0)
+        if self.evaluation:
+            self._log(0, await self._evaluate(0, self.evaluation))
+        return 0
+
+    def _accept(self, step: int, groups: list[Group], *, evaluation: bool = False) -> None:
+        episodes = episodes_of(groups)
+        self.records.add_episodes(step, episodes, evaluation=evaluation)
+        self.guards.check_failures(episodes, f"{'the evaluation at ' * evaluation}step {step}")
+
+    async def _after_step(self, step: int, metrics: Metrics) -> None:
+        metrics["time/step"] = sum(self._times.values())
+        self.guards.check_logprob_gap(metrics, f"step {step}")
+        if self.evaluation and self.cadence.evaluates(step):
+            metrics |= await self._evaluate(step, self.evaluation)
+        self._log(step, metrics)
+        if self.cadence.saves(step):
+            self.progress.phase("save")
+            state = RunState(step, self.feed.taken, self.algorithm.state_dict())
+            await self.checkpoints.save(state, self.roles.policy)
+
+    async def _evaluate(self, step: int, evaluation: Evaluation) -> Metrics:
+        with self._phase("eval"):
+            groups = await evaluation.run()
+        self._accept(step, groups, evaluation=True)
+        return evaluation_metrics(groups)
+
+    def _log(self, step: int, metrics: Metrics) -> None:
+        metrics, self._times = metrics | self._times, {}
+        self.records.add_metrics(step, metrics)
+        self.progress.step_done(step, metrics)
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        self.progress.phase(name)
+        started = time.perf_counter()
+        yield
+        self._times[f"time/{name}"] = time.perf_counter() - started

@@ -1,0 +1,76 @@
+"""Progress on the console: a line for each step, and on a terminal a live bar below them."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from statistics import fmean
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from agentic_rl.core.algorithm import Metrics
+
+_SHOWN = {
+    "reward/mean": "reward {:.3f}",
+    "eval/reward": "eval {:.3f}",
+    "logprob_gap/max": "gap {:.0e}",
+    "episodes/failed": "failed {:d}",
+    "time/step": "{:.1f} s",
+}
+_RECENT_STEPS = 10
+
+
+class ConsoleProgress:
+    def __init__(self, steps: int, done: int, console: Console | None = None) -> None:
+        self._steps = steps
+        self._console = console or Console()
+        self._durations: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._step_started: float | None = None
+        self._bar = Progress(
+            TextColumn("{task.description:<8}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[status]}"),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("start", total=steps, completed=done, status="")
+
+    def __enter__(self) -> "ConsoleProgress":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def phase(self, name: str) -> None:
+        self._step_started = self._step_started or time.monotonic()
+        self._bar.update(self._task, description=name)
+
+    def step_done(self, step: int, metrics: Metrics) -> None:
+        shown = {key: form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics}
+        if not metrics.get("episodes/failed"):
+            shown.pop("episodes/failed", None)
+        left = self._time_left(step)
+        self._print("  ".join([f"step {step}/{self._steps}", *shown.values(), left]).rstrip())
+        status = f"{shown.get('reward/mean', '')}  {left}"
+        self._bar.update(self._task, completed=step, status=status)
+
+    def warn(self, message: str) -> None:
+        self._print(f"warning: {message}")
+
+    def _time_left(self, step: int) -> str:
+        """From recent steps by the clock, so evaluation and saving count too."""
+        now = time.monotonic()
+        started, self._step_started = self._step_started or now, now
+        if step == 0 or step == self._steps:
+            return ""
+        self._durations.append(now - started)
+        return f"{timedelta(seconds=round(fmean(self._durations) * (self._steps - step)))} left"
+
+    def _print(self, line: str) -> None:
+        self._console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
