@@ -55,6 +55,9 @@ class Device:
         environment = {
             # Ray would allow one thread. Phases take turns, so each can have every core.
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(usable_cores())),
+            # Otherwise they listen on whatever address the host's name resolves to.
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
             # Megatron compiles its small functions, which costs more than it saves on short runs.
             "TORCHDYNAMO_DISABLE": "1",
         }

@@ -1,9 +1,10 @@
 """Progress on the console: a line for each step, and on a terminal a live bar below them."""
 
-import time
+
 from collections import deque
 from datetime import timedelta
 from statistics import fmean
+from time import monotonic
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -48,7 +49,7 @@ class ConsoleProgress:
             self._bar.stop()
 
     def phase(self, name: str) -> None:
-        self._step_started = self._step_started or time.monotonic()
+        self._step_started = self._step_started or monotonic()
         self._bar.update(self._task, description=name)
 
     def step_done(self, step: int, metrics: Metrics) -> None:
@@ -65,7 +66,7 @@ class ConsoleProgress:
 
     def _time_left(self, step: int) -> str:
         """From recent steps by the clock, so evaluation and saving count too."""
-        now = time.monotonic()
+        now = monotonic()
         started, self._step_started = self._step_started or now, now
         if step == 0 or step == self._steps:
             return ""

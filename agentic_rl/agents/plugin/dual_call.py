@@ -44,7 +44,7 @@ class _Awaitable(Coroutine[Any, Any, Response]):
         return id(self)  # asyncio.gather keeps its arguments in a dict
 
 
-class _Finished(_Awaitable, Response):
+class _Finished(_Awaitable, Response):  # type: ignore[misc]
     def __init__(self, future: Future[Response]) -> None:
         super().__init__(future.result())
         self._future = future
@@ -53,7 +53,7 @@ class _Finished(_Awaitable, Response):
         return dict, (dict(self),)  # copies and pickles leave the future behind
 
 
-class _Pending(_Awaitable, UserDict[str, Any]):  # type: ignore[misc]
+class _Pending(_Awaitable, UserDict[str, Any]):
     def __init__(self, future: Future[Response]) -> None:
         self._future = future
 

@@ -1,0 +1,154 @@
+"""The whole path: the real command, Ray, the sampler and Megatron."""
+
+import signal
+import subprocess
+from statistics import fmean
+
+import psutil
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+from agentic_rl.config.load import load_config
+from tests.support import reference
+from tests.support.jobs import AGENT, REPOSITORY, command, read_lines, run, write_job
+
+pytestmark = pytest.mark.slow
+
+STEPS = 16
+SPY = """
+import os, pathlib
+pathlib.Path(__file__).with_name("home").write_text(os.environ["HOME"])
+"""
+
+
+@pytest.fixture(scope="module")
+def config(tiny, tmp_path_factory):
+    return write_job(
+        tmp_path_factory.mktemp("job"),
+        tiny("qwen3"),
+        SPY + AGENT,
+        algorithm={"kl_coef": 0.001, "entropy_coef": 0.001, "updates_per_batch": 2},
+        rollout={"tasks_per_step": 4, "workers": 2},
+        trainer={"warmup_steps": 2, "lr_schedule": "cosine"},
+        run={"steps": STEPS, "eval_every": 6, "save_every": 3},
+    )
+
+
+@pytest.fixture(scope="module")
+def finished(config):
+    (home := config.with_name("users_home")).mkdir()
+    watcher = str(REPOSITORY / "tests/support/watch_network")
+    log = str(config.with_name("network.log"))
+    return run(config, PYTHONPATH=watcher, NETWORK_LOG=log, HOME=str(home))
+
+
+@pytest.fixture
+def run_dir(config, finished):
+    return config.with_name("run")
+
+
+def test_the_model_learns_and_the_sampler_follows(run_dir):
+    first, *steps = read_lines(run_dir / "metrics.jsonl")
+    rewards = [step["reward/mean"] for step in steps]
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.2
+    assert [step["step"] for step in steps] == list(range(1, STEPS + 1))
+    assert [row["step"] for row in (first, *steps) if "eval/reward" in row] == [0, 6, 12, 16]
+    assert [step["policy/lr"] for step in steps[:3]] == [0.005, 0.01, 0.01]
+    assert steps[-1]["policy/kl"] > 10 * steps[0]["policy/kl"]
+    for step in steps:
+        assert step["logprob_gap/max"] < 1e-4
+        assert step["episodes/failed"] == 0
+        phases = sum(step[f"time/{phase}"] for phase in ("rollout", "train", "sync"))
+        assert step["time/step"] == pytest.approx(phases)
+
+
+def test_the_console_gets_plain_lines_and_ends_with_the_result(finished, run_dir):
+    *lines, before_after, where = finished.stdout.splitlines()
+    scores = [r["eval/reward"] for r in read_lines(run_dir / "metrics.jsonl") if "eval/reward" in r]
+    assert before_after == f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after"
+    assert where.endswith(str(run_dir / "export"))
+    assert len(lines) == STEPS + 2
+    assert "\x1b" not in finished.stdout
+    assert finished.stderr == ""
+
+
+def test_the_export_is_the_model_that_was_evaluated_last(run_dir):
+    model = reference.load(run_dir / "export")
+    assert AutoTokenizer.from_pretrained(run_dir / "export").chat_template
+    for episode in read_lines(run_dir / f"eval/step_{STEPS:06d}.jsonl"):
+        turn = episode["turns"][0]
+        expected, _ = reference.score(model, turn["context_ids"], turn["sampled_ids"], 1.0)
+        assert turn["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_the_run_directory(config, run_dir):
+    episodes = read_lines(run_dir / "episodes/step_000002.jsonl")
+    assert [episode["group"] for episode in episodes] == sorted([4, 5, 6, 7] * 4)
+    assert [(t["parent"], t["version"]) for t in episodes[0]["turns"]] == [(None, 1), (0, 1)]
+    assert episodes[0]["messages"][0]["content"] == episodes[0]["task"]["question"]
+    kept = sorted(path.name for path in (run_dir / "checkpoints").iterdir())
+    assert kept == ["step_000015", "step_000016"]
+    assert load_config(run_dir / "config.yaml", []) == load_config(config, [])
+    assert "megatron-core" in yaml.safe_load((run_dir / "config.yaml").read_text())["versions"]
+
+
+def test_ray_contacts_no_other_host_and_leaves_the_users_home_alone(config, finished):
+    log = config.with_name("network.log").read_text()
+    assert "dashboard.py" in log  # the process that would ask for cloud metadata was watched
+    assert [line for line in log.splitlines() if line.startswith("outside")] == []
+    assert config.with_name("home").read_text() == str(config.with_name("users_home"))
+    assert not list(config.with_name("users_home").glob("*ray*"))
+
+
+def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_model(config, run_dir, tmp_path):
+    override = f"run.dir={tmp_path}"
+    with psutil.Popen(command(config, override), stdout=subprocess.PIPE, text=True) as driver:
+        next(line for line in driver.stdout if line.startswith("step 4/"))
+        children = driver.children(recursive=True)
+        listening = [c for p in children for c in p.net_connections() if c.status == "LISTEN"]
+        driver.send_signal(signal.SIGKILL)
+    assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} <= {"127.0.0.1", "::1"}
+    _, alive = psutil.wait_procs(children, timeout=60)
+    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
+
+    assert "Resuming after step" in run(config, override).stdout
+
+    rewards = [
+        [row.get("reward/mean") for row in read_lines(folder / "metrics.jsonl")]
+        for folder in (tmp_path, run_dir)
+    ]
+    assert rewards[0] == rewards[1]
+    weights = [load_file(folder / "export/model.safetensors") for folder in (tmp_path, run_dir)]
+    torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
+
+
+def test_a_failing_agent_stops_the_run_with_its_own_traceback(tiny, tmp_path):
+    agent = "async def solve(task, chat):\n    return task['qestion']\n"
+    stderr = run(write_job(tmp_path, tiny(), agent), status=1).stderr
+    assert "3 of 3 episodes failed in the evaluation at step 0" in stderr
+    assert 'agent.py", line 2' in stderr
+    assert "KeyError: 'qestion'" in stderr
+    assert stderr.count("Traceback") == 1
+
+
+def test_a_plugin_trains_on_the_samplers_logprobs(tiny, tmp_path):
+    config = write_job(tmp_path, tiny("qwen2"))
+    run(config, f"agent.path={REPOSITORY}/examples/gsm8k/plugin.py", "model.dtype=bfloat16")
+    steps = read_lines(tmp_path / "run/metrics.jsonl")[1:]
+    assert [(step["episodes/failed"], step["agent/steps"]) for step in steps] == [(0, 0)] * 2
+    assert all(step["logprob_gap/mean"] < 0.1 for step in steps)
+
+
+def test_the_gsm8k_config_trains_on_real_rows(tiny, gsm8k, tmp_path):
+    run(
+        REPOSITORY / "configs/gsm8k.yaml",
+        *(f"model.path={tiny()}", f"run.dir={tmp_path}", "run.steps=1", "data.max_eval_tasks=2"),
+        *(f"data.train={gsm8k}/train.jsonl", f"data.eval={gsm8k}/test.jsonl"),
+        "rollout.max_new_tokens=8",
+    )
+    episodes = read_lines(tmp_path / "episodes/step_000001.jsonl")
+    assert len(episodes) == 64
+    assert all("####" in e["task"]["answer"] and e["reward"] in (0, 1) for e in episodes)

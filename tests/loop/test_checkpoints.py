@@ -1,0 +1,39 @@
+import asyncio
+import errno
+
+import pytest
+
+from agentic_rl.core.errors import UserError
+from agentic_rl.loop.checkpoints import Checkpoints, RunState
+from tests.support.local import Awaited, make_trainer
+
+
+class FullDisk:
+    async def save(self, folder):
+        folder.mkdir(parents=True)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def save(checkpoints, step, policy):
+    asyncio.run(checkpoints.save(RunState(step, 4 * step, {"steps_done": step}), policy))
+
+
+def test_the_old_checkpoint_goes_only_once_the_new_one_is_whole(tiny, tmp_path):
+    checkpoints, policy = Checkpoints(tmp_path, keep=1), Awaited(make_trainer(tiny()))
+    assert checkpoints.latest() is None
+    save(checkpoints, 1, policy)
+    save(checkpoints, 2, policy)
+    with pytest.raises(OSError, match="No space"):
+        save(checkpoints, 3, FullDisk())
+    assert [folder.name for folder in (tmp_path / "checkpoints").iterdir()] == ["step_000002"]
+    assert checkpoints.latest() == RunState(2, 8, {"steps_done": 2})
+
+
+@pytest.mark.parametrize(
+    ("state", "message"), [('{"format_version": 2}', "has format 2"), ("{", "is damaged")]
+)
+def test_an_unreadable_checkpoint_is_refused(tmp_path, state, message):
+    (folder := tmp_path / "checkpoints/step_000001").mkdir(parents=True)
+    (folder / "state.json").write_text(state)
+    with pytest.raises(UserError, match=message):
+        Checkpoints(tmp_path, keep=1).latest()

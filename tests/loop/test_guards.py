@@ -1,0 +1,25 @@
+import math
+
+import pytest
+
+from agentic_rl.core.errors import UserError
+from agentic_rl.loop.guards import Guards
+from tests.support.episodes import episode, failed
+
+
+def test_half_may_fail_and_each_cause_is_shown_once():
+    warnings = []
+    guards = Guards(0.5, 0.1, warnings.append)
+    guards.check_failures([episode(), failed("A")], "step 1")
+    guards.check_failures([episode(), episode(), failed("A"), failed("B")], "step 2")
+    assert [warning.splitlines()[-1] for warning in warnings] == [f"details of the {c}" for c in "AB"]
+    with pytest.raises(UserError, match=r"(?s)2 of 3 episodes failed in step 3.*details of the A"):
+        guards.check_failures([episode(), failed("A"), failed("B")], "step 3")
+
+
+@pytest.mark.parametrize("gap", [0.11, math.nan])
+def test_a_gap_between_sampler_and_trainer_stops_the_run(gap):
+    guards = Guards(0.5, 0.1, print)
+    guards.check_logprob_gap({"logprob_gap/mean": 0.1}, "step 1")
+    with pytest.raises(UserError, match="in step 2, sampler and trainer"):
+        guards.check_logprob_gap({"logprob_gap/mean": gap}, "step 2")

@@ -1,0 +1,21 @@
+from agentic_rl.core.episode import Group
+from agentic_rl.loop.metrics import rollout_metrics
+from tests.support.episodes import episode, failed, turn
+
+
+def test_failures_are_counted_and_left_out_of_the_means():
+    forked = episode(turn([1], [2]), turn([3], [4, 5], finish="length"), reward=0.0)
+    groups = [Group([episode(metrics={"calls": 3}), forked]), Group([episode(reward=0.5), failed()])]
+    expected = {
+        "reward/mean": 0.5,
+        "episodes/total": 4,
+        "episodes/failed": 1,
+        "episodes/failed/ValueError": 1,
+        "episodes/truncated": 1,
+        "episodes/forked": 1,
+        "groups/without_signal": 1,
+        "tokens/sampled": 5,
+        "agent/calls": 3,
+    }
+    metrics = rollout_metrics(groups)
+    assert {key: metrics[key] for key in expected} == expected

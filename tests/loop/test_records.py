@@ -1,0 +1,26 @@
+import datetime
+from dataclasses import replace
+
+from agentic_rl.loop.records import Records
+from tests.support.episodes import episode, failed
+from tests.support.jobs import read_lines
+
+
+def test_any_task_can_be_written(tmp_path):
+    task = {"text": "中文 \ud83d", "day": datetime.date(2020, 1, 2)}
+    Records(tmp_path).add_episodes(1, [replace(episode(), task=task), failed()])
+    good, bad = read_lines(tmp_path / "episodes/step_000001.jsonl")
+    assert good["task"] == {"text": "中文 \ud83d", "day": "2020-01-02"}
+    assert (bad["status"], bad["reward"], bad["failure"]["cause"]) == ("failed", None, "ValueError")
+
+
+def test_steps_that_will_be_run_again_are_forgotten_with_any_torn_line(tmp_path):
+    records = Records(tmp_path)
+    for step in (1, 2):
+        records.add_metrics(step, {"a": 0.5})
+        records.add_episodes(step, [episode()])
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "a')
+    records.forget_from(2)
+    assert read_lines(tmp_path / "metrics.jsonl") == [{"step": 1, "a": 0.5}]
+    assert [file.name for file in (tmp_path / "episodes").iterdir()] == ["step_000001.jsonl"]

@@ -1,0 +1,60 @@
+"""Running the real command on a tiny job."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+REPOSITORY = Path(__file__).parents[2]
+# Two turns, and a reward that a random model can learn: write letters.
+AGENT = """
+async def solve(task, chat):
+    messages = [{"role": "user", "content": task["question"]}]
+    first = await chat.complete(messages)
+    second = await chat.complete([*messages, first.message, {"role": "user", "content": "more"}])
+    text = first.text + second.text
+    return sum(char.isascii() and char.isalpha() for char in text) / (len(text) + 1)
+"""
+
+
+def write_job(folder, model, agent=AGENT, **sections):
+    (folder / "agent.py").write_text(agent)
+    rows = [{"question": f"what is {n}?", "answer": str(n)} for n in range(10)]
+    for name, part in (("train", rows[:7]), ("test", rows[7:])):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+    config = {
+        "model": {"path": str(model)},
+        "data": {"train": "train.jsonl", "eval": "test.jsonl"},
+        "agent": {"path": "agent.py:solve"},
+        "rollout": {"tasks_per_step": 2, "group_size": 4, "max_new_tokens": 6, "temperature": 0.7},
+        "trainer": {"lr": 1e-2},
+        "cluster": {"device": "cpu"},
+        "run": {"dir": "run", "steps": 2},
+    }
+    for name, keys in sections.items():
+        config[name] = config.get(name, {}) | keys
+    (folder / "params.yaml").write_text(yaml.safe_dump(config))
+    return folder / "params.yaml"
+
+
+def command(config, *overrides):
+    return [sys.executable, "-m", "agentic_rl", "--config-path", str(config), *overrides]
+
+
+def run(config, *overrides, status=0, **environment):
+    result = subprocess.run(
+        command(config, *overrides),
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=540,
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
