@@ -43,14 +43,23 @@ make_venv() {
   fi
 }
 
+pin_own_torch() {
+  "$venv/bin/python" - <<'PYTHON'
+import importlib.metadata, sys, torch
+if torch.__version__ < "2.10":
+    sys.exit(f"agentic_rl needs torch 2.10 or newer, and will not replace your {torch.__version__}")
+print("torch==" + importlib.metadata.version("torch"))
+PYTHON
+}
+
 install() {
   local constraints=$root/constraints.txt pip=("$venv/bin/python" -m pip install --quiet)
-  if [[ -n $(accelerator_packages "$venv/bin/python") ]]; then
-    # Our pins would replace what the vendor's stack was built against. Only torch is held, as is.
-    constraints=$venv/constraints.txt
-    "$venv/bin/python" -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))' \
-      >"$constraints"
+  # Our pins would replace what a vendor's stack was built against, so then only torch is held.
+  # Decided before the first install, as that one may itself bring a CUDA build.
+  if [[ ! -f $venv/.installed-base && -n $(accelerator_packages "$venv/bin/python") ]]; then
+    pin_own_torch >"$venv/own-torch.txt"
   fi
+  [[ ! -s $venv/own-torch.txt ]] || constraints=$venv/own-torch.txt
   "${pip[@]}" --constraint "$constraints" torch
   "${pip[@]}" --constraint "$constraints" --editable "$root${extra:+[$extra]}"
 }

@@ -8,8 +8,11 @@ from typing import Any
 
 from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Message, Turn
-from agentic_rl.core.sampling import FinishReason, SampleRequest, SamplingSettings
+from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest, SamplingSettings
 from agentic_rl.core.seeds import derive_seed
+
+# Enough for a loop over turns to run out, and so be graded; an endless loop gets an error.
+_MAX_EMPTY_REPLIES = 100
 
 
 class ContextFullError(Exception):
@@ -57,6 +60,8 @@ class Chat:
         self._seeds = (derive_seed(seed, call) for call in itertools.count())
         self._recording = recording
         self._branches = [_Branch(None, "", [])]
+        self._own_replies: dict[str, str] = {}  # text -> escaped form
+        self._overflows = 0
 
     async def complete(
         self,
@@ -70,7 +75,7 @@ class Chat:
         """Sample the assistant's reply to the whole conversation so far.
 
         The reply keeps the `stop` string that ended it. When a conversation outgrows the context,
-        the reply is empty with finish reason "length"; asking again raises `ContextFullError`.
+        the reply is empty, with finish reason "length".
         """
         settings = self._settings_for(max_new_tokens, temperature, stop)
         history = copy.deepcopy(_checked(messages))
@@ -82,20 +87,24 @@ class Chat:
         prompt_ids = branch.ids + context_ids
         if len(prompt_ids) >= self._policy.context_tokens:
             return self._overflow(len(prompt_ids))
-        try:
-            request = SampleRequest(prompt_ids, settings, next(self._seeds))
-            sample = await self._policy.sampler.sample(request)
-        except Exception as error:
-            self._recording.sampler_error = error  # the episode fails even if the agent goes on
-            raise
-        content, ending = self._policy.codec.decode_reply(sample.ids)
-        reply = Reply(content, sample.finish_reason)
+        sample = await self._sample(prompt_ids, settings)
+        decoded = self._policy.codec.decode_reply(sample.ids)
+        self._own_replies[decoded.text] = decoded.escaped
+        reply = Reply(decoded.text, sample.finish_reason)
         turns = self._recording.turns
-        text += self._policy.codec.escape(content) + ending
+        text += decoded.escaped + decoded.ending
         self._branches.append(_Branch(len(turns), text, prompt_ids + sample.ids))
         turns.append(Turn.of(sample, branch.turn, context_ids, settings, reply.message))
         self._recording.messages = [*history, reply.message]
         return reply
+
+    async def _sample(self, prompt_ids: list[int], settings: SamplingSettings) -> Sample:
+        request = SampleRequest(prompt_ids, settings, next(self._seeds))
+        try:
+            return await self._policy.sampler.sample(request)
+        except Exception as error:
+            self._recording.sampler_error = error  # the episode fails even if the agent goes on
+            raise
 
     def _settings_for(
         self, max_new_tokens: int | None, temperature: float | None, stop: str | Sequence[str]
@@ -106,12 +115,19 @@ class Chat:
         return settings if temperature is None else replace(settings, temperature=temperature)
 
     def _render(self, messages: list[Message], tools: Sequence[Any] | None) -> str:
-        text = self._policy.codec.render(messages, tools)
-        if tools and text == self._policy.codec.render(messages, None):
+        escaped = list(map(self._escape, messages))
+        text = self._policy.codec.render(escaped, tools)
+        if tools and text == self._policy.codec.render(escaped, None):
             raise ValueError(
                 "this model's chat template ignores `tools`; describe them in the system message"
             )
         return text
+
+    def _escape(self, message: Message) -> Message:
+        escaped, content = self._policy.codec.escape(message), message.get("content")
+        if message["role"] == "assistant" and isinstance(content, str):
+            escaped["content"] = self._own_replies.get(content, escaped["content"])
+        return escaped
 
     def _longest_branch_within(self, text: str) -> _Branch:
         """The turn that `text` continues.
@@ -123,7 +139,8 @@ class Chat:
         return max(within, key=lambda branch: len(branch.text))
 
     def _overflow(self, length: int) -> Reply:
-        if self._recording.ran_out_of_context or not self._recording.turns:
+        self._overflows += 1
+        if self._overflows > _MAX_EMPTY_REPLIES or not self._recording.turns:
             raise ContextFullError(
                 f"the prompt has {length} tokens, and the context holds "
                 f"{self._policy.context_tokens} (rollout.max_context_tokens)"

@@ -1,8 +1,9 @@
-"""Between messages, text and ids, such that only the chat template can write a special token."""
+"""Between messages, text and ids, such that no text can pass for a special token."""
 
+import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentic_rl.core.episode import Message
 
@@ -11,22 +12,35 @@ from agentic_rl.core.episode import Message
 _CUT = "\ufdd0\ufdef"
 
 
+class DecodedReply(NamedTuple):
+    text: str
+    escaped: str  # in which a special token stands only where the model really sampled one
+    ending: str  # the token that ended it, if one did
+
+
 class TextCodec:
     """Rendered text is in escaped form; `encode` takes that form."""
 
-    def __init__(self, tokenizer: Any, ends: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Any, ends: frozenset[int], template_kwargs: dict[str, Any] | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self._ends = ends
-        special = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
-        self._special_start = re.compile(f"(?={'|'.join(map(re.escape, special))})(.)", re.DOTALL)
+        self._template_kwargs = template_kwargs or {}
+        self._special = {
+            i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special
+        }
+        spellings = "|".join(map(re.escape, self._special.values()))
+        self._special_start = re.compile(f"(?={spellings})(.)", re.DOTALL)
         self._anchor = tokenizer.eos_token
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Any] | None) -> str:
+    def render(self, escaped_messages: list[Message], tools: Sequence[Any] | None) -> str:
         return self.tokenizer.apply_chat_template(
-            self.escape(list(messages)),
+            escaped_messages,
             tools=self.escape(list(tools)) if tools else None,
             add_generation_prompt=True,
             tokenize=False,
+            **self._template_kwargs,
         )
 
     def escape(self, value: Any) -> Any:
@@ -48,10 +62,13 @@ class TextCodec:
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def decode_reply(self, ids: list[int]) -> tuple[str, str]:
-        """The reply's text, and the spelling of the token that ended it, if one did."""
+    def decode_reply(self, ids: list[int]) -> DecodedReply:
         end = len(ids) - (ids[-1] in self._ends)
-        return self.decode(ids[:end]), self.decode(ids[end:])
+        text = self.decode(ids[:end])
+        runs = itertools.groupby(ids[:end], self._special.__contains__)
+        pieces = ((special, self.decode(list(run))) for special, run in runs)
+        escaped = "".join(piece if special else self.escape(piece) for special, piece in pieces)
+        return DecodedReply(text, escaped, self.decode(ids[end:]))
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

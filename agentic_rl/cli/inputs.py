@@ -18,6 +18,8 @@ from agentic_rl.weights.architecture import read_architecture
 from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.hub import model_folder
 
+_AUTO_CONTEXT_TOKENS = 32768  # the sampler's cache always has room for one whole context
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -42,6 +44,8 @@ def open_inputs(config: Config) -> Inputs:
     WeightFiles(folder)  # reads every file's header
     _check_tokenizer(folder, needs_template=not is_plugin)
     context = _context_tokens(config, architecture.max_position_embeddings)
+    if is_plugin and config.rollout.max_new_tokens >= context:
+        raise UserError(f"rollout.max_new_tokens leaves a prompt none of the {context} in context")
     return Inputs(device, train_tasks, eval_tasks, is_plugin, folder, architecture, context)
 
 
@@ -62,7 +66,7 @@ def _check_tokenizer(folder: Path, *, needs_template: bool) -> None:
 def _context_tokens(config: Config, model_limit: int) -> int:
     wanted = config.rollout.max_context_tokens
     if wanted == "auto":
-        return model_limit
+        return min(model_limit, _AUTO_CONTEXT_TOKENS)
     if wanted > model_limit:
         raise UserError(f"rollout.max_context_tokens is {wanted}; the model allows {model_limit}")
     return wanted

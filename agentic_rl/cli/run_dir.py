@@ -55,7 +55,10 @@ def check_continues(config: Config, state: RunState | None, warn: Callable[[str]
                 f"{key} is {value}, but the run in {run_dir} has {before}; "
                 "restore it to resume, or choose another run.dir"
             )
-        if before != value and section != "run":
+        bends_schedule = key == "run.steps" and config.trainer.lr_schedule != "constant"
+        if before != value and bends_schedule:
+            warn(f"run.steps was {before}; the learning rate now decays over {value} steps")
+        elif before != value and section != "run":
             warn(f"{key} was {before} up to step {state.step}, and is now {value}")
 
 

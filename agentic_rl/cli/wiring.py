@@ -46,7 +46,7 @@ def cluster_plan(config: Config, inputs: Inputs) -> ClusterPlan:
 
 
 def training(config: Config, inputs: Inputs, cluster: Cluster, progress: Progress) -> Training:
-    run, rollout, guards = config.run, config.rollout, config.guards
+    run, rollout = config.run, config.rollout
     algorithm = _algorithm(config)
     tasks = TaskOrder(inputs.train_tasks, run.seed if config.data.shuffle else None)
     return Training(
@@ -58,7 +58,7 @@ def training(config: Config, inputs: Inputs, cluster: Cluster, progress: Progres
         roles=cluster.roles,
         placement=cluster.placement,
         evaluation=_evaluation(config, inputs, cluster) if inputs.eval_tasks else None,
-        guards=Guards(guards.max_failure_rate, guards.max_mean_logprob_gap, progress.warn),
+        guards=_guards(config, inputs, progress),
         records=Records(run.dir),
         checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
         progress=progress,
@@ -75,6 +75,13 @@ def _compute(config: Config, inputs: Inputs) -> ComputeSettings:
     )
 
 
+def _guards(config: Config, inputs: Inputs, progress: Progress) -> Guards:
+    gap = config.guards.max_mean_logprob_gap
+    if gap == "auto":
+        gap = 1e-3 if _compute(config, inputs).dtype == torch.float32 else 0.1
+    return Guards(config.guards.max_failure_rate, gap, progress.warn)
+
+
 def _worker(config: Config, inputs: Inputs) -> WorkerSettings:
     agent, rollout = config.agent, config.rollout
     return WorkerSettings(
@@ -83,6 +90,7 @@ def _worker(config: Config, inputs: Inputs) -> WorkerSettings:
         max_episodes=rollout.max_episodes_per_worker,
         context_tokens=inputs.context_tokens,
         vocabulary_size=inputs.architecture.vocab_size,
+        template_kwargs=config.model.chat_template_kwargs,
         plugin=PluginSettings(agent.name, agent.max_steps, rollout.group_size, _sampling(config)),
     )
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+import torch
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.device import Device
@@ -38,9 +39,19 @@ class Actor:
         except RayTaskError as error:
             if isinstance(error.cause, UserError):
                 raise error.cause from None
+            if isinstance(error.cause, torch.OutOfMemoryError | MemoryError):
+                raise self._out_of_memory(error.cause) from error
             raise
+        except OutOfMemoryError as error:
+            raise self._out_of_memory(error) from error
         except RayActorError as error:
             raise UserError(f"the {self.name} process died: {error}") from error
         except asyncio.CancelledError:
             ray.cancel(reference)
             raise
+
+    def _out_of_memory(self, error: BaseException) -> UserError:
+        return UserError(
+            f"the {self.name} ran out of memory; lower trainer.micro_batch_tokens or "
+            f"rollout.max_context_tokens, or use a smaller model. {error}"
+        )

@@ -54,6 +54,6 @@ async def launch(plan: ClusterPlan) -> Cluster:
     reference = RemoteModel(trainer, "reference") if plan.with_reference else None
     return Cluster(
         Roles(RemoteModel(trainer, "policy"), reference),
-        RolloutPool(workers, whole_batches=plan.whole_batches),
+        RolloutPool(workers, plan.worker.timeout_s, whole_batches=plan.whole_batches),
         Colocated(trainer, sampler),
     )

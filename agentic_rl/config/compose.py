@@ -27,10 +27,11 @@ _VALUE_OVERRIDE = re.compile(r"\+{0,2}(\w+(?:\.\w+)*)=(.*)", re.DOTALL)
 
 def compose(file: Path, overrides: list[str]) -> dict[str, Any]:
     """Beside each path stands its `origin_key`: the folder that the path is relative to."""
-    values = {text: _key_and_value(text, file.parent) for text in overrides}
+    choices = [text for text in overrides if not _key_and_value(text, file.parent)]
+    values = [pair for text in overrides if (pair := _key_and_value(text, file.parent))]
     try:
-        tree = _with_defaults(file, [text for text in overrides if not values[text]])
-        for key, value in filter(None, map(values.get, overrides)):
+        tree = _with_defaults(file, choices)
+        for key, value in values:
             _override(tree, key, value)
         result: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except MissingConfigException as error:

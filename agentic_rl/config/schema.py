@@ -29,6 +29,7 @@ class Section(BaseModel):
 class ModelConfig(Section):
     path: str
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    chat_template_kwargs: dict[str, Any] = {}
 
 
 class DataConfig(Section):
@@ -102,7 +103,7 @@ class ClusterConfig(Section):
 
 class GuardsConfig(Section):
     max_failure_rate: BelowOne = 0.5
-    max_mean_logprob_gap: Positive = 0.1
+    max_mean_logprob_gap: Positive | Auto = "auto"
 
 
 class RunConfig(Section):

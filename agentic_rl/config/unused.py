@@ -16,7 +16,11 @@ def unused_key_warnings(config: Config, *, agent_is_plugin: bool) -> list[str]:
             "rollout.eval_temperature",
         ]
     if agent_is_plugin:
-        ignored["the agent is a plugin"] = ["rollout.workers", "rollout.max_episodes_per_worker"]
+        ignored["the agent is a plugin"] = [
+            "rollout.workers",
+            "rollout.max_episodes_per_worker",
+            "model.chat_template_kwargs",
+        ]
     else:
         ignored["the agent is not a plugin"] = ["agent.name", "agent.max_steps"]
     values, default = config.flat(), defaults()

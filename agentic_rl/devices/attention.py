@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -37,19 +38,28 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale
 
 
 def _bottom_right_causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    if len(query) == len(key):
-        return _sdpa(query, key, value, None, scale)
+    q, k, v = (tensor.unsqueeze(0).transpose(1, 2) for tensor in (query, key, value))
+    return _KERNELS[query.device.type](q, k, v, scale).transpose(1, 2).squeeze(0)
+
+
+def _on_cpu(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    queries, keys = q.shape[2], k.shape[2]
+    if queries == keys:
+        return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     # With the queries reversed, entry (i, j) of the mask depends only on i + j. The mask is then
     # a strided view of one vector, and its memory is not quadratic.
-    line = query.new_zeros(len(query) + len(key))
-    line[len(key) :] = -torch.inf
-    mask = line.as_strided((len(query), len(key)), (1, 1))
-    return _sdpa(query.flip(0), key, value, mask, scale).flip(0)
+    line = q.new_zeros(queries + keys)
+    line[keys:] = -torch.inf
+    mask = line.as_strided((queries, keys), (1, 1))
+    return scaled_dot_product_attention(q.flip(2), k, v, mask, scale=scale, enable_gqa=True).flip(2)
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    q, k, v = (tensor.unsqueeze(0).transpose(1, 2) for tensor in (query, key, value))
-    output = scaled_dot_product_attention(
-        q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=True
-    )
-    return output.transpose(1, 2).squeeze(0)
+def _on_cuda(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Both fused kernels know this mask by name, but only one of them groups heads."""
+    copies = q.shape[1] // k.shape[1]
+    k, v = k.repeat_interleave(copies, dim=1), v.repeat_interleave(copies, dim=1)
+    mask = causal_lower_right(q.shape[2], k.shape[2])
+    return scaled_dot_product_attention(q, k, v, mask, scale=scale)
+
+
+_KERNELS = {"cpu": _on_cpu, "cuda": _on_cuda}

@@ -1,4 +1,4 @@
-"""Checks that stop a run before it trains on garbage."""
+"""Checks that stop a run before it trains on garbage, or warn that it may not be learning."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,13 +7,16 @@ from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
 from agentic_rl.core.errors import UserError
 
+_IDLE_STEPS = 5
+
 
 @dataclass
 class Guards:
     max_failure_rate: float
     max_mean_logprob_gap: float
     warn: Callable[[str], None]
-    _causes_shown: set[str] = field(default_factory=set, init=False)
+    _warned: set[str] = field(default_factory=set, init=False)
+    _idle_steps: int = field(default=0, init=False)
 
     def check_failures(self, episodes: list[Episode], where: str) -> None:
         failures = [episode.failure for episode in episodes if episode.failure]
@@ -23,12 +26,10 @@ class Guards:
                 f"guards.max_failure_rate allows. The first:\n{failures[0].detail}"
             )
         for failure in failures:
-            if failure.cause not in self._causes_shown:
-                self._causes_shown.add(failure.cause)
-                self.warn(
-                    f"an episode failed in {where} and is left out; "
-                    f"more of this kind will only be counted:\n{failure.detail}"
-                )
+            self._warn_once(
+                f"an episode failed ({failure.cause}) and is left out; more will only be counted",
+                f":\n{failure.detail}",
+            )
 
     def check_logprob_gap(self, metrics: Metrics, where: str) -> None:
         gap = metrics.get("logprob_gap/mean", 0.0)
@@ -38,3 +39,23 @@ class Guards:
                 "than guards.max_mean_logprob_gap allows. They are not computing the same model: "
                 "the likely causes are stale sampler weights or too low a precision (model.dtype)"
             )
+
+    def check_health(self, metrics: Metrics) -> None:
+        self._idle_steps = 0 if metrics["tokens/trained"] else self._idle_steps + 1
+        if self._idle_steps >= _IDLE_STEPS:
+            self._warn_once(
+                f"no group's rewards have differed for {_IDLE_STEPS} steps, so nothing is being "
+                "learned; the tasks are too easy or too hard, or the grader is broken"
+            )
+        if 2 * metrics["episodes/truncated"] > metrics["episodes/total"]:
+            self._warn_once("most of a step's episodes were cut off; see rollout.max_new_tokens")
+        if metrics["tokens/unchecked"]:
+            self._warn_once(
+                "the plugin returned tokens that no completion sampled in that context. They are "
+                "trained, but cannot be checked against the sampler; tokens/unchecked counts them"
+            )
+
+    def _warn_once(self, message: str, detail: str = "") -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.warn(message + detail)

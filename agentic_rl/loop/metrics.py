@@ -28,6 +28,9 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
         "episodes/forked": sum(map(_is_forked, graded)),
         "groups/without_signal": sum(len(set(group.rewards)) < 2 for group in groups),
         "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
+        "tokens/unchecked": sum(
+            len(turn.sampled_ids) for e in graded for turn in e.turns if turn.logprobs is None
+        ),
         **_agent_metrics(graded),
     }
 

@@ -53,6 +53,9 @@ def _as_json(episode: Episode) -> dict[str, Any]:
 
 def _write_lines(path: Path, rows: list[dict[str, Any]]) -> None:
     # A lone surrogate, which JSON allows and UTF-8 does not, is written as its JSON escape.
-    with replacing(path) as scratch, scratch.open("w", -1, "utf-8", "backslashreplace") as file:
+    with (
+        replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace") as file,
+    ):
         for row in rows:
             file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agentic_rl.core.algorithm import Algorithm, Metrics
 from agentic_rl.core.episode import Group
+from agentic_rl.core.errors import UserError
 from agentic_rl.core.model import Roles
 from agentic_rl.core.placement import Placement
 from agentic_rl.core.progress import Progress
@@ -80,27 +81,36 @@ class Training:
             self._log(0, await self._evaluate(0, self.evaluation))
         return 0
 
-    def _accept(self, step: int, groups: list[Group], *, evaluation: bool = False) -> None:
-        episodes = episodes_of(groups)
-        self.records.add_episodes(step, episodes, evaluation=evaluation)
-        self.guards.check_failures(episodes, f"{'the evaluation at ' * evaluation}step {step}")
+    def _accept(self, step: int, groups: list[Group]) -> None:
+        self.records.add_episodes(step, episodes_of(groups))
+        self.guards.check_failures(episodes_of(groups), f"step {step}")
 
     async def _after_step(self, step: int, metrics: Metrics) -> None:
         metrics["time/step"] = sum(self._times.values())
         self.guards.check_logprob_gap(metrics, f"step {step}")
-        if self.evaluation and self.cadence.evaluates(step):
-            metrics |= await self._evaluate(step, self.evaluation)
+        self.guards.check_health(metrics)
+        try:
+            if self.evaluation and self.cadence.evaluates(step):
+                metrics |= await self._evaluate(step, self.evaluation)
+        except UserError:
+            self._log(step, metrics)
+            await self._save(step)  # the training was sound, and must not be lost with this
+            raise
         self._log(step, metrics)
         if self.cadence.saves(step):
-            self.progress.phase("save")
-            state = RunState(step, self.feed.taken, self.algorithm.state_dict())
-            await self.checkpoints.save(state, self.roles.policy)
+            await self._save(step)
 
     async def _evaluate(self, step: int, evaluation: Evaluation) -> Metrics:
         with self._phase("eval"):
             groups = await evaluation.run()
-        self._accept(step, groups, evaluation=True)
+        self.records.add_episodes(step, episodes_of(groups), evaluation=True)
+        self.guards.check_failures(episodes_of(groups), f"the evaluation at step {step}")
         return evaluation_metrics(groups)
+
+    async def _save(self, step: int) -> None:
+        self.progress.phase("save")
+        state = RunState(step, self.feed.taken, self.algorithm.state_dict())
+        await self.checkpoints.save(state, self.roles.policy)
 
     def _log(self, step: int, metrics: Metrics) -> None:
         metrics, self._times = metrics | self._times, {}

@@ -1,6 +1,5 @@
 """Progress on the console: a line for each step, and on a terminal a live bar below them."""
 
-
 from collections import deque
 from datetime import timedelta
 from statistics import fmean
@@ -14,6 +13,7 @@ from agentic_rl.core.algorithm import Metrics
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
     "eval/reward": "eval {:.3f}",
+    "eval/failed": "(without {:d} failed)",
     "logprob_gap/max": "gap {:.0e}",
     "episodes/failed": "failed {:d}",
     "time/step": "{:.1f} s",
@@ -53,9 +53,8 @@ class ConsoleProgress:
         self._bar.update(self._task, description=name)
 
     def step_done(self, step: int, metrics: Metrics) -> None:
-        shown = {key: form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics}
-        if not metrics.get("episodes/failed"):
-            shown.pop("episodes/failed", None)
+        worth_showing = {k: v for k, v in metrics.items() if v or not k.endswith("/failed")}
+        shown = {k: form.format(metrics[k]) for k, form in _SHOWN.items() if k in worth_showing}
         left = self._time_left(step)
         self._print("  ".join([f"step {step}/{self._steps}", *shown.values(), left]).rstrip())
         status = f"{shown.get('reward/mean', '')}  {left}"

@@ -1,5 +1,6 @@
 """Moving weights in pieces of bounded size."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -38,4 +39,6 @@ class HostTensor:
 
     def view(self) -> Tensor:
         """The tensor, without a copy. It may be in read-only memory: never write to it."""
-        return torch.from_dlpack(self.data).view(self.dtype)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return torch.from_numpy(self.data).view(self.dtype)

@@ -5,7 +5,7 @@ import asyncio
 import torch
 
 from agentic_rl import BaseEngineWrapper, Trajectory
-from agentic_rl.rewards import grade_math
+from agentic_rl.rewards import GraderError, grade_math
 
 
 class MathEngine(BaseEngineWrapper):
@@ -24,11 +24,17 @@ class MathEngine(BaseEngineWrapper):
         choice = response["choices"][0]
         # The sampled ids: encoding the text again could give different ones.
         ids = [int(token.removeprefix("token_id:")) for token in choice["logprobs"]["tokens"]]
+        try:
+            reward, trained = await grade_math(choice["text"], task["answer"]), 1
+        except GraderError as error:
+            # Raising would fail the whole batch. With nothing to train, only this episode fails.
+            print(f"task {task['id']} was not graded: {error}")
+            reward, trained = 0.0, 0
         return Trajectory(
             prompt_tokens=torch.tensor(self.tokenizer.encode(prompt, add_special_tokens=False)),
             response_tokens=torch.tensor(ids),
-            response_masks=torch.ones(len(ids), dtype=torch.long),
+            response_masks=torch.full([len(ids)], trained),
             idx=task["id"],
-            trajectory_reward=await grade_math(choice["text"], task["answer"]),
+            trajectory_reward=reward,
             chat_completions=[*messages, {"role": "assistant", "content": choice["text"]}],
         )

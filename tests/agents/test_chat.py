@@ -6,7 +6,7 @@ from agentic_rl.agents.chat import Chat, ContextFullError, Recording
 from agentic_rl.batching.rows import to_batch
 from tests.support.episodes import episode
 from tests.support.scripted import END, SETTINGS, scripted_policy
-from tests.support.tiny import CHATML
+from tests.support.tiny import CHATML, make_tokenizer
 
 # As Qwen3's does, this template drops the reasoning from earlier replies.
 FORGETFUL = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
@@ -106,6 +106,20 @@ def test_text_that_spells_a_special_token_stays_text():
     assert hostile in prompts(policy)[0]
 
 
+def test_after_a_fork_a_sampled_special_token_stays_one_and_a_spelled_one_stays_text():
+    spelled = [i for char in "<|endoftext|>" for i in make_tokenizer().encode(char)]
+    policy = scripted_policy([0, *spelled, *make_tokenizer().encode(" "), END], template=TRIMMING)
+    assert converse(policy, three_turns).turns[1].parent is None
+    assert policy.sampler.requests[1].prompt_ids.count(0) == 1
+    assert prompts(policy)[1].count("<|endoftext|>") == 2
+
+
+def test_the_template_gets_its_arguments():
+    policy = scripted_policy(template=CHATML + "{{ cue }}", template_kwargs={"cue": "Sure"})
+    converse(policy, lambda chat: chat.complete([user("hi")]))
+    assert prompts(policy)[0].endswith("assistant\nSure")
+
+
 def test_a_turn_records_its_own_settings():
     async def agent(chat):
         reply = await chat.complete([user("hi")], temperature=0, max_new_tokens=3, stop="</a>")
@@ -116,12 +130,16 @@ def test_a_turn_records_its_own_settings():
     assert (turn.settings.stop, turn.version) == (("</a>",), 3)
 
 
-def test_outgrowing_the_context_gives_one_empty_reply():
+def test_outgrowing_the_context_gives_empty_replies_but_not_for_ever():
     async def agent(chat):
         await chat.complete([user("hi")])
         reply = await chat.complete([user("x" * 60)])
         assert (reply.text, reply.finish_reason) == ("", "length")
         with pytest.raises(ContextFullError, match="holds 50"):
+            await never_stops(chat)
+
+    async def never_stops(chat):
+        while True:
             await chat.complete([user("x" * 60)])
 
     assert converse(scripted_policy(context_tokens=50), agent).ran_out_of_context

@@ -24,6 +24,7 @@ def warnings_for(file, state, *overrides):
 
 def test_a_resume_names_what_changed_and_refuses_another_runs_settings(file):
     assert warnings_for(file, STATE, "run.steps=9") == []
+    assert "now decays" in warnings_for(file, STATE, "run.steps=9", "trainer.lr_schedule=linear")[1]
     [warning] = warnings_for(file, STATE, "trainer.lr=0.5")
     assert warning == "trainer.lr was 0.01 up to step 3, and is now 0.5"
     with pytest.raises(UserError, match=r"run\.seed is 1, but the run in .* has 0"):

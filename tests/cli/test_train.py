@@ -22,6 +22,14 @@ SPY = """
 import os, pathlib
 pathlib.Path(__file__).with_name("home").write_text(os.environ["HOME"])
 """
+BLOCKS_IN_THE_LAST_EVALUATION = """
+import itertools, time
+evaluations = itertools.count()
+async def solve(task, chat):
+    if task["answer"] == "7" and next(evaluations):
+        time.sleep(600)
+    return await train(task, chat)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +78,7 @@ def test_the_console_gets_plain_lines_and_ends_with_the_result(finished, run_dir
     scores = [r["eval/reward"] for r in read_lines(run_dir / "metrics.jsonl") if "eval/reward" in r]
     assert before_after == f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after"
     assert where.endswith(str(run_dir / "export"))
-    assert len(lines) == STEPS + 2
+    assert sum(line.startswith("step ") for line in lines) == STEPS + 1
     assert "\x1b" not in finished.stdout
     assert finished.stderr == ""
 
@@ -132,6 +140,13 @@ def test_a_failing_agent_stops_the_run_with_its_own_traceback(tiny, tmp_path):
     assert 'agent.py", line 2' in stderr
     assert "KeyError: 'qestion'" in stderr
     assert stderr.count("Traceback") == 1
+
+
+def test_a_blocked_worker_stops_the_run_and_the_training_so_far_is_saved(tiny, tmp_path):
+    agent = AGENT.replace("solve", "train") + BLOCKS_IN_THE_LAST_EVALUATION
+    config = write_job(tmp_path, tiny(), agent, run={"save_every": 0}, data={"max_eval_tasks": 1})
+    assert "has blocked its worker" in run(config, "agent.timeout_s=8", status=1).stderr
+    assert (tmp_path / "run/checkpoints/step_000002/state.json").exists()
 
 
 def test_a_plugin_trains_on_the_samplers_logprobs(tiny, tmp_path):

@@ -7,7 +7,9 @@ from agentic_rl.devices import attention
 
 @pytest.mark.parametrize("kept_keys", [0, 100], ids=["recomputed", "kept"])
 @pytest.mark.parametrize("chunk", [2, 512])
-def test_equals_attention_under_a_dense_mask(monkeypatch, chunk, kept_keys):
+@pytest.mark.parametrize("kernel", ["cpu", "cuda"])
+def test_equals_attention_under_a_dense_mask(monkeypatch, kernel, chunk, kept_keys):
+    monkeypatch.setitem(attention._KERNELS, "cpu", attention._KERNELS[kernel])
     monkeypatch.setattr(attention, "_QUERY_CHUNK", chunk)
     monkeypatch.setattr(attention, "_MAX_KEPT_KEYS_PER_TOKEN", kept_keys)
     paths = [[0, 1, 2, 3, 4], [0, 1, 2, 5, 6, 7, 8, 9], [0, 1, 2, 5, 10], [11, 12]]

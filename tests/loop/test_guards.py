@@ -12,7 +12,9 @@ def test_half_may_fail_and_each_cause_is_shown_once():
     guards = Guards(0.5, 0.1, warnings.append)
     guards.check_failures([episode(), failed("A")], "step 1")
     guards.check_failures([episode(), episode(), failed("A"), failed("B")], "step 2")
-    assert [warning.splitlines()[-1] for warning in warnings] == [f"details of the {c}" for c in "AB"]
+    assert [warning.splitlines()[-1] for warning in warnings] == [
+        f"details of the {c}" for c in "AB"
+    ]
     with pytest.raises(UserError, match=r"(?s)2 of 3 episodes failed in step 3.*details of the A"):
         guards.check_failures([episode(), failed("A"), failed("B")], "step 3")
 
@@ -23,3 +25,28 @@ def test_a_gap_between_sampler_and_trainer_stops_the_run(gap):
     guards.check_logprob_gap({"logprob_gap/mean": 0.1}, "step 1")
     with pytest.raises(UserError, match="in step 2, sampler and trainer"):
         guards.check_logprob_gap({"logprob_gap/mean": gap}, "step 2")
+
+
+@pytest.mark.parametrize(
+    ("change", "steps", "warning"),
+    [
+        ({"tokens/trained": 0}, 5, "nothing is being learned"),
+        ({"episodes/truncated": 3}, 1, "cut off"),
+        ({"tokens/unchecked": 1}, 1, "cannot be checked"),
+    ],
+)
+def test_signs_of_a_wasted_run_draw_one_warning(change, steps, warning):
+    healthy = {
+        "tokens/trained": 9,
+        "tokens/unchecked": 0,
+        "episodes/truncated": 2,
+        "episodes/total": 4,
+    }
+    warnings = []
+    guards = Guards(0.5, 0.1, warnings.append)
+    for metrics in [healthy | change] * (steps - 1) + [healthy]:
+        guards.check_health(metrics)
+    assert warnings == []
+    for _ in range(steps + 1):
+        guards.check_health(healthy | change)
+    assert [warning in message for message in warnings] == [True]

@@ -5,7 +5,10 @@ from tests.support.episodes import episode, failed, turn
 
 def test_failures_are_counted_and_left_out_of_the_means():
     forked = episode(turn([1], [2]), turn([3], [4, 5], finish="length"), reward=0.0)
-    groups = [Group([episode(metrics={"calls": 3}), forked]), Group([episode(reward=0.5), failed()])]
+    groups = [
+        Group([episode(metrics={"calls": 3}), forked]),
+        Group([episode(reward=0.5), failed()]),
+    ]
     expected = {
         "reward/mean": 0.5,
         "episodes/total": 4,

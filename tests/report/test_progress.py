@@ -11,7 +11,9 @@ def shown(monkeypatch, terminal):
     clock = iter([100.0, 130.0])
     monkeypatch.setattr("agentic_rl.report.progress.monotonic", lambda: next(clock))
     output = io.StringIO()
-    with ConsoleProgress(5, 0, Console(file=output, force_terminal=terminal, width=100)) as progress:
+    with ConsoleProgress(
+        5, 0, Console(file=output, force_terminal=terminal, width=100)
+    ) as progress:
         progress.phase("rollout")
         progress.step_done(1, METRICS)
         progress.phase("train")

@@ -32,7 +32,7 @@ class ScriptedSampler:
         return Sample(reply, [-0.1 * (i + 1) for i in range(len(reply))], reason, version=3)
 
 
-def scripted_policy(*replies, template=CHATML, context_tokens=512):
+def scripted_policy(*replies, template=CHATML, context_tokens=512, template_kwargs=None):
     """A string is spelled one character to a token, which is not how it would be encoded."""
     tokenizer = make_tokenizer(template)
     scripts = [
@@ -41,7 +41,7 @@ def scripted_policy(*replies, template=CHATML, context_tokens=512):
         else reply
         for reply in replies or ["hello"]
     ]
-    codec = TextCodec(tokenizer, frozenset({END}))
+    codec = TextCodec(tokenizer, frozenset({END}), template_kwargs)
     return Policy(ScriptedSampler(scripts), codec, context_tokens, VOCABULARY)
 
 

@@ -108,7 +108,7 @@ class Completions:
     def _choice(self, index: int, sample: Sample) -> dict[str, Any]:
         return {
             "index": index,
-            "text": self._policy.codec.decode_reply(sample.ids)[0],
+            "text": self._policy.codec.decode_reply(sample.ids).text,
             "finish_reason": sample.finish_reason,
             "logprobs": {
                 "tokens": [f"token_id:{token}" for token in sample.ids],

@@ -36,7 +36,7 @@ class TurnBuilder:
         return turns
 
     def _turn(self, parent: int | None, prompt: list[int], read: int, ids: list[int]) -> Turn:
-        message = {"role": "assistant", "content": self._policy.codec.decode_reply(ids)[0]}
+        message = {"role": "assistant", "content": self._policy.codec.decode_reply(ids).text}
         context = prompt[read:]
         for call in self._calls.get(tuple(prompt), ()):
             if call.sample.ids[: len(ids)] == ids:

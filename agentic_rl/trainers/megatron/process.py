@@ -7,6 +7,7 @@ import torch
 
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
+from agentic_rl.devices.megatron_patches import patch_megatron
 
 
 @functools.cache
@@ -18,6 +19,7 @@ def start_megatron(device: Device) -> None:
     import megatron.core.models.gpt.gpt_layer_specs
     import megatron.core.optimizer
 
+    patch_megatron()
     if device.kind == "cpu":
         patch_megatron_for_cpu()
     store = torch.distributed.HashStore()  # in memory: a single rank needs no rendezvous port

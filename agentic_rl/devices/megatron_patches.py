@@ -1,0 +1,9 @@
+"""Patches that megatron-core 0.16 needs on every device. Apply them after importing it."""
+
+import sys
+
+
+def patch_megatron() -> None:
+    # It prefers Transformer Engine's or Apex's Adam where one is installed. Those count their
+    # updates in another place, which a checkpoint would silently miss.
+    vars(sys.modules["megatron.core.optimizer"])["USING_PYTORCH_OPTIMIZER"] = True
