@@ -11,7 +11,7 @@ from agentic_rl.algorithms.aggregation import Aggregation, loss_weights
 from agentic_rl.algorithms.losses import ClippedPolicyLoss
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch, Columns
-from agentic_rl.core.model import Model, Pass, Roles, total_loss
+from agentic_rl.core.model import Model, Pass, Roles, TokenOutputs, total_loss
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class PolicyUpdates:
         return part.rows_with(self.loss.has_gradient(part.columns))
 
 
-async def _scored(batch: Batch, model: Model, column: str) -> Batch:
+async def _scored(batch: Batch, model: Model[TokenOutputs], column: str) -> Batch:
     return batch.with_columns(**{column: (await model.score(batch)).outputs.logprobs})
 
 
@@ -69,7 +69,7 @@ class _Log:
         known = ~columns.sampler_logprobs.isnan()
         self._gaps.append((trainer_logprobs - columns.sampler_logprobs)[known].abs())
 
-    def update(self, batch: Batch, result: Pass, grad_norm: float) -> None:
+    def update(self, batch: Batch, result: Pass[TokenOutputs], grad_norm: float) -> None:
         columns, outputs = batch.columns, result.outputs
         old = columns.old_logprobs
         self.compare(columns, outputs.logprobs if old is None else old)

@@ -26,6 +26,20 @@ class Forest:
     predictors: Tensor  # for each action token, row after row: the token that predicts it
     targets: Tensor  # and its id
 
+    def padded(self, multiple: int) -> "Forest":
+        """With one more segment, which predicts nothing, to round its length up."""
+        length = len(self.tokens)
+        if not (extra := -length % multiple):
+            return self
+        old, steps = self.segments, torch.arange(extra)
+        segments = Segments(
+            [*old.query_lengths, extra],
+            [*old.key_lengths, extra],
+            torch.cat([old.key_index, length + steps]),
+        )
+        tokens, positions = torch.cat([self.tokens, 0 * steps]), torch.cat([self.positions, steps])
+        return replace(self, tokens=tokens, positions=positions, segments=segments)
+
     def to(self, device: torch.device) -> "Forest":
         return Forest(
             self.tokens.to(device),

@@ -12,25 +12,27 @@ from agentic_rl.core.episode import Episode, Turn
 
 def to_batch(episodes: Sequence[Episode]) -> Batch:
     rows: list[Row] = []
-    owners: list[int] = []
+    owners: list[tuple[int, int]] = []
     trained: list[Turn] = []
     for owner, episode in enumerate(episodes):
-        for row, turns in _branches(episode.turns):
+        for row, indices in _branches(episode.turns):
             rows.append(row)
-            trained += turns
-            owners += [owner] * len(turns)
+            trained += [episode.turns[index] for index in indices]
+            owners += [(owner, index) for index in indices]
     lengths = torch.tensor([len(turn.sampled_ids) for turn in trained], dtype=torch.long)
     temperatures = [turn.settings.logprob_temperature for turn in trained]
     logprobs = [turn.logprobs or [math.nan] * len(turn.sampled_ids) for turn in trained]
+    places = torch.tensor(owners, dtype=torch.long).view(-1, 2).repeat_interleave(lengths, dim=0)
     columns = Columns(
-        episode=torch.tensor(owners, dtype=torch.long).repeat_interleave(lengths),
+        episode=places[:, 0].contiguous(),
+        turn=places[:, 1].contiguous(),
         temperature=torch.tensor(temperatures, dtype=torch.float).repeat_interleave(lengths),
         sampler_logprobs=torch.tensor([value for turn in logprobs for value in turn]),
     )
     return Batch(rows, columns)
 
 
-def _branches(turns: list[Turn]) -> Iterator[tuple[Row, list[Turn]]]:
+def _branches(turns: list[Turn]) -> Iterator[tuple[Row, list[int]]]:
     """A row for each leaf, with the turns it trains: those that no earlier row has."""
     parents = {turn.parent for turn in turns}
     claimed: set[int] = set()
@@ -46,7 +48,7 @@ def _branches(turns: list[Turn]) -> Iterator[tuple[Row, list[Turn]]]:
             if index not in claimed:
                 claimed.add(index)
                 actions += range(len(tokens) - len(turn.sampled_ids), len(tokens))
-                trained.append(turn)
+                trained.append(index)
         yield Row(np.array(tokens, np.int64), np.array(actions, np.int64)), trained
 
 

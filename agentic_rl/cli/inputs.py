@@ -8,10 +8,12 @@ from pathlib import Path
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from agentic_rl.agents.loading import load_agent
+from agentic_rl.cli.layout import fit_layout
 from agentic_rl.config.paths import task_source
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.devices.device import Device
 from agentic_rl.weights.architecture import read_architecture
@@ -30,6 +32,7 @@ class Inputs:
     model_folder: Path
     architecture: PreTrainedConfig
     context_tokens: int
+    parallelism: Parallelism
 
 
 def open_inputs(config: Config) -> Inputs:
@@ -41,12 +44,15 @@ def open_inputs(config: Config) -> Inputs:
     is_plugin = isinstance(load_agent(config.agent.path), type)
     folder = model_folder(config.model.path)
     architecture = read_architecture(folder)
+    parallelism = fit_layout(config, architecture, device)
     WeightFiles(folder)  # reads every file's header
     _check_tokenizer(folder, needs_template=not is_plugin)
     context = _context_tokens(config, architecture.max_position_embeddings)
     if is_plugin and config.rollout.max_new_tokens >= context:
         raise UserError(f"rollout.max_new_tokens leaves a prompt none of the {context} in context")
-    return Inputs(device, train_tasks, eval_tasks, is_plugin, folder, architecture, context)
+    return Inputs(
+        device, train_tasks, eval_tasks, is_plugin, folder, architecture, context, parallelism
+    )
 
 
 def _check_tokenizer(folder: Path, *, needs_template: bool) -> None:

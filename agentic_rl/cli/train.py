@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from pathlib import Path
 
 from agentic_rl.cli import wiring
 from agentic_rl.cli.inputs import Inputs, open_inputs
@@ -30,13 +31,13 @@ def train(config: Config) -> None:
             raise UserError(f"run.steps is {run.steps}, but {run.dir} is already at step {done}")
         save_config(config)
         print(_introduction(config, inputs, done), flush=True)
-        with ConsoleProgress(run.steps, done) as progress, private_ray(inputs.device):
-            asyncio.run(_run(config, inputs, progress))
+        with ConsoleProgress(run.steps, done) as progress, private_ray(inputs.device) as scratch:
+            asyncio.run(_run(config, inputs, progress, scratch))
     print(_conclusion(config))
 
 
-async def _run(config: Config, inputs: Inputs, progress: Progress) -> None:
-    cluster = await launch(wiring.cluster_plan(config, inputs))
+async def _run(config: Config, inputs: Inputs, progress: Progress, scratch: Path) -> None:
+    cluster = await launch(wiring.cluster_plan(config, inputs), scratch)
     await wiring.training(config, inputs, cluster, progress).run(config.run.dir / "export")
 
 

@@ -13,6 +13,7 @@ from agentic_rl.batching.forest import MIN_SHARED_TOKENS
 from agentic_rl.cli.inputs import Inputs
 from agentic_rl.cluster.launch import Cluster, ClusterPlan
 from agentic_rl.cluster.rollouts import WorkerSettings
+from agentic_rl.cluster.trainer import TrainerSettings
 from agentic_rl.config.schema import Config
 from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.progress import Progress
@@ -31,13 +32,14 @@ from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 def cluster_plan(config: Config, inputs: Inputs) -> ClusterPlan:
     trainer = config.trainer
     compute = _compute(config, inputs)
+    adam = AdamSettings(
+        trainer.adam_betas, trainer.adam_eps, trainer.weight_decay, trainer.max_grad_norm
+    )
     return ClusterPlan(
         model_folder=inputs.model_folder,
-        compute=compute,
-        adam=AdamSettings(
-            trainer.adam_betas, trainer.adam_eps, trainer.weight_decay, trainer.max_grad_norm
+        trainer=TrainerSettings(
+            compute, adam, with_reference=config.algorithm.kl_coef > 0, with_critic=False
         ),
-        with_reference=config.algorithm.kl_coef > 0,
         sampler=EmbeddedSettings(compute.device, compute.dtype, inputs.context_tokens),
         worker=_worker(config, inputs),
         workers=1 if inputs.agent_is_plugin else config.rollout.workers,
@@ -72,6 +74,8 @@ def _compute(config: Config, inputs: Inputs) -> ComputeSettings:
         dtype=inputs.device.default_dtype if dtype == "auto" else getattr(torch, dtype),
         micro_batch_tokens=None if budget == "auto" else budget,
         min_shared_tokens=MIN_SHARED_TOKENS if config.trainer.share_prefixes else None,
+        parallelism=inputs.parallelism,
+        recompute=config.trainer.recompute,
     )
 
 

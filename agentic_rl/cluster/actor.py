@@ -12,7 +12,15 @@ from agentic_rl.core.errors import UserError
 from agentic_rl.devices.device import Device
 
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
-_GPU_SHARE = 0.5  # only a booking: it puts trainer and sampler on one GPU, and limits neither
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where an actor computes."""
+
+    device: Device
+    share: float  # of one accelerator
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -21,12 +29,12 @@ class Actor:
     handle: Any
 
     @classmethod
-    def launch(cls, name: str, code: type, device: Device | None, **options: Any) -> "Actor":
+    def launch(cls, name: str, code: type, seat: Seat | None, **options: Any) -> "Actor":
         """`code` does its set-up in a method, since Ray hides an error in a constructor."""
-        environment = _QUIET | (device.process_environment() if device else {})
+        environment = _QUIET | (seat.device.process_environment(seat.threads) if seat else {})
         factory: Any = ray.remote(code).options(
             num_cpus=0,  # phases take turns on the same cores, so a booking could only block
-            num_gpus=_GPU_SHARE if device and device.kind == "cuda" else 0,
+            num_gpus=seat.share if seat and seat.device.kind == "cuda" else 0,
             runtime_env={"env_vars": environment},
             **options,
         )

@@ -4,27 +4,27 @@ import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_rl.cluster.actor import Actor
+from agentic_rl.cluster.actor import Actor, Seat
 from agentic_rl.cluster.placement import Colocated
 from agentic_rl.cluster.rollouts import RolloutActor, RolloutPool, WorkerSettings
 from agentic_rl.cluster.sampler import RemoteSampler, SamplerActor
-from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
+from agentic_rl.cluster.trainer import RemoteModel, TrainerActor, TrainerRanks, TrainerSettings
 from agentic_rl.core.model import Roles
 from agentic_rl.core.placement import Placement
 from agentic_rl.core.rollout import Rollouts
+from agentic_rl.devices.device import usable_cores
 from agentic_rl.samplers.embedded.settings import EmbeddedSettings
-from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 
 # Ray's default of 1,000 calls at once would queue `sleep` behind a large batch of samples.
 _MAX_CALLS = 100_000
+# Only bookings, which limit no memory: a sampler fits beside a rank, and a second rank does not.
+_RANK_SHARE, _SAMPLER_SHARE = 0.75, 0.25
 
 
 @dataclass(frozen=True)
 class ClusterPlan:
     model_folder: Path
-    compute: ComputeSettings
-    adam: AdamSettings
-    with_reference: bool
+    trainer: TrainerSettings
     sampler: EmbeddedSettings
     worker: WorkerSettings
     workers: int
@@ -38,22 +38,41 @@ class Cluster:
     placement: Placement
 
 
-async def launch(plan: ClusterPlan) -> Cluster:
-    folder, device = plan.model_folder, plan.compute.device
-    trainer = Actor.launch("trainer", TrainerActor, device)
-    sampler = Actor.launch("sampler", SamplerActor, device, max_concurrency=_MAX_CALLS)
+async def launch(plan: ClusterPlan, scratch: Path) -> Cluster:
+    rank_seat, sampler_seat = _seats(plan)
+    ranks = [
+        Actor.launch("trainer", TrainerActor, rank_seat)
+        for _ in range(plan.trainer.compute.parallelism.ranks)
+    ]
+    sampler = Actor.launch("sampler", SamplerActor, sampler_seat, max_concurrency=_MAX_CALLS)
     workers = [
         Actor.launch("rollout worker", RolloutActor, None, max_concurrency=_MAX_CALLS)
         for _ in range(plan.workers)
     ]
+    folder, rendezvous = plan.model_folder, scratch / "rendezvous"
     await asyncio.gather(
-        trainer.call("start", folder, plan.compute, plan.adam, plan.with_reference),
+        *(rank.call("start", folder, plan.trainer, i, rendezvous) for i, rank in enumerate(ranks)),
         sampler.call("start", folder, plan.sampler),
         *(worker.call("start", folder, RemoteSampler(sampler), plan.worker) for worker in workers),
     )
-    reference = RemoteModel(trainer, "reference") if plan.with_reference else None
+    trainer = TrainerRanks(ranks)
     return Cluster(
-        Roles(RemoteModel(trainer, "policy"), reference),
+        _roles(trainer, plan.trainer),
         RolloutPool(workers, plan.worker.timeout_s, whole_batches=plan.whole_batches),
         Colocated(trainer, sampler),
+    )
+
+
+def _seats(plan: ClusterPlan) -> tuple[Seat, Seat]:
+    """A trainer rank's and the sampler's. They take turns, so each side has all the cores."""
+    compute, cores = plan.trainer.compute, usable_cores()
+    rank = Seat(compute.device, _RANK_SHARE, max(1, cores // compute.parallelism.ranks))
+    return rank, Seat(compute.device, _SAMPLER_SHARE, cores)
+
+
+def _roles(trainer: TrainerRanks, settings: TrainerSettings) -> Roles:
+    return Roles(
+        policy=RemoteModel(trainer, "policy"),
+        reference=RemoteModel(trainer, "reference") if settings.with_reference else None,
+        critic=RemoteModel(trainer, "critic") if settings.with_critic else None,
     )

@@ -5,11 +5,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from agentic_rl.cluster.actor import Actor
+from agentic_rl.cluster.trainer import TrainerRanks
 
 
 @dataclass(frozen=True)
 class Colocated:
-    trainer: Actor
+    trainer: TrainerRanks
     sampler: Actor
 
     @asynccontextmanager

@@ -28,7 +28,8 @@ _SETTINGS = {
 
 
 @contextmanager
-def private_ray(device: Device) -> Iterator[None]:
+def private_ray(device: Device) -> Iterator[Path]:
+    """Yields a scratch folder that lasts as long as this Ray."""
     with _environment(_SETTINGS), _ray_home() as home:
         ray_constants.ENABLE_RAY_CLUSTER = False  # this process read the variable at import
         users_home = {"HOME": str(Path.home())}
@@ -42,7 +43,7 @@ def private_ray(device: Device) -> Iterator[None]:
                     logging_level=logging.ERROR,
                     runtime_env={"env_vars": users_home},
                 )
-            yield
+            yield Path(home)
         finally:
             ray.shutdown()
 

@@ -1,12 +1,10 @@
 """The sampler's actor, and the sampler as rollout workers see it."""
 
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
-
 from agentic_rl.cluster.actor import Actor
+from agentic_rl.cluster.trainer import TrainerRanks
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.samplers.embedded.settings import EmbeddedSettings
 
@@ -23,17 +21,11 @@ class SamplerActor:
     async def sleep(self) -> None:
         await self._sampler.sleep()
 
-    async def pull_weights(self, trainer: Actor, version: int) -> None:
-        await self._sampler.load_weights(_buckets_from(trainer), version)
+    async def pull_weights(self, trainer: TrainerRanks, version: int) -> None:
+        await self._sampler.load_weights(trainer.weight_buckets(), version)
 
     async def wake(self) -> None:
         self._sampler.wake()
-
-
-async def _buckets_from(trainer: Actor) -> AsyncIterator[dict[str, Tensor]]:
-    await trainer.call("begin_sending")
-    while bucket := await trainer.call("next_bucket"):
-        yield {name: tensor.view() for name, tensor in bucket.items()}
 
 
 @dataclass(frozen=True)

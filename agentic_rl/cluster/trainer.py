@@ -1,6 +1,7 @@
-"""The trainer's actor, and its models as the driver sees them."""
+"""The trainer's actors, one for each rank, and their models as the driver sees them."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,20 +18,29 @@ from agentic_rl.weights.buckets import HostTensor, in_buckets
 _BUCKET_BYTES = 64 * 2**20
 
 
-class TrainerActor:
-    """Holds one model for each role."""
+@dataclass(frozen=True)
+class TrainerSettings:
+    compute: ComputeSettings
+    adam: AdamSettings
+    with_reference: bool
+    with_critic: bool
 
-    def start(
-        self, folder: Path, compute: ComputeSettings, adam: AdamSettings, with_reference: bool
-    ) -> None:
-        start_megatron(compute.device)
+
+class TrainerActor:
+    """Holds this rank's part of one model for each role."""
+
+    def start(self, folder: Path, settings: TrainerSettings, rank: int, rendezvous: Path) -> None:
+        compute, adam = settings.compute, settings.adam
+        start_megatron(compute.device, compute.parallelism, rank, rendezvous)
         from agentic_rl.trainers.megatron.model import MegatronModel
         from agentic_rl.trainers.megatron.trainer import MegatronTrainer
 
         self._device = compute.device
         self._models: dict[str, MegatronModel] = {"policy": MegatronTrainer(folder, compute, adam)}
-        if with_reference:
+        if settings.with_reference:
             self._models["reference"] = MegatronModel(folder, compute)
+        if settings.with_critic:
+            self._models["critic"] = MegatronTrainer(folder, compute, adam, critic=True)
 
     def use(self, role: str, method: str, *args: Any) -> Any:
         return getattr(self._models[role], method)(*args)
@@ -39,8 +49,7 @@ class TrainerActor:
         self._device.release_cached_memory()
 
     def begin_sending(self) -> None:
-        weights = self._models["policy"].weights()
-        self._buckets: Iterator[dict[str, Tensor]] = in_buckets(weights, _BUCKET_BYTES)
+        self._buckets = in_buckets(self._models["policy"].weights(), _BUCKET_BYTES)
 
     def next_bucket(self) -> dict[str, HostTensor]:
         """Empty once all is sent. Ray puts the bytes in shared memory."""
@@ -48,18 +57,37 @@ class TrainerActor:
 
 
 @dataclass(frozen=True)
+class TrainerRanks:
+    actors: list[Actor]
+
+    async def call(self, method: str, *args: Any) -> Any:
+        """On every rank; they all give the same answer."""
+        answers = await asyncio.gather(*(actor.call(method, *args) for actor in self.actors))
+        return answers[0]
+
+    async def weight_buckets(self) -> AsyncIterator[dict[str, Tensor]]:
+        first, *others = self.actors
+        await self.call("begin_sending")
+        # Their one call lasts while they feed the first rank, a tensor at a time.
+        feeding = asyncio.gather(*(actor.call("next_bucket") for actor in others))
+        while bucket := await first.call("next_bucket"):
+            yield {name: tensor.view() for name, tensor in bucket.items()}
+        await feeding
+
+
+@dataclass(frozen=True)
 class RemoteModel:
-    trainer: Actor
+    ranks: TrainerRanks
     role: str
 
-    async def score(self, batch: Batch) -> Pass:
+    async def score(self, batch: Batch) -> Pass[Any]:
         return await self._use("score", batch)
 
-    async def forward_backward(self, batch: Batch, loss: Loss) -> Pass:
+    async def forward_backward(self, batch: Batch, loss: Loss[Any]) -> Pass[Any]:
         return await self._use("forward_backward", batch, loss)
 
     async def step(self, lr: float) -> float:
-        return float(await self._use("step", lr))
+        return await self._use("step", lr)
 
     async def save(self, folder: Path) -> None:
         await self._use("save", folder)
@@ -71,4 +99,4 @@ class RemoteModel:
         await self._use("export", folder)
 
     async def _use(self, method: str, *args: Any) -> Any:
-        return await self.trainer.call("use", self.role, method, *args)
+        return await self.ranks.call("use", self.role, method, *args)

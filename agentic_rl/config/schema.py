@@ -89,13 +89,17 @@ class TrainerConfig(Section):
     max_grad_norm: Positive | None = 1.0
     micro_batch_tokens: Size | Auto = "auto"
     share_prefixes: bool = True
-    tensor_parallel: Literal[1] = 1
-    pipeline_parallel: Literal[1] = 1
+    recompute: bool = False
+    tensor_parallel: Size = 1
+    sequence_parallel: bool = True
+    pipeline_parallel: Size = 1
+    virtual_pipeline_parallel: Size = 1
+    expert_parallel: Size = 1
 
 
 class ClusterConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    devices: Literal["auto", 1] = "auto"
+    devices: Size | Auto = "auto"
     placement: Literal["colocated"] = "colocated"
     max_staleness: Literal[0] = 0
     address: None = None

@@ -25,12 +25,15 @@ class Columns:
     """One value for each action token, row after row."""
 
     episode: Tensor  # which of the batch's episodes sampled it
+    turn: Tensor  # and in which of its turns
     temperature: Tensor
     sampler_logprobs: Tensor  # NaN where the sampler's is not known
     loss_weights: Tensor | None = None  # its share of the update; holds every denominator
     advantages: Tensor | None = None
     old_logprobs: Tensor | None = None  # the trainer's, before this batch's first update
     reference_logprobs: Tensor | None = None
+    old_values: Tensor | None = None  # the critic's, before this batch's first update
+    returns: Tensor | None = None
 
     def __getitem__(self, index: Tensor) -> "Columns":
         return self._with_each(lambda column: column[index])

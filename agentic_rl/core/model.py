@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -16,32 +16,42 @@ class TokenOutputs(NamedTuple):
     entropy: Tensor
 
 
+class ValueOutputs(NamedTuple):
+    """For each action token, read at the position that predicts it."""
+
+    values: Tensor
+
+
+Outputs = TypeVar("Outputs")
+_Given = TypeVar("_Given", contravariant=True)
+
+
 @dataclass(frozen=True)
-class Pass:
+class Pass(Generic[Outputs]):
     """What a model computed for a batch, in the order of the batch's columns."""
 
-    outputs: TokenOutputs
+    outputs: Outputs
     computed_tokens: int  # that went through the layers; a shared prefix counts once
 
 
-class Loss(Protocol):
-    def __call__(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
+class Loss(Protocol[_Given]):
+    def __call__(self, outputs: _Given, columns: Columns) -> Tensor:
         """A loss for each token."""
         ...
 
 
-def total_loss(loss: Loss, outputs: TokenOutputs, columns: Columns) -> Tensor:
+def total_loss(loss: Loss[Outputs], outputs: Outputs, columns: Columns) -> Tensor:
     """A plain sum, so the parts of a batch add up to the whole however it is split."""
     assert columns.loss_weights is not None
     return loss(outputs, columns) @ columns.loss_weights
 
 
-class Model(Protocol):
-    async def score(self, batch: Batch) -> Pass: ...
+class Model(Protocol[Outputs]):
+    async def score(self, batch: Batch) -> Pass[Outputs]: ...
 
 
-class TrainableModel(Model, Protocol):
-    async def forward_backward(self, batch: Batch, loss: Loss) -> Pass:
+class TrainableModel(Model[Outputs], Protocol):
+    async def forward_backward(self, batch: Batch, loss: Loss[Outputs]) -> Pass[Outputs]:
         """Compute the gradient for the next `step`. An empty batch gives a zero gradient."""
         ...
 
@@ -62,5 +72,9 @@ class TrainableModel(Model, Protocol):
 
 @dataclass(frozen=True)
 class Roles:
-    policy: TrainableModel
-    reference: Model | None = None
+    policy: TrainableModel[TokenOutputs]
+    reference: Model[TokenOutputs] | None = None
+    critic: TrainableModel[ValueOutputs] | None = None
+
+    def trainable(self) -> dict[str, TrainableModel[Any]]:
+        return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})

@@ -37,6 +37,10 @@ class Device:
     def default_dtype(self) -> torch.dtype:
         return torch.float32 if self.kind == "cpu" else torch.bfloat16
 
+    def count(self) -> int | None:
+        """None for the CPU, which can stand for any number of devices."""
+        return torch.cuda.device_count() if self.kind == "cuda" else None
+
     def memory_bytes(self) -> int:
         """The total, not what is free: sizes derived from it must repeat from run to run."""
         if self.kind == "cuda":
@@ -50,11 +54,11 @@ class Device:
         if self.kind == "cuda":
             torch.cuda.empty_cache()
 
-    def process_environment(self) -> dict[str, str]:
+    def process_environment(self, threads: int) -> dict[str, str]:
         """Variables for a process that computes on this device."""
         environment = {
-            # Ray would allow one thread. Phases take turns, so each can have every core.
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(usable_cores())),
+            # Ray would allow one thread.
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
             # Otherwise they listen on whatever address the host's name resolves to.
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",

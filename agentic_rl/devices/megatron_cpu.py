@@ -5,10 +5,11 @@ Replacing torch's own factories would break `with torch.device(...)`, after whic
 silently loads models with uninitialised buffers.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,19 +18,48 @@ import torch
 @functools.cache
 def patch_megatron_for_cpu() -> None:
     """Call after importing Megatron."""
-    stand_in = _Overlay(
+    stand_in = _torch_without_cuda()
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = stand_in
+    # Recomputation saves and restores the CUDA generator, which our models never draw from.
+    for name in ("_get_cuda_rng_state", "_set_cuda_rng_state"):
+        vars(sys.modules["megatron.core.tensor_parallel.random"])[name] = _do_nothing
+    # Its optimizers sort parameters by comparing type() with "torch.cuda.FloatTensor".
+    torch.Tensor.type = _with_cuda_names(torch.Tensor.type)  # type: ignore[method-assign]
+    # It calls this on an embedding that is tied across pipeline stages.
+    torch.Tensor.cuda = torch.Tensor.cpu  # type: ignore[method-assign, assignment]
+
+
+def _torch_without_cuda() -> "_Overlay":
+    # The experts' dispatcher copies its token counts to the host on a side stream.
+    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=_do_nothing))
+    cuda = _Overlay(
+        torch.cuda,
+        current_device=lambda: torch.device("cpu"),  # passed as the `device` of its buffers
+        synchronize=_do_nothing,
+        Stream=lambda: stream,
+        current_stream=lambda: stream,
+        stream=contextlib.nullcontext,
+    )
+    return _Overlay(
         torch,
-        # Megatron passes this as the `device` of its buffers.
-        cuda=_Overlay(torch.cuda, current_device=lambda: torch.device("cpu")),
+        cuda=cuda,
+        distributed=_Overlay(torch.distributed, all_to_all_single=_all_to_all_single),
         # Its schedules and optimizers make small tensors with a literal device="cuda".
         zeros=_on_cpu(torch.zeros),
         tensor=_on_cpu(torch.tensor),
     )
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.") and vars(module).get("torch") is torch:
-            vars(module)["torch"] = stand_in
-    # Its optimizers sort parameters by comparing type() with "torch.cuda.FloatTensor".
-    torch.Tensor.type = _with_cuda_names(torch.Tensor.type)  # type: ignore[method-assign]
+
+
+def _do_nothing(*_: object, **__: object) -> None:
+    return None
+
+
+def _all_to_all_single(output: torch.Tensor, input: torch.Tensor, **options: Any) -> None:
+    """Megatron turns the split sizes into plain numbers only when they are on a GPU."""
+    options = {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in options.items()}
+    torch.distributed.all_to_all_single(output, input, **options)
 
 
 class _Overlay:

@@ -7,3 +7,5 @@ def patch_megatron() -> None:
     # It prefers Transformer Engine's or Apex's Adam where one is installed. Those count their
     # updates in another place, which a checkpoint would silently miss.
     vars(sys.modules["megatron.core.optimizer"])["USING_PYTORCH_OPTIMIZER"] = True
+    # The experts' router tests this name against None, but only Transformer Engine defines it.
+    vars(sys.modules["megatron.core.transformer.moe.moe_utils"]).setdefault("te_general_gemm", None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agentic_rl.core.errors import UserError
-from agentic_rl.core.model import TrainableModel
+from agentic_rl.core.model import Roles
 from agentic_rl.loop.files import remove, replacing
 
 FORMAT_VERSION = 1
@@ -42,16 +42,18 @@ class Checkpoints:
                 f"{file} is damaged ({error!r}); move its folder away to resume from an older one"
             ) from error
 
-    async def save(self, state: RunState, policy: TrainableModel) -> None:
+    async def save(self, state: RunState, roles: Roles) -> None:
         with replacing(self._folder(state.step)) as scratch:
-            await policy.save(scratch / "policy")
+            for role, model in roles.trainable().items():
+                await model.save(scratch / role)
             record = {"format_version": FORMAT_VERSION, **asdict(state)}
             (scratch / "state.json").write_text(json.dumps(record, indent=2))
         for folder in self._folders()[: -self._keep]:
             remove(folder)
 
-    async def load(self, state: RunState, policy: TrainableModel) -> None:
-        await policy.load(self._folder(state.step) / "policy")
+    async def load(self, state: RunState, roles: Roles) -> None:
+        for role, model in roles.trainable().items():
+            await model.load(self._folder(state.step) / role)
 
     def _folder(self, step: int) -> Path:
         return self._root / f"step_{step:06d}"

@@ -70,7 +70,7 @@ class Training:
         if state := self.checkpoints.latest():
             self.progress.phase("resume")
             async with self.placement.training():
-                await self.checkpoints.load(state, self.roles.policy)
+                await self.checkpoints.load(state, self.roles)
             await self.placement.publish(version=state.step)
             self.algorithm.load_state_dict(state.algorithm)
             self.feed.taken = state.groups_taken
@@ -110,7 +110,7 @@ class Training:
     async def _save(self, step: int) -> None:
         self.progress.phase("save")
         state = RunState(step, self.feed.taken, self.algorithm.state_dict())
-        await self.checkpoints.save(state, self.roles.policy)
+        await self.checkpoints.save(state, self.roles)
 
     def _log(self, step: int, metrics: Metrics) -> None:
         metrics, self._times = metrics | self._times, {}

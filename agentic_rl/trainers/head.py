@@ -4,9 +4,11 @@ It works through the vocabulary in chunks, so the weight is read once and each p
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from agentic_rl.core.model import TokenOutputs
@@ -14,12 +16,20 @@ from agentic_rl.core.model import TokenOutputs
 CHUNK_LOGITS = 2**22  # 16 MiB in float32
 
 
+@dataclass(frozen=True)
+class VocabularyShard:
+    weight: Tensor
+    first_id: int = 0
+    group: dist.ProcessGroup | None = None  # whose ranks hold the other shards
+
+
 def token_outputs(
-    hidden: Tensor, weight: Tensor, predictors: Tensor, targets: Tensor, temperature: Tensor
+    hidden: Tensor, vocabulary: VocabularyShard, targets: Tensor, temperature: Tensor
 ) -> TokenOutputs:
-    """Score each target from the row of `hidden` that `predictors` names."""
-    logprobs, entropy = _ChunkedHead.apply(hidden[predictors], weight, targets, temperature)
-    return TokenOutputs(logprobs, entropy)
+    """Score each target from its row of `hidden`, whose gradient covers only this shard."""
+    weight, local_targets = vocabulary.weight, targets - vocabulary.first_id
+    outputs = _ChunkedHead.apply(hidden, weight, local_targets, temperature, vocabulary.group)
+    return TokenOutputs(*outputs)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -27,21 +37,28 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: Tensor
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        temperature: Tensor,
+        group: dist.ProcessGroup | None,
     ) -> tuple[Tensor, Tensor]:
-        summaries = [
-            _summarize(logits, targets - rows.start)
-            for rows, logits in _logit_chunks(hidden, weight, temperature)
-        ]
-        log_total, entropy, target_logit = _merge(torch.stack(summaries))
+        chunks = _logit_chunks(hidden, weight, temperature)
+        summary = _merge([_summarize(logits, targets - rows.start) for rows, logits in chunks])
+        if group:  # to the merge, another rank's shard is just another chunk
+            everyone = [torch.empty_like(summary) for _ in range(group.size())]
+            dist.all_gather(everyone, summary, group)
+            summary = _merge(everyone)
+        log_total, entropy, target_logit = summary
         ctx.save_for_backward(hidden, weight, targets, temperature, log_total, entropy)
         ctx.set_materialize_grads(False)
-        return target_logit - log_total, entropy
+        return target_logit - log_total, entropy.clone()
 
     @staticmethod
     def backward(
         ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None
-    ) -> tuple[Tensor, Tensor, None, None]:
+    ) -> tuple[Tensor, Tensor, None, None, None]:
         hidden, weight, targets, temperature, log_total, entropy = ctx.saved_tensors
         at_target = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs / temperature
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
@@ -58,13 +75,13 @@ class _ChunkedHead(torch.autograd.Function):
             d_logits = d_logits.to(weight.dtype)
             d_hidden += d_logits @ weight[rows]
             torch.mm(d_logits.T, hidden, out=d_weight[rows])
-        return d_hidden.to(hidden.dtype), d_weight, None, None
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None
 
 
 def _logit_chunks(
     hidden: Tensor, weight: Tensor, temperature: Tensor
 ) -> Iterator[tuple[slice, Tensor]]:
-    size = max(1, CHUNK_LOGITS // len(hidden))
+    size = max(1, CHUNK_LOGITS // max(1, len(hidden)))
     for start in range(0, len(weight), size):
         rows = slice(start, start + size)
         yield rows, (hidden @ weight[rows].T).float().div_(temperature[:, None])
@@ -82,9 +99,9 @@ def _summarize(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([largest + total.log(), entropy, target_logit])
 
 
-def _merge(summaries: Tensor) -> Tensor:
+def _merge(summaries: list[Tensor]) -> Tensor:
     """The summary of several chunks together, by the chain rule of entropy."""
-    log_totals, entropies, target_logits = summaries.unbind(1)
+    log_totals, entropies, target_logits = torch.stack(summaries).unbind(1)
     log_share = log_totals.log_softmax(0)
     entropy = (log_share.exp() * (entropies - log_share)).sum(0)
     return torch.stack([log_totals.logsumexp(0), entropy, target_logits.sum(0)])

@@ -1,10 +1,11 @@
 """What a trainer needs to know, whichever back end it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from agentic_rl.batching.forest import MIN_SHARED_TOKENS
+from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 
 
@@ -14,6 +15,8 @@ class ComputeSettings:
     dtype: torch.dtype
     micro_batch_tokens: int | None = None  # None fits them to the device
     min_shared_tokens: int | None = MIN_SHARED_TOKENS  # None shares no prefix
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    recompute: bool = False
 
 
 @dataclass(frozen=True)

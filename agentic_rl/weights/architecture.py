@@ -7,7 +7,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from agentic_rl.core.errors import UserError
 
-_MODEL_TYPES = ("llama", "qwen2", "qwen3")
+_MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 # The others change their frequencies with the length of the batch.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -31,6 +31,9 @@ def _unsupported_features(config: Any) -> list[str]:
     rope_type = config.rope_parameters["rope_type"]
     features = {
         "sliding-window attention": "sliding_attention" in getattr(config, "layer_types", ()),
+        "a sliding window": config.model_type == "qwen3_moe" and config.sliding_window,
+        "dense layers among its experts": expert_count(config)
+        and (config.mlp_only_layers or config.decoder_sparse_step != 1),
         "attention_bias": getattr(config, "attention_bias", False),
         "mlp_bias": getattr(config, "mlp_bias", False),
         "quantized weights": getattr(config, "quantization_config", None),
@@ -43,6 +46,11 @@ def _unsupported_features(config: Any) -> list[str]:
 def head_size(config: PreTrainedConfig) -> int:
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return int(size)
+
+
+def expert_count(config: PreTrainedConfig) -> int:
+    """For each layer; 0 in a dense model."""
+    return getattr(config, "num_experts", 0)
 
 
 def end_token_ids(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:

@@ -70,18 +70,18 @@ def _names_in(path: Path) -> list[str]:
 
 
 def write_weights(tensors: NamedTensors, folder: Path, shard_bytes: int = _SHARD_BYTES) -> None:
-    """Holds one shard in memory at a time."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """Holds one shard in memory at a time. Given no tensors, it writes nothing."""
     weight_map: dict[str, str] = {}
-    total_size = 0
+    total_size = number = 0
     for number, shard in enumerate(in_buckets(_on_host(tensors), shard_bytes), start=1):
         file = f"model-{number:05d}.safetensors"
+        folder.mkdir(parents=True, exist_ok=True)
         save_file(shard, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(shard, file)
         total_size += sum(tensor.nbytes for tensor in shard.values())
     if number == 1:
         (folder / file).rename(folder / _SINGLE_FILE)
-    else:
+    elif number:
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (folder / _INDEX_FILE).write_text(json.dumps(index, indent=2))
 

@@ -23,6 +23,7 @@ def test_each_sampled_token_trains_once_in_the_context_that_produced_it():
         ([11, 12], [1]),
     ]
     assert batch.columns.episode.tolist() == [0, 0, 0, 0, 0, 1]
+    assert batch.columns.turn.tolist() == [0, 0, 1, 2, 3, 0]
     assert batch.columns.temperature.tolist() == [1, 1, 0.5, 1, 1, 1]
     expected = [-0.1, -0.2, -0.3, math.nan, -0.4, -0.5]
     assert batch.columns.sampler_logprobs.tolist() == pytest.approx(expected, nan_ok=True)

@@ -84,9 +84,13 @@ def test_the_console_gets_plain_lines_and_ends_with_the_result(finished, run_dir
 
 
 def test_the_export_is_the_model_that_was_evaluated_last(run_dir):
+    assert_export_was_evaluated(run_dir, STEPS)
+
+
+def assert_export_was_evaluated(run_dir, step):
     model = reference.load(run_dir / "export")
     assert AutoTokenizer.from_pretrained(run_dir / "export").chat_template
-    for episode in read_lines(run_dir / f"eval/step_{STEPS:06d}.jsonl"):
+    for episode in read_lines(run_dir / f"eval/step_{step:06d}.jsonl"):
         turn = episode["turns"][0]
         expected, _ = reference.score(model, turn["context_ids"], turn["sampled_ids"], 1.0)
         assert turn["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
@@ -133,6 +137,14 @@ def test_a_killed_run_leaves_no_actor_and_resumes_to_the_same_model(config, run_
     assert rewards[0] == rewards[1]
     weights = [load_file(folder / "export/model.safetensors") for folder in (tmp_path, run_dir)]
     torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
+
+
+def test_experts_on_four_ranks_reach_the_sampler_and_the_export(tiny, tmp_path):
+    layout = {"pipeline_parallel": 2, "expert_parallel": 2}
+    run(write_job(tmp_path, tiny("qwen3-moe"), trainer=layout, run={"steps": 3}))
+    for step in read_lines(tmp_path / "run/metrics.jsonl")[1:]:
+        assert step["logprob_gap/max"] < 1e-4 < step["policy/grad_norm"]
+    assert_export_was_evaluated(tmp_path / "run", step=3)
 
 
 def test_a_failing_agent_stops_the_run_with_its_own_traceback(tiny, tmp_path):

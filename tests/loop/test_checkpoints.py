@@ -4,6 +4,7 @@ import errno
 import pytest
 
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.model import Roles
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from tests.support.local import Awaited, make_trainer
 
@@ -15,7 +16,7 @@ class FullDisk:
 
 
 def save(checkpoints, step, policy):
-    asyncio.run(checkpoints.save(RunState(step, 4 * step, {"steps_done": step}), policy))
+    asyncio.run(checkpoints.save(RunState(step, 4 * step, {"steps_done": step}), Roles(policy)))
 
 
 def test_the_old_checkpoint_goes_only_once_the_new_one_is_whole(tiny, tmp_path):

@@ -1,7 +1,11 @@
 """The real trainer and sampler inside the test's own process."""
 
+import tempfile
+from pathlib import Path
+
 import torch
 
+from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
 from agentic_rl.samplers.embedded.settings import EmbeddedSettings
@@ -11,15 +15,21 @@ from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 CPU = Device("cpu")
 
 
-def make_trainer(folder, adam=None, dtype=torch.float32, **compute):
-    start_megatron(CPU)
+def start_alone():
+    if not torch.distributed.is_initialized():
+        start_megatron(CPU, Parallelism(), 0, Path(tempfile.mkdtemp()) / "rendezvous")
+
+
+def make_trainer(folder, adam=None, dtype=torch.float32, critic=False, **compute):
+    start_alone()
     from agentic_rl.trainers.megatron.trainer import MegatronTrainer
 
-    return MegatronTrainer(folder, ComputeSettings(CPU, dtype, **compute), adam or AdamSettings())
+    settings = ComputeSettings(CPU, dtype, **compute)
+    return MegatronTrainer(folder, settings, adam or AdamSettings(), critic=critic)
 
 
 def make_frozen(folder):
-    start_megatron(CPU)
+    start_alone()
     from agentic_rl.trainers.megatron.model import MegatronModel
 
     return MegatronModel(folder, ComputeSettings(CPU, torch.float32))
@@ -31,7 +41,18 @@ def make_sampler(folder, dtype=torch.float32, context_tokens=2048, **settings):
 
 
 def gradients(trainer):
-    return dict(trainer._as_hf({n: p.main_grad for n, p in trainer._gpt.named_parameters()}))
+    """Whole on the first rank. Each data-parallel rank holds the sum for only its own stretch."""
+    from agentic_rl.trainers.megatron.shards import replica_group
+
+    def shard_of(name):
+        parameter = trainer._shards.parameters[name]
+        span, _ = trainer._state._owned.get(parameter, (slice(0), None))
+        shard = torch.zeros_like(parameter.main_grad)
+        shard.view(-1)[span] = parameter.main_grad.view(-1)[span]
+        torch.distributed.all_reduce(shard, group=replica_group(name))
+        return shard
+
+    return dict(trainer._shards.gather(shard_of, torch.float32))
 
 
 async def as_buckets(tensors):

@@ -10,6 +10,26 @@ def load(folder):
     )
 
 
+def as_stored(tensors):
+    """Tensors under a checkpoint's names: in memory, a layer's experts are stacked."""
+    stored = {}
+    for name, tensor in tensors.items():
+        module, _, kind = name.rpartition(".")
+        if kind == "gate_up_proj":
+            for expert, (gate, up) in enumerate(tensor.unflatten(1, (2, -1))):
+                stored[f"{module}.{expert}.gate_proj.weight"] = gate
+                stored[f"{module}.{expert}.up_proj.weight"] = up
+        elif kind == "down_proj":
+            stored |= {f"{module}.{e}.down_proj.weight": down for e, down in enumerate(tensor)}
+        else:
+            stored[name] = tensor
+    return stored
+
+
+def gradients(model):
+    return as_stored({name: parameter.grad for name, parameter in model.named_parameters()})
+
+
 def score(model, context, sampled, temperature):
     """The log-prob and the entropy at each sampled token."""
     logits = model(torch.tensor([context + sampled])).logits[0, len(context) - 1 : -1]

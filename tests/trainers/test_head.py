@@ -17,7 +17,9 @@ def test_chunks_equal_full_logits(monkeypatch, chunk_width, used):
     full = torch.distributions.Categorical(logits=logits)
     expected = (full.log_prob(targets), full.entropy())
 
-    outputs = head.token_outputs(hidden, weight, predictors, targets, temperature)
+    outputs = head.token_outputs(
+        hidden[predictors], head.VocabularyShard(weight), targets, temperature
+    )
 
     def gradients(values):
         mix = torch.linspace(-1, 2, len(targets))

@@ -14,6 +14,7 @@ from agentic_rl.samplers.embedded.scheduler import Chunk
 from agentic_rl.weights.architecture import head_size
 
 _ATTENTION = "agentic_rl_cached"
+_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class CachedModel:
@@ -58,5 +59,13 @@ class CachedModel:
         return logits.float()[copies]
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor once: a tied head goes by the embedding's name."""
-        yield from self._model.named_parameters()
+        """Each tensor once, as a checkpoint names it. A tied head goes by the embedding's name."""
+        for name, parameter in self._model.named_parameters():
+            module, _, fused = name.rpartition(".")
+            if not module.endswith(".experts"):
+                yield name, parameter
+                continue
+            parts = _EXPERT_PARTS[fused]  # in memory, a layer's experts share two tensors
+            for expert, matrix in enumerate(parameter):
+                for part, view in zip(parts, matrix.chunk(len(parts)), strict=True):
+                    yield f"{module}.{expert}.{part}.weight", view

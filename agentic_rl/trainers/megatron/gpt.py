@@ -1,131 +1,124 @@
 """Megatron's GPTModel, built from a Hugging Face config and run over a prefix forest."""
 
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Iterator
 
 import torch
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from agentic_rl.core.segments import Segments
-from agentic_rl.devices.attention import forest_attention
-from agentic_rl.devices.kernels import rms_norm, swiglu
-from agentic_rl.weights.architecture import head_size
+from agentic_rl.batching.forest import Forest
+from agentic_rl.core.batch import Columns
+from agentic_rl.core.model import TokenOutputs, ValueOutputs
+from agentic_rl.trainers.head import VocabularyShard, token_outputs
+from agentic_rl.trainers.megatron.config import transformer_config
+from agentic_rl.trainers.megatron.layers import ForestParams, block_spec
+from agentic_rl.trainers.settings import ComputeSettings
+from agentic_rl.weights.mcore_names import padded_vocabulary
 
 
 class ForestGPT(GPTModel):
-    def __init__(self, hf_config: Any, dtype: torch.dtype) -> None:
-        # All supported families compute their frequencies as Llama does.
-        rope = LlamaRotaryEmbedding(hf_config)
-        config = _transformer_config(hf_config, dtype, rope.attention_scaling)
+    """One rank's run of layers: the whole model, unless it is split into a pipeline."""
+
+    def __init__(
+        self, hf: PreTrainedConfig, settings: ComputeSettings, vp_stage: int | None, *, tied: bool
+    ) -> None:
+        rope = LlamaRotaryEmbedding(hf)  # all supported families compute frequencies as Llama does
+        config = transformer_config(hf, settings, rope.attention_scaling)
         super().__init__(
             config,
-            _block_spec(config),
-            vocab_size=hf_config.vocab_size,
-            max_sequence_length=hf_config.max_position_embeddings,
-            share_embeddings_and_output_weights=hf_config.tie_word_embeddings,
+            block_spec(config, vp_stage),
+            vocab_size=padded_vocabulary(hf, settings.parallelism.tensor),
+            max_sequence_length=hf.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(False, vp_stage),
+            post_process=parallel_state.is_pipeline_last_stage(False, vp_stage),
+            share_embeddings_and_output_weights=tied,
             position_embedding_type="none",
+            vp_stage=vp_stage,
         )
         self.register_buffer("frequencies", rope.inv_freq.repeat(2), persistent=False)
 
-    def forward(self, tokens: Tensor, positions: Tensor, segments: Segments) -> Tensor:
-        """The final hidden state of each token.
+    def forward(self, forest: Forest, longest: int) -> Tensor:
+        """Hidden states. GPTModel's own forward ignores positions, and computes all the logits.
 
-        GPTModel's own forward ignores the positions under RoPE, and computes all the logits.
+        Between stages they travel padded to the `longest` forest, so no shapes need be exchanged.
         """
-        hidden: Tensor = self.decoder(
-            hidden_states=self.embedding(tokens[None], position_ids=None),
+        share = self.config.tensor_model_parallel_size if self.config.sequence_parallel else 1
+        length = len(forest.tokens) // share
+        if not self.pre_process:
+            self.set_input_tensor(self.decoder.input_tensor[:length])
+        hidden = self.decoder(
+            hidden_states=self.embedding(forest.tokens[None], None) if self.pre_process else None,
             attention_mask=None,
-            rotary_pos_emb=(positions[:, None] * self.frequencies)[:, None, None],
-            packed_seq_params=_ForestParams(segments=segments),
+            rotary_pos_emb=(forest.positions[:, None] * self.frequencies)[:, None, None],
+            packed_seq_params=ForestParams(segments=forest.segments),
         )
-        return hidden.squeeze(1)
+        return (
+            hidden if self.post_process else pad(hidden, (0, 0, 0, 0, 0, longest // share - length))
+        )
 
-    def head_weight(self) -> Tensor:
-        tied = self.share_embeddings_and_output_weights
-        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-
-
-@dataclass
-class _ForestParams(PackedSeqParams):
-    """Megatron hands this argument to each layer's core attention untouched."""
-
-    segments: Segments | None = None
-
-
-class _ForestAttention(nn.Module):
-    def __init__(self, config: TransformerConfig, **_: Any) -> None:
-        super().__init__()
-        self._scale = config.softmax_scale
-
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, _mask: None, packed_seq_params: Any, **_: Any
-    ) -> Tensor:
-        q, k, v = q.squeeze(1), k.squeeze(1), v.squeeze(1)
-        output = forest_attention(q, k, v, packed_seq_params.segments, self._scale)
-        return output.flatten(1).unsqueeze(1)
+    def globally_named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Megatron numbers layers and experts from 0 on every rank; these names do not."""
+        for name, parameter in self.named_parameters():
+            if found := re.match(r"decoder\.layers\.(\d+)\.(.+)", name):
+                layer, rest = self.decoder.layers[int(found[1])], found[2]
+                if expert := re.match(r"(mlp\.experts\.local_experts)\.(\d+)\.(.+)", rest):
+                    number = layer.mlp.local_expert_indices[int(expert[2])]
+                    rest = f"{expert[1]}.{number}.{expert[3]}"
+                name = f"decoder.layers.{layer.layer_number - 1}.{rest}"
+            elif name == "output_layer.weight" and self.share_embeddings_and_output_weights:
+                name = "embedding.word_embeddings.weight"  # the last stage's copy of it
+            yield name, parameter
 
 
-class _RMSNorm(nn.Module):
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
-        self._eps = eps
+class PolicyGPT(ForestGPT):
+    outputs_type = TokenOutputs
 
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self._eps)
+    def __init__(
+        self, hf: PreTrainedConfig, settings: ComputeSettings, vp_stage: int | None
+    ) -> None:
+        super().__init__(hf, settings, vp_stage, tied=hf.tie_word_embeddings)
+        self._real_vocabulary = hf.vocab_size
 
+    def head(self, hidden: Tensor, forest: Forest, columns: Columns) -> TokenOutputs:
+        # Each rank's part of the vocabulary gives a part of the gradient; both of these sum it.
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        predictors = hidden.squeeze(1)[forest.predictors]
+        return token_outputs(predictors, self._vocabulary(), forest.targets, columns.temperature)
 
-class _SwiGLU(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__()
-
-    def forward(self, gate_and_up: Tensor) -> Tensor:
-        return swiglu(gate_and_up)
-
-
-def _block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
-    layer = get_gpt_layer_local_spec(normalization="RMSNorm")
-    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _RMSNorm
-    layer.submodules.mlp.submodules.activation_func = _SwiGLU
-    attention = layer.submodules.self_attention.submodules
-    attention.core_attention = _ForestAttention
-    if config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = _RMSNorm
-    return TransformerBlockSubmodules([layer] * config.num_layers, layer_norm=_RMSNorm)
+    def _vocabulary(self) -> VocabularyShard:
+        tied, group = self.share_embeddings_and_output_weights, self.pg_collection.tp
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        first = group.rank() * len(weight)
+        if first + len(weight) > self._real_vocabulary:
+            weight = weight[: self._real_vocabulary - first]  # padding must get no probability
+        return VocabularyShard(weight, first, group if group.size() > 1 else None)
 
 
-def _transformer_config(
-    hf: PreTrainedConfig, dtype: torch.dtype, rope_scaling: float
-) -> TransformerConfig:
-    return TransformerConfig(
-        num_layers=hf.num_hidden_layers,
-        hidden_size=hf.hidden_size,
-        ffn_hidden_size=hf.intermediate_size,
-        num_attention_heads=hf.num_attention_heads,
-        num_query_groups=hf.num_key_value_heads,
-        kv_channels=head_size(hf),
-        # YaRN scales both queries and keys, which is the same as scaling their product.
-        softmax_scale=head_size(hf) ** -0.5 * rope_scaling**2,
-        normalization="RMSNorm",
-        layernorm_epsilon=hf.rms_norm_eps,
-        qk_layernorm=hf.model_type == "qwen3",
-        gated_linear_unit=True,
-        activation_func=nn.functional.silu,
-        use_te_activation_func=True,  # only means that the spec supplies the activation
-        add_bias_linear=False,
-        add_qkv_bias=hf.model_type == "qwen2",
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        params_dtype=dtype,
-        bf16=dtype == torch.bfloat16,
-        perform_initialization=False,
-        # Megatron then divides by no count of its own: the loss weights hold the denominators.
-        calculate_per_token_loss=True,
-    )
+class CriticGPT(ForestGPT):
+    outputs_type = ValueOutputs
+
+    def __init__(
+        self, hf: PreTrainedConfig, settings: ComputeSettings, vp_stage: int | None
+    ) -> None:
+        super().__init__(hf, settings, vp_stage, tied=False)
+        if self.post_process:
+            del self.output_layer
+            self.value_head = nn.Linear(hf.hidden_size, 1, bias=False, dtype=settings.dtype)
+            same_on_all_ranks = torch.Generator().manual_seed(0)
+            spread = 1 / (hf.hidden_size + 1)
+            nn.init.normal_(self.value_head.weight, std=spread, generator=same_on_all_ranks)
+
+    def head(self, hidden: Tensor, forest: Forest, columns: Columns) -> ValueOutputs:
+        if self.config.sequence_parallel:
+            # Every rank computes the whole head, so each already has the whole gradient.
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False)
+        predictors = hidden.squeeze(1)[forest.predictors]
+        return ValueOutputs(predictors.float() @ self.value_head.weight.float().squeeze(0))

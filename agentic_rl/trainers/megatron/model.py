@@ -1,114 +1,113 @@
-"""A Megatron model that scores batches."""
+"""A Megatron model that scores batches. Every rank makes the same calls with the same batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from agentic_rl.batching.micro_batches import MicroBatch, split
+from agentic_rl.batching.micro_batches import MicroBatch
+from agentic_rl.batching.shares import deal
 from agentic_rl.core.batch import Batch, Columns
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.model import Loss, Pass, TokenOutputs, total_loss
-from agentic_rl.trainers.head import token_outputs
-from agentic_rl.trainers.megatron.gpt import ForestGPT
+from agentic_rl.core.model import Loss, Pass, total_loss
+from agentic_rl.trainers.budget import fitting_token_budget
+from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
+from agentic_rl.trainers.megatron.shards import Shards
 from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.weights.architecture import read_architecture
 from agentic_rl.weights.buckets import NamedTensors
-from agentic_rl.weights.hf_folder import WeightFiles, write_model_files, write_weights
-from agentic_rl.weights.mcore_names import McoreLayout, hf_names
-
-_ACTIVATION_SHARE = 1 / 8  # of the device's memory, when no token budget is given
-_AUTO_BUDGET_RANGE = (256, 16384)
+from agentic_rl.weights.hf_folder import write_model_files, write_weights
+from agentic_rl.weights.mcore_names import McoreLayout
 
 
 class MegatronModel:
-    def __init__(self, folder: Path, settings: ComputeSettings) -> None:
-        hf_config = read_architecture(folder)
+    def __init__(self, folder: Path, settings: ComputeSettings, *, critic: bool = False) -> None:
+        hf_config, parallelism = read_architecture(folder), settings.parallelism
         self._source = folder
         self._settings = settings
-        self._layout = McoreLayout(hf_config)
-        self._gpt = ForestGPT(hf_config, settings.dtype).to(settings.device.torch_device)
-        self._token_budget = settings.micro_batch_tokens or self._fitting_token_budget()
-        self._read_into(dict(self._gpt.named_parameters()), folder)
+        self._token_budget = settings.micro_batch_tokens or fitting_token_budget(
+            hf_config, settings
+        )
+        stages = range(runs) if (runs := parallelism.virtual_pipeline) > 1 else [None]
+        build = CriticGPT if critic else PolicyGPT
+        self._chunks = [build(hf_config, settings, stage).to(self._device) for stage in stages]
+        parameters = dict(pair for c in self._chunks for pair in c.globally_named_parameters())
+        self._shards = Shards(parameters, McoreLayout(hf_config, parallelism.tensor))
+        self._shards.read(folder, self._set_weight, skip={"value_head.weight"})
 
     @torch.no_grad()
-    def score(self, batch: Batch) -> Pass:
-        return self._run_schedule(self._gpt, batch, loss=None)
+    def score(self, batch: Batch) -> Pass[Any]:
+        return self._run_schedule(self._chunks, batch, loss=None)
 
     def weights(self) -> NamedTensors:
-        """Every parameter once, under its Hugging Face name."""
-        return self._as_hf({name: p.detach() for name, p in self._gpt.named_parameters()})
+        """On the first rank, every parameter once, whole and under its Hugging Face name."""
+        parameters = self._shards.parameters
+        return self._shards.gather(lambda name: parameters[name].detach(), self._settings.dtype)
 
     def export(self, folder: Path) -> None:
         write_weights(self.weights(), folder)
-        write_model_files(self._source, folder, self._settings.dtype)
+        if dist.get_rank() == 0:
+            write_model_files(self._source, folder, self._settings.dtype)
 
-    def _as_hf(self, tensors: dict[str, Tensor]) -> NamedTensors:
-        for name, tensor in tensors.items():
-            yield from self._layout.to_hf(name, tensor)
+    @property
+    def _device(self) -> torch.device:
+        return self._settings.device.torch_device
 
-    @torch.no_grad()
-    def _read_into(self, tensors: dict[str, Tensor], folder: Path) -> None:
-        files = WeightFiles(folder)
-        files.require_exactly({part for name in tensors for part in hf_names(name)})
-        for name, tensor in tensors.items():
-            stored = self._layout.from_hf(name, files)
-            if stored.shape != tensor.shape:
-                raise UserError(
-                    f"{folder}: {' + '.join(hf_names(name))} has shape {list(stored.shape)}, "
-                    f"but config.json implies {list(tensor.shape)}"
-                )
-            tensor.copy_(stored)
+    def _set_weight(self, name: str, shard: Tensor) -> None:
+        self._shards.parameters[name].copy_(shard)
 
-    def _run_schedule(self, module: nn.Module, batch: Batch, loss: Loss | None) -> Pass:
-        micro_batches = split(batch, self._token_budget, self._settings.min_shared_tokens)
-        outputs = TokenOutputs(*torch.empty(2, len(batch.columns.episode)))
-        if not micro_batches:
-            return Pass(outputs, computed_tokens=0)
+    def _run_schedule(
+        self, modules: Sequence[nn.Module], batch: Batch, loss: Loss[Any] | None
+    ) -> Pass[Any]:
+        settings = self._settings
+        shares = deal(batch, self._token_budget, settings.min_shared_tokens, settings.parallelism)
+        mine = shares[parallel_state.get_data_parallel_rank()]
+        results = self._run_micro_batches(modules, mine, batch.columns, loss) if mine else []
+        outputs = self._collect(mine, results, len(batch.columns.episode))
+        return Pass(outputs, sum(len(m.forest.tokens) for share in shares for m in share))
+
+    def _run_micro_batches(
+        self,
+        modules: Sequence[nn.Module],
+        micro_batches: list[MicroBatch],
+        all_columns: Columns,
+        loss: Loss[Any] | None,
+    ) -> list[Tensor]:
+        """Each micro-batch's outputs on the last pipeline stage, and none on the others."""
+        longest = max(len(micro_batch.forest.tokens) for micro_batch in micro_batches)
 
         def forward_step(source: Iterator[MicroBatch], module: nn.Module) -> tuple[Tensor, Any]:
-            return self._forward(module, next(source), batch.columns, loss)
+            micro_batch = next(source)
+            forest = micro_batch.forest.to(self._device)
 
-        results = get_forward_backward_func()(
+            def finish(hidden: Tensor) -> tuple[Tensor, int, Tensor]:
+                columns = all_columns[micro_batch.column_index].to(self._device)
+                outputs = self._chunks[-1].head(hidden, forest, columns)
+                total = total_loss(loss, outputs, columns) if loss else hidden.new_zeros(())
+                return total, 0, torch.stack(outputs).detach()
+
+            return module(forest, longest), finish
+
+        return get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=iter(micro_batches),
-            model=module,
+            data_iterator=[iter(micro_batches) for _ in modules],
+            model=list(modules),
             num_microbatches=len(micro_batches),
-            seq_length=self._token_budget,
+            seq_length=longest,
             micro_batch_size=1,
             forward_only=loss is None,
         )
-        for micro_batch, result in zip(micro_batches, results, strict=True):
-            for whole, part in zip(outputs, result, strict=True):
-                whole[micro_batch.column_index] = part.cpu()
-        return Pass(outputs, sum(len(micro.forest.tokens) for micro in micro_batches))
 
-    def _forward(
-        self, module: nn.Module, micro_batch: MicroBatch, columns: Columns, loss: Loss | None
-    ) -> tuple[Tensor, Any]:
-        """What Megatron's schedules expect: an output, and a function from it to the loss."""
-        device = self._settings.device.torch_device
-        forest = micro_batch.forest.to(device)
-        columns = columns[micro_batch.column_index].to(device)
-
-        def finish(hidden: Tensor) -> tuple[Tensor, int, TokenOutputs]:
-            weight = self._gpt.head_weight()
-            outputs = token_outputs(
-                hidden, weight, forest.predictors, forest.targets, columns.temperature
-            )
-            total = total_loss(loss, outputs, columns) if loss else hidden.new_zeros(())
-            return total, 0, TokenOutputs(*(values.detach() for values in outputs))
-
-        return module(forest.tokens, forest.positions, forest.segments), finish
-
-    def _fitting_token_budget(self) -> int:
-        config = self._gpt.config
-        # What autograd keeps for one token in one layer, give or take.
-        values = 9 * config.hidden_size + 3 * config.ffn_hidden_size
-        token_bytes = values * config.num_layers * self._settings.dtype.itemsize
-        fitting = int(self._settings.device.memory_bytes() * _ACTIVATION_SHARE / token_bytes)
-        least, most = _AUTO_BUDGET_RANGE
-        return max(least, min(fitting, most))
+    def _collect(self, micro_batches: list[MicroBatch], results: list[Tensor], tokens: int) -> Any:
+        """One rank of each data-parallel replica fills in its tokens, and the sum has them all."""
+        outputs_type = self._chunks[-1].outputs_type
+        outputs = torch.zeros(len(outputs_type._fields), tokens, device=self._device)
+        if results and parallel_state.get_tensor_model_parallel_rank() == 0:
+            for micro_batch, result in zip(micro_batches, results, strict=True):
+                outputs[:, micro_batch.column_index] = result
+        dist.all_reduce(outputs)
+        return outputs_type(*outputs.cpu())

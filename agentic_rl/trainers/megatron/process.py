@@ -1,18 +1,23 @@
-"""Preparing a process to run Megatron."""
+"""Preparing a process to be one of Megatron's ranks."""
 
 import functools
 import warnings
+from pathlib import Path
 
 import torch
 
+from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
 from agentic_rl.devices.megatron_patches import patch_megatron
 
 
 @functools.cache
-def start_megatron(device: Device) -> None:
-    """Call before importing anything else from this package."""
+def start_megatron(device: Device, parallelism: Parallelism, rank: int, rendezvous: Path) -> None:
+    """Call before importing anything else from this package.
+
+    The ranks find each other through the new file `rendezvous`, which needs no open port.
+    """
     # Megatron announces each CUDA library that it lacks, and uses names that torch has renamed.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
@@ -22,8 +27,16 @@ def start_megatron(device: Device) -> None:
     patch_megatron()
     if device.kind == "cpu":
         patch_megatron_for_cpu()
-    store = torch.distributed.HashStore()  # in memory: a single rank needs no rendezvous port
+    store = torch.distributed.FileStore(str(rendezvous), parallelism.ranks)
     torch.distributed.init_process_group(
-        device.collective_backend, store=store, rank=0, world_size=1
+        device.collective_backend, store=store, rank=rank, world_size=parallelism.ranks
     )
-    megatron.core.parallel_state.initialize_model_parallel()
+    runs = parallelism.virtual_pipeline
+    megatron.core.parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallelism.tensor,
+        pipeline_model_parallel_size=parallelism.pipeline,
+        virtual_pipeline_model_parallel_size=runs if runs > 1 else None,
+        expert_model_parallel_size=parallelism.expert,
+    )
+    # Our models draw no random numbers, so they get the tracker that tracks nothing.
+    megatron.core.tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)

@@ -2,25 +2,22 @@ import asyncio
 import copy
 import functools
 import math
-import random
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentic_rl.algorithms.aggregation import loss_weights
-from agentic_rl.algorithms.losses import ClippedPolicyLoss
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.sampling import SampleRequest, SamplingSettings
 from agentic_rl.trainers.settings import AdamSettings
 from tests.support import reference
-from tests.support.episodes import episode, random_groups, turn
+from tests.support.batches import LOSS, random_batch, train, trainable
+from tests.support.episodes import episode, turn
 from tests.support.local import as_buckets, gradients, make_frozen, make_sampler, make_trainer
 from tests.support.tiny import FAMILIES
 
-LOSS = ClippedPolicyLoss(entropy_coef=0.05)
 LAYOUTS = {
     "one row each": st.just({"micro_batch_tokens": 1, "min_shared_tokens": None}),
     "packed": st.builds(dict, micro_batch_tokens=st.integers(40, 900), min_shared_tokens=st.none()),
@@ -29,28 +26,6 @@ LAYOUTS = {
     ),
 }
 load_reference = functools.cache(reference.load)
-
-
-def random_batch(seed):
-    groups = random_groups(random.Random(seed))
-    episodes = [episode for group in groups for episode in group.episodes]
-    advantages = reference.grpo_advantages(groups)
-    return episodes, advantages, trainable(episodes, advantages)
-
-
-def trainable(episodes, advantages):
-    batch = to_batch(episodes)
-    return batch.with_columns(
-        advantages=torch.tensor(advantages)[batch.columns.episode],
-        loss_weights=loss_weights(batch.columns.episode, "token-mean"),
-    )
-
-
-def train(trainer, seeds, lr=1e-2):
-    for seed in seeds:
-        trainer.forward_backward(random_batch(seed)[2], LOSS)
-        trainer.step(lr)
-    return dict(trainer.weights())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -66,7 +41,7 @@ def test_gradients_equal_plain_transformers(tiny, family, layout, seed, data):
     trainer = make_trainer(tiny(family), **data.draw(LAYOUTS[layout]))
     trainer.forward_backward(batch, LOSS)
 
-    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    expected = reference.gradients(model)
     assert max(gradient.abs().max() for gradient in expected.values()) > 1e-2
     torch.testing.assert_close(gradients(trainer), expected, atol=1e-5, rtol=0)
 

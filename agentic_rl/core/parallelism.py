@@ -1,0 +1,17 @@
+"""How a trainer's model is spread over its ranks."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    tensor: int = 1
+    pipeline: int = 1
+    virtual_pipeline: int = 1  # runs of layers on each pipeline stage
+    data: int = 1
+    expert: int = 1  # divides `data`: those ranks hold different experts
+    sequence: bool = False  # split activations over the tensor-parallel ranks too
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline * self.data

@@ -1,0 +1,89 @@
+"""Between whole Hugging Face tensors and the shards that Megatron's ranks hold."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor, nn
+
+from agentic_rl.core.errors import UserError
+from agentic_rl.weights.buckets import NamedTensors
+from agentic_rl.weights.hf_folder import WeightFiles
+from agentic_rl.weights.mcore_names import McoreLayout, hf_names, is_expert, split_dimension
+
+
+class Shards:
+    """Every method is collective: all ranks must call it, and run its result to the end."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter], layout: McoreLayout) -> None:
+        self.parameters = parameters
+        self._layout = layout
+        for name, parameter in parameters.items():
+            # Megatron marks split tensors only while initialising them, which we skip. Unmarked,
+            # all but one rank's shard would be missing from the gradient's norm.
+            vars(parameter)["tensor_model_parallel"] = split_dimension(name) is not None
+        mine = {n: p.shape for n, p in parameters.items() if _is_first_copy(n, p)}
+        everyone: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, mine)
+        # For each tensor: the ranks that speak for its shards, in order, and a shard's shape.
+        self._sources: dict[str, list[int]] = {}
+        self._shapes: dict[str, torch.Size] = {}
+        for rank, theirs in enumerate(everyone):
+            for name, shape in theirs.items():
+                self._sources.setdefault(name, []).append(rank)
+                self._shapes[name] = shape
+
+    @torch.no_grad()
+    def read(
+        self,
+        folder: Path,
+        store: Callable[[str, Tensor], object],
+        skip: Collection[str] = (),
+    ) -> None:
+        """Hand each parameter's shard to `store`. The files are mapped, so only it is read."""
+        files = WeightFiles(folder)
+        files.require_exactly({p for n in self._sources if n not in skip for p in hf_names(n)})
+        rank = parallel_state.get_tensor_model_parallel_rank()
+        for name, parameter in self.parameters.items():
+            if name in skip:
+                continue
+            shard = self._layout.shard(name, files, rank)
+            if shard.shape != parameter.shape:
+                raise UserError(
+                    f"{folder}: {' + '.join(hf_names(name))} has shape {list(shard.shape)}, "
+                    f"but config.json implies {list(parameter.shape)}"
+                )
+            store(name, shard)
+
+    def gather(self, shard_of: Callable[[str], Tensor], dtype: torch.dtype) -> NamedTensors:
+        """On the first rank, each whole tensor in turn. The others send, and yield nothing."""
+        me = dist.get_rank()
+        for name, sources in self._sources.items():
+            own = {me: shard_of(name)} if name in self.parameters else {}
+            if me == 0:
+                shards = [own[0] if r == 0 else self._receive(name, dtype, r) for r in sources]
+                yield from self._layout.to_hf(name, shards)
+            elif me in sources:
+                dist.send(own[me].contiguous(), dst=0)
+
+    def _receive(self, name: str, dtype: torch.dtype, rank: int) -> Tensor:
+        shard = next(iter(self.parameters.values())).new_empty(self._shapes[name], dtype=dtype)
+        dist.recv(shard, src=rank)
+        return shard
+
+
+def replica_group(name: str) -> Any:
+    """The data-parallel ranks that hold the same shard of this tensor."""
+    if is_expert(name):
+        return parallel_state.get_expert_data_parallel_group()
+    return parallel_state.get_data_parallel_group()
+
+
+def _is_first_copy(name: str, parameter: nn.Parameter) -> bool:
+    is_tied_copy = getattr(parameter, "shared", False)
+    is_whole = split_dimension(name) is None
+    is_tensor_copy = is_whole and parallel_state.get_tensor_model_parallel_rank() > 0
+    return replica_group(name).rank() == 0 and not is_tied_copy and not is_tensor_copy

@@ -1,0 +1,35 @@
+"""Batches that are ready to train on."""
+
+import random
+
+import torch
+
+from agentic_rl.algorithms.aggregation import loss_weights
+from agentic_rl.algorithms.losses import ClippedPolicyLoss
+from agentic_rl.batching.rows import to_batch
+from tests.support import reference
+from tests.support.episodes import random_groups
+
+LOSS = ClippedPolicyLoss(entropy_coef=0.05)
+
+
+def random_batch(seed):
+    groups = random_groups(random.Random(seed))
+    episodes = [episode for group in groups for episode in group.episodes]
+    advantages = reference.grpo_advantages(groups)
+    return episodes, advantages, trainable(episodes, advantages)
+
+
+def trainable(episodes, advantages):
+    batch = to_batch(episodes)
+    return batch.with_columns(
+        advantages=torch.tensor(advantages)[batch.columns.episode],
+        loss_weights=loss_weights(batch.columns.episode, "token-mean"),
+    )
+
+
+def train(trainer, seeds, lr=1e-2):
+    for seed in seeds:
+        trainer.forward_backward(random_batch(seed)[2], LOSS)
+        trainer.step(lr)
+    return {name: tensor.clone() for name, tensor in trainer.weights()}

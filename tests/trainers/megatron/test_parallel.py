@@ -1,0 +1,104 @@
+"""Every layout against one process, which test_trainer.py checks against transformers."""
+
+import pytest
+import torch
+
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.trainers.settings import AdamSettings
+from tests.support.batches import LOSS, random_batch, train
+from tests.support.local import gradients, make_trainer
+from tests.support.ranks import on_ranks
+from tests.support.tiny import save_model
+
+pytestmark = pytest.mark.slow
+
+ADAM = AdamSettings(eps=1e-3, weight_decay=0.1, max_grad_norm=0.1)
+DENSE = {
+    "tp2": Parallelism(tensor=2),
+    "pp2": Parallelism(pipeline=2),
+    "dp2": Parallelism(data=2),
+    "tp2-pp2-sp": Parallelism(tensor=2, pipeline=2, sequence=True),
+    "pp2-vp2": Parallelism(pipeline=2, virtual_pipeline=2),
+    "pp2-dp2": Parallelism(pipeline=2, data=2),
+}
+EXPERTS = {
+    "ep2": Parallelism(data=2, expert=2),
+    "ep2-dp4": Parallelism(data=4, expert=2),
+    "ep2-tp2-sp": Parallelism(tensor=2, data=2, expert=2, sequence=True),
+    "ep2-pp2": Parallelism(pipeline=2, data=2, expert=2),
+}
+
+
+def model(tmp_path, family, **changes):
+    # Four layers for virtual stages, and a vocabulary that ranks cannot split evenly.
+    return save_model(tmp_path / "model", family, num_hidden_layers=4, vocab_size=331, **changes)
+
+
+def value_loss(outputs, columns):
+    return (outputs.values - columns.advantages).square()
+
+
+def one_update(folder, loss=LOSS, **options):
+    trainer, batch = make_trainer(folder, ADAM, **options), random_batch(0)[2]
+    results = {"scores": trainer.score(batch).outputs._asdict()}
+    # So few rows that some ranks get none.
+    trainer.forward_backward(batch.select([0]), loss)
+    results["gradients of one row"] = gradients(trainer)
+    results["outputs"] = trainer.forward_backward(batch, loss).outputs._asdict()
+    results["gradients"] = gradients(trainer)
+    results["norm"] = trainer.step(1e-2)
+    return results | {"weights": dict(trainer.weights())}
+
+
+def assert_same_as_one_process(folder, parallelism, recompute=False, **options):
+    split = {"parallelism": parallelism, "micro_batch_tokens": 70, "recompute": recompute}
+    actual = on_ranks(parallelism, lambda: one_update(folder, **options, **split))
+    expected = one_update(folder, **options)
+    assert actual.pop("norm") == pytest.approx(expected.pop("norm"), rel=1e-5)
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"], ids=["untied", "tied"])
+@pytest.mark.parametrize("layout", DENSE)
+def test_dense_layouts(tmp_path, layout, family):
+    assert_same_as_one_process(model(tmp_path, family), DENSE[layout])
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize("layout", EXPERTS)
+def test_expert_layouts(tmp_path, layout, tied):
+    folder = model(tmp_path, "qwen3-moe", tie_word_embeddings=tied)
+    assert_same_as_one_process(folder, EXPERTS[layout])
+
+
+def test_recomputation(tmp_path):
+    assert_same_as_one_process(model(tmp_path, "qwen3"), DENSE["tp2-pp2-sp"], recompute=True)
+
+
+@pytest.mark.parametrize("layout", ["tp2", "tp2-pp2-sp"])
+def test_a_critic(tmp_path, layout):
+    folder = model(tmp_path, "qwen3")
+    assert_same_as_one_process(folder, DENSE[layout], loss=value_loss, critic=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "saved_at", "loaded_at"),
+    [("qwen3", "tp2", "pp2-dp2"), ("qwen3", "pp2-dp2", "tp2"), ("qwen3-moe", "ep2-dp4", "ep2-pp2")],
+)
+def test_a_checkpoint_loads_into_another_layout(tmp_path, family, saved_at, loaded_at):
+    folder = model(tmp_path, family)
+    first, second = ((DENSE | EXPERTS)[layout] for layout in (saved_at, loaded_at))
+
+    def begin():
+        trainer = make_trainer(folder, ADAM, parallelism=first)
+        train(trainer, [0, 1], lr=1e-3)
+        trainer.save(tmp_path / "saved")
+
+    def go_on():
+        trainer = make_trainer(folder, ADAM, parallelism=second)
+        trainer.load(tmp_path / "saved")
+        return train(trainer, [2, 3], lr=1e-3)
+
+    on_ranks(first, begin)
+    unbroken = train(make_trainer(folder, ADAM), range(4), lr=1e-3)
+    torch.testing.assert_close(on_ranks(second, go_on), unbroken, atol=1e-6, rtol=0)
