@@ -11,13 +11,13 @@ from agentic_rl.core.model import TokenOutputs
 
 KlEstimator = Literal["k1", "k2", "k3"]
 
-_MAX_LOG_RATIO = 20.0  # keeps exp() finite
+MAX_LOG_RATIO = 20.0  # keeps exp() finite
 _MAX_K3 = 10.0
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
     """KL(policy || reference), estimated at each sampled token."""
-    log_ratio = (logprobs - reference_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    log_ratio = (logprobs - reference_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     match estimator:
         case "k1":
             return log_ratio
@@ -62,7 +62,7 @@ class ClippedPolicyLoss:
         assert columns.advantages is not None
         # Without the column, this is the batch's only update: the old policy is the current one.
         old = outputs.logprobs.detach() if columns.old_logprobs is None else columns.old_logprobs
-        ratio = (outputs.logprobs - old).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+        ratio = (outputs.logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
         clipped = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
         return -ratio * columns.advantages, -clipped * columns.advantages
 

@@ -28,6 +28,7 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
         turn=places[:, 1].contiguous(),
         temperature=torch.tensor(temperatures, dtype=torch.float).repeat_interleave(lengths),
         sampler_logprobs=torch.tensor([value for turn in logprobs for value in turn]),
+        sampler_version=torch.tensor([v for turn in trained for v in turn.token_versions()]),
     )
     return Batch(rows, columns)
 

@@ -1,5 +1,7 @@
 """Fitting the config's parallel layout to the model and the devices, or saying why it cannot."""
 
+import math
+
 from transformers import PreTrainedConfig
 
 from agentic_rl.config.schema import Config
@@ -12,7 +14,8 @@ from agentic_rl.weights.architecture import expert_count
 def fit_layout(config: Config, model: PreTrainedConfig, device: Device) -> Parallelism:
     keys = config.trainer
     replica = keys.tensor_parallel * keys.pipeline_parallel
-    devices = _trainer_devices(config, device, needed=replica * keys.expert_parallel)
+    needed = keys.pipeline_parallel * math.lcm(keys.tensor_parallel, keys.expert_parallel)
+    devices = _trainer_devices(config, device, needed)
     parallelism = Parallelism(
         tensor=keys.tensor_parallel,
         pipeline=keys.pipeline_parallel,
@@ -26,16 +29,19 @@ def fit_layout(config: Config, model: PreTrainedConfig, device: Device) -> Paral
 
 
 def _trainer_devices(config: Config, device: Device, needed: int) -> int:
-    present = device.count()
-    devices = (present or needed) if config.cluster.devices == "auto" else config.cluster.devices
+    present, wanted = device.count(), config.cluster.devices
+    for_sampler = int(config.cluster.placement == "disaggregated")
+    devices = (present or needed + for_sampler) if wanted == "auto" else wanted
     if present and devices > present:
         raise UserError(f"cluster.devices is {devices}, but this machine has {present}")
-    if devices % needed:
+    left = devices - for_sampler
+    if not left or left % needed:
         raise UserError(
-            f"the trainer needs a multiple of {needed} devices (tensor x pipeline x expert "
-            f"parallel), and has {devices}; see cluster.devices"
+            f"the trainer needs a multiple of {needed} devices for its parallel layout, "
+            f"and has {left}{' beside the sampler' if for_sampler else ''}; "
+            "see cluster.devices"
         )
-    return devices
+    return left
 
 
 def _check_model(parallelism: Parallelism, model: PreTrainedConfig) -> None:

@@ -5,17 +5,13 @@ from dataclasses import replace
 import torch
 
 from agentic_rl.agents.plugin.runner import PluginSettings
-from agentic_rl.algorithms.grpo import Grpo
-from agentic_rl.algorithms.losses import ClippedPolicyLoss
-from agentic_rl.algorithms.schedule import LrSchedule
-from agentic_rl.algorithms.updates import PolicyUpdates
 from agentic_rl.batching.forest import MIN_SHARED_TOKENS
+from agentic_rl.cli.algorithms import build_algorithm
 from agentic_rl.cli.inputs import Inputs
 from agentic_rl.cluster.launch import Cluster, ClusterPlan
 from agentic_rl.cluster.rollouts import WorkerSettings
 from agentic_rl.cluster.trainer import TrainerSettings
 from agentic_rl.config.schema import Config
-from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.progress import Progress
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.data.order import TaskOrder
@@ -38,21 +34,31 @@ def cluster_plan(config: Config, inputs: Inputs) -> ClusterPlan:
     return ClusterPlan(
         model_folder=inputs.model_folder,
         trainer=TrainerSettings(
-            compute, adam, with_reference=config.algorithm.kl_coef > 0, with_critic=False
+            compute,
+            adam,
+            with_reference=config.algorithm.kl_coef > 0,
+            with_critic=config.algorithm.name == "ppo",
         ),
         sampler=EmbeddedSettings(compute.device, compute.dtype, inputs.context_tokens),
         worker=_worker(config, inputs),
         workers=1 if inputs.agent_is_plugin else config.rollout.workers,
         whole_batches=inputs.agent_is_plugin,
+        disaggregated=config.cluster.placement == "disaggregated",
     )
 
 
 def training(config: Config, inputs: Inputs, cluster: Cluster, progress: Progress) -> Training:
     run, rollout = config.run, config.rollout
-    algorithm = _algorithm(config)
+    algorithm = build_algorithm(config)
     tasks = TaskOrder(inputs.train_tasks, run.seed if config.data.shuffle else None)
     return Training(
-        cadence=Cadence(run.steps, rollout.tasks_per_step, run.eval_every, run.save_every),
+        cadence=Cadence(
+            run.steps,
+            rollout.tasks_per_step,
+            run.eval_every,
+            run.save_every,
+            config.cluster.max_staleness,
+        ),
         feed=Feed(
             tasks, cluster.rollouts, algorithm, rollout.group_size, _sampling(config), run.seed
         ),
@@ -114,17 +120,3 @@ def _evaluation(config: Config, inputs: Inputs, cluster: Cluster) -> Evaluation:
     settings = replace(_sampling(config), temperature=config.rollout.eval_temperature)
     samples = config.rollout.eval_samples
     return Evaluation(inputs.eval_tasks, cluster.rollouts, samples, settings, config.run.seed)
-
-
-def _algorithm(config: Config) -> Algorithm:
-    keys, trainer = config.algorithm, config.trainer
-    loss = ClippedPolicyLoss(
-        keys.clip_low, keys.clip_high, keys.kl_coef, keys.kl_estimator, keys.entropy_coef
-    )
-    return Grpo(
-        PolicyUpdates(loss, keys.aggregation, keys.updates_per_batch, keys.epochs_per_batch),
-        LrSchedule(
-            trainer.lr, config.run.steps, trainer.warmup_steps, trainer.lr_schedule, trainer.min_lr
-        ),
-        keys.divide_by_std,
-    )

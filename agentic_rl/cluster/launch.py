@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentic_rl.cluster.actor import Actor, Seat
-from agentic_rl.cluster.placement import Colocated
+from agentic_rl.cluster.placement import Colocated, Disaggregated
 from agentic_rl.cluster.rollouts import RolloutActor, RolloutPool, WorkerSettings
 from agentic_rl.cluster.sampler import RemoteSampler, SamplerActor
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor, TrainerRanks, TrainerSettings
@@ -18,7 +18,7 @@ from agentic_rl.samplers.embedded.settings import EmbeddedSettings
 # Ray's default of 1,000 calls at once would queue `sleep` behind a large batch of samples.
 _MAX_CALLS = 100_000
 # Only bookings, which limit no memory: a sampler fits beside a rank, and a second rank does not.
-_RANK_SHARE, _SAMPLER_SHARE = 0.75, 0.25
+_COLOCATED_SHARES = (0.75, 0.25)
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class ClusterPlan:
     worker: WorkerSettings
     workers: int
     whole_batches: bool
+    disaggregated: bool
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,17 @@ async def launch(plan: ClusterPlan, scratch: Path) -> Cluster:
     return Cluster(
         _roles(trainer, plan.trainer),
         RolloutPool(workers, plan.worker.timeout_s, whole_batches=plan.whole_batches),
-        Colocated(trainer, sampler),
+        (Disaggregated if plan.disaggregated else Colocated)(trainer, sampler),
     )
 
 
 def _seats(plan: ClusterPlan) -> tuple[Seat, Seat]:
-    """A trainer rank's and the sampler's. They take turns, so each side has all the cores."""
-    compute, cores = plan.trainer.compute, usable_cores()
-    rank = Seat(compute.device, _RANK_SHARE, max(1, cores // compute.parallelism.ranks))
-    return rank, Seat(compute.device, _SAMPLER_SHARE, cores)
+    """A trainer rank's and the sampler's. Sides that take turns can each have all the cores."""
+    compute = plan.trainer.compute
+    cores = max(1, usable_cores() // 2) if plan.disaggregated else usable_cores()
+    rank_share, sampler_share = (1.0, 1.0) if plan.disaggregated else _COLOCATED_SHARES
+    rank = Seat(compute.device, rank_share, max(1, cores // compute.parallelism.ranks))
+    return rank, Seat(compute.device, sampler_share, cores)
 
 
 def _roles(trainer: TrainerRanks, settings: TrainerSettings) -> Roles:

@@ -1,15 +1,24 @@
-"""Trainer and sampler taking turns on the same device."""
+"""Who holds the devices, and how new weights reach the sampler."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
+from agentic_rl.batching.rows import to_batch
 from agentic_rl.cluster.actor import Actor
-from agentic_rl.cluster.trainer import TrainerRanks
+from agentic_rl.cluster.trainer import RemoteModel, TrainerRanks
+from agentic_rl.core.algorithm import Metrics, gap_metrics
+from agentic_rl.core.episode import Episode, Turn
+from agentic_rl.core.sampling import SampleRequest, SamplingSettings
+
+_PROBE_PROMPT = list(range(8))
+_PROBE = SamplingSettings(max_new_tokens=4, min_new_tokens=4)
 
 
 @dataclass(frozen=True)
 class Colocated:
+    """Trainer and sampler take turns on the same devices."""
+
     trainer: TrainerRanks
     sampler: Actor
 
@@ -18,7 +27,33 @@ class Colocated:
         await self.sampler.call("sleep")
         yield
 
-    async def publish(self, version: int) -> None:
+    async def publish(self, version: int) -> Metrics:
         await self.sampler.call("pull_weights", self.trainer, version)
         await self.trainer.call("release_memory")
         await self.sampler.call("wake")
+        return {}
+
+
+@dataclass(frozen=True)
+class Disaggregated:
+    """The sampler has a device of its own, and pauses only while its weights are replaced."""
+
+    trainer: TrainerRanks
+    sampler: Actor
+
+    def training(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+    async def publish(self, version: int) -> Metrics:
+        await self.sampler.call("sleep")
+        await self.sampler.call("pull_weights", self.trainer, version)
+        await self.sampler.call("wake")
+        return await self._probe(version)
+
+    async def _probe(self, version: int) -> Metrics:
+        """A step's own tokens may all come from older weights, so compare on a few new ones."""
+        sample = await self.sampler.call("sample", SampleRequest(_PROBE_PROMPT, _PROBE, version))
+        turn = Turn.of(sample, None, _PROBE_PROMPT, _PROBE, message={})
+        batch = to_batch([Episode(task={}, group=0, turns=[turn], reward=0.0)])
+        scored = await RemoteModel(self.trainer, "policy").score(batch)
+        return gap_metrics(scored.outputs.logprobs - batch.columns.sampler_logprobs)

@@ -62,7 +62,7 @@ def _suggest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
     name = _USUAL_NAMES.get(name, name)
     if same_name := [other for other in known if other.endswith(f".{name}")]:
-        return _did_you_mean(key, same_name, cutoff=0)
+        return f"; did you mean {' or '.join(same_name)}?"
     if not section:
         return _did_you_mean(key, list(Config.model_fields))
     close = difflib.get_close_matches(name, [other.partition(".")[2] for other in known])

@@ -47,7 +47,7 @@ class AgentConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo"] = "grpo"
+    name: Literal["grpo", "ppo"] = "grpo"
     aggregation: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"] = "token-mean"
     divide_by_std: bool = True
     clip_low: Fraction = 0.2
@@ -57,6 +57,29 @@ class AlgorithmConfig(Section):
     entropy_coef: Amount = 0.0
     updates_per_batch: Size = 1
     epochs_per_batch: Size = 1
+    gamma: Fraction = 1.0
+    gae_lambda: Fraction = 0.95
+    adaptive_lambda_alpha: Positive | None = None
+
+
+class CriticConfig(Section):
+    lr: Amount = 1e-5
+    warmup_steps: Count = 0
+    gae_lambda: Fraction = 1.0
+    value_clip: Positive = 0.2
+    updates_per_batch: Size = 8
+    epochs_per_batch: Size = 2
+
+
+class CorrectionConfig(Section):
+    mode: Literal["auto", "none", "truncate", "mask"] = "auto"
+    level: Literal["token", "sequence", "geometric"] = "token"
+    low: Amount = 0.0
+    high: Positive = 2.0
+    veto: Literal["none", "max", "geometric", "kl3"] = "none"
+    veto_low: Amount = 0.0
+    veto_high: Positive | None = None
+    veto_negative_only: bool = False
 
 
 class RolloutConfig(Section):
@@ -100,8 +123,8 @@ class TrainerConfig(Section):
 class ClusterConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     devices: Size | Auto = "auto"
-    placement: Literal["colocated"] = "colocated"
-    max_staleness: Literal[0] = 0
+    placement: Literal["colocated", "disaggregated"] = "colocated"
+    max_staleness: Count = 0
     address: None = None
 
 
@@ -124,6 +147,8 @@ class Config(Section):
     data: DataConfig
     agent: AgentConfig
     algorithm: AlgorithmConfig
+    critic: CriticConfig
+    correction: CorrectionConfig
     rollout: RolloutConfig
     trainer: TrainerConfig
     cluster: ClusterConfig
@@ -132,23 +157,36 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_across_keys(self) -> "Config":
-        rollout, trainer = self.rollout, self.trainer
+        rollout, trainer, correction = self.rollout, self.trainer, self.correction
         episodes = rollout.tasks_per_step * rollout.group_size
         problems = {
             "rollout.min_new_tokens is more than rollout.max_new_tokens": (
                 rollout.min_new_tokens > rollout.max_new_tokens
             ),
             "rollout.group_size must be at least 2, as GRPO compares a task's episodes": (
-                rollout.group_size < 2
+                rollout.group_size < 2 and self.algorithm.name == "grpo"
             ),
             f"algorithm.updates_per_batch is more than a step's {episodes} episodes": (
                 self.algorithm.updates_per_batch > episodes
             ),
             "trainer.min_lr is more than trainer.lr": trainer.min_lr > trainer.lr,
+            "cluster.max_staleness needs cluster.placement to be disaggregated": (
+                self.cluster.max_staleness > 0 and self.cluster.placement == "colocated"
+            ),
+            "correction.low is not below correction.high": correction.low >= correction.high,
+            "correction.veto needs a correction.veto_high above correction.veto_low": (
+                correction.veto != "none" and (correction.veto_high or 0) <= correction.veto_low
+            ),
         }
         if found := [message for message, holds in problems.items() if holds]:
             raise ValueError("; ".join(found))
         return self
+
+    @property
+    def correction_mode(self) -> Literal["none", "truncate", "mask"]:
+        if self.correction.mode == "auto":
+            return "truncate" if self.cluster.max_staleness else "none"
+        return self.correction.mode
 
     def flat(self) -> dict[str, Any]:
         """Values by dotted key, as JSON types."""

@@ -1,32 +1,37 @@
 """Keys that were given a value which the run will not use."""
 
+from fnmatch import fnmatch
+
 from agentic_rl.config.schema import Config, defaults
 
 
 def unused_key_warnings(config: Config, *, agent_is_plugin: bool) -> list[str]:
-    ignored = {}
-    if not config.algorithm.kl_coef:
-        ignored["algorithm.kl_coef is 0"] = ["algorithm.kl_estimator"]
-    if config.trainer.lr_schedule == "constant":
-        ignored["trainer.lr_schedule is constant"] = ["trainer.min_lr"]
-    if config.data.eval is None:
-        ignored["there is no data.eval"] = [
-            "data.max_eval_tasks",
-            "rollout.eval_samples",
-            "rollout.eval_temperature",
-        ]
-    if agent_is_plugin:
-        ignored["the agent is a plugin"] = [
-            "rollout.workers",
-            "rollout.max_episodes_per_worker",
-            "model.chat_template_kwargs",
-        ]
-    else:
-        ignored["the agent is not a plugin"] = ["agent.name", "agent.max_steps"]
     values, default = config.flat(), defaults()
     return [
         f"{key} has no effect, as {reason}"
-        for reason, keys in ignored.items()
-        for key in keys
-        if values[key] != default[key]
+        for holds, reason, patterns in _rules(config, agent_is_plugin)
+        for key in values
+        if holds and values[key] != default[key] and any(fnmatch(key, p) for p in patterns.split())
+    ]
+
+
+def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]:
+    """A condition, the same in words, and the keys that it makes idle."""
+    algorithm, trainer = config.algorithm, config.trainer
+    is_ppo = algorithm.name == "ppo"
+    return [
+        (not algorithm.kl_coef, "algorithm.kl_coef is 0", "algorithm.kl_estimator"),
+        (is_ppo, "algorithm.name is ppo", "algorithm.divide_by_std"),
+        (not is_ppo, "algorithm.name is not ppo", "critic.* algorithm.gamma algorithm.*lambda*"),
+        (bool(algorithm.adaptive_lambda_alpha), "lambda is adaptive", "algorithm.gae_lambda"),
+        (
+            config.correction_mode == "none",
+            "correction.mode is none",
+            "correction.l* correction.high",
+        ),
+        (config.correction.veto == "none", "correction.veto is none", "correction.veto_*"),
+        (trainer.lr_schedule == "constant", "trainer.lr_schedule is constant", "trainer.min_lr"),
+        (not config.data.eval, "there is no data.eval", "data.max_eval_tasks rollout.eval_*"),
+        (agent_is_plugin, "the agent is a plugin", "rollout.*worker* model.chat_template_kwargs"),
+        (not agent_is_plugin, "the agent is not a plugin", "agent.name agent.max_steps"),
     ]

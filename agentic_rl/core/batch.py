@@ -28,10 +28,12 @@ class Columns:
     turn: Tensor  # and in which of its turns
     temperature: Tensor
     sampler_logprobs: Tensor  # NaN where the sampler's is not known
+    sampler_version: Tensor  # of the weights that sampled it; -1 where not known
     loss_weights: Tensor | None = None  # its share of the update; holds every denominator
     advantages: Tensor | None = None
     old_logprobs: Tensor | None = None  # the trainer's, before this batch's first update
     reference_logprobs: Tensor | None = None
+    importance: Tensor | None = None  # corrects for the sampler's weights; 0 drops the token
     old_values: Tensor | None = None  # the critic's, before this batch's first update
     returns: Tensor | None = None
 

@@ -22,6 +22,7 @@ class Turn:
     settings: SamplingSettings
     finish_reason: FinishReason
     message: Message
+    version_changes: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def of(
@@ -32,8 +33,23 @@ class Turn:
         settings: SamplingSettings,
         message: Message,
     ) -> "Turn":
-        ids, logprobs, reason = sample.ids, sample.logprobs, sample.finish_reason
-        return cls(parent, context_ids, ids, logprobs, sample.version, settings, reason, message)
+        return cls(
+            parent,
+            context_ids,
+            sample.ids,
+            sample.logprobs,
+            sample.version,
+            settings,
+            sample.finish_reason,
+            message,
+            sample.version_changes,
+        )
+
+    def token_versions(self) -> list[int]:
+        versions = [-1 if self.version is None else self.version] * len(self.sampled_ids)
+        for first, version in self.version_changes:
+            versions[first:] = [version] * len(versions[first:])
+        return versions
 
 
 @dataclass(frozen=True)

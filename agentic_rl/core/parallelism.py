@@ -9,7 +9,7 @@ class Parallelism:
     pipeline: int = 1
     virtual_pipeline: int = 1  # runs of layers on each pipeline stage
     data: int = 1
-    expert: int = 1  # divides `data`: those ranks hold different experts
+    expert: int = 1  # this many of a stage's ranks share out the experts
     sequence: bool = False  # split activations over the tensor-parallel ranks too
 
     @property

@@ -58,7 +58,9 @@ class Sample:
     ids: list[int]  # with the end-of-sequence token, if one was sampled
     logprobs: list[float]
     finish_reason: FinishReason
-    version: int  # the last step whose update these weights hold
+    version: int  # the last step whose update the weights held, at the first token
+    # Where an update arrived mid-reply: the first token after it, and the new version.
+    version_changes: tuple[tuple[int, int], ...] = ()
 
 
 class Sampler(Protocol):

@@ -14,7 +14,10 @@ from agentic_rl.data.order import TaskOrder
 
 @dataclass
 class Feed:
-    """Groups come out in the order they went in, however their finishing times fall."""
+    """Groups come out in the order they went in, however their finishing times fall.
+
+    So a group admitted S steps ahead is never more than S steps stale, and slow tasks lose no turn.
+    """
 
     tasks: TaskOrder
     rollouts: Rollouts
@@ -26,8 +29,10 @@ class Feed:
     _started: deque[asyncio.Future[Group]] = field(default_factory=deque, init=False)
 
     def admit(self, count: int) -> None:
-        first = self.taken + len(self._started)
-        self._started += self.rollouts.start([self._request(first + i) for i in range(count)])
+        """Start groups until the next `count` to be taken are all under way."""
+        positions = range(self.taken + len(self._started), self.taken + count)
+        if positions:
+            self._started += self.rollouts.start(list(map(self._request, positions)))
 
     async def take(self, count: int) -> list[Group]:
         groups = await asyncio.gather(*(self._started.popleft() for _ in range(count)))

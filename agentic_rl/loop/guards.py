@@ -31,6 +31,14 @@ class Guards:
                 f":\n{failure.detail}",
             )
 
+    def check_correctable(self, episodes: list[Episode]) -> None:
+        if any(turn.logprobs is None for episode in episodes for turn in episode.turns):
+            raise UserError(
+                "the plugin returned tokens that no completion sampled in that context, so their "
+                "staleness cannot be corrected; return the sampled ids, or set "
+                "cluster.max_staleness to 0"
+            )
+
     def check_logprob_gap(self, metrics: Metrics, where: str) -> None:
         gap = metrics.get("logprob_gap/mean", 0.0)
         if not gap <= self.max_mean_logprob_gap:  # also true of NaN
@@ -41,7 +49,7 @@ class Guards:
             )
 
     def check_health(self, metrics: Metrics) -> None:
-        self._idle_steps = 0 if metrics["tokens/trained"] else self._idle_steps + 1
+        self._idle_steps = self._idle_steps + 1 if metrics.get("tokens/trained") == 0 else 0
         if self._idle_steps >= _IDLE_STEPS:
             self._warn_once(
                 f"no group's rewards have differed for {_IDLE_STEPS} steps, so nothing is being "

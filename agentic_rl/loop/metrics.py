@@ -35,6 +35,13 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
     }
 
 
+def staleness(groups: list[Group], step: int) -> Metrics:
+    """How many updates the weights have had since they sampled the step's oldest token."""
+    turns = (turn for episode in episodes_of(groups) for turn in episode.turns)
+    oldest = min((turn.version for turn in turns if turn.version is not None), default=step - 1)
+    return {"episodes/staleness": step - 1 - oldest}
+
+
 def evaluation_metrics(groups: list[Group]) -> Metrics:
     metrics = rollout_metrics(groups)
     return {

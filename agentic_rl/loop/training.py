@@ -17,7 +17,7 @@ from agentic_rl.loop.evaluation import Evaluation
 from agentic_rl.loop.feed import Feed
 from agentic_rl.loop.files import replacing
 from agentic_rl.loop.guards import Guards
-from agentic_rl.loop.metrics import episodes_of, evaluation_metrics, rollout_metrics
+from agentic_rl.loop.metrics import episodes_of, evaluation_metrics, rollout_metrics, staleness
 from agentic_rl.loop.records import Records
 
 
@@ -27,6 +27,11 @@ class Cadence:
     groups_per_step: int
     eval_every: int  # 0 evaluates only before the first step and after the last
     save_every: int  # 0 never saves
+    max_staleness: int = 0
+
+    def groups_ahead(self, step: int) -> int:
+        """This step's, and those of later steps that its weights are fresh enough for."""
+        return (min(self.max_staleness, self.steps - step) + 1) * self.groups_per_step
 
     def evaluates(self, step: int) -> bool:
         return step == self.steps or bool(self.eval_every and step % self.eval_every == 0)
@@ -53,15 +58,17 @@ class Training:
         done = await self._start()
         for step in range(done + 1, self.cadence.steps + 1):
             with self._phase("rollout"):
-                self.feed.admit(self.cadence.groups_per_step)
+                self.feed.admit(self.cadence.groups_ahead(step))
                 groups = await self.feed.take(self.cadence.groups_per_step)
                 self._accept(step, groups)
             with self._phase("train"):
                 async with self.placement.training():
                     metrics = await self.algorithm.learn(groups, self.roles)
             with self._phase("sync"):
-                await self.placement.publish(version=step)
-            await self._after_step(step, rollout_metrics(groups) | metrics)
+                metrics = await self.placement.publish(version=step) | metrics
+            await self._after_step(
+                step, rollout_metrics(groups) | staleness(groups, step) | metrics
+            )
         with self._phase("export"), replacing(export_dir) as scratch:
             await self.roles.policy.export(scratch)
 
@@ -84,6 +91,8 @@ class Training:
     def _accept(self, step: int, groups: list[Group]) -> None:
         self.records.add_episodes(step, episodes_of(groups))
         self.guards.check_failures(episodes_of(groups), f"step {step}")
+        if self.cadence.max_staleness:
+            self.guards.check_correctable(episodes_of(groups))
 
     async def _after_step(self, step: int, metrics: Metrics) -> None:
         metrics["time/step"] = sum(self._times.values())

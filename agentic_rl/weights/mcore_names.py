@@ -38,7 +38,7 @@ def hf_names(mcore_name: str) -> list[str]:
 
 
 def split_dimension(mcore_name: str) -> int | None:
-    """None for a tensor that every tensor-parallel rank holds whole."""
+    """None for a tensor that tensor parallelism does not split."""
     return _look_up(mcore_name)[0]
 
 
@@ -57,6 +57,7 @@ def _look_up(mcore_name: str) -> tuple[int | None, list[str]]:
         return dimension, [f"{part}.{kind}" for part in parts]
     dimension, parts = _IN_A_LAYER[_EXPERT.sub("", layer[2])]
     if expert := _EXPERT.search(module):
+        dimension = _WHOLE  # experts are small and many: ranks share them out and split none
         parts = [part.replace("mlp.", f"mlp.experts.{expert[1]}.") for part in parts]
     return dimension, [f"model.layers.{layer[1]}.{part}.{kind}" for part in parts]
 

@@ -12,7 +12,7 @@ def test_clipping_by_hand():
     logprobs = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.25]).log().requires_grad_()
     zeros = torch.zeros(5)
     advantages = torch.tensor([2.0, -2.0, 2.0, -2.0, 2.0])
-    columns = Columns(zeros, zeros, zeros, zeros, advantages=advantages, old_logprobs=zeros)
+    columns = Columns(*[zeros] * 5, advantages=advantages, old_logprobs=zeros)
     loss, outputs = ClippedPolicyLoss(clip_low=0.2, clip_high=0.3), TokenOutputs(logprobs, zeros)
 
     values = loss(outputs, columns)

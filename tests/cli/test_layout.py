@@ -32,6 +32,7 @@ def test_spare_devices_go_to_data_parallelism(fit):
     [
         ("cluster.devices=4", 2, "is 4, but this machine has 2"),
         ("trainer.tensor_parallel=2", 1, "needs a multiple of 2 devices.*and has 1"),
+        ("cluster.placement=disaggregated", 1, "and has 0 beside the sampler"),
         ("trainer.tensor_parallel=4", None, "does not divide the model's 2 key-value heads"),
         ("trainer.pipeline_parallel=3", None, "does not divide the model's 2 layers"),
         ("trainer.expert_parallel=2", None, "does not divide the model's 1 expert"),

@@ -22,6 +22,12 @@ SPY = """
 import os, pathlib
 pathlib.Path(__file__).with_name("home").write_text(os.environ["HOME"])
 """
+HEAVY_TAILED = AGENT.replace(
+    "    second =",
+    "    import asyncio, random\n"
+    "    await asyncio.sleep(min(2, 0.02 * random.Random(first.text).paretovariate(0.8)))\n"
+    "    second =",
+)
 BLOCKS_IN_THE_LAST_EVALUATION = """
 import itertools, time
 evaluations = itertools.count()
@@ -145,6 +151,33 @@ def test_experts_on_four_ranks_reach_the_sampler_and_the_export(tiny, tmp_path):
     for step in read_lines(tmp_path / "run/metrics.jsonl")[1:]:
         assert step["logprob_gap/max"] < 1e-4 < step["policy/grad_norm"]
     assert_export_was_evaluated(tmp_path / "run", step=3)
+
+
+def test_with_heavy_tailed_episodes_the_lag_reaches_its_bound_and_no_more(tiny, tmp_path):
+    cluster = {"placement": "disaggregated", "max_staleness": 2}
+    config = write_job(tmp_path, tiny(), HEAVY_TAILED, cluster=cluster, run={"steps": 12})
+    run(config, "data.eval=null")
+    steps = read_lines(tmp_path / "run/metrics.jsonl")
+    for step in steps:
+        number = step["step"]
+        episodes = read_lines(tmp_path / f"run/episodes/step_{number:06d}.jsonl")
+        assert [e["group"] for e in episodes] == [2 * number - 2] * 4 + [2 * number - 1] * 4
+        lag = number - 1 - min(turn["version"] for e in episodes for turn in e["turns"])
+        assert lag == step["episodes/staleness"]
+        assert step["logprob_gap/max"] < 1e-4
+    assert max(step["episodes/staleness"] for step in steps) == 2
+    assert any(abs(step["correction/weight"] - 1) > 0.01 for step in steps)
+
+
+def test_ppo_continues_a_finished_run_with_its_critic(tiny, tmp_path):
+    config = write_job(tmp_path, tiny(), algorithm={"name": "ppo"}, critic={"warmup_steps": 1})
+    run(config)
+    run(config, "run.steps=4")
+    run(config, "run.steps=4", f"run.dir={tmp_path}/unbroken")
+    continued, unbroken = (read_lines(tmp_path / d / "metrics.jsonl") for d in ("run", "unbroken"))
+    assert ["policy/loss" in step for step in unbroken[1:]] == [False, True, True, True]
+    for key in ("critic/loss", "policy/grad_norm", "reward/mean"):
+        assert continued[-1][key] == pytest.approx(unbroken[-1][key], rel=1e-5)
 
 
 def test_a_failing_agent_stops_the_run_with_its_own_traceback(tiny, tmp_path):

@@ -78,8 +78,8 @@ def test_defaults_compose_and_each_path_is_relative_to_its_own_file(folder):
             "rollout.group_sise=4",
             "unknown key rollout.group_sise; did you mean rollout.group_size?",
         ),
-        ("run.lr=1", "unknown key run.lr; did you mean trainer.lr?"),
-        ("trainer.learning_rate=1", "did you mean trainer.lr?"),
+        ("run.lr=1", "unknown key run.lr; did you mean critic.lr or trainer.lr?"),
+        ("trainer.learning_rate=1", "did you mean critic.lr or trainer.lr?"),
         ("trianer.lr=1", "unknown key trianer; did you mean trainer?"),
         ("run.steps=many", "run.steps should be a valid integer, not 'many'"),
         ("run.steps=true", "run.steps should be a number, not True"),
@@ -94,7 +94,7 @@ def test_defaults_compose_and_each_path_is_relative_to_its_own_file(folder):
         ("agent.path=solve", "agent.path: solve should be file.py:name or module:name"),
         ("run.seed=${nowhere}", "run.seed: Interpolation key 'nowhere' not found"),
         ("run.seed=[1", "not valid YAML"),
-        ("lr=1", "did you mean trainer.lr?"),
+        ("lr=1", "did you mean critic.lr or trainer.lr?"),
     ],
 )
 def test_a_bad_override_is_named(folder, override, message):
@@ -112,7 +112,7 @@ def test_a_bad_override_is_named(folder, override, message):
         (MINIMAL + "run:\n\tsteps: 1", "params.yaml, line 5: invalid YAML"),
         (MINIMAL + "data: {}", "line 4: invalid YAML: found duplicate key data"),
         (MINIMAL + "run: 3", "run should hold keys, such as run.dir, not 3"),
-        (MINIMAL + "lr: 3", "unknown key lr; did you mean trainer.lr?"),
+        (MINIMAL + "lr: 3", "unknown key lr; did you mean critic.lr or trainer.lr?"),
         (MINIMAL + "run: {steps: '???'}", "run.steps: Missing mandatory value"),
         (MINIMAL + "defaults: [nothing, _self_]", "cannot find nothing"),
         (MINIMAL.replace("train.jsonl", "trian.jsonl"), "(1)/train.jsonl?"),

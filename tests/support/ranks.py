@@ -27,7 +27,8 @@ def on_ranks(parallelism, function):
             for process in pool._processes.values():
                 process.kill()
             raise next(filter(None, (future.exception() for future in done)), TimeoutError())
-        return cloudpickle.loads([future.result() for future in futures][0])
+        results = [future.result() for future in futures]
+        return cloudpickle.loads(results[0])
 
 
 def _as_rank(rank, parallelism, rendezvous, function):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from agentic_rl.core.sampling import FinishReason, SampleRequest
+from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest
 
 
 class Generation:
@@ -15,6 +15,7 @@ class Generation:
         self.tokens = list(request.prompt_ids)
         self.slots: list[int] = []  # in the cache, for the tokens read so far
         self.logprobs: list[float] = []
+        self.versions: dict[int, int] = {}  # of the weights -> the first token they chose
         self.finish_reason: FinishReason | None = None
         self.noise = np.random.default_rng(request.seed)
 
@@ -40,6 +41,11 @@ class Generation:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
+
+    def result(self) -> Sample:
+        assert self.finish_reason
+        (_, version), *changes = ((first, version) for version, first in self.versions.items())
+        return Sample(self.sampled_ids, self.logprobs, self.finish_reason, version, tuple(changes))
 
     def _wrote_stop_string(self, decode: Callable[[list[int]], str]) -> bool:
         # A token holds at least one byte; one more guards against a decoder's leading-space rule.

@@ -47,16 +47,19 @@ class EmbeddedSampler:
         return await future
 
     async def sleep(self) -> None:
-        """Finish the requests under way, then free the cache."""
-        while self._engine:
-            await self._engine
+        """Free the cache. Requests under way keep their tokens, and go on after `wake`."""
         self._scheduler = None
+        if self._engine:
+            await self._engine
+        self._arrivals = list(self._pending)
+        for generation in self._arrivals:
+            generation.slots = []
         self._model.allocate(0)
         self._settings.device.release_cached_memory()
 
     async def load_weights(self, buckets: AsyncIterable[dict[str, Tensor]], version: int) -> None:
         """Replace every weight. Only while asleep, so that no cached prefix outlives them."""
-        if self._scheduler:
+        if self._scheduler or self._engine:
             raise RuntimeError("the sampler must be asleep to load weights")
         self._version = None
         stale = dict(self._model.parameters())
@@ -94,7 +97,7 @@ class EmbeddedSampler:
 
     async def _run(self, scheduler: Scheduler) -> None:
         try:
-            while self._pending:
+            while self._pending and self._scheduler:
                 for generation in self._arrivals:
                     scheduler.add(generation)
                 self._arrivals.clear()
@@ -106,20 +109,20 @@ class EmbeddedSampler:
             self._engine = None
 
     def _step(self, scheduler: Scheduler) -> None:
+        assert self._version is not None
         if chunks := scheduler.next_chunks():
             self._model.read(chunks)
             self.computed_tokens += sum(chunk.length for chunk in chunks)
         if ready := [generation for generation in scheduler.running if generation.is_read]:
             logits = self._model.logits_after([generation.slots[-1] for generation in ready])
             for generation, choice in zip(ready, choose(logits, ready, self._ends), strict=True):
+                generation.versions.setdefault(self._version, len(generation.logprobs))
                 generation.append(*choice, self._ends, self._decode)
 
     def _retire(self, scheduler: Scheduler) -> None:
-        assert self._version is not None
         for generation, future in list(self._pending.items()):
             if generation.finish_reason and not future.cancelled():
-                ids, reason = generation.sampled_ids, generation.finish_reason
-                future.set_result(Sample(ids, generation.logprobs, reason, self._version))
+                future.set_result(generation.result())
             if future.done() and generation not in self._arrivals:
                 scheduler.remove(generation)
                 del self._pending[generation]
@@ -131,5 +134,6 @@ class EmbeddedSampler:
                 future.set_exception(error)
         self._pending.clear()
         self._arrivals.clear()
-        self._scheduler = None
-        self.wake()
+        if self._scheduler:
+            self._scheduler = None
+            self.wake()

@@ -77,6 +77,7 @@ def _parallelism(settings: ComputeSettings) -> dict[str, Any]:
         "pipeline_model_parallel_size": parallelism.pipeline,
         "virtual_pipeline_model_parallel_size": runs if runs > 1 else None,
         "expert_model_parallel_size": parallelism.expert,
+        "expert_tensor_parallel_size": 1,
         # With two stages and virtual ones, batched sends silently mix up their tensors.
         "batch_p2p_comm": False,
     }

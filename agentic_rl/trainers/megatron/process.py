@@ -37,6 +37,7 @@ def start_megatron(device: Device, parallelism: Parallelism, rank: int, rendezvo
         pipeline_model_parallel_size=parallelism.pipeline,
         virtual_pipeline_model_parallel_size=runs if runs > 1 else None,
         expert_model_parallel_size=parallelism.expert,
+        expert_tensor_parallel_size=1,
     )
     # Our models draw no random numbers, so they get the tracker that tracks nothing.
     megatron.core.tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)

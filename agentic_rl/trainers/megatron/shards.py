@@ -24,7 +24,7 @@ class Shards:
         for name, parameter in parameters.items():
             # Megatron marks split tensors only while initialising them, which we skip. Unmarked,
             # all but one rank's shard would be missing from the gradient's norm.
-            vars(parameter)["tensor_model_parallel"] = split_dimension(name) is not None
+            vars(parameter)["tensor_model_parallel"] = not _is_on_every_tensor_rank(name)
         mine = {n: p.shape for n, p in parameters.items() if _is_first_copy(n, p)}
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, mine)
@@ -84,6 +84,10 @@ def replica_group(name: str) -> Any:
 
 def _is_first_copy(name: str, parameter: nn.Parameter) -> bool:
     is_tied_copy = getattr(parameter, "shared", False)
-    is_whole = split_dimension(name) is None
-    is_tensor_copy = is_whole and parallel_state.get_tensor_model_parallel_rank() > 0
+    tensor_rank = parallel_state.get_tensor_model_parallel_rank()
+    is_tensor_copy = tensor_rank > 0 and _is_on_every_tensor_rank(name)
     return replica_group(name).rank() == 0 and not is_tied_copy and not is_tensor_copy
+
+
+def _is_on_every_tensor_rank(name: str) -> bool:
+    return split_dimension(name) is None and not is_expert(name)

@@ -147,6 +147,25 @@ def test_new_weights_replace_cached_prefixes_and_waiting_requests_see_them(tiny)
     assert sample.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
 
 
+def test_a_reply_goes_on_across_an_update_and_records_which_weights_chose_what(tiny):
+    models = [reference.load(tiny(seed=seed)).requires_grad_(False) for seed in (0, 1)]
+
+    async def scenario(sampler):
+        reply = asyncio.create_task(sampler.sample(request(tokens=200)))
+        while sampler.computed_tokens < len(PROMPT) + 3:
+            await asyncio.sleep(0)
+        await sampler.sleep()
+        await sampler.load_weights(as_buckets(models[1].named_parameters()), 7)
+        sampler.wake()
+        return await reply
+
+    sample = asyncio.run(scenario(make_sampler(tiny())))
+    [(first, version)] = sample.version_changes
+    assert (sample.version, version) == (0, 7)
+    old, new = (reference.score(model, PROMPT, sample.ids, 0.7)[0].tolist() for model in models)
+    assert sample.logprobs == pytest.approx(old[:first] + new[first:], abs=5e-5)
+
+
 def test_an_incomplete_update_keeps_the_sampler_asleep(tiny):
     weights = list(reference.load(tiny()).requires_grad_(False).named_parameters())
 

@@ -25,6 +25,7 @@ EXPERTS = {
     "ep2": Parallelism(data=2, expert=2),
     "ep2-dp4": Parallelism(data=4, expert=2),
     "ep2-tp2-sp": Parallelism(tensor=2, data=2, expert=2, sequence=True),
+    "ep2-over-tp2": Parallelism(tensor=2, expert=2, sequence=True),
     "ep2-pp2": Parallelism(pipeline=2, data=2, expert=2),
 }
 

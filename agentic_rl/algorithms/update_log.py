@@ -1,0 +1,53 @@
+"""One step's metrics, gathered over its updates of the policy."""
+
+from collections import Counter, defaultdict
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from agentic_rl.algorithms.losses import ClippedPolicyLoss
+from agentic_rl.core.algorithm import Metrics, gap_metrics
+from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.core.model import Pass, TokenOutputs, total_loss
+
+
+class UpdateLog:
+    def __init__(self, loss: ClippedPolicyLoss, version: int) -> None:
+        self._loss = loss
+        self._version = version
+        self._per_update: dict[str, list[float]] = defaultdict(list)
+        self._per_token: dict[str, list[Tensor]] = defaultdict(list)
+        self._totals: Counter[str] = Counter()
+        self._differences: list[Tensor] = []
+
+    def compare(self, columns: Columns, trainer_logprobs: Tensor) -> None:
+        """Like with like: only tokens that these very weights sampled."""
+        fresh = (columns.sampler_version == self._version) & ~columns.sampler_logprobs.isnan()
+        self._differences.append((trainer_logprobs - columns.sampler_logprobs)[fresh])
+
+    def corrected(self, columns: Columns) -> None:
+        assert columns.importance is not None
+        self._per_token["correction/weight"].append(columns.importance)
+        self._per_token["correction/dropped"].append((columns.importance == 0).float())
+
+    def update(self, batch: Batch, result: Pass[TokenOutputs], grad_norm: float) -> None:
+        columns, outputs = batch.columns, result.outputs
+        old = columns.old_logprobs
+        self.compare(columns, outputs.logprobs if old is None else old)
+        self._per_update["policy/loss"].append(float(total_loss(self._loss, outputs, columns)))
+        self._per_update["policy/grad_norm"].append(grad_norm)
+        if batch.rows:
+            for name, values in self._loss.diagnostics(outputs, columns).items():
+                self._per_token[f"policy/{name}"].append(values)
+        self._totals["tokens/in_rows"] += sum(len(row.tokens) for row in batch.rows)
+        self._totals["tokens/computed"] += result.computed_tokens
+        self._totals["tokens/trained"] += len(outputs.logprobs)
+
+    def metrics(self) -> Metrics:
+        return {
+            **{name: fmean(values) for name, values in self._per_update.items()},
+            **{name: float(torch.cat(values).mean()) for name, values in self._per_token.items()},
+            **gap_metrics(torch.cat(self._differences)),
+            **self._totals,
+        }
