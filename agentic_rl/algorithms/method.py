@@ -19,23 +19,24 @@ from agentic_rl.core.model import Roles
 class GradientMethod(Algorithm):
     updates: PolicyUpdates
     schedule: LrSchedule
+    idle_steps: int = 0  # before the policy's first update, which is where its schedule starts
     steps_done: int = 0  # also the version of the policy's weights
 
     @abstractmethod
     async def estimate(
         self, batch: Batch, groups: list[Group], roles: Roles
     ) -> tuple[Tensor, Metrics]:
-        """An advantage for each action token. The batch holds the groups' graded episodes."""
+        """An advantage for each action token. The batch holds the groups' graded episodes.
 
-    def trains_policy(self) -> bool:
-        return True
+        A method whose baseline is learned also updates it here.
+        """
 
     async def learn(self, groups: list[Group], roles: Roles) -> Metrics:
         batch = to_batch([episode for group in groups for episode in group.graded])
         advantages, metrics = await self.estimate(batch, groups, roles)
-        if self.trains_policy():
+        if self.steps_done >= self.idle_steps:
             batch = batch.with_columns(advantages=advantages)
-            lr = self.schedule.at(self.steps_done + 1)
+            lr = self.schedule.at(self.steps_done + 1 - self.idle_steps)
             metrics |= await self.updates.run(batch, roles, lr, self.steps_done)
         else:
             metrics |= await self.updates.compare_only(batch, roles, self.steps_done)

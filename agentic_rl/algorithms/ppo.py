@@ -17,7 +17,6 @@ from agentic_rl.core.model import Roles
 @dataclass(kw_only=True)
 class Ppo(GradientMethod):
     critic_updates: CriticUpdates
-    critic_warmup_steps: int = 0
     gamma: float = 1.0
     policy_lambda: float = 0.95
     critic_lambda: float = 1.0
@@ -36,9 +35,6 @@ class Ppo(GradientMethod):
         raw = gae(batch.columns, rewards, self.gamma, self._policy_lambdas(batch.columns))
         advantages = (raw - raw.mean()) / (raw.std(correction=0) + 1e-8)
         return advantages * _has_signal(groups)[batch.columns.episode], metrics
-
-    def trains_policy(self) -> bool:
-        return self.steps_done >= self.critic_warmup_steps
 
     def _policy_lambdas(self, columns: Columns) -> Tensor:
         lengths = columns.episode.bincount()

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from agentic_rl.algorithms.losses import ClippedPolicyLoss
-from agentic_rl.core.algorithm import Metrics, gap_metrics
+from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.core.gap import gap_metrics
 from agentic_rl.core.model import Pass, TokenOutputs, total_loss
 
 
@@ -27,14 +28,18 @@ class UpdateLog:
         self._differences.append((trainer_logprobs - columns.sampler_logprobs)[fresh])
 
     def corrected(self, columns: Columns) -> None:
+        """Compares the whole batch now: the tokens that will be dropped are those furthest off."""
         assert columns.importance is not None
+        assert columns.old_logprobs is not None
+        self.compare(columns, columns.old_logprobs)
         self._per_token["correction/weight"].append(columns.importance)
         self._per_token["correction/dropped"].append((columns.importance == 0).float())
 
     def update(self, batch: Batch, result: Pass[TokenOutputs], grad_norm: float) -> None:
         columns, outputs = batch.columns, result.outputs
         old = columns.old_logprobs
-        self.compare(columns, outputs.logprobs if old is None else old)
+        if columns.importance is None:
+            self.compare(columns, outputs.logprobs if old is None else old)
         self._per_update["policy/loss"].append(float(total_loss(self._loss, outputs, columns)))
         self._per_update["policy/grad_norm"].append(grad_norm)
         if batch.rows:

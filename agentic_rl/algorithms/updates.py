@@ -30,7 +30,7 @@ class PolicyUpdates:
             batch = batch.with_columns(importance=self.correction.weights(batch.columns))
             log.corrected(batch.columns)
         parts = await self._ready_parts(batch, roles)
-        if not any(part.rows for part in parts):
+        if not self.correction and not any(part.rows for part in parts):
             await _compare_one_row(batch, roles, log)
         for part in parts * self.epochs_per_batch:
             result = await roles.policy.forward_backward(part, self.loss)

@@ -15,8 +15,10 @@ from agentic_rl.core.algorithm import Algorithm
 
 def build_algorithm(config: Config) -> Algorithm:
     keys, critic, trainer = config.algorithm, config.critic, config.trainer
+    idle_steps = critic.warmup_steps if keys.name == "ppo" else 0
+    policy_steps = config.run.steps - idle_steps
     schedule = LrSchedule(
-        trainer.lr, config.run.steps, trainer.warmup_steps, trainer.lr_schedule, trainer.min_lr
+        trainer.lr, policy_steps, trainer.warmup_steps, trainer.lr_schedule, trainer.min_lr
     )
     if keys.name == "grpo":
         return Grpo(_updates(config), schedule, divide_by_std=keys.divide_by_std)
@@ -24,10 +26,10 @@ def build_algorithm(config: Config) -> Algorithm:
     return Ppo(
         _updates(config),
         schedule,
+        idle_steps,
         critic_updates=CriticUpdates(
             value_loss, critic.lr, critic.updates_per_batch, critic.epochs_per_batch
         ),
-        critic_warmup_steps=critic.warmup_steps,
         gamma=keys.gamma,
         policy_lambda=keys.gae_lambda,
         critic_lambda=critic.gae_lambda,

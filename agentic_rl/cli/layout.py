@@ -46,11 +46,10 @@ def _trainer_devices(config: Config, device: Device, needed: int) -> int:
 
 def _check_model(parallelism: Parallelism, model: PreTrainedConfig) -> None:
     experts = expert_count(model)
-    width = model.moe_intermediate_size if experts else model.intermediate_size
     stages = parallelism.pipeline * parallelism.virtual_pipeline
     splits = [
         ("tensor_parallel", parallelism.tensor, model.num_key_value_heads, "key-value heads"),
-        ("tensor_parallel", parallelism.tensor, width, "feed-forward channels"),
+        ("tensor_parallel", parallelism.tensor, model.intermediate_size, "feed-forward channels"),
         (
             "pipeline_parallel x virtual_pipeline_parallel",
             stages,

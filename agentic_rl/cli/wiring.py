@@ -52,15 +52,15 @@ def training(config: Config, inputs: Inputs, cluster: Cluster, progress: Progres
     algorithm = build_algorithm(config)
     tasks = TaskOrder(inputs.train_tasks, run.seed if config.data.shuffle else None)
     return Training(
-        cadence=Cadence(
-            run.steps,
-            rollout.tasks_per_step,
-            run.eval_every,
-            run.save_every,
-            config.cluster.max_staleness,
-        ),
+        cadence=Cadence(run.steps, run.eval_every, run.save_every, config.cluster.max_staleness),
         feed=Feed(
-            tasks, cluster.rollouts, algorithm, rollout.group_size, _sampling(config), run.seed
+            tasks,
+            cluster.rollouts,
+            algorithm,
+            rollout.tasks_per_step,
+            rollout.group_size,
+            _sampling(config),
+            run.seed,
         ),
         algorithm=algorithm,
         roles=cluster.roles,

@@ -18,6 +18,7 @@ def unused_key_warnings(config: Config, *, agent_is_plugin: bool) -> list[str]:
 def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]:
     """A condition, the same in words, and the keys that it makes idle."""
     algorithm, trainer = config.algorithm, config.trainer
+    updates = algorithm.updates_per_batch * algorithm.epochs_per_batch
     is_ppo = algorithm.name == "ppo"
     return [
         (not algorithm.kl_coef, "algorithm.kl_coef is 0", "algorithm.kl_estimator"),
@@ -31,7 +32,10 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
         ),
         (config.correction.veto == "none", "correction.veto is none", "correction.veto_*"),
         (trainer.lr_schedule == "constant", "trainer.lr_schedule is constant", "trainer.min_lr"),
-        (not config.data.eval, "there is no data.eval", "data.max_eval_tasks rollout.eval_*"),
+        (trainer.tensor_parallel == 1, "trainer.tensor_parallel is 1", "trainer.sequence_parallel"),
+        (config.correction.veto == "kl3", "correction.veto is kl3", "correction.veto_low"),
+        (updates == 1, "a batch gets only one update", "algorithm.clip_*"),
+        (not config.data.eval, "there is no data.eval", "data.max_eval_tasks *.eval_*"),
         (agent_is_plugin, "the agent is a plugin", "rollout.*worker* model.chat_template_kwargs"),
         (not agent_is_plugin, "the agent is not a plugin", "agent.name agent.max_steps"),
     ]

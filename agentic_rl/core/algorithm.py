@@ -2,19 +2,10 @@
 
 from typing import Any, Protocol
 
-from torch import Tensor
-
 from agentic_rl.core.episode import Group, Task
 from agentic_rl.core.model import Roles
 
 Metrics = dict[str, float]
-
-
-def gap_metrics(differences: Tensor) -> Metrics:
-    """Of the trainer's log-probs less the sampler's, where both had the same weights."""
-    if not len(gaps := differences.abs()):
-        return {}
-    return {"logprob_gap/max": float(gaps.max()), "logprob_gap/mean": float(gaps.mean())}
 
 
 class Algorithm(Protocol):

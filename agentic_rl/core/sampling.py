@@ -49,6 +49,7 @@ class SampleRequest:
     prompt_ids: list[int]
     settings: SamplingSettings
     seed: int
+    urgent: bool = False  # goes before those that are waiting
 
 
 @dataclass(frozen=True)

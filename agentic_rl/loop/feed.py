@@ -22,22 +22,30 @@ class Feed:
     tasks: TaskOrder
     rollouts: Rollouts
     algorithm: Algorithm
+    groups_per_step: int
     group_size: int
     settings: SamplingSettings
     seed: int
     taken: int = 0  # groups so far, which is also the position of the next one's task
     _started: deque[asyncio.Future[Group]] = field(default_factory=deque, init=False)
 
-    def admit(self, count: int) -> None:
-        """Start groups until the next `count` to be taken are all under way."""
-        positions = range(self.taken + len(self._started), self.taken + count)
-        if positions:
+    def admit(self, steps: int) -> None:
+        """Start groups, a step's at a time, until those of the next `steps` are under way."""
+        while len(self._started) < steps * self.groups_per_step:
+            first = self.taken + len(self._started)
+            positions = range(first, first + self.groups_per_step)
             self._started += self.rollouts.start(list(map(self._request, positions)))
 
-    async def take(self, count: int) -> list[Group]:
-        groups = await asyncio.gather(*(self._started.popleft() for _ in range(count)))
-        self.taken += count
+    async def take(self) -> list[Group]:
+        groups = await asyncio.gather(
+            *(self._started.popleft() for _ in range(self.groups_per_step))
+        )
+        self.taken += len(groups)
         return [self.algorithm.review(group) for group in groups]
+
+    def close(self) -> None:
+        while self._started:
+            self._started.pop().cancel()
 
     def _request(self, position: int) -> GroupRequest:
         task = self.algorithm.prepare(self.tasks[position])

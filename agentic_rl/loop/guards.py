@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from agentic_rl.core import gap
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
 from agentic_rl.core.errors import UserError
 
 _IDLE_STEPS = 5
+_GAP_TOKENS = 64  # fewer count for less, as one rounded logit could decide their mean
 
 
 @dataclass
@@ -40,10 +42,10 @@ class Guards:
             )
 
     def check_logprob_gap(self, metrics: Metrics, where: str) -> None:
-        gap = metrics.get("logprob_gap/mean", 0.0)
-        if not gap <= self.max_mean_logprob_gap:  # also true of NaN
+        mean, tokens = metrics.get(gap.MEAN, 0.0), metrics.get(gap.TOKENS, 0)
+        if not mean * min(1, tokens / _GAP_TOKENS) <= self.max_mean_logprob_gap:  # true of NaN
             raise UserError(
-                f"in {where}, sampler and trainer log-probs differ by {gap:.3g} on average, more "
+                f"in {where}, sampler and trainer log-probs differ by {mean:.3g} on average, more "
                 "than guards.max_mean_logprob_gap allows. They are not computing the same model: "
                 "the likely causes are stale sampler weights or too low a precision (model.dtype)"
             )

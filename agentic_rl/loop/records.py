@@ -29,6 +29,13 @@ class Records:
         text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
+    def has(self, step: int, key: str) -> bool:
+        return any(row["step"] == step and key in row for row in self.metrics())
+
+    def amend(self, step: int, metrics: Metrics) -> None:
+        rows = [row | metrics if row["step"] == step else row for row in self.metrics()]
+        _write_lines(self._metrics, rows)
+
     def forget_from(self, step: int) -> None:
         """Drop the steps that are about to be run again."""
         _write_lines(self._metrics, [row for row in self.metrics() if row["step"] < step])

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentic_rl.core.algorithm import Algorithm, Metrics
 from agentic_rl.core.episode import Group
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.gap import pool
 from agentic_rl.core.model import Roles
 from agentic_rl.core.placement import Placement
 from agentic_rl.core.progress import Progress
@@ -24,14 +25,13 @@ from agentic_rl.loop.records import Records
 @dataclass(frozen=True)
 class Cadence:
     steps: int
-    groups_per_step: int
     eval_every: int  # 0 evaluates only before the first step and after the last
-    save_every: int  # 0 never saves
+    save_every: int  # 0 saves nothing on schedule
     max_staleness: int = 0
 
-    def groups_ahead(self, step: int) -> int:
-        """This step's, and those of later steps that its weights are fresh enough for."""
-        return (min(self.max_staleness, self.steps - step) + 1) * self.groups_per_step
+    def steps_to_sample(self, step: int) -> int:
+        """This one, and the later ones that its weights are fresh enough for."""
+        return 1 + min(self.max_staleness, self.steps - step)
 
     def evaluates(self, step: int) -> bool:
         return step == self.steps or bool(self.eval_every and step % self.eval_every == 0)
@@ -55,38 +55,43 @@ class Training:
     _times: Metrics = field(default_factory=dict, init=False)
 
     async def run(self, export_dir: Path) -> None:
-        done = await self._start()
-        for step in range(done + 1, self.cadence.steps + 1):
-            with self._phase("rollout"):
-                self.feed.admit(self.cadence.groups_ahead(step))
-                groups = await self.feed.take(self.cadence.groups_per_step)
-                self._accept(step, groups)
-            with self._phase("train"):
-                async with self.placement.training():
-                    metrics = await self.algorithm.learn(groups, self.roles)
-            with self._phase("sync"):
-                metrics = await self.placement.publish(version=step) | metrics
-            await self._after_step(
-                step, rollout_metrics(groups) | staleness(groups, step) | metrics
-            )
+        state = self.checkpoints.latest()
+        await (self._resume(state) if state else self._begin())
+        with closing(self.feed):
+            for step in range(state.step + 1 if state else 1, self.cadence.steps + 1):
+                await self._step(step)
         with self._phase("export"), replacing(export_dir) as scratch:
             await self.roles.policy.export(scratch)
 
-    async def _start(self) -> int:
-        """Resume from the latest checkpoint, or evaluate the untrained model."""
-        if state := self.checkpoints.latest():
-            self.progress.phase("resume")
+    async def _step(self, step: int) -> None:
+        with self._phase("rollout"):
+            self.feed.admit(self.cadence.steps_to_sample(step))
+            groups = await self.feed.take()
+            self._accept(step, groups)
+        with self._phase("train"):
             async with self.placement.training():
-                await self.checkpoints.load(state, self.roles)
-            await self.placement.publish(version=state.step)
-            self.algorithm.load_state_dict(state.algorithm)
-            self.feed.taken = state.groups_taken
-            self.records.forget_from(state.step + 1)
-            return state.step
+                metrics = await self.algorithm.learn(groups, self.roles)
+        with self._phase("sync"):
+            metrics = pool(metrics, await self.placement.publish(version=step))
+        await self._after_step(step, rollout_metrics(groups) | staleness(groups, step) | metrics)
+
+    async def _begin(self) -> None:
         self.records.forget_from(0)
         if self.evaluation:
             self._log(0, await self._evaluate(0, self.evaluation))
-        return 0
+
+    async def _resume(self, state: RunState) -> None:
+        self.progress.phase("resume")
+        async with self.placement.training():
+            await self.checkpoints.load(state, self.roles)
+        await self.placement.publish(version=state.step)
+        self.algorithm.load_state_dict(state.algorithm)
+        self.feed.taken = state.groups_taken
+        self.records.forget_from(state.step + 1)
+        due = self.cadence.evaluates(state.step) and not self.records.has(state.step, "eval/reward")
+        if self.evaluation and due:  # the run stopped because this evaluation failed
+            self.records.amend(state.step, await self._evaluate(state.step, self.evaluation))
+            self._times.clear()
 
     def _accept(self, step: int, groups: list[Group]) -> None:
         self.records.add_episodes(step, episodes_of(groups))

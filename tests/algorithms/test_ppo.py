@@ -30,7 +30,7 @@ def roles(tiny):
 def ppo(**options):
     critic = CriticUpdates(ClippedValueLoss(), lr=1e-3)
     updates = PolicyUpdates(ClippedPolicyLoss())
-    return Ppo(updates, LrSchedule(1e-3, 30), critic_updates=critic, **options)
+    return Ppo(updates, LrSchedule(1e-3, 30, warmup_steps=2), critic_updates=critic, **options)
 
 
 @pytest.mark.parametrize(("options", "lam"), [({}, 0.95), ({"adaptive_lambda_alpha": 2.0}, 0.75)])
@@ -56,9 +56,9 @@ def test_one_step_equals_plain_transformers(tiny, roles, options, lam):
 
 
 def test_warm_up_fits_the_critic_and_leaves_the_policy(roles):
-    method = ppo(critic_warmup_steps=20)
+    method = ppo(idle_steps=20)
     steps = [asyncio.run(method.learn(GROUPS, roles)) for _ in range(20)]
     assert steps[-1]["critic/loss"] < steps[0]["critic/loss"] / 2
     assert {call[0] for call in roles.policy.calls} == {"score"}
     asyncio.run(method.learn(GROUPS, roles))
-    assert roles.policy.calls[-1][0] == "step"
+    assert roles.policy.calls[-1] == ("step", 5e-4)

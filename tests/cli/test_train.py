@@ -156,8 +156,10 @@ def test_experts_on_four_ranks_reach_the_sampler_and_the_export(tiny, tmp_path):
 def test_with_heavy_tailed_episodes_the_lag_reaches_its_bound_and_no_more(tiny, tmp_path):
     cluster = {"placement": "disaggregated", "max_staleness": 2}
     config = write_job(tmp_path, tiny(), HEAVY_TAILED, cluster=cluster, run={"steps": 12})
+    run(config, "data.eval=null", "run.steps=5")
     run(config, "data.eval=null")
     steps = read_lines(tmp_path / "run/metrics.jsonl")
+    assert len(steps) == 12
     for step in steps:
         number = step["step"]
         episodes = read_lines(tmp_path / f"run/episodes/step_{number:06d}.jsonl")
@@ -194,6 +196,11 @@ def test_a_blocked_worker_stops_the_run_and_the_training_so_far_is_saved(tiny, t
     config = write_job(tmp_path, tiny(), agent, run={"save_every": 0}, data={"max_eval_tasks": 1})
     assert "has blocked its worker" in run(config, "agent.timeout_s=8", status=1).stderr
     assert (tmp_path / "run/checkpoints/step_000002/state.json").exists()
+
+    (tmp_path / "agent.py").write_text(AGENT)
+    run(config)
+    rows = read_lines(tmp_path / "run/metrics.jsonl")
+    assert ["eval/reward" in row for row in rows] == [True, False, True]
 
 
 def test_a_plugin_trains_on_the_samplers_logprobs(tiny, tmp_path):

@@ -1,5 +1,6 @@
 import asyncio
 import errno
+from pathlib import Path
 
 import pytest
 
@@ -38,3 +39,20 @@ def test_an_unreadable_checkpoint_is_refused(tmp_path, state, message):
     (folder / "state.json").write_text(state)
     with pytest.raises(UserError, match=message):
         Checkpoints(tmp_path, keep=1).latest()
+
+
+def test_format_1_still_opens(tmp_path):
+    """The fixture was written by two updates of PPO's two roles. Never write it again."""
+    fixture = Path(__file__).with_name("format_1")
+    model = fixture / "model"
+    roles = Roles(Awaited(make_trainer(model)), critic=Awaited(make_trainer(model, critic=True)))
+    old = Checkpoints(fixture, keep=1)
+    assert old.latest() == RunState(2, 8, {"steps_done": 2})
+
+    asyncio.run(old.load(old.latest(), roles))
+    asyncio.run(Checkpoints(tmp_path, keep=1).save(old.latest(), roles))
+
+    files = [file.relative_to(fixture) for file in fixture.glob("checkpoints/**/*.*")]
+    assert len(files) == 9
+    for file in files:
+        assert (tmp_path / file).read_bytes() == (fixture / file).read_bytes(), file

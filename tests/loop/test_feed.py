@@ -25,11 +25,11 @@ class Annotating(Algorithm):
 def test_groups_keep_their_order_and_pass_through_the_algorithm():
     rollouts = LastFinishesFirst()
     tasks = TaskOrder([{"n": n} for n in range(3)], None)
-    feed = Feed(tasks, rollouts, Annotating(), 4, SETTINGS, seed=0, taken=2)
+    feed = Feed(tasks, rollouts, Annotating(), 4, 3, SETTINGS, seed=0, taken=2)
 
     async def step():
-        feed.admit(4)
-        return await feed.take(4)
+        feed.admit(1)
+        return await feed.take()
 
     episodes = [episode for group in asyncio.run(step()) for episode in group.episodes]
     assert [(e.group, e.task["n"]) for e in episodes] == [(2, 2), (3, 0), (4, 1), (5, 2)]

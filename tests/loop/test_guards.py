@@ -22,9 +22,10 @@ def test_half_may_fail_and_each_cause_is_shown_once():
 @pytest.mark.parametrize("gap", [0.11, math.nan])
 def test_a_gap_between_sampler_and_trainer_stops_the_run(gap):
     guards = Guards(0.5, 0.1, print)
-    guards.check_logprob_gap({"logprob_gap/mean": 0.1}, "step 1")
+    guards.check_logprob_gap({"logprob_gap/mean": 0.1, "logprob_gap/tokens": 500}, "step 1")
+    guards.check_logprob_gap({"logprob_gap/mean": 0.2, "logprob_gap/tokens": 2}, "step 1")
     with pytest.raises(UserError, match="in step 2, sampler and trainer"):
-        guards.check_logprob_gap({"logprob_gap/mean": gap}, "step 2")
+        guards.check_logprob_gap({"logprob_gap/mean": gap, "logprob_gap/tokens": 64}, "step 2")
 
 
 @pytest.mark.parametrize(

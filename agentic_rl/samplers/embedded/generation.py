@@ -10,6 +10,7 @@ from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest
 class Generation:
     def __init__(self, request: SampleRequest, context_tokens: int) -> None:
         self.settings = request.settings
+        self.urgent = request.urgent
         self.prompt_length = len(request.prompt_ids)
         self.max_length = min(self.prompt_length + self.settings.max_new_tokens, context_tokens)
         self.tokens = list(request.prompt_ids)

@@ -30,7 +30,7 @@ class Scheduler:
         self._max_running = max_running
 
     def add(self, generation: Generation) -> None:
-        self._waiting.append(generation)
+        self._waiting.insert(0 if generation.urgent else len(self._waiting), generation)
 
     def remove(self, generation: Generation) -> None:
         if generation in self.running:

@@ -44,7 +44,8 @@ class AdamState:
                 master = part.optimizer.param_groups[group]["params"][index]
                 # Torch would wait for the first step, but a checkpoint is loaded before it.
                 state = {moment: torch.zeros_like(master) for moment in _MOMENTS}
-                part.optimizer.state[master] = state = state | {"step": master.new_zeros(())}
+                state["step"] = master.new_zeros(())
+                part.optimizer.state[master] = state
                 span = part._get_model_param_range_map(parameter)["param"]
                 self._owned[parameter] = slice(span.start, span.end), state | {"weights": master}
 

@@ -25,6 +25,9 @@ class Shards:
             # Megatron marks split tensors only while initialising them, which we skip. Unmarked,
             # all but one rank's shard would be missing from the gradient's norm.
             vars(parameter)["tensor_model_parallel"] = not _is_on_every_tensor_rank(name)
+            # Megatron sets experts apart only under expert parallelism. Without it too, each
+            # tensor-parallel rank has a copy of them that sees only some of the tokens.
+            vars(parameter)["allreduce"] = not is_expert(name)
         mine = {n: p.shape for n, p in parameters.items() if _is_first_copy(n, p)}
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, mine)

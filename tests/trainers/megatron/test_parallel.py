@@ -26,6 +26,7 @@ EXPERTS = {
     "ep2-dp4": Parallelism(data=4, expert=2),
     "ep2-tp2-sp": Parallelism(tensor=2, data=2, expert=2, sequence=True),
     "ep2-over-tp2": Parallelism(tensor=2, expert=2, sequence=True),
+    "experts-tp2": Parallelism(tensor=2, sequence=True),
     "ep2-pp2": Parallelism(pipeline=2, data=2, expert=2),
 }
 
@@ -76,6 +77,41 @@ def test_recomputation(tmp_path):
     assert_same_as_one_process(model(tmp_path, "qwen3"), DENSE["tp2-pp2-sp"], recompute=True)
 
 
+def test_recomputation_keeps_less_for_the_backward_pass(tmp_path):
+    def kept(recompute):
+        trainer, sizes = make_trainer(model(tmp_path, "qwen3"), recompute=recompute), []
+
+        def count(tensor):
+            # What the backward pass saves as it recomputes is gone again a layer later.
+            sizes.append(tensor.numel() if torch._C._current_graph_task_id() < 0 else 0)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            trainer.forward_backward(random_batch(0)[2], LOSS)
+        return sum(sizes)
+
+    assert kept(recompute=True) < kept(recompute=False) / 4
+
+
+def test_bfloat16_on_several_ranks_resumes_exactly_and_stays_near_float32(tmp_path):
+    folder, layout = model(tmp_path, "qwen3"), Parallelism(tensor=2, data=2, sequence=True)
+
+    def work():
+        trainers = [make_trainer(folder, ADAM, torch.bfloat16, parallelism=layout) for _ in "ab"]
+        train(trainers[0], [0])
+        first = gradients(trainers[0])
+        trainers[0].save(tmp_path / "saved")
+        torch.distributed.barrier()
+        trainers[1].load(tmp_path / "saved")
+        return first, [train(trainer, [1]) for trainer in trainers]
+
+    first, weights = on_ranks(layout, work)
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    exact = one_update(folder)["gradients"]
+    flat = [torch.cat([found[name].flatten() for name in exact]) for found in (first, exact)]
+    assert torch.cosine_similarity(*flat, dim=0) > 0.99
+
+
 @pytest.mark.parametrize("layout", ["tp2", "tp2-pp2-sp"])
 def test_a_critic(tmp_path, layout):
     folder = model(tmp_path, "qwen3")
@@ -84,7 +120,12 @@ def test_a_critic(tmp_path, layout):
 
 @pytest.mark.parametrize(
     ("family", "saved_at", "loaded_at"),
-    [("qwen3", "tp2", "pp2-dp2"), ("qwen3", "pp2-dp2", "tp2"), ("qwen3-moe", "ep2-dp4", "ep2-pp2")],
+    [
+        ("qwen3", "tp2", "pp2-dp2"),
+        ("qwen3", "pp2-dp2", "tp2"),
+        ("qwen3-moe", "ep2-dp4", "ep2-pp2"),
+        ("qwen3-moe", "experts-tp2", "ep2"),
+    ],
 )
 def test_a_checkpoint_loads_into_another_layout(tmp_path, family, saved_at, loaded_at):
     folder = model(tmp_path, family)
