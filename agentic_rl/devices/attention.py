@@ -1,5 +1,7 @@
 """Attention over a prefix forest, on PyTorch's stock kernel."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
@@ -28,13 +30,18 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale
     queries = query.split(segments.query_lengths)
     keys = key.index_select(0, segments.key_index).split(segments.key_lengths)
     values = value.index_select(0, segments.key_index).split(segments.key_lengths)
-    outputs = []
-    for q, k, v in zip(queries, keys, values, strict=True):
-        visible = len(k) - len(q)
-        for chunk in q.split(_QUERY_CHUNK) if visible else [q]:
-            visible += len(chunk)
-            outputs.append(_bottom_right_causal(chunk, k[:visible], v[:visible], scale))
-    return torch.cat(outputs)
+    chunks = (c for whole in zip(queries, keys, values, strict=True) for c in _in_chunks(*whole))
+    return torch.cat([_bottom_right_causal(*chunk, scale) for chunk in chunks])
+
+
+def _in_chunks(q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    visible = len(k) - len(q)
+    if not visible or len(q) <= _QUERY_CHUNK:
+        yield q, k, v  # unsliced: even a whole slice costs the backward pass a copy
+        return
+    for chunk in q.split(_QUERY_CHUNK):
+        visible += len(chunk)
+        yield chunk, k[:visible], v[:visible]
 
 
 def _bottom_right_causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

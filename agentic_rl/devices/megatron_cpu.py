@@ -25,6 +25,10 @@ def patch_megatron_for_cpu() -> None:
     # Recomputation saves and restores the CUDA generator, which our models never draw from.
     for name in ("_get_cuda_rng_state", "_set_cuda_rng_state"):
         vars(sys.modules["megatron.core.tensor_parallel.random"])[name] = _do_nothing
+    # Gloo would copy the whole model, twice an update, to exchange it with nobody.
+    buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
+    for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
+        buffers[name] = _skipped_when_alone(buffers[name])
     # Its optimizers sort parameters by comparing type() with "torch.cuda.FloatTensor".
     torch.Tensor.type = _with_cuda_names(torch.Tensor.type)  # type: ignore[method-assign]
     # It calls this on an embedding that is tied across pipeline stages.
@@ -60,6 +64,15 @@ def _all_to_all_single(output: torch.Tensor, input: torch.Tensor, **options: Any
     """Megatron turns the split sizes into plain numbers only when they are on a GPU."""
     options = {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in options.items()}
     torch.distributed.all_to_all_single(output, input, **options)
+
+
+def _skipped_when_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    def run(output: torch.Tensor, input: torch.Tensor, *, group: Any, **options: Any) -> Any:
+        if group.size() == 1 and output.data_ptr() == input.data_ptr():
+            return None
+        return collective(output, input, group=group, **options)
+
+    return run
 
 
 class _Overlay:
