@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Makes .venv and installs the project into it, unless that is already done.
-# Usage: script/install.sh [EXTRA]      PYTHON chooses the interpreter.
+# Usage: script/install.sh [dev] [vllm]      PYTHON chooses the interpreter.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 venv=$root/.venv
-extra=${1:-}
+vllm_version=0.23.0
 
 find_python() {
   for candidate in ${PYTHON:+"$PYTHON"} python3 python3.12 python3.11 python3.10; do
@@ -52,23 +52,59 @@ print("torch==" + importlib.metadata.version("torch"))
 PYTHON
 }
 
-install() {
-  local constraints=$root/constraints.txt pip=("$venv/bin/python" -m pip install --quiet)
+pip_with_pins() {
   # Our pins would replace what a vendor's stack was built against, so then only torch is held.
+  local pins=$root/constraints.txt
+  [[ ! -s $venv/own-torch.txt ]] || pins=$venv/own-torch.txt
+  "$venv/bin/python" -m pip "$1" --quiet --constraint "$pins" "${@:2}"
+}
+
+install_base() {
+  [[ -x $venv/bin/pip ]] || make_venv
   # Decided before the first install, as that one may itself bring a CUDA build.
   if [[ ! -f $venv/.installed-base && -n $(accelerator_packages "$venv/bin/python") ]]; then
     pin_own_torch >"$venv/own-torch.txt"
   fi
-  [[ ! -s $venv/own-torch.txt ]] || constraints=$venv/own-torch.txt
-  "${pip[@]}" --constraint "$constraints" torch
-  "${pip[@]}" --constraint "$constraints" --editable "$root${extra:+[$extra]}"
+  pip_with_pins install torch
+  pip_with_pins install --editable "$root"
 }
 
-stamp=$venv/.installed-${extra:-base}
+install_dev() {
+  pip_with_pins install --editable "$root[dev]"
+}
+
+install_vllm() {
+  if "$venv/bin/python" -m pip show --quiet vllm 2>/dev/null; then
+    return
+  elif "$venv/bin/python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    # Its kernels need the torch that they were built with, so only the user's own is held.
+    touch "$venv/own-torch.txt"
+    "$venv/bin/python" -m pip install --constraint "$venv/own-torch.txt" "vllm==$vllm_version"
+  else
+    install_vllm_without_kernels
+  fi
+}
+
+# The official source, built for no device, is plain Python and accepts any torch.
+install_vllm_without_kernels() {
+  pip_with_pins install 'setuptools>=77.0.3,<81' setuptools-scm setuptools-rust wheel
+  # CARGO=false skips an optional HTTP front end that takes minutes to compile.
+  CARGO=false VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$vllm_version \
+    pip_with_pins wheel --no-deps --no-build-isolation --no-binary vllm \
+    --wheel-dir "$venv/wheels" "vllm==$vllm_version"
+  pip_with_pins install "$venv"/wheels/vllm-"$vllm_version"-*.whl
+}
+
 wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)
-if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
-  echo "Installing into $venv; the first time takes a few minutes" >&2
-  [[ -x $venv/bin/pip ]] || make_venv
-  install
-  echo "$wanted" | tee "$stamp" >"$venv/.installed-base"
-fi
+for part in base "$@"; do
+  if [[ ! $part =~ ^(base|dev|vllm)$ ]]; then
+    echo "install.sh: unknown part '$part'; the choices are dev and vllm" >&2
+    exit 2
+  fi
+  stamp=$venv/.installed-$part
+  if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
+    echo "Installing $part into $venv; the first time takes a few minutes" >&2
+    "install_$part"
+    echo "$wanted" >"$stamp"
+  fi
+done

@@ -2,5 +2,5 @@
 # Installs what is missing, then runs pytest with these arguments. Quick subset: -m 'not slow'
 set -euo pipefail
 cd "$(dirname "$0")/.."
-script/install.sh dev
+script/install.sh dev vllm
 exec .venv/bin/python -m pytest "$@"

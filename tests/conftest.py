@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 from pathlib import Path
 
@@ -34,3 +35,9 @@ def gsm8k():
     if not folder.is_dir():
         pytest.skip("GSM8K is not part of the repository; set GSM8K_DIR to a folder that has it")
     return folder
+
+
+@pytest.fixture(scope="session")
+def needs_vllm():
+    if not importlib.util.find_spec("vllm"):
+        pytest.skip("vLLM is absent; script/test.sh installs it")

@@ -53,11 +53,17 @@ class Chat:
     """One episode's access to the model."""
 
     def __init__(
-        self, policy: Policy, settings: SamplingSettings, seed: int, recording: Recording
+        self,
+        policy: Policy,
+        settings: SamplingSettings,
+        seed: int,
+        group: int,
+        recording: Recording,
     ) -> None:
         self._policy = policy
         self._settings = settings
         self._seeds = (derive_seed(seed, call) for call in itertools.count())
+        self._group = group
         self._recording = recording
         self._branches = [_Branch(None, "", [])]
         self._own_replies: dict[str, str] = {}  # text -> escaped form
@@ -99,7 +105,7 @@ class Chat:
         return reply
 
     async def _sample(self, prompt_ids: list[int], settings: SamplingSettings) -> Sample:
-        request = SampleRequest(prompt_ids, settings, next(self._seeds))
+        request = SampleRequest(prompt_ids, settings, next(self._seeds), self._group)
         try:
             return await self._policy.sampler.sample(request)
         except Exception as error:

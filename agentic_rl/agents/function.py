@@ -31,7 +31,8 @@ class FunctionRunner:
 
     async def _episode(self, request: GroupRequest, member: int) -> Episode:
         recording = Recording()
-        chat = Chat(self._policy, request.settings, derive_seed(request.seed, member), recording)
+        seed = derive_seed(request.seed, member)
+        chat = Chat(self._policy, request.settings, seed, request.id, recording)
         async with self._vacancies:  # outside the timeout: waiting for a place is not slowness
             outcome = await self._within_timeout(request.task, chat)
         if recording.sampler_error:

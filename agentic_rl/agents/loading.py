@@ -36,7 +36,7 @@ def load_agent(path: str) -> Agent | type[BaseEngineWrapper]:
 def _import(source: str) -> ModuleType:
     try:
         if source.endswith(".py"):
-            return _run_file(Path(source))
+            return _run_file(Path(source).absolute())
         _search_last(Path.cwd())
         return importlib.import_module(source)
     except Exception as error:

@@ -8,14 +8,11 @@ from pathlib import Path
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from agentic_rl.agents.loading import load_agent
-from agentic_rl.cli.layout import fit_layout
 from agentic_rl.config.paths import task_source
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
-from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.data.tasks import read_tasks
-from agentic_rl.devices.device import Device
 from agentic_rl.weights.architecture import read_architecture
 from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.hub import model_folder
@@ -25,34 +22,28 @@ _AUTO_CONTEXT_TOKENS = 32768  # the sampler's cache always has room for one whol
 
 @dataclass(frozen=True)
 class Inputs:
-    device: Device
     train_tasks: Sequence[Task]
     eval_tasks: Sequence[Task]
     agent_is_plugin: bool
     model_folder: Path
     architecture: PreTrainedConfig
     context_tokens: int
-    parallelism: Parallelism
 
 
 def open_inputs(config: Config) -> Inputs:
     """The model comes last, as it may need a long download."""
-    device = Device.select(config.cluster.device)
     train_tasks = read_tasks(task_source(config.data.train))
     eval_tasks = read_tasks(task_source(config.data.eval)) if config.data.eval else []
     eval_tasks = list(islice(eval_tasks, config.data.max_eval_tasks))
     is_plugin = isinstance(load_agent(config.agent.path), type)
     folder = model_folder(config.model.path)
     architecture = read_architecture(folder)
-    parallelism = fit_layout(config, architecture, device)
     WeightFiles(folder)  # reads every file's header
     _check_tokenizer(folder, needs_template=not is_plugin)
     context = _context_tokens(config, architecture.max_position_embeddings)
     if is_plugin and config.rollout.max_new_tokens >= context:
         raise UserError(f"rollout.max_new_tokens leaves a prompt none of the {context} in context")
-    return Inputs(
-        device, train_tasks, eval_tasks, is_plugin, folder, architecture, context, parallelism
-    )
+    return Inputs(train_tasks, eval_tasks, is_plugin, folder, architecture, context)
 
 
 def _check_tokenizer(folder: Path, *, needs_template: bool) -> None:

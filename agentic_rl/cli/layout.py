@@ -1,69 +1,129 @@
 """Fitting the config's parallel layout to the model and the devices, or saying why it cannot."""
 
 import math
+from itertools import accumulate
 
 from transformers import PreTrainedConfig
 
+from agentic_rl.cluster.layout import Layout, Supply
 from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.devices.device import Device
 from agentic_rl.weights.architecture import expert_count
 
 
-def fit_layout(config: Config, model: PreTrainedConfig, device: Device) -> Parallelism:
-    keys = config.trainer
-    replica = keys.tensor_parallel * keys.pipeline_parallel
-    needed = keys.pipeline_parallel * math.lcm(keys.tensor_parallel, keys.expert_parallel)
-    devices = _trainer_devices(config, device, needed)
-    parallelism = Parallelism(
+def fit_layout(config: Config, model: PreTrainedConfig, supply: Supply) -> Layout:
+    keys, size = config.trainer, config.rollout.tensor_parallel
+    devices = _devices(config, supply)
+    replicas = _replicas(config, supply, devices)
+    ranks = _trainer_ranks(config, devices, replicas * size)
+    trainer = Parallelism(
         tensor=keys.tensor_parallel,
         pipeline=keys.pipeline_parallel,
         virtual_pipeline=keys.virtual_pipeline_parallel,
-        data=devices // replica,
+        data=ranks // (keys.tensor_parallel * keys.pipeline_parallel),
         expert=keys.expert_parallel,
         sequence=keys.sequence_parallel and keys.tensor_parallel > 1,
     )
-    _check_model(parallelism, model)
-    return parallelism
+    layout = Layout(supply.device, trainer, replicas, size, _is_apart(config))
+    _check_model(layout, model)
+    _check_nodes(layout, supply)
+    return layout
 
 
-def _trainer_devices(config: Config, device: Device, needed: int) -> int:
-    present, wanted = device.count(), config.cluster.devices
-    for_sampler = int(config.cluster.placement == "disaggregated")
-    devices = (present or needed + for_sampler) if wanted == "auto" else wanted
-    if present and devices > present:
-        raise UserError(f"cluster.devices is {devices}, but this machine has {present}")
-    left = devices - for_sampler
-    if not left or left % needed:
+def _is_apart(config: Config) -> bool:
+    return config.cluster.placement == "disaggregated"
+
+
+def _trainer_unit(config: Config) -> int:
+    """The trainer's devices come in multiples of this."""
+    keys = config.trainer
+    return keys.pipeline_parallel * math.lcm(keys.tensor_parallel, keys.expert_parallel)
+
+
+def _devices(config: Config, supply: Supply) -> int:
+    free = None if supply.free is None else sum(supply.free)
+    devices = config.cluster.devices
+    if devices == "auto":
+        devices = (supply.device.is_accelerator and free) or _fewest_devices(config)
+    if free is not None and devices > free:
         raise UserError(
-            f"the trainer needs a multiple of {needed} devices for its parallel layout, "
-            f"and has {left}{' beside the sampler' if for_sampler else ''}; "
+            f"the run needs {devices} {supply.device.ray_resource}(s), and {free} are free; "
             "see cluster.devices"
         )
-    return left
+    return devices
 
 
-def _check_model(parallelism: Parallelism, model: PreTrainedConfig) -> None:
-    experts = expert_count(model)
-    stages = parallelism.pipeline * parallelism.virtual_pipeline
-    splits = [
-        ("tensor_parallel", parallelism.tensor, model.num_key_value_heads, "key-value heads"),
-        ("tensor_parallel", parallelism.tensor, model.intermediate_size, "feed-forward channels"),
-        (
-            "pipeline_parallel x virtual_pipeline_parallel",
-            stages,
-            model.num_hidden_layers,
-            "layers",
-        ),
-        ("expert_parallel", parallelism.expert, experts or 1, "expert(s)"),
-    ]
-    for key, parts, size, what in splits:
-        if size % parts:
+def _fewest_devices(config: Config) -> int:
+    unit, rollout = _trainer_unit(config), config.rollout
+    samplers = rollout.tensor_parallel * (1 if rollout.replicas == "auto" else rollout.replicas)
+    return unit + samplers if _is_apart(config) else unit * math.ceil(samplers / unit)
+
+
+def _replicas(config: Config, supply: Supply, devices: int) -> int:
+    wanted, size = config.rollout.replicas, config.rollout.tensor_parallel
+    if wanted != "auto":
+        return wanted
+    if not supply.device.is_accelerator:
+        return 1
+    if not _is_apart(config):
+        return max(1, devices // size)
+    up_to_half = range(1, devices // 2 // size + 1)
+    return max(
+        (n for n in up_to_half if (devices - n * size) % _trainer_unit(config) == 0), default=1
+    )
+
+
+def _trainer_ranks(config: Config, devices: int, for_samplers: int) -> int:
+    if for_samplers > devices:
+        raise UserError(
+            f"the samplers need {for_samplers} devices (rollout.replicas x "
+            f"rollout.tensor_parallel), and the run has {devices}; see cluster.devices"
+        )
+    ranks = devices - for_samplers if _is_apart(config) else devices
+    if not ranks or ranks % _trainer_unit(config):
+        beside = f" beside the samplers' {for_samplers}" if _is_apart(config) else ""
+        raise UserError(
+            f"the trainer needs a multiple of {_trainer_unit(config)} devices for its parallel "
+            f"layout, and has {ranks}{beside}; see cluster.devices"
+        )
+    return ranks
+
+
+def _check_nodes(layout: Layout, supply: Supply) -> None:
+    for first_of_node in accumulate(supply.free or ()):
+        if any(first_of_node in layout.replica_devices(r)[1:] for r in range(layout.replicas)):
             raise UserError(
-                f"trainer.{key} is {parts}, which does not divide the model's {size} {what}"
+                f"a sampler needs its {layout.replica_size} devices on one node "
+                f"(rollout.tensor_parallel), and the nodes have {supply.free} free"
             )
-    if parallelism.virtual_pipeline > 1 and parallelism.pipeline == 1:
+
+
+def _check_model(layout: Layout, model: PreTrainedConfig) -> None:
+    trainer, experts = layout.trainer, expert_count(model)
+    for key, parts, size, what in _splits(layout, model):
+        if size % parts:
+            raise UserError(f"{key} is {parts}, which does not divide the model's {size} {what}")
+    if trainer.virtual_pipeline > 1 and trainer.pipeline == 1:
         raise UserError("trainer.virtual_pipeline_parallel needs trainer.pipeline_parallel above 1")
-    if experts and parallelism.tensor > 1 and not parallelism.sequence:
+    if experts and trainer.tensor > 1 and not trainer.sequence:
         raise UserError("with experts, trainer.tensor_parallel needs trainer.sequence_parallel")
+
+
+def _splits(layout: Layout, model: PreTrainedConfig) -> list[tuple[str, int, int, str]]:
+    """A key, its value, and the count and name of what it must divide."""
+    trainer, sampler = layout.trainer, layout.replica_size
+    key_heads, channels = model.num_key_value_heads, model.intermediate_size
+    sampler_channels = model.moe_intermediate_size if expert_count(model) else channels
+    stages = "trainer.pipeline_parallel x virtual_pipeline_parallel"
+    splits = [
+        ("trainer.tensor_parallel", trainer.tensor, key_heads, "key-value heads"),
+        ("trainer.tensor_parallel", trainer.tensor, channels, "feed-forward channels"),
+        (stages, trainer.pipeline * trainer.virtual_pipeline, model.num_hidden_layers, "layers"),
+        ("trainer.expert_parallel", trainer.expert, expert_count(model) or 1, "expert(s)"),
+        ("rollout.tensor_parallel", sampler, model.num_attention_heads, "attention heads"),
+        ("rollout.tensor_parallel", sampler, sampler_channels, "feed-forward channels"),
+    ]
+    if sampler % key_heads:  # at a multiple of them, vLLM copies each to several devices
+        splits.append(("rollout.tensor_parallel", sampler, key_heads, "key-value heads"))
+    return splits

@@ -64,6 +64,8 @@ def check_continues(config: Config, state: RunState | None, warn: Callable[[str]
 
 def save_config(config: Config) -> None:
     versions = {"run_format": _FORMAT_VERSION} | {name: version(name) for name in _PACKAGES}
+    if config.rollout.backend == "vllm":
+        versions["vllm"] = version("vllm")
     record = config.model_dump(mode="json") | {VERSIONS_KEY: versions}
     with replacing(config.run.dir / "config.yaml") as scratch:
         scratch.write_text(yaml.safe_dump(record, sort_keys=False, allow_unicode=True), "utf-8")

@@ -2,56 +2,72 @@
 
 import asyncio
 import sys
-from pathlib import Path
 
 from agentic_rl.cli import wiring
 from agentic_rl.cli.inputs import Inputs, open_inputs
+from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.run_dir import check_continues, locked, save_config
-from agentic_rl.cluster.launch import launch
-from agentic_rl.cluster.private_ray import private_ray
+from agentic_rl.cli.samplers import with_backend_chosen
+from agentic_rl.cluster.launch import ClusterPlan, launch
+from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import unused_key_warnings
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.progress import Progress
+from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.records import Records
 from agentic_rl.report.progress import ConsoleProgress
 
 
 def train(config: Config) -> None:
-    run = config.run
+    run, site = config.run, wiring.site(config)
+    supply = site.supply()
+    config = with_backend_chosen(config, supply.device, _warn)
     inputs = open_inputs(config)
+    layout = fit_layout(config, inputs.architecture, supply)
     for message in unused_key_warnings(config, agent_is_plugin=inputs.agent_is_plugin):
         _warn(message)
     with locked(run.dir):
-        state = Checkpoints(run.dir, run.keep_checkpoints).latest()
-        check_continues(config, state, _warn)
-        done = state.step if state else 0
-        if done > run.steps:
-            raise UserError(f"run.steps is {run.steps}, but {run.dir} is already at step {done}")
-        save_config(config)
-        print(_introduction(config, inputs, done), flush=True)
-        with ConsoleProgress(run.steps, done) as progress, private_ray(inputs.device) as scratch:
-            asyncio.run(_run(config, inputs, progress, scratch))
+        done = _claim(config)
+        print(_introduction(config, layout, done), flush=True)
+        plan = wiring.cluster_plan(config, inputs, layout, site.agent_path)
+        with ConsoleProgress(run.steps, done) as progress, site.running(layout) as rendezvous:
+            asyncio.run(_run(config, inputs, plan, rendezvous, progress))
     print(_conclusion(config))
 
 
-async def _run(config: Config, inputs: Inputs, progress: Progress, scratch: Path) -> None:
-    cluster = await launch(wiring.cluster_plan(config, inputs), scratch)
-    await wiring.training(config, inputs, cluster, progress).run(config.run.dir / "export")
+def _claim(config: Config) -> int:
+    """Make the directory this run's, and return the steps that it already holds."""
+    run = config.run
+    state = Checkpoints(run.dir, run.keep_checkpoints).latest()
+    check_continues(config, state, _warn)
+    done = state.step if state else 0
+    if done > run.steps:
+        raise UserError(f"run.steps is {run.steps}, but {run.dir} is already at step {done}")
+    save_config(config)
+    return done
+
+
+async def _run(
+    config: Config, inputs: Inputs, plan: ClusterPlan, rendezvous: Rendezvous, progress: Progress
+) -> None:
+    async with launch(plan, rendezvous) as cluster:
+        training = wiring.training(config, inputs, plan.layout, cluster, progress)
+        await training.run(config.run.dir / "export")
 
 
 def _warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
-def _introduction(config: Config, inputs: Inputs, done: int) -> str:
+def _introduction(config: Config, layout: Layout, done: int) -> str:
     run, rollout = config.run, config.rollout
     if done == run.steps:
         return f"{run.dir} has all its {done} steps. Raise run.steps or change run.dir to train."
     return (
         f"{f'Resuming after step {done}:' if done else 'Training'} {config.model.path} on "
-        f"{inputs.device.kind}, {run.steps} steps of {rollout.tasks_per_step} tasks x "
+        f"{layout.device.kind}, {run.steps} steps of {rollout.tasks_per_step} tasks x "
         f"{rollout.group_size} episodes, in {run.dir}"
     )
 

@@ -8,8 +8,13 @@ from agentic_rl.agents.plugin.runner import PluginSettings
 from agentic_rl.batching.forest import MIN_SHARED_TOKENS
 from agentic_rl.cli.algorithms import build_algorithm
 from agentic_rl.cli.inputs import Inputs
+from agentic_rl.cli.samplers import sampler_settings
 from agentic_rl.cluster.launch import Cluster, ClusterPlan
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.private_ray import PrivateRay
 from agentic_rl.cluster.rollouts import WorkerSettings
+from agentic_rl.cluster.shared_ray import AgentCode, SharedRay
+from agentic_rl.cluster.site import Site
 from agentic_rl.cluster.trainer import TrainerSettings
 from agentic_rl.config.schema import Config
 from agentic_rl.core.progress import Progress
@@ -21,33 +26,34 @@ from agentic_rl.loop.feed import Feed
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import Cadence, Training
-from agentic_rl.samplers.embedded.settings import EmbeddedSettings
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 
 
-def cluster_plan(config: Config, inputs: Inputs) -> ClusterPlan:
-    trainer = config.trainer
-    compute = _compute(config, inputs)
-    adam = AdamSettings(
-        trainer.adam_betas, trainer.adam_eps, trainer.weight_decay, trainer.max_grad_norm
-    )
+def site(config: Config) -> Site:
+    cluster, agent_path = config.cluster, config.agent.path
+    if cluster.address:
+        return SharedRay(cluster.address, cluster.device, AgentCode.of(agent_path), config.run.dir)
+    return PrivateRay(cluster.device, agent_path)
+
+
+def cluster_plan(config: Config, inputs: Inputs, layout: Layout, agent_path: str) -> ClusterPlan:
+    trainer = _trainer(config, layout)
     return ClusterPlan(
+        layout=layout,
         model_folder=inputs.model_folder,
-        trainer=TrainerSettings(
-            compute,
-            adam,
-            with_reference=config.algorithm.kl_coef > 0,
-            with_critic=config.algorithm.name == "ppo",
-        ),
-        sampler=EmbeddedSettings(compute.device, compute.dtype, inputs.context_tokens),
-        worker=_worker(config, inputs),
+        run_dir=config.run.dir,
+        trainer=trainer,
+        sampler=sampler_settings(config, layout, trainer.compute.dtype, inputs.context_tokens),
+        worker=_worker(config, inputs, agent_path),
         workers=1 if inputs.agent_is_plugin else config.rollout.workers,
         whole_batches=inputs.agent_is_plugin,
-        disaggregated=config.cluster.placement == "disaggregated",
+        bucket_bytes=int(config.cluster.sync_bucket_mib * 2**20),
     )
 
 
-def training(config: Config, inputs: Inputs, cluster: Cluster, progress: Progress) -> Training:
+def training(
+    config: Config, inputs: Inputs, layout: Layout, cluster: Cluster, progress: Progress
+) -> Training:
     run, rollout = config.run, config.rollout
     algorithm = build_algorithm(config)
     tasks = TaskOrder(inputs.train_tasks, run.seed if config.data.shuffle else None)
@@ -66,36 +72,47 @@ def training(config: Config, inputs: Inputs, cluster: Cluster, progress: Progres
         roles=cluster.roles,
         placement=cluster.placement,
         evaluation=_evaluation(config, inputs, cluster) if inputs.eval_tasks else None,
-        guards=_guards(config, inputs, progress),
+        guards=_guards(config, layout, progress),
         records=Records(run.dir),
         checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
         progress=progress,
     )
 
 
-def _compute(config: Config, inputs: Inputs) -> ComputeSettings:
+def _trainer(config: Config, layout: Layout) -> TrainerSettings:
+    keys = config.trainer
+    return TrainerSettings(
+        _compute(config, layout),
+        AdamSettings(keys.adam_betas, keys.adam_eps, keys.weight_decay, keys.max_grad_norm),
+        with_reference=config.algorithm.kl_coef > 0,
+        with_critic=config.algorithm.name == "ppo",
+        offload=layout.device.is_accelerator if keys.offload == "auto" else keys.offload,
+    )
+
+
+def _compute(config: Config, layout: Layout) -> ComputeSettings:
     dtype, budget = config.model.dtype, config.trainer.micro_batch_tokens
     return ComputeSettings(
-        device=inputs.device,
-        dtype=inputs.device.default_dtype if dtype == "auto" else getattr(torch, dtype),
+        device=layout.device,
+        dtype=layout.device.default_dtype if dtype == "auto" else getattr(torch, dtype),
         micro_batch_tokens=None if budget == "auto" else budget,
         min_shared_tokens=MIN_SHARED_TOKENS if config.trainer.share_prefixes else None,
-        parallelism=inputs.parallelism,
+        parallelism=layout.trainer,
         recompute=config.trainer.recompute,
     )
 
 
-def _guards(config: Config, inputs: Inputs, progress: Progress) -> Guards:
+def _guards(config: Config, layout: Layout, progress: Progress) -> Guards:
     gap = config.guards.max_mean_logprob_gap
     if gap == "auto":
-        gap = 1e-3 if _compute(config, inputs).dtype == torch.float32 else 0.1
+        gap = 1e-3 if _compute(config, layout).dtype == torch.float32 else 0.1
     return Guards(config.guards.max_failure_rate, gap, progress.warn)
 
 
-def _worker(config: Config, inputs: Inputs) -> WorkerSettings:
+def _worker(config: Config, inputs: Inputs, agent_path: str) -> WorkerSettings:
     agent, rollout = config.agent, config.rollout
     return WorkerSettings(
-        agent_path=agent.path,
+        agent_path=agent_path,
         timeout_s=agent.timeout_s,
         max_episodes=rollout.max_episodes_per_worker,
         context_tokens=inputs.context_tokens,

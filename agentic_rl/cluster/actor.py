@@ -1,26 +1,26 @@
 """Starting Ray actors and calling them, with errors that read as the user needs them."""
 
 import asyncio
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 import torch
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agentic_rl.core.errors import UserError
-from agentic_rl.devices.device import Device
 
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 @dataclass(frozen=True)
 class Seat:
-    """Where an actor computes."""
+    """Where an actor runs."""
 
-    device: Device
-    share: float  # of one accelerator
-    threads: int
+    node_id: str
+    environment: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,12 @@ class Actor:
     handle: Any
 
     @classmethod
-    def launch(cls, name: str, code: type, seat: Seat | None, **options: Any) -> "Actor":
+    def launch(cls, name: str, code: type, seat: Seat, **options: Any) -> "Actor":
         """`code` does its set-up in a method, since Ray hides an error in a constructor."""
-        environment = _QUIET | (seat.device.process_environment(seat.threads) if seat else {})
         factory: Any = ray.remote(code).options(
-            num_cpus=0,  # phases take turns on the same cores, so a booking could only block
-            num_gpus=seat.share if seat and seat.device.kind == "cuda" else 0,
-            runtime_env={"env_vars": environment},
-            **options,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node_id, soft=False),
+            runtime_env={"env_vars": _QUIET | seat.environment},
+            **{"num_cpus": 0} | options,
         )
         return cls(name, factory.remote())
 
@@ -63,3 +61,18 @@ class Actor:
             f"the {self.name} ran out of memory; lower trainer.micro_batch_tokens or "
             f"rollout.max_context_tokens, or use a smaller model. {error}"
         )
+
+
+@dataclass(frozen=True)
+class Team:
+    """Actors of one kind, which are called together."""
+
+    actors: list[Actor]
+
+    async def call(self, method: str, *args: Any) -> list[Any]:
+        return await self.call_each(method, [args] * len(self.actors))
+
+    async def call_each(self, method: str, arguments: Iterable[Sequence[Any]]) -> list[Any]:
+        """Each with arguments of its own."""
+        pairs = zip(self.actors, arguments, strict=True)
+        return await asyncio.gather(*(actor.call(method, *args) for actor, args in pairs))

@@ -1,35 +1,41 @@
-"""Starting a run's actors, all at once."""
+"""Starting a run's actors."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_rl.cluster.actor import Actor, Seat
+from agentic_rl.cluster.actor import Actor, Team
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.nodes import Booking
 from agentic_rl.cluster.placement import Colocated, Disaggregated
 from agentic_rl.cluster.rollouts import RolloutActor, RolloutPool, WorkerSettings
-from agentic_rl.cluster.sampler import RemoteSampler, SamplerActor
-from agentic_rl.cluster.trainer import RemoteModel, TrainerActor, TrainerRanks, TrainerSettings
+from agentic_rl.cluster.sampler import Router, SamplerActor
+from agentic_rl.cluster.trainer import RemoteModel, TrainerActor, TrainerSettings
+from agentic_rl.cluster.weight_sync import WeightSync
 from agentic_rl.core.model import Roles
 from agentic_rl.core.placement import Placement
 from agentic_rl.core.rollout import Rollouts
-from agentic_rl.devices.device import usable_cores
-from agentic_rl.samplers.embedded.settings import EmbeddedSettings
+from agentic_rl.devices.rendezvous import Rendezvous
+from agentic_rl.samplers.settings import SamplerSettings
+from agentic_rl.weights.transports import Broadcast, SharedMemory
 
 # Ray's default of 1,000 calls at once would queue `sleep` behind a large batch of samples.
 _MAX_CALLS = 100_000
-# Only bookings, which limit no memory: a sampler fits beside a rank, and a second rank does not.
-_COLOCATED_SHARES = (0.75, 0.25)
 
 
 @dataclass(frozen=True)
 class ClusterPlan:
+    layout: Layout
     model_folder: Path
+    run_dir: Path
     trainer: TrainerSettings
-    sampler: EmbeddedSettings
+    sampler: SamplerSettings
     worker: WorkerSettings
     workers: int
     whole_batches: bool
-    disaggregated: bool
+    bucket_bytes: int
 
 
 @dataclass(frozen=True)
@@ -39,41 +45,73 @@ class Cluster:
     placement: Placement
 
 
-async def launch(plan: ClusterPlan, scratch: Path) -> Cluster:
-    rank_seat, sampler_seat = _seats(plan)
-    ranks = [
-        Actor.launch("trainer", TrainerActor, rank_seat)
-        for _ in range(plan.trainer.compute.parallelism.ranks)
-    ]
-    sampler = Actor.launch("sampler", SamplerActor, sampler_seat, max_concurrency=_MAX_CALLS)
-    workers = [
-        Actor.launch("rollout worker", RolloutActor, None, max_concurrency=_MAX_CALLS)
-        for _ in range(plan.workers)
-    ]
-    folder, rendezvous = plan.model_folder, scratch / "rendezvous"
+@asynccontextmanager
+async def launch(plan: ClusterPlan, rendezvous: Rendezvous) -> AsyncIterator[Cluster]:
+    shared = {"model.path": plan.model_folder, "run.dir": plan.run_dir}
+    booking = await Booking.make(plan.layout, shared)
+    trainer, samplers = _trainer(booking), _samplers(booking)
+    workers = _workers(booking, plan.workers)
     await asyncio.gather(
-        *(rank.call("start", folder, plan.trainer, i, rendezvous) for i, rank in enumerate(ranks)),
-        sampler.call("start", folder, plan.sampler),
-        *(worker.call("start", folder, RemoteSampler(sampler), plan.worker) for worker in workers),
+        _start_models(plan, trainer, samplers, rendezvous),
+        workers.call("start", plan.model_folder, Router(samplers), plan.worker),
     )
-    trainer = TrainerRanks(ranks)
-    return Cluster(
+    yield Cluster(
         _roles(trainer, plan.trainer),
-        RolloutPool(workers, plan.worker.timeout_s, whole_batches=plan.whole_batches),
-        (Disaggregated if plan.disaggregated else Colocated)(trainer, sampler),
+        RolloutPool(workers.actors, plan.worker.timeout_s, whole_batches=plan.whole_batches),
+        await _placement(plan, trainer, samplers, rendezvous),
+    )
+    await samplers.call("use", "close")
+
+
+def _trainer(booking: Booking) -> Team:
+    layout = booking.layout
+    ranks = range(layout.trainer.ranks)
+    seats = (booking.seat([rank], busy=range(layout.devices), trains=True) for rank in ranks)
+    return Team([Actor.launch("trainer", TrainerActor, seat) for seat in seats])
+
+
+def _samplers(booking: Booking) -> Team:
+    layout = booking.layout
+    busy = range(layout.devices) if layout.disaggregated else layout.sampler_devices
+    seats = (booking.seat(layout.replica_devices(r), busy) for r in range(layout.replicas))
+    return Team(
+        [Actor.launch("sampler", SamplerActor, s, max_concurrency=_MAX_CALLS) for s in seats]
     )
 
 
-def _seats(plan: ClusterPlan) -> tuple[Seat, Seat]:
-    """A trainer rank's and the sampler's. Sides that take turns can each have all the cores."""
-    compute = plan.trainer.compute
-    cores = max(1, usable_cores() // 2) if plan.disaggregated else usable_cores()
-    rank_share, sampler_share = (1.0, 1.0) if plan.disaggregated else _COLOCATED_SHARES
-    rank = Seat(compute.device, rank_share, max(1, cores // compute.parallelism.ranks))
-    return rank, Seat(compute.device, sampler_share, cores)
+def _workers(booking: Booking, count: int) -> Team:
+    seats = map(booking.worker_seat, range(count))
+    name = "rollout worker"
+    return Team([Actor.launch(name, RolloutActor, s, max_concurrency=_MAX_CALLS) for s in seats])
 
 
-def _roles(trainer: TrainerRanks, settings: TrainerSettings) -> Roles:
+async def _start_models(
+    plan: ClusterPlan, trainer: Team, samplers: Team, rendezvous: Rendezvous
+) -> None:
+    folder, layout = plan.model_folder, plan.layout
+    ranks = [(folder, plan.trainer, rank, rendezvous) for rank in range(layout.trainer.ranks)]
+    trainer_starting = asyncio.create_task(trainer.call_each("start", ranks))
+    # vLLM sizes its cache by the memory that it finds free, so it must start last.
+    if not layout.disaggregated and (layout.device.is_accelerator or plan.trainer.offload):
+        await trainer_starting
+        await trainer.call("offload", "everything")
+    await asyncio.gather(trainer_starting, samplers.call("start", folder, plan.sampler))
+
+
+async def _placement(
+    plan: ClusterPlan, trainer: Team, samplers: Team, rendezvous: Rendezvous
+) -> Placement:
+    device, receivers = plan.layout.device, len(plan.layout.sampler_devices)
+    apart = plan.layout.disaggregated
+    transport = (
+        Broadcast(device, receivers, rendezvous) if apart else SharedMemory(device, receivers)
+    )
+    sync = WeightSync(trainer, samplers, transport, plan.bucket_bytes)
+    await sync.connect()
+    return (Disaggregated if apart else Colocated)(trainer, samplers, sync)
+
+
+def _roles(trainer: Team, settings: TrainerSettings) -> Roles:
     return Roles(
         policy=RemoteModel(trainer, "policy"),
         reference=RemoteModel(trainer, "reference") if settings.with_reference else None,

@@ -1,4 +1,4 @@
-"""Who holds the devices, and how new weights reach the sampler."""
+"""Who holds the devices, and when new weights reach the samplers."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,8 +6,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import dataclass
 
 from agentic_rl.batching.rows import to_batch
-from agentic_rl.cluster.actor import Actor
-from agentic_rl.cluster.trainer import RemoteModel, TrainerRanks
+from agentic_rl.cluster.actor import Team
+from agentic_rl.cluster.sampler import Router
+from agentic_rl.cluster.trainer import RemoteModel
+from agentic_rl.cluster.weight_sync import WeightSync
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.gap import gap_metrics
@@ -21,44 +23,50 @@ _PROBE = SamplingSettings(max_new_tokens=4, min_new_tokens=4)
 
 @dataclass(frozen=True)
 class Colocated:
-    """Trainer and sampler take turns on the same devices."""
+    """Trainer and samplers take turns on the same devices. Only their weights ever meet there."""
 
-    trainer: TrainerRanks
-    sampler: Actor
+    trainer: Team
+    samplers: Team
+    sync: WeightSync
 
     @asynccontextmanager
     async def training(self) -> AsyncIterator[None]:
-        await self.sampler.call("sleep")
+        await self.samplers.call("use", "sleep")
+        await self.trainer.call("restore")
         yield
 
     async def publish(self, version: int) -> Metrics:
-        await self.sampler.call("pull_weights", self.trainer, version)
-        await self.trainer.call("release_memory")
-        await self.sampler.call("wake")
+        await self.trainer.call("offload", "optimizer")
+        await self.sync.run(version)
+        await self.trainer.call("offload", "everything")
+        await self.samplers.call("use", "wake")
         return {}
 
 
 @dataclass(frozen=True)
 class Disaggregated:
-    """The sampler has a device of its own, and pauses only while its weights are replaced."""
+    """The samplers have devices of their own, and pause only while their weights are replaced."""
 
-    trainer: TrainerRanks
-    sampler: Actor
+    trainer: Team
+    samplers: Team
+    sync: WeightSync
 
     def training(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
     async def publish(self, version: int) -> Metrics:
-        await self.sampler.call("sleep")
-        await self.sampler.call("pull_weights", self.trainer, version)
-        await self.sampler.call("wake")
+        await self.samplers.call("use", "pause")
+        await self.sync.run(version)
+        await self.samplers.call("use", "wake")
         return await self._probe(version)
 
     async def _probe(self, version: int) -> Metrics:
         """A step's own tokens may all come from older weights, so compare on a few new ones."""
-        seeds = (derive_seed("probe", version, index) for index in range(_PROBE_SAMPLES))
-        requests = (SampleRequest(_PROBE_PROMPT, _PROBE, seed, urgent=True) for seed in seeds)
-        samples = await asyncio.gather(*(self.sampler.call("sample", r) for r in requests))
+        requests = (
+            SampleRequest(_PROBE_PROMPT, _PROBE, derive_seed("probe", version, n), n, urgent=True)
+            for n in range(max(_PROBE_SAMPLES, len(self.samplers.actors)))
+        )
+        samples = await asyncio.gather(*map(Router(self.samplers).sample, requests))
         turns = [Turn.of(sample, None, _PROBE_PROMPT, _PROBE, message={}) for sample in samples]
         batch = to_batch([Episode(task={}, group=0, turns=turns, reward=0.0)])
         scored = await RemoteModel(self.trainer, "policy").score(batch)

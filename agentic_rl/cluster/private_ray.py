@@ -7,12 +7,16 @@ import site
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import ray
 from ray._private import ray_constants
 
-from agentic_rl.devices.device import Device, usable_cores
+from agentic_rl.cluster.layout import Layout, Supply
+from agentic_rl.devices.device import Device, DeviceChoice
+from agentic_rl.devices.host import usable_cores
+from agentic_rl.devices.rendezvous import FileRendezvous
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -24,28 +28,40 @@ _SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
+    # Otherwise collectives listen on whatever address the host's name resolves to.
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 
 
-@contextmanager
-def private_ray(device: Device) -> Iterator[Path]:
-    """Yields a scratch folder that lasts as long as this Ray."""
-    with _environment(_SETTINGS), _ray_home() as home:
-        ray_constants.ENABLE_RAY_CLUSTER = False  # this process read the variable at import
-        users_home = {"HOME": str(Path.home())}
-        try:
-            with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
-                ray.init(
-                    address="local",
-                    num_cpus=usable_cores(),
-                    num_gpus=None if device.kind == "cuda" else 0,
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    runtime_env={"env_vars": users_home},
-                )
-            yield Path(home)
-        finally:
-            ray.shutdown()
+@dataclass(frozen=True)
+class PrivateRay:
+    wanted: DeviceChoice
+    agent_path: str
+
+    def supply(self) -> Supply:
+        device = Device.select(self.wanted)
+        count = device.count()
+        return Supply(device, None if count is None else (count,))
+
+    @contextmanager
+    def running(self, layout: Layout) -> Iterator[FileRendezvous]:
+        with _environment(_SETTINGS), _ray_home() as home:
+            ray_constants.ENABLE_RAY_CLUSTER = False  # this process read the variable at import
+            users_home = {"HOME": str(Path.home())}
+            try:
+                with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+                    ray.init(
+                        address="local",
+                        num_cpus=max(usable_cores(), layout.devices),
+                        num_gpus=layout.devices if layout.device.kind == "cuda" else 0,
+                        include_dashboard=False,
+                        logging_level=logging.ERROR,
+                        runtime_env={"env_vars": users_home},
+                    )
+                yield FileRendezvous(Path(home))
+            finally:
+                ray.shutdown()
 
 
 @contextmanager

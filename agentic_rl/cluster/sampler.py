@@ -1,36 +1,30 @@
-"""The sampler's actor, and the sampler as rollout workers see it."""
+"""The samplers' actors, one for each replica, and the replicas as rollout workers see them."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from agentic_rl.cluster.actor import Actor
-from agentic_rl.cluster.trainer import TrainerRanks
+from agentic_rl.cluster.actor import Team
 from agentic_rl.core.sampling import Sample, SampleRequest
-from agentic_rl.samplers.embedded.settings import EmbeddedSettings
+from agentic_rl.samplers.hosted import open_sampler
+from agentic_rl.samplers.settings import SamplerSettings
 
 
 class SamplerActor:
-    async def start(self, folder: Path, settings: EmbeddedSettings) -> None:
-        from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
+    async def start(self, folder: Path, settings: SamplerSettings) -> None:
+        self._sampler = await open_sampler(folder, settings)
 
-        self._sampler = EmbeddedSampler(folder, settings)
-
-    async def sample(self, request: SampleRequest) -> Sample:
-        return await self._sampler.sample(request)
-
-    async def sleep(self) -> None:
-        await self._sampler.sleep()
-
-    async def pull_weights(self, trainer: TrainerRanks, version: int) -> None:
-        await self._sampler.load_weights(trainer.weight_buckets(), version)
-
-    async def wake(self) -> None:
-        self._sampler.wake()
+    async def use(self, method: str, *args: Any) -> Any:
+        """Any method of a `HostedSampler`."""
+        return await getattr(self._sampler, method)(*args)
 
 
 @dataclass(frozen=True)
-class RemoteSampler:
-    actor: Actor
+class Router:
+    """Groups are numbered in a row, so each replica gets its share, and keeps each one's prefix."""
+
+    replicas: Team
 
     async def sample(self, request: SampleRequest) -> Sample:
-        return await self.actor.call("sample", request)
+        actors = self.replicas.actors
+        return await actors[request.group % len(actors)].call("use", "sample", request)

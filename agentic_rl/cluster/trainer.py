@@ -1,21 +1,18 @@
 """The trainer's actors, one for each rank, and their models as the driver sees them."""
 
-import asyncio
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from torch import Tensor
-
-from agentic_rl.cluster.actor import Actor
+from agentic_rl.cluster.actor import Team
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.model import Loss, Pass
+from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.trainers.megatron.process import start_megatron
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
-from agentic_rl.weights.buckets import HostTensor, in_buckets
-
-_BUCKET_BYTES = 64 * 2**20
+from agentic_rl.weights.buckets import in_buckets
+from agentic_rl.weights.parcels import Parcel
+from agentic_rl.weights.transports import Transport
 
 
 @dataclass(frozen=True)
@@ -24,18 +21,21 @@ class TrainerSettings:
     adam: AdamSettings
     with_reference: bool
     with_critic: bool
+    offload: bool
 
 
 class TrainerActor:
     """Holds this rank's part of one model for each role."""
 
-    def start(self, folder: Path, settings: TrainerSettings, rank: int, rendezvous: Path) -> None:
+    def start(
+        self, folder: Path, settings: TrainerSettings, rank: int, rendezvous: Rendezvous
+    ) -> None:
         compute, adam = settings.compute, settings.adam
         start_megatron(compute.device, compute.parallelism, rank, rendezvous)
         from agentic_rl.trainers.megatron.model import MegatronModel
         from agentic_rl.trainers.megatron.trainer import MegatronTrainer
 
-        self._device = compute.device
+        self._settings, self._rank = settings, rank
         self._models: dict[str, MegatronModel] = {"policy": MegatronTrainer(folder, compute, adam)}
         if settings.with_reference:
             self._models["reference"] = MegatronModel(folder, compute)
@@ -45,39 +45,33 @@ class TrainerActor:
     def use(self, role: str, method: str, *args: Any) -> Any:
         return getattr(self._models[role], method)(*args)
 
-    def release_memory(self) -> None:
-        self._device.release_cached_memory()
+    def offload(self, what: Literal["optimizer", "everything"]) -> None:
+        """Take it off the device, if the run offloads. Cached memory is given up in any case."""
+        for role, model in self._models.items() if self._settings.offload else ():
+            model.offload(keep_weights=what == "optimizer" and role == "policy")
+        self._settings.compute.device.release_cached_memory()
 
-    def begin_sending(self) -> None:
-        self._buckets = in_buckets(self._models["policy"].weights(), _BUCKET_BYTES)
+    def restore(self) -> None:
+        for model in self._models.values():
+            model.restore()
 
-    def next_bucket(self) -> dict[str, HostTensor]:
-        """Empty once all is sent. Ray puts the bytes in shared memory."""
-        return {name: HostTensor.of(tensor) for name, tensor in next(self._buckets, {}).items()}
+    def connect(self, transport: Transport) -> None:
+        self._outlet = transport.outlet(self._rank)
 
+    def begin_sending(self, bucket_bytes: int) -> None:
+        self._buckets = in_buckets(self._models["policy"].weights(), bucket_bytes)
 
-@dataclass(frozen=True)
-class TrainerRanks:
-    actors: list[Actor]
-
-    async def call(self, method: str, *args: Any) -> Any:
-        """On every rank; they all give the same answer."""
-        answers = await asyncio.gather(*(actor.call(method, *args) for actor in self.actors))
-        return answers[0]
-
-    async def weight_buckets(self) -> AsyncIterator[dict[str, Tensor]]:
-        first, *others = self.actors
-        await self.call("begin_sending")
-        # Their one call lasts while they feed the first rank, a tensor at a time.
-        feeding = asyncio.gather(*(actor.call("next_bucket") for actor in others))
-        while bucket := await first.call("next_bucket"):
-            yield {name: tensor.view() for name, tensor in bucket.items()}
-        await feeding
+    def send_bucket(self) -> Parcel | None:
+        """None once all is sent, and from a rank that only helps to gather."""
+        bucket = next(self._buckets, None)
+        if self._outlet and not bucket:
+            self._outlet.release()
+        return Parcel.send(bucket, self._outlet) if self._outlet and bucket else None
 
 
 @dataclass(frozen=True)
 class RemoteModel:
-    ranks: TrainerRanks
+    ranks: Team
     role: str
 
     async def score(self, batch: Batch) -> Pass[Any]:
@@ -99,4 +93,5 @@ class RemoteModel:
         await self._use("export", folder)
 
     async def _use(self, method: str, *args: Any) -> Any:
-        return await self.ranks.call("use", self.role, method, *args)
+        answers = await self.ranks.call("use", self.role, method, *args)
+        return answers[0]  # all ranks give the same

@@ -83,7 +83,7 @@ class CorrectionConfig(Section):
 
 
 class RolloutConfig(Section):
-    backend: Literal["auto", "embedded"] = "auto"
+    backend: Literal["auto", "embedded", "vllm"] = "auto"
     tasks_per_step: Size = 4
     group_size: Size = 8
     max_new_tokens: Size = 256
@@ -96,8 +96,10 @@ class RolloutConfig(Section):
     eval_samples: Size = 1
     workers: Size = 1
     max_episodes_per_worker: Size = 256
-    replicas: Literal[1] = 1
-    tensor_parallel: Literal[1] = 1
+    replicas: Size | Auto = "auto"
+    tensor_parallel: Size = 1
+    sleep_level: Annotated[Literal["auto", 1, 2], _Number] = "auto"
+    memory_fraction: Annotated[float, Field(gt=0, le=1), _Number] = 0.8
 
 
 class TrainerConfig(Section):
@@ -113,6 +115,7 @@ class TrainerConfig(Section):
     micro_batch_tokens: Size | Auto = "auto"
     share_prefixes: bool = True
     recompute: bool = False
+    offload: bool | Auto = "auto"
     tensor_parallel: Size = 1
     sequence_parallel: bool = True
     pipeline_parallel: Size = 1
@@ -125,7 +128,8 @@ class ClusterConfig(Section):
     devices: Size | Auto = "auto"
     placement: Literal["colocated", "disaggregated"] = "colocated"
     max_staleness: Count = 0
-    address: None = None
+    address: str | None = None
+    sync_bucket_mib: Positive = 128.0
 
 
 class GuardsConfig(Section):
@@ -168,6 +172,12 @@ class Config(Section):
             ),
             f"algorithm.updates_per_batch is more than a step's {episodes} episodes": (
                 self.algorithm.updates_per_batch > episodes
+            ),
+            "rollout.tensor_parallel needs rollout.backend to be vllm": (
+                rollout.tensor_parallel > 1 and rollout.backend == "embedded"
+            ),
+            "cluster.address must be auto or HOST:PORT, with this command run on a node": (
+                "://" in (self.cluster.address or "") or self.cluster.address in ("", "local")
             ),
             "trainer.min_lr is more than trainer.lr": trainer.min_lr > trainer.lr,
             "cluster.max_staleness needs cluster.placement to be disaggregated": (

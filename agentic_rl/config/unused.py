@@ -34,6 +34,16 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
         (trainer.lr_schedule == "constant", "trainer.lr_schedule is constant", "trainer.min_lr"),
         (trainer.tensor_parallel == 1, "trainer.tensor_parallel is 1", "trainer.sequence_parallel"),
         (config.correction.veto == "kl3", "correction.veto is kl3", "correction.veto_low"),
+        (
+            config.rollout.backend == "embedded",
+            "the sampler is the embedded one",
+            "rollout.sleep_level rollout.memory_fraction",
+        ),
+        (
+            config.cluster.placement == "disaggregated",
+            "cluster.placement is disaggregated",
+            "rollout.sleep_level trainer.offload",
+        ),
         (updates == 1, "a batch gets only one update", "algorithm.clip_*"),
         (not config.data.eval, "there is no data.eval", "data.max_eval_tasks *.eval_*"),
         (agent_is_plugin, "the agent is a plugin", "rollout.*worker* model.chat_template_kwargs"),

@@ -49,6 +49,7 @@ class SampleRequest:
     prompt_ids: list[int]
     settings: SamplingSettings
     seed: int
+    group: int = 0  # requests of one group share prefixes, so one replica serves them all
     urgent: bool = False  # goes before those that are waiting
 
 

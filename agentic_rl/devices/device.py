@@ -1,16 +1,16 @@
 """The device a run uses, and the settings that follow from it."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-import psutil
 import torch
 
 from agentic_rl.core.errors import UserError
+from agentic_rl.devices.host import usable_memory_bytes
 
-_CGROUP = Path("/sys/fs/cgroup")
+DeviceChoice = Literal["auto", "cpu", "cuda"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Device:
     kind: Literal["cpu", "cuda"]
 
     @classmethod
-    def select(cls, wanted: Literal["auto", "cpu", "cuda"]) -> "Device":
+    def select(cls, wanted: DeviceChoice) -> "Device":
         if wanted == "auto":
             return cls("cuda" if torch.cuda.is_available() else "cpu")
         if wanted == "cuda" and not torch.cuda.is_available():
@@ -26,8 +26,16 @@ class Device:
         return cls(wanted)
 
     @property
+    def is_accelerator(self) -> bool:
+        return self.kind != "cpu"
+
+    @property
     def torch_device(self) -> torch.device:
         return torch.device(self.kind)
+
+    @property
+    def ray_resource(self) -> str:
+        return "CPU" if self.kind == "cpu" else "GPU"
 
     @property
     def collective_backend(self) -> str:
@@ -45,43 +53,46 @@ class Device:
         """The total, not what is free: sizes derived from it must repeat from run to run."""
         if self.kind == "cuda":
             return int(torch.cuda.get_device_properties(self.torch_device).total_memory)
-        total = int(psutil.virtual_memory().total)
-        limit = _cgroup_numbers("memory.max")
-        return min([total, *limit])
+        return usable_memory_bytes()
+
+    def synchronize(self) -> None:
+        if self.kind == "cuda":
+            torch.cuda.synchronize()
 
     def release_cached_memory(self) -> None:
         """Let another process on the same device have what this one has freed."""
         if self.kind == "cuda":
+            torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
 
-    def process_environment(self, threads: int) -> dict[str, str]:
-        """Variables for a process that computes on this device."""
+    def separate_group(self, store: torch.distributed.Store, rank: int, size: int) -> Any:
+        """For collectives among processes that each have a default group of their own."""
+        backend = "ProcessGroupGloo" if self.kind == "cpu" else "ProcessGroupNCCL"
+        return getattr(torch.distributed, backend)(store, rank, size)
+
+    def process_environment(
+        self, ids: Sequence[str], threads: int, *, trains: bool
+    ) -> dict[str, str]:
+        """Variables for a process that computes on the devices with these ids."""
         environment = {
+            "CUDA_VISIBLE_DEVICES": ",".join(ids) if self.kind == "cuda" else "",
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             # Ray would allow one thread.
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
-            # Otherwise they listen on whatever address the host's name resolves to.
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-            # Megatron compiles its small functions, which costs more than it saves on short runs.
-            "TORCHDYNAMO_DISABLE": "1",
         }
+        if trains:
+            # Megatron compiles its small functions, which costs more than it saves on short runs.
+            environment["TORCHDYNAMO_DISABLE"] = "1"
         if self.kind == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = ""
+            environment["GLIBC_TUNABLES"] = os.environ.get("GLIBC_TUNABLES", _keep_freed(trains))
         return environment
 
 
-def usable_cores() -> int:
-    """The physical cores that affinity and a container's quota leave to this process."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    if len(quota := _cgroup_numbers("cpu.max")) == 2:
-        limits.append(max(1, quota[0] // quota[1]))
-    return min(limits)
+def _keep_freed(trains: bool) -> str:
+    """By default, freed activations go back to the system, and are faulted in again page by page.
 
-
-def _cgroup_numbers(name: str) -> list[int]:
-    """The numbers in a cgroup v2 file, where an unset limit is the word "max"."""
-    file = _CGROUP / name
-    words = file.read_text().split() if file.exists() else []
-    return [int(word) for word in words if word.isdigit()]
+    A sampler still gives back its largest block, the cache.
+    """
+    large_blocks = "mmap_max=0" if trains else f"mmap_threshold={2**25}"
+    settings = (large_blocks, f"trim_threshold={2**40}", "hugetlb=1")
+    return ":".join(f"glibc.malloc.{setting}" for setting in settings)

@@ -41,6 +41,14 @@ class Guards:
                 "cluster.max_staleness to 0"
             )
 
+    def check_staleness(self, metrics: Metrics, bound: int) -> None:
+        """The gap covers only tokens from the newest weights, so it would miss a lost sync."""
+        if (lag := metrics.get("episodes/staleness", 0)) > bound:
+            raise UserError(
+                f"some tokens were sampled by weights {lag} step(s) old, and cluster.max_staleness "
+                f"is {bound}: a sampler has missed an update"
+            )
+
     def check_logprob_gap(self, metrics: Metrics, where: str) -> None:
         mean, tokens = metrics.get(gap.MEAN, 0.0), metrics.get(gap.TOKENS, 0)
         if not mean * min(1, tokens / _GAP_TOKENS) <= self.max_mean_logprob_gap:  # true of NaN

@@ -101,6 +101,7 @@ class Training:
 
     async def _after_step(self, step: int, metrics: Metrics) -> None:
         metrics["time/step"] = sum(self._times.values())
+        self.guards.check_staleness(metrics, self.cadence.max_staleness)
         self.guards.check_logprob_gap(metrics, f"step {step}")
         self.guards.check_health(metrics)
         try:

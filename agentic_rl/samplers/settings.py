@@ -1,6 +1,7 @@
-"""The embedded sampler's settings, which can be imported without its model classes."""
+"""The samplers' settings, which can be imported without their engines."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -15,3 +16,16 @@ class EmbeddedSettings:
     cache_tokens: int | None = None  # None fits them to the device
     step_tokens: int = 1024  # read in one forward pass
     max_running: int = 256
+
+
+@dataclass(frozen=True)
+class VllmSettings:
+    device: Device
+    dtype: torch.dtype
+    context_tokens: int
+    tensor_parallel: int = 1
+    memory_fraction: float = 0.8  # of an accelerator, for weights, activations and cache
+    sleep_level: Literal[1, 2] | None = 2  # None for an engine that only ever pauses
+
+
+SamplerSettings = EmbeddedSettings | VllmSettings

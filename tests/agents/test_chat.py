@@ -20,7 +20,7 @@ def user(text):
 def converse(policy, agent):
     """Runs the agent, and checks that each token trains once, after what the sampler saw."""
     recording = Recording()
-    asyncio.run(agent(Chat(policy, SETTINGS, 0, recording)))
+    asyncio.run(agent(Chat(policy, SETTINGS, 0, 0, recording)))
     seen = [
         request.prompt_ids + turn.sampled_ids[: n + 1]
         for request, turn in zip(policy.sampler.requests, recording.turns, strict=True)

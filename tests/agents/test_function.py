@@ -100,3 +100,9 @@ def test_members_get_their_own_task_and_seed_and_wait_for_a_place():
     assert [(e.status, e.task) for e in episodes] == [("truncated", {"question": "question 7"})] * 6
     assert len({request.seed for request in policy.sampler.requests}) == 6
     assert policy.sampler.most_at_once == 3
+
+
+def test_every_call_names_its_group_for_routing():
+    policy = scripted_policy()
+    run(returning(1), policy)
+    assert [request.group for request in policy.sampler.requests] == [7, 7]

@@ -131,7 +131,7 @@ def test_a_killed_run_leaves_no_actor_and_resumes_to_the_same_model(config, run_
         driver.send_signal(signal.SIGKILL)
     assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} <= {"127.0.0.1", "::1"}
     _, alive = psutil.wait_procs(actors, timeout=60)
-    assert len(actors) == 4
+    assert len(actors) == 5
     assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
 
     assert "Resuming after step" in run(config, override).stdout

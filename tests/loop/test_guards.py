@@ -51,3 +51,10 @@ def test_signs_of_a_wasted_run_draw_one_warning(change, steps, warning):
     for _ in range(steps + 1):
         guards.check_health(healthy | change)
     assert [warning in message for message in warnings] == [True]
+
+
+def test_tokens_from_weights_older_than_the_bound_stop_the_run():
+    guards = Guards(0.5, 1e-3, print)
+    guards.check_staleness({"episodes/staleness": 1}, bound=1)
+    with pytest.raises(UserError, match="missed an update"):
+        guards.check_staleness({"episodes/staleness": 1}, bound=0)

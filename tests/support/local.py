@@ -7,17 +7,21 @@ import torch
 
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
+from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
-from agentic_rl.samplers.embedded.settings import EmbeddedSettings
+from agentic_rl.samplers.settings import EmbeddedSettings
 from agentic_rl.trainers.megatron.process import start_megatron
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
+from agentic_rl.weights.buckets import in_buckets
+from agentic_rl.weights.parcels import Parcel
+from agentic_rl.weights.transports import SharedMemory
 
 CPU = Device("cpu")
 
 
 def start_alone():
     if not torch.distributed.is_initialized():
-        start_megatron(CPU, Parallelism(), 0, Path(tempfile.mkdtemp()) / "rendezvous")
+        start_megatron(CPU, Parallelism(), 0, FileRendezvous(Path(tempfile.mkdtemp())))
 
 
 def make_trainer(folder, adam=None, dtype=torch.float32, critic=False, **compute):
@@ -41,7 +45,7 @@ def make_sampler(folder, dtype=torch.float32, context_tokens=2048, **settings):
 
 
 def gradients(trainer):
-    """Whole on the first rank. Each data-parallel rank holds the sum for only its own stretch."""
+    """Each data-parallel rank holds the sum for only its own stretch."""
     from agentic_rl.trainers.megatron.shards import replica_group
 
     def shard_of(name):
@@ -55,9 +59,15 @@ def gradients(trainer):
     return dict(trainer._shards.gather(shard_of, torch.float32))
 
 
-async def as_buckets(tensors):
-    for name, tensor in tensors:
-        yield {name: tensor}
+async def load_weights(sampler, tensors, version):
+    """Into a sampler on one device, which is paused or asleep."""
+    transport = SharedMemory(CPU, receivers=1)
+    outlet = transport.outlet(0)
+    await sampler.connect(transport, 0)
+    await sampler.begin_update()
+    for bucket in in_buckets(((name, tensor.detach()) for name, tensor in tensors), 2**14):
+        await sampler.load([Parcel.send(bucket, outlet)])
+    await sampler.finish_update(version)
 
 
 class Awaited:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from ray import cloudpickle
 
+from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.trainers.megatron.process import start_megatron
 from tests.support.local import CPU
 
@@ -20,7 +21,7 @@ def on_ranks(parallelism, function):
     """What `function()` returns on the first rank."""
     pool = ProcessPoolExecutor(parallelism.ranks, _CONTEXT)
     with tempfile.TemporaryDirectory() as scratch, pool:
-        work = (parallelism, Path(scratch, "rendezvous"), cloudpickle.dumps(function))
+        work = (parallelism, FileRendezvous(Path(scratch)), cloudpickle.dumps(function))
         futures = [pool.submit(_as_rank, rank, *work) for rank in range(parallelism.ranks)]
         done, stuck = wait(futures, timeout=120, return_when=FIRST_EXCEPTION)
         if stuck:

@@ -47,13 +47,17 @@ class Completions:
         self._policy = policy
         self._batch = batch
         self._repeats: Counter[str] = Counter()
+        self._openings: list[str] = []
 
     async def complete(self, request: dict[str, Any]) -> Response:
         settings = self._settings_for(request)
         prompt = request["prompt"]
         prompt_ids = self._encode(prompt)
         seeds = [self._seed(prompt, request.get("seed"), k) for k in range(request.get("n") or 1)]
-        samples = await asyncio.gather(*(self._sample(prompt_ids, settings, s) for s in seeds))
+        group = self._group_of(prompt)
+        samples = await asyncio.gather(
+            *(self._sample(SampleRequest(prompt_ids, settings, seed, group)) for seed in seeds)
+        )
         sampled = sum(len(sample.ids) for sample in samples)
         return {
             "object": "text_completion",
@@ -96,13 +100,21 @@ class Completions:
         self._repeats[prompt] += 1
         return derive_seed(self._batch.seed, prompt, self._repeats[prompt])
 
-    async def _sample(self, prompt_ids: list[int], settings: SamplingSettings, seed: int) -> Sample:
+    def _group_of(self, prompt: str) -> int:
+        """A plugin does not say which task a prompt is for, but a later turn extends the first."""
+        for group, opening in enumerate(self._openings):
+            if prompt.startswith(opening):
+                return group
+        self._openings.append(prompt)
+        return len(self._openings) - 1
+
+    async def _sample(self, request: SampleRequest) -> Sample:
         try:
-            sample = await self._policy.sampler.sample(SampleRequest(prompt_ids, settings, seed))
+            sample = await self._policy.sampler.sample(request)
         except Exception as error:
             self.sampler_error = error  # the batch fails even if the plugin goes on
             raise
-        self.calls.append(Call(prompt_ids, settings, sample))
+        self.calls.append(Call(request.prompt_ids, request.settings, sample))
         return sample
 
     def _choice(self, index: int, sample: Sample) -> dict[str, Any]:

@@ -1,33 +1,32 @@
 """The embedded sampler's async face: requests in, samples out, sleep and new weights."""
 
 import asyncio
-from collections.abc import AsyncIterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.samplers.embedded.choice import choose
 from agentic_rl.samplers.embedded.generation import Generation
 from agentic_rl.samplers.embedded.model import CachedModel
 from agentic_rl.samplers.embedded.scheduler import Scheduler
-from agentic_rl.samplers.embedded.settings import EmbeddedSettings
-from agentic_rl.weights.architecture import end_token_ids
+from agentic_rl.samplers.reply import ReplyRules
+from agentic_rl.samplers.settings import EmbeddedSettings
+from agentic_rl.weights.parcels import Parcel
+from agentic_rl.weights.transports import Transport
 
 _CACHE_SHARE = 1 / 8  # of the device's memory
 
 
 class EmbeddedSampler:
-    """Use from one event loop. Requests that arrive while it sleeps wait for `wake`."""
+    """A `HostedSampler`. Use it from one event loop."""
 
     def __init__(self, folder: Path, settings: EmbeddedSettings) -> None:
         self._settings = settings
         self._model = CachedModel(folder, settings.device, settings.dtype)
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-        self._decode = tokenizer.decode
-        self._ends = end_token_ids(folder, tokenizer.eos_token_id)
+        self._rules = ReplyRules.read(folder, settings.context_tokens)
+        self._stale: dict[str, Tensor] = {}  # still to be replaced in this update
         self._version: int | None = 0  # None while the weights are half loaded
         self._pending: dict[Generation, asyncio.Future[Sample]] = {}
         self._arrivals: list[Generation] = []
@@ -36,60 +35,69 @@ class EmbeddedSampler:
         # The model runs beside the event loop, so that requests can join between its steps.
         self._thread = ThreadPoolExecutor(max_workers=1)
         self.computed_tokens = 0
-        self.wake()
+        self._start_with_empty_cache()
 
     async def sample(self, request: SampleRequest) -> Sample:
-        self._check(request.prompt_ids)
-        generation = Generation(request, self._settings.context_tokens)
+        generation = Generation(request, self._rules)
         future = self._pending[generation] = asyncio.get_running_loop().create_future()
         self._arrivals.append(generation)
         self._keep_running()
         return await future
 
-    async def sleep(self) -> None:
-        """Free the cache. Requests under way keep their tokens, and go on after `wake`."""
-        self._scheduler = None
+    async def connect(self, transport: Transport, first_receiver: int) -> None:
+        self._inlet = transport.inlet(first_receiver)
+
+    async def pause(self) -> None:
+        self._scheduler = None  # and with it, all knowledge of what the cache holds
         if self._engine:
             await self._engine
         self._arrivals = list(self._pending)
         for generation in self._arrivals:
             generation.slots = []
+
+    async def sleep(self) -> None:
+        """Frees the cache, and keeps the weights."""
+        await self.pause()
         self._model.allocate(0)
         self._settings.device.release_cached_memory()
 
-    async def load_weights(self, buckets: AsyncIterable[dict[str, Tensor]], version: int) -> None:
-        """Replace every weight. Only while asleep, so that no cached prefix outlives them."""
+    async def begin_update(self) -> None:
         if self._scheduler or self._engine:
-            raise RuntimeError("the sampler must be asleep to load weights")
+            raise RuntimeError("the sampler must be paused or asleep to load weights")
         self._version = None
-        stale = dict(self._model.parameters())
-        async for bucket in buckets:
-            for name, tensor in bucket.items():
-                if name not in stale or stale[name].shape != tensor.shape:
-                    raise ValueError(f"the sampler has no place for {name} {list(tensor.shape)}")
-                stale.pop(name).copy_(tensor)
-        if stale:
-            raise ValueError(f"the sampler got no new value for {', '.join(sorted(stale))}")
+        self._stale = dict(self._model.parameters())
+
+    async def load(self, parcels: list[Parcel]) -> None:
+        [parcel] = parcels
+        for name, tensor in parcel.receive(self._inlet).items():
+            if name not in self._stale or self._stale[name].shape != tensor.shape:
+                raise ValueError(f"the sampler has no place for {name} {list(tensor.shape)}")
+            self._stale.pop(name).copy_(tensor)
+        self._settings.device.synchronize()
+
+    async def finish_update(self, version: int) -> None:
+        if self._stale:
+            raise ValueError(f"the sampler got no new value for {', '.join(sorted(self._stale))}")
         self._version = version
 
-    def wake(self) -> None:
+    async def wake(self) -> None:
         if self._version is None:
             raise RuntimeError("the sampler cannot wake: its last weight update did not finish")
-        if self._scheduler:
-            return
+        if not self._scheduler:
+            self._start_with_empty_cache()
+
+    async def close(self) -> None:
+        await self.pause()
+        self._thread.shutdown()
+
+    def _start_with_empty_cache(self) -> None:
         settings = self._settings
         fitting = settings.device.memory_bytes() * _CACHE_SHARE / self._model.bytes_per_token
         slots = max(settings.cache_tokens or int(fitting), settings.context_tokens)
+        self._model.allocate(0)  # so that the old cache and the new never exist together
         self._model.allocate(slots)
         self._scheduler = Scheduler(slots, settings.step_tokens, settings.max_running)
         self._keep_running()
-
-    def _check(self, prompt: list[int]) -> None:
-        limit, vocabulary = self._settings.context_tokens, self._model.config.vocab_size
-        if not 0 < len(prompt) < limit:
-            raise ValueError(f"a prompt needs 1 to {limit - 1} tokens, not {len(prompt)}")
-        if not 0 <= min(prompt) <= max(prompt) < vocabulary:
-            raise ValueError(f"the prompt has an id outside the vocabulary of {vocabulary}")
 
     def _keep_running(self) -> None:
         if self._scheduler and self._pending and not self._engine:
@@ -115,9 +123,9 @@ class EmbeddedSampler:
             self.computed_tokens += sum(chunk.length for chunk in chunks)
         if ready := [generation for generation in scheduler.running if generation.is_read]:
             logits = self._model.logits_after([generation.slots[-1] for generation in ready])
-            for generation, choice in zip(ready, choose(logits, ready, self._ends), strict=True):
-                generation.versions.setdefault(self._version, len(generation.logprobs))
-                generation.append(*choice, self._ends, self._decode)
+            choices = choose(logits, ready, self._rules.ends)
+            for generation, choice in zip(ready, choices, strict=True):
+                generation.append(*choice, self._version)
 
     def _retire(self, scheduler: Scheduler) -> None:
         for generation, future in list(self._pending.items()):
@@ -135,5 +143,4 @@ class EmbeddedSampler:
         self._pending.clear()
         self._arrivals.clear()
         if self._scheduler:
-            self._scheduler = None
-            self.wake()
+            self._start_with_empty_cache()

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor, nn
 
+from agentic_rl.devices.offload import Offload
 from agentic_rl.trainers.megatron.shards import replica_group
 from agentic_rl.trainers.settings import AdamSettings
 
@@ -36,7 +37,10 @@ def make_optimizer(chunks: Sequence[nn.Module], dtype: torch.dtype, adam: AdamSe
 class AdamState:
     """Data-parallel ranks each own a stretch of a parameter's master weights and moments."""
 
-    def __init__(self, optimizer: Any, parameters: dict[str, nn.Parameter]) -> None:
+    def __init__(
+        self, optimizer: Any, parameters: dict[str, nn.Parameter], memory: Offload
+    ) -> None:
+        self._memory = memory
         self._parameters = parameters
         self._owned: dict[nn.Parameter, tuple[slice, dict[str, Tensor]]] = {}
         for part in optimizer.chained_optimizers:  # experts have one of their own
@@ -55,7 +59,7 @@ class AdamState:
         whole = torch.zeros_like(parameter, dtype=torch.float32)
         if parameter in self._owned:
             span, tensors = self._owned[parameter]
-            whole.view(-1)[span] = tensors[kind].detach()
+            whole.view(-1)[span] = self._memory.readable(tensors[kind])
         dist.all_reduce(whole, group=replica_group(name))
         return whole
 
@@ -63,6 +67,10 @@ class AdamState:
         if (parameter := self._parameters[name]) in self._owned:
             span, tensors = self._owned[parameter]
             tensors[kind].copy_(whole.flatten()[span])
+
+    def tensors(self) -> list[Tensor]:
+        """In float32 the master weights are views of the model's own."""
+        return [tensors[kind] for _, tensors in self._owned.values() for kind in KINDS]
 
     @property
     def updates(self) -> int:

@@ -14,13 +14,14 @@ from agentic_rl.batching.micro_batches import MicroBatch
 from agentic_rl.batching.shares import deal
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.model import Loss, Pass, total_loss
+from agentic_rl.devices.offload import Offload
 from agentic_rl.trainers.budget import fitting_token_budget
 from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
-from agentic_rl.trainers.megatron.shards import Shards
+from agentic_rl.trainers.megatron.shards import Shards, write_gathered
 from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.weights.architecture import read_architecture
 from agentic_rl.weights.buckets import NamedTensors
-from agentic_rl.weights.hf_folder import write_model_files, write_weights
+from agentic_rl.weights.hf_folder import write_model_files
 from agentic_rl.weights.mcore_names import McoreLayout
 
 
@@ -29,6 +30,7 @@ class MegatronModel:
         hf_config, parallelism = read_architecture(folder), settings.parallelism
         self._source = folder
         self._settings = settings
+        self._memory = Offload()
         self._token_budget = settings.micro_batch_tokens or fitting_token_budget(
             hf_config, settings
         )
@@ -44,12 +46,20 @@ class MegatronModel:
         return self._run_schedule(self._chunks, batch, loss=None)
 
     def weights(self) -> NamedTensors:
-        """On the first rank, every parameter once, whole and under its Hugging Face name."""
-        parameters = self._shards.parameters
-        return self._shards.gather(lambda name: parameters[name].detach(), self._settings.dtype)
+        """Every parameter once, whole and under its Hugging Face name."""
+        parameters, read = self._shards.parameters, self._memory.readable
+        return self._shards.gather(lambda name: read(parameters[name]), self._settings.dtype)
+
+    def offload(self, *, keep_weights: bool) -> None:
+        """Until `restore`, the model can only be read: by `weights`, `export` and `save`."""
+        if not keep_weights:
+            self._memory.move_to_host(self._shards.parameters.values())
+
+    def restore(self) -> None:
+        self._memory.restore()
 
     def export(self, folder: Path) -> None:
-        write_weights(self.weights(), folder)
+        write_gathered(self.weights(), folder)
         if dist.get_rank() == 0:
             write_model_files(self._source, folder, self._settings.dtype)
 
@@ -67,6 +77,8 @@ class MegatronModel:
         shares = deal(batch, self._token_budget, settings.min_shared_tokens, settings.parallelism)
         mine = shares[parallel_state.get_data_parallel_rank()]
         results = self._run_micro_batches(modules, mine, batch.columns, loss) if mine else []
+        for chunk in self._chunks:
+            chunk.set_input_tensor(None)  # or a pipeline stage keeps its last one on the device
         outputs = self._collect(mine, results, len(batch.columns.episode))
         return Pass(outputs, sum(len(m.forest.tokens) for share in shares for m in share))
 

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from pathlib import Path
 
 import torch
 
@@ -10,14 +9,14 @@ from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
 from agentic_rl.devices.megatron_patches import patch_megatron
+from agentic_rl.devices.rendezvous import Rendezvous
 
 
 @functools.cache
-def start_megatron(device: Device, parallelism: Parallelism, rank: int, rendezvous: Path) -> None:
-    """Call before importing anything else from this package.
-
-    The ranks find each other through the new file `rendezvous`, which needs no open port.
-    """
+def start_megatron(
+    device: Device, parallelism: Parallelism, rank: int, rendezvous: Rendezvous
+) -> None:
+    """Call before importing anything else from this package."""
     # Megatron announces each CUDA library that it lacks, and uses names that torch has renamed.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
@@ -27,7 +26,7 @@ def start_megatron(device: Device, parallelism: Parallelism, rank: int, rendezvo
     patch_megatron()
     if device.kind == "cpu":
         patch_megatron_for_cpu()
-    store = torch.distributed.FileStore(str(rendezvous), parallelism.ranks)
+    store = rendezvous.store("trainer", parallelism.ranks)
     torch.distributed.init_process_group(
         device.collective_backend, store=store, rank=rank, world_size=parallelism.ranks
     )

@@ -1,5 +1,6 @@
 """Between whole Hugging Face tensors and the shards that Megatron's ranks hold."""
 
+from collections import deque
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.weights.buckets import NamedTensors
-from agentic_rl.weights.hf_folder import WeightFiles
+from agentic_rl.weights.hf_folder import WeightFiles, write_weights
 from agentic_rl.weights.mcore_names import McoreLayout, hf_names, is_expert, split_dimension
 
 
@@ -62,20 +63,24 @@ class Shards:
             store(name, shard)
 
     def gather(self, shard_of: Callable[[str], Tensor], dtype: torch.dtype) -> NamedTensors:
-        """On the first rank, each whole tensor in turn. The others send, and yield nothing."""
-        me = dist.get_rank()
+        """Each whole tensor in turn, on every rank, so that any of them can feed a sampler."""
+        like = next(iter(self.parameters.values()))
         for name, sources in self._sources.items():
-            own = {me: shard_of(name)} if name in self.parameters else {}
-            if me == 0:
-                shards = [own[0] if r == 0 else self._receive(name, dtype, r) for r in sources]
-                yield from self._layout.to_hf(name, shards)
-            elif me in sources:
-                dist.send(own[me].contiguous(), dst=0)
+            own = shard_of(name).contiguous() if name in self.parameters else None
+            shards: list[Any] = []
+            for source in sources:
+                is_own = source == dist.get_rank()
+                shards.append(own if is_own else like.new_empty(self._shapes[name], dtype=dtype))
+                dist.broadcast(shards[-1], source)
+            yield from self._layout.to_hf(name, shards)
 
-    def _receive(self, name: str, dtype: torch.dtype, rank: int) -> Tensor:
-        shard = next(iter(self.parameters.values())).new_empty(self._shapes[name], dtype=dtype)
-        dist.recv(shard, src=rank)
-        return shard
+
+def write_gathered(tensors: NamedTensors, folder: Path) -> None:
+    """The first rank writes, and the others keep step with it."""
+    if dist.get_rank() == 0:
+        write_weights(tensors, folder)
+    else:
+        deque(tensors, maxlen=0)
 
 
 def replica_group(name: str) -> Any:

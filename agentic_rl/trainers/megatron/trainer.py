@@ -19,8 +19,8 @@ from agentic_rl.core.errors import UserError
 from agentic_rl.core.model import Loss, Pass
 from agentic_rl.trainers.megatron.adam import KINDS, AdamState, make_optimizer
 from agentic_rl.trainers.megatron.model import MegatronModel
+from agentic_rl.trainers.megatron.shards import write_gathered
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
-from agentic_rl.weights.hf_folder import write_weights
 
 _ADAM_FILE = "adam.json"
 
@@ -36,7 +36,7 @@ class MegatronTrainer(MegatronModel):
         )
         self._wrapped = [DistributedDataParallel(c.config, config, c) for c in self._chunks]
         self._optimizer = make_optimizer(self._wrapped, settings.dtype, adam)
-        self._state = AdamState(self._optimizer, self._shards.parameters)
+        self._state = AdamState(self._optimizer, self._shards.parameters, self._memory)
 
     def forward_backward(self, batch: Batch, loss: Loss[Any]) -> Pass[Any]:
         for chunk in self._wrapped:
@@ -64,11 +64,17 @@ class MegatronTrainer(MegatronModel):
         self._optimizer.step_with_ready_grads()
         return norm
 
+    def offload(self, *, keep_weights: bool) -> None:
+        buffers = (b for c in self._wrapped for b in c.buffers + c.expert_parallel_buffers)
+        self._memory.discard(buffer.grad_data for buffer in buffers)
+        self._memory.move_to_host(self._state.tensors())
+        super().offload(keep_weights=keep_weights)
+
     def save(self, folder: Path) -> None:
         """Under Hugging Face's names and in float32, whatever the layout and the precision."""
         for kind in KINDS:
             shard_of = functools.partial(self._state.get, kind)
-            write_weights(self._shards.gather(shard_of, torch.float32), folder / kind)
+            write_gathered(self._shards.gather(shard_of, torch.float32), folder / kind)
         if dist.get_rank() == 0:
             (folder / _ADAM_FILE).write_text(json.dumps({"updates": self._state.updates}))
 

@@ -147,3 +147,14 @@ def test_unusable_tokens_fail_their_own_episode(fields, detail):
     first, *others = run(lambda self, tasks: [trajectory(**fields), *[trajectory()] * 3])
     assert detail in first.failure.detail
     assert [episode.status for episode in others] == ["ok"] * 3
+
+
+def test_a_later_turn_is_routed_with_the_prompt_that_it_extends():
+    def generate(self, tasks):
+        for prompt in ("one?", "two?", "one? 1. Sure?", "two?"):
+            dict(self.completions[0]({"prompt": prompt}))
+        return [trajectory() for _ in tasks]
+
+    policy = scripted_policy(REPLY)
+    run(generate, policy)
+    assert [request.group for request in policy.sampler.requests] == [0, 1, 0, 1]

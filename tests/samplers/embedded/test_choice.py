@@ -4,10 +4,12 @@ import torch
 from agentic_rl.core.sampling import SampleRequest, SamplingSettings
 from agentic_rl.samplers.embedded.choice import choose
 from agentic_rl.samplers.embedded.generation import Generation
+from agentic_rl.samplers.reply import ReplyRules
 
 # Seven tokens: two blocks, the second one padded.
 P = torch.tensor([0.05, 0.4, 0.01, 0.2, 0.1, 0.09, 0.15])
 DRAWS = 8000
+RULES = ReplyRules(99, len(P), frozenset({3}), str)
 
 
 def only(*tokens):
@@ -33,7 +35,7 @@ def only(*tokens):
 )
 def test_draws_follow_the_settings_and_logprobs_ignore_the_filters(settings, weights):
     settings = SamplingSettings(9, **settings)
-    generations = [Generation(SampleRequest([0], settings, seed), 99) for seed in range(DRAWS)]
+    generations = [Generation(SampleRequest([0], settings, seed), RULES) for seed in range(DRAWS)]
     for generation in generations:
         generation.tokens += [1, 1]
         generation.logprobs += [0.0, 0.0]

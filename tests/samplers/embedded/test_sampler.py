@@ -1,21 +1,13 @@
 import asyncio
-import random
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
-from agentic_rl.core.sampling import SampleRequest, SamplingSettings
 from tests.support import reference
-from tests.support.local import as_buckets, make_sampler
+from tests.support.local import load_weights, make_sampler
+from tests.support.requests import PROMPT, mixed_requests, request
 from tests.support.tiny import FAMILIES, VOCABULARY, save_model
-
-PROMPT = list(range(3, 40))
-
-
-def request(prompt=PROMPT, seed=0, tokens=10, **settings):
-    settings = {"min_new_tokens": tokens, "temperature": 0.7} | settings
-    return SampleRequest(list(prompt), SamplingSettings(tokens, **settings), seed)
 
 
 def sample_all(sampler, requests):
@@ -27,14 +19,6 @@ def sample_all(sampler, requests):
         return await asyncio.gather(*(staggered(*pair) for pair in enumerate(requests)))
 
     return asyncio.run(run())
-
-
-def mixed_requests(count=30):
-    rng = random.Random(0)
-    prompts = [
-        PROMPT[: rng.randint(1, 37)] + [rng.randint(3, 5)] * rng.randint(0, 9) for _ in range(count)
-    ]
-    return [request(prompt, seed, rng.randint(1, 12)) for seed, prompt in enumerate(prompts)]
 
 
 CRAMPED = {"context_tokens": 60, "cache_tokens": 70, "step_tokens": 7, "max_running": 3}
@@ -133,12 +117,12 @@ def test_new_weights_replace_cached_prefixes_and_waiting_requests_see_them(tiny)
     async def scenario(sampler):
         await sampler.sample(request())
         with pytest.raises(RuntimeError, match="asleep"):
-            await sampler.load_weights(as_buckets(new.named_parameters()), 1)
+            await load_weights(sampler, new.named_parameters(), 1)
         await sampler.sleep()
         waiting = asyncio.create_task(sampler.sample(request()))
         await asyncio.sleep(0.05)
-        await sampler.load_weights(as_buckets(new.requires_grad_(False).named_parameters()), 1)
-        sampler.wake()
+        await load_weights(sampler, new.requires_grad_(False).named_parameters(), 1)
+        await sampler.wake()
         return await waiting
 
     sample = asyncio.run(scenario(make_sampler(tiny())))
@@ -155,8 +139,8 @@ def test_a_reply_goes_on_across_an_update_and_records_which_weights_chose_what(t
         while sampler.computed_tokens < len(PROMPT) + 3:
             await asyncio.sleep(0)
         await sampler.sleep()
-        await sampler.load_weights(as_buckets(models[1].named_parameters()), 7)
-        sampler.wake()
+        await load_weights(sampler, models[1].named_parameters(), 7)
+        await sampler.wake()
         return await reply
 
     sample = asyncio.run(scenario(make_sampler(tiny())))
@@ -172,11 +156,11 @@ def test_an_incomplete_update_keeps_the_sampler_asleep(tiny):
     async def scenario(sampler):
         await sampler.sleep()
         with pytest.raises(ValueError, match=r"no place for stray"):
-            await sampler.load_weights(as_buckets([("stray", torch.ones(1))]), 1)
+            await load_weights(sampler, [("stray", torch.ones(1))], 1)
         with pytest.raises(ValueError, match=r"no new value for model\.norm\.weight"):
-            await sampler.load_weights(as_buckets(weights[:-1]), 1)
+            await load_weights(sampler, weights[:-1], 1)
         with pytest.raises(RuntimeError, match="did not finish"):
-            sampler.wake()
+            await sampler.wake()
 
     asyncio.run(scenario(make_sampler(tiny())))
 
@@ -186,8 +170,8 @@ def test_diverged_weights_fail_every_request_instead_of_hanging(tiny):
 
     async def scenario(sampler):
         await sampler.sleep()
-        await sampler.load_weights(as_buckets(weights), 1)
-        sampler.wake()
+        await load_weights(sampler, weights, 1)
+        await sampler.wake()
         calls = [sampler.sample(request(min_p=0.1)), sampler.sample(request(temperature=0))]
         return await asyncio.gather(*calls, return_exceptions=True)
 

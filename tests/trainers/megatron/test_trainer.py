@@ -15,7 +15,7 @@ from agentic_rl.trainers.settings import AdamSettings
 from tests.support import reference
 from tests.support.batches import LOSS, random_batch, train, trainable
 from tests.support.episodes import episode, turn
-from tests.support.local import as_buckets, gradients, make_frozen, make_sampler, make_trainer
+from tests.support.local import gradients, load_weights, make_frozen, make_sampler, make_trainer
 from tests.support.tiny import FAMILIES
 
 LAYOUTS = {
@@ -93,8 +93,8 @@ def test_sampler_and_trainer_agree_after_an_update(tiny, family):
         train(trainer, [0])
         assert await largest_gap() > 1e-1
         await sampler.sleep()
-        await sampler.load_weights(as_buckets(trainer.weights()), version=1)
-        sampler.wake()
+        await load_weights(sampler, trainer.weights(), version=1)
+        await sampler.wake()
         assert await largest_gap() < 1e-4
 
     asyncio.run(scenario())
@@ -139,3 +139,19 @@ def test_the_export_scores_in_transformers_as_in_the_trainer(tiny, tmp_path, fam
     untrained = make_frozen(tiny(family)).score(to_batch([sample])).outputs.logprobs
     torch.testing.assert_close(exported, trained, atol=1e-5, rtol=0)
     assert (exported - untrained).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_offloaded_trainer_saves_and_goes_on_exactly(tiny, tmp_path, dtype):
+    resident, offloaded = (make_trainer(tiny("qwen2"), dtype=dtype) for _ in range(2))
+    for seed in range(2):
+        expected = train(resident, [seed])
+        offloaded.restore()
+        train(offloaded, [seed])
+        offloaded.offload(keep_weights=True)
+        offloaded.offload(keep_weights=False)
+        torch.testing.assert_close(dict(offloaded.weights()), expected, atol=0, rtol=0)
+    resident.save(tmp_path / "resident")
+    offloaded.save(tmp_path / "offloaded")
+    saved = [[f.read_bytes() for f in sorted(d.rglob("*.*"))] for d in tmp_path.iterdir()]
+    assert saved[0] == saved[1] != []

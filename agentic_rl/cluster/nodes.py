@@ -1,0 +1,73 @@
+"""Booking a layout's devices on Ray's nodes, and seating actors at them."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from ray._private.state import available_resources_per_node
+
+from agentic_rl.cluster.actor import Actor, Seat
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.node_actor import Node, NodeActor
+from agentic_rl.core.errors import UserError
+from agentic_rl.devices.device import Device
+
+_BOOKING_TIMEOUT_S = 300
+
+
+def free_devices(device: Device) -> dict[str, int]:
+    """By node id, in the order in which a layout numbers them: the emptiest nodes first."""
+    available = available_resources_per_node()
+    free = {node: int(has.get(device.ray_resource, 0)) for node, has in available.items()}
+    return {node: free[node] for node in sorted(free, key=lambda n: (-free[n], n)) if free[node]}
+
+
+@dataclass(frozen=True)
+class Booking:
+    """The devices stay booked while this exists. A run's other actors book nothing, as several
+    of them share a device, and one sampler may span the devices of several ranks."""
+
+    layout: Layout
+    holders: list[Actor]
+    places: list[tuple[Node, int]]  # for each device: its node, and its number there
+
+    @classmethod
+    async def make(cls, layout: Layout, shared: dict[str, Path]) -> "Booking":
+        resource, counts = layout.device.ray_resource, _share_out(layout)
+        key = "num_cpus" if resource == "CPU" else "num_gpus"
+        holders = [
+            Actor.launch("node", NodeActor, Seat(node, {}), **{key: count})
+            for node, count in counts.items()
+        ]
+        calls = (h.call("describe", resource, shared, version("agentic_rl")) for h in holders)
+        try:
+            nodes = await asyncio.wait_for(asyncio.gather(*calls), _BOOKING_TIMEOUT_S)
+        except asyncio.TimeoutError:
+            raise UserError(f"another job has taken the cluster's {resource}s") from None
+        return cls(layout, holders, [(node, n) for node in nodes for n in range(counts[node.id])])
+
+    def seat(self, devices: Sequence[int], busy: Sequence[int], *, trains: bool = False) -> Seat:
+        """For a process on `devices`. The `busy` ones compute at the same time, and share cores."""
+        node = self.places[devices[0]][0]
+        numbers = [self.places[device][1] for device in devices]
+        ids = [node.accelerator_ids[n] for n in numbers] if node.accelerator_ids else []
+        threads = max(1, node.cores // sum(self.places[device][0] is node for device in busy))
+        environment = self.layout.device.process_environment(ids, threads, trains=trains)
+        return Seat(node.id, node.environment | environment)
+
+    def worker_seat(self, worker: int) -> Seat:
+        nodes = [node for node, number in self.places if number == 0]
+        return Seat(nodes[worker % len(nodes)].id, {})
+
+
+def _share_out(layout: Layout) -> dict[str, int]:
+    counts, missing = {}, layout.devices
+    for node, free in free_devices(layout.device).items():
+        if missing:
+            counts[node] = min(free, missing)
+            missing -= counts[node]
+    if missing:
+        raise UserError(f"the run needs {layout.devices} devices, and {missing} are no longer free")
+    return counts

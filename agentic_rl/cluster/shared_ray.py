@@ -1,0 +1,78 @@
+"""A Ray cluster that is already running, and whose nodes lack the user's agent."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from agentic_rl.cluster.layout import Layout, Supply
+from agentic_rl.cluster.nodes import free_devices
+from agentic_rl.core.errors import UserError
+from agentic_rl.devices.device import Device, DeviceChoice
+from agentic_rl.devices.rendezvous import TcpRendezvous, serve_rendezvous
+
+_NOT_CODE = [".git", ".venv*", "*.safetensors", "*.pt", "*.distcp"]
+
+
+@dataclass(frozen=True)
+class AgentCode:
+    folder: Path | None  # None for a module that is installed
+    path: str  # for a process that works in that folder
+
+    @classmethod
+    def of(cls, agent_path: str) -> "AgentCode":
+        source = agent_path if agent_path.endswith(".py") else agent_path.rpartition(":")[0]
+        if source.endswith(".py"):
+            return cls(Path(source).parent, Path(agent_path).name)
+        top = source.partition(".")[0]
+        is_here = Path(top).is_dir() or Path(f"{top}.py").is_file()
+        return cls(Path.cwd() if is_here else None, agent_path)
+
+    def runtime_env(self, run_dir: Path) -> dict[str, Any]:
+        if not self.folder:
+            return {}
+        inside = run_dir.is_relative_to(self.folder) and run_dir != self.folder
+        results = [f"/{run_dir.relative_to(self.folder)}"] if inside else []
+        return {"working_dir": str(self.folder), "excludes": _NOT_CODE + results}
+
+
+@dataclass(frozen=True)
+class SharedRay:
+    address: str
+    wanted: DeviceChoice
+    code: AgentCode
+    run_dir: Path
+
+    @property
+    def agent_path(self) -> str:
+        return self.code.path
+
+    def supply(self) -> Supply:
+        with self._connected({}):
+            has_gpus = "GPU" in ray.cluster_resources()
+            automatic: Any = "cuda" if has_gpus else "cpu"
+            device = Device(automatic if self.wanted == "auto" else self.wanted)
+            return Supply(device, tuple(free_devices(device).values()))
+
+    @contextmanager
+    def running(self, layout: Layout) -> Iterator[TcpRendezvous]:
+        with (
+            self._connected(self.code.runtime_env(self.run_dir)),
+            serve_rendezvous(ray.util.get_node_ip_address()) as rendezvous,
+        ):
+            yield rendezvous
+
+    @contextmanager
+    def _connected(self, runtime_env: dict[str, Any]) -> Iterator[None]:
+        try:
+            ray.init(self.address, runtime_env=runtime_env, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise UserError(f"cluster.address: cannot join {self.address}: {error}") from error
+        try:
+            yield
+        finally:
+            ray.shutdown()

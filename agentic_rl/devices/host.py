@@ -1,0 +1,29 @@
+"""What the machine leaves to this process, inside a container too."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """The physical cores that affinity and a container's quota allow."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if len(quota := _cgroup_numbers("cpu.max")) == 2:
+        limits.append(max(1, quota[0] // quota[1]))
+    return min(limits)
+
+
+def usable_memory_bytes() -> int:
+    return min([int(psutil.virtual_memory().total), *_cgroup_numbers("memory.max")])
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    """The numbers in a cgroup v2 file, where an unset limit is the word "max"."""
+    file = _CGROUP / name
+    words = file.read_text().split() if file.exists() else []
+    return [int(word) for word in words if word.isdigit()]

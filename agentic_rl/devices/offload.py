@@ -1,0 +1,52 @@
+"""Taking tensors' memory off their device, and putting it back."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, UntypedStorage
+
+
+class Offload:
+    """Only storages shrink and grow, so every view of them is valid again after `restore`.
+
+    Until then, computing with such a tensor is a memory fault: go through `readable`.
+    On a CPU the host copy is a second allocation, so that the same code runs there.
+    """
+
+    def __init__(self) -> None:
+        self._absent_bytes: dict[UntypedStorage, int] = {}
+        self._on_host: dict[UntypedStorage, UntypedStorage] = {}  # reused from step to step
+
+    def move_to_host(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if (storage := tensor.untyped_storage()) not in self._absent_bytes:
+                if storage not in self._on_host:
+                    self._on_host[storage] = UntypedStorage(storage.nbytes())
+                self._on_host[storage].copy_(storage)
+                self._free(storage)
+
+    def discard(self, tensors: Iterable[Tensor]) -> None:
+        """They come back uninitialised."""
+        for tensor in tensors:
+            if (storage := tensor.untyped_storage()) not in self._absent_bytes:
+                self._on_host.pop(storage, None)
+                self._free(storage)
+
+    def restore(self) -> None:
+        for storage, size in self._absent_bytes.items():
+            storage.resize_(size)
+            if storage in self._on_host:
+                storage.copy_(self._on_host[storage])
+        self._absent_bytes.clear()
+
+    def readable(self, tensor: Tensor) -> Tensor:
+        """The tensor's values on its device, wherever its storage is now."""
+        if (storage := tensor.untyped_storage()) not in self._absent_bytes:
+            return tensor.detach()
+        on_host = torch.empty(0, dtype=tensor.dtype)
+        on_host.set_(self._on_host[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
+        return on_host.to(tensor.device)
+
+    def _free(self, storage: UntypedStorage) -> None:
+        self._absent_bytes[storage] = storage.nbytes()
+        storage.resize_(0)

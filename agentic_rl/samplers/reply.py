@@ -1,0 +1,75 @@
+"""A reply as it grows, and the rules that end it. All hosted samplers share them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import AutoConfig, AutoTokenizer
+
+from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest
+from agentic_rl.weights.architecture import end_token_ids
+
+
+@dataclass(frozen=True)
+class ReplyRules:
+    context_tokens: int
+    vocabulary_size: int
+    ends: frozenset[int]
+    decode: Callable[[list[int]], str]
+
+    @classmethod
+    def read(cls, folder: Path, context_tokens: int) -> "ReplyRules":
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        ends = end_token_ids(folder, tokenizer.eos_token_id)
+        vocabulary_size = AutoConfig.from_pretrained(folder).vocab_size
+        return cls(context_tokens, vocabulary_size, ends, tokenizer.decode)
+
+    def check(self, prompt: list[int]) -> None:
+        limit, vocabulary = self.context_tokens, self.vocabulary_size
+        if not 0 < len(prompt) < limit:
+            raise ValueError(f"a prompt needs 1 to {limit - 1} tokens, not {len(prompt)}")
+        if not 0 <= min(prompt) <= max(prompt) < vocabulary:
+            raise ValueError(f"the prompt has an id outside the vocabulary of {vocabulary}")
+
+
+class GrowingReply:
+    def __init__(self, request: SampleRequest, rules: ReplyRules) -> None:
+        rules.check(request.prompt_ids)
+        self.settings = request.settings
+        self.urgent = request.urgent
+        self.tokens = list(request.prompt_ids)
+        self.max_length = min(len(self.tokens) + self.settings.max_new_tokens, rules.context_tokens)
+        self.logprobs: list[float] = []
+        self.finish_reason: FinishReason | None = None
+        self._prompt_length = len(self.tokens)
+        self._rules = rules
+        self._first_token_of: dict[int, int] = {}  # by version of the weights
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        return self.tokens[self._prompt_length :]
+
+    @property
+    def may_stop(self) -> bool:
+        return len(self.logprobs) >= self.settings.min_new_tokens
+
+    def append(self, token: int, logprob: float, version: int) -> None:
+        self._first_token_of.setdefault(version, len(self.logprobs))
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if token in self._rules.ends or (self.may_stop and self._wrote_stop_string()):
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.max_length:
+            self.finish_reason = "length"
+
+    def result(self) -> Sample:
+        assert self.finish_reason
+        (_, version), *changes = ((first, v) for v, first in self._first_token_of.items())
+        return Sample(self.sampled_ids, self.logprobs, self.finish_reason, version, tuple(changes))
+
+    def _wrote_stop_string(self) -> bool:
+        # A token holds at least one byte; one more guards against a decoder's leading-space rule.
+        return any(
+            stop in self._rules.decode(self.sampled_ids[-len(stop.encode()) - 1 :])
+            for stop in self.settings.stop
+        )

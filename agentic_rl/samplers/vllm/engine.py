@@ -1,0 +1,69 @@
+"""From our settings to vLLM's engine and sampling parameters."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from agentic_rl.devices.vllm_cpu import RENDEZVOUS_KEY
+from agentic_rl.samplers.reply import GrowingReply
+from agentic_rl.samplers.settings import VllmSettings
+
+_LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
+
+
+def start_engine(folder: Path, settings: VllmSettings) -> AsyncLLM:
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = AsyncEngineArgs(
+            model=str(folder),
+            dtype=settings.dtype,
+            max_model_len=settings.context_tokens,
+            tensor_parallel_size=settings.tensor_parallel,
+            distributed_executor_backend="mp" if settings.tensor_parallel > 1 else "uni",
+            worker_extension_cls="agentic_rl.samplers.vllm.worker.WorkerExtension",
+            enable_sleep_mode=settings.sleep_level is not None,
+            enable_prefix_caching=True,
+            scheduling_policy="priority",
+            logprobs_mode="raw_logprobs",
+            skip_tokenizer_init=True,
+            generation_config="vllm",  # not the model's own sampling defaults
+            disable_log_stats=True,
+            use_tqdm_on_load=False,
+            **_device_arguments(settings, Path(scratch)),
+        )
+        return AsyncLLM.from_engine_args(arguments)
+
+
+def _device_arguments(settings: VllmSettings, scratch: Path) -> dict[str, Any]:
+    if settings.device.kind == "cpu":
+        return {"enforce_eager": True, "additional_config": {RENDEZVOUS_KEY: str(scratch / "file")}}
+    # Other kernels rearrange the experts' weights, which could then not be replaced in place.
+    return {"gpu_memory_utilization": settings.memory_fraction, "moe_backend": "triton"}
+
+
+def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> SamplingParams:
+    """For the rest of the reply."""
+    settings, room = reply.settings, reply.max_length - len(reply.tokens)
+    if 0 < settings.temperature < _LOWEST_TEMPERATURE:
+        raise ValueError(f"with vLLM, temperature must be 0 or at least {_LOWEST_TEMPERATURE}")
+    return SamplingParams(
+        max_tokens=room,
+        min_tokens=min(room, max(0, settings.min_new_tokens - len(reply.logprobs))),
+        temperature=settings.temperature,
+        top_k=(settings.top_k or 0) if settings.top_p else 1,
+        top_p=settings.top_p or 1.0,
+        min_p=settings.min_p,
+        presence_penalty=settings.presence_penalty,
+        frequency_penalty=settings.frequency_penalty,
+        seed=seed,
+        logprobs=0,  # of the chosen token alone
+        flat_logprobs=True,
+        detokenize=False,
+        ignore_eos=True,
+        stop_token_ids=sorted(ends),
+        # Stop strings are ours to find, as they may span a weight update.
+        output_kind=RequestOutputKind.DELTA if settings.stop else RequestOutputKind.FINAL_ONLY,
+    )

@@ -1,0 +1,36 @@
+import asyncio
+import os
+from unittest import mock
+
+import pytest
+import ray
+
+from agentic_rl.cluster.actor import Actor
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.nodes import Booking
+from agentic_rl.cluster.private_ray import PrivateRay
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.devices.device import Device
+
+
+@pytest.mark.slow
+def test_an_actor_sees_just_its_own_gpus_among_those_that_the_user_allows():
+    """Ray only counts GPUs, so this needs none."""
+    layout = Layout(Device("cuda"), Parallelism(data=2), 1, 2, disaggregated=True)
+
+    class Look:
+        def visible(self):
+            return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    async def scenario():
+        booking = await Booking.make(layout, {})
+        seats = [booking.seat(own, range(4)) for own in ([0], [1], layout.replica_devices(0))]
+        seen = await asyncio.gather(*(Actor.launch("", Look, s).call("visible") for s in seats))
+        assert "GPU" not in ray.available_resources()
+        return seen
+
+    with (
+        mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="2,3,6,7"),
+        PrivateRay("cuda", "").running(layout),
+    ):
+        assert asyncio.run(scenario()) == ["2", "3", "6,7"]

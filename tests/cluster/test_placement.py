@@ -1,0 +1,120 @@
+"""Real Megatron ranks feeding real vLLM servers, through the command."""
+
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from agentic_rl.cli.main import main
+from agentic_rl.cluster.actor import Team
+from agentic_rl.cluster.weight_sync import WeightSync
+from tests.support import residency
+from tests.support.jobs import AGENT, REPOSITORY, command, read_lines, run, write_job
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("needs_vllm")]
+
+# Prompts of several cache blocks, the same at every step.
+SHARED_PROMPT = AGENT.replace('task["question"]', '"0123456789" * 5 + task["question"]')
+STEPS = 4  # so three of them sample with weights that have been synced
+
+
+def write_vllm_job(folder, model, rollout, cluster=(), **sections):
+    rollout = {"backend": "vllm"} | rollout
+    cluster = {"sync_bucket_mib": 0.01} | dict(cluster)
+    sections |= {"rollout": rollout, "cluster": cluster, "run": {"steps": STEPS}}
+    return write_job(folder, model, SHARED_PROMPT, data={"eval": None}, **sections)
+
+
+def assert_the_sampler_followed(steps):
+    assert len(steps) == STEPS
+    for step in steps:
+        assert step["logprob_gap/max"] < 1e-3 < step["policy/grad_norm"]
+
+
+def watch_residency(monkeypatch):
+    """After each call that the driver makes: the trainer's bytes, and the caches'."""
+    call_each, teams, seen = Team.call_each, {}, []
+
+    async def call_and_look(team, method, arguments):
+        answers = await call_each(team, method, arguments := list(arguments))
+        teams[team.actors[0].name] = team
+        if {"trainer", "sampler"} <= teams.keys() and arguments[0][:1] != ("close",):
+            look = ("__ray_call__", residency.tensor_bytes)
+            held = [await rank.call(*look) for rank in teams["trainer"].actors]
+            [server] = teams["sampler"].actors
+            cached = await server.call("use", "_on_workers", residency.cache_bytes)
+            seen.append((sum(held), sum(cached)))
+        return answers
+
+    monkeypatch.setattr(Team, "call_each", call_and_look)
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # to send a function
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    return seen
+
+
+def test_pipeline_into_tensor_parallel_with_state_and_cache_never_resident_together(
+    tiny, tmp_path, monkeypatch, capsys
+):
+    config = write_vllm_job(
+        tmp_path,
+        tiny("qwen3"),
+        rollout={"tensor_parallel": 2},
+        cluster={"sync_bucket_mib": 0.05},
+        trainer={"pipeline_parallel": 2, "offload": True},
+        algorithm={"name": "ppo", "kl_coef": 0.01},
+        critic={"updates_per_batch": 1, "epochs_per_batch": 1},
+    )
+    seen = watch_residency(monkeypatch)
+
+    assert main(["--config-path", str(config)]) == 0
+
+    assert_the_sampler_followed(read_lines(tmp_path / "run/metrics.jsonl"))
+    assert capsys.readouterr().err == ""
+    model_bytes = (tiny("qwen3") / "model.safetensors").stat().st_size
+    while_cached = [held for held, cached in seen if cached]
+    assert len(while_cached) > STEPS
+    assert max(while_cached) < model_bytes / 20
+    assert max(held for held, _ in seen) > 9 * model_bytes  # three roles, two with Adam
+
+
+def test_tensor_parallel_into_two_replicas_with_no_outside_contact(tiny, tmp_path):
+    rollout, trainer = {"replicas": 2, "sleep_level": 1}, {"tensor_parallel": 2}
+    config = write_vllm_job(tmp_path, tiny("llama3"), rollout, trainer=trainer)
+    watcher, log = REPOSITORY / "tests/support/watch_network", tmp_path / "network.log"
+
+    assert run(config, PYTHONPATH=str(watcher), NETWORK_LOG=str(log)).stderr == ""
+
+    assert_the_sampler_followed(read_lines(tmp_path / "run/metrics.jsonl"))
+    assert "multiprocessing.spawn" in log.read_text()  # the engines were watched
+    assert "outside" not in log.read_text()
+
+
+def test_experts_are_broadcast_to_a_server_that_dies_with_the_driver(tiny, tmp_path):
+    cluster = {"placement": "disaggregated", "max_staleness": 1}
+    rollout, trainer = {"tensor_parallel": 2}, {"expert_parallel": 2}
+    config = write_vllm_job(tmp_path, tiny("qwen3-moe"), rollout, cluster, trainer=trainer)
+    endless = command(config, "run.steps=999")
+    with psutil.Popen(endless, stdout=subprocess.PIPE, text=True) as driver:
+        next(line for line in driver.stdout if line.startswith(f"step {STEPS}/"))
+        children = driver.children(recursive=True)
+        listening = [c for p in children for c in p.net_connections() if c.status == "LISTEN"]
+        engines = [child for child in children if child.name().startswith("VLLM")]
+        driver.send_signal(signal.SIGKILL)
+
+    assert_the_sampler_followed(read_lines(tmp_path / "run/metrics.jsonl")[:STEPS])
+    assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} <= {"127.0.0.1", "::1"}
+    _, alive = psutil.wait_procs(engines, timeout=60)
+    assert len(engines) == 3
+    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_skipped_sync_stops_the_run(tiny, tmp_path, monkeypatch, capsys):
+    async def only_claim_the_version(sync, version):
+        for call in (["wake"], ["pause"], ["finish_update", version]):
+            await sync.samplers.call("use", *call)
+
+    monkeypatch.setattr(WeightSync, "run", only_claim_the_version)
+    config = write_vllm_job(tmp_path, tiny(), {"sleep_level": 1})
+    assert main(["--config-path", str(config)]) == 1
+    assert "in step 2, sampler and trainer log-probs differ" in capsys.readouterr().err

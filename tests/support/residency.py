@@ -1,0 +1,18 @@
+"""Asking a run's processes what they hold on their devices."""
+
+import gc
+
+import torch
+
+
+def tensor_bytes(_):
+    """Of every live tensor in this process. Host copies are bare storages, so they don't count."""
+    storages = {t.untyped_storage() for t in gc.get_objects() if type(t) in _TENSOR_TYPES}
+    return sum(storage.nbytes() for storage in storages)
+
+
+def cache_bytes(vllm_worker):
+    return sum(cache.untyped_storage().nbytes() for cache in vllm_worker.model_runner.kv_caches)
+
+
+_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)

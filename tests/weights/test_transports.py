@@ -1,0 +1,26 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from agentic_rl.devices.rendezvous import FileRendezvous
+from agentic_rl.weights.parcels import Parcel
+from agentic_rl.weights.transports import Broadcast, SharedMemory
+from tests.support.local import CPU
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("apart", [False, True])
+def test_buckets_of_any_size_arrive_whole_and_their_note_is_small(tmp_path, apart, dtype):
+    transport = Broadcast(CPU, 1, FileRendezvous(tmp_path)) if apart else SharedMemory(CPU, 1)
+    with ThreadPoolExecutor() as threads:
+        connecting = threads.submit(transport.inlet, 0)
+        outlet, inlet = transport.outlet(0), connecting.result()
+    assert transport.outlet(1) is None
+    for rows in (3, 5000, 7):
+        bucket = {"a": torch.randn(rows, 5).to(dtype).T, "b": torch.randn(3).to(dtype)}
+        note = pickle.dumps(Parcel.send(bucket, outlet))
+        assert len(note) < 500
+        torch.testing.assert_close(pickle.loads(note).receive(inlet), bucket, atol=0, rtol=0)
+    outlet.release()
