@@ -74,12 +74,13 @@ install_dev() {
 }
 
 install_vllm() {
-  if "$venv/bin/python" -m pip show --quiet vllm 2>/dev/null; then
+  if [[ $("$venv/bin/python" -m pip show vllm 2>&1) == *"Version: $vllm_version"* ]]; then
     return
   elif "$venv/bin/python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     # Its kernels need the torch that they were built with, so only the user's own is held.
     touch "$venv/own-torch.txt"
     "$venv/bin/python" -m pip install --constraint "$venv/own-torch.txt" "vllm==$vllm_version"
+    pin_own_torch >"$venv/own-torch.txt"
   else
     install_vllm_without_kernels
   fi

@@ -108,7 +108,9 @@ async def _placement(
     )
     sync = WeightSync(trainer, samplers, transport, plan.bucket_bytes)
     await sync.connect()
-    return (Disaggregated if apart else Colocated)(trainer, samplers, sync)
+    if apart:
+        return Disaggregated(trainer, samplers, sync, plan.sampler.context_tokens)
+    return Colocated(trainer, samplers, sync)
 
 
 def _roles(trainer: Team, settings: TrainerSettings) -> Roles:

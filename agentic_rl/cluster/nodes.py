@@ -51,6 +51,8 @@ class Booking:
     def seat(self, devices: Sequence[int], busy: Sequence[int], *, trains: bool = False) -> Seat:
         """For a process on `devices`. The `busy` ones compute at the same time, and share cores."""
         node = self.places[devices[0]][0]
+        if self.places[devices[-1]][0] is not node:
+            raise UserError("another job has taken devices, so a sampler no longer fits one node")
         numbers = [self.places[device][1] for device in devices]
         ids = [node.accelerator_ids[n] for n in numbers] if node.accelerator_ids else []
         threads = max(1, node.cores // sum(self.places[device][0] is node for device in busy))

@@ -17,7 +17,7 @@ from agentic_rl.core.sampling import SampleRequest, SamplingSettings
 from agentic_rl.core.seeds import derive_seed
 
 _PROBE_SAMPLES = 8
-_PROBE_PROMPT = list(range(8))
+_PROBE_PROMPT = list(range(8)) * 17  # fills one of vLLM's cache blocks, so a stale one shows
 _PROBE = SamplingSettings(max_new_tokens=4, min_new_tokens=4)
 
 
@@ -50,6 +50,7 @@ class Disaggregated:
     trainer: Team
     samplers: Team
     sync: WeightSync
+    context_tokens: int
 
     def training(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
@@ -62,12 +63,13 @@ class Disaggregated:
 
     async def _probe(self, version: int) -> Metrics:
         """A step's own tokens may all come from older weights, so compare on a few new ones."""
+        prompt = _PROBE_PROMPT[: max(1, self.context_tokens - _PROBE.max_new_tokens)]
         requests = (
-            SampleRequest(_PROBE_PROMPT, _PROBE, derive_seed("probe", version, n), n, urgent=True)
+            SampleRequest(prompt, _PROBE, derive_seed("probe", version, n), n, urgent=True)
             for n in range(max(_PROBE_SAMPLES, len(self.samplers.actors)))
         )
         samples = await asyncio.gather(*map(Router(self.samplers).sample, requests))
-        turns = [Turn.of(sample, None, _PROBE_PROMPT, _PROBE, message={}) for sample in samples]
+        turns = [Turn.of(sample, None, prompt, _PROBE, message={}) for sample in samples]
         batch = to_batch([Episode(task={}, group=0, turns=turns, reward=0.0)])
         scored = await RemoteModel(self.trainer, "policy").score(batch)
         return gap_metrics(scored.outputs.logprobs - batch.columns.sampler_logprobs)

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+from unittest.mock import AsyncMock
 
 import psutil
 import pytest
@@ -118,3 +119,20 @@ def test_a_skipped_sync_stops_the_run(tiny, tmp_path, monkeypatch, capsys):
     config = write_vllm_job(tmp_path, tiny(), {"sleep_level": 1})
     assert main(["--config-path", str(config)]) == 1
     assert "in step 2, sampler and trainer log-probs differ" in capsys.readouterr().err
+
+
+def test_a_skipped_cache_reset_stops_the_run(tiny, tmp_path, monkeypatch, capsys):
+    """Only apart is there one to skip, as a sleep clears the cache by itself."""
+    connect = WeightSync.connect
+
+    def only_claim_resets(actor):
+        actor._sampler._engine.reset_prefix_cache = AsyncMock(return_value=True)
+
+    async def connect_and_break(sync):
+        await connect(sync)
+        await sync.samplers.call("__ray_call__", only_claim_resets)
+
+    monkeypatch.setattr(WeightSync, "connect", connect_and_break)
+    cluster = {"placement": "disaggregated", "max_staleness": 1}
+    assert main(["--config-path", str(write_vllm_job(tmp_path, tiny(), {}, cluster))]) == 1
+    assert "sampler and trainer log-probs differ" in capsys.readouterr().err

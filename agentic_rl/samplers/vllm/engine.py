@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from agentic_rl.devices.vllm_cpu import RENDEZVOUS_KEY
@@ -34,12 +35,18 @@ def start_engine(folder: Path, settings: VllmSettings) -> AsyncLLM:
             use_tqdm_on_load=False,
             **_device_arguments(settings, Path(scratch)),
         )
-        return AsyncLLM.from_engine_args(arguments)
+        # In its default context, vLLM gives even the largest GPU the smallest batches.
+        return AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
 
 
 def _device_arguments(settings: VllmSettings, scratch: Path) -> dict[str, Any]:
     if settings.device.kind == "cpu":
-        return {"enforce_eager": True, "additional_config": {RENDEZVOUS_KEY: str(scratch / "file")}}
+        return {
+            "enforce_eager": True,
+            # After a part of a prompt, vLLM rewinds the request's generator, which a CPU's cannot.
+            "enable_chunked_prefill": False,
+            "additional_config": {RENDEZVOUS_KEY: str(scratch / "file")},
+        }
     # Other kernels rearrange the experts' weights, which could then not be replaced in place.
     return {"gpu_memory_utilization": settings.memory_fraction, "moe_backend": "triton"}
 

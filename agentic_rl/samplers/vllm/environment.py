@@ -5,6 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.vllm_cpu import OPT_IN
+from agentic_rl.samplers.vllm.owner import OWNER_VARIABLE
 
 VLLM_VERSION = "0.23.0"  # exactly: the worker extension and the CPU platform use its internals
 
@@ -18,6 +19,7 @@ def installed_version() -> str | None:
 
 def engine_environment(device: Device) -> dict[str, str]:
     return {
+        OWNER_VARIABLE: str(os.getpid()),
         OPT_IN: str(int(device.kind == "cpu")),
         # A replica never spans nodes. Unset, vLLM finds its address by routing to a public one.
         "VLLM_HOST_IP": "127.0.0.1",

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import math
-import os
 import pickle
 from contextlib import aclosing
 from pathlib import Path
@@ -40,7 +39,7 @@ class VllmSampler:
     async def start(cls, folder: Path, settings: VllmSettings) -> "VllmSampler":
         rules = ReplyRules.read(folder, settings.context_tokens)
         sampler = cls(start_engine(folder, settings), rules, settings.sleep_level)
-        await sampler._on_workers("serve", os.getpid())
+        await sampler._on_workers("patch_sampler")
         return sampler
 
     async def sample(self, request: SampleRequest) -> Sample:

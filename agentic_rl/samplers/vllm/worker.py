@@ -1,11 +1,8 @@
 """Methods that vLLM adds to each of its workers, for `VllmSampler` to call."""
 
-import os
 import pickle
-import threading
 from typing import Any
 
-import psutil
 import torch
 
 from agentic_rl.devices.vllm_patches import report_tempered_logprobs
@@ -17,9 +14,8 @@ class WorkerExtension:
     model_runner: Any
     rank: int
 
-    def serve(self, owner_pid: int) -> None:
+    def patch_sampler(self) -> None:
         report_tempered_logprobs(self.model_runner.sampler)
-        threading.Thread(target=_exit_after, args=[psutil.Process(owner_pid)], daemon=True).start()
 
     def join_transport(self, pickled: bytes, first_receiver: int) -> None:
         transport = pickle.loads(pickled)
@@ -27,8 +23,8 @@ class WorkerExtension:
         self._inlet = transport.inlet(first_receiver + self.rank)
 
     def forget_weights(self) -> None:
-        """vLLM's loaders skip names they don't know, and count a fused tensor done at its first
-        part. A NaN that is left shows any element that an update missed."""
+        """vLLM's loaders count a fused tensor as done at its first part, and some skip names they
+        don't know. A NaN that is left shows any element that an update missed."""
         for parameter in self.model_runner.get_model().parameters():
             parameter.data.fill_(torch.nan)
 
@@ -41,9 +37,3 @@ class WorkerExtension:
         self._transport_device.release_cached_memory()
         parameters = self.model_runner.get_model().named_parameters()
         return [name for name, parameter in parameters if parameter.max().isnan()]
-
-
-def _exit_after(owner: psutil.Process) -> None:
-    """An engine whose owner is killed would otherwise hold its device for ever."""
-    owner.wait()
-    os._exit(1)

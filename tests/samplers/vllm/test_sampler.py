@@ -76,6 +76,12 @@ def test_logprobs_are_tempered_and_ignore_every_filter(sampler, models, run):
         assert gap(models[0], asked, sample) < 1e-4
 
 
+def test_more_prompt_tokens_than_one_pass_takes(sampler, models, run):
+    requests = [request([5 + n] * 550, n, tokens=2) for n in range(24)]
+    for asked, sample in zip(requests, run(sample_all(sampler, requests)), strict=True):
+        assert gap(models[0], asked, sample) < 1e-4
+
+
 def test_draws_follow_the_tempered_distribution(sampler, models, run):
     requests = [request([5], seed, 1, temperature=0.5, min_new_tokens=0) for seed in range(600)]
     drawn = torch.tensor([sample.logprobs[0] for sample in run(sample_all(sampler, requests))])

@@ -148,9 +148,9 @@ def test_an_offloaded_trainer_saves_and_goes_on_exactly(tiny, tmp_path, dtype):
         expected = train(resident, [seed])
         offloaded.restore()
         train(offloaded, [seed])
-        offloaded.offload(keep_weights=True)
-        offloaded.offload(keep_weights=False)
-        torch.testing.assert_close(dict(offloaded.weights()), expected, atol=0, rtol=0)
+        for keep_weights in (True, False):
+            offloaded.offload(keep_weights=keep_weights)
+            torch.testing.assert_close(dict(offloaded.weights()), expected, atol=0, rtol=0)
     resident.save(tmp_path / "resident")
     offloaded.save(tmp_path / "offloaded")
     saved = [[f.read_bytes() for f in sorted(d.rglob("*.*"))] for d in tmp_path.iterdir()]
