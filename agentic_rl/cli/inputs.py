@@ -36,7 +36,10 @@ def open_inputs(config: Config) -> Inputs:
     eval_tasks = read_tasks(task_source(config.data.eval)) if config.data.eval else []
     eval_tasks = list(islice(eval_tasks, config.data.max_eval_tasks))
     is_plugin = isinstance(load_agent(config.agent.path), type)
-    folder = model_folder(config.model.path)
+    try:
+        folder = model_folder(config.model.path)
+    except UserError as error:
+        raise UserError(f"model.path: {error}") from error
     architecture = read_architecture(folder)
     WeightFiles(folder)  # reads every file's header
     _check_tokenizer(folder, needs_template=not is_plugin)

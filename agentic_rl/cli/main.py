@@ -5,24 +5,26 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from agentic_rl.cli.convert_flags import parse_convert
 from agentic_rl.core.errors import UserError
 
 _EXAMPLES = """\
 examples:
   agentic_rl --config-path configs/quickstart.yaml
   agentic_rl --config-path params.yaml trainer.lr=2e-6 run.dir=runs/faster
+
+other commands, each with its own --help:
+  agentic_rl convert    between Hugging Face folders and Megatron checkpoints
 """
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parse(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        from agentic_rl.config.load import load_config
-
-        config = load_config(args.config_path, args.overrides)
-        from agentic_rl.cli.train import train
-
-        train(config)
+        if words[:1] == ["convert"]:
+            _convert(words[1:])
+        else:
+            _train(words)
     except UserError as error:
         print(f"agentic_rl: error: {error}", file=sys.stderr)
         return 1
@@ -32,7 +34,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def _train(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+    from agentic_rl.config.load import load_config
+
+    config = load_config(args.config_path, args.overrides)
+    from agentic_rl.cli.train import train
+
+    train(config)
+
+
+def _convert(argv: Sequence[str]) -> None:
+    flags = parse_convert(argv)
+    from agentic_rl.cli.convert import convert
+
+    convert(flags)
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="agentic_rl",
         description="Train an LLM agent with reinforcement learning. The same command resumes.",

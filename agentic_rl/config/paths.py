@@ -60,7 +60,7 @@ def existing(value: str, folder: Path, hint: str = "") -> str:
     return str(path)
 
 
-def _model(value: str, folder: Path) -> str:
+def model_source(value: str, folder: Path) -> str:
     # "models/qwen" is a mistyped folder, not a hub name, if there is a folder "models".
     if re.fullmatch(_HUB_NAME, value) and not (folder / value).parent.exists():
         return value
@@ -86,7 +86,7 @@ def _agent(value: str, folder: Path) -> str:
 
 
 PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
-    "model.path": _model,
+    "model.path": model_source,
     "data.train": _tasks,
     "data.eval": _tasks,
     "agent.path": _agent,

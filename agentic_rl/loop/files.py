@@ -25,6 +25,29 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(scratch)
 
 
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder whose contents then move into `folder`, which must be new or empty.
+
+    It is not replaced, as it may be a mount point, or have the permissions that its user chose.
+    """
+    scratch, is_new = folder / ".partial", not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(entry != scratch for entry in folder.iterdir()):
+        raise FileExistsError(folder)
+    remove(scratch)
+    try:
+        scratch.mkdir()
+        yield scratch
+        _flush(scratch)
+        for entry in sorted(scratch.iterdir()):
+            entry.rename(folder / entry.name)
+    finally:
+        remove(scratch)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

@@ -10,11 +10,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.weights.buckets import NamedTensors, in_buckets
 
+MODEL_FILES = (
+    *("config.json", "generation_config.json", "chat_template.*", "tokenizer*.*"),
+    *("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+)
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _SHARD_BYTES = 4 * 2**30
@@ -50,6 +53,16 @@ class WeightFiles(Mapping[str, Tensor]):
                     f"the model in {self.folder} {problem} {len(found)} tensor(s), such as "
                     f"{min(found)}: its weights do not match its config.json"
                 )
+
+    def require_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self.require_exactly(set(shapes))
+        for name, shape in shapes.items():
+            with safe_open(self._files[name], framework="pt") as file:
+                if (found := file.get_slice(name).get_shape()) != list(shape):
+                    raise UserError(
+                        f"{self._files[name]}: {name} has shape {found}, "
+                        f"but config.json implies {list(shape)}"
+                    )
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -91,11 +104,12 @@ def _on_host(tensors: NamedTensors) -> Iterable[tuple[str, Tensor]]:
     return ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in tensors)
 
 
-def write_model_files(source: Path, folder: Path, dtype: torch.dtype) -> None:
-    """Write all that a model folder holds beside its weights."""
-    config = AutoConfig.from_pretrained(source)
-    config.dtype = dtype
-    config.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-    if (generation := source / "generation_config.json").exists():
-        shutil.copyfile(generation, folder / generation.name)
+def copy_model_files(source: Path, folder: Path, dtype: torch.dtype) -> None:
+    """All that a model folder holds beside its weights, unchanged but for the config's dtype."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in (file for pattern in MODEL_FILES for file in source.glob(pattern)):
+        shutil.copyfile(file, folder / file.name)
+    config = json.loads((source / "config.json").read_bytes())
+    for key in config.keys() & {"torch_dtype"} | {"dtype"}:  # transformers 4 reads the former
+        config[key] = str(dtype).removeprefix("torch.")
+    (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -1,24 +1,25 @@
-"""From `model.path` to a local folder."""
+"""From a model's path or hub name to a local folder."""
 
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 from agentic_rl.core.errors import UserError
+from agentic_rl.weights.hf_folder import MODEL_FILES
 
-_NEEDED = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+_NEEDED = [*MODEL_FILES, "model*.safetensors", "model.safetensors.index.json"]
 
 
 def model_folder(path: str) -> Path:
     """A folder is itself. A hub name is downloaded once, by the driver alone."""
     if Path(path).is_absolute():
         if not Path(path, "config.json").is_file():
-            raise UserError(f"model.path: {path} is not a model folder: it has no config.json")
+            raise UserError(f"{path} is not a model folder: it has no config.json")
         return Path(path)
     try:
         return Path(snapshot_download(path, allow_patterns=_NEEDED, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client has no common base for its errors
         raise UserError(
-            f"model.path: {path} is not a folder, and the hub did not provide it "
+            f"{path} is not a folder, and the hub did not provide it "
             f"({type(error).__name__}: {str(error).strip().splitlines()[0]})"
         ) from error

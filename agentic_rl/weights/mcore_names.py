@@ -38,16 +38,19 @@ def hf_names(mcore_name: str) -> list[str]:
 
 
 def split_dimension(mcore_name: str) -> int | None:
-    """None for a tensor that tensor parallelism does not split."""
-    return _look_up(mcore_name)[0]
+    """None for a tensor that the trainer's tensor parallelism does not split.
+
+    Experts are small and many, so its ranks share them out whole.
+    """
+    return None if is_expert(mcore_name) else _look_up(mcore_name)[0]
 
 
 def is_expert(mcore_name: str) -> bool:
     return bool(_EXPERT.search(mcore_name))
 
 
-def padded_vocabulary(config: PreTrainedConfig, tensor_parallel: int) -> int:
-    return config.vocab_size + -config.vocab_size % tensor_parallel
+def padded_vocabulary(config: PreTrainedConfig, multiple: int) -> int:
+    return config.vocab_size + -config.vocab_size % multiple
 
 
 def _look_up(mcore_name: str) -> tuple[int | None, list[str]]:
@@ -57,7 +60,6 @@ def _look_up(mcore_name: str) -> tuple[int | None, list[str]]:
         return dimension, [f"{part}.{kind}" for part in parts]
     dimension, parts = _IN_A_LAYER[_EXPERT.sub("", layer[2])]
     if expert := _EXPERT.search(module):
-        dimension = _WHOLE  # experts are small and many: ranks share them out and split none
         parts = [part.replace("mlp.", f"mlp.experts.{expert[1]}.") for part in parts]
     return dimension, [f"model.layers.{layer[1]}.{part}.{kind}" for part in parts]
 
@@ -68,14 +70,18 @@ class McoreLayout:
 
     config: PreTrainedConfig
     tensor_parallel: int = 1
+    vocabulary: int | None = None  # with its padding; None pads as little as the ranks need
+    splits_experts: bool = False
+
+    def dimension(self, mcore_name: str) -> int | None:
+        """Along which the ranks split this tensor."""
+        return _look_up(mcore_name)[0] if self.splits_experts else split_dimension(mcore_name)
 
     def shard(self, mcore_name: str, hf_tensors: Mapping[str, Tensor], rank: int) -> Tensor:
-        dimension, names = _look_up(mcore_name)
-        parts = [hf_tensors[name] for name in names]
-        if _has_vocabulary(mcore_name) and (
-            extra := -self.config.vocab_size % self.tensor_parallel
-        ):
-            parts = [torch.nn.functional.pad(parts[0], (0, 0, 0, extra))]
+        dimension = self.dimension(mcore_name)
+        parts = [hf_tensors[name] for name in hf_names(mcore_name)]
+        if _has_vocabulary(mcore_name):
+            parts = [self._padded(parts[0])]
         if dimension is not None:
             parts = [part.tensor_split(self.tensor_parallel, dimension)[rank] for part in parts]
         if len(parts) == 1:
@@ -85,11 +91,17 @@ class McoreLayout:
 
     def to_hf(self, mcore_name: str, shards: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
         """`shards` has one for each tensor-parallel rank, or just one if they are all alike."""
-        dimension, names = _look_up(mcore_name)
+        dimension, names = self.dimension(mcore_name), hf_names(mcore_name)
         by_part = zip(*(self._unfuse(mcore_name, shard) for shard in shards), strict=True)
         for name, pieces in zip(names, by_part, strict=True):
             whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dimension or 0)
             yield name, whole[: self.config.vocab_size] if _has_vocabulary(mcore_name) else whole
+
+    def _padded(self, rows: Tensor) -> Tensor:
+        """With copies of the last row, as Megatron's converters do."""
+        size = self.vocabulary or padded_vocabulary(self.config, self.tensor_parallel)
+        extra = size - self.config.vocab_size
+        return torch.cat([rows, rows[-1:].expand(extra, -1)]) if extra else rows
 
     def _unfuse(self, mcore_name: str, shard: Tensor) -> Sequence[Tensor]:
         if "linear_qkv" not in mcore_name:

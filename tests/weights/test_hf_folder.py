@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from agentic_rl.core.errors import UserError
-from agentic_rl.weights.hf_folder import WeightFiles, write_model_files, write_weights
+from agentic_rl.weights.hf_folder import WeightFiles, copy_model_files, write_weights
 from tests.support import reference
 
 
 def test_shards_load_in_transformers_and_here(tiny, tmp_path):
     weights = dict(WeightFiles(tiny("qwen2")))
     write_weights(weights.items(), tmp_path, shard_bytes=20_000)
-    write_model_files(tiny("qwen2"), tmp_path, torch.float32)
+    copy_model_files(tiny("qwen2"), tmp_path, torch.float32)
     assert len(list(tmp_path.glob("*.safetensors"))) > 3
     torch.testing.assert_close(dict(reference.load(tmp_path).state_dict()), weights, atol=0, rtol=0)
     torch.testing.assert_close(dict(WeightFiles(tmp_path)), weights, atol=0, rtol=0)

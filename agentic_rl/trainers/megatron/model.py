@@ -21,7 +21,7 @@ from agentic_rl.trainers.megatron.shards import Shards, write_gathered
 from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.weights.architecture import read_architecture
 from agentic_rl.weights.buckets import NamedTensors
-from agentic_rl.weights.hf_folder import write_model_files
+from agentic_rl.weights.hf_folder import copy_model_files
 from agentic_rl.weights.mcore_names import McoreLayout
 
 
@@ -61,7 +61,7 @@ class MegatronModel:
     def export(self, folder: Path) -> None:
         write_gathered(self.weights(), folder)
         if dist.get_rank() == 0:
-            write_model_files(self._source, folder, self._settings.dtype)
+            copy_model_files(self._source, folder, self._settings.dtype)
 
     @property
     def _device(self) -> torch.device:

@@ -1,0 +1,131 @@
+"""The `convert` command."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from agentic_rl.config.paths import model_source
+from agentic_rl.core.errors import UserError
+from agentic_rl.loop.files import filling
+from agentic_rl.weights.architecture import expert_count, read_architecture
+from agentic_rl.weights.checkpoint.layout import TRACKER_FILE, CheckpointLayout
+from agentic_rl.weights.checkpoint.read import McoreCheckpoint
+from agentic_rl.weights.checkpoint.write import write_checkpoint
+from agentic_rl.weights.hf_folder import WeightFiles, copy_model_files, write_weights
+from agentic_rl.weights.hub import model_folder
+from agentic_rl.weights.mcore_names import padded_vocabulary
+from agentic_rl.weights.shapes import hf_shapes
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_KEPT_FILES = "hf_config"  # in a checkpoint that we write, so that it converts back on its own
+_BESIDE_THE_ORIGINAL = "mg2hf"
+
+
+@dataclass(frozen=True)
+class _Model(Mapping[str, Tensor]):
+    """Hugging Face's tensors, in the type to write."""
+
+    tensors: Mapping[str, Tensor]
+    config: PreTrainedConfig
+    files: Path | None  # the folder that has its config and tokenizer
+    dtype: torch.dtype | None
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self.tensors[name]
+        cast = tensor.to(self.dtype or tensor.dtype)
+        if not all(bound.isfinite() for bound in cast.aminmax()):
+            raise UserError(f"{name} has values that are not finite in {cast.dtype}")
+        return cast
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(hf_shapes(self.config))
+
+    def __len__(self) -> int:
+        return len(hf_shapes(self.config))
+
+
+def convert(flags: Namespace) -> None:
+    model, target = _open(flags), flags.save_dir
+    dtype = model["model.norm.weight"].dtype
+    if flags.save_model_type == "hf":
+        if not model.files:
+            raise UserError(
+                "--hf-cfg-dir must name the original model, for its config and tokenizer"
+            )
+        target = target / _BESIDE_THE_ORIGINAL if _is_hf_folder(target) else target
+        with _new_folder(target) as scratch:
+            write_weights(model.items(), scratch)
+            copy_model_files(model.files, scratch, dtype)
+    else:
+        layout = _target_layout(flags, model.config)
+        with _new_folder(target) as scratch:
+            write_checkpoint(model, layout, scratch)
+            if model.files:
+                copy_model_files(model.files, scratch / _KEPT_FILES, dtype)
+    print(f"The converted model is in {target}")
+
+
+def _open(flags: Namespace) -> _Model:
+    source, dtype = Path(flags.load_dir), _DTYPES.get(flags.params_dtype)
+    kind = flags.load_model_type or ("mg" if (source / TRACKER_FILE).exists() else "hf")
+    if kind == "hf":
+        folder = _hf_folder("--load-dir", flags.load_dir)
+        config, tensors = read_architecture(folder), WeightFiles(folder)
+        tensors.require_shapes(hf_shapes(config))
+        return _Model(tensors, config, folder, dtype)
+    files = _original_files(flags)
+    checkpoint = McoreCheckpoint(source, read_architecture(files) if files else None)
+    return _Model(checkpoint, checkpoint.layout.config, files, dtype)
+
+
+def _original_files(flags: Namespace) -> Path | None:
+    if flags.hf_cfg_dir:
+        return _hf_folder("--hf-cfg-dir", flags.hf_cfg_dir)
+    # convert_ckpt.py is given the original as its --save-dir.
+    return next(filter(_is_hf_folder, [flags.save_dir, Path(flags.load_dir, _KEPT_FILES)]), None)
+
+
+def _hf_folder(flag: str, value: str) -> Path:
+    try:
+        return model_folder(model_source(value, Path.cwd()))
+    except UserError as error:
+        raise UserError(f"{flag}: {error}") from error
+
+
+def _is_hf_folder(folder: Path) -> bool:
+    return (folder / "config.json").is_file()
+
+
+def _target_layout(flags: Namespace, config: PreTrainedConfig) -> CheckpointLayout:
+    tensor, has_experts = flags.target_tensor_parallel_size, bool(expert_count(config))
+    return CheckpointLayout(
+        config,
+        padded_vocabulary(config, flags.make_vocab_size_divisible_by * tensor),
+        tensor,
+        flags.target_pipeline_parallel_size,
+        flags.target_expert_parallel_size,
+        flags.num_layers_per_virtual_pipeline_stage,
+        flags.num_layer_list,
+        flags.noop_layers,
+        grouped_experts=has_experts and flags.moe_grouped_gemm,
+        whole_experts=has_experts and flags.moe_tp_extend_ep,
+    )
+
+
+@contextmanager
+def _new_folder(folder: Path) -> Iterator[Path]:
+    try:
+        with filling(folder) as scratch:
+            yield scratch
+    except FileExistsError:
+        raise UserError(f"--save-dir: {folder} is not an empty folder; choose another") from None
+    # torch and safetensors each have their own error for a full disk.
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"--save-dir: cannot write {folder}: {error}") from error

@@ -1,0 +1,1 @@
+"""Megatron's checkpoint of one `.pt` file a rank, as MindSpeed's tools read and write it."""

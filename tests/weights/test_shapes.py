@@ -1,0 +1,12 @@
+import pytest
+
+from agentic_rl.weights.architecture import read_architecture
+from agentic_rl.weights.hf_folder import WeightFiles
+from agentic_rl.weights.shapes import hf_shapes
+from tests.support.tiny import FAMILIES
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_they_are_those_that_transformers_saves(tiny, family):
+    saved = {name: tuple(tensor.shape) for name, tensor in WeightFiles(tiny(family)).items()}
+    assert hf_shapes(read_architecture(tiny(family))) == saved
