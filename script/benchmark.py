@@ -86,12 +86,14 @@ def compare(workload: Workload, job: Path, model: Path, python: Path, sizes: lis
 
 
 def measure(command: list[str | Path], run_dir: Path) -> Result:
-    peak = 0
+    peak = most_resident = 0
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
         while process.poll() is None:
-            peak = max(peak, tree_memory(process))
-            time.sleep(2)  # reading PSS walks page tables, which slows the job if done often
+            # Reading PSS walks page tables and stalls the job, so it waits for a new high in RSS.
+            if (resident := tree_memory(process, "rss")) > 1.02 * most_resident:
+                most_resident, peak = resident, max(peak, tree_memory(process, "pss"))
+            time.sleep(1)
         if process.returncode:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()}")
@@ -99,12 +101,12 @@ def measure(command: list[str | Path], run_dir: Path) -> Result:
     return Result(statistics.median(json.loads(step)["time/step"] for step in steps), peak / 1e9)
 
 
-def tree_memory(root: psutil.Process) -> int:
-    """Proportional set size, so that memory shared between processes counts once."""
+def tree_memory(root: psutil.Process, kind: str) -> int:
+    """In the proportional set size, "pss", memory that processes share counts once."""
     total = 0
     for process in [root, *root.children(recursive=True)]:
         try:
-            total += process.memory_full_info().pss
+            total += process.memory_full_info().pss if kind == "pss" else process.memory_info().rss
         except psutil.NoSuchProcess:
             continue  # it ended after it was listed
     return total
