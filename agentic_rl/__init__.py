@@ -6,13 +6,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from agentic_rl import rewards
     from agentic_rl.agents.chat import Chat, ContextFullError, Reply
-    from agentic_rl.agents.plugin.api import BaseEngineWrapper, Trajectory
+    from agentic_rl.agents.plugin.api import BaseEngineWrapper, Step, StepTrajectory, Trajectory
 
-__all__ = ["BaseEngineWrapper", "Chat", "ContextFullError", "Reply", "Trajectory", "rewards"]
+__all__ = [
+    "BaseEngineWrapper",
+    "Chat",
+    "ContextFullError",
+    "Reply",
+    "Step",
+    "StepTrajectory",
+    "Trajectory",
+    "rewards",
+]
 
 # Loaded on first use, so that importing the package does not import torch.
 _HOMES = {
     "BaseEngineWrapper": "agents.plugin.api",
+    "Step": "agents.plugin.api",
+    "StepTrajectory": "agents.plugin.api",
     "Trajectory": "agents.plugin.api",
     "Chat": "agents.chat",
     "ContextFullError": "agents.chat",

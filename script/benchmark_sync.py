@@ -16,7 +16,7 @@ from agentic_rl.cli import wiring
 from agentic_rl.cli.inputs import open_inputs
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cluster.launch import ClusterPlan, launch
-from agentic_rl.config.load import load_config
+from agentic_rl.config.load import load_job
 from agentic_rl.devices.rendezvous import Rendezvous
 
 QUICKSTART = Path(__file__).resolve().parents[1] / "configs/quickstart.yaml"
@@ -51,8 +51,8 @@ def save_random_model(folder: Path, layers: int) -> int:
 
 def run(folder: str, keys: list[str], buckets_mib: list[int]) -> None:
     keys = [f"model.path={folder}", f"run.dir={folder}", "trainer.tensor_parallel=2", *keys]
-    config = load_config(QUICKSTART, [*keys, "cluster.device=cpu"])
-    site, inputs = wiring.site(config), open_inputs(config)
+    config = load_job(QUICKSTART, [*keys, "cluster.device=cpu"]).config
+    site, inputs = wiring.site(config), open_inputs(config, print)
     layout = fit_layout(config, inputs.architecture, site.supply())
     plan = wiring.cluster_plan(config, inputs, layout, site.agent_path)
     with site.running(layout) as rendezvous:

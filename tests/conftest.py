@@ -41,3 +41,11 @@ def gsm8k():
 def needs_vllm():
     if not importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is absent; script/test.sh installs it")
+
+
+@pytest.fixture(scope="session")
+def mindspeed_files():
+    folder = Path(__file__).parents[2] / "shared/data/agentsdk"
+    if not folder.is_dir():
+        pytest.skip("the files that MindSpeed's tools wrote are not part of the repository")
+    return folder

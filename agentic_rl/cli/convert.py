@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -18,7 +17,12 @@ from agentic_rl.weights.architecture import expert_count, read_architecture
 from agentic_rl.weights.checkpoint.layout import TRACKER_FILE, CheckpointLayout
 from agentic_rl.weights.checkpoint.read import McoreCheckpoint
 from agentic_rl.weights.checkpoint.write import write_checkpoint
-from agentic_rl.weights.hf_folder import WeightFiles, copy_model_files, write_weights
+from agentic_rl.weights.hf_folder import (
+    WeightFiles,
+    copy_model_files,
+    write_weights,
+    writing_weights,
+)
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.mcore_names import padded_vocabulary
 from agentic_rl.weights.shapes import hf_shapes
@@ -121,11 +125,9 @@ def _target_layout(flags: Namespace, config: PreTrainedConfig) -> CheckpointLayo
 
 @contextmanager
 def _new_folder(folder: Path) -> Iterator[Path]:
-    try:
-        with filling(folder) as scratch:
-            yield scratch
-    except FileExistsError:
-        raise UserError(f"--save-dir: {folder} is not an empty folder; choose another") from None
-    # torch and safetensors each have their own error for a full disk.
-    except (OSError, RuntimeError, SafetensorError) as error:
-        raise UserError(f"--save-dir: cannot write {folder}: {error}") from error
+    with writing_weights(folder):
+        try:
+            with filling(folder) as scratch:
+                yield scratch
+        except FileExistsError:
+            raise UserError(f"--save-dir: {folder} is not an empty folder") from None

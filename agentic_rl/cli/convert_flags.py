@@ -4,14 +4,14 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-# What these would say is read from the model.
-_IGNORED_SWITCHES = ("--use-mcore-models", "--add-qkv-bias", "--add-dense-bias", "--no-checking")
+# What these would say is read from the model, or cannot change the result.
+_IGNORED_SWITCHES = (
+    *("--use-mcore-models", "--add-qkv-bias", "--add-dense-bias"),
+    *("--no-checking", "--load-hf-from-config"),
+)
 _IGNORED_OPTIONS = (
-    "--model-type-hf",
-    "--tokenizer-model",
-    "--loader",
-    "--saver",
-    "--megatron-path",
+    *("--model-type-hf", "--tokenizer-model", "--vocab-file", "--ckpt-cfg-path"),
+    *("--loader", "--saver", "--megatron-path", "--max-queue-size"),
 )
 
 
@@ -35,6 +35,7 @@ def parse_convert(argv: Sequence[str]) -> argparse.Namespace:
     for flag in _IGNORED_OPTIONS:
         add(flag, help=argparse.SUPPRESS)
     add("--model-type", choices=["GPT"], help=argparse.SUPPRESS)
+    add("--ckpt-format", choices=["torch"], help=argparse.SUPPRESS)
     add("--spec", nargs="*", help=argparse.SUPPRESS)
     return parser.parse_args(argv)
 

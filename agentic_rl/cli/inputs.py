@@ -1,9 +1,10 @@
 """Opening all that a config names, so that a bad input is found before Ray starts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig
 
@@ -13,7 +14,10 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
 from agentic_rl.data.tasks import read_tasks
+from agentic_rl.data.tokenized import TokenizedTasks, column_files
+from agentic_rl.data.views import viewed
 from agentic_rl.weights.architecture import read_architecture
+from agentic_rl.weights.checkpoint.read import McoreCheckpoint
 from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.hub import model_folder
 
@@ -26,30 +30,57 @@ class Inputs:
     eval_tasks: Sequence[Task]
     agent_is_plugin: bool
     model_folder: Path
+    mcore_weights: McoreCheckpoint | None  # to start from, in place of the folder's
     architecture: PreTrainedConfig
     context_tokens: int
 
 
-def open_inputs(config: Config) -> Inputs:
+def open_inputs(config: Config, warn: Callable[[str], None]) -> Inputs:
     """The model comes last, as it may need a long download."""
-    train_tasks = read_tasks(task_source(config.data.train))
-    eval_tasks = read_tasks(task_source(config.data.eval)) if config.data.eval else []
+    train_tasks = _tasks(config.data.train, config, warn)
+    eval_tasks = _tasks(config.data.eval, config, warn) if config.data.eval else []
     eval_tasks = list(islice(eval_tasks, config.data.max_eval_tasks))
     is_plugin = isinstance(load_agent(config.agent.path), type)
+    folder = open_model_folder(config)
+    architecture = read_architecture(folder)
+    start = _starting_weights(config, folder, architecture)
+    _tokenizer(folder, needs_template=not is_plugin)
+    context = _context_tokens(config, architecture.max_position_embeddings)
+    limit = "max_prompt_tokens" if config.rollout.max_prompt_tokens else "max_new_tokens"
+    if is_plugin and getattr(config.rollout, limit) >= context:
+        raise UserError(f"rollout.{limit} takes all of the {context} tokens in context")
+    return Inputs(train_tasks, eval_tasks, is_plugin, folder, start, architecture, context)
+
+
+def open_model_folder(config: Config) -> Path:
     try:
-        folder = model_folder(config.model.path)
+        return model_folder(config.model.path)
     except UserError as error:
         raise UserError(f"model.path: {error}") from error
-    architecture = read_architecture(folder)
-    WeightFiles(folder)  # reads every file's header
-    _check_tokenizer(folder, needs_template=not is_plugin)
-    context = _context_tokens(config, architecture.max_position_embeddings)
-    if is_plugin and config.rollout.max_new_tokens >= context:
-        raise UserError(f"rollout.max_new_tokens leaves a prompt none of the {context} in context")
-    return Inputs(train_tasks, eval_tasks, is_plugin, folder, architecture, context)
 
 
-def _check_tokenizer(folder: Path, *, needs_template: bool) -> None:
+def _tasks(value: str, config: Config, warn: Callable[[str], None]) -> Sequence[Task]:
+    source = task_source(value)
+    if not isinstance(source, Path) or source.is_file() or not column_files(source):
+        return viewed(read_tasks(source), config.data.view, value)
+    tokenizer = _tokenizer(open_model_folder(config), needs_template=False)
+    tasks = TokenizedTasks(source, tokenizer, config.rollout.max_prompt_tokens)
+    for doubt in tasks.doubts():
+        warn(f"{source}: {doubt}")
+    return tasks
+
+
+def _starting_weights(
+    config: Config, folder: Path, architecture: PreTrainedConfig
+) -> McoreCheckpoint | None:
+    """None for the folder's own. Either way, every file's header is read."""
+    if config.model.mcore_weights:
+        return McoreCheckpoint(config.model.mcore_weights, architecture)
+    WeightFiles(folder)
+    return None
+
+
+def _tokenizer(folder: Path, *, needs_template: bool) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -61,6 +92,7 @@ def _check_tokenizer(folder: Path, *, needs_template: bool) -> None:
             f"the tokenizer in {folder} has no chat template; use an instruction-tuned model, "
             "or add a chat_template.jinja to the folder"
         )
+    return tokenizer
 
 
 def _context_tokens(config: Config, model_limit: int) -> int:

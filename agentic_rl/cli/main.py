@@ -6,23 +6,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentic_rl.cli.convert_flags import parse_convert
+from agentic_rl.cli.messages import warn
 from agentic_rl.core.errors import UserError
 
+_TRAINS = "Train an LLM agent with reinforcement learning. The same command resumes."
 _EXAMPLES = """\
 examples:
   agentic_rl --config-path configs/quickstart.yaml
   agentic_rl --config-path params.yaml trainer.lr=2e-6 run.dir=runs/faster
 
 other commands, each with its own --help:
-  agentic_rl convert    between Hugging Face folders and Megatron checkpoints
+  agentic_rl convert      between Hugging Face folders and Megatron checkpoints
+  agentic_rl preprocess   tasks into MindSpeed-RL's tokenized data set
 """
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        if words[:1] == ["convert"]:
-            _convert(words[1:])
+        if words and words[0] in _COMMANDS:
+            _COMMANDS[words[0]](words[1:])
         else:
             _train(words)
     except UserError as error:
@@ -35,13 +38,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(argv: Sequence[str]) -> None:
-    args = _parse(argv)
-    from agentic_rl.config.load import load_config
+    args = _parse(argv, "agentic_rl", _TRAINS, _EXAMPLES)
+    from agentic_rl.config.load import load_job
 
-    config = load_config(args.config_path, args.overrides)
+    job = load_job(args.config_path, args.overrides)
     from agentic_rl.cli.train import train
 
-    train(config)
+    train(job)
 
 
 def _convert(argv: Sequence[str]) -> None:
@@ -51,16 +54,29 @@ def _convert(argv: Sequence[str]) -> None:
     convert(flags)
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def _preprocess(argv: Sequence[str]) -> None:
+    args = _parse(argv, "agentic_rl preprocess", "Tokenize tasks from a MindSpeed-RL data config.")
+    from agentic_rl.config.preprocess import load_preprocess_config
+
+    config = load_preprocess_config(args.config_path, args.overrides, warn)
+    from agentic_rl.cli.preprocess import preprocess
+
+    preprocess(config)
+
+
+_COMMANDS = {"convert": _convert, "preprocess": _preprocess}
+
+
+def _parse(argv: Sequence[str], name: str, summary: str, epilog: str = "") -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="agentic_rl",
-        description="Train an LLM agent with reinforcement learning. The same command resumes.",
-        epilog=_EXAMPLES,
+        prog=name,
+        description=summary,
+        epilog=epilog,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument(
-        "--config-path", required=True, type=Path, metavar="FILE", help="the run's YAML file"
+        "--config-path", required=True, type=Path, metavar="FILE", help="the YAML file"
     )
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="replaces a value of the file"

@@ -14,12 +14,29 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
 from agentic_rl.loop.checkpoints import RunState
 from agentic_rl.loop.files import replacing
+from agentic_rl.weights.checkpoint.layout import TRACKER_FILE
 
 _FORMAT_VERSION = 1
 _PACKAGES = ("agentic_rl", "torch", "transformers", "megatron-core", "ray")
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "episodes", "eval", "checkpoints", "export")
+_OUTPUTS = (
+    "config.yaml",
+    "metrics.jsonl",
+    "episodes",
+    "eval",
+    "checkpoints",
+    "export",
+    "start_model",
+    TRACKER_FILE,
+)
 # With another value for one of these, the checkpoint would be some other run's.
-_IDENTITY = ("model.path", "data.train", "data.shuffle", "algorithm.name", "run.seed")
+_IDENTITY = (
+    "model.path",
+    "model.mcore_weights",
+    "data.train",
+    "data.shuffle",
+    "algorithm.name",
+    "run.seed",
+)
 
 
 @contextmanager
@@ -69,6 +86,12 @@ def save_config(config: Config) -> None:
     record = config.model_dump(mode="json") | {VERSIONS_KEY: versions}
     with replacing(config.run.dir / "config.yaml") as scratch:
         scratch.write_text(yaml.safe_dump(record, sort_keys=False, allow_unicode=True), "utf-8")
+
+
+def own_files(run_dir: Path) -> list[Path]:
+    """All that runs have written. The user may keep other files beside them."""
+    tops = [top for name in (*_OUTPUTS, ".lock", "iter_*") for top in run_dir.glob(name)]
+    return [entry for top in tops for entry in (top, *top.rglob("*"))]
 
 
 def _saved_config(run_dir: Path) -> dict[str, Any]:

@@ -22,10 +22,12 @@ def with_backend_chosen(config: Config, device: Device, warn: Callable[[str], No
         backend = "vllm" if prefers_vllm or rollout.tensor_parallel > 1 else "embedded"
         if device.is_accelerator and backend == "embedded":
             warn(f"vLLM is absent, so the slower embedded sampler is used; {_INSTALL}")
+    if backend == "embedded" and rollout.tensor_parallel > 1:
+        raise UserError("rollout.tensor_parallel needs rollout.backend to be vllm")
     if backend == "vllm" and installed != VLLM_VERSION:
         found = f"{installed} is installed" if installed else f"it is absent; {_INSTALL}"
         raise UserError(f"rollout.backend: this run needs vLLM {VLLM_VERSION}, and {found}")
-    return config.model_copy(update={"rollout": rollout.model_copy(update={"backend": backend})})
+    return config.with_values({"rollout.backend": backend})
 
 
 def sampler_settings(

@@ -1,17 +1,24 @@
 """The training command, from a valid config to an exported model."""
 
 import asyncio
-import sys
+import os
+from dataclasses import replace
 
 from agentic_rl.cli import wiring
+from agentic_rl.cli.adapting import adapted
 from agentic_rl.cli.inputs import Inputs, open_inputs
 from agentic_rl.cli.layout import fit_layout
-from agentic_rl.cli.run_dir import check_continues, locked, save_config
+from agentic_rl.cli.mcore_models import as_hf_folder, export_mcore
+from agentic_rl.cli.messages import warn
+from agentic_rl.cli.run_dir import check_continues, locked, own_files, save_config
 from agentic_rl.cli.samplers import with_backend_chosen
 from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.site import Site
+from agentic_rl.config.load import Job
+from agentic_rl.config.permissions import STRICT_UMASK, make_strict
 from agentic_rl.config.schema import Config
-from agentic_rl.config.unused import unused_key_warnings
+from agentic_rl.config.unused import unused_keys
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.progress import Progress
 from agentic_rl.devices.rendezvous import Rendezvous
@@ -20,28 +27,44 @@ from agentic_rl.loop.records import Records
 from agentic_rl.report.progress import ConsoleProgress
 
 
-def train(config: Config) -> None:
-    run, site = config.run, wiring.site(config)
+def train(job: Job) -> None:
+    for message in job.warnings:
+        warn(message)
+    site = wiring.site(job.config)
     supply = site.supply()
-    config = with_backend_chosen(config, supply.device, _warn)
-    inputs = open_inputs(config)
+    config = with_backend_chosen(adapted(job, supply), supply.device, warn)
+    inputs = open_inputs(config, warn)
     layout = fit_layout(config, inputs.architecture, supply)
-    for message in unused_key_warnings(config, agent_is_plugin=inputs.agent_is_plugin):
-        _warn(message)
-    with locked(run.dir):
-        done = _claim(config)
-        print(_introduction(config, layout, done), flush=True)
-        plan = wiring.cluster_plan(config, inputs, layout, site.agent_path)
-        with ConsoleProgress(run.steps, done) as progress, site.running(layout) as rendezvous:
-            asyncio.run(_run(config, inputs, plan, rendezvous, progress))
+    for key, reason in unused_keys(config, agent_is_plugin=inputs.agent_is_plugin):
+        warn(f"{key} has no effect, as {reason}")
+    if config.security.strict_paths:
+        os.umask(STRICT_UMASK)
+    with locked(config.run.dir):
+        _train_in_directory(config, inputs, layout, site)
+        if config.security.strict_paths:
+            make_strict(own_files(config.run.dir))
     print(_conclusion(config))
+
+
+def _train_in_directory(config: Config, inputs: Inputs, layout: Layout, site: Site) -> None:
+    run, start = config.run, inputs.mcore_weights
+    done = _claim(config)
+    print(_introduction(config, layout, done), flush=True)
+    if start:
+        folder = as_hf_folder(start, inputs.model_folder, run.dir, is_resuming=bool(done))
+        inputs = replace(inputs, model_folder=folder)
+    plan = wiring.cluster_plan(config, inputs, layout, site.agent_path)
+    with ConsoleProgress(run.steps, done) as progress, site.running(layout) as rendezvous:
+        asyncio.run(_run(config, inputs, plan, rendezvous, progress))
+    if run.export_mcore:
+        export_mcore(run.dir, run.steps, start, layout.trainer)
 
 
 def _claim(config: Config) -> int:
     """Make the directory this run's, and return the steps that it already holds."""
     run = config.run
     state = Checkpoints(run.dir, run.keep_checkpoints).latest()
-    check_continues(config, state, _warn)
+    check_continues(config, state, warn)
     done = state.step if state else 0
     if done > run.steps:
         raise UserError(f"run.steps is {run.steps}, but {run.dir} is already at step {done}")
@@ -55,10 +78,6 @@ async def _run(
     async with launch(plan, rendezvous) as cluster:
         training = wiring.training(config, inputs, plan.layout, cluster, progress)
         await training.run(config.run.dir / "export")
-
-
-def _warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
 
 
 def _introduction(config: Config, layout: Layout, done: int) -> str:

@@ -118,7 +118,14 @@ def _worker(config: Config, inputs: Inputs, agent_path: str) -> WorkerSettings:
         context_tokens=inputs.context_tokens,
         vocabulary_size=inputs.architecture.vocab_size,
         template_kwargs=config.model.chat_template_kwargs,
-        plugin=PluginSettings(agent.name, agent.max_steps, rollout.group_size, _sampling(config)),
+        plugin=PluginSettings(
+            agent.name,
+            agent.max_steps,
+            rollout.group_size,
+            _sampling(config),
+            rollout.max_prompt_tokens,
+            agent.stepwise,
+        ),
     )
 
 
@@ -130,6 +137,7 @@ def _sampling(config: Config) -> SamplingSettings:
         temperature=rollout.temperature,
         top_k=rollout.top_k,
         top_p=rollout.top_p,
+        min_p=rollout.min_p,
     )
 
 

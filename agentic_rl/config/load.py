@@ -2,36 +2,84 @@
 
 import difflib
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from agentic_rl.config.agentsdk import is_agentsdk, translate, with_absolute_path
 from agentic_rl.config.compose import compose
-from agentic_rl.config.paths import existing, resolve_paths
-from agentic_rl.config.schema import Config, defaults
+from agentic_rl.config.paths import agent_file, existing, origin_key, resolve_paths
+from agentic_rl.config.permissions import check_strictly, writable_by_anyone
+from agentic_rl.config.schema import Config, SecurityConfig, defaults
 from agentic_rl.core.errors import UserError
 
 VERSIONS_KEY = "versions"  # a run's saved config has it, and can still be run
 
 
-def load_config(file: Path, overrides: list[str]) -> Config:
-    sections = compose(Path(existing(str(file), Path.cwd())), overrides)
-    sections.pop(VERSIONS_KEY, None)
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    warnings: list[str]
+    translated_keys: frozenset[str]  # set by an AgentSDK file, and not by the user in our terms
+
+
+def load_job(file: Path, overrides: list[str]) -> Job:
+    found = Path(existing(str(file), Path.cwd()))
+    tree = compose(found, list(map(with_absolute_path, overrides)))
+    tree.pop(VERSIONS_KEY, None)
     for name in Config.model_fields:
-        if sections.get(name) is None:
-            sections[name] = {}
+        if tree.get(name) is None:
+            tree[name] = {}
+    translated, warnings = _translate_in_place(tree, found) if is_agentsdk(tree) else ([], [])
+    config = _validated(tree, file)
+    warnings += writable_by_anyone([found, Path(agent_file(config.agent.path))])
+    return Job(config, warnings, frozenset(translated))
+
+
+def _translate_in_place(tree: dict[str, Any], file: Path) -> tuple[list[str], list[str]]:
+    """Our own keys, from the file or the command line, stay as they are."""
+    theirs = {name: tree.pop(name) for name in list(tree) if name not in Config.model_fields}
+    try:
+        translation = translate(theirs, _own_keys(tree), file.parent)
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None
+    added = []
+    for key, value in translation.keys.items():
+        section, name = key.split(".")
+        if isinstance(tree[section], dict) and name not in tree[section]:
+            tree[section] |= {name: value, origin_key(name): str(file.parent)}
+            added.append(key)
+    return added, [f"{file}: {warning}" for warning in translation.warnings]
+
+
+def _own_keys(tree: dict[str, Any]) -> dict[str, Any]:
+    sections = ((name, keys) for name, keys in tree.items() if isinstance(keys, dict))
+    return {f"{name}.{key}": value for name, keys in sections for key, value in keys.items()}
+
+
+def _validated(sections: dict[str, Any], file: Path) -> Config:
     if isinstance(sections["run"], dict):
         sections["run"].setdefault("dir", f"runs/{file.stem}")
-    resolve_paths(sections)
     try:
+        strict = _Security.model_validate(sections).security.strict_paths
+        if strict:
+            check_strictly(file.absolute())
+        resolve_paths(sections, strict=strict)
         return Config.model_validate(sections)
     except ValidationError as error:
-        raise UserError(f"{file}: {_describe(error.errors())}") from None
+        raise UserError(f"{file}: {describe_errors(error.errors())}") from None
 
 
-def _describe(errors: list[ErrorDetails]) -> str:
+class _Security(BaseModel):
+    """Needed before the rest, to judge its paths."""
+
+    security: SecurityConfig
+
+
+def describe_errors(errors: list[ErrorDetails]) -> str:
     # A key that admits several types has one error for each of them.
     by_key = defaultdict(list)
     for error in errors:

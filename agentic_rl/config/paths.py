@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.config.permissions import check_strictly
 from agentic_rl.core.errors import UserError
 from agentic_rl.data.tasks import HubDataset
+from agentic_rl.data.tokenized import column_files
 
 _HUB_NAME = r"[\w][\w.-]*/[\w][\w.-]*"
 _HUB_DATASET = re.compile(rf"({_HUB_NAME})(?::([^:]+))?:([\w-]+)")
@@ -19,7 +21,7 @@ def origin_key(name: str) -> str:
     return _ORIGIN + name
 
 
-def resolve_paths(sections: dict[str, Any]) -> None:
+def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
     """Make each path absolute, check that it exists, and remove the notes of origin."""
     for key, resolve in PATH_KEYS.items():
         section_name, name = key.split(".")
@@ -27,7 +29,10 @@ def resolve_paths(sections: dict[str, Any]) -> None:
         if isinstance(section, dict) and type(section.get(name)) in (str, int):
             folder = Path(section.get(origin_key(name), "."))
             try:
-                section[name] = resolve(str(section[name]), folder)
+                written = str(section[name])
+                section[name] = resolve(written, folder)
+                for path in _local_paths(key, written, folder) if strict else ():
+                    check_strictly(path, with_contents=key != "run.dir")
             except UserError as error:
                 raise UserError(f"{key}: {error}") from None
     _drop_origins(sections)
@@ -36,6 +41,20 @@ def resolve_paths(sections: dict[str, Any]) -> None:
 def task_source(value: str) -> Path | HubDataset:
     hub = _HUB_DATASET.fullmatch(value)
     return HubDataset(*hub.groups()) if hub else Path(value)
+
+
+def agent_file(value: str) -> str:
+    """The part of `agent.path` that names a file or a module."""
+    return value if value.endswith(".py") else value.rpartition(":")[0]
+
+
+def _local_paths(key: str, written: str, folder: Path) -> list[Path]:
+    """With their links unresolved. A hub or module name has none."""
+    path = (
+        folder.absolute()
+        / Path(agent_file(written) if key == "agent.path" else written).expanduser()
+    )
+    return column_files(path) or ([path] if path.exists() else [])
 
 
 def _drop_origins(tree: dict[Any, Any]) -> None:
@@ -70,6 +89,8 @@ def model_source(value: str, folder: Path) -> str:
 def _tasks(value: str, folder: Path) -> str:
     if _HUB_DATASET.fullmatch(value):
         return value
+    if column_files(Path(_absolute(value, folder))):
+        return _absolute(value, folder)
     hint = "" if Path(value).suffix else "; a hub data set is written owner/name[:subset]:split"
     return existing(value, folder, hint)
 
@@ -87,6 +108,7 @@ def _agent(value: str, folder: Path) -> str:
 
 PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "model.path": model_source,
+    "model.mcore_weights": existing,
     "data.train": _tasks,
     "data.eval": _tasks,
     "agent.path": _agent,

@@ -28,6 +28,7 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     path: str
+    mcore_weights: Path | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -37,6 +38,7 @@ class DataConfig(Section):
     eval: str | None = None
     shuffle: bool = True
     max_eval_tasks: Size | None = None
+    view: Literal["unchanged", "strings", "verl"] = "unchanged"
 
 
 class AgentConfig(Section):
@@ -44,6 +46,7 @@ class AgentConfig(Section):
     timeout_s: Positive = 600.0
     name: str = "agent"
     max_steps: Size = 5
+    stepwise: bool = False
 
 
 class AlgorithmConfig(Section):
@@ -89,9 +92,11 @@ class RolloutConfig(Section):
     max_new_tokens: Size = 256
     min_new_tokens: Count = 0
     max_context_tokens: Size | Auto = "auto"
+    max_prompt_tokens: Size | None = None
     temperature: Positive = 1.0
     top_k: Size | None = None
     top_p: Fraction = 1.0
+    min_p: Fraction = 0.0
     eval_temperature: Amount = 0.0
     eval_samples: Size = 1
     workers: Size = 1
@@ -144,6 +149,11 @@ class RunConfig(Section):
     save_every: Count = 10
     keep_checkpoints: Size = 2
     eval_every: Count = 10
+    export_mcore: bool = False
+
+
+class SecurityConfig(Section):
+    strict_paths: bool = False
 
 
 class Config(Section):
@@ -158,6 +168,7 @@ class Config(Section):
     cluster: ClusterConfig
     guards: GuardsConfig
     run: RunConfig
+    security: SecurityConfig
 
     @model_validator(mode="after")
     def _check_across_keys(self) -> "Config":
@@ -173,11 +184,11 @@ class Config(Section):
             f"algorithm.updates_per_batch is more than a step's {episodes} episodes": (
                 self.algorithm.updates_per_batch > episodes
             ),
-            "rollout.tensor_parallel needs rollout.backend to be vllm": (
-                rollout.tensor_parallel > 1 and rollout.backend == "embedded"
-            ),
             "cluster.address must be auto or HOST:PORT, with this command run on a node": (
                 "://" in (self.cluster.address or "") or self.cluster.address in ("", "local")
+            ),
+            "run.dir must not be the folder of model.mcore_weights": (
+                self.run.dir == self.model.mcore_weights
             ),
             "trainer.min_lr is more than trainer.lr": trainer.min_lr > trainer.lr,
             "cluster.max_staleness needs cluster.placement to be disaggregated": (
@@ -197,6 +208,14 @@ class Config(Section):
         if self.correction.mode == "auto":
             return "truncate" if self.cluster.max_staleness else "none"
         return self.correction.mode
+
+    def with_values(self, values: dict[str, Any]) -> "Config":
+        """By dotted key."""
+        sections = self.model_dump()
+        for key, value in values.items():
+            section, name = key.split(".")
+            sections[section][name] = value
+        return Config.model_validate(sections)
 
     def flat(self) -> dict[str, Any]:
         """Values by dotted key, as JSON types."""

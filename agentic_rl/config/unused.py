@@ -5,10 +5,11 @@ from fnmatch import fnmatch
 from agentic_rl.config.schema import Config, defaults
 
 
-def unused_key_warnings(config: Config, *, agent_is_plugin: bool) -> list[str]:
+def unused_keys(config: Config, *, agent_is_plugin: bool) -> list[tuple[str, str]]:
+    """Each with the reason."""
     values, default = config.flat(), defaults()
     return [
-        f"{key} has no effect, as {reason}"
+        (key, reason)
         for holds, reason, patterns in _rules(config, agent_is_plugin)
         for key in values
         if holds and values[key] != default[key] and any(fnmatch(key, p) for p in patterns.split())
@@ -47,5 +48,9 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
         (updates == 1, "a batch gets only one update", "algorithm.clip_*"),
         (not config.data.eval, "there is no data.eval", "data.max_eval_tasks *.eval_*"),
         (agent_is_plugin, "the agent is a plugin", "rollout.*worker* model.chat_template_kwargs"),
-        (not agent_is_plugin, "the agent is not a plugin", "agent.name agent.max_steps"),
+        (
+            not agent_is_plugin,
+            "the agent is not a plugin",
+            "agent.name agent.max_steps agent.stepwise",
+        ),
     ]

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -80,6 +81,15 @@ def _names_in(path: Path) -> list[str]:
             return list(file.keys())
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} cannot be read as weights: {error}") from error
+
+
+@contextmanager
+def writing_weights(place: Path) -> Iterator[None]:
+    """torch and safetensors each have an error of their own for a full disk."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"cannot write {place}: {error}") from error
 
 
 def write_weights(tensors: NamedTensors, folder: Path, shard_bytes: int = _SHARD_BYTES) -> None:

@@ -1,7 +1,6 @@
 import os
 import shutil
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,14 +38,6 @@ def assert_same(actual, expected):
 
 
 @pytest.fixture(scope="module")
-def upstream():
-    folder = Path(__file__).parents[3] / "shared/data/agentsdk/checkpoint"
-    if not folder.is_dir():
-        pytest.skip("the files that MindSpeed's tools wrote are not part of the repository")
-    return folder
-
-
-@pytest.fixture(scope="module")
 def deep(tmp_path_factory):
     """Four layers, and a vocabulary that two ranks must pad."""
     sizes = {"num_hidden_layers": 4, "vocab_size": 331}
@@ -55,7 +46,8 @@ def deep(tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_mindspeeds_own_files_are_read_and_written_exactly(upstream, tmp_path, ranks):
+def test_mindspeeds_own_files_are_read_and_written_exactly(mindspeed_files, tmp_path, ranks):
+    upstream = mindspeed_files / "checkpoint"
     original, theirs = upstream / "hf", upstream / f"mcore-tp{ranks}"
     back = convert(theirs, tmp_path / "back", f"{TO_HF} --hf-cfg-dir {original}")
     assert_same(WeightFiles(back), WeightFiles(original))

@@ -2,12 +2,11 @@ import pytest
 
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cluster.layout import Supply
-from agentic_rl.config.load import load_config
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 from agentic_rl.weights.architecture import read_architecture
-from tests.support.jobs import write_job
+from tests.support.jobs import load_config, write_job
 
 APART = "cluster.placement=disaggregated"
 

@@ -1,10 +1,9 @@
 import pytest
 
 from agentic_rl.cli.run_dir import check_continues, locked, save_config
-from agentic_rl.config.load import load_config
 from agentic_rl.core.errors import UserError
 from agentic_rl.loop.checkpoints import RunState
-from tests.support.jobs import write_job
+from tests.support.jobs import load_config, write_job
 
 STATE = RunState(step=3, groups_taken=6, algorithm={})
 

@@ -1,10 +1,9 @@
 import pytest
 
 from agentic_rl.cli.samplers import with_backend_chosen
-from agentic_rl.config.load import load_config
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.device import Device
-from tests.support.jobs import write_job
+from tests.support.jobs import load_config, write_job
 
 
 @pytest.fixture

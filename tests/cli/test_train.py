@@ -11,9 +11,8 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from agentic_rl.config.load import load_config
 from tests.support import reference
-from tests.support.jobs import AGENT, REPOSITORY, command, read_lines, run, write_job
+from tests.support.jobs import AGENT, REPOSITORY, command, load_config, read_lines, run, write_job
 
 pytestmark = pytest.mark.slow
 

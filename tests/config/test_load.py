@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from agentic_rl.config.load import load_config
-from agentic_rl.config.unused import unused_key_warnings
+from agentic_rl.config.unused import unused_keys
 from agentic_rl.core.errors import UserError
+from tests.support.jobs import load_config
 
 MINIMAL = """\
 model: {path: owner/name}  # 模型
@@ -132,8 +132,8 @@ def test_a_missing_file_is_named(folder):
 
 
 def test_a_key_without_effect_draws_a_warning(folder):
-    assert unused_key_warnings(load(folder), agent_is_plugin=False) == []
+    assert unused_keys(load(folder), agent_is_plugin=False) == []
     config = load(folder, overrides=["algorithm.kl_estimator=k2"])
-    assert unused_key_warnings(config, agent_is_plugin=False) == [
-        "algorithm.kl_estimator has no effect, as algorithm.kl_coef is 0"
+    assert unused_keys(config, agent_is_plugin=False) == [
+        ("algorithm.kl_estimator", "algorithm.kl_coef is 0")
     ]

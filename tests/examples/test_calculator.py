@@ -4,10 +4,9 @@ import pytest
 
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.loading import load_agent
-from agentic_rl.config.load import load_config
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.data.tasks import read_tasks
-from tests.support.jobs import REPOSITORY
+from tests.support.jobs import REPOSITORY, load_config
 from tests.support.scripted import SETTINGS, scripted_policy
 
 FOLDER = REPOSITORY / "examples/calculator"

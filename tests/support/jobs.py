@@ -8,6 +8,8 @@ from pathlib import Path
 
 import yaml
 
+from agentic_rl.config.load import load_job
+
 REPOSITORY = Path(__file__).parents[2]
 # Two turns, and a reward that a random model can learn: write letters.
 AGENT = """
@@ -38,6 +40,10 @@ def write_job(folder, model, agent=AGENT, **sections):
         config[name] = config.get(name, {}) | keys
     (folder / "params.yaml").write_text(yaml.safe_dump(config))
     return folder / "params.yaml"
+
+
+def load_config(file, overrides):
+    return load_job(file, overrides).config
 
 
 def command(config, *overrides):

@@ -1,8 +1,9 @@
-"""The two classes that a plugin is written against."""
+"""The classes that a plugin is written against."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -51,11 +52,42 @@ class Trajectory:
             )
 
 
+@dataclass
+class Step:
+    """One model call. Only `chat_completions` is trained on: its last message is the reply."""
+
+    chat_completions: list[dict[str, str]] = field(default_factory=list)
+    thought: str = ""
+    action: Any = None
+    observation: Any = None
+    model_response: str = ""
+    info: dict[str, Any] = field(default_factory=dict)
+    reward: float = 0.0
+    done: bool = False
+    mc_return: float = 0.0
+
+
+@dataclass
+class StepTrajectory(Trajectory):
+    """With `agent.stepwise`, its steps are trained in place of its tokens."""
+
+    task: Any = None
+    steps: list[Step] = field(default_factory=list)
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.steps or not all(isinstance(step, Step) for step in self.steps):
+            raise ValueError("StepTrajectory.steps must be a non-empty list of Step")
+        if not all(isinstance(m, dict) for step in self.steps for m in step.chat_completions):
+            raise TypeError("Step.chat_completions must be a list of dicts")
+
+
 class BaseEngineWrapper(ABC):
     """An agent that runs a whole batch of tasks itself and returns their tokens."""
 
     # One callable for each sampler, set before `initialize`. Call it, or await its result.
     completions: list[Callable[[dict[str, Any]], Any]] | None = None
+    _start_server: Callable[[], str] | None = None
 
     def __init__(
         self,
@@ -74,6 +106,11 @@ class BaseEngineWrapper(ABC):
         self.max_response_length = max_response_length
         self.n_parallel_agents = n_parallel_agents
         self.max_steps = max_steps
+
+    @cached_property
+    def server_addresses(self) -> list[str] | None:
+        """`completions` over HTTP. The server has no key, so it starts only when this is read."""
+        return [self._start_server()] if self._start_server else None
 
     def initialize(self) -> None:  # noqa: B027 (overriding it is optional)
         """Called once, before the first batch."""

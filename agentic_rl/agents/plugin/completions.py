@@ -34,7 +34,12 @@ class Call:
 def sampling_params(settings: SamplingSettings) -> dict[str, Any]:
     """The settings as a plugin's request spells them."""
     params = {key: getattr(settings, name) for key, name in _SETTINGS.items()}
-    return params | {"top_k": settings.top_k or 0, "logprobs": 1}
+    return params | {"top_k": settings.top_k or 0, "logprobs": 1, "detokenize": False}
+
+
+def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
+    has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+    return tokenizer.encode(prompt, add_special_tokens=not has_bos)
 
 
 class Completions:
@@ -83,9 +88,7 @@ class Completions:
         return replace(self._batch.settings, **given)
 
     def _encode(self, prompt: str) -> list[int]:
-        tokenizer = self._policy.codec.tokenizer
-        has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
-        ids: list[int] = tokenizer.encode(prompt, add_special_tokens=not has_bos)
+        ids = encode_prompt(self._policy.codec.tokenizer, prompt)
         if len(ids) >= self._policy.context_tokens:
             raise ValueError(
                 f"the prompt has {len(ids)} tokens, and the context holds "

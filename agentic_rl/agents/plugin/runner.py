@@ -3,17 +3,22 @@
 import asyncio
 import copy
 import inspect
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from jinja2 import TemplateError
 
 from agentic_rl.agents.outcome import failure_from, timeout_failure
 from agentic_rl.agents.plugin.api import BaseEngineWrapper, Trajectory
 from agentic_rl.agents.plugin.completions import Completions, sampling_params
 from agentic_rl.agents.plugin.dual_call import blocking_or_awaitable
+from agentic_rl.agents.plugin.server import start_server
 from agentic_rl.agents.plugin.turns import TurnBuilder
 from agentic_rl.agents.policy import Policy
-from agentic_rl.core.episode import Episode, Failure, Group, Task
+from agentic_rl.core.episode import Episode, Failure, Group, Task, Turn
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
 
@@ -24,6 +29,8 @@ class PluginSettings:
     max_steps: int
     group_size: int
     sampling: SamplingSettings
+    max_prompt_tokens: int | None = None  # None is what one reply leaves of the context
+    stepwise: bool = False
 
 
 class PluginRunner:
@@ -36,6 +43,7 @@ class PluginRunner:
     ) -> None:
         self._policy = policy
         self._timeout_s = timeout_s
+        self._stepwise = settings.stepwise
         self._completions: Completions | None = None
         self._one_batch = asyncio.Lock()
         # All the plugin's code runs on this thread, where it may block or start its own loop.
@@ -51,17 +59,21 @@ class PluginRunner:
     def _create(
         self, plugin_class: type[BaseEngineWrapper], settings: PluginSettings
     ) -> BaseEngineWrapper:
-        context = self._policy.context_tokens
+        context, codec = self._policy.context_tokens, self._policy.codec
+        prompt = settings.max_prompt_tokens or context - settings.sampling.max_new_tokens
         plugin = plugin_class(
             agent_name=settings.name,
-            tokenizer=copy.deepcopy(self._policy.codec.tokenizer),
-            sampling_params=sampling_params(settings.sampling),
-            max_prompt_length=context - settings.sampling.max_new_tokens,
-            max_response_length=settings.sampling.max_new_tokens,
+            tokenizer=copy.deepcopy(codec.tokenizer),
+            sampling_params=sampling_params(settings.sampling)
+            | {"model_name": codec.tokenizer.name_or_path},
+            max_prompt_length=prompt,
+            max_response_length=context - prompt,
             n_parallel_agents=settings.group_size,
             max_steps=settings.max_steps,
         )
         plugin.completions = [self._complete]
+        plugin._start_server = partial(start_server, self._complete, codec)
+        vars(plugin).pop("server_addresses", None)  # as its constructor saw it
         plugin.initialize()
         return plugin
 
@@ -80,7 +92,8 @@ class PluginRunner:
         if isinstance(outcome, Failure):
             return [Episode(member.task, member.id, [], failure=outcome) for member in members]
         builder = TurnBuilder(self._policy, completions.calls, members[0].settings)
-        return [_episode(*pair, builder) for pair in zip(members, outcome, strict=True)]
+        build = builder.turns_of_steps if self._stepwise else builder.turns
+        return [_episode(*pair, build) for pair in zip(members, outcome, strict=True)]
 
     async def _within_timeout(
         self, tasks: list[Task], completions: Completions
@@ -114,11 +127,13 @@ def _checked(result: Any, count: int) -> list[Trajectory]:
     return result
 
 
-def _episode(request: GroupRequest, trajectory: Trajectory, builder: TurnBuilder) -> Episode:
+def _episode(
+    request: GroupRequest, trajectory: Trajectory, build: Callable[[Trajectory], list[Turn]]
+) -> Episode:
     try:
-        turns = builder.turns(trajectory)
+        turns = build(trajectory)
         metrics = {k: float(v) for k, v in trajectory.metrics.items() if v is not None}
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, TemplateError) as error:
         return Episode(request.task, request.id, [], failure=failure_from(error))
     return Episode(
         request.task,

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from agentic_rl.agents.plugin.api import Trajectory
-from agentic_rl.agents.plugin.completions import Call
+from agentic_rl.agents.plugin.api import StepTrajectory, Trajectory
+from agentic_rl.agents.plugin.completions import Call, encode_prompt
 from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Turn
 from agentic_rl.core.sampling import SamplingSettings
@@ -34,6 +34,27 @@ class TurnBuilder:
             turns.append(self._turn(parent, tokens[:start], read, tokens[start:stop]))
             read = stop
         return turns
+
+    def turns_of_steps(self, trajectory: Trajectory) -> list[Turn]:
+        """A branch for each step, as each may have been shown a different history."""
+        if not isinstance(trajectory, StepTrajectory):
+            raise TypeError("with agent.stepwise, a plugin must return StepTrajectory")
+        return [self._step_turn(step.chat_completions) for step in trajectory.steps]
+
+    def _step_turn(self, messages: list[dict[str, str]]) -> Turn:
+        if len(messages) < 2 or messages[-1].get("role") != "assistant":
+            raise ValueError("a Step's chat_completions must end with the assistant's reply")
+        codec, reply = self._policy.codec, messages[-1].get("content", "")
+        tokenizer = codec.tokenizer
+        text = tokenizer.apply_chat_template(
+            messages[:-1], add_generation_prompt=True, tokenize=False
+        )
+        prompt = encode_prompt(tokenizer, text)
+        # The ids that were sampled, if they can be found: encoding the text may give others.
+        sampled = (call.sample.ids for call in self._calls.get(tuple(prompt), ()))
+        ids = next((ids for ids in sampled if codec.decode_reply(ids).text == reply), None)
+        ids = ids or [*tokenizer.encode(reply, add_special_tokens=False), tokenizer.eos_token_id]
+        return self._turn(None, prompt, 0, ids)
 
     def _turn(self, parent: int | None, prompt: list[int], read: int, ids: list[int]) -> Turn:
         message = {"role": "assistant", "content": self._policy.codec.decode_reply(ids).text}

@@ -19,6 +19,10 @@ TRACKER_FILE = "latest_checkpointed_iteration.txt"
 EMBEDDING = "embedding.word_embeddings.weight"
 
 
+def iteration_folder(checkpoint: Path, iteration: int) -> Path:
+    return checkpoint / f"iter_{iteration:07d}"
+
+
 class Rank(NamedTuple):
     tensor: int
     pipeline: int

@@ -12,7 +12,13 @@ from transformers import PreTrainedConfig
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.weights.checkpoint.arguments import from_arguments, model_arguments, sizes_config
-from agentic_rl.weights.checkpoint.layout import TRACKER_FILE, CheckpointLayout, Entry, Rank
+from agentic_rl.weights.checkpoint.layout import (
+    TRACKER_FILE,
+    CheckpointLayout,
+    Entry,
+    Rank,
+    iteration_folder,
+)
 from agentic_rl.weights.checkpoint.rank_file import read_rank_file
 from agentic_rl.weights.mcore_names import hf_names
 from agentic_rl.weights.shapes import hf_shapes
@@ -75,7 +81,7 @@ def _latest_iteration(folder: Path) -> Path:
     text = tracker.read_text("utf-8-sig", errors="replace").strip()
     if text != "release" and not text.isdecimal():
         raise UserError(f"{tracker} should hold an iteration's number, not {text!r:.40}")
-    return folder / (text if text == "release" else f"iter_{int(text):07d}")
+    return folder / text if text == "release" else iteration_folder(folder, int(text))
 
 
 def _read_layout(folder: Path, config: PreTrainedConfig | None) -> CheckpointLayout:

@@ -10,24 +10,34 @@ import torch
 from torch import Tensor
 
 from agentic_rl.weights.checkpoint.arguments import to_arguments
-from agentic_rl.weights.checkpoint.layout import TRACKER_FILE, CheckpointLayout, Rank
+from agentic_rl.weights.checkpoint.layout import (
+    TRACKER_FILE,
+    CheckpointLayout,
+    Rank,
+    iteration_folder,
+)
 
-_ITERATION = 1
 _HAS_EXTRA_STATE = re.compile(r"(.*\.linear_\w+)\.weight")
 
 
 def write_checkpoint(tensors: Mapping[str, Tensor], layout: CheckpointLayout, folder: Path) -> None:
+    write_iteration(tensors, layout, iteration_folder(folder, 1), 1)
+    (folder / TRACKER_FILE).write_text("1")
+
+
+def write_iteration(
+    tensors: Mapping[str, Tensor], layout: CheckpointLayout, folder: Path, iteration: int
+) -> None:
     header = {
         "args": Namespace(**to_arguments(layout), params_dtype=tensors["model.norm.weight"].dtype),
         "checkpoint_version": 3.0,
-        "iteration": _ITERATION,
+        "iteration": iteration,
         "num_floating_point_operations_so_far": 0,
     }
     for rank in layout.ranks():
-        path = layout.file(folder / f"iter_{_ITERATION:07d}", rank)
+        path = layout.file(folder, rank)
         path.parent.mkdir(parents=True)
         torch.save(header | _models(tensors, layout, rank), path)
-    (folder / TRACKER_FILE).write_text(str(_ITERATION))
 
 
 def _models(tensors: Mapping[str, Tensor], layout: CheckpointLayout, rank: Rank) -> dict[str, Any]:

@@ -1,21 +1,25 @@
 import asyncio
 import json
 import time
+import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from agentic_rl import BaseEngineWrapper, Trajectory
+from agentic_rl import BaseEngineWrapper, Step, StepTrajectory, Trajectory
 from agentic_rl.agents.plugin.runner import PluginRunner, PluginSettings
 from tests.support.scripted import END, SETTINGS, group_request, scripted_policy
 
 REPLY = [70, 71, END]
 
 
-def run(generate, policy=None, timeout_s=30, **request):
+def run(generate, policy=None, timeout_s=30, stepwise=False, **request):
     plugin = type("Plugin", (BaseEngineWrapper,), {"generate_agent_trajectories_async": generate})
-    settings = PluginSettings("mine", max_steps=5, group_size=2, sampling=SETTINGS)
+    settings = PluginSettings(
+        "mine", max_steps=5, group_size=2, sampling=SETTINGS, stepwise=stepwise
+    )
     runner = PluginRunner(plugin, policy or scripted_policy(REPLY), timeout_s, settings)
     groups = asyncio.run(runner.run([group_request(i, **request) for i in (4, 5)]))
     return [episode for group in groups for episode in group.episodes]
@@ -158,3 +162,59 @@ def test_a_later_turn_is_routed_with_the_prompt_that_it_extends():
     policy = scripted_policy(REPLY)
     run(generate, policy)
     assert [request.group for request in policy.sampler.requests] == [0, 1, 0, 1]
+
+
+def post(address, route, body):
+    request = urllib.request.Request(f"http://{address}{route}", json.dumps(body).encode())
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def test_server_addresses_answer_both_routes_and_their_tokens_are_recorded():
+    answers = []
+
+    def generate(self, tasks):
+        [address] = self.server_addresses
+        chat = {"model": "any", "messages": [{"role": "user", "content": "hi"}]}
+        for body in (chat, chat | {"stream": True}, chat | {"tools": []}, [1]):
+            answers.append(post(address, "/v1/chat/completions", body))
+        answers.append(post(address, "/v1/embeddings", chat))
+        _, text = post(address, "/v1/completions", {"prompt": "hello"})
+        return [from_response(self, json.loads(text)) for _ in tasks]
+
+    policy = scripted_policy(REPLY)
+    assert [episode.turns[0].version for episode in run(generate, policy)] == [3] * 4
+    statuses, (whole, streamed, *_) = zip(*answers, strict=True)
+    assert statuses == (200, 200, 400, 400, 404)
+    message = {"role": "assistant", "content": policy.codec.decode_reply(REPLY).text}
+    assert json.loads(whole)["choices"][0]["message"] == message
+    chunk, end = (event.removeprefix("data: ") for event in streamed.strip().split("\n\n"))
+    assert (json.loads(chunk)["choices"][0]["delta"], end) == (message, "[DONE]")
+    assert policy.codec.tokenizer.decode(policy.sampler.requests[0].prompt_ids).endswith(
+        "assistant\n"
+    )
+
+
+def test_stepwise_each_step_is_a_branch_with_its_sampled_ids_where_they_are_known():
+    def generate(self, tasks):
+        asked = [{"role": "user", "content": "hi"}]
+        prompt = self.tokenizer.apply_chat_template(
+            asked, add_generation_prompt=True, tokenize=False
+        )
+        replies = [self.completions[0]({"prompt": prompt})["choices"][0]["text"], "made up"]
+        steps = [Step([*asked, {"role": "assistant", "content": text}]) for text in replies]
+        unused = [torch.tensor([1])] * 3
+        return [StepTrajectory(*unused, trajectory_reward=0.5, steps=steps), *[trajectory()] * 3]
+
+    policy = scripted_policy("hello")
+    first, *others = run(generate, policy, stepwise=True)
+    sampled, made_up = first.turns
+    assert (first.reward, sampled.parent, made_up.parent) == (0.5, None, None)
+    assert sampled.context_ids == made_up.context_ids == policy.sampler.requests[0].prompt_ids
+    assert (len(sampled.sampled_ids), sampled.version) == (len("hello") + 1, 3)
+    assert policy.codec.tokenizer.decode(made_up.sampled_ids) == "made up<|im_end|>"
+    assert made_up.logprobs is None
+    assert all("must return StepTrajectory" in episode.failure.detail for episode in others)

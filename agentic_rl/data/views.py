@@ -1,0 +1,26 @@
+"""Rows as AgentSDK's plugins expect to see them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from agentic_rl.core.episode import Task
+from agentic_rl.core.errors import UserError
+
+View = Literal["unchanged", "strings", "verl"]
+
+
+def viewed(tasks: Sequence[Task], view: View, source: str) -> Sequence[Task]:
+    if view == "unchanged":
+        return tasks
+    if view == "strings":
+        return [{key: str(value) for key, value in task.items()} for task in tasks]
+    return [_from_verl(task, f"{source}, row {row}") for row, task in enumerate(tasks, start=1)]
+
+
+def _from_verl(task: Task, place: str) -> Task:
+    found = {}
+    for column, key in (("extra_info", "question"), ("reward_model", "ground_truth")):
+        if not isinstance(task.get(column), dict) or key not in task[column]:
+            raise UserError(f"{place} has no {column}.{key}, which data.view: verl needs")
+        found[key] = task[column][key]
+    return task | found
