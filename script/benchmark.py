@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k:main:train", help="GSM8K's training rows")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=3, help="the first is not counted")
+    parser.add_argument("--steps", type=int, default=4, help="the first is not counted")
     parser.add_argument("--trl-micro-batches", nargs="+", type=int, default=[2, 4, 8])
     parser.add_argument("--trl-python", type=Path, help="an interpreter that already has TRL")
     args = parser.parse_args()

@@ -11,6 +11,7 @@ HERE = Path(__file__).resolve().parent
 JOB = [
     f"agent.path={HERE}/benchmarks/slow_tool_agent.py:solve",
     "data.eval=null",
+    "run.eval_every=10",  # the default, as any other value would draw a warning
     "rollout.group_size=2",
     "rollout.max_new_tokens=8",
     "run.save_every=0",

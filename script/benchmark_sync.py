@@ -25,7 +25,7 @@ MIB = 2**20
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", nargs="+", type=int, default=[16, 64])
+    parser.add_argument("--layers", nargs="+", type=int, default=[8, 32])
     parser.add_argument("--bucket-mib", nargs="+", type=int, default=[8, 32])
     parser.add_argument("--backend", choices=["embedded", "vllm"], default="vllm")
     args = parser.parse_args()

@@ -108,7 +108,8 @@ def test_the_run_directory(config, run_dir):
     assert episodes[0]["messages"][0]["content"] == episodes[0]["task"]["question"]
     kept = sorted(path.name for path in (run_dir / "checkpoints").iterdir())
     assert kept == ["step_000015", "step_000016"]
-    assert load_config(run_dir / "config.yaml", []) == load_config(config, [])
+    resolved = load_config(config, ["rollout.backend=embedded"])
+    assert load_config(run_dir / "config.yaml", []) == resolved
     assert "megatron-core" in yaml.safe_load((run_dir / "config.yaml").read_text())["versions"]
 
 
