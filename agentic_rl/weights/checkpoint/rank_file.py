@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
+from torch import serialization
 
 from agentic_rl.core.errors import UserError
 
@@ -32,9 +32,7 @@ def read_rank_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{path} is missing, so the checkpoint is incomplete")
     try:
-        names = get_unsafe_globals_in_checkpoint(path)
-        with safe_globals([(_HARMLESS.get(name, _Inert), name) for name in names]):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        content = _load_with_stand_ins(path)
     except pickle.UnpicklingError as error:
         raise UserError(f"{path} holds more than tensors and settings, and is not safe") from error
     except (OSError, RuntimeError, ValueError, EOFError) as error:
@@ -42,3 +40,15 @@ def read_rank_file(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("args"), Namespace):
         raise UserError(f"{path} is no Megatron checkpoint: it has no args")
     return content
+
+
+def _load_with_stand_ins(path: Path) -> Any:
+    """What other libraries have declared safe is set aside: it would choke on the stand-ins."""
+    declared = serialization.get_safe_globals()
+    serialization.clear_safe_globals()
+    try:
+        names = serialization.get_unsafe_globals_in_checkpoint(path)
+        with serialization.safe_globals([(_HARMLESS.get(name, _Inert), name) for name in names]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    finally:
+        serialization.add_safe_globals(declared)
