@@ -38,12 +38,8 @@ def with_absolute_path(override: str) -> str:
     """As with our own keys, a path on the command line is relative to the working directory."""
     key, _, value = override.partition("=")
     is_path = re.fullmatch(r"(mindspeed_rl\.|verl\.)?\w+_(path|files)", key)
-    if (
-        not is_path
-        or value in ("", "null")
-        or (key == "tokenizer_name_or_path"
-        and not Path(value).exists())
-    ):
+    is_hub_name = key == "tokenizer_name_or_path" and not Path(value).exists()
+    if not is_path or is_hub_name or value in ("", "null"):
         return override
     return f"{key}={json.dumps(str(Path(value).expanduser().absolute()), ensure_ascii=False)}"
 
