@@ -1,6 +1,7 @@
 """Preparing a process to be one of Megatron's ranks."""
 
 import functools
+import logging
 import warnings
 
 import torch
@@ -20,6 +21,7 @@ def start_megatron(
     # Megatron announces each CUDA library that it lacks, and uses names that torch has renamed.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     import megatron.core.models.gpt.gpt_layer_specs
     import megatron.core.optimizer
 
