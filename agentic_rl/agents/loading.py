@@ -11,12 +11,13 @@ from types import ModuleType
 
 from agentic_rl.agents.function import Agent
 from agentic_rl.agents.plugin.api import BaseEngineWrapper
+from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.errors import UserError
 
 
 def load_agent(path: str) -> Agent | type[BaseEngineWrapper]:
     """`path` is `file.py:name`, `module:name`, or a file that holds one plugin class."""
-    source, _, name = (path, "", "") if path.endswith(".py") else path.rpartition(":")
+    source, name = split_agent_path(path)
     module = _import(source)
     if not name:
         return _only_plugin(module, source)

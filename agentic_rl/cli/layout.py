@@ -9,7 +9,7 @@ from agentic_rl.cluster.layout import Layout, Supply
 from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.weights.architecture import expert_count
+from agentic_rl.weights.architecture import expert_count, feed_forward_width
 
 
 def fit_layout(config: Config, model: PreTrainedConfig, supply: Supply) -> Layout:
@@ -114,7 +114,6 @@ def _splits(layout: Layout, model: PreTrainedConfig) -> list[tuple[str, int, int
     """A key, its value, and the count and name of what it must divide."""
     trainer, sampler = layout.trainer, layout.replica_size
     key_heads, channels = model.num_key_value_heads, model.intermediate_size
-    sampler_channels = model.moe_intermediate_size if expert_count(model) else channels
     stages = "trainer.pipeline_parallel x virtual_pipeline_parallel"
     splits = [
         ("trainer.tensor_parallel", trainer.tensor, key_heads, "key-value heads"),
@@ -122,7 +121,7 @@ def _splits(layout: Layout, model: PreTrainedConfig) -> list[tuple[str, int, int
         (stages, trainer.pipeline * trainer.virtual_pipeline, model.num_hidden_layers, "layers"),
         ("trainer.expert_parallel", trainer.expert, expert_count(model) or 1, "expert(s)"),
         ("rollout.tensor_parallel", sampler, model.num_attention_heads, "attention heads"),
-        ("rollout.tensor_parallel", sampler, sampler_channels, "feed-forward channels"),
+        ("rollout.tensor_parallel", sampler, feed_forward_width(model), "feed-forward channels"),
     ]
     if sampler % key_heads:  # at a multiple of them, vLLM copies each to several devices
         splits.append(("rollout.tensor_parallel", sampler, key_heads, "key-value heads"))

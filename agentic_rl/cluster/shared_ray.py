@@ -11,6 +11,7 @@ import ray
 
 from agentic_rl.cluster.layout import Layout, Supply
 from agentic_rl.cluster.nodes import free_devices
+from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.device import Device, DeviceChoice
 from agentic_rl.devices.rendezvous import TcpRendezvous, serve_rendezvous
@@ -25,7 +26,7 @@ class AgentCode:
 
     @classmethod
     def of(cls, agent_path: str) -> "AgentCode":
-        source = agent_path if agent_path.endswith(".py") else agent_path.rpartition(":")[0]
+        source, _ = split_agent_path(agent_path)
         if source.endswith(".py"):
             return cls(Path(source).parent, Path(agent_path).name)
         top = source.partition(".")[0]

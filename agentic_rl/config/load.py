@@ -11,9 +11,10 @@ from pydantic_core import ErrorDetails
 
 from agentic_rl.config.agentsdk import is_agentsdk, translate, with_absolute_path
 from agentic_rl.config.compose import compose
-from agentic_rl.config.paths import agent_file, existing, origin_key, resolve_paths
+from agentic_rl.config.paths import existing, origin_key, resolve_paths
 from agentic_rl.config.permissions import check_strictly, writable_by_anyone
 from agentic_rl.config.schema import Config, SecurityConfig, defaults
+from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.errors import UserError
 
 VERSIONS_KEY = "versions"  # a run's saved config has it, and can still be run
@@ -35,7 +36,7 @@ def load_job(file: Path, overrides: list[str]) -> Job:
             tree[name] = {}
     translated, warnings = _translate_in_place(tree, found) if is_agentsdk(tree) else ([], [])
     config = _validated(tree, file)
-    warnings += writable_by_anyone([found, Path(agent_file(config.agent.path))])
+    warnings += writable_by_anyone([found, Path(split_agent_path(config.agent.path)[0])])
     return Job(config, warnings, frozenset(translated))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agentic_rl.config.permissions import check_strictly
+from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.errors import UserError
 from agentic_rl.data.tasks import HubDataset
 from agentic_rl.data.tokenized import column_files
@@ -43,17 +44,10 @@ def task_source(value: str) -> Path | HubDataset:
     return HubDataset(*hub.groups()) if hub else Path(value)
 
 
-def agent_file(value: str) -> str:
-    """The part of `agent.path` that names a file or a module."""
-    return value if value.endswith(".py") else value.rpartition(":")[0]
-
-
 def _local_paths(key: str, written: str, folder: Path) -> list[Path]:
     """With their links unresolved. A hub or module name has none."""
-    path = (
-        folder.absolute()
-        / Path(agent_file(written) if key == "agent.path" else written).expanduser()
-    )
+    name = split_agent_path(written)[0] if key == "agent.path" else written
+    path = folder.absolute() / Path(name).expanduser()
     return column_files(path) or ([path] if path.exists() else [])
 
 

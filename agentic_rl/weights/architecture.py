@@ -53,6 +53,11 @@ def expert_count(config: PreTrainedConfig) -> int:
     return getattr(config, "num_experts", 0)
 
 
+def feed_forward_width(config: PreTrainedConfig) -> int:
+    """Of the dense block, or of one expert."""
+    return config.moe_intermediate_size if expert_count(config) else config.intermediate_size
+
+
 def end_token_ids(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
     """The ids that end a reply. Chat models often list more than their tokenizer's one."""
     has_own_file = (folder / "generation_config.json").exists()

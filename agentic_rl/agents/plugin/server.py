@@ -46,9 +46,7 @@ class _Handler(BaseHTTPRequestHandler):
         except Exception as error:  # a sampler's failure also fails the batch
             self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{type(error).__name__}: {error}")
         else:
-            events = f"data: {json.dumps(_as_chunk(response))}\n\ndata: [DONE]\n\n"
-            reply = ("text/event-stream", events) if streams else _json(response)
-            self._send(HTTPStatus.OK, *reply)
+            self._send(HTTPStatus.OK, *(_events if streams else _json)(response))
 
     def log_message(self, *_: Any, **__: Any) -> None:
         """By default, a line for every request."""
@@ -83,6 +81,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _json(value: Response) -> tuple[str, str]:
     return "application/json", json.dumps(value)
+
+
+def _events(response: Response) -> tuple[str, str]:
+    return "text/event-stream", f"data: {json.dumps(_as_chunk(response))}\n\ndata: [DONE]\n\n"
 
 
 def _as_chat_choice(choice: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from agentic_rl.weights.architecture import expert_count, head_size
+from agentic_rl.weights.architecture import expert_count, feed_forward_width, head_size
 from agentic_rl.weights.checkpoint.layout import CheckpointLayout
 
 
@@ -25,7 +25,7 @@ def model_arguments(config: PreTrainedConfig) -> dict[str, Any]:
         "qk_layernorm": config.model_type.startswith("qwen3"),
         "num_experts": experts or None,
         "moe_intermediate_size": config.moe_intermediate_size if experts else None,
-        "ffn_hidden_size": config.moe_intermediate_size if experts else config.intermediate_size,
+        "ffn_hidden_size": feed_forward_width(config),
     }
 
 

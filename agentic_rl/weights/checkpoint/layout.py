@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from agentic_rl.core.errors import UserError
-from agentic_rl.weights.architecture import expert_count
+from agentic_rl.weights.architecture import expert_count, feed_forward_width
 from agentic_rl.weights.mcore_names import McoreLayout
 
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
@@ -147,7 +147,7 @@ class CheckpointLayout:
 
     def _splits(self) -> list[tuple[int, str, int, str]]:
         config, experts, tensor = self.config, expert_count(self.config), "the tensor-parallel size"
-        width = config.moe_intermediate_size if experts else config.intermediate_size
+        width = feed_forward_width(config)
         splits = [
             (self.tensor, tensor, config.num_key_value_heads, "key-value heads"),
             (1 if self.whole_experts else self.tensor, tensor, width, "feed-forward channels"),
