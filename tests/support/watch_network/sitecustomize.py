@@ -23,5 +23,5 @@ def note(line):
         print(line, file=log)
 
 
-note("watching " + " ".join(sys.orig_argv[:3]))
+note("watching " + " ".join(sys.orig_argv[:5]))  # a flag such as -B may precede the command
 sys.addaudithook(watch)
