@@ -55,8 +55,6 @@ class _RMSNorm(nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
-        # Each rank then sees only some tokens, and Megatron must add up their gradients.
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
         self._eps = eps
 
     def forward(self, x: Tensor) -> Tensor:

@@ -23,12 +23,7 @@ class Shards:
         self.parameters = parameters
         self._layout = layout
         for name, parameter in parameters.items():
-            # Megatron marks split tensors only while initialising them, which we skip. Unmarked,
-            # all but one rank's shard would be missing from the gradient's norm.
-            vars(parameter)["tensor_model_parallel"] = not _is_on_every_tensor_rank(name)
-            # Megatron sets experts apart only under expert parallelism. Without it too, each
-            # tensor-parallel rank has a copy of them that sees only some of the tokens.
-            vars(parameter)["allreduce"] = not is_expert(name)
+            vars(parameter).update(_marks(name))
         mine = {n: p.shape for n, p in parameters.items() if _is_first_copy(n, p)}
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, mine)
@@ -88,6 +83,21 @@ def replica_group(name: str) -> Any:
     if is_expert(name):
         return parallel_state.get_expert_data_parallel_group()
     return parallel_state.get_data_parallel_group()
+
+
+def _marks(name: str) -> dict[str, bool]:
+    """What Megatron reads off a parameter. A move to an NPU may drop marks that were set before."""
+    is_copied = _is_on_every_tensor_rank(name)
+    return {
+        # Megatron marks split tensors only while initialising them, which we skip. Unmarked, all
+        # but one rank's shard would be missing from the gradient's norm.
+        "tensor_model_parallel": not is_copied,
+        # Under sequence parallelism each copy sees only some tokens, so their gradients add up.
+        "sequence_parallel": is_copied and name != "value_head.weight",
+        # Megatron sets experts apart only under expert parallelism. Without it too, each
+        # tensor-parallel rank has a copy of them that sees only some of the tokens.
+        "allreduce": not is_expert(name),
+    }
 
 
 def _is_first_copy(name: str, parameter: nn.Parameter) -> bool:
