@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 from hypothesis import settings
 
+from tests.support.doubles import install_ascend
 from tests.support.tiny import save_model
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -41,6 +43,14 @@ def gsm8k():
 def needs_vllm():
     if not importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is absent; script/test.sh installs it")
+
+
+@pytest.fixture(scope="session")
+def ascend(tmp_path_factory):
+    """Variables under which a new process has two simulated NPUs."""
+    if not shutil.which("c++"):
+        pytest.skip("the simulated NPU needs a C++ compiler")
+    return install_ascend(tmp_path_factory.mktemp("ascend"))
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentic_rl.cli.convert_flags import parse_convert
+from agentic_rl.cli.doctor.command import doctor
 from agentic_rl.cli.messages import warn
 from agentic_rl.core.errors import UserError
 
@@ -18,6 +19,7 @@ examples:
 other commands, each with its own --help:
   agentic_rl convert      between Hugging Face folders and Megatron checkpoints
   agentic_rl preprocess   tasks into MindSpeed-RL's tokenized data set
+  agentic_rl doctor       what is installed, and whether it computes correctly
 """
 
 
@@ -64,7 +66,7 @@ def _preprocess(argv: Sequence[str]) -> None:
     preprocess(config)
 
 
-_COMMANDS = {"convert": _convert, "preprocess": _preprocess}
+_COMMANDS = {"convert": _convert, "preprocess": _preprocess, "doctor": doctor}
 
 
 def _parse(argv: Sequence[str], name: str, summary: str, epilog: str = "") -> argparse.Namespace:

@@ -21,6 +21,7 @@ from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import unused_keys
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.progress import Progress
+from agentic_rl.devices.packages import first_problem
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.records import Records
@@ -32,6 +33,8 @@ def train(job: Job) -> None:
         warn(message)
     site = wiring.site(job.config)
     supply = site.supply()
+    if lacking := first_problem(supply.device.packages):
+        raise UserError(f"to train on {supply.device.kind}, {lacking}")
     config = with_backend_chosen(adapted(job, supply), supply.device, warn)
     inputs = open_inputs(config, warn)
     layout = fit_layout(config, inputs.architecture, supply)

@@ -48,6 +48,7 @@ def cluster_plan(config: Config, inputs: Inputs, layout: Layout, agent_path: str
         workers=1 if inputs.agent_is_plugin else config.rollout.workers,
         whole_batches=inputs.agent_is_plugin,
         bucket_bytes=int(config.cluster.sync_bucket_mib * 2**20),
+        sync_via_host=config.cluster.sync_via_host,
     )
 
 

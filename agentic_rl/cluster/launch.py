@@ -10,6 +10,7 @@ from agentic_rl.cluster.actor import Actor, Team
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.nodes import Booking
 from agentic_rl.cluster.placement import Colocated, Disaggregated
+from agentic_rl.cluster.probes import require_sound_sleep
 from agentic_rl.cluster.rollouts import RolloutActor, RolloutPool, WorkerSettings
 from agentic_rl.cluster.sampler import Router, SamplerActor
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor, TrainerSettings
@@ -18,8 +19,8 @@ from agentic_rl.core.model import Roles
 from agentic_rl.core.placement import Placement
 from agentic_rl.core.rollout import Rollouts
 from agentic_rl.devices.rendezvous import Rendezvous
-from agentic_rl.samplers.settings import SamplerSettings
-from agentic_rl.weights.transports import Broadcast, SharedMemory
+from agentic_rl.samplers.settings import SamplerSettings, VllmSettings
+from agentic_rl.weights.transports import Broadcast, SharedMemory, Transport
 
 # Ray's default of 1,000 calls at once would queue `sleep` behind a large batch of samples.
 _MAX_CALLS = 100_000
@@ -36,6 +37,7 @@ class ClusterPlan:
     workers: int
     whole_batches: bool
     bucket_bytes: int
+    sync_via_host: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Cluster:
     roles: Roles
     rollouts: Rollouts
     placement: Placement
+    samplers: Router
 
 
 @asynccontextmanager
@@ -59,6 +62,7 @@ async def launch(plan: ClusterPlan, rendezvous: Rendezvous) -> AsyncIterator[Clu
         _roles(trainer, plan.trainer),
         RolloutPool(workers.actors, plan.worker.timeout_s, whole_batches=plan.whole_batches),
         await _placement(plan, trainer, samplers, rendezvous),
+        Router(samplers),
     )
     await samplers.call("use", "close")
 
@@ -101,16 +105,21 @@ async def _start_models(
 async def _placement(
     plan: ClusterPlan, trainer: Team, samplers: Team, rendezvous: Rendezvous
 ) -> Placement:
-    device, receivers = plan.layout.device, len(plan.layout.sampler_devices)
-    apart = plan.layout.disaggregated
-    transport = (
-        Broadcast(device, receivers, rendezvous) if apart else SharedMemory(device, receivers)
-    )
-    sync = WeightSync(trainer, samplers, transport, plan.bucket_bytes)
+    sync = WeightSync(trainer, samplers, _transport(plan, rendezvous), plan.bucket_bytes)
     await sync.connect()
-    if apart:
+    if plan.layout.disaggregated:
         return Disaggregated(trainer, samplers, sync, plan.sampler.context_tokens)
-    return Colocated(trainer, samplers, sync)
+    placement = Colocated(trainer, samplers, sync)
+    if isinstance(plan.sampler, VllmSettings) and plan.sampler.sleeps_deeper_than_trusted:
+        await require_sound_sleep(placement, Router(samplers), plan.sampler.context_tokens)
+    return placement
+
+
+def _transport(plan: ClusterPlan, rendezvous: Rendezvous) -> Transport:
+    device, receivers = plan.layout.device, len(plan.layout.sampler_devices)
+    if plan.layout.disaggregated:
+        return Broadcast(device, receivers, rendezvous)
+    return SharedMemory(device, receivers, plan.sync_via_host)
 
 
 def _roles(trainer: Team, settings: TrainerSettings) -> Roles:

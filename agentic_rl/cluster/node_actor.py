@@ -17,7 +17,8 @@ class Node:
     id: str
     cores: int
     accelerator_ids: list[str]
-    environment: dict[str, str]
+    interface: str | None  # the one that has the node's Ray address
+    own_variables: frozenset[str]  # only their names
 
 
 class NodeActor:
@@ -33,13 +34,11 @@ class NodeActor:
                 )
         # In order, so that neighbouring ranks get neighbouring devices.
         ids = sorted(context.get_accelerator_ids().get(resource, []), key=lambda id: (len(id), id))
-        return Node(context.get_node_id(), usable_cores(), ids, _interface_variables(address))
+        return Node(
+            context.get_node_id(), usable_cores(), ids, _interface(address), frozenset(os.environ)
+        )
 
 
-def _interface_variables(address: str) -> dict[str, str]:
-    """Collectives go where Ray's own traffic does, unless the node says otherwise."""
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(own.address == address for own in addresses):
-            names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-            return {name: os.environ.get(name, interface) for name in names}
-    return {}
+def _interface(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if any(a.address == address for a in own)), None)

@@ -1,10 +1,12 @@
 """Booking a layout's devices on Ray's nodes, and seating actors at them."""
 
 import asyncio
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from ray._private.state import available_resources_per_node
 
@@ -12,9 +14,16 @@ from agentic_rl.cluster.actor import Actor, Seat
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.node_actor import Node, NodeActor
 from agentic_rl.core.errors import UserError
-from agentic_rl.devices.device import Device
+from agentic_rl.devices.device import Device, Environment
 
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
 _BOOKING_TIMEOUT_S = 300
+
+
+def ray_amount(device: Device, count: int) -> dict[str, Any]:
+    """As `ray.init` and an actor's options spell it."""
+    key = {"CPU": "num_cpus", "GPU": "num_gpus"}.get(device.ray_resource)
+    return {key: count} if key else {"resources": {device.ray_resource: count}}
 
 
 def free_devices(device: Device) -> dict[str, int]:
@@ -36,9 +45,8 @@ class Booking:
     @classmethod
     async def make(cls, layout: Layout, shared: dict[str, Path]) -> "Booking":
         resource, counts = layout.device.ray_resource, _share_out(layout)
-        key = "num_cpus" if resource == "CPU" else "num_gpus"
         holders = [
-            Actor.launch("node", NodeActor, Seat(node, {}), **{key: count})
+            Actor.launch("node", NodeActor, Seat(node, {}), **ray_amount(layout.device, count))
             for node, count in counts.items()
         ]
         calls = (h.call("describe", resource, shared, version("agentic_rl")) for h in holders)
@@ -56,12 +64,24 @@ class Booking:
         numbers = [self.places[device][1] for device in devices]
         ids = [node.accelerator_ids[n] for n in numbers] if node.accelerator_ids else []
         threads = max(1, node.cores // sum(self.places[device][0] is node for device in busy))
-        environment = self.layout.device.process_environment(ids, threads, trains=trains)
-        return Seat(node.id, node.environment | environment)
+        own = self.layout.device.environment(ids, trains=trains)
+        environment = _on_any_device(node, threads, trains=trains) | own
+        unset = {k: v for k, v in environment.defaults.items() if k not in node.own_variables}
+        return Seat(node.id, unset | environment.required)
 
     def worker_seat(self, worker: int) -> Seat:
         nodes = [node for node, number in self.places if number == 0]
         return Seat(nodes[worker % len(nodes)].id, {})
+
+
+def _on_any_device(node: Node, threads: int, *, trains: bool) -> Environment:
+    required = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}  # Ray allows 1
+    if trains:
+        # Megatron compiles its small functions, which costs more than it saves on short runs.
+        required["TORCHDYNAMO_DISABLE"] = "1"
+    # Collectives go where Ray's own traffic does.
+    interfaces = dict.fromkeys(INTERFACE_VARIABLES, node.interface) if node.interface else {}
+    return Environment(required, interfaces)
 
 
 def _share_out(layout: Layout) -> dict[str, int]:

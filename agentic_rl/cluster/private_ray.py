@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray._private import ray_constants
 
 from agentic_rl.cluster.layout import Layout, Supply
-from agentic_rl.devices.device import Device, DeviceChoice
+from agentic_rl.cluster.nodes import INTERFACE_VARIABLES, ray_amount
 from agentic_rl.devices.host import usable_cores
 from agentic_rl.devices.rendezvous import FileRendezvous
+from agentic_rl.devices.selection import local_device
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -31,18 +33,17 @@ _SETTINGS = {
     # At Ray's default of 15, any other process displaces one thread, and the rest wait for it.
     "RAY_worker_niceness": "0",
     # Otherwise collectives listen on whatever address the host's name resolves to.
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    **dict.fromkeys(INTERFACE_VARIABLES, "lo"),
 }
 
 
 @dataclass(frozen=True)
 class PrivateRay:
-    wanted: DeviceChoice
+    wanted: str
     agent_path: str
 
     def supply(self) -> Supply:
-        device = Device.select(self.wanted)
+        device = local_device(self.wanted)
         count = device.count()
         return Supply(device, None if count is None else (count,))
 
@@ -55,8 +56,7 @@ class PrivateRay:
                 with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
                     ray.init(
                         address="local",
-                        num_cpus=max(usable_cores(), layout.devices),
-                        num_gpus=layout.devices if layout.device.kind == "cuda" else 0,
+                        **_amounts(layout),
                         include_dashboard=False,
                         logging_level=logging.ERROR,
                         runtime_env={"env_vars": users_home},
@@ -64,6 +64,11 @@ class PrivateRay:
                 yield FileRendezvous(Path(home))
             finally:
                 ray.shutdown()
+
+
+def _amounts(layout: Layout) -> dict[str, Any]:
+    cores = {"num_cpus": max(usable_cores(), layout.devices)}
+    return {"num_gpus": 0} | ray_amount(layout.device, layout.devices) | cores
 
 
 @contextmanager

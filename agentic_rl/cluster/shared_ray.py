@@ -13,8 +13,8 @@ from agentic_rl.cluster.layout import Layout, Supply
 from agentic_rl.cluster.nodes import free_devices
 from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.errors import UserError
-from agentic_rl.devices.device import Device, DeviceChoice
 from agentic_rl.devices.rendezvous import TcpRendezvous, serve_rendezvous
+from agentic_rl.devices.selection import DEVICES
 
 _NOT_CODE = [".git", ".venv*", "*.safetensors", "*.pt", "*.distcp"]
 
@@ -44,7 +44,7 @@ class AgentCode:
 @dataclass(frozen=True)
 class SharedRay:
     address: str
-    wanted: DeviceChoice
+    wanted: str
     code: AgentCode
     run_dir: Path
 
@@ -54,9 +54,8 @@ class SharedRay:
 
     def supply(self) -> Supply:
         with self._connected({}):
-            has_gpus = "GPU" in ray.cluster_resources()
-            automatic: Any = "cuda" if has_gpus else "cpu"
-            device = Device(automatic if self.wanted == "auto" else self.wanted)
+            present = [d for d in DEVICES.values() if d.ray_resource in ray.cluster_resources()]
+            device = DEVICES.get(self.wanted) or next(iter(present), DEVICES["cpu"])
             return Supply(device, tuple(free_devices(device).values()))
 
     @contextmanager

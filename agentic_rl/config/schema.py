@@ -105,6 +105,7 @@ class RolloutConfig(Section):
     tensor_parallel: Size = 1
     sleep_level: Annotated[Literal["auto", 1, 2], _Number] = "auto"
     memory_fraction: Annotated[float, Field(gt=0, le=1), _Number] = 0.8
+    capture_graphs: bool = True
 
 
 class TrainerConfig(Section):
@@ -129,12 +130,13 @@ class TrainerConfig(Section):
 
 
 class ClusterConfig(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     devices: Size | Auto = "auto"
     placement: Literal["colocated", "disaggregated"] = "colocated"
     max_staleness: Count = 0
     address: str | None = None
     sync_bucket_mib: Positive = 128.0
+    sync_via_host: bool = False
 
 
 class GuardsConfig(Section):

@@ -38,12 +38,12 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
         (
             config.rollout.backend == "embedded",
             "the sampler is the embedded one",
-            "rollout.sleep_level rollout.memory_fraction",
+            "rollout.sleep_level rollout.memory_fraction rollout.capture_graphs",
         ),
         (
             config.cluster.placement == "disaggregated",
             "cluster.placement is disaggregated",
-            "rollout.sleep_level trainer.offload",
+            "rollout.sleep_level trainer.offload cluster.sync_via_host",
         ),
         (updates == 1, "a batch gets only one update", "algorithm.clip_*"),
         (not config.data.eval, "there is no data.eval", "data.max_eval_tasks *.eval_*"),

@@ -1,4 +1,4 @@
-"""Attention over a prefix forest, on PyTorch's stock kernel."""
+"""Attention over a prefix forest, on each device's stock kernel."""
 
 from collections.abc import Iterator
 
@@ -27,9 +27,13 @@ def forest_attention(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
+    key, value = key.index_select(0, segments.key_index), value.index_select(0, segments.key_index)
+    if query.device.type == "npu":
+        from agentic_rl.devices.npu import kernels
+
+        return kernels.attend(query, key, value, segments, scale)
     queries = query.split(segments.query_lengths)
-    keys = key.index_select(0, segments.key_index).split(segments.key_lengths)
-    values = value.index_select(0, segments.key_index).split(segments.key_lengths)
+    keys, values = key.split(segments.key_lengths), value.split(segments.key_lengths)
     chunks = (c for whole in zip(queries, keys, values, strict=True) for c in _in_chunks(*whole))
     return torch.cat([_bottom_right_causal(*chunk, scale) for chunk in chunks])
 

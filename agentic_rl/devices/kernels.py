@@ -8,10 +8,18 @@ from torch.nn.functional import silu
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
+    if gate_and_up.device.type == "npu" and len(gate_and_up):  # an expert may get no token
+        from agentic_rl.devices.npu import kernels
+
+        return kernels.swiglu(gate_and_up)
     return _SwiGLU.apply(gate_and_up)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.device.type == "npu":
+        from agentic_rl.devices.npu import kernels
+
+        return kernels.rms_norm(x, weight, eps)
     return _RMSNorm.apply(x, weight, eps)
 
 

@@ -22,9 +22,6 @@ def patch_megatron_for_cpu() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
-    # Recomputation saves and restores the CUDA generator, which our models never draw from.
-    for name in ("_get_cuda_rng_state", "_set_cuda_rng_state"):
-        vars(sys.modules["megatron.core.tensor_parallel.random"])[name] = _do_nothing
     # Gloo would copy the whole model, twice an update, to exchange it with nobody.
     buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):

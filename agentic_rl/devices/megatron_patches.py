@@ -9,3 +9,6 @@ def patch_megatron() -> None:
     vars(sys.modules["megatron.core.optimizer"])["USING_PYTORCH_OPTIMIZER"] = True
     # The experts' router tests this name against None, but only Transformer Engine defines it.
     vars(sys.modules["megatron.core.transformer.moe.moe_utils"]).setdefault("te_general_gemm", None)
+    # Recomputation saves and restores the device's generator, which our models never draw from.
+    for name in ("_get_cuda_rng_state", "_set_cuda_rng_state"):
+        vars(sys.modules["megatron.core.tensor_parallel.random"])[name] = lambda *_, **__: None

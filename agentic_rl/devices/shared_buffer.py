@@ -10,13 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import reduce_tensor
-
-from agentic_rl.devices.device import Device
+from torch.multiprocessing import reductions
 
 Handle = Callable[[], Tensor]  # can be pickled; the other process calls it
 _RAM_DISK = "/dev/shm"
-_DEVICE_INDEX = 6  # among the arguments that rebuild a CUDA tensor
+_DEVICE_INDEX = 6  # among the arguments that rebuild a device's tensor
 
 
 class HostBuffer:
@@ -37,27 +35,27 @@ class HostBuffer:
         self._file.close()
 
 
-class CudaBuffer:
-    def __init__(self, size: int) -> None:
-        self.bytes = torch.empty(size, dtype=torch.uint8, device="cuda")
+class DeviceBuffer:
+    def __init__(self, size: int, kind: str) -> None:
+        self._kind = kind
+        self.bytes = torch.empty(size, dtype=torch.uint8, device=kind)
 
     def handle(self) -> Handle:
-        torch.cuda.synchronize()
-        return partial(_rebuild_on_own_gpu, *reduce_tensor(self.bytes))
+        torch.get_device_module(self._kind).synchronize()
+        # Looked up late, as torch_npu replaces it.
+        return partial(_rebuild_on_own_device, self._kind, *reductions.reduce_tensor(self.bytes))
 
 
-SharedBuffer = HostBuffer | CudaBuffer
-
-
-def shared_buffer(device: Device, size: int) -> SharedBuffer:
-    return CudaBuffer(size) if device.kind == "cuda" else HostBuffer(size)
+SharedBuffer = HostBuffer | DeviceBuffer
 
 
 def _map_file(path: str) -> Tensor:
     return torch.from_file(path, shared=True, size=Path(path).stat().st_size, dtype=torch.uint8)
 
 
-def _rebuild_on_own_gpu(rebuild: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
-    """The two processes see different sets of GPUs, so they number the same one differently."""
+def _rebuild_on_own_device(
+    kind: str, rebuild: Callable[..., Tensor], arguments: tuple[Any, ...]
+) -> Tensor:
+    """The two processes see different sets of devices, so they number the same one differently."""
     before, after = arguments[:_DEVICE_INDEX], arguments[_DEVICE_INDEX + 1 :]
-    return rebuild(*before, torch.cuda.current_device(), *after)
+    return rebuild(*before, torch.get_device_module(kind).current_device(), *after)

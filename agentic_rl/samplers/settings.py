@@ -26,6 +26,11 @@ class VllmSettings:
     tensor_parallel: int = 1
     memory_fraction: float = 0.8  # of an accelerator, for weights, activations and cache
     sleep_level: Literal[1, 2] | None = 2  # None for an engine that only ever pauses
+    capture_graphs: bool = True
+
+    @property
+    def sleeps_deeper_than_trusted(self) -> bool:
+        return (self.sleep_level or 0) > self.device.trusted_sleep_level
 
 
 SamplerSettings = EmbeddedSettings | VllmSettings

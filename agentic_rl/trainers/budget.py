@@ -19,6 +19,6 @@ def fitting_token_budget(config: PreTrainedConfig, settings: ComputeSettings) ->
     values = layer + layers * config.hidden_size if settings.recompute else layers * layer
     token_bytes = values * settings.dtype.itemsize / settings.parallelism.tensor
     memory = settings.device.memory_bytes()
-    if settings.device.kind == "cpu":
+    if not settings.device.is_accelerator:
         memory //= settings.parallelism.ranks
     return max(_LEAST, min(int(memory * _ACTIVATION_SHARE / token_bytes), _MOST))

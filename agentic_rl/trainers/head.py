@@ -13,7 +13,8 @@ from torch import Tensor
 
 from agentic_rl.core.model import TokenOutputs
 
-CHUNK_LOGITS = 2**22  # 16 MiB in float32
+CHUNK_LOGITS = 2**22  # 16 MiB in float32, for a CPU's cache
+_ACCELERATOR_CHUNK_LOGITS = 2**26  # enough work to hide the launches of its kernels
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class _ChunkedHead(torch.autograd.Function):
 def _logit_chunks(
     hidden: Tensor, weight: Tensor, temperature: Tensor
 ) -> Iterator[tuple[slice, Tensor]]:
-    size = max(1, CHUNK_LOGITS // max(1, len(hidden)))
+    logits = CHUNK_LOGITS if hidden.is_cpu else _ACCELERATOR_CHUNK_LOGITS
+    size = max(1, logits // max(1, len(hidden)))
     for start in range(0, len(weight), size):
         rows = slice(start, start + size)
         yield rows, (hidden @ weight[rows].T).float().div_(temperature[:, None])

@@ -1,5 +1,6 @@
 """The two ways from trainer ranks to sampler devices. Both sides number theirs from 0."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.rendezvous import Rendezvous
-from agentic_rl.devices.shared_buffer import Handle, SharedBuffer, shared_buffer
+from agentic_rl.devices.shared_buffer import Handle, HostBuffer, SharedBuffer
 from agentic_rl.weights.parcels import Inlet, Outlet
 
 
@@ -18,15 +19,19 @@ class SharedMemory:
 
     device: Device
     receivers: int
+    via_host: bool = False
 
     def source(self, receiver: int) -> int:
         return receiver
 
     def outlet(self, rank: int) -> Outlet | None:
-        return _SharedEnd(self.device) if rank < self.receivers else None
+        return self._end() if rank < self.receivers else None
 
     def inlet(self, receiver: int) -> Inlet:
-        return _SharedEnd(self.device)
+        return self._end()
+
+    def _end(self) -> "_SharedEnd":
+        return _SharedEnd(HostBuffer if self.via_host else self.device.shared_buffer)
 
 
 @dataclass(frozen=True)
@@ -56,14 +61,14 @@ Transport = SharedMemory | Broadcast
 
 
 class _SharedEnd:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, allocate: Callable[[int], SharedBuffer]) -> None:
+        self._allocate = allocate
         self._shared: SharedBuffer | None = None
 
     def buffer(self, size: int) -> Tensor:
         if not self._shared or len(self._shared.bytes) < size:
             self.release()
-            self._shared = shared_buffer(self._device, size)
+            self._shared = self._allocate(size)
         return self._shared.bytes[:size]
 
     def send(self, buffer: Tensor) -> Handle:
@@ -82,7 +87,7 @@ class _BroadcastEnd:
         self._device = device
         self._group = group
         self._sending: Any = None
-        # NCCL connects on first use, which would make the first `send` wait for its receivers.
+        # Devices connect on first use, which would make the first `send` wait for its receivers.
         self.receive(1, None)
 
     def buffer(self, size: int) -> Tensor:

@@ -4,7 +4,7 @@ from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cluster.layout import Supply
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.devices.device import Device
+from agentic_rl.devices.selection import DEVICES
 from agentic_rl.weights.architecture import read_architecture
 from tests.support.jobs import load_config, write_job
 
@@ -15,7 +15,7 @@ APART = "cluster.placement=disaggregated"
 def fit(tiny, tmp_path):
     def fit(overrides, gpus=None, family="llama"):
         config = load_config(write_job(tmp_path, tiny(family)), overrides.split())
-        supply = Supply(Device("cuda" if gpus else "cpu"), gpus)
+        supply = Supply(DEVICES["cuda" if gpus else "cpu"], gpus)
         return fit_layout(config, read_architecture(tiny(family)), supply)
 
     return fit

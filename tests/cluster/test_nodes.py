@@ -10,13 +10,13 @@ from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.nodes import Booking
 from agentic_rl.cluster.private_ray import PrivateRay
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.devices.device import Device
+from agentic_rl.devices.selection import DEVICES
 
 
 @pytest.mark.slow
 def test_an_actor_sees_just_its_own_gpus_among_those_that_the_user_allows():
     """Ray only counts GPUs, so this needs none."""
-    layout = Layout(Device("cuda"), Parallelism(data=2), 1, 2, disaggregated=True)
+    layout = Layout(DEVICES["cuda"], Parallelism(data=2), 1, 2, disaggregated=True)
 
     class Look:
         def visible(self):

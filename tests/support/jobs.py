@@ -51,8 +51,12 @@ def command(config, *overrides):
 
 
 def run(config, *overrides, status=0, **environment):
+    return run_command("--config-path", config, *overrides, status=status, **environment)
+
+
+def run_command(*words, status=0, **environment):
     result = subprocess.run(
-        command(config, *overrides),
+        [sys.executable, "-m", "agentic_rl", *words],
         env=os.environ | environment,
         capture_output=True,
         text=True,

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.devices.device import Device
 from agentic_rl.devices.rendezvous import FileRendezvous
+from agentic_rl.devices.selection import DEVICES
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
 from agentic_rl.samplers.settings import EmbeddedSettings
 from agentic_rl.trainers.megatron.process import start_megatron
@@ -16,7 +16,7 @@ from agentic_rl.weights.buckets import in_buckets
 from agentic_rl.weights.parcels import Parcel
 from agentic_rl.weights.transports import SharedMemory
 
-CPU = Device("cpu")
+CPU = DEVICES["cpu"]
 
 
 def start_alone():

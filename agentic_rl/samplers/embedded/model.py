@@ -21,7 +21,10 @@ class CachedModel:
     def __init__(self, folder: Path, device: Device, dtype: torch.dtype) -> None:
         AttentionInterface.register(_ATTENTION, cached_attention)
         model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, attn_implementation=_ATTENTION
+            folder,
+            dtype=dtype,
+            attn_implementation=_ATTENTION,
+            experts_implementation=None if device.has_grouped_matmul else "eager",
         )
         self._model = model.to(device.torch_device).requires_grad_(False)
         tune_for_decoding(self._model)

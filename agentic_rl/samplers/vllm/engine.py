@@ -9,7 +9,6 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from agentic_rl.devices.vllm_cpu import RENDEZVOUS_KEY
 from agentic_rl.samplers.reply import GrowingReply
 from agentic_rl.samplers.settings import VllmSettings
 
@@ -40,15 +39,8 @@ def start_engine(folder: Path, settings: VllmSettings) -> AsyncLLM:
 
 
 def _device_arguments(settings: VllmSettings, scratch: Path) -> dict[str, Any]:
-    if settings.device.kind == "cpu":
-        return {
-            "enforce_eager": True,
-            # After a part of a prompt, vLLM rewinds the request's generator, which a CPU's cannot.
-            "enable_chunked_prefill": False,
-            "additional_config": {RENDEZVOUS_KEY: str(scratch / "file")},
-        }
-    # Other kernels rearrange the experts' weights, which could then not be replaced in place.
-    return {"gpu_memory_utilization": settings.memory_fraction, "moe_backend": "triton"}
+    arguments = settings.device.vllm_arguments(settings.memory_fraction, scratch)
+    return {"enforce_eager": not settings.capture_graphs} | arguments
 
 
 def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> SamplingParams:

@@ -1,26 +1,18 @@
-"""What vLLM needs of its process, and of the installation."""
+"""What vLLM needs of its process."""
 
 import os
-from importlib.metadata import PackageNotFoundError, version
 
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.vllm_cpu import OPT_IN
 from agentic_rl.samplers.vllm.owner import OWNER_VARIABLE
 
-VLLM_VERSION = "0.23.0"  # exactly: the worker extension and the CPU platform use its internals
-
-
-def installed_version() -> str | None:
-    try:
-        return version("vllm").partition("+")[0]
-    except PackageNotFoundError:
-        return None
-
 
 def engine_environment(device: Device) -> dict[str, str]:
-    return {
+    # vllm-ascend would claim the machine too, wherever it is installed.
+    only_ours = {} if device.is_accelerator else {"VLLM_PLUGINS": "agentic_rl_cpu,agentic_rl_owner"}
+    return only_ours | {
         OWNER_VARIABLE: str(os.getpid()),
-        OPT_IN: str(int(device.kind == "cpu")),
+        OPT_IN: str(int(not device.is_accelerator)),
         # A replica never spans nodes. Unset, vLLM finds its address by routing to a public one.
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",

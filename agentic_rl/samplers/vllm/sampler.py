@@ -39,7 +39,7 @@ class VllmSampler:
     async def start(cls, folder: Path, settings: VllmSettings) -> "VllmSampler":
         rules = ReplyRules.read(folder, settings.context_tokens)
         sampler = cls(start_engine(folder, settings), rules, settings.sleep_level)
-        await sampler._on_workers("patch_sampler")
+        await sampler._on_workers("adapt", pickle.dumps(settings.device))
         return sampler
 
     async def sample(self, request: SampleRequest) -> Sample:

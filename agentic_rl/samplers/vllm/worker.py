@@ -14,13 +14,13 @@ class WorkerExtension:
     model_runner: Any
     rank: int
 
-    def patch_sampler(self) -> None:
+    def adapt(self, pickled_device: bytes) -> None:
+        self._own_device = pickle.loads(pickled_device)
+        self._own_device.adapt_vllm_worker(self)
         report_tempered_logprobs(self.model_runner.sampler)
 
     def join_transport(self, pickled: bytes, first_receiver: int) -> None:
-        transport = pickle.loads(pickled)
-        self._transport_device = transport.device
-        self._inlet = transport.inlet(first_receiver + self.rank)
+        self._inlet = pickle.loads(pickled).inlet(first_receiver + self.rank)
 
     def forget_weights(self) -> None:
         """vLLM's loaders count a fused tensor as done at its first part, and some skip names they
@@ -31,9 +31,9 @@ class WorkerExtension:
     def load_parcel(self, pickled: bytes) -> None:
         tensors = pickle.loads(pickled)[self.rank].receive(self._inlet)
         self.model_runner.get_model().load_weights(tensors.items())
-        self._transport_device.synchronize()
+        self._own_device.synchronize()
 
     def missing_weights(self) -> list[str]:
-        self._transport_device.release_cached_memory()
+        self._own_device.release_cached_memory()
         parameters = self.model_runner.get_model().named_parameters()
-        return [name for name, parameter in parameters if parameter.max().isnan()]
+        return [name for name, parameter in parameters if parameter.sum().isnan()]

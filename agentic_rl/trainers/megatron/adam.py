@@ -27,7 +27,7 @@ def make_optimizer(chunks: Sequence[nn.Module], dtype: torch.dtype, adam: AdamSe
         params_dtype=dtype,
         use_distributed_optimizer=True,
     )
-    optimizer = get_megatron_optimizer(config, chunks)
+    optimizer = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
     for group in optimizer.param_groups:
         group["fused"] = True  # Megatron leaves torch's AdamW on its slowest implementation
         group["weight_decay"] *= group["wd_mult"]  # spares norms and biases, as its scheduler would

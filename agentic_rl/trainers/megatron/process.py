@@ -8,7 +8,6 @@ import torch
 
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
-from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
 from agentic_rl.devices.megatron_patches import patch_megatron
 from agentic_rl.devices.rendezvous import Rendezvous
 
@@ -19,15 +18,13 @@ def start_megatron(
 ) -> None:
     """Call before importing anything else from this package."""
     # Megatron announces each CUDA library that it lacks, and uses names that torch has renamed.
-    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", module=r"(megatron|mindspeed)\.")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-    import megatron.core.models.gpt.gpt_layer_specs
-    import megatron.core.optimizer
-
+    with device.adapting_megatron():
+        import megatron.core.models.gpt.gpt_layer_specs
+        import megatron.core.optimizer
     patch_megatron()
-    if device.kind == "cpu":
-        patch_megatron_for_cpu()
     store = rendezvous.store("trainer", parallelism.ranks)
     torch.distributed.init_process_group(
         device.collective_backend, store=store, rank=rank, world_size=parallelism.ranks
@@ -39,6 +36,7 @@ def start_megatron(
         virtual_pipeline_model_parallel_size=runs if runs > 1 else None,
         expert_model_parallel_size=parallelism.expert,
         expert_tensor_parallel_size=1,
+        create_gloo_process_groups=False,  # only its own checkpoints use them
     )
     # Our models draw no random numbers, so they get the tracker that tracks nothing.
     megatron.core.tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)

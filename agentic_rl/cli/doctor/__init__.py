@@ -1,0 +1,1 @@
+"""`agentic_rl doctor`: what is installed, and whether it computes correctly."""

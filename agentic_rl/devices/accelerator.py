@@ -1,0 +1,47 @@
+"""What GPUs and NPUs have in common."""
+
+from types import ModuleType
+
+import torch
+
+from agentic_rl.devices.device import Device, Environment
+from agentic_rl.devices.shared_buffer import DeviceBuffer, SharedBuffer
+
+
+class Accelerator(Device):
+    is_accelerator = True
+    default_dtype = torch.bfloat16
+    visibility_variable: str
+
+    @property
+    def api(self) -> ModuleType:
+        """`torch.cuda`, or its like."""
+        return torch.get_device_module(self.kind)
+
+    def count(self) -> int:
+        return self.api.device_count() if self.api.is_available() else 0
+
+    def describe(self) -> str:
+        size = self.memory_bytes() / 2**30
+        return f"{self.count()} x {self.api.get_device_name(0)}, {size:.0f} GiB each"
+
+    def memory_bytes(self) -> int:
+        return self.api.get_device_properties(0).total_memory
+
+    def synchronize(self) -> None:
+        self.api.synchronize()
+
+    def release_cached_memory(self) -> None:
+        self.api.ipc_collect()
+        self.api.empty_cache()
+
+    def environment(self, ids: list[str], *, trains: bool) -> Environment:
+        required = {
+            self.visibility_variable: ",".join(ids),
+            f"RAY_EXPERIMENTAL_NOSET_{self.visibility_variable}": "1",
+        }
+        # Megatron counts on a collective starting before the product that it overlaps.
+        return Environment(required, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if trains else {})
+
+    def shared_buffer(self, size: int) -> SharedBuffer:
+        return DeviceBuffer(size, self.kind)

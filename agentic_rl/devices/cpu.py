@@ -1,0 +1,72 @@
+"""The CPU, on which a process stands for a device."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import Store
+
+from agentic_rl.devices import vllm_cpu
+from agentic_rl.devices.device import Device, Environment
+from agentic_rl.devices.host import usable_cores, usable_memory_bytes
+from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
+
+
+class Cpu(Device):
+    kind = "cpu"
+    is_accelerator = False
+    ray_resource = "CPU"
+    collective_backend = "gloo"
+    default_dtype = torch.float32
+
+    def count(self) -> None:
+        return None
+
+    def describe(self) -> str:
+        return f"{usable_cores()} {platform.machine()} cores, {self.memory_bytes() / 2**30:.0f} GiB"
+
+    def memory_bytes(self) -> int:
+        return usable_memory_bytes()
+
+    def synchronize(self) -> None:
+        """Nothing runs ahead."""
+
+    def release_cached_memory(self) -> None:
+        """Nothing is cached."""
+
+    def separate_group(self, store: Store, rank: int, size: int) -> Any:
+        return torch.distributed.ProcessGroupGloo(store, rank, size)  # type: ignore[call-arg]
+
+    def environment(self, ids: list[str], *, trains: bool) -> Environment:
+        no_accelerator = {
+            "CUDA_VISIBLE_DEVICES": "",
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        }
+        return Environment(no_accelerator, {"GLIBC_TUNABLES": _keep_freed(trains)})
+
+    def vllm_arguments(self, memory_fraction: float, scratch: Path) -> dict[str, Any]:
+        return {
+            "enforce_eager": True,
+            # After a part of a prompt, vLLM rewinds the request's generator, which a CPU's cannot.
+            "enable_chunked_prefill": False,
+            "additional_config": {vllm_cpu.RENDEZVOUS_KEY: str(scratch / "file")},
+        }
+
+    @contextmanager
+    def adapting_megatron(self) -> Iterator[None]:
+        yield
+        patch_megatron_for_cpu()
+
+
+def _keep_freed(trains: bool) -> str:
+    """By default, freed activations go back to the system, and are faulted in again page by page.
+
+    A sampler still gives back its largest block, the cache.
+    """
+    large_blocks = "mmap_max=0" if trains else f"mmap_threshold={2**25}"
+    settings = (large_blocks, f"trim_threshold={2**40}", "hugetlb=1")
+    return ":".join(f"glibc.malloc.{setting}" for setting in settings)

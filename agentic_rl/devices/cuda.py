@@ -1,0 +1,29 @@
+"""NVIDIA GPUs."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import Store
+
+from agentic_rl.devices.accelerator import Accelerator
+from agentic_rl.devices.packages import Package
+
+
+class Cuda(Accelerator):
+    kind = "cuda"
+    ray_resource = "GPU"
+    collective_backend = "nccl"
+    visibility_variable = "CUDA_VISIBLE_DEVICES"
+    # The one that vLLM's kernels were built with.
+    packages = (Package("torch", "2.11.0", ">=2.10", "`script/install.sh vllm` installs it"),)
+
+    def describe(self) -> str:
+        return f"{super().describe()}, CUDA {torch.version.cuda}"
+
+    def separate_group(self, store: Store, rank: int, size: int) -> Any:
+        return torch.distributed.ProcessGroupNCCL(store, rank, size)  # type: ignore[call-arg]
+
+    def vllm_arguments(self, memory_fraction: float, scratch: Path) -> dict[str, Any]:
+        # Other kernels rearrange the experts' weights, which could then not be replaced in place.
+        return {"gpu_memory_utilization": memory_fraction, "moe_backend": "triton"}

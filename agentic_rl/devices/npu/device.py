@@ -1,0 +1,138 @@
+"""Ascend NPUs, through torch_npu 2.10."""
+
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch.distributed import Store
+
+from agentic_rl.devices.accelerator import Accelerator
+from agentic_rl.devices.device import Environment
+from agentic_rl.devices.npu.mindspeed import load_mindspeed
+from agentic_rl.devices.npu.vllm_ascend import keep_experts_in_place
+from agentic_rl.devices.packages import Package, vllm_package
+from agentic_rl.devices.shared_buffer import HostBuffer, SharedBuffer
+
+_GUIDE = "see docs/ascend.md"
+_ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
+_EXPANDABLE, _FIXED = "expandable_segments:True", "expandable_segments:False"
+
+_HCCL = Environment(
+    required={},
+    defaults={
+        # A trainer and a sampler share a chip, so their default ports would collide.
+        "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
+        "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
+        # In seconds. One rank may read or write a large model while the others wait.
+        "HCCL_CONNECT_TIMEOUT": "1800",
+        "HCCL_EXEC_TIMEOUT": "3600",
+    },
+)
+_TRAINER = Environment(
+    required={},
+    defaults={
+        _ALLOCATOR: _EXPANDABLE,  # micro-batches of every length would fragment fixed segments
+        "TASK_QUEUE_ENABLE": "2",
+        "MIND_SPEED_LOG_LEVEL": "ERROR",  # it sets the level of every library's log
+    },
+)
+_SAMPLER = Environment(
+    required={
+        _ALLOCATOR: _FIXED,  # the pool that sleeps refuses the other kind
+        "TASK_QUEUE_ENABLE": "1",  # graph capture refuses 2
+        # Either would store weights in the NZ format, which can be neither woken nor replaced.
+        "VLLM_ASCEND_ENABLE_NZ": "0",
+        "VLLM_ASCEND_ENABLE_FUSED_MC2": "0",
+    },
+    defaults={},
+)
+
+
+class Npu(Accelerator):
+    kind = "npu"
+    ray_resource = "NPU"
+    collective_backend = "hccl"
+    visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    trusted_sleep_level = 1  # users of vllm-ascend report fluent but wrong text after level 2
+    has_grouped_matmul = False  # under torch's name for it
+    packages = (
+        Package("torch", "2.10.0", ">=2.10", _GUIDE),
+        Package("torch_npu", "2.10.0.post4", ">=2.10", _GUIDE),
+        Package("mindspeed", "0.16.0", "==0.16.*", f"PyPI has only a placeholder, so {_GUIDE}"),
+        Package("transformers", "5.5.4", ">=5.5,<6", _GUIDE),
+        Package("numpy", "1.26.0", ">=1.26", _GUIDE),
+        Package("pyarrow", "25.0.1", ">=15,<26", "later ones do not run on MindSpeed's numpy"),
+    )
+    vllm_packages = (vllm_package(_GUIDE), Package("vllm-ascend", "0.23.0", "==0.23.*", _GUIDE))
+
+    @property
+    def api(self) -> ModuleType:
+        import torch_npu
+
+        return torch_npu.npu
+
+    def count(self) -> int:
+        return super().count() if importlib.util.find_spec("torch_npu") else 0
+
+    def describe(self) -> str:
+        import torch_npu
+
+        cann, driver = (torch_npu.npu.utils.get_cann_version(part) for part in ("CANN", "DRIVER"))
+        return f"{super().describe()}, CANN {cann or '?'} (expected 9.1.0), driver {driver or '?'}"
+
+    def separate_group(self, store: Store, rank: int, size: int) -> Any:
+        from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+        options = ProcessGroupHCCL.Options()
+        options.group_id = "agentic_rl"  # HCCL tells a process's communicators apart by name
+        return ProcessGroupHCCL(store, rank, size, options)
+
+    def environment(self, ids: list[str], *, trains: bool) -> Environment:
+        return super().environment(ids, trains=trains) | _HCCL | (_TRAINER if trains else _SAMPLER)
+
+    def vllm_arguments(self, memory_fraction: float, scratch: Path) -> dict[str, Any]:
+        return {
+            "gpu_memory_utilization": memory_fraction,
+            # Capturing every layer by itself can use up the chip's streams.
+            "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"},
+        }
+
+    def shared_buffer(self, size: int) -> SharedBuffer:
+        try:
+            with _fixed_segments():
+                buffer = super().shared_buffer(size)
+            buffer.handle()  # an old driver shows only here
+        except RuntimeError as error:
+            warnings.warn(
+                "weights go through the host's memory, as the NPU's cannot be shared (that needs "
+                f"driver 25.3.rc1 or newer): {str(error).splitlines()[0]}",
+                stacklevel=1,
+            )
+            return HostBuffer(size)
+        return buffer
+
+    @contextmanager
+    def adapting_megatron(self) -> Iterator[None]:
+        load_mindspeed()
+        yield
+
+    def adapt_vllm_worker(self, worker: Any) -> None:
+        keep_experts_in_place(worker)
+
+
+@contextmanager
+def _fixed_segments() -> Iterator[None]:
+    """Another process cannot map an expandable segment."""
+    import torch_npu
+
+    settings = os.environ[_ALLOCATOR]
+    torch_npu.npu.memory._set_allocator_settings(settings.replace(_EXPANDABLE, _FIXED))
+    try:
+        yield
+    finally:
+        torch_npu.npu.memory._set_allocator_settings(settings)

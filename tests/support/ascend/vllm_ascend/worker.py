@@ -1,0 +1,53 @@
+import os
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+from vllm.v1.sample.sampler import Sampler
+
+from agentic_rl.devices.vllm_cpu import worker
+from agentic_rl.devices.vllm_cpu.experts import PlainExperts
+
+_EXPERTS = ("w13_weight", "w2_weight")
+
+
+class TransposedExperts(PlainExperts):
+    def process_weights_after_loading(self, layer):
+        assert os.environ.get("VLLM_ASCEND_ENABLE_FUSED_MC2", "0") == "0", "experts would be NZ"
+        for name in _EXPERTS:
+            transposed = getattr(layer, name).transpose(1, 2).contiguous()
+            setattr(layer, name, nn.Parameter(transposed, requires_grad=False))
+        vars(self).setdefault("captured", layer.w13_weight.untyped_storage())
+
+    def apply_monolithic(self, layer, *args, **kwargs):
+        assert layer.w13_weight.untyped_storage() is self.captured, "graphs read the old address"
+        as_stored = {name: getattr(layer, name).transpose(1, 2) for name in _EXPERTS}
+        view = SimpleNamespace(top_k=layer.top_k, renormalize=layer.renormalize, **as_stored)
+        return super().apply_monolithic(view, *args, **kwargs)
+
+
+class NPUWorker(worker.PlainCpuWorker):
+    def init_device(self):
+        assert self.parallel_config.world_size == torch.npu.device_count()
+        assert not torch.cuda.is_available(), "MindSpeed's patches break vLLM"
+        if self.model_config.enable_sleep_mode:
+            assert "expandable_segments:True" not in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
+        os.environ["NPU_DOUBLE_LOCAL_RANK"] = str(self.local_rank)
+        worker.PlainExperts = TransposedExperts
+        super().init_device()
+        self.model_runner.sampler = Sampler()  # so raw log-probs, whatever was asked for
+
+    def sleep(self, level=1):
+        super().sleep(level)
+        self._corrupts = level == 2 and os.environ.get("NPU_DOUBLE_BAD_DEEP_SLEEP")
+
+    def wake_up(self, tags=None):
+        assert os.environ.get("VLLM_ASCEND_ENABLE_NZ", "1") == "0", "FRACTAL_NZ mode is enabled"
+        super().wake_up(tags)
+        if tags and "weights" not in tags:
+            return
+        for layer in self.get_model().modules():
+            for name in filter(lambda name: hasattr(layer, name), _EXPERTS):
+                setattr(layer, name, nn.Parameter(getattr(layer, name).transpose(1, 2), False))
+            if self._corrupts and hasattr(layer, "cos_sin_cache"):
+                layer.cos_sin_cache.zero_()
