@@ -2,15 +2,21 @@
 
 import argparse
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib import import_module
 from importlib.util import find_spec
 
 from agentic_rl.core.errors import UserError
 
+# Packages that pip can leave unable to load, and the usual cause on Ascend.
+_FRAGILE = {
+    "torch": "torch_npu needs the CPU build of torch, and a shell that has run CANN's set_env.sh",
+    "pyarrow": "MindSpeed's numpy needs `pip install 'pyarrow<26'`",
+}
+
 
 def doctor(argv: Sequence[str]) -> None:
     flags = _parse(argv)
-    _require_torch()
+    _require_imports()
     from agentic_rl.cli.doctor import installation
     from agentic_rl.devices.selection import DEVICES, local_device
 
@@ -51,14 +57,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
-def _require_torch() -> None:
-    try:
-        import torch  # noqa: F401
-    except (ImportError, OSError, RuntimeError) as error:
-        hint = ""
-        if find_spec("torch_npu"):
-            hint = (
-                f". torch_npu {version('torch_npu')} needs the CPU build of its own torch, and "
-                "CANN's libraries: source /usr/local/Ascend/ascend-toolkit/set_env.sh"
-            )
-        raise UserError(f"torch cannot be imported: {error.__cause__ or error}{hint}") from error
+def _require_imports() -> None:
+    for name, on_ascend in _FRAGILE.items():
+        try:
+            import_module(name)
+        except (ImportError, OSError, RuntimeError) as error:
+            hint = f". {on_ascend}" if find_spec("torch_npu") else ""
+            cause = error.__cause__ or error
+            raise UserError(f"{name} cannot be imported: {cause}{hint}") from error

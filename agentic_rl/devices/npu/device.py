@@ -66,7 +66,6 @@ class Npu(Accelerator):
         Package("mindspeed", "0.16.0", "==0.16.*", f"PyPI has only a placeholder, so {_GUIDE}"),
         Package("transformers", "5.5.4", ">=5.5,<6", _GUIDE),
         Package("numpy", "1.26.0", ">=1.26", _GUIDE),
-        Package("pyarrow", "25.0.1", ">=15,<26", "later ones do not run on MindSpeed's numpy"),
     )
     vllm_packages = (vllm_package(_GUIDE), Package("vllm-ascend", "0.23.0", "==0.23.*", _GUIDE))
 

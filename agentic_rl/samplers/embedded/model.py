@@ -27,6 +27,7 @@ class CachedModel:
             experts_implementation=None if device.has_grouped_matmul else "eager",
         )
         self._model = model.to(device.torch_device).requires_grad_(False)
+        self._model.tie_weights()  # a move to an NPU may make two parameters of one
         tune_for_decoding(self._model)
         self.config = model.config
         self.allocate(0)

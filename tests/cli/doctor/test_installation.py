@@ -6,7 +6,7 @@ from packaging.requirements import Requirement
 from agentic_rl.cli.doctor.installation import TESTED
 from agentic_rl.cli.main import main
 from agentic_rl.devices.selection import DEVICES
-from tests.support.jobs import REPOSITORY, write_job
+from tests.support.jobs import REPOSITORY, run_command, write_job
 
 
 def test_the_tested_versions_are_the_pinned_ones():
@@ -43,3 +43,13 @@ def test_training_refuses_the_placeholder_mindspeed(tiny, tmp_path, monkeypatch,
     monkeypatch.setattr("agentic_rl.devices.npu.device.Npu.count", lambda _: 1)
     assert main(["--config-path", str(write_job(tmp_path, tiny())), "cluster.device=auto"]) == 1
     assert "mindspeed==0.16.* is needed, and 0.0.1 is installed" in capsys.readouterr().err
+
+
+def test_a_torch_npu_that_cannot_load_is_explained(tmp_path):
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open')")
+    (info := tmp_path / "torch_npu-2.10.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: torch_npu\nVersion: 2.10.0\n")
+    (info / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
+    [line] = run_command("doctor", status=1, PYTHONPATH=str(tmp_path)).stderr.splitlines()
+    assert "libhccl.so" in line
+    assert "set_env.sh" in line
