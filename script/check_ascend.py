@@ -7,6 +7,7 @@ It downloads the expected torch_npu and vllm-ascend wheels, and reads them witho
 import argparse
 import ast
 import functools
+import importlib.util
 import inspect
 import re
 import subprocess
@@ -47,6 +48,8 @@ FACTS = [
     ("the worker's model", "vllm_ascend/worker/worker.py", r"def get_model\(self\)"),
     ("waking by tags", "vllm_ascend/worker/worker.py", r"def wake_up\(self, tags\b"),
     ("the tags' names", "vllm_ascend/worker/worker.py", r'(?s)tag="weights".*tag="kv_cache"'),
+    ("the side stream", "vllm_ascend/sample/sampler.py", r"switch\(global_stream\(\)\)"),
+    ("CPU binding", "vllm_ascend/ascend_config.py", r'get\("enable_cpu_binding"'),
     ("raw log-probs", "vllm_ascend/sample/sampler.py", r'MODE = "raw_logprobs"'),
     (
         "the sampler's keywords",
@@ -75,7 +78,8 @@ class Vendor:
     @functools.cached_property
     def text(self) -> bytes:
         """All of it. Compiled code keeps the names of the variables that it reads."""
-        roots = filter(None, (self.wheels, self.mindspeed))
+        vllm = importlib.util.find_spec("vllm").submodule_search_locations[0]
+        roots = filter(None, (self.wheels, self.mindspeed, Path(vllm)))
         patterns = ("*.py", "*.md", "libtorch_npu.so")
         return b"".join(f.read_bytes() for r in roots for p in patterns for f in r.rglob(p))
 

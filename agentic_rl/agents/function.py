@@ -3,40 +3,67 @@
 import asyncio
 import copy
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import Any
 
+from agentic_rl.agents.black_box import BlackBox
 from agentic_rl.agents.chat import Chat, Recording
-from agentic_rl.agents.outcome import checked_reward, failure_from, timeout_failure
+from agentic_rl.agents.event_loop import Account, SharedLoop
+from agentic_rl.agents.outcome import (
+    checked_reward,
+    failure_from,
+    sampler_failure,
+    timeout_failure,
+)
 from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Episode, Failure, Group, Task
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.rollout import EpisodeId, GroupRequest
 from agentic_rl.core.seeds import derive_seed
 
 Agent = Callable[[Task, Chat], Awaitable[Any]]
 
 
 class FunctionRunner:
-    def __init__(self, agent: Agent, policy: Policy, timeout_s: float, max_episodes: int) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        policy: Policy,
+        timeout_s: float,
+        max_episodes: int,
+        black_box: BlackBox | None = None,
+    ) -> None:
         self._agent = agent
         self._policy = policy
         self._timeout_s = timeout_s
         self._vacancies = asyncio.Semaphore(max_episodes)
+        self._black_box = black_box
 
     async def run(self, requests: list[GroupRequest]) -> list[Group]:
-        return await asyncio.gather(*map(self._group, requests))
+        groups = [
+            [asyncio.create_task(self._episode(r, m)) for m in range(r.size)] for r in requests
+        ]
+        everyone = [attempt for group in groups for attempt in group]
+        try:
+            await asyncio.gather(*everyone)
+        finally:
+            for attempt in everyone:
+                attempt.cancel()
+        return [Group([attempt.result() for attempt in group]) for group in groups]
 
-    async def _group(self, request: GroupRequest) -> Group:
-        attempts = (self._episode(request, member) for member in range(request.size))
-        return Group(await asyncio.gather(*attempts))
+    @cached_property
+    def _loop(self) -> SharedLoop:
+        return SharedLoop(self._timeout_s, self._black_box)
 
     async def _episode(self, request: GroupRequest, member: int) -> Episode:
+        if failure := request.failed_members.get(member):
+            return Episode(request.task, request.id, [], failure=failure)
         recording = Recording()
         seed = derive_seed(request.seed, member)
         chat = Chat(self._policy, request.settings, seed, request.id, recording)
         async with self._vacancies:  # outside the timeout: waiting for a place is not slowness
-            outcome = await self._within_timeout(request.task, chat)
+            outcome = await self._within_timeout(request.episode_id(member), request.task, chat)
         if recording.sampler_error:
-            outcome = failure_from(recording.sampler_error)
+            outcome = sampler_failure(recording.sampler_error)
         elif not recording.turns and not isinstance(outcome, Failure):
             outcome = Failure("no_model_call", "the agent returned without calling chat.complete")
         return Episode(
@@ -49,13 +76,14 @@ class FunctionRunner:
             ran_out_of_context=recording.ran_out_of_context,
         )
 
-    async def _within_timeout(self, task: Task, chat: Chat) -> float | Failure:
-        attempt = asyncio.create_task(self._attempt(task, chat))
+    async def _within_timeout(self, episode: EpisodeId, task: Task, chat: Chat) -> float | Failure:
+        account = Account(episode)
+        deadline = self._loop.clock(account) + self._timeout_s
+        attempt = self._loop.start(self._attempt(task, chat), account)
         try:
-            await asyncio.wait([attempt], timeout=self._timeout_s)
-            if not attempt.done():
-                return timeout_failure(self._timeout_s)
-            return attempt.result()
+            while not attempt.done() and (left := deadline - self._loop.clock(account)) > 0:
+                await asyncio.wait([attempt], timeout=left)
+            return attempt.result() if attempt.done() else timeout_failure(self._timeout_s)
         finally:
             attempt.cancel()
 
@@ -63,5 +91,5 @@ class FunctionRunner:
         try:
             # A copy, so that an agent that edits its task does not disturb the group's others.
             return checked_reward(await self._agent(copy.deepcopy(task), chat))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except BaseException as error:  # even an exit: only this episode is the agent's to end
             return failure_from(error)

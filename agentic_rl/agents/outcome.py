@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from agentic_rl.core.episode import Failure
+from agentic_rl.core.errors import ProcessDiedError
 
 _OUR_FOLDER = str(Path(__file__).parent)
 
@@ -29,6 +30,13 @@ def failure_from(error: BaseException) -> Failure:
         frames = frames.tb_next
     detail = "".join(traceback.format_exception(type(error), error, frames))
     return Failure(type(error).__name__, detail.rstrip())
+
+
+def sampler_failure(error: Exception) -> Failure:
+    """A sampler's death is raised instead, so that the episode is redone."""
+    if isinstance(error, ProcessDiedError):
+        raise error
+    return failure_from(error)
 
 
 def timeout_failure(timeout_s: float) -> Failure:

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from agentic_rl.agents.loading import load_agent
 from agentic_rl.config.paths import task_source
@@ -16,7 +16,7 @@ from agentic_rl.core.errors import UserError
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.data.tokenized import TokenizedTasks, column_files
 from agentic_rl.data.views import viewed
-from agentic_rl.weights.architecture import read_architecture
+from agentic_rl.weights.architecture import read_architecture, read_tokenizer
 from agentic_rl.weights.checkpoint.read import McoreCheckpoint
 from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.hub import model_folder
@@ -81,10 +81,7 @@ def _starting_weights(
 
 
 def _tokenizer(folder: Path, *, needs_template: bool) -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"the tokenizer in {folder} cannot be read: {error}") from error
+    tokenizer = read_tokenizer(folder)
     if tokenizer.eos_token is None:
         raise UserError(f"the tokenizer in {folder} has no end-of-sequence token")
     if needs_template and not tokenizer.chat_template:

@@ -8,6 +8,7 @@ from pathlib import Path
 from agentic_rl.cli.convert_flags import parse_convert
 from agentic_rl.cli.doctor.command import doctor
 from agentic_rl.cli.messages import warn
+from agentic_rl.cli.signals import interrupting
 from agentic_rl.core.errors import UserError
 
 _TRAINS = "Train an LLM agent with reinforcement learning. The same command resumes."
@@ -26,10 +27,11 @@ other commands, each with its own --help:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        if words and words[0] in _COMMANDS:
-            _COMMANDS[words[0]](words[1:])
-        else:
-            _train(words)
+        with interrupting():
+            if words and words[0] in _COMMANDS:
+                _COMMANDS[words[0]](words[1:])
+            else:
+                _train(words)
     except UserError as error:
         print(f"agentic_rl: error: {error}", file=sys.stderr)
         return 1

@@ -12,6 +12,7 @@ from agentic_rl.cli.mcore_models import as_hf_folder, export_mcore
 from agentic_rl.cli.messages import warn
 from agentic_rl.cli.run_dir import check_continues, locked, own_files, save_config
 from agentic_rl.cli.samplers import with_backend_chosen
+from agentic_rl.cli.signals import interrupting, stop_requests
 from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.site import Site
@@ -19,8 +20,9 @@ from agentic_rl.config.load import Job
 from agentic_rl.config.permissions import STRICT_UMASK, make_strict
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import unused_keys
-from agentic_rl.core.errors import UserError
+from agentic_rl.core.errors import ProcessDiedError, UserError
 from agentic_rl.core.progress import Progress
+from agentic_rl.core.restarts import Restarts
 from agentic_rl.devices.packages import first_problem
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.loop.checkpoints import Checkpoints
@@ -57,8 +59,8 @@ def _train_in_directory(config: Config, inputs: Inputs, layout: Layout, site: Si
         folder = as_hf_folder(start, inputs.model_folder, run.dir, is_resuming=bool(done))
         inputs = replace(inputs, model_folder=folder)
     plan = wiring.cluster_plan(config, inputs, layout, site.agent_path)
-    with ConsoleProgress(run.steps, done) as progress, site.running(layout) as rendezvous:
-        asyncio.run(_run(config, inputs, plan, rendezvous, progress))
+    with ConsoleProgress(run.steps, done) as progress:
+        _run_with_restarts(config, inputs, plan, site, progress)
     if run.export_mcore:
         export_mcore(run.dir, run.steps, start, layout.trainer)
 
@@ -75,12 +77,25 @@ def _claim(config: Config) -> int:
     return done
 
 
-async def _run(
-    config: Config, inputs: Inputs, plan: ClusterPlan, rendezvous: Rendezvous, progress: Progress
+def _run_with_restarts(
+    config: Config, inputs: Inputs, plan: ClusterPlan, site: Site, progress: Progress
 ) -> None:
-    async with launch(plan, rendezvous) as cluster:
-        training = wiring.training(config, inputs, plan.layout, cluster, progress)
-        await training.run(config.run.dir / "export")
+    """A death that gets this far is a trainer's, or came while another was being mended."""
+    restarts = Restarts(config.run.max_restarts, progress.warn)
+
+    async def run(rendezvous: Rendezvous) -> None:
+        async with launch(plan, rendezvous, restarts) as cluster:
+            with stop_requests(progress.warn, restarts.forbid) as stop:
+                oversight = wiring.Oversight(progress, restarts, stop)
+                training = wiring.training(config, inputs, plan.layout, cluster, oversight)
+                await training.run(config.run.dir / "export")
+
+    while True:
+        try:
+            with site.running(plan.layout) as rendezvous, interrupting():
+                return asyncio.run(run(rendezvous))
+        except ProcessDiedError as death:
+            restarts.allow(death, "restarting from the last checkpoint", of=site)
 
 
 def _introduction(config: Config, layout: Layout, done: int) -> str:

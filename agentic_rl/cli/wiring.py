@@ -1,6 +1,7 @@
 """From a config's keys to the objects of a run."""
 
-from dataclasses import replace
+import asyncio
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,12 +13,13 @@ from agentic_rl.cli.samplers import sampler_settings
 from agentic_rl.cluster.launch import Cluster, ClusterPlan
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.private_ray import PrivateRay
-from agentic_rl.cluster.rollouts import WorkerSettings
 from agentic_rl.cluster.shared_ray import AgentCode, SharedRay
 from agentic_rl.cluster.site import Site
 from agentic_rl.cluster.trainer import TrainerSettings
+from agentic_rl.cluster.worker import WorkerSettings
 from agentic_rl.config.schema import Config
 from agentic_rl.core.progress import Progress
+from agentic_rl.core.restarts import Restarts
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.loop.checkpoints import Checkpoints
@@ -27,6 +29,13 @@ from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import Cadence, Training
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
+
+
+@dataclass(frozen=True)
+class Oversight:
+    progress: Progress
+    restarts: Restarts
+    stop: asyncio.Event
 
 
 def site(config: Config) -> Site:
@@ -53,7 +62,7 @@ def cluster_plan(config: Config, inputs: Inputs, layout: Layout, agent_path: str
 
 
 def training(
-    config: Config, inputs: Inputs, layout: Layout, cluster: Cluster, progress: Progress
+    config: Config, inputs: Inputs, layout: Layout, cluster: Cluster, oversight: Oversight
 ) -> Training:
     run, rollout = config.run, config.rollout
     algorithm = build_algorithm(config)
@@ -73,10 +82,12 @@ def training(
         roles=cluster.roles,
         placement=cluster.placement,
         evaluation=_evaluation(config, inputs, cluster) if inputs.eval_tasks else None,
-        guards=_guards(config, layout, progress),
+        guards=_guards(config, layout, oversight.progress),
         records=Records(run.dir),
         checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
-        progress=progress,
+        progress=oversight.progress,
+        restarts=oversight.restarts,
+        stop=oversight.stop,
     )
 
 

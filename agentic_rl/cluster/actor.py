@@ -7,11 +7,14 @@ from typing import Any
 
 import ray
 import torch
-from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.core.errors import ProcessDiedError, UserError
 
+# Ray's default of 1,000 calls at once would queue `sleep` behind a large batch of samples.
+MAX_CALLS = 100_000
+_DEATH_NOTICE_S = 5.0
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
@@ -50,8 +53,8 @@ class Actor:
             raise
         except OutOfMemoryError as error:
             raise self._out_of_memory(error) from error
-        except RayActorError as error:
-            raise UserError(f"the {self.name} process died: {error}") from error
+        except (RayActorError, ActorUnschedulableError) as error:
+            raise ProcessDiedError(self.name, _exit_reason(error)) from error
         except asyncio.CancelledError:
             ray.cancel(reference)
             raise
@@ -61,6 +64,12 @@ class Actor:
             f"the {self.name} ran out of memory; lower trainer.micro_batch_tokens or "
             f"rollout.max_context_tokens, or use a smaller model. {error}"
         )
+
+
+def _exit_reason(error: Exception) -> str:
+    """Ray follows it with a paragraph of general advice."""
+    last_line = str(error).strip().splitlines()[-1]
+    return last_line.partition(" Some common causes")[0].partition(" There are some")[0]
 
 
 @dataclass(frozen=True)
@@ -75,4 +84,17 @@ class Team:
     async def call_each(self, method: str, arguments: Iterable[Sequence[Any]]) -> list[Any]:
         """Each with arguments of its own."""
         pairs = zip(self.actors, arguments, strict=True)
-        return await asyncio.gather(*(actor.call(method, *args) for actor, args in pairs))
+        calls = [asyncio.create_task(actor.call(method, *args)) for actor, args in pairs]
+        try:
+            return await asyncio.gather(*calls)
+        except RayTaskError:
+            # A rank's death can first show as a broken collective on another.
+            done, _ = await asyncio.wait(calls, timeout=_DEATH_NOTICE_S)
+            for call in done:
+                if isinstance(death := call.exception(), ProcessDiedError):
+                    raise death from None
+            raise
+
+    def kill(self) -> None:
+        for actor in self.actors:
+            ray.kill(actor.handle)

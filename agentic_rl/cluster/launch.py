@@ -1,29 +1,32 @@
 """Starting a run's actors."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_rl.cluster.actor import Actor, Team
+from agentic_rl.cluster import sampler
+from agentic_rl.cluster.actor import MAX_CALLS, Actor, Team
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.nodes import Booking
 from agentic_rl.cluster.placement import Colocated, Disaggregated
 from agentic_rl.cluster.probes import require_sound_sleep
-from agentic_rl.cluster.rollouts import RolloutActor, RolloutPool, WorkerSettings
+from agentic_rl.cluster.rollouts import RolloutPool, Worker
 from agentic_rl.cluster.sampler import Router, SamplerActor
+from agentic_rl.cluster.serving import Serving, Started
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor, TrainerSettings
 from agentic_rl.cluster.weight_sync import WeightSync
+from agentic_rl.cluster.worker import WorkerSettings
+from agentic_rl.core.errors import ProcessDiedError
 from agentic_rl.core.model import Roles
 from agentic_rl.core.placement import Placement
+from agentic_rl.core.restarts import Restarts
 from agentic_rl.core.rollout import Rollouts
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.samplers.settings import SamplerSettings, VllmSettings
 from agentic_rl.weights.transports import Broadcast, SharedMemory, Transport
-
-# Ray's default of 1,000 calls at once would queue `sleep` behind a large batch of samples.
-_MAX_CALLS = 100_000
 
 
 @dataclass(frozen=True)
@@ -44,87 +47,84 @@ class ClusterPlan:
 class Cluster:
     roles: Roles
     rollouts: Rollouts
-    placement: Placement
-    samplers: Router
+    placement: Serving
 
 
 @asynccontextmanager
-async def launch(plan: ClusterPlan, rendezvous: Rendezvous) -> AsyncIterator[Cluster]:
+async def launch(
+    plan: ClusterPlan, rendezvous: Rendezvous, restarts: Restarts
+) -> AsyncIterator[Cluster]:
     shared = {"model.path": plan.model_folder, "run.dir": plan.run_dir}
     booking = await Booking.make(plan.layout, shared)
-    trainer, samplers = _trainer(booking), _samplers(booking)
-    workers = _workers(booking, plan.workers)
-    await asyncio.gather(
-        _start_models(plan, trainer, samplers, rendezvous),
-        workers.call("start", plan.model_folder, Router(samplers), plan.worker),
-    )
-    yield Cluster(
-        _roles(trainer, plan.trainer),
-        RolloutPool(workers.actors, plan.worker.timeout_s, whole_batches=plan.whole_batches),
-        await _placement(plan, trainer, samplers, rendezvous),
-        Router(samplers),
-    )
-    await samplers.call("use", "close")
+    models = _Models(plan, booking, rendezvous)
+    seats = map(booking.worker_seat, range(plan.workers))
+    workers = [Worker(seat, plan.model_folder, plan.worker, restarts) for seat in seats]
+    workers_started = asyncio.gather(*(worker.actor for worker in workers))
+    first, _ = await asyncio.gather(models.start_samplers(), workers_started)
+    serving = Serving(first, models.start_samplers, restarts)
+    pool = RolloutPool(workers, serving, whole_batches=plan.whole_batches)
+    yield Cluster(models.roles(), pool, serving)
+    with suppress(ProcessDiedError):  # the work is done, and a dead sampler needs no closing
+        await serving.samplers.replicas.call("use", "close")
 
 
-def _trainer(booking: Booking) -> Team:
-    layout = booking.layout
-    ranks = range(layout.trainer.ranks)
-    seats = (booking.seat([rank], busy=range(layout.devices), trains=True) for rank in ranks)
-    return Team([Actor.launch("trainer", TrainerActor, seat) for seat in seats])
+class _Models:
+    """The trainer, which starts at once, and any number of sets of samplers for it."""
 
+    def __init__(self, plan: ClusterPlan, booking: Booking, rendezvous: Rendezvous) -> None:
+        self._plan, self._booking, self._rendezvous = plan, booking, rendezvous
+        self._generations = itertools.count()
+        ranks, busy = range(plan.layout.trainer.ranks), range(plan.layout.devices)
+        seats = (booking.seat([rank], busy, trains=True) for rank in ranks)
+        self._trainer = Team([Actor.launch("trainer", TrainerActor, seat) for seat in seats])
+        arguments = [(plan.model_folder, plan.trainer, rank, rendezvous) for rank in ranks]
+        self._trainer_started = asyncio.create_task(self._trainer.call_each("start", arguments))
 
-def _samplers(booking: Booking) -> Team:
-    layout = booking.layout
-    busy = range(layout.devices) if layout.disaggregated else layout.sampler_devices
-    seats = (booking.seat(layout.replica_devices(r), busy) for r in range(layout.replicas))
-    return Team(
-        [Actor.launch("sampler", SamplerActor, s, max_concurrency=_MAX_CALLS) for s in seats]
-    )
+    def roles(self) -> Roles:
+        settings, ranks = self._plan.trainer, self._trainer
+        return Roles(
+            policy=RemoteModel(ranks, "policy"),
+            reference=RemoteModel(ranks, "reference") if settings.with_reference else None,
+            critic=RemoteModel(ranks, "critic") if settings.with_critic else None,
+        )
 
+    async def start_samplers(self) -> Started:
+        plan, layout = self._plan, self._plan.layout
+        samplers = Router(self._launch_samplers(), next(self._generations))
+        # vLLM sizes its cache by the memory that it finds free, so it must start last.
+        if not layout.disaggregated and (layout.device.is_accelerator or plan.trainer.offload):
+            await self._trainer_started
+            await self._trainer.call("offload", "everything")
+        starting = samplers.replicas.call("start", plan.model_folder, plan.sampler)
+        await asyncio.gather(self._trainer_started, starting)
+        return samplers, await self._placement(samplers)
 
-def _workers(booking: Booking, count: int) -> Team:
-    seats = map(booking.worker_seat, range(count))
-    name = "rollout worker"
-    return Team([Actor.launch(name, RolloutActor, s, max_concurrency=_MAX_CALLS) for s in seats])
+    def _launch_samplers(self) -> Team:
+        layout = self._plan.layout
+        busy = range(layout.devices) if layout.disaggregated else layout.sampler_devices
+        seats = (
+            self._booking.seat(layout.replica_devices(r), busy) for r in range(layout.replicas)
+        )
+        return Team(
+            [Actor.launch(sampler.ROLE, SamplerActor, s, max_concurrency=MAX_CALLS) for s in seats]
+        )
 
+    async def _placement(self, samplers: Router) -> Placement:
+        settings, replicas = self._plan.sampler, samplers.replicas
+        transport = self._transport(samplers.generation)
+        sync = WeightSync(self._trainer, replicas, transport, self._plan.bucket_bytes)
+        await sync.connect()
+        if self._plan.layout.disaggregated:
+            return Disaggregated(self._trainer, replicas, sync, settings.context_tokens)
+        placement = Colocated(self._trainer, replicas, sync)
+        is_in_doubt = isinstance(settings, VllmSettings) and settings.sleeps_deeper_than_trusted
+        if is_in_doubt and not samplers.generation:  # later, the trainer has other weights
+            await require_sound_sleep(placement, samplers, settings.context_tokens)
+        return placement
 
-async def _start_models(
-    plan: ClusterPlan, trainer: Team, samplers: Team, rendezvous: Rendezvous
-) -> None:
-    folder, layout = plan.model_folder, plan.layout
-    ranks = [(folder, plan.trainer, rank, rendezvous) for rank in range(layout.trainer.ranks)]
-    trainer_starting = asyncio.create_task(trainer.call_each("start", ranks))
-    # vLLM sizes its cache by the memory that it finds free, so it must start last.
-    if not layout.disaggregated and (layout.device.is_accelerator or plan.trainer.offload):
-        await trainer_starting
-        await trainer.call("offload", "everything")
-    await asyncio.gather(trainer_starting, samplers.call("start", folder, plan.sampler))
-
-
-async def _placement(
-    plan: ClusterPlan, trainer: Team, samplers: Team, rendezvous: Rendezvous
-) -> Placement:
-    sync = WeightSync(trainer, samplers, _transport(plan, rendezvous), plan.bucket_bytes)
-    await sync.connect()
-    if plan.layout.disaggregated:
-        return Disaggregated(trainer, samplers, sync, plan.sampler.context_tokens)
-    placement = Colocated(trainer, samplers, sync)
-    if isinstance(plan.sampler, VllmSettings) and plan.sampler.sleeps_deeper_than_trusted:
-        await require_sound_sleep(placement, Router(samplers), plan.sampler.context_tokens)
-    return placement
-
-
-def _transport(plan: ClusterPlan, rendezvous: Rendezvous) -> Transport:
-    device, receivers = plan.layout.device, len(plan.layout.sampler_devices)
-    if plan.layout.disaggregated:
-        return Broadcast(device, receivers, rendezvous)
-    return SharedMemory(device, receivers, plan.sync_via_host)
-
-
-def _roles(trainer: Team, settings: TrainerSettings) -> Roles:
-    return Roles(
-        policy=RemoteModel(trainer, "policy"),
-        reference=RemoteModel(trainer, "reference") if settings.with_reference else None,
-        critic=RemoteModel(trainer, "critic") if settings.with_critic else None,
-    )
+    def _transport(self, generation: int) -> Transport:
+        layout = self._plan.layout
+        device, receivers = layout.device, len(layout.sampler_devices)
+        if layout.disaggregated:
+            return Broadcast(device, receivers, self._rendezvous, f"weights-{generation}")
+        return SharedMemory(device, receivers, self._plan.sync_via_host)

@@ -18,6 +18,7 @@ from agentic_rl.devices.device import Device, Environment
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
 _BOOKING_TIMEOUT_S = 300
+_RELEASE_TIMEOUT_S = 60
 
 
 def ray_amount(device: Device, count: int) -> dict[str, Any]:
@@ -44,7 +45,7 @@ class Booking:
 
     @classmethod
     async def make(cls, layout: Layout, shared: dict[str, Path]) -> "Booking":
-        resource, counts = layout.device.ray_resource, _share_out(layout)
+        resource, counts = layout.device.ray_resource, await _share_out(layout)
         holders = [
             Actor.launch("node", NodeActor, Seat(node, {}), **ray_amount(layout.device, count))
             for node, count in counts.items()
@@ -84,7 +85,11 @@ def _on_any_device(node: Node, threads: int, *, trains: bool) -> Environment:
     return Environment(required, interfaces)
 
 
-def _share_out(layout: Layout) -> dict[str, int]:
+async def _share_out(layout: Layout) -> dict[str, int]:
+    for _ in range(_RELEASE_TIMEOUT_S):  # after a restart, our own last booking may still stand
+        if sum(free_devices(layout.device).values()) >= layout.devices:
+            break
+        await asyncio.sleep(1)
     counts, missing = {}, layout.devices
     for node, free in free_devices(layout.device).items():
         if missing:

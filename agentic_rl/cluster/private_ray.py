@@ -4,7 +4,6 @@ import logging
 import os
 import secrets
 import site
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from ray._private import ray_constants
 
 from agentic_rl.cluster.layout import Layout, Supply
 from agentic_rl.cluster.nodes import INTERFACE_VARIABLES, ray_amount
+from agentic_rl.cluster.reaper import reaped_scratch
 from agentic_rl.devices.host import usable_cores
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.devices.selection import local_device
@@ -24,7 +24,8 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Otherwise Ray binds to the outward address, which it finds by routing to a public one.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # Ray asks for a token by default, and would keep one in the user's home.
+    "RAY_AUTH_MODE": "token",
+    # Ray would keep one of its own in the user's home.
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
     # Every actor has an environment of its own, so none could use a worker started in advance.
     "RAY_enable_worker_prestart": "0",
@@ -49,11 +50,13 @@ class PrivateRay:
 
     @contextmanager
     def running(self, layout: Layout) -> Iterator[FileRendezvous]:
-        with _environment(_SETTINGS), _ray_home() as home:
+        with _environment(_SETTINGS), reaped_scratch() as (home, mark):
             ray_constants.ENABLE_RAY_CLUSTER = False  # this process read the variable at import
+            # Without this file in its home, Ray 2.61 asks cloud metadata servers where it runs.
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
             users_home = {"HOME": str(Path.home())}
             try:
-                with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+                with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()} | mark):
                     ray.init(
                         address="local",
                         **_amounts(layout),
@@ -69,14 +72,6 @@ class PrivateRay:
 def _amounts(layout: Layout) -> dict[str, Any]:
     cores = {"num_cpus": max(usable_cores(), layout.devices)}
     return {"num_gpus": 0} | ray_amount(layout.device, layout.devices) | cores
-
-
-@contextmanager
-def _ray_home() -> Iterator[str]:
-    """Without this file in its home, Ray 2.61 asks cloud metadata servers where it runs."""
-    with tempfile.TemporaryDirectory(prefix="agentic_rl-") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        yield home
 
 
 @contextmanager

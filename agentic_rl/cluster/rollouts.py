@@ -1,66 +1,91 @@
-"""The rollout workers' actor, and their pool as the driver sees it."""
+"""The rollout workers as the driver sees them. Work that a dead process loses is done again."""
 
 import asyncio
 import itertools
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer
-
-from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.agents.loading import load_agent
-from agentic_rl.agents.plugin.runner import PluginRunner, PluginSettings
-from agentic_rl.agents.policy import Policy
-from agentic_rl.agents.text import TextCodec
-from agentic_rl.cluster.actor import Actor
-from agentic_rl.core.episode import Group
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.agents.black_box import Wreck
+from agentic_rl.cluster.actor import MAX_CALLS, Actor, Seat
+from agentic_rl.cluster.serving import Serving
+from agentic_rl.cluster.worker import RolloutActor, WorkerSettings
+from agentic_rl.core.episode import Failure, Group
+from agentic_rl.core.errors import ProcessDiedError
+from agentic_rl.core.restarts import Restarts
+from agentic_rl.core.rollout import EpisodeId, GroupRequest
 from agentic_rl.core.sampling import Sampler
-from agentic_rl.weights.architecture import end_token_ids
 
-_PING_EVERY_S = 5.0
-
-
-@dataclass(frozen=True)
-class WorkerSettings:
-    agent_path: str
-    timeout_s: float
-    max_episodes: int
-    context_tokens: int
-    vocabulary_size: int
-    template_kwargs: dict[str, Any]
-    plugin: PluginSettings
+_ROLE = "rollout worker"
 
 
-class RolloutActor:
-    async def start(self, folder: Path, sampler: Sampler, settings: WorkerSettings) -> None:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-        codec = TextCodec(
-            tokenizer, end_token_ids(folder, tokenizer.eos_token_id), settings.template_kwargs
-        )
-        policy = Policy(sampler, codec, settings.context_tokens, settings.vocabulary_size)
-        # On a thread, as the agent's module may run an event loop of its own when imported.
-        agent = await asyncio.to_thread(load_agent, settings.agent_path)
-        self._runner = (
-            PluginRunner(agent, policy, settings.timeout_s, settings.plugin)
-            if isinstance(agent, type)
-            else FunctionRunner(agent, policy, settings.timeout_s, settings.max_episodes)
-        )
+class Worker:
+    """One worker's place, which a new process takes when the last has died."""
 
-    async def run(self, requests: list[GroupRequest]) -> list[Group]:
-        return await self._runner.run(requests)
+    def __init__(
+        self, seat: Seat, folder: Path, settings: WorkerSettings, restarts: Restarts
+    ) -> None:
+        self._seat, self._restarts = seat, restarts
+        self._start_arguments = (folder, settings, f"rollout-worker-{uuid.uuid4().hex}")
+        self._suspects: set[EpisodeId] = set()
+        self._culprits: dict[EpisodeId, Failure] = {}
+        self.actor = asyncio.create_task(self._start(None))
 
-    async def ping(self) -> None:
-        """Answers only if the agent lets the event loop turn."""
+    async def run(
+        self, requests: list[GroupRequest], samplers: Callable[[], Sampler]
+    ) -> list[Group]:
+        while True:
+            current = self.actor
+            actor = await asyncio.shield(current)
+            try:
+                groups = await actor.call("run", list(map(self._spare, requests)), samplers())
+            except ProcessDiedError as death:
+                if death.role != _ROLE:
+                    raise
+                if self.actor is current:
+                    self.actor = asyncio.create_task(self._start(death))
+            else:
+                self._forget(requests)
+                return groups
+
+    async def _start(self, death: ProcessDiedError | None) -> Actor:
+        actor = Actor.launch(_ROLE, RolloutActor, self._seat, max_concurrency=MAX_CALLS)
+        wreck = await actor.call("start", *self._start_arguments)
+        if death and not self._blame(wreck):
+            self._restarts.allow(death, "it is replaced, and its episodes are redone", of=self)
+        return actor
+
+    def _blame(self, wreck: Wreck) -> bool:
+        """Whether an episode accounts for the death. It may be there by chance, but not twice."""
+        if not (episode := wreck.episode):
+            return False
+        if wreck.was_blocked:
+            advice = "Await slow calls, or run them through asyncio.to_thread"
+            detail = f"the agent held the event loop for longer than agent.timeout_s. {advice}"
+            self._culprits[episode] = Failure("blocked", f"{detail}\n{wreck.traceback}")
+        elif episode in self._suspects:
+            detail = f"the agent ended its worker's process twice\n{wreck.traceback}"
+            self._culprits[episode] = Failure("crashed", detail.rstrip())
+        self._suspects.add(episode)
+        return True
+
+    def _spare(self, request: GroupRequest) -> GroupRequest:
+        found = {m: self._culprits.get(request.episode_id(m)) for m in range(request.size)}
+        return replace(request, failed_members={m: f for m, f in found.items() if f})
+
+    def _forget(self, requests: list[GroupRequest]) -> None:
+        """The next evaluation has the same ids, and gets a new try."""
+        for episode in (r.episode_id(member) for r in requests for member in range(r.size)):
+            self._suspects.discard(episode)
+            self._culprits.pop(episode, None)
 
 
 class RolloutPool:
-    def __init__(self, workers: list[Actor], timeout_s: float, *, whole_batches: bool) -> None:
+    def __init__(self, workers: list[Worker], serving: Serving, *, whole_batches: bool) -> None:
         """`whole_batches` is for plugins. Otherwise each group goes to the next worker in turn."""
         self._workers = itertools.cycle(workers)
-        self._timeout_s = timeout_s
+        self._serving = serving
         self._whole_batches = whole_batches
 
     def start(self, requests: list[GroupRequest]) -> list[asyncio.Future[Group]]:
@@ -70,20 +95,13 @@ class RolloutPool:
             futures += (asyncio.create_task(_item(groups, index)) for index in range(len(share)))
         return futures
 
-    async def _run(self, worker: Actor, requests: list[GroupRequest]) -> list[Group]:
-        """A worker times its own episodes, which it cannot do while an agent blocks it."""
-        groups = asyncio.create_task(worker.call("run", requests))
-        try:
-            while not (await asyncio.wait([groups], timeout=_PING_EVERY_S))[0]:
-                await asyncio.wait_for(worker.call("ping"), max(self._timeout_s, _PING_EVERY_S))
-            return groups.result()
-        except asyncio.TimeoutError:
-            raise UserError(
-                "the agent has blocked its worker for longer than agent.timeout_s. Await slow "
-                "calls, or run them through asyncio.to_thread"
-            ) from None
-        finally:
-            groups.cancel()
+    async def _run(self, worker: Worker, requests: list[GroupRequest]) -> list[Group]:
+        while True:
+            samplers = self._serving.samplers
+            try:
+                return await worker.run(requests, lambda: self._serving.samplers)
+            except ProcessDiedError as death:
+                await self._serving.replace(samplers, death)
 
 
 async def _item(groups: asyncio.Future[list[Group]], index: int) -> Group:

@@ -151,6 +151,7 @@ class RunConfig(Section):
     save_every: Count = 10
     keep_checkpoints: Size = 2
     eval_every: Count = 10
+    max_restarts: Count = 3
     export_mcore: bool = False
 
 

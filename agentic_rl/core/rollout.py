@@ -1,11 +1,17 @@
 """How the loop asks for episodes."""
 
 import asyncio
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
-from agentic_rl.core.episode import Group, Task
+from agentic_rl.core.episode import Failure, Group, Task
 from agentic_rl.core.sampling import SamplingSettings
+
+
+class EpisodeId(NamedTuple):
+    evaluation: bool
+    group: int
+    member: int
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,10 @@ class GroupRequest:
     settings: SamplingSettings
     seed: int
     evaluation: bool = False
+    failed_members: dict[int, Failure] = field(default_factory=dict)  # not to be run again
+
+    def episode_id(self, member: int) -> EpisodeId:
+        return EpisodeId(self.evaluation, self.id, member)
 
 
 class Rollouts(Protocol):

@@ -37,7 +37,7 @@ class Cpu(Device):
     def release_cached_memory(self) -> None:
         """Nothing is cached."""
 
-    def separate_group(self, store: Store, rank: int, size: int) -> Any:
+    def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:
         return torch.distributed.ProcessGroupGloo(store, rank, size)  # type: ignore[call-arg]
 
     def environment(self, ids: list[str], *, trains: bool) -> Environment:

@@ -21,7 +21,7 @@ class Cuda(Accelerator):
     def describe(self) -> str:
         return f"{super().describe()}, CUDA {torch.version.cuda}"
 
-    def separate_group(self, store: Store, rank: int, size: int) -> Any:
+    def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:
         return torch.distributed.ProcessGroupNCCL(store, rank, size)  # type: ignore[call-arg]
 
     def vllm_arguments(self, memory_fraction: float, scratch: Path) -> dict[str, Any]:

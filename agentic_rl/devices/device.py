@@ -66,7 +66,7 @@ class Device(ABC):
         """Let another process on the same device have what this one has freed."""
 
     @abstractmethod
-    def separate_group(self, store: Store, rank: int, size: int) -> Any:
+    def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:
         """For collectives among processes that each have a default group of their own."""
 
     @abstractmethod

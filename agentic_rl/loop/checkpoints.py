@@ -43,13 +43,16 @@ class Checkpoints:
             ) from error
 
     async def save(self, state: RunState, roles: Roles) -> None:
+        for leftover in self._root.glob(".step_*"):  # of a run that was killed as it saved
+            remove(leftover)
         with replacing(self._folder(state.step)) as scratch:
             for role, model in roles.trainable().items():
                 await model.save(scratch / role)
             record = {"format_version": FORMAT_VERSION, **asdict(state)}
             (scratch / "state.json").write_text(json.dumps(record, indent=2))
         for folder in self._folders()[: -self._keep]:
-            remove(folder)
+            # Renamed first, so that half a checkpoint never passes for one.
+            remove(folder.rename(folder.with_name(f".{folder.name}.old")))
 
     async def load(self, state: RunState, roles: Roles) -> None:
         for role, model in roles.trainable().items():

@@ -1,28 +1,41 @@
 """Writing files and folders so that a crash leaves the old one or the new one, never a part."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from agentic_rl.core.errors import UserError
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path for the caller to create. On success, it becomes `path`."""
     scratch, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    remove(scratch)
     try:
-        yield scratch
-        _flush(scratch)
-        if path.is_dir():  # a rename cannot replace a folder
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove(scratch)
+            yield scratch
+            flush(scratch)
+            if path.is_dir():  # a rename cannot replace a folder
+                remove(old)
+                path.rename(old)
+            scratch.replace(path)
+            _sync(path.parent)
             remove(old)
-            path.rename(old)
-        scratch.replace(path)
-        remove(old)
     finally:
         remove(scratch)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 @contextmanager
@@ -39,7 +52,7 @@ def filling(folder: Path) -> Iterator[Path]:
     try:
         scratch.mkdir()
         yield scratch
-        _flush(scratch)
+        flush(scratch)
         for entry in sorted(scratch.iterdir()):
             entry.rename(folder / entry.name)
     finally:
@@ -55,7 +68,17 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
-    for file in filter(Path.is_file, [path, *path.rglob("*")]):
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
+def flush(path: Path) -> None:
+    for entry in [*path.rglob("*"), path]:
+        _sync(entry)
+
+
+def _sync(entry: Path) -> None:
+    descriptor = os.open(entry, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems cannot do this for a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
-from agentic_rl.loop.files import replacing
+from agentic_rl.loop.files import flush, replacing, writing
 
 
 class Records:
@@ -17,8 +17,12 @@ class Records:
         self._evaluations = run_dir / "eval"
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
+        with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that a power cut cannot leave it without its steps' metrics."""
+        flush(self._metrics)
 
     def add_episodes(self, step: int, episodes: list[Episode], *, evaluation: bool = False) -> None:
         folder = self._evaluations if evaluation else self._episodes

@@ -1,18 +1,20 @@
 """The training loop. It names no algorithm and no back end."""
 
+import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentic_rl.core.algorithm import Algorithm, Metrics
 from agentic_rl.core.episode import Group
-from agentic_rl.core.errors import UserError
+from agentic_rl.core.errors import ProcessDiedError, UserError
 from agentic_rl.core.gap import pool
 from agentic_rl.core.model import Roles
 from agentic_rl.core.placement import Placement
 from agentic_rl.core.progress import Progress
+from agentic_rl.core.restarts import Restarts
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.evaluation import Evaluation
 from agentic_rl.loop.feed import Feed
@@ -20,6 +22,7 @@ from agentic_rl.loop.files import replacing
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.metrics import episodes_of, evaluation_metrics, rollout_metrics, staleness
 from agentic_rl.loop.records import Records
+from agentic_rl.loop.stopping import unless_stopped
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,16 @@ class Training:
     records: Records
     checkpoints: Checkpoints
     progress: Progress
+    restarts: Restarts
+    stop: asyncio.Event
     _times: Metrics = field(default_factory=dict, init=False)
+    # The last step, for as long as the trainer holds just that and no checkpoint does.
+    _unsaved: RunState | None = field(default=None, init=False)
 
     async def run(self, export_dir: Path) -> None:
         state = self.checkpoints.latest()
         await (self._resume(state) if state else self._begin())
-        with closing(self.feed):
+        async with self._saving_on_error():
             for step in range(state.step + 1 if state else 1, self.cadence.steps + 1):
                 await self._step(step)
         with self._phase("export"), replacing(export_dir) as scratch:
@@ -66,14 +73,26 @@ class Training:
     async def _step(self, step: int) -> None:
         with self._phase("rollout"):
             self.feed.admit(self.cadence.steps_to_sample(step))
-            groups = await self.feed.take()
+            groups = await unless_stopped(self.feed.take(), self.stop)
             self._accept(step, groups)
+        self._unsaved = None
         with self._phase("train"):
             async with self.placement.training():
                 metrics = await self.algorithm.learn(groups, self.roles)
         with self._phase("sync"):
             metrics = pool(metrics, await self.placement.publish(version=step))
         await self._after_step(step, rollout_metrics(groups) | staleness(groups, step) | metrics)
+
+    @asynccontextmanager
+    async def _saving_on_error(self) -> AsyncIterator[None]:
+        try:
+            with closing(self.feed):
+                yield
+        except ProcessDiedError:
+            raise  # the trainer is dead, or may be waiting for the dead
+        except UserError:
+            await self._save()
+            raise
 
     async def _begin(self) -> None:
         self.records.forget_from(0)
@@ -89,7 +108,7 @@ class Training:
         self.feed.taken = state.groups_taken
         self.records.forget_from(state.step + 1)
         due = self.cadence.evaluates(state.step) and not self.records.has(state.step, "eval/reward")
-        if self.evaluation and due:  # the run stopped because this evaluation failed
+        if self.evaluation and due:  # the run stopped during this evaluation
             self.records.amend(state.step, await self._evaluate(state.step, self.evaluation))
             self._times.clear()
 
@@ -104,28 +123,29 @@ class Training:
         self.guards.check_staleness(metrics, self.cadence.max_staleness)
         self.guards.check_logprob_gap(metrics, f"step {step}")
         self.guards.check_health(metrics)
+        self._unsaved = RunState(step, self.feed.taken, self.algorithm.state_dict())
+        self.restarts.reached(step)
         try:
             if self.evaluation and self.cadence.evaluates(step):
                 metrics |= await self._evaluate(step, self.evaluation)
-        except UserError:
+        finally:
             self._log(step, metrics)
-            await self._save(step)  # the training was sound, and must not be lost with this
-            raise
-        self._log(step, metrics)
         if self.cadence.saves(step):
-            await self._save(step)
+            await self._save()
 
     async def _evaluate(self, step: int, evaluation: Evaluation) -> Metrics:
         with self._phase("eval"):
-            groups = await evaluation.run()
+            groups = await unless_stopped(evaluation.run(), self.stop)
         self.records.add_episodes(step, episodes_of(groups), evaluation=True)
         self.guards.check_failures(episodes_of(groups), f"the evaluation at step {step}")
         return evaluation_metrics(groups)
 
-    async def _save(self, step: int) -> None:
-        self.progress.phase("save")
-        state = RunState(step, self.feed.taken, self.algorithm.state_dict())
-        await self.checkpoints.save(state, self.roles)
+    async def _save(self) -> None:
+        state, self._unsaved = self._unsaved, None
+        if state:
+            self.progress.phase("save")
+            self.records.flush()
+            await self.checkpoints.save(state, self.roles)
 
     def _log(self, step: int, metrics: Metrics) -> None:
         metrics, self._times = metrics | self._times, {}

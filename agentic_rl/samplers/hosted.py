@@ -17,6 +17,11 @@ class HostedSampler(Sampler, Protocol):
     Requests wait through all of it, and those under way go on under the new weights.
     """
 
+    @property
+    def is_dead(self) -> bool:
+        """Whether it has lost a process of its own."""
+        ...
+
     async def connect(self, transport: Transport, first_receiver: int) -> None:
         """The sampler's devices become the transport's receivers from this one on."""
         ...

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest
-from agentic_rl.weights.architecture import end_token_ids
+from agentic_rl.weights.architecture import end_token_ids, read_tokenizer
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class ReplyRules:
 
     @classmethod
     def read(cls, folder: Path, context_tokens: int) -> "ReplyRules":
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = read_tokenizer(folder)
         ends = end_token_ids(folder, tokenizer.eos_token_id)
         vocabulary_size = AutoConfig.from_pretrained(folder).vocab_size
         return cls(context_tokens, vocabulary_size, ends, tokenizer.decode)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from agentic_rl.core.errors import UserError
 
@@ -25,6 +25,13 @@ def read_architecture(folder: Path) -> PreTrainedConfig:
     if unsupported := _unsupported_features(config):
         raise UserError(f"{folder} uses {' and '.join(unsupported)}, which cannot be trained here")
     return config
+
+
+def read_tokenizer(folder: Path) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"the tokenizer in {folder} cannot be read: {error}") from error
 
 
 def _unsupported_features(config: Any) -> list[str]:

@@ -98,8 +98,9 @@ def write_weights(tensors: NamedTensors, folder: Path, shard_bytes: int = _SHARD
     total_size = number = 0
     for number, shard in enumerate(in_buckets(_on_host(tensors), shard_bytes), start=1):
         file = f"model-{number:05d}.safetensors"
-        folder.mkdir(parents=True, exist_ok=True)
-        save_file(shard, folder / file, metadata={"format": "pt"})
+        with writing_weights(folder / file):
+            folder.mkdir(parents=True, exist_ok=True)
+            save_file(shard, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(shard, file)
         total_size += sum(tensor.nbytes for tensor in shard.values())
     if number == 1:

@@ -41,6 +41,7 @@ class Broadcast:
     device: Device
     receivers: int
     rendezvous: Rendezvous
+    name: str = "weights"  # each group that meets there needs its own
 
     def source(self, receiver: int) -> int:
         return 0
@@ -53,7 +54,8 @@ class Broadcast:
 
     def _end(self, member: int) -> "_BroadcastEnd":
         size = 1 + self.receivers
-        group = self.device.separate_group(self.rendezvous.store("weights", size), member, size)
+        store = self.rendezvous.store(self.name, size)
+        group = self.device.separate_group(self.name, store, member, size)
         return _BroadcastEnd(self.device, group)
 
 

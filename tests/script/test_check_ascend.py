@@ -8,7 +8,7 @@ from tests.support.jobs import REPOSITORY
 
 
 @pytest.mark.slow
-def test_only_the_planted_mistakes_fail_against_the_real_wheels(tmp_path):
+def test_only_the_planted_mistakes_fail_against_the_real_wheels(tmp_path, needs_vllm):
     devices = shutil.copytree(REPOSITORY / "agentic_rl/devices", tmp_path / "devices")
     for file, right, wrong in [
         ("npu/kernels.py", "atten_mask=", "attn_mask="),

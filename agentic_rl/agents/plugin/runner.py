@@ -11,7 +11,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from agentic_rl.agents.outcome import failure_from, timeout_failure
+from agentic_rl.agents.outcome import failure_from, sampler_failure, timeout_failure
 from agentic_rl.agents.plugin.api import BaseEngineWrapper, Trajectory
 from agentic_rl.agents.plugin.completions import Completions, sampling_params
 from agentic_rl.agents.plugin.dual_call import blocking_or_awaitable
@@ -88,7 +88,7 @@ class PluginRunner:
         completions = Completions(self._policy, members[0])
         outcome = await self._within_timeout(tasks, completions)
         if completions.sampler_error:
-            outcome = failure_from(completions.sampler_error)
+            outcome = sampler_failure(completions.sampler_error)
         if isinstance(outcome, Failure):
             return [Episode(member.task, member.id, [], failure=outcome) for member in members]
         builder = TurnBuilder(self._policy, completions.calls, members[0].settings)

@@ -39,7 +39,7 @@ class Checks:
 
     async def results(self) -> AsyncIterator[Result]:
         cluster, context = self._cluster, self._plan.sampler.context_tokens
-        drift = await sleep_drift(cluster.placement, cluster.samplers, context)
+        drift = await sleep_drift(cluster.placement, cluster.placement.samplers, context)
         limit = min(self._limit, MAX_SLEEP_DRIFT)
         yield Result("sleep and wake", "largest change of a log-prob", drift, limit)
         batch = await self._sample()
@@ -73,7 +73,7 @@ class Checks:
         return Result("resume", "worst relative error of the next update", error, self._limit)
 
     async def _sample(self) -> Batch:
-        batch = await probe(self._cluster.samplers, self._plan.sampler.context_tokens, 0)
+        batch = await probe(self._cluster.placement.samplers, self._plan.sampler.context_tokens, 0)
         return batch.with_columns(loss_weights=torch.linspace(-1, 2, len(batch.columns.episode)))
 
     async def _update(self, batch: Batch, checkpoint: str) -> Path:

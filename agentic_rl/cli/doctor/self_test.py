@@ -20,8 +20,8 @@ from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.config.load import load_job
 from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.restarts import Restarts
 from agentic_rl.devices.device import Device
-from agentic_rl.devices.packages import first_problem
 from agentic_rl.devices.rendezvous import Rendezvous
 
 
@@ -29,23 +29,23 @@ from agentic_rl.devices.rendezvous import Rendezvous
 class _Scenario:
     title: str
     architecture: dict[str, Any]
-    overrides: str
+    overrides: str = ""
+    splits_sampler: bool = False  # if it is vLLM
 
 
 _ON_ONE = [
-    _Scenario("Dense model on one device", tiny_job.DENSE, "cluster.devices=1"),
-    _Scenario("Experts on one device", tiny_job.EXPERTS, "cluster.devices=1"),
+    _Scenario("A dense model", tiny_job.QWEN2, "trainer.recompute=true"),
+    _Scenario("Experts", tiny_job.EXPERTS),
 ]
 _ON_TWO = [
+    _Scenario("Trainer and sampler apart", tiny_job.QWEN3, "cluster.placement=disaggregated"),
+    _Scenario("Data parallel, with two samplers", tiny_job.QWEN2, "rollout.replicas=2"),
+    _Scenario("A pipeline", tiny_job.QWEN3, "trainer.pipeline_parallel=2 trainer.recompute=true"),
     _Scenario(
-        "Dense model, trainer and sampler apart",
-        tiny_job.DENSE,
-        "cluster.devices=2 cluster.placement=disaggregated",
-    ),
-    _Scenario(
-        "Experts, split over two shared devices",
+        "Tensor and expert parallel",
         tiny_job.EXPERTS,
-        "cluster.devices=2 trainer.tensor_parallel=2 trainer.expert_parallel=2",
+        "trainer.tensor_parallel=2 trainer.expert_parallel=2",
+        splits_sampler=True,
     ),
 ]
 
@@ -61,10 +61,11 @@ def self_test(device: Device, overrides: list[str]) -> None:
 def _passes(scenario: _Scenario, device: Device, overrides: list[str]) -> bool:
     with tempfile.TemporaryDirectory(prefix="agentic_rl-") as folder:
         file = tiny_job.write_job(Path(folder), scenario.architecture)
-        ours = [f"cluster.device={device.kind}", *scenario.overrides.split()]
-        if scenario is _ON_TWO[-1] and not first_problem(device.vllm_packages):
-            ours.append("rollout.tensor_parallel=2")
-        config = with_backend_chosen(load_job(file, ours + overrides).config, device, warn)
+        ours = [f"cluster.device={device.kind}", f"cluster.devices={min(2, device.count() or 2)}"]
+        config = load_job(file, [*ours, *scenario.overrides.split(), *overrides]).config
+        config = with_backend_chosen(config, device, warn)
+        if scenario.splits_sampler and config.rollout.backend == "vllm":
+            config = config.with_values({"rollout.tensor_parallel": 2})
         plan = _plan(config)
         dtype = str(plan.trainer.compute.dtype).removeprefix("torch.")
         print(f"\n{scenario.title}: {config.rollout.backend} sampler, {dtype}", flush=True)
@@ -86,7 +87,7 @@ def _plan(config: Config) -> ClusterPlan:
 
 async def _run_checks(plan: ClusterPlan, rendezvous: Rendezvous) -> bool:
     passed = True
-    async with launch(plan, rendezvous) as cluster:
+    async with launch(plan, rendezvous, Restarts(0, warn)) as cluster:
         async for result in Checks(cluster, plan).results():
             print(
                 f"  {'ok' if result.passed else 'FAILED':<8}{result.check:<16}{result.measure}: "

@@ -23,7 +23,8 @@ _SIZES = {
     "head_dim": 128,
     "max_position_embeddings": 512,
 }
-DENSE = {"model_type": "qwen3", "tie_word_embeddings": True}
+QWEN2 = {"model_type": "qwen2"}
+QWEN3 = {"model_type": "qwen3", "tie_word_embeddings": True}
 EXPERTS = {
     "model_type": "qwen3_moe",
     "num_experts": 4,
@@ -45,6 +46,7 @@ def write_job(folder: Path, architecture: dict[str, Any]) -> Path:
         "model": {"path": "model"},
         "data": {"train": "tasks.jsonl"},
         "agent": {"path": f"{__name__}:{unused_agent.__name__}"},
+        "rollout": {"memory_fraction": 0.2},
         "trainer": {"max_grad_norm": None},
         "cluster": {"sync_bucket_mib": 2},
         "run": {"dir": "."},

@@ -1,5 +1,6 @@
 """Ascend NPUs, through torch_npu 2.10."""
 
+import functools
 import importlib.util
 import os
 import warnings
@@ -14,16 +15,17 @@ from torch.distributed import Store
 from agentic_rl.devices.accelerator import Accelerator
 from agentic_rl.devices.device import Environment
 from agentic_rl.devices.npu.mindspeed import load_mindspeed
-from agentic_rl.devices.npu.vllm_ascend import keep_experts_in_place
+from agentic_rl.devices.npu.vllm_ascend import draw_noise_in_order, keep_experts_in_place
 from agentic_rl.devices.packages import Package, vllm_package
-from agentic_rl.devices.shared_buffer import HostBuffer, SharedBuffer
+from agentic_rl.devices.shared_buffer import DeviceBuffer, HostBuffer, SharedBuffer
 
 _GUIDE = "see docs/ascend.md"
 _ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
 _EXPANDABLE, _FIXED = "expandable_segments:True", "expandable_segments:False"
 
 _HCCL = Environment(
-    required={},
+    # Either would derive our groups from one of the whole job, which they are not part of.
+    required={"RANK_TABLE_FILE": "", "ROOTINFO_SUBCOMM_ENABLE": "0"},
     defaults={
         # A trainer and a sampler share a chip, so their default ports would collide.
         "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
@@ -49,7 +51,7 @@ _SAMPLER = Environment(
         "VLLM_ASCEND_ENABLE_NZ": "0",
         "VLLM_ASCEND_ENABLE_FUSED_MC2": "0",
     },
-    defaults={},
+    defaults={"VLLM_DISABLE_COMPILE_CACHE": "1"},  # replicas would rewrite one file at once
 )
 
 
@@ -84,11 +86,11 @@ class Npu(Accelerator):
         cann, driver = (torch_npu.npu.utils.get_cann_version(part) for part in ("CANN", "DRIVER"))
         return f"{super().describe()}, CANN {cann or '?'} (expected 9.1.0), driver {driver or '?'}"
 
-    def separate_group(self, store: Store, rank: int, size: int) -> Any:
+    def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:
         from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 
         options = ProcessGroupHCCL.Options()
-        options.group_id = "agentic_rl"  # HCCL tells a process's communicators apart by name
+        options.group_id = name  # HCCL tells a process's communicators apart by name
         return ProcessGroupHCCL(store, rank, size, options)
 
     def environment(self, ids: list[str], *, trains: bool) -> Environment:
@@ -99,21 +101,15 @@ class Npu(Accelerator):
             "gpu_memory_utilization": memory_fraction,
             # Capturing every layer by itself can use up the chip's streams.
             "compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"},
+            # Otherwise it stops the host's irqbalance service, and moves its interrupts.
+            "additional_config": {"enable_cpu_binding": False},
         }
 
     def shared_buffer(self, size: int) -> SharedBuffer:
-        try:
-            with _fixed_segments():
-                buffer = super().shared_buffer(size)
-            buffer.handle()  # an old driver shows only here
-        except RuntimeError as error:
-            warnings.warn(
-                "weights go through the host's memory, as the NPU's cannot be shared (that needs "
-                f"driver 25.3.rc1 or newer): {str(error).splitlines()[0]}",
-                stacklevel=1,
-            )
+        if not _can_share_memory():
             return HostBuffer(size)
-        return buffer
+        with _fixed_segments():
+            return super().shared_buffer(size)
 
     @contextmanager
     def adapting_megatron(self) -> Iterator[None]:
@@ -122,6 +118,24 @@ class Npu(Accelerator):
 
     def adapt_vllm_worker(self, worker: Any) -> None:
         keep_experts_in_place(worker)
+        draw_noise_in_order()
+
+
+@functools.cache
+def _can_share_memory() -> bool:
+    """Once, and with one byte: memory whose handle nobody opens is never freed."""
+    with _fixed_segments():
+        trial = DeviceBuffer(1, Npu.kind)
+    try:
+        trial.handle()
+    except RuntimeError as error:
+        warnings.warn(
+            "weights go through the host's memory, as the NPU's cannot be shared (that needs "
+            f"driver 25.3.rc1 or newer): {str(error).splitlines()[0]}",
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 @contextmanager
@@ -129,9 +143,9 @@ def _fixed_segments() -> Iterator[None]:
     """Another process cannot map an expandable segment."""
     import torch_npu
 
-    settings = os.environ[_ALLOCATOR]
-    torch_npu.npu.memory._set_allocator_settings(settings.replace(_EXPANDABLE, _FIXED))
+    are_expandable = _EXPANDABLE in os.environ[_ALLOCATOR].replace(" ", "")
+    torch_npu.npu.memory._set_allocator_settings(_FIXED)
     try:
         yield
     finally:
-        torch_npu.npu.memory._set_allocator_settings(settings)
+        torch_npu.npu.memory._set_allocator_settings(_EXPANDABLE if are_expandable else _FIXED)

@@ -22,6 +22,8 @@ _CACHE_SHARE = 1 / 8  # of the device's memory
 class EmbeddedSampler:
     """A `HostedSampler`. Use it from one event loop."""
 
+    is_dead = False  # it has no other process
+
     def __init__(self, folder: Path, settings: EmbeddedSettings) -> None:
         self._settings = settings
         self._model = CachedModel(folder, settings.device, settings.dtype)

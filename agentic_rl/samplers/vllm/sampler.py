@@ -29,6 +29,7 @@ class VllmSampler:
         self._sleep_level = sleep_level
         self._version: int | None = 0  # None while the weights are discarded or half loaded
         self._asleep: set[str] = set()  # vLLM's tags for the memory that it has given up
+        self._is_closed = False
         self._open = asyncio.Event()
         self._open.set()
         self._names = map(str, itertools.count())
@@ -41,6 +42,10 @@ class VllmSampler:
         sampler = cls(start_engine(folder, settings), rules, settings.sleep_level)
         await sampler._on_workers("adapt", pickle.dumps(settings.device))
         return sampler
+
+    @property
+    def is_dead(self) -> bool:
+        return self._engine.errored and not self._is_closed
 
     async def sample(self, request: SampleRequest) -> Sample:
         reply = GrowingReply(request, self._rules)
@@ -92,6 +97,7 @@ class VllmSampler:
 
     async def close(self) -> None:
         await self.pause()
+        self._is_closed = True
         self._engine.shutdown()
 
     async def _extend(self, reply: GrowingReply, seed: int) -> None:

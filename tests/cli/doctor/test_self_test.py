@@ -14,10 +14,10 @@ def verdicts(output):
 
 
 def test_it_passes_on_npus_whose_driver_cannot_share_memory(ascend):
-    embedded = ["rollout.backend=embedded", "rollout.tensor_parallel=1"]
-    result = run_command("doctor", "--self-test", *embedded, NPU_DOUBLE_OLD_DRIVER="1", **ascend)
+    words = ["--self-test", "rollout.backend=embedded"]
+    result = run_command("doctor", *words, NPU_DOUBLE_OLD_DRIVER="1", **ascend)
     assert "npu: 2 x Ascend double" in result.stdout
-    assert [verdict for verdict, _ in verdicts(result.stdout)] == ["ok"] * 8
+    assert [verdict for verdict, _ in verdicts(result.stdout)] == ["ok"] * 16
     assert "weights go through the host's memory" in result.stderr
 
 
@@ -34,7 +34,7 @@ def test_it_names_each_fault(monkeypatch, capsys):
     monkeypatch.setattr(RemoteModel, "forward_backward", lose_a_row)
     monkeypatch.setattr(RemoteModel, "load", do_nothing)
     monkeypatch.setattr(WeightSync, "run", do_nothing)
-    words = ["--device", "cpu", "--self-test", "rollout.tensor_parallel=1"]
+    words = ["--device", "cpu", "--self-test", "cluster.devices=1"]
 
     assert main(["doctor", *words]) == 1
 

@@ -9,7 +9,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("needs_vllm")]
 
 # As other frameworks' guides have their users set them.
 SHELL = {
-    "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
+    "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True,page_size:1g",
+    "RANK_TABLE_FILE": "/job/hccl.json",
     "TASK_QUEUE_ENABLE": "2",
     "VLLM_ASCEND_ENABLE_NZ": "2",
     "VLLM_ASCEND_ENABLE_FUSED_MC2": "1",

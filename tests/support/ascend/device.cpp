@@ -14,12 +14,10 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
-#include <atomic>
 #include <cstring>
 
 extern "C" {
 bool expandable_segments = false;
-std::atomic<int64_t> allocated_bytes{0};
 }
 
 namespace {
@@ -30,21 +28,14 @@ const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 struct alignas(64) Header {  // stands before each block
   bool expandable;
-  size_t size;
 };
-
-void release(void* block) {
-  allocated_bytes -= static_cast<Header*>(block)->size;
-  std::free(block);
-}
 
 struct Allocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     auto* header = static_cast<Header*>(std::aligned_alloc(64, (size / 64 + 2) * 64));
-    *header = {expandable_segments, size};
+    *header = {expandable_segments};
     std::memset(header + 1, 0xff, size);  // NaN, so that reading before writing shows
-    allocated_bytes += size;
-    return {header + 1, header, release, kDevice};
+    return {header + 1, header, std::free, kDevice};
   }
   void copy_data(void* to, const void* from, size_t size) const override {
     std::memcpy(to, from, size);

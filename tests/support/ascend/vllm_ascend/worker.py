@@ -7,6 +7,7 @@ from vllm.v1.sample.sampler import Sampler
 
 from agentic_rl.devices.vllm_cpu import worker
 from agentic_rl.devices.vllm_cpu.experts import PlainExperts
+from vllm_ascend.sample import sampler
 
 _EXPERTS = ("w13_weight", "w2_weight")
 
@@ -36,6 +37,10 @@ class NPUWorker(worker.PlainCpuWorker):
         worker.PlainExperts = TransposedExperts
         super().init_device()
         self.model_runner.sampler = Sampler()  # so raw log-probs, whatever was asked for
+
+    def execute_model(self, *args):
+        assert sampler.global_stream is torch.npu.current_stream, "the noise can be overwritten"
+        return super().execute_model(*args)
 
     def sleep(self, level=1):
         super().sleep(level)

@@ -46,6 +46,7 @@ def register():
 def _connect(store, rank, size):
     for side in ("HOST", "NPU"):
         assert os.environ.get(f"HCCL_{side}_SOCKET_PORT_RANGE") == "auto", "EJ0003: port is bound"
+    assert not os.environ.get("RANK_TABLE_FILE"), "the group would have the table's ranks"
     chip = npu.visible_chips()[int(os.environ.get("NPU_DOUBLE_LOCAL_RANK", 0))]
     assert store.add(f"chip {chip}", 1) == 1, f"two ranks of a group are on chip {chip}"
     return dist.ProcessGroupGloo(store, rank, size)

@@ -11,11 +11,7 @@ _HEADER_BYTES = 64
 
 def _set_allocator_settings(settings):
     flag = ctypes.c_bool.in_dll(_LIBRARY, "expandable_segments")
-    flag.value = "expandable_segments:True" in settings
-
-
-def memory_allocated():
-    return ctypes.c_int64.in_dll(_LIBRARY, "allocated_bytes").value
+    flag.value = {"expandable_segments:True": True, "expandable_segments:False": False}[settings]
 
 
 def is_expandable(tensor):
@@ -32,4 +28,5 @@ def on_host(tensor):
     return torch.frombuffer(block, dtype=tensor.dtype).view(tensor.shape)
 
 
-_set_allocator_settings(os.environ.get("PYTORCH_NPU_ALLOC_CONF", ""))
+if "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", ""):
+    _set_allocator_settings("expandable_segments:True")

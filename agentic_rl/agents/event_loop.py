@@ -1,0 +1,102 @@
+"""Keeping account of which episode holds the event loop that they all share."""
+
+import asyncio
+import types
+from collections.abc import Coroutine, Generator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from agentic_rl.agents.black_box import BlackBox
+from agentic_rl.core.rollout import EpisodeId
+
+_BEAT_S = 0.5
+_LEAST_PATIENCE_S = 5.0  # before the process is ended; a busy machine can stall it for less
+
+
+@dataclass
+class Account:
+    episode: EpisodeId
+    held_s: float = 0.0
+
+
+_ACCOUNT: ContextVar[Account] = ContextVar("account")
+
+
+class SharedLoop:
+    """Make it inside the loop. With a black box, it ends the process if the loop stays blocked."""
+
+    def __init__(self, patience_s: float, black_box: BlackBox | None) -> None:
+        self._patience_s = max(patience_s, _LEAST_PATIENCE_S) + 2 * _BEAT_S
+        self._black_box = black_box
+        self._held_s = 0.0  # by all episodes together
+        self._last_beat = -_BEAT_S
+        asyncio.get_running_loop().set_task_factory(self._make_task)
+        if black_box:
+            self._keep_beating()
+
+    def start(self, work: Coroutine[Any, Any, Any], account: Account) -> asyncio.Task[Any]:
+        """The tasks that it starts in turn go on the same account."""
+        token = _ACCOUNT.set(account)
+        try:
+            return asyncio.create_task(work)
+        finally:
+            _ACCOUNT.reset(token)
+
+    def clock(self, account: Account) -> float:
+        """Seconds that stand still while other episodes hold the loop."""
+        return monotonic() - (self._held_s - account.held_s)
+
+    def _make_task(self, loop: Any, work: Any, **options: Any) -> asyncio.Task[Any]:
+        if account := _ACCOUNT.get(None):
+            task = asyncio.Task(self._charged(work, account), loop=loop, **options)
+            task.add_done_callback(lambda _: work.close())  # it may be cancelled before it starts
+            return task
+        return asyncio.Task(work, loop=loop, **options)
+
+    async def _charged(self, work: Coroutine[Any, Any, Any], account: Account) -> Any:
+        return await self._step_through(work, account)
+
+    @types.coroutine
+    def _step_through(
+        self, work: Coroutine[Any, Any, Any], account: Account
+    ) -> Generator[Any, Any, Any]:
+        """`await work`, spelled out so that each stretch between two awaits can be timed."""
+        resume: Any = work.send
+        value = None
+        while True:
+            started = self._enter(account)
+            try:
+                awaited = resume(value)
+            except StopIteration as end:
+                return end.value
+            finally:
+                self._leave(account, started)
+            try:
+                resume, value = work.send, (yield awaited)
+            except BaseException as error:
+                resume, value = work.throw, error
+
+    def _enter(self, account: Account) -> float:
+        if self._black_box:
+            self._beat(self._black_box)
+            self._black_box.running(account.episode)
+        return monotonic()
+
+    def _leave(self, account: Account, started: float) -> None:
+        held_s = monotonic() - started
+        account.held_s += held_s
+        self._held_s += held_s
+        if self._black_box:
+            self._black_box.running(None)
+
+    def _keep_beating(self) -> None:
+        assert self._black_box
+        self._beat(self._black_box)
+        asyncio.get_running_loop().call_later(_BEAT_S, self._keep_beating)
+
+    def _beat(self, black_box: BlackBox) -> None:
+        if monotonic() - self._last_beat >= _BEAT_S:  # each one costs a new thread
+            self._last_beat = monotonic()
+            black_box.exit_unless_called_within(self._patience_s)

@@ -1,0 +1,43 @@
+"""Ctrl-C and SIGTERM."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def interrupting() -> AbstractContextManager[None]:
+    """Inside this, both end the command at once. Enter it again after Ray has set its own."""
+    return _handled(signal.default_int_handler)
+
+
+@contextmanager
+def stop_requests(
+    say: Callable[[str], None], at_once: Callable[[], None]
+) -> Iterator[asyncio.Event]:
+    """The first signal calls `at_once` and sets the event. A second one ends the command."""
+    loop, stop, signals = asyncio.get_running_loop(), asyncio.Event(), []
+
+    def handle(number: int, _: object) -> None:
+        signals.append(number)
+        if len(signals) > 1:
+            raise KeyboardInterrupt
+        at_once()
+        loop.call_soon_threadsafe(stop.set)
+        loop.call_soon_threadsafe(say, "saving, then stopping; a second signal stops at once")
+
+    with _handled(handle):
+        yield stop
+
+
+@contextmanager
+def _handled(handler: Any) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old or signal.SIG_DFL)

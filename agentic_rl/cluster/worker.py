@@ -1,0 +1,63 @@
+"""The rollout workers' actor."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from agentic_rl.agents.black_box import BlackBox, Wreck, recover
+from agentic_rl.agents.function import FunctionRunner
+from agentic_rl.agents.loading import load_agent
+from agentic_rl.agents.plugin.runner import PluginRunner, PluginSettings
+from agentic_rl.agents.policy import Policy
+from agentic_rl.agents.text import TextCodec
+from agentic_rl.core.episode import Group
+from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
+from agentic_rl.weights.architecture import end_token_ids, read_tokenizer
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    agent_path: str
+    timeout_s: float
+    max_episodes: int
+    context_tokens: int
+    vocabulary_size: int
+    template_kwargs: dict[str, Any]
+    plugin: PluginSettings
+
+
+class RolloutActor:
+    async def start(self, folder: Path, settings: WorkerSettings, name: str) -> Wreck:
+        """Returns what the last worker of this name left behind."""
+        file = _logs_folder() / f"{name}.box"
+        wreck = recover(file)
+        tokenizer = read_tokenizer(folder)
+        ends = end_token_ids(folder, tokenizer.eos_token_id)
+        codec = TextCodec(tokenizer, ends, settings.template_kwargs)
+        policy = Policy(self, codec, settings.context_tokens, settings.vocabulary_size)
+        # On a thread, as the agent's module may run an event loop of its own when imported.
+        agent = await asyncio.to_thread(load_agent, settings.agent_path)
+        timeout_s = settings.timeout_s
+        self._runner = (
+            PluginRunner(agent, policy, timeout_s, settings.plugin)
+            if isinstance(agent, type)
+            else FunctionRunner(agent, policy, timeout_s, settings.max_episodes, BlackBox(file))
+        )
+        return wreck
+
+    async def run(self, requests: list[GroupRequest], samplers: Sampler) -> list[Group]:
+        self._samplers = samplers
+        return await self._runner.run(requests)
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        """From the newest samplers, as dead ones are replaced."""
+        return await self._samplers.sample(request)
+
+
+def _logs_folder() -> Path:
+    node: Any = ray._private.worker.global_worker.node
+    return Path(node.get_logs_dir_path())

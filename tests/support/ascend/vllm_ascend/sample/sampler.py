@@ -1,0 +1,2 @@
+def global_stream():
+    return "a side stream"
