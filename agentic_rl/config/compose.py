@@ -1,7 +1,6 @@
 """From a YAML file, its `defaults:` and the command line's overrides to plain nested dicts."""
 
 import io
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,9 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from agentic_rl.config.limits import check_shape, check_size
 from agentic_rl.config.paths import PATH_KEYS, origin_key
+from agentic_rl.core.encoding import find_encoding
 from agentic_rl.core.errors import UserError
 
 _ROOT = "agentic_rl_root"
@@ -70,6 +71,7 @@ def _override(tree: DictConfig, key: str, text: str) -> None:
         tree[section][origin_key(name)] = str(Path.cwd())
         return
     try:
+        check_shape(text, key)
         tree.merge_with_dotlist([f"{key}={text}"])
     except yaml.YAMLError as error:
         raise UserError(f"{key}={text}: the value is not valid YAML") from error
@@ -104,16 +106,16 @@ class _Source(FileConfigSource):
 
 def _read_text(file: Path) -> str:
     try:
-        data = file.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        check_size(file)
+        # No warning: in a config, what is not ASCII is a comment, or a path that is then checked.
+        return file.read_text(find_encoding(file, lambda _: None, "save it as UTF-8"))
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not {error.encoding}; save it as UTF-8") from error
 
 
 def _parse(text: str, file: Path) -> DictConfig:
     try:
+        check_shape(text, file)
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise UserError(f"{file} must hold keys, such as model:, data: and agent:")
         tree = OmegaConf.load(io.StringIO(text))

@@ -9,6 +9,7 @@ from typing import Any
 from agentic_rl.config.permissions import check_strictly
 from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.hub import Hub
 from agentic_rl.data.tasks import HubDataset
 from agentic_rl.data.tokenized import column_files
 
@@ -39,9 +40,9 @@ def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
     _drop_origins(sections)
 
 
-def task_source(value: str) -> Path | HubDataset:
-    hub = _HUB_DATASET.fullmatch(value)
-    return HubDataset(*hub.groups()) if hub else Path(value)
+def task_source(value: str, hub: Hub = "huggingface") -> Path | HubDataset:
+    parts = _HUB_DATASET.fullmatch(value)
+    return HubDataset(parts[1], parts[2], parts[3], hub) if parts else Path(value)
 
 
 def _local_paths(key: str, written: str, folder: Path) -> list[Path]:

@@ -3,13 +3,23 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from agentic_rl.core.hub import Hub
 
 
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("should be an encoding, such as gbk or cp1252") from None
+    return name
 
 
 _Number = BeforeValidator(_not_a_flag)
@@ -28,6 +38,7 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     path: str
+    hub: Hub = "huggingface"
     mcore_weights: Path | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template_kwargs: dict[str, Any] = {}
@@ -36,6 +47,8 @@ class ModelConfig(Section):
 class DataConfig(Section):
     train: str
     eval: str | None = None
+    hub: Hub = "huggingface"
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     shuffle: bool = True
     max_eval_tasks: Size | None = None
     view: Literal["unchanged", "strings", "verl"] = "unchanged"

@@ -16,6 +16,7 @@ class TaskOrder:
     def __init__(self, tasks: Sequence[Task], shuffle_seed: int | None) -> None:
         self._tasks = tasks
         self._seed = shuffle_seed
+        self.per_epoch = len(tasks)
 
     def __getitem__(self, position: int) -> Task:
         epoch, index = divmod(position, len(self._tasks))

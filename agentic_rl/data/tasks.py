@@ -1,13 +1,23 @@
 """Reading tasks from a file or a hub data set. A row reaches the agent unchanged."""
 
-import json
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.core.encoding import find_encoding, first_bad_line
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.hub import Hub, from_modelscope
+from agentic_rl.data.csv_files import read_csv
+from agentic_rl.data.json_files import read_json
+from agentic_rl.data.store import Numbered, TaskStore
+
+_JSON, _CSV, _PARQUET = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), ".parquet"
+_PARQUET_BATCH_ROWS = 1024
+# A loading script, and ModelScope's description, which `datasets` would take for its own.
+_NOT_DATA = ["*.py", "dataset_infos.json"]
 
 
 @dataclass(frozen=True)
@@ -15,91 +25,64 @@ class HubDataset:
     name: str
     subset: str | None
     split: str
+    hub: Hub = "huggingface"
 
     def __str__(self) -> str:
         return ":".join(part for part in (self.name, self.subset, self.split) if part)
 
 
-def read_tasks(source: Path | HubDataset) -> Sequence[Task]:
-    tasks = _read_hub(source) if isinstance(source, HubDataset) else _read_file(source)
+def read_tasks(
+    source: Path | HubDataset,
+    warn: Callable[[str], None] = warnings.warn,
+    encoding: str | None = None,
+) -> Sequence[Task]:
+    """Every row of a file is read now, so that a bad one shows before the run and not in it."""
+    try:
+        tasks = (
+            _read_file(source, warn, encoding) if isinstance(source, Path) else _read_hub(source)
+        )
+    except OSError as error:
+        raise UserError(f"{source} cannot be read: {error}") from error
     if not len(tasks):
         raise UserError(f"{source} holds no tasks")
     return tasks
 
 
-def _read_file(path: Path) -> Sequence[Task]:
-    if (reader := _READERS.get(path.suffix.lower())) is None:
-        raise UserError(f"{path}: a task file must end in {', '.join(_READERS)}")
-    try:
-        return reader(path)
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error}") from error
+def _read_file(path: Path, warn: Callable[[str], None], encoding: str | None) -> Sequence[Task]:
+    suffix = path.suffix.lower()
+    if suffix == _PARQUET:
+        return TaskStore(_read_parquet(path), str(path), "row")
+    if suffix not in _JSON + _CSV:
+        raise UserError(f"{path}: a task file must end in {', '.join((*_JSON, *_CSV, _PARQUET))}")
+    if encoding and (line := first_bad_line(path, encoding)):
+        raise UserError(f"{path}, line {line}: not {encoding}, which data.encoding says")
+    encoding = encoding or find_encoding(path, warn, "save it as UTF-8, or set data.encoding")
+    # A line break inside a quoted value is the same whichever system saved the file.
+    with path.open(encoding=encoding) as file:
+        rows = read_json(file, path) if suffix in _JSON else read_csv(file, path, warn)
+        return TaskStore(rows, str(path), "line")
 
 
-def _read_json(path: Path) -> list[Task]:
-    """Either one array of objects or one object after another, whatever the file is called."""
-    text = _read_text(path)
-    decoder = json.JSONDecoder()
-    tasks: list[Task] = []
-    end = 0
-    while (start := _skip_blanks(text, end)) < len(text):
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            first_line = text.count("\n", 0, start) + 1
-            raise UserError(
-                f"{path}, line {error.lineno}, column {error.colno}: invalid JSON in the value "
-                f"that starts on line {first_line}: {error.msg}"
-            ) from error
-        for row in value if isinstance(value, list) else [value]:
-            if not isinstance(row, dict):
-                line = text.count("\n", 0, start) + 1
-                raise UserError(f"{path}, line {line}: a task must be an object, not {row!r:.60}")
-            tasks.append(row)
-    return tasks
-
-
-def _skip_blanks(text: str, position: int) -> int:
-    # Files joined with `cat` keep each part's byte-order mark.
-    while position < len(text) and (text[position].isspace() or text[position] == "\ufeff"):
-        position += 1
-    return position
-
-
-def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not {error.encoding}; save it as UTF-8") from error
-
-
-def _read_parquet(path: Path) -> list[Task]:
+def _read_parquet(path: Path) -> Iterator[Numbered]:
     import pyarrow.parquet
 
     try:
-        rows: list[Task] = pyarrow.parquet.read_table(path).to_pylist()
-    except pyarrow.ArrowInvalid as error:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_BATCH_ROWS)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+    except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a Parquet file: {error}") from error
-    return rows
 
 
 def _read_hub(source: HubDataset) -> Any:
     import datasets
 
     try:
-        return datasets.load_dataset(source.name, source.subset, split=source.split)
-    except Exception as error:  # the hub's client has no common base for its errors
+        name = source.name
+        if source.hub == "modelscope":
+            name = str(from_modelscope(name, "dataset", ignore_patterns=_NOT_DATA))
+        return datasets.load_dataset(name, source.subset, split=source.split)
+    except Exception as error:  # the hubs' clients have no common base for their errors
         raise UserError(
             f"the data set {source} cannot be loaded ({type(error).__name__}: {error}). "
             "Without access to the hub, give the path of a local file"
         ) from error
-
-
-_READERS: dict[str, Callable[[Path], list[Task]]] = {
-    ".jsonl": _read_json,
-    ".json": _read_json,
-    ".ndjson": _read_json,
-    ".parquet": _read_parquet,
-}

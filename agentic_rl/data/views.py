@@ -5,6 +5,7 @@ from typing import Literal
 
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
+from agentic_rl.data.store import TaskStore, place_of
 
 View = Literal["unchanged", "strings", "verl"]
 
@@ -13,8 +14,10 @@ def viewed(tasks: Sequence[Task], view: View, source: str) -> Sequence[Task]:
     if view == "unchanged":
         return tasks
     if view == "strings":
-        return [{key: str(value) for key, value in task.items()} for task in tasks]
-    return [_from_verl(task, f"{source}, row {row}") for row, task in enumerate(tasks, start=1)]
+        rows = (task | {key: str(value) for key, value in task.items()} for task in tasks)
+    else:
+        rows = (_from_verl(task, place_of(tasks, n, source)) for n, task in enumerate(tasks))
+    return TaskStore(enumerate(rows, start=1), source, "row")
 
 
 def _from_verl(task: Task, place: str) -> Task:

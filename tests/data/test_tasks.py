@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -6,6 +7,7 @@ import pytest
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.data.tasks import HubDataset, read_tasks
+from tests.support.modelscope import modelscope
 
 ROWS = [{"question": "一加一?\u2028", "answer": "007"}, {"question": "b", "answer": "2"}]
 FIRST, SECOND = (json.dumps(row, ensure_ascii=False) for row in ROWS)
@@ -24,12 +26,12 @@ FIRST, SECOND = (json.dumps(row, ensure_ascii=False) for row in ROWS)
 )
 def test_json_however_it_was_saved(tmp_path, text, encoding):
     (tmp_path / "tasks.JSONL").write_bytes(text.encode(encoding))
-    assert read_tasks(tmp_path / "tasks.JSONL") == ROWS
+    assert list(read_tasks(tmp_path / "tasks.JSONL")) == ROWS
 
 
 def test_parquet(tmp_path):
     pyarrow.parquet.write_table(pa.Table.from_pylist(ROWS), tmp_path / "tasks.parquet")
-    assert read_tasks(tmp_path / "tasks.parquet") == ROWS
+    assert list(read_tasks(tmp_path / "tasks.parquet")) == ROWS
 
 
 def test_a_hub_data_set(tmp_path, monkeypatch):
@@ -52,13 +54,52 @@ def test_a_hub_data_set(tmp_path, monkeypatch):
     [
         ("a.jsonl", b'{"a": 1}\n{"a": oops}\n', r"a\.jsonl, line 2, column 7: invalid JSON"),
         ("a.jsonl", b'{"a": 1}\n\n"text"\n', r"a\.jsonl, line 3: a task must be an object"),
-        ("a.jsonl", f"{SECOND}\n{FIRST}".encode("gbk", "ignore"), "line 2: not utf-8"),
+        ("a.json", b'[{"a": 1},\n{"a": 2}\n', "line 3: .*the array's end is missing"),
+        ("a.json", b'{"version": 1, "data": [{"a": 1}]}', "is one object"),
+        ("a.json", b'{"a": {"0": 1}, "b": {"0": 2}}', "is one object"),
+        ("a.jsonl", b'{}\n{"a": ' + b"[" * 10**5, "line 2: the task is nested too deeply"),
+        ("a.jsonl", b'{}\n{"a": "' + b"x" * 2**24 + b'"}', "line 2: a task may have at most 16"),
         ("a.jsonl", b"\n", "holds no tasks"),
         ("a.parquet", b"text", "not a Parquet file"),
         ("a.docx", b"", r"must end in \.jsonl"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_what_is_wrong_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_tasks(tmp_path / name)
+
+
+def test_gbk_is_read_with_a_warning_and_other_encodings_need_naming(tmp_path):
+    file, warnings = tmp_path / "tasks.jsonl", []
+    file.write_bytes('{"q": "一加一等于几"}\n'.encode("gbk"))
+    assert list(read_tasks(file, warnings.append)) == [{"q": "一加一等于几"}]
+    assert "read as GBK" in warnings[0]
+    file.write_bytes('{"q": "a"}\n{"q": "Müller réalise"}\n'.encode("cp1252"))  # also valid GBK
+    with pytest.raises(UserError, match=r"line 2: not utf-8.*data\.encoding"):
+        read_tasks(file)
+    assert read_tasks(file, encoding="cp1252")[1] == {"q": "Müller réalise"}
+
+
+def test_rows_stay_on_disk_and_outlive_an_edit(tmp_path):
+    (file := tmp_path / "tasks.jsonl").write_text((json.dumps({"q": "x" * 500}) + "\n") * 20_000)
+    tracemalloc.start()
+    tasks = read_tasks(file)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    file.write_text("")
+    assert held < 20 * len(tasks)
+    assert peak < 5_000_000
+    assert tasks[-1] == {"q": "x" * 500}
+    assert tasks.place(19_999).endswith("tasks.jsonl, line 20000")
+
+
+def test_modelscope(tmp_path, monkeypatch):
+    card = "---\nconfigs:\n- config_name: main\n  data_files:\n  - {split: test, path: rows.jsonl}"
+    files = {"rows.jsonl": f"{FIRST}\n{SECOND}\n", "README.md": card + "\n---\n"}
+    files |= {"name.py": "raise SystemExit", "dataset_infos.json": '{"main": 1}'}
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    with modelscope(files, tmp_path, monkeypatch):
+        assert list(read_tasks(HubDataset("owner/name", "main", "test", "modelscope"))) == ROWS

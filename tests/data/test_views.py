@@ -7,7 +7,7 @@ ROW = {"extra_info": {"question": "q", "index": 3}, "reward_model": {"ground_tru
 
 
 def test_the_two_views():
-    assert viewed([{"a": 1, "b": "x"}], "strings", "file") == [{"a": "1", "b": "x"}]
-    assert viewed([ROW], "verl", "file") == [ROW | {"question": "q", "ground_truth": 7}]
+    assert viewed([{"a": 1, "b": "x"}], "strings", "file")[:] == [{"a": "1", "b": "x"}]
+    assert viewed([ROW], "verl", "file")[:] == [ROW | {"question": "q", "ground_truth": 7}]
     with pytest.raises(UserError, match=r"file, row 2 has no reward_model\.ground_truth"):
         viewed([ROW, ROW | {"reward_model": None}], "verl", "file")

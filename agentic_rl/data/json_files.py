@@ -1,0 +1,102 @@
+"""Tasks from JSON: objects one after another, or arrays of them, whatever the file is called."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from agentic_rl.core.errors import UserError
+from agentic_rl.data.store import MAX_ROW_BYTES, Numbered
+
+# Files joined with `cat` keep each part's byte-order mark.
+_BLANKS = re.compile(r"[\s\ufeff]*")
+_DECODER = json.JSONDecoder()
+
+
+def read_json(file: TextIO, path: Path) -> Iterator[Numbered]:
+    """Line by line for as long as each holds one object. The rest is read whole."""
+    lines = iter(lambda: file.readline(MAX_ROW_BYTES), "")
+    for number, line in enumerate(lines, start=1):
+        if path.suffix.lower() != ".json" and isinstance(task := _whole_value(line), dict):
+            yield number, task
+        elif not line.isspace():
+            yield from _Text(line + file.read(), path, number).tasks()
+
+
+def _whole_value(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None  # `_Text` says what is wrong, if anything is
+
+
+class _Text:
+    def __init__(self, text: str, path: Path, first_line: int) -> None:
+        self._text, self._path = text, path
+        self._position, self._line = 0, first_line
+
+    def tasks(self) -> Iterator[Numbered]:
+        is_first = True
+        while self._next_character():
+            if self._takes("["):
+                yield from self._array()
+                continue
+            line, task = self._task()
+            if is_first and not self._next_character() and self._path.suffix.lower() == ".json":
+                self._refuse_a_wrapper(task)
+            is_first = False
+            yield line, task
+
+    def _array(self) -> Iterator[Numbered]:
+        while not self._takes("]"):
+            yield self._task()
+            if not self._takes(",") and self._next_character() != "]":
+                raise self._error("invalid JSON: a comma or the array's end is missing")
+
+    def _task(self) -> Numbered:
+        self._next_character()
+        try:
+            value, end = _DECODER.raw_decode(self._text, self._position)
+        except json.JSONDecodeError as error:
+            line = self._line + self._text.count("\n", self._position, error.pos)
+            raise UserError(
+                f"{self._path}, line {line}, column {error.colno}: invalid JSON in the value "
+                f"that starts on line {self._line}: {error.msg}"
+            ) from error
+        except RecursionError:
+            raise self._error("the task is nested too deeply") from None
+        except ValueError as error:
+            raise self._error(f"invalid JSON: {error}") from error
+        if not isinstance(value, dict):
+            raise self._error(f"a task must be an object, not {value!r:.60}")
+        line = self._line
+        self._move_to(end)
+        return line, value
+
+    def _refuse_a_wrapper(self, only: dict[str, Any]) -> None:
+        """Such as {"data": [...]}, or a table by columns. Either would pass for one task."""
+        tables = [k for k, v in only.items() if isinstance(v, list) and v and type(v[0]) is dict]
+        if tables or all(isinstance(value, list | dict) for value in only.values()):
+            raise UserError(
+                f"{self._path} is one object, with the keys {', '.join(only):.100}. Save the tasks "
+                "as an array of objects; if this is the only task, put [ ] around it"
+            )
+
+    def _next_character(self) -> str:
+        blanks = _BLANKS.match(self._text, self._position)
+        assert blanks
+        self._move_to(blanks.end())
+        return self._text[self._position : self._position + 1]
+
+    def _takes(self, character: str) -> bool:
+        found = self._next_character() == character
+        self._position += found
+        return found
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _error(self, cause: str) -> UserError:
+        return UserError(f"{self._path}, line {self._line}: {cause}")
