@@ -25,7 +25,7 @@ class TextCodec:
         self, tokenizer: Any, ends: frozenset[int], template_kwargs: dict[str, Any] | None = None
     ) -> None:
         self.tokenizer = tokenizer
-        self._ends = ends
+        self.ends = ends
         self._template_kwargs = template_kwargs or {}
         self._special = {
             i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special
@@ -63,7 +63,7 @@ class TextCodec:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def decode_reply(self, ids: list[int]) -> DecodedReply:
-        end = len(ids) - (ids[-1] in self._ends)
+        end = len(ids) - (ids[-1] in self.ends)
         text = self.decode(ids[:end])
         runs = itertools.groupby(ids[:end], self._special.__contains__)
         pieces = ((special, self.decode(list(run))) for special, run in runs)

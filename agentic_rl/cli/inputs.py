@@ -35,15 +35,18 @@ class Inputs:
     context_tokens: int
 
 
-def open_inputs(config: Config, warn: Callable[[str], None]) -> Inputs:
+def open_inputs(
+    config: Config, warn: Callable[[str], None], *, downloads_weights: bool = True
+) -> Inputs:
     """The model comes last, as it may need a long download."""
     train_tasks = _tasks(config.data.train, config, warn)
     eval_tasks = _tasks(config.data.eval, config, warn) if config.data.eval else []
-    eval_tasks = list(islice(eval_tasks, config.data.max_eval_tasks))
+    eval_tasks = _first(eval_tasks, config.data.max_eval_tasks)
     is_plugin = isinstance(load_agent(config.agent.path), type)
-    folder = open_model_folder(config)
+    has_weights = downloads_weights or Path(config.model.path).is_absolute()
+    folder = open_model_folder(config, with_weights=has_weights)
     architecture = read_architecture(folder)
-    start = _starting_weights(config, folder, architecture)
+    start = _starting_weights(config, folder, architecture) if has_weights else None
     _tokenizer(folder, needs_template=not is_plugin)
     context = _context_tokens(config, architecture.max_position_embeddings)
     limit = "max_prompt_tokens" if config.rollout.max_prompt_tokens else "max_new_tokens"
@@ -52,22 +55,26 @@ def open_inputs(config: Config, warn: Callable[[str], None]) -> Inputs:
     return Inputs(train_tasks, eval_tasks, is_plugin, folder, start, architecture, context)
 
 
-def open_model_folder(config: Config) -> Path:
+def open_model_folder(config: Config, *, with_weights: bool = False) -> Path:
     try:
-        return model_folder(config.model.path)
+        return model_folder(config.model.path, config.model.hub, with_weights=with_weights)
     except UserError as error:
         raise UserError(f"model.path: {error}") from error
 
 
 def _tasks(value: str, config: Config, warn: Callable[[str], None]) -> Sequence[Task]:
-    source = task_source(value)
+    source = task_source(value, config.data.hub)
     if not isinstance(source, Path) or source.is_file() or not column_files(source):
-        return viewed(read_tasks(source), config.data.view, value)
+        return viewed(read_tasks(source, warn, config.data.encoding), config.data.view, value)
     tokenizer = _tokenizer(open_model_folder(config), needs_template=False)
     tasks = TokenizedTasks(source, tokenizer, config.rollout.max_prompt_tokens)
     for doubt in tasks.doubts():
         warn(f"{source}: {doubt}")
     return tasks
+
+
+def _first(tasks: Sequence[Task], count: int | None) -> Sequence[Task]:
+    return list(islice(tasks, count)) if count else tasks
 
 
 def _starting_weights(

@@ -12,12 +12,14 @@ from agentic_rl.cli.signals import interrupting
 from agentic_rl.core.errors import UserError
 
 _TRAINS = "Train an LLM agent with reinforcement learning. The same command resumes."
+_CHECKS = "Check the config, the data, the chat template and the agent, and print the plan."
 _EXAMPLES = """\
 examples:
   agentic_rl --config-path configs/quickstart.yaml
   agentic_rl --config-path params.yaml trainer.lr=2e-6 run.dir=runs/faster
 
 other commands, each with its own --help:
+  agentic_rl check        a config, its data and its agent, with no device
   agentic_rl convert      between Hugging Face folders and Megatron checkpoints
   agentic_rl preprocess   tasks into MindSpeed-RL's tokenized data set
   agentic_rl doctor       what is installed, and whether it computes correctly
@@ -51,6 +53,16 @@ def _train(argv: Sequence[str]) -> None:
     train(job)
 
 
+def _check(argv: Sequence[str]) -> None:
+    args = _parse(argv, "agentic_rl check", _CHECKS)
+    from agentic_rl.config.load import load_job
+
+    job = load_job(args.config_path, args.overrides)
+    from agentic_rl.cli.check.command import check
+
+    check(job)
+
+
 def _convert(argv: Sequence[str]) -> None:
     flags = parse_convert(argv)
     from agentic_rl.cli.convert import convert
@@ -68,7 +80,7 @@ def _preprocess(argv: Sequence[str]) -> None:
     preprocess(config)
 
 
-_COMMANDS = {"convert": _convert, "preprocess": _preprocess, "doctor": doctor}
+_COMMANDS = {"check": _check, "convert": _convert, "preprocess": _preprocess, "doctor": doctor}
 
 
 def _parse(argv: Sequence[str], name: str, summary: str, epilog: str = "") -> argparse.Namespace:

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from agentic_rl.cli.messages import warn
 from agentic_rl.config.preprocess import PreprocessConfig
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
@@ -21,7 +22,7 @@ Row = dict[str, list[int]]
 
 def preprocess(config: PreprocessConfig) -> None:
     template = prompt_template(config.prompt_type, config.prompt_type_path)
-    tasks, tokenizer = read_tasks(config.input), _tokenizer(config.tokenizer_name_or_path)
+    tasks, tokenizer = read_tasks(config.input, warn), _tokenizer(config.tokenizer_name_or_path)
     _check_columns(tasks, config)
     rows = []
     for number, task in enumerate(tasks, start=1):

@@ -12,7 +12,7 @@ import yaml
 from agentic_rl.config.load import VERSIONS_KEY
 from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
-from agentic_rl.loop.checkpoints import RunState
+from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.files import replacing
 from agentic_rl.weights.checkpoint.layout import TRACKER_FILE
 
@@ -52,6 +52,23 @@ def locked(run_dir: Path) -> Iterator[None]:
         except BlockingIOError:
             raise UserError(f"run.dir: another process is training in {run_dir}") from None
         yield
+
+
+def steps_done(config: Config, warn: Callable[[str], None], tasks: int) -> int:
+    """Those that the directory already holds. It changes nothing."""
+    run = config.run
+    state = Checkpoints(run.dir, run.keep_checkpoints).latest()
+    check_continues(config, state, warn)
+    if not state:
+        return 0
+    if state.step > run.steps:
+        raise UserError(f"run.steps is {run.steps}, but {run.dir} is already at step {state.step}")
+    if state.tasks not in (None, tasks):
+        warn(
+            f"data.train had {state.tasks} tasks up to step {state.step}, and now has {tasks}; "
+            "their order changes, so this pass may repeat some and skip others"
+        )
+    return state.step
 
 
 def check_continues(config: Config, state: RunState | None, warn: Callable[[str], None]) -> None:

@@ -12,8 +12,11 @@ from agentic_rl.devices.packages import first_problem
 from agentic_rl.samplers.settings import EmbeddedSettings, SamplerSettings, VllmSettings
 
 
-def with_backend_chosen(config: Config, device: Device, warn: Callable[[str], None]) -> Config:
-    rollout, lacking = config.rollout, first_problem(device.vllm_packages)
+def with_backend_chosen(
+    config: Config, device: Device, warn: Callable[[str], None], *, is_here: bool = True
+) -> Config:
+    """For a device that is elsewhere, vLLM is taken to be installed there."""
+    rollout, lacking = config.rollout, is_here and first_problem(device.vllm_packages)
     backend = rollout.backend
     if backend == "auto":
         prefers_vllm = device.is_accelerator and not lacking

@@ -10,11 +10,12 @@ from agentic_rl.cli.inputs import Inputs, open_inputs
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.mcore_models import as_hf_folder, export_mcore
 from agentic_rl.cli.messages import warn
-from agentic_rl.cli.run_dir import check_continues, locked, own_files, save_config
+from agentic_rl.cli.run_dir import locked, own_files, save_config, steps_done
 from agentic_rl.cli.samplers import with_backend_chosen
 from agentic_rl.cli.signals import interrupting, stop_requests
 from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.reaper import reaping
 from agentic_rl.cluster.site import Site
 from agentic_rl.config.load import Job
 from agentic_rl.config.permissions import STRICT_UMASK, make_strict
@@ -25,11 +26,11 @@ from agentic_rl.core.progress import Progress
 from agentic_rl.core.restarts import Restarts
 from agentic_rl.devices.packages import first_problem
 from agentic_rl.devices.rendezvous import Rendezvous
-from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.records import Records
 from agentic_rl.report.progress import ConsoleProgress
 
 
+@reaping()
 def train(job: Job) -> None:
     for message in job.warnings:
         warn(message)
@@ -53,7 +54,8 @@ def train(job: Job) -> None:
 
 def _train_in_directory(config: Config, inputs: Inputs, layout: Layout, site: Site) -> None:
     run, start = config.run, inputs.mcore_weights
-    done = _claim(config)
+    done = steps_done(config, warn, len(inputs.train_tasks))
+    save_config(config)
     print(_introduction(config, layout, done), flush=True)
     if start:
         folder = as_hf_folder(start, inputs.model_folder, run.dir, is_resuming=bool(done))
@@ -63,18 +65,6 @@ def _train_in_directory(config: Config, inputs: Inputs, layout: Layout, site: Si
         _run_with_restarts(config, inputs, plan, site, progress)
     if run.export_mcore:
         export_mcore(run.dir, run.steps, start, layout.trainer)
-
-
-def _claim(config: Config) -> int:
-    """Make the directory this run's, and return the steps that it already holds."""
-    run = config.run
-    state = Checkpoints(run.dir, run.keep_checkpoints).latest()
-    check_continues(config, state, warn)
-    done = state.step if state else 0
-    if done > run.steps:
-        raise UserError(f"run.steps is {run.steps}, but {run.dir} is already at step {done}")
-    save_config(config)
-    return done
 
 
 def _run_with_restarts(

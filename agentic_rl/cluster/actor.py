@@ -67,9 +67,9 @@ class Actor:
 
 
 def _exit_reason(error: Exception) -> str:
-    """Ray follows it with a paragraph of general advice."""
-    last_line = str(error).strip().splitlines()[-1]
-    return last_line.partition(" Some common causes")[0].partition(" There are some")[0]
+    """Of Ray's many lines, the one that knows something."""
+    reason = str(error).strip().splitlines()[-1].rpartition("exit detail: ")[2]
+    return "it crashed or was killed" if "connection error code 2" in reason else reason
 
 
 @dataclass(frozen=True)

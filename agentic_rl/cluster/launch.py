@@ -16,7 +16,7 @@ from agentic_rl.cluster.probes import require_sound_sleep
 from agentic_rl.cluster.rollouts import RolloutPool, Worker
 from agentic_rl.cluster.sampler import Router, SamplerActor
 from agentic_rl.cluster.serving import Serving, Started
-from agentic_rl.cluster.trainer import RemoteModel, TrainerActor, TrainerSettings
+from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.weight_sync import WeightSync
 from agentic_rl.cluster.worker import WorkerSettings
 from agentic_rl.core.errors import ProcessDiedError
@@ -26,6 +26,7 @@ from agentic_rl.core.restarts import Restarts
 from agentic_rl.core.rollout import Rollouts
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.samplers.settings import SamplerSettings, VllmSettings
+from agentic_rl.trainers.settings import TrainerSettings
 from agentic_rl.weights.transports import Broadcast, SharedMemory, Transport
 
 

@@ -1,9 +1,9 @@
 """A Ray of the run's own, which listens on loopback and contacts no other host."""
 
 import logging
-import os
 import secrets
 import site
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from ray._private import ray_constants
 
 from agentic_rl.cluster.layout import Layout, Supply
 from agentic_rl.cluster.nodes import INTERFACE_VARIABLES, ray_amount
-from agentic_rl.cluster.reaper import reaped_scratch
+from agentic_rl.cluster.variables import with_variables
 from agentic_rl.devices.host import usable_cores
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.devices.selection import local_device
@@ -50,13 +50,11 @@ class PrivateRay:
 
     @contextmanager
     def running(self, layout: Layout) -> Iterator[FileRendezvous]:
-        with _environment(_SETTINGS), reaped_scratch() as (home, mark):
+        with with_variables(_SETTINGS), _ray_home() as home:
             ray_constants.ENABLE_RAY_CLUSTER = False  # this process read the variable at import
-            # Without this file in its home, Ray 2.61 asks cloud metadata servers where it runs.
-            Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
             users_home = {"HOME": str(Path.home())}
             try:
-                with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()} | mark):
+                with with_variables({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
                     ray.init(
                         address="local",
                         **_amounts(layout),
@@ -75,12 +73,8 @@ def _amounts(layout: Layout) -> dict[str, Any]:
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
+def _ray_home() -> Iterator[str]:
+    """Without this file in its home, Ray 2.61 asks cloud metadata servers where it runs."""
+    with tempfile.TemporaryDirectory(prefix="agentic_rl-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        yield home

@@ -9,19 +9,10 @@ from agentic_rl.core.batch import Batch
 from agentic_rl.core.model import Loss, Pass
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.trainers.megatron.process import start_megatron
-from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
+from agentic_rl.trainers.settings import TrainerSettings
 from agentic_rl.weights.buckets import in_buckets
 from agentic_rl.weights.parcels import Parcel
 from agentic_rl.weights.transports import Transport
-
-
-@dataclass(frozen=True)
-class TrainerSettings:
-    compute: ComputeSettings
-    adam: AdamSettings
-    with_reference: bool
-    with_critic: bool
-    offload: bool
 
 
 class TrainerActor:

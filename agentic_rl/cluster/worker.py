@@ -8,10 +8,9 @@ from typing import Any
 import ray
 
 from agentic_rl.agents.black_box import BlackBox, Wreck, recover
-from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.loading import load_agent
-from agentic_rl.agents.plugin.runner import PluginRunner, PluginSettings
 from agentic_rl.agents.policy import Policy
+from agentic_rl.agents.runners import RunnerSettings, make_runner
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.episode import Group
 from agentic_rl.core.rollout import GroupRequest
@@ -22,12 +21,10 @@ from agentic_rl.weights.architecture import end_token_ids, read_tokenizer
 @dataclass(frozen=True)
 class WorkerSettings:
     agent_path: str
-    timeout_s: float
-    max_episodes: int
     context_tokens: int
     vocabulary_size: int
     template_kwargs: dict[str, Any]
-    plugin: PluginSettings
+    runner: RunnerSettings
 
 
 class RolloutActor:
@@ -41,12 +38,7 @@ class RolloutActor:
         policy = Policy(self, codec, settings.context_tokens, settings.vocabulary_size)
         # On a thread, as the agent's module may run an event loop of its own when imported.
         agent = await asyncio.to_thread(load_agent, settings.agent_path)
-        timeout_s = settings.timeout_s
-        self._runner = (
-            PluginRunner(agent, policy, timeout_s, settings.plugin)
-            if isinstance(agent, type)
-            else FunctionRunner(agent, policy, timeout_s, settings.max_episodes, BlackBox(file))
-        )
+        self._runner = make_runner(agent, policy, settings.runner, BlackBox(file))
         return wreck
 
     async def run(self, requests: list[GroupRequest], samplers: Sampler) -> list[Group]:

@@ -3,16 +3,15 @@
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed import Store
 
-from agentic_rl.devices import vllm_cpu
 from agentic_rl.devices.device import Device, Environment
 from agentic_rl.devices.host import usable_cores, usable_memory_bytes
 from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
+from agentic_rl.devices.quiet import connecting_quietly
 
 
 class Cpu(Device):
@@ -37,6 +36,7 @@ class Cpu(Device):
     def release_cached_memory(self) -> None:
         """Nothing is cached."""
 
+    @connecting_quietly()
     def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:
         return torch.distributed.ProcessGroupGloo(store, rank, size)  # type: ignore[call-arg]
 
@@ -46,14 +46,17 @@ class Cpu(Device):
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         }
-        return Environment(no_accelerator, {"GLIBC_TUNABLES": _keep_freed(trains)})
+        defaults = {
+            "GLIBC_TUNABLES": _keep_freed(trains),
+            "TORCH_LOGS": "-torch.utils.cpp_extension",  # a CUDA build would warn of having no GPU
+        }
+        return Environment(no_accelerator, defaults)
 
-    def vllm_arguments(self, memory_fraction: float, scratch: Path) -> dict[str, Any]:
+    def vllm_arguments(self, memory_fraction: float) -> dict[str, Any]:
         return {
             "enforce_eager": True,
             # After a part of a prompt, vLLM rewinds the request's generator, which a CPU's cannot.
             "enable_chunked_prefill": False,
-            "additional_config": {vllm_cpu.RENDEZVOUS_KEY: str(scratch / "file")},
         }
 
     @contextmanager

@@ -1,6 +1,5 @@
 """NVIDIA GPUs."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,6 @@ class Cuda(Accelerator):
     def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:
         return torch.distributed.ProcessGroupNCCL(store, rank, size)  # type: ignore[call-arg]
 
-    def vllm_arguments(self, memory_fraction: float, scratch: Path) -> dict[str, Any]:
+    def vllm_arguments(self, memory_fraction: float) -> dict[str, Any]:
         # Other kernels rearrange the experts' weights, which could then not be replaced in place.
         return {"gpu_memory_utilization": memory_fraction, "moe_backend": "triton"}

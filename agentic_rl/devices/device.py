@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -74,8 +73,7 @@ class Device(ABC):
         """For a process that computes on the devices with these ids."""
 
     @abstractmethod
-    def vllm_arguments(self, memory_fraction: float, scratch: Path) -> dict[str, Any]:
-        """`scratch` is a folder that lasts until the engine has started."""
+    def vllm_arguments(self, memory_fraction: float) -> dict[str, Any]: ...
 
     def shared_buffer(self, size: int) -> SharedBuffer:
         return HostBuffer(size)

@@ -18,6 +18,7 @@ class RunState:
     step: int
     groups_taken: int
     algorithm: dict[str, Any]
+    tasks: int | None = None  # in the data that `groups_taken` is a position in
 
 
 class Checkpoints:

@@ -123,7 +123,10 @@ class Training:
         self.guards.check_staleness(metrics, self.cadence.max_staleness)
         self.guards.check_logprob_gap(metrics, f"step {step}")
         self.guards.check_health(metrics)
-        self._unsaved = RunState(step, self.feed.taken, self.algorithm.state_dict())
+        feed = self.feed
+        self._unsaved = RunState(
+            step, feed.taken, self.algorithm.state_dict(), feed.tasks.per_epoch
+        )
         self.restarts.reached(step)
         try:
             if self.evaluation and self.cadence.evaluates(step):

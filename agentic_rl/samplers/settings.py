@@ -7,6 +7,8 @@ import torch
 
 from agentic_rl.devices.device import Device
 
+EMBEDDED_CACHE_SHARE = 1 / 8  # of the device's memory
+
 
 @dataclass(frozen=True)
 class EmbeddedSettings:

@@ -9,16 +9,21 @@ _ACTIVATION_SHARE = 1 / 8  # of the device's memory
 _LEAST, _MOST = 256, 16384
 
 
-def fitting_token_budget(config: PreTrainedConfig, settings: ComputeSettings) -> int:
-    """A pipeline does not raise it: its first stage holds a micro-batch for every stage."""
+def fitting_token_budget(
+    config: PreTrainedConfig, settings: ComputeSettings, device_bytes: int
+) -> int:
+    if not settings.device.is_accelerator:
+        device_bytes //= settings.parallelism.ranks
+    fitting = device_bytes * _ACTIVATION_SHARE / activation_bytes_per_token(config, settings)
+    return max(_LEAST, min(int(fitting), _MOST))
+
+
+def activation_bytes_per_token(config: PreTrainedConfig, settings: ComputeSettings) -> float:
+    """A pipeline does not lower it: its first stage holds a micro-batch for every stage."""
     width = config.intermediate_size
     if expert_count(config):
         width = config.num_experts_per_tok * (config.moe_intermediate_size + config.hidden_size)
     layer = 9 * config.hidden_size + 3 * width  # what autograd keeps for a token, give or take
     layers = config.num_hidden_layers
     values = layer + layers * config.hidden_size if settings.recompute else layers * layer
-    token_bytes = values * settings.dtype.itemsize / settings.parallelism.tensor
-    memory = settings.device.memory_bytes()
-    if not settings.device.is_accelerator:
-        memory //= settings.parallelism.ranks
-    return max(_LEAST, min(int(memory * _ACTIVATION_SHARE / token_bytes), _MOST))
+    return values * settings.dtype.itemsize / settings.parallelism.tensor

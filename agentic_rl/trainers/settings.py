@@ -25,3 +25,12 @@ class AdamSettings:
     eps: float = 1e-8
     weight_decay: float = 0.0
     max_grad_norm: float | None = 1.0
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    compute: ComputeSettings
+    adam: AdamSettings
+    with_reference: bool
+    with_critic: bool
+    offload: bool

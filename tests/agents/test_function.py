@@ -1,11 +1,13 @@
 import asyncio
 import math
 import sys
+import time
 
 import numpy as np
 import pytest
 
 from agentic_rl.agents.function import FunctionRunner
+from agentic_rl.core.errors import ProcessDiedError
 from tests.support.scripted import group_request, scripted_policy
 
 HI = [{"role": "user", "content": "hi"}]
@@ -106,3 +108,27 @@ def test_every_call_names_its_group_for_routing():
     policy = scripted_policy()
     run(returning(1), policy)
     assert [request.group for request in policy.sampler.requests] == [7, 7]
+
+
+def test_time_that_one_episode_holds_the_loop_is_not_counted_against_the_others():
+    async def hog():
+        for _ in range(99):
+            time.sleep(0.4)
+            await asyncio.sleep(0)
+
+    faults = [None, hog]
+
+    async def agent(task, chat):
+        if happens := faults.pop():
+            await asyncio.create_task(happens())
+        for _ in range(5):
+            await chat.complete(HI)
+        return 1
+
+    first, second = run(agent, timeout_s=1)
+    assert (first.failure.cause, second.status) == ("timeout", "ok")
+
+
+def test_a_samplers_death_is_no_episodes_failure():
+    with pytest.raises(ProcessDiedError):
+        run(returning(1), scripted_policy(ProcessDiedError("sampler", "killed")))

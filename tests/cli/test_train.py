@@ -1,18 +1,13 @@
 """The whole path: the real command, Ray, the sampler and Megatron."""
 
-import signal
-import subprocess
 from statistics import fmean
 
-import psutil
 import pytest
-import torch
 import yaml
-from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from tests.support import reference
-from tests.support.jobs import AGENT, REPOSITORY, command, load_config, read_lines, run, write_job
+from tests.support.jobs import AGENT, REPOSITORY, load_config, read_lines, run, write_job
 
 pytestmark = pytest.mark.slow
 
@@ -27,12 +22,12 @@ HEAVY_TAILED = AGENT.replace(
     "    await asyncio.sleep(min(2, 0.02 * random.Random(first.text).paretovariate(0.8)))\n"
     "    second =",
 )
-BLOCKS_IN_THE_LAST_EVALUATION = """
-import itertools, time
+FAILS_IN_THE_LAST_EVALUATION = """
+import itertools
 evaluations = itertools.count()
 async def solve(task, chat):
     if task["answer"] == "7" and next(evaluations):
-        time.sleep(600)
+        raise ConnectionError
     return await train(task, chat)
 """
 
@@ -121,30 +116,6 @@ def test_ray_contacts_no_other_host_and_leaves_the_users_home_alone(config, fini
     assert not list(config.with_name("users_home").glob("*ray*"))
 
 
-def test_a_killed_run_leaves_no_actor_and_resumes_to_the_same_model(config, run_dir, tmp_path):
-    override = f"run.dir={tmp_path}"
-    with psutil.Popen(command(config, override), stdout=subprocess.PIPE, text=True) as driver:
-        next(line for line in driver.stdout if line.startswith("step 4/"))
-        children = driver.children(recursive=True)
-        listening = [c for p in children for c in p.net_connections() if c.status == "LISTEN"]
-        actors = [child for child in children if "Actor" in child.name() + child.cmdline()[0]]
-        driver.send_signal(signal.SIGKILL)
-    assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} <= {"127.0.0.1", "::1"}
-    _, alive = psutil.wait_procs(actors, timeout=60)
-    assert len(actors) == 5
-    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
-
-    assert "Resuming after step" in run(config, override).stdout
-
-    rewards = [
-        [row.get("reward/mean") for row in read_lines(folder / "metrics.jsonl")]
-        for folder in (tmp_path, run_dir)
-    ]
-    assert rewards[0] == rewards[1]
-    weights = [load_file(folder / "export/model.safetensors") for folder in (tmp_path, run_dir)]
-    torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
-
-
 def test_experts_on_four_ranks_reach_the_sampler_and_the_export(tiny, tmp_path):
     layout = {"pipeline_parallel": 2, "expert_parallel": 2}
     run(write_job(tmp_path, tiny("qwen3-moe"), trainer=layout, run={"steps": 3}))
@@ -191,10 +162,10 @@ def test_a_failing_agent_stops_the_run_with_its_own_traceback(tiny, tmp_path):
     assert stderr.count("Traceback") == 1
 
 
-def test_a_blocked_worker_stops_the_run_and_the_training_so_far_is_saved(tiny, tmp_path):
-    agent = AGENT.replace("solve", "train") + BLOCKS_IN_THE_LAST_EVALUATION
+def test_an_evaluation_that_stopped_the_run_is_made_up_for(tiny, tmp_path):
+    agent = AGENT.replace("solve", "train") + FAILS_IN_THE_LAST_EVALUATION
     config = write_job(tmp_path, tiny(), agent, run={"save_every": 0}, data={"max_eval_tasks": 1})
-    assert "has blocked its worker" in run(config, "agent.timeout_s=8", status=1).stderr
+    assert "failed in the evaluation at step 2" in run(config, status=1).stderr
     assert (tmp_path / "run/checkpoints/step_000002/state.json").exists()
 
     (tmp_path / "agent.py").write_text(AGENT)

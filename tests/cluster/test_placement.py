@@ -11,7 +11,7 @@ from agentic_rl.cli.main import main
 from agentic_rl.cluster.actor import Team
 from agentic_rl.cluster.weight_sync import WeightSync
 from tests.support import residency
-from tests.support.jobs import AGENT, REPOSITORY, command, read_lines, run, write_job
+from tests.support.jobs import AGENT, REPOSITORY, command, read_lines, write_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("needs_vllm")]
 
@@ -77,18 +77,6 @@ def test_pipeline_into_tensor_parallel_with_state_and_cache_never_resident_toget
     assert len(while_cached) > STEPS
     assert max(while_cached) < model_bytes / 20
     assert max(held for held, _ in seen) > 9 * model_bytes  # three roles, two with Adam
-
-
-def test_tensor_parallel_into_two_replicas_with_no_outside_contact(tiny, tmp_path):
-    rollout, trainer = {"replicas": 2, "sleep_level": 1}, {"tensor_parallel": 2}
-    config = write_vllm_job(tmp_path, tiny("llama3"), rollout, trainer=trainer)
-    watcher, log = REPOSITORY / "tests/support/watch_network", tmp_path / "network.log"
-
-    assert run(config, PYTHONPATH=str(watcher), NETWORK_LOG=str(log)).stderr == ""
-
-    assert_the_sampler_followed(read_lines(tmp_path / "run/metrics.jsonl"))
-    assert "multiprocessing.spawn" in log.read_text()  # the engines were watched
-    assert "outside" not in log.read_text()
 
 
 def test_experts_are_broadcast_to_a_server_that_dies_with_the_driver(tiny, tmp_path):

@@ -24,8 +24,9 @@ def test_the_old_checkpoint_goes_only_once_the_new_one_is_whole(tiny, tmp_path):
     checkpoints, policy = Checkpoints(tmp_path, keep=1), Awaited(make_trainer(tiny()))
     assert checkpoints.latest() is None
     save(checkpoints, 1, policy)
+    (tmp_path / "checkpoints/.step_000007.partial").mkdir()  # as a killed save leaves it
     save(checkpoints, 2, policy)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(UserError, match=r"cannot write .*step_000003: No space"):
         save(checkpoints, 3, FullDisk())
     assert [folder.name for folder in (tmp_path / "checkpoints").iterdir()] == ["step_000002"]
     assert checkpoints.latest() == RunState(2, 8, {"steps_done": 2})
@@ -54,5 +55,6 @@ def test_format_1_still_opens(tmp_path):
 
     files = [file.relative_to(fixture) for file in fixture.glob("checkpoints/**/*.*")]
     assert len(files) == 9
-    for file in files:
+    assert Checkpoints(tmp_path, keep=1).latest() == old.latest()
+    for file in (file for file in files if file.name != "state.json"):
         assert (tmp_path / file).read_bytes() == (fixture / file).read_bytes(), file

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from agentic_rl.agents.plugin.dual_call import Response
+from agentic_rl.agents.plugin.peers import is_own_user
 from agentic_rl.agents.text import TextCodec
 
 Complete = Callable[[dict[str, Any]], Response]
@@ -34,6 +35,9 @@ class _Handler(BaseHTTPRequestHandler):
         super().__init__(*args)
 
     def do_POST(self) -> None:
+        if not is_own_user(self.client_address[1], self.connection.getsockname()[1]):
+            self._refuse(HTTPStatus.FORBIDDEN, "only the user who started the run may call this")
+            return
         if self.path not in _ROUTES:
             self._refuse(HTTPStatus.NOT_FOUND, f"the routes are {' and '.join(_ROUTES)}")
             return

@@ -17,6 +17,7 @@ from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.messages import warn
 from agentic_rl.cli.samplers import with_backend_chosen
 from agentic_rl.cluster.launch import ClusterPlan, launch
+from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import load_job
 from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
@@ -50,6 +51,7 @@ _ON_TWO = [
 ]
 
 
+@reaping()
 def self_test(device: Device, overrides: list[str]) -> None:
     scenarios = _ON_ONE if device.count() == 1 else _ON_TWO
     outcomes = [_passes(scenario, device, overrides) for scenario in scenarios]

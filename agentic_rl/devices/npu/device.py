@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -96,7 +95,7 @@ class Npu(Accelerator):
     def environment(self, ids: list[str], *, trains: bool) -> Environment:
         return super().environment(ids, trains=trains) | _HCCL | (_TRAINER if trains else _SAMPLER)
 
-    def vllm_arguments(self, memory_fraction: float, scratch: Path) -> dict[str, Any]:
+    def vllm_arguments(self, memory_fraction: float) -> dict[str, Any]:
         return {
             "gpu_memory_utilization": memory_fraction,
             # Capturing every layer by itself can use up the chip's streams.

@@ -3,7 +3,6 @@
 import os
 
 OPT_IN = "AGENTIC_RL_VLLM_CPU"
-RENDEZVOUS_KEY = "rendezvous"  # in vLLM's additional_config: a new file that the workers share
 
 
 def register() -> str | None:

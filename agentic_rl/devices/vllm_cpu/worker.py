@@ -15,7 +15,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from agentic_rl.devices.offload import Offload
-from agentic_rl.devices.vllm_cpu import RENDEZVOUS_KEY
+from agentic_rl.devices.quiet import connecting_quietly
 from agentic_rl.devices.vllm_cpu.attention import cache_slots
 from agentic_rl.devices.vllm_cpu.experts import PlainExperts
 
@@ -23,12 +23,15 @@ _LEAST_CACHE_TOKENS = 16384
 
 
 class PlainCpuWorker(Worker):
+    @connecting_quietly()
     def init_device(self) -> None:
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
-        # vLLM's default is a TCP store, which would listen on every interface.
-        rendezvous = "file://" + self.vllm_config.additional_config[RENDEZVOUS_KEY]
         init_worker_distributed_environment(
-            self.vllm_config, self.rank, rendezvous, self.local_rank, backend="gloo"
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            backend="gloo",
         )
         CustomOp.register_oot(PlainExperts, "UnquantizedFusedMoEMethod")
         self.device = torch.device("cpu")

@@ -12,11 +12,9 @@ from agentic_rl.samplers.embedded.generation import Generation
 from agentic_rl.samplers.embedded.model import CachedModel
 from agentic_rl.samplers.embedded.scheduler import Scheduler
 from agentic_rl.samplers.reply import ReplyRules
-from agentic_rl.samplers.settings import EmbeddedSettings
+from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE, EmbeddedSettings
 from agentic_rl.weights.parcels import Parcel
 from agentic_rl.weights.transports import Transport
-
-_CACHE_SHARE = 1 / 8  # of the device's memory
 
 
 class EmbeddedSampler:
@@ -94,7 +92,8 @@ class EmbeddedSampler:
 
     def _start_with_empty_cache(self) -> None:
         settings = self._settings
-        fitting = settings.device.memory_bytes() * _CACHE_SHARE / self._model.bytes_per_token
+        share = settings.device.memory_bytes() * EMBEDDED_CACHE_SHARE
+        fitting = share / self._model.bytes_per_token
         slots = max(settings.cache_tokens or int(fitting), settings.context_tokens)
         self._model.allocate(0)  # so that the old cache and the new never exist together
         self._model.allocate(slots)

@@ -1,6 +1,5 @@
 """From our settings to vLLM's engine and sampling parameters."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,30 +15,29 @@ _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
 
 
 def start_engine(folder: Path, settings: VllmSettings) -> AsyncLLM:
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = AsyncEngineArgs(
-            model=str(folder),
-            dtype=settings.dtype,
-            max_model_len=settings.context_tokens,
-            tensor_parallel_size=settings.tensor_parallel,
-            distributed_executor_backend="mp" if settings.tensor_parallel > 1 else "uni",
-            worker_extension_cls="agentic_rl.samplers.vllm.worker.WorkerExtension",
-            enable_sleep_mode=settings.sleep_level is not None,
-            enable_prefix_caching=True,
-            scheduling_policy="priority",
-            logprobs_mode="raw_logprobs",
-            skip_tokenizer_init=True,
-            generation_config="vllm",  # not the model's own sampling defaults
-            disable_log_stats=True,
-            use_tqdm_on_load=False,
-            **_device_arguments(settings, Path(scratch)),
-        )
-        # In its default context, vLLM gives even the largest GPU the smallest batches.
-        return AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+    arguments = AsyncEngineArgs(
+        model=str(folder),
+        dtype=settings.dtype,
+        max_model_len=settings.context_tokens,
+        tensor_parallel_size=settings.tensor_parallel,
+        distributed_executor_backend="mp" if settings.tensor_parallel > 1 else "uni",
+        worker_extension_cls="agentic_rl.samplers.vllm.worker.WorkerExtension",
+        enable_sleep_mode=settings.sleep_level is not None,
+        enable_prefix_caching=True,
+        scheduling_policy="priority",
+        logprobs_mode="raw_logprobs",
+        skip_tokenizer_init=True,
+        generation_config="vllm",  # not the model's own sampling defaults
+        disable_log_stats=True,
+        use_tqdm_on_load=False,
+        **_device_arguments(settings),
+    )
+    # In its default context, vLLM gives even the largest GPU the smallest batches.
+    return AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
 
 
-def _device_arguments(settings: VllmSettings, scratch: Path) -> dict[str, Any]:
-    arguments = settings.device.vllm_arguments(settings.memory_fraction, scratch)
+def _device_arguments(settings: VllmSettings) -> dict[str, Any]:
+    arguments = settings.device.vllm_arguments(settings.memory_fraction)
     return {"enforce_eager": not settings.capture_graphs} | arguments
 
 

@@ -4,12 +4,12 @@ import os
 
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.vllm_cpu import OPT_IN
-from agentic_rl.samplers.vllm.owner import OWNER_VARIABLE
+from agentic_rl.samplers.vllm.plugin import OWNER_VARIABLE
 
 
 def engine_environment(device: Device) -> dict[str, str]:
     # vllm-ascend would claim the machine too, wherever it is installed.
-    only_ours = {} if device.is_accelerator else {"VLLM_PLUGINS": "agentic_rl_cpu,agentic_rl_owner"}
+    only_ours = {} if device.is_accelerator else {"VLLM_PLUGINS": "agentic_rl_cpu,agentic_rl"}
     return only_ours | {
         OWNER_VARIABLE: str(os.getpid()),
         OPT_IN: str(int(not device.is_accelerator)),

@@ -32,7 +32,7 @@ class MegatronModel:
         self._settings = settings
         self._memory = Offload()
         self._token_budget = settings.micro_batch_tokens or fitting_token_budget(
-            hf_config, settings
+            hf_config, settings, settings.device.memory_bytes()
         )
         stages = range(runs) if (runs := parallelism.virtual_pipeline) > 1 else [None]
         build = CriticGPT if critic else PolicyGPT

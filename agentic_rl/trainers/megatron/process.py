@@ -1,7 +1,6 @@
 """Preparing a process to be one of Megatron's ranks."""
 
 import functools
-import logging
 import warnings
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.megatron_patches import patch_megatron
+from agentic_rl.devices.quiet import connecting_quietly
 from agentic_rl.devices.rendezvous import Rendezvous
 
 
@@ -20,17 +20,27 @@ def start_megatron(
     # Megatron announces each CUDA library that it lacks, and uses names that torch has renamed.
     warnings.filterwarnings("ignore", module=r"(megatron|mindspeed)\.")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     with device.adapting_megatron():
         import megatron.core.models.gpt.gpt_layer_specs
         import megatron.core.optimizer
     patch_megatron()
+    _join_groups(device, parallelism, rank, rendezvous)
+    # Our models draw no random numbers, so they get the tracker that tracks nothing.
+    megatron.core.tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)
+
+
+@connecting_quietly()
+def _join_groups(
+    device: Device, parallelism: Parallelism, rank: int, rendezvous: Rendezvous
+) -> None:
+    from megatron.core import parallel_state
+
     store = rendezvous.store("trainer", parallelism.ranks)
     torch.distributed.init_process_group(
         device.collective_backend, store=store, rank=rank, world_size=parallelism.ranks
     )
     runs = parallelism.virtual_pipeline
-    megatron.core.parallel_state.initialize_model_parallel(
+    parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallelism.tensor,
         pipeline_model_parallel_size=parallelism.pipeline,
         virtual_pipeline_model_parallel_size=runs if runs > 1 else None,
@@ -38,5 +48,3 @@ def start_megatron(
         expert_tensor_parallel_size=1,
         create_gloo_process_groups=False,  # only its own checkpoints use them
     )
-    # Our models draw no random numbers, so they get the tracker that tracks nothing.
-    megatron.core.tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)

@@ -1,8 +1,5 @@
 import os
-import tempfile
-from pathlib import Path
 
-from agentic_rl.devices.vllm_cpu import RENDEZVOUS_KEY
 from agentic_rl.devices.vllm_cpu.platform import PlainCpuPlatform
 
 
@@ -11,9 +8,6 @@ class NPUPlatform(PlainCpuPlatform):
     def check_and_update_config(cls, vllm_config):
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.worker_cls = "vllm_ascend.worker.NPUWorker"
-        if RENDEZVOUS_KEY in vllm_config.additional_config:  # vLLM asks again in each process
-            return
-        vllm_config.additional_config[RENDEZVOUS_KEY] = str(Path(tempfile.mkdtemp(), "file"))
         if not vllm_config.model_config.enforce_eager:
             assert os.environ.get("TASK_QUEUE_ENABLE") != "2", "no graph capture at this level"
         _run_eagerly(vllm_config)

@@ -1,0 +1,1 @@
+"""`agentic_rl check`: all that can be known about a run without starting it."""

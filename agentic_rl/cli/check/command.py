@@ -1,0 +1,60 @@
+"""The command."""
+
+import asyncio
+
+from agentic_rl.cli.adapting import adapted
+from agentic_rl.cli.check.memory import Workload, estimate
+from agentic_rl.cli.check.plan import describe_memory, describe_plan
+from agentic_rl.cli.check.template import check_template
+from agentic_rl.cli.check.trials import Trials
+from agentic_rl.cli.inputs import open_inputs
+from agentic_rl.cli.layout import fit_layout
+from agentic_rl.cli.messages import warn
+from agentic_rl.cli.run_dir import steps_done
+from agentic_rl.cli.samplers import with_backend_chosen
+from agentic_rl.cluster.layout import Supply
+from agentic_rl.cluster.reaper import reaping
+from agentic_rl.config.load import Job
+from agentic_rl.config.schema import Config
+from agentic_rl.config.unused import unused_keys
+from agentic_rl.devices.selection import DEVICES, local_device
+
+_ASSUMED_DEVICES, _ASSUMED_BYTES = 8, 64 * 2**30
+
+
+@reaping()
+def check(job: Job) -> None:
+    for message in job.warnings:
+        warn(message)
+    supply, device_bytes, is_here = _supply(job.config)
+    config = with_backend_chosen(adapted(job, supply), supply.device, warn, is_here=is_here)
+    inputs = open_inputs(config, warn, downloads_weights=False)
+    layout = fit_layout(config, inputs.architecture, supply)
+    for key, reason in unused_keys(config, agent_is_plugin=inputs.agent_is_plugin):
+        warn(f"{key} has no effect, as {reason}")
+    done = steps_done(config, warn, len(inputs.train_tasks))
+    trials = Trials(config, inputs)
+    if not inputs.agent_is_plugin:
+        check_template(trials.codec, warn)
+    episodes = asyncio.run(trials.run(warn))
+    print(describe_plan(config, inputs, layout, done))
+    workload = Workload.of(episodes, config, inputs.context_tokens)
+    phases = estimate(config, inputs.architecture, layout, workload, device_bytes)
+    print(describe_memory(phases, layout, workload, device_bytes, warn))
+    print(
+        f"The config, the data, the chat template and {len(episodes)} trial episode(s) are sound."
+    )
+
+
+def _supply(config: Config) -> tuple[Supply, int, bool]:
+    """This machine's devices, or else those that the config implies; and the memory of one."""
+    cluster = config.cluster
+    device = DEVICES.get(cluster.device) or local_device("auto")
+    count = device.count()
+    if count is None:
+        return Supply(device, None), device.memory_bytes(), True
+    if count and not cluster.address:
+        return Supply(device, (count,)), device.memory_bytes(), True
+    count = _ASSUMED_DEVICES if cluster.devices == "auto" else cluster.devices
+    print(f"Assuming {count} {device.ray_resource}(s) of {_ASSUMED_BYTES // 2**30} GiB.")
+    return Supply(device, (count,)), _ASSUMED_BYTES, False

@@ -1,0 +1,86 @@
+"""Running the user's agent against a scripted model, on the rows most likely to break it."""
+
+import heapq
+from collections.abc import Callable, Sequence
+
+from agentic_rl.agents.loading import load_agent
+from agentic_rl.agents.policy import Policy
+from agentic_rl.agents.runners import make_runner
+from agentic_rl.agents.text import TextCodec
+from agentic_rl.cli.inputs import Inputs
+from agentic_rl.cli.settings import runner_settings, sampling_settings
+from agentic_rl.config.schema import Config
+from agentic_rl.core.episode import Episode, Task
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.data.store import place_of
+from agentic_rl.testing import ScriptedModel
+from agentic_rl.weights.architecture import end_token_ids, read_tokenizer
+
+REPLY = "The answer is 1."
+_MAX_SHAPES = 16
+_LONGEST_AT_ONCE, _MAX_LONGEST = 4, 64
+_NAMED_ROWS = 10
+
+
+class Trials:
+    def __init__(self, config: Config, inputs: Inputs) -> None:
+        self._config, self._inputs = config, inputs
+        tokenizer = read_tokenizer(inputs.model_folder)
+        ends = end_token_ids(inputs.model_folder, tokenizer.eos_token_id)
+        self.codec = TextCodec(tokenizer, ends, config.model.chat_template_kwargs)
+        limits = (inputs.context_tokens, inputs.architecture.vocab_size)
+        policy = Policy(ScriptedModel(REPLY, tokenizer), self.codec, *limits)
+        self._runner = make_runner(load_agent(config.agent.path), policy, runner_settings(config))
+
+    async def run(self, warn: Callable[[str], None]) -> list[Episode]:
+        data, inputs, episodes = self._config.data, self._inputs, []
+        for source, tasks in ((data.train, inputs.train_tasks), (data.eval, inputs.eval_tasks)):
+            if source:
+                episodes += await self._try_source(source, tasks, warn)
+        return episodes
+
+    async def _try_source(
+        self, source: str, tasks: Sequence[Task], warn: Callable[[str], None]
+    ) -> list[Episode]:
+        shapes, longest = _survey(tasks)
+        if len(shapes) > _MAX_SHAPES:
+            warn(f"{source} has rows of {len(shapes)} shapes; the first {_MAX_SHAPES} are tried")
+        tried = await self._try(tasks, shapes[:_MAX_SHAPES])
+        for start in range(0, len(longest), _LONGEST_AT_ONCE):  # down to where prompts fit
+            latest = await self._try(tasks, longest[start : start + _LONGEST_AT_ONCE])
+            tried |= latest
+            if not all(episode.failure for episode in latest.values()):
+                break
+        if failed := {row: e.failure for row, e in sorted(tried.items()) if e.failure}:
+            places = [place_of(tasks, row, source) for row in failed]
+            others = ", ".join(place.rpartition(", ")[2] for place in places[1:_NAMED_ROWS])
+            raise UserError(
+                f"with a model that always says {REPLY!r}, the agent failed on {len(failed)} of "
+                f"the {len(tried)} rows tried{f' (also {others})' if others else ''}.\n"
+                f"{places[0]}:\n{next(iter(failed.values())).detail}"
+            )
+        return list(tried.values())
+
+    async def _try(self, tasks: Sequence[Task], rows: list[int]) -> dict[int, Episode]:
+        """A plugin may count on whole groups, and one bad row fails all that it was given."""
+        size = self._config.rollout.group_size if self._inputs.agent_is_plugin else 1
+        episodes = {}
+        for row in rows:
+            request = GroupRequest(row, tasks[row], size, sampling_settings(self._config), row)
+            [group] = await self._runner.run([request])
+            episodes[row] = max(group.episodes, key=lambda episode: bool(episode.failure))
+        return episodes
+
+
+def _survey(tasks: Sequence[Task]) -> tuple[list[int], list[int]]:
+    """The first row of each shape, and the longest rows. A shape is keys, types and blanks."""
+    shapes: dict[object, int] = {}
+    longest: list[tuple[int, int]] = []
+    for row, task in enumerate(tasks):
+        shapes.setdefault(frozenset((k, type(v), v == "") for k, v in task.items()), row)
+        push = heapq.heappush if len(longest) < _MAX_LONGEST else heapq.heappushpop
+        push(
+            longest, (sum(len(str(value).encode(errors="replace")) for value in task.values()), row)
+        )
+    return list(shapes.values()), [row for _, row in sorted(longest, reverse=True)]

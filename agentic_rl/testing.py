@@ -1,0 +1,83 @@
+"""A stand-in for the model, to test an agent with no device, no Ray and no weights."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from agentic_rl.agents.function import Agent
+from agentic_rl.agents.plugin.api import BaseEngineWrapper
+from agentic_rl.agents.plugin.runner import PluginSettings
+from agentic_rl.agents.policy import Policy
+from agentic_rl.agents.runners import RunnerSettings, make_runner
+from agentic_rl.agents.text import TextCodec
+from agentic_rl.core.episode import Episode, Task
+from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
+
+__all__ = ["ScriptedModel"]
+
+_SAMPLING = SamplingSettings(max_new_tokens=4096)
+_CONTEXT_TOKENS = 65536
+_CHATML = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class ScriptedModel:
+    """It gives `replies` in turn and then again, or what a function makes of each prompt.
+
+    Without a `tokenizer`, prompts are in ChatML and a token is a byte.
+    """
+
+    def __init__(
+        self, replies: str | Sequence[str] | Callable[[str], str], tokenizer: Any = None
+    ) -> None:
+        self.prompts: list[str] = []  # as the model saw them
+        script = itertools.cycle(() if callable(replies) else _as_list(replies))
+        self._reply = replies if callable(replies) else lambda _: next(script)
+        tokenizer = tokenizer or _byte_tokenizer()
+        self._codec = TextCodec(tokenizer, frozenset({tokenizer.eos_token_id}))
+
+    async def run(
+        self, agent: Agent | type[BaseEngineWrapper], task: Task, *, timeout_s: float = 60.0
+    ) -> Episode:
+        """One episode. It has `reward`, `status`, `messages`, and `failure` if the agent failed."""
+        policy = Policy(self, self._codec, _CONTEXT_TOKENS, len(self._codec.tokenizer))
+        settings = RunnerSettings(timeout_s, 1, PluginSettings("agent", 5, 1, _SAMPLING))
+        runner = make_runner(agent, policy, settings)
+        [group] = await runner.run([GroupRequest(0, task, 1, _SAMPLING, seed=0)])
+        return group.episodes[0]
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        """What the agent's calls come down to."""
+        await asyncio.sleep(0)  # or an endless agent could never be timed out
+        self.prompts.append(prompt := self._codec.decode(request.prompt_ids))
+        text, settings = self._reply(prompt), request.settings
+        stops = [text.index(stop) + len(stop) for stop in settings.stop if stop in text]
+        ids = self._codec.encode(text[: min(stops, default=None)], continues=True)
+        ids += [] if stops else [self._codec.tokenizer.eos_token_id]
+        kept = ids[: settings.max_new_tokens]
+        return Sample(kept, [0.0] * len(kept), "stop" if kept == ids else "length", version=0)
+
+
+def _as_list(replies: str | Sequence[str]) -> list[str]:
+    if not len(replies) and not isinstance(replies, str):
+        raise ValueError("a ScriptedModel needs at least one reply")
+    return [replies] if isinstance(replies, str) else list(replies)
+
+
+def _byte_tokenizer() -> Any:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({char: id for id, char in enumerate(alphabet)}, merges=[]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", chat_template=_CHATML
+    )

@@ -1,0 +1,77 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from agentic_rl.cli.main import main
+from tests.support.jobs import write_job
+from tests.support.tiny import CHATML
+
+
+@pytest.fixture
+def check(tiny, tmp_path, capsys):
+    job = write_job(tmp_path, shutil.copytree(tiny(), tmp_path / "model"))
+
+    def check(*overrides, status=0):
+        assert main(["check", "--config-path", str(job), *overrides]) == status
+        return capsys.readouterr()
+
+    return check
+
+
+def add_rows(folder, *rows):
+    with (folder / "train.jsonl").open("a") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def test_it_prints_the_plan_and_writes_nothing(check, tmp_path):
+    output = check("trainer.tensor_parallel=2", "algorithm.updates_per_batch=2")
+    assert "7 to train on, 3 held out" in output.out
+    assert "2 tasks x 4 = 8 episodes, then 2 grpo update(s)" in output.out
+    assert "tensor 2 x pipeline 1 x data 1" in output.out
+    assert output.err == ""
+    assert not (tmp_path / "run").exists()
+
+
+def test_it_plans_for_devices_that_are_elsewhere(check):
+    output = check("cluster.device=npu", "cluster.devices=4").out
+    assert "Assuming 4 NPU(s)" in output
+    assert "4 x vllm" in output
+
+
+@pytest.mark.slow
+def test_it_loads_no_ray(tiny, tmp_path):
+    code = "import sys, agentic_rl.cli.main as m; assert not m.main() and 'ray' not in sys.modules"
+    job = write_job(tmp_path, tiny())
+    assert not subprocess.call([sys.executable, "-c", code, "check", "--config-path", job])
+
+
+def test_one_row_without_a_column_among_many_is_found(check, tmp_path):
+    sound = [{"question": "a longer question", "answer": "1"}] * 500
+    add_rows(tmp_path, *sound, {"answer": "1"}, *sound)
+    errors = check(status=1).err
+    assert "train.jsonl, line 508:" in errors
+    assert "KeyError: 'question'" in errors
+
+
+def test_prompts_that_overflow_only_once_rendered_are_named(check, tmp_path):
+    add_rows(tmp_path, *[{"question": "7" * 60, "answer": "1"}] * 6)
+    errors = check("rollout.max_context_tokens=64", status=1).err
+    assert "failed on 6 of" in errors
+    assert "(also line 9, line 10, line 11, line 12, line 13)" in errors
+    assert "the context holds 64" in errors
+
+
+@pytest.mark.parametrize(
+    ("template", "status", "message"),
+    [
+        ("{{ raise_exception('no users') }}", 1, "fails on a plain chat: no users"),
+        ("{{ messages[0].content }}", 1, "leaves out"),
+        (CHATML.replace("assistant\n", "assistant\n<think>"), 0, "rewrites earlier turns"),
+    ],
+)
+def test_the_chat_template(check, tmp_path, template, status, message):
+    (tmp_path / "model/chat_template.jinja").write_text(template)
+    assert message in check(status=status).err
