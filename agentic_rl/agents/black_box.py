@@ -1,15 +1,19 @@
-"""A file that outlives a rollout worker, and says which episode was running when it ended."""
+"""A file that outlives a rollout worker, and says what it was doing when it ended."""
 
+import asyncio
 import faulthandler
 import mmap
 import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 
 from agentic_rl.core.rollout import EpisodeId
 
 _MARK = struct.Struct("??qq")  # whether there is an episode, then its id
+_BEAT_S = 0.5
+_LEAST_PATIENCE_S = 5.0  # a busy machine can stall a process for less
 _TRACEBACK_LINES = 12
 _OURS = str(Path(__file__).parent)
 
@@ -24,18 +28,28 @@ class Wreck:
 class BlackBox:
     """Written by the kernel and by faulthandler, which work while Python is stuck or crashing."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, patience_s: float) -> None:
         self._file = file.open("xb+")
         self._file.write(bytes(_MARK.size))
         self._file.flush()
         self._mark = mmap.mmap(self._file.fileno(), _MARK.size)
+        self._patience_s = max(patience_s, _LEAST_PATIENCE_S) + 2 * _BEAT_S
+        self._last_beat = -_BEAT_S
         faulthandler.enable(self._file)
 
+    def watch(self) -> None:
+        """From now on, the process exits if this event loop stands still for too long."""
+        self._beat()
+        asyncio.get_running_loop().call_later(_BEAT_S, self.watch)
+
     def running(self, episode: EpisodeId | None) -> None:
+        self._beat()
         _MARK.pack_into(self._mark, 0, bool(episode), *episode or (False, 0, 0))
 
-    def exit_unless_called_within(self, seconds: float) -> None:
-        faulthandler.dump_traceback_later(seconds, exit=True, file=self._file)
+    def _beat(self) -> None:
+        if monotonic() - self._last_beat >= _BEAT_S:  # each one costs a new thread
+            self._last_beat = monotonic()
+            faulthandler.dump_traceback_later(self._patience_s, exit=True, file=self._file)
 
 
 def recover(file: Path) -> Wreck:
@@ -44,14 +58,17 @@ def recover(file: Path) -> Wreck:
     file.unlink(missing_ok=True)
     has_episode, *episode = _MARK.unpack_from(data.ljust(_MARK.size, b"\0"))
     dump = data[_MARK.size :].decode(errors="replace")
-    # Of all the threads, the one that runs episodes, down to where our own frames begin.
-    threads = re.split(r"(?:Current t|T)hread 0x.*\n", dump)
-    frames = next((text for text in threads if "event_loop.py" in text), "")
-    own = [
-        line for line in frames.partition("event_loop.py")[0].splitlines()[:-1] if _OURS not in line
-    ]
     return Wreck(
         EpisodeId(*episode) if has_episode else None,
         was_blocked=dump.startswith("Timeout"),
-        traceback="\n".join(reversed(own[:_TRACEBACK_LINES])),
+        traceback=_agents_frames(dump),
     )
+
+
+def _agents_frames(dump: str) -> str:
+    """Of the thread that crashed, or else of the first that is in an agent. Outermost first."""
+    threads = re.findall(r"(?m)^(Current t|T)hread 0x.*\n((?:  .*\n)*)", dump)
+    crashed = [frames for kind, frames in threads if kind != "T"]
+    frames = next(iter(crashed + [frames for _, frames in threads if _OURS in frames]), "")
+    above_ours = [line for line in frames.partition(_OURS)[0].splitlines() if ", line " in line]
+    return "\n".join(reversed(above_ours[:_TRACEBACK_LINES]))

@@ -3,6 +3,7 @@
 import asyncio
 import types
 from collections.abc import Coroutine, Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
@@ -11,30 +12,31 @@ from typing import Any
 from agentic_rl.agents.black_box import BlackBox
 from agentic_rl.core.rollout import EpisodeId
 
-_BEAT_S = 0.5
-_LEAST_PATIENCE_S = 5.0  # before the process is ended; a busy machine can stall it for less
+# Python's default is a few. Calls would wait on the clock, and hung ones would use them all up.
+_MAX_THREADS = 10_000
 
 
 @dataclass
 class Account:
-    episode: EpisodeId
+    episode: EpisodeId | None  # None once it has ended: a task that it left may serve others
     held_s: float = 0.0
+
+    def close(self) -> None:
+        self.episode = None
 
 
 _ACCOUNT: ContextVar[Account] = ContextVar("account")
 
 
 class SharedLoop:
-    """Make it inside the loop. With a black box, it ends the process if the loop stays blocked."""
+    """Make it inside the loop."""
 
-    def __init__(self, patience_s: float, black_box: BlackBox | None) -> None:
-        self._patience_s = max(patience_s, _LEAST_PATIENCE_S) + 2 * _BEAT_S
+    def __init__(self, black_box: BlackBox | None) -> None:
         self._black_box = black_box
         self._held_s = 0.0  # by all episodes together
-        self._last_beat = -_BEAT_S
-        asyncio.get_running_loop().set_task_factory(self._make_task)
-        if black_box:
-            self._keep_beating()
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(self._make_task)
+        loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
 
     def start(self, work: Coroutine[Any, Any, Any], account: Account) -> asyncio.Task[Any]:
         """The tasks that it starts in turn go on the same account."""
@@ -56,7 +58,10 @@ class SharedLoop:
         return asyncio.Task(work, loop=loop, **options)
 
     async def _charged(self, work: Coroutine[Any, Any, Any], account: Account) -> Any:
-        return await self._step_through(work, account)
+        try:
+            return await self._step_through(work, account)
+        except SystemExit as error:  # out of a task, it would end the loop
+            raise RuntimeError("a task of the agent's tried to exit") from error
 
     @types.coroutine
     def _step_through(
@@ -80,7 +85,6 @@ class SharedLoop:
 
     def _enter(self, account: Account) -> float:
         if self._black_box:
-            self._beat(self._black_box)
             self._black_box.running(account.episode)
         return monotonic()
 
@@ -90,13 +94,3 @@ class SharedLoop:
         self._held_s += held_s
         if self._black_box:
             self._black_box.running(None)
-
-    def _keep_beating(self) -> None:
-        assert self._black_box
-        self._beat(self._black_box)
-        asyncio.get_running_loop().call_later(_BEAT_S, self._keep_beating)
-
-    def _beat(self, black_box: BlackBox) -> None:
-        if monotonic() - self._last_beat >= _BEAT_S:  # each one costs a new thread
-            self._last_beat = monotonic()
-            black_box.exit_unless_called_within(self._patience_s)

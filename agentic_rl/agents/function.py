@@ -52,7 +52,7 @@ class FunctionRunner:
 
     @cached_property
     def _loop(self) -> SharedLoop:
-        return SharedLoop(self._timeout_s, self._black_box)
+        return SharedLoop(self._black_box)
 
     async def _episode(self, request: GroupRequest, member: int) -> Episode:
         if failure := request.failed_members.get(member):
@@ -86,6 +86,7 @@ class FunctionRunner:
             return attempt.result() if attempt.done() else timeout_failure(self._timeout_s)
         finally:
             attempt.cancel()
+            attempt.add_done_callback(lambda _: account.close())
 
     async def _attempt(self, task: Task, chat: Chat) -> float | Failure:
         try:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
 import torch
@@ -14,7 +14,8 @@ from agentic_rl.core.errors import ProcessDiedError, UserError
 
 # Ray's default of 1,000 calls at once would queue `sleep` behind a large batch of samples.
 MAX_CALLS = 100_000
-_DEATH_NOTICE_S = 5.0
+DEATH_NOTICE_S = 5.0  # how late Ray may be in telling of one
+_WATCH_EVERY_S = 1.0
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
@@ -52,7 +53,7 @@ class Actor:
                 raise self._out_of_memory(error.cause) from error
             raise
         except OutOfMemoryError as error:
-            raise self._out_of_memory(error) from error
+            raise ProcessDiedError(self.name, "the machine ran out of memory") from error
         except (RayActorError, ActorUnschedulableError) as error:
             raise ProcessDiedError(self.name, _exit_reason(error)) from error
         except asyncio.CancelledError:
@@ -89,11 +90,17 @@ class Team:
             return await asyncio.gather(*calls)
         except RayTaskError:
             # A rank's death can first show as a broken collective on another.
-            done, _ = await asyncio.wait(calls, timeout=_DEATH_NOTICE_S)
+            done, _ = await asyncio.wait(calls, timeout=DEATH_NOTICE_S)
             for call in done:
                 if isinstance(death := call.exception(), ProcessDiedError):
                     raise death from None
             raise
+
+    async def watch(self) -> NoReturn:
+        """Ends only by raising, when one of them has died."""
+        while True:
+            await asyncio.sleep(_WATCH_EVERY_S)
+            await self.call("__ray_ready__")
 
     def kill(self) -> None:
         for actor in self.actors:

@@ -90,15 +90,22 @@ class _Models:
         )
 
     async def start_samplers(self) -> Started:
-        plan, layout = self._plan, self._plan.layout
         samplers = Router(self._launch_samplers(), next(self._generations))
+        try:
+            await self._load_models(samplers)
+            return samplers, await self._placement(samplers)
+        except ProcessDiedError:
+            self._trainer.kill()  # it may be waiting for the dead, and so would any call to it
+            raise
+
+    async def _load_models(self, samplers: Router) -> None:
+        plan, layout = self._plan, self._plan.layout
         # vLLM sizes its cache by the memory that it finds free, so it must start last.
         if not layout.disaggregated and (layout.device.is_accelerator or plan.trainer.offload):
             await self._trainer_started
             await self._trainer.call("offload", "everything")
         starting = samplers.replicas.call("start", plan.model_folder, plan.sampler)
         await asyncio.gather(self._trainer_started, starting)
-        return samplers, await self._placement(samplers)
 
     def _launch_samplers(self) -> Team:
         layout = self._plan.layout

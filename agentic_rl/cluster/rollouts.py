@@ -18,6 +18,9 @@ from agentic_rl.core.rollout import EpisodeId, GroupRequest
 from agentic_rl.core.sampling import Sampler
 
 _ROLE = "rollout worker"
+_REMEDY = "it is replaced, and its episodes are redone"
+_BLOCKED = "the agent held the event loop for agent.timeout_s; use asyncio.to_thread for slow calls"
+_CRASHED = "the agent ended its worker's process twice"
 
 
 class Worker:
@@ -52,23 +55,24 @@ class Worker:
     async def _start(self, death: ProcessDiedError | None) -> Actor:
         actor = Actor.launch(_ROLE, RolloutActor, self._seat, max_concurrency=MAX_CALLS)
         wreck = await actor.call("start", *self._start_arguments)
-        if death and not self._blame(wreck):
-            self._restarts.allow(death, "it is replaced, and its episodes are redone", of=self)
+        if death:
+            cause = "its event loop was blocked" if wreck.was_blocked else death.cause
+            self._account_for(ProcessDiedError(_ROLE, cause), wreck)
         return actor
 
-    def _blame(self, wreck: Wreck) -> bool:
-        """Whether an episode accounts for the death. It may be there by chance, but not twice."""
+    def _account_for(self, death: ProcessDiedError, wreck: Wreck) -> None:
+        """An episode may be running by chance when a process is killed, but not twice."""
+        where = f". It was in:\n{wreck.traceback}" if wreck.traceback else ""
         if not (episode := wreck.episode):
-            return False
+            self._restarts.allow(death, _REMEDY + where, of=self)
+            return
         if wreck.was_blocked:
-            advice = "Await slow calls, or run them through asyncio.to_thread"
-            detail = f"the agent held the event loop for longer than agent.timeout_s. {advice}"
-            self._culprits[episode] = Failure("blocked", f"{detail}\n{wreck.traceback}")
+            self._culprits[episode] = Failure("blocked", _BLOCKED + where)
         elif episode in self._suspects:
-            detail = f"the agent ended its worker's process twice\n{wreck.traceback}"
-            self._culprits[episode] = Failure("crashed", detail.rstrip())
+            self._culprits[episode] = Failure("crashed", _CRASHED + where)
         self._suspects.add(episode)
-        return True
+        but = ", but for the one at fault" if episode in self._culprits else ""
+        self._restarts.warn(f"{death}; {_REMEDY}{but}{where}")
 
     def _spare(self, request: GroupRequest) -> GroupRequest:
         found = {m: self._culprits.get(request.episode_id(m)) for m in range(request.size)}

@@ -44,7 +44,9 @@ class Serving:
         try:
             metrics = await self._placement.publish(version)
         except ProcessDiedError as death:
-            metrics = await self._start_anew(death)
+            # A run that is stopping only has to save, which takes no sampler.
+            is_needless = self._restarts.is_stopping and death.role == ROLE
+            metrics = {} if is_needless else await self._start_anew(death)
         self._turn.release()
         return metrics
 
@@ -68,7 +70,11 @@ class Serving:
         self._restarts.allow(death, "the samplers are replaced, and their episodes redone", of=self)
         self.samplers.replicas.kill()
         samplers, self._placement = await self._start()
-        await samplers.replicas.call("use", "pause")
-        metrics = await self._placement.publish(self._version)
+        try:
+            await samplers.replicas.call("use", "pause")
+            metrics = await self._placement.publish(self._version)
+        except ProcessDiedError:
+            samplers.replicas.kill()
+            raise
         self.samplers = samplers  # only now, as they began with the starting model's weights
         return metrics

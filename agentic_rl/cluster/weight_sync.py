@@ -1,9 +1,12 @@
 """Moving the policy's weights from any trainer layout to any sampler layout."""
 
 import asyncio
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
-from agentic_rl.cluster.actor import Team
+from ray.exceptions import RayTaskError
+
+from agentic_rl.cluster.actor import DEATH_NOTICE_S, Team
 from agentic_rl.weights.transports import Transport
 
 
@@ -18,11 +21,32 @@ class WeightSync:
 
     async def connect(self) -> None:
         ends = [("connect", self.transport, own.start) for own in self._receivers()]
-        await asyncio.gather(
-            self.trainer.call("connect", self.transport), self.samplers.call_each("use", ends)
+        await self._watched(
+            asyncio.gather(
+                self.trainer.call("connect", self.transport), self.samplers.call_each("use", ends)
+            )
         )
 
     async def run(self, version: int) -> None:
+        await self._watched(self._move(version))
+
+    async def _watched(self, work: Awaitable[object]) -> None:
+        """One side's death shows on the other as a broken connection, or as a wait without end."""
+        working = asyncio.ensure_future(work)
+        watches = [asyncio.create_task(team.watch()) for team in (self.trainer, self.samplers)]
+        try:
+            # Not the samplers' watch: ranks must not be left in different collectives.
+            await asyncio.wait([working, watches[0]], return_when=asyncio.FIRST_COMPLETED)
+            if not working.done() or isinstance(working.exception(), RayTaskError):
+                first = asyncio.FIRST_COMPLETED
+                ended, _ = await asyncio.wait(watches, timeout=DEATH_NOTICE_S, return_when=first)
+                await next((watch for watch in watches if watch in ended), working)
+            await working
+        finally:
+            for task in (working, *watches):
+                task.cancel()
+
+    async def _move(self, version: int) -> None:
         await self.samplers.call("use", "begin_update")
         await self.trainer.call("begin_sending", self.bucket_bytes)
         while any(sent := await self.trainer.call("send_bucket")):

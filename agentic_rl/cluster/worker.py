@@ -38,7 +38,9 @@ class RolloutActor:
         policy = Policy(self, codec, settings.context_tokens, settings.vocabulary_size)
         # On a thread, as the agent's module may run an event loop of its own when imported.
         agent = await asyncio.to_thread(load_agent, settings.agent_path)
-        self._runner = make_runner(agent, policy, settings.runner, BlackBox(file))
+        black_box = BlackBox(file, settings.runner.timeout_s)
+        self._runner = make_runner(agent, policy, settings.runner, black_box)
+        black_box.watch()
         return wreck
 
     async def run(self, requests: list[GroupRequest], samplers: Sampler) -> list[Group]:

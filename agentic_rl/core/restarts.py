@@ -14,7 +14,7 @@ class Restarts:
     limit: int
     warn: Callable[[str], None]
     _furthest_step: int = field(default=0, init=False)
-    _is_stopping: bool = field(default=False, init=False)
+    is_stopping: bool = field(default=False, init=False)
     _counts: Counter[object] = field(default_factory=Counter, init=False)
 
     def reached(self, step: int) -> None:
@@ -24,11 +24,11 @@ class Restarts:
 
     def forbid(self) -> None:
         """For a run that was told to stop. The same signal may have ended its processes."""
-        self._is_stopping = True
+        self.is_stopping = True
 
     def allow(self, death: ProcessDiedError, remedy: str, *, of: object) -> None:
         """Each thing that is restarted has its own count."""
-        if self._is_stopping:
+        if self.is_stopping:
             raise UserError(f"{death} as the run was stopping; the same command resumes") from death
         self._counts[of] += 1
         if self._counts[of] > self.limit:

@@ -75,9 +75,9 @@ class Training:
             self.feed.admit(self.cadence.steps_to_sample(step))
             groups = await unless_stopped(self.feed.take(), self.stop)
             self._accept(step, groups)
-        self._unsaved = None
         with self._phase("train"):
             async with self.placement.training():
+                self._unsaved = None
                 metrics = await self.algorithm.learn(groups, self.roles)
         with self._phase("sync"):
             metrics = pool(metrics, await self.placement.publish(version=step))

@@ -1,6 +1,7 @@
 import asyncio
 import math
 import sys
+import threading
 import time
 
 import numpy as np
@@ -48,6 +49,10 @@ async def exits():
     sys.exit(3)
 
 
+async def exits_in_a_task():
+    await asyncio.create_task(exits())
+
+
 async def cancels():
     raise asyncio.CancelledError
 
@@ -57,6 +62,7 @@ async def cancels():
     [
         (divides_by_zero, "ZeroDivisionError"),
         (exits, "SystemExit"),
+        (exits_in_a_task, "RuntimeError"),
         (cancels, "CancelledError"),
         (lambda: asyncio.sleep(600), "timeout"),
     ],
@@ -71,7 +77,7 @@ def test_a_fault_fails_only_its_own_episode(fault, cause):
 
     first, second = run(agent, timeout_s=1)
     assert (first.failure.cause, second.status) == (cause, "ok")
-    assert "agentic_rl/agents" not in first.failure.detail
+    assert "agents/function.py" not in first.failure.detail
 
 
 def test_a_sampler_error_cannot_be_turned_into_a_reward():
@@ -127,6 +133,18 @@ def test_time_that_one_episode_holds_the_loop_is_not_counted_against_the_others(
 
     first, second = run(agent, timeout_s=1)
     assert (first.failure.cause, second.status) == ("timeout", "ok")
+
+
+def test_graders_that_hang_on_threads_hold_up_no_other_episode():
+    ending, hangs = threading.Event(), [False] + [True] * 64
+
+    async def agent(task, chat):
+        await asyncio.to_thread(ending.wait if hangs.pop() else lambda: None)
+        return await returning(1)(task, chat)
+
+    threading.Timer(2, ending.set).start()
+    statuses = [episode.status for episode in run(agent, size=65, timeout_s=1, max_episodes=65)]
+    assert statuses == ["failed"] * 64 + ["ok"]
 
 
 def test_a_samplers_death_is_no_episodes_failure():

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+from itertools import islice
 from unittest.mock import AsyncMock
 
 import psutil
@@ -79,19 +80,24 @@ def test_pipeline_into_tensor_parallel_with_state_and_cache_never_resident_toget
     assert max(held for held, _ in seen) > 9 * model_bytes  # three roles, two with Adam
 
 
-def test_experts_are_broadcast_to_a_server_that_dies_with_the_driver(tiny, tmp_path):
+def test_experts_are_broadcast_to_a_server_that_is_replaced_and_dies_with_the_driver(
+    tiny, tmp_path
+):
     cluster = {"placement": "disaggregated", "max_staleness": 1}
     rollout, trainer = {"tensor_parallel": 2}, {"expert_parallel": 2}
     config = write_vllm_job(tmp_path, tiny("qwen3-moe"), rollout, cluster, trainer=trainer)
     endless = command(config, "run.steps=999")
     with psutil.Popen(endless, stdout=subprocess.PIPE, text=True) as driver:
-        next(line for line in driver.stdout if line.startswith(f"step {STEPS}/"))
+        next(line for line in driver.stdout if line.startswith("step 1/"))
+        next(p for p in driver.children(recursive=True) if "EngineCore" in p.cmdline()[0]).kill()
+        next(line for line in driver.stdout if "the samplers are replaced" in line)
+        next(islice((line for line in driver.stdout if line.startswith("step ")), STEPS - 1, None))
         children = driver.children(recursive=True)
         listening = [c for p in children for c in p.net_connections() if c.status == "LISTEN"]
         engines = [child for child in children if child.name().startswith("VLLM")]
         driver.send_signal(signal.SIGKILL)
 
-    assert_the_sampler_followed(read_lines(tmp_path / "run/metrics.jsonl")[:STEPS])
+    assert_the_sampler_followed(read_lines(tmp_path / "run/metrics.jsonl")[-STEPS:])
     assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} <= {"127.0.0.1", "::1"}
     _, alive = psutil.wait_procs(engines, timeout=60)
     assert len(engines) == 3
