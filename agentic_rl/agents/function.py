@@ -83,7 +83,8 @@ class FunctionRunner:
         try:
             while not attempt.done() and (left := deadline - self._loop.clock(account)) > 0:
                 await asyncio.wait([attempt], timeout=left)
-            return attempt.result() if attempt.done() else timeout_failure(self._timeout_s)
+            in_time = attempt.done() and account.held_s <= self._timeout_s
+            return attempt.result() if in_time else timeout_failure(self._timeout_s)
         finally:
             attempt.cancel()
             attempt.add_done_callback(lambda _: account.close())

@@ -13,6 +13,7 @@ from agentic_rl.config.paths import task_source
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
+from agentic_rl.data.store import derived
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.data.tokenized import TokenizedTasks, column_files
 from agentic_rl.data.views import viewed
@@ -41,12 +42,14 @@ def open_inputs(
     """The model comes last, as it may need a long download."""
     train_tasks = _tasks(config.data.train, config, warn)
     eval_tasks = _tasks(config.data.eval, config, warn) if config.data.eval else []
-    eval_tasks = _first(eval_tasks, config.data.max_eval_tasks)
+    if config.data.eval and (count := config.data.max_eval_tasks):
+        eval_tasks = derived(eval_tasks, islice(eval_tasks, count), config.data.eval)
     is_plugin = isinstance(load_agent(config.agent.path), type)
     has_weights = downloads_weights or Path(config.model.path).is_absolute()
     folder = open_model_folder(config, with_weights=has_weights)
     architecture = read_architecture(folder)
-    start = _starting_weights(config, folder, architecture) if has_weights else None
+    is_readable = has_weights or config.model.mcore_weights
+    start = _starting_weights(config, folder, architecture) if is_readable else None
     _tokenizer(folder, needs_template=not is_plugin)
     context = _context_tokens(config, architecture.max_position_embeddings)
     limit = "max_prompt_tokens" if config.rollout.max_prompt_tokens else "max_new_tokens"
@@ -71,10 +74,6 @@ def _tasks(value: str, config: Config, warn: Callable[[str], None]) -> Sequence[
     for doubt in tasks.doubts():
         warn(f"{source}: {doubt}")
     return tasks
-
-
-def _first(tasks: Sequence[Task], count: int | None) -> Sequence[Task]:
-    return list(islice(tasks, count)) if count else tasks
 
 
 def _starting_weights(

@@ -1,6 +1,7 @@
 """Claiming a run directory without harming what is in it."""
 
 import fcntl
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -52,6 +53,13 @@ def locked(run_dir: Path) -> Iterator[None]:
         except BlockingIOError:
             raise UserError(f"run.dir: another process is training in {run_dir}") from None
         yield
+
+
+def check_writable(run_dir: Path) -> None:
+    """Without making it."""
+    nearest = next(folder for folder in (run_dir, *run_dir.parents) if os.path.lexists(folder))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"run.dir: {nearest} is not a folder that you can write to")
 
 
 def steps_done(config: Config, warn: Callable[[str], None], tasks: int) -> int:

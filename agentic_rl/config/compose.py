@@ -13,7 +13,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from agentic_rl.config.limits import check_shape, check_size
@@ -23,6 +23,7 @@ from agentic_rl.core.errors import UserError
 
 _ROOT = "agentic_rl_root"
 _PATH_NAMES = {key.partition(".")[2] for key in PATH_KEYS}
+_OTHER_BASE = re.compile(r"0+[1-7][0-7]+|.*:.*")
 _VALUE_OVERRIDE = re.compile(r"\+{0,2}(\w+(?:\.\w+)*)=(.*)", re.DOTALL)
 
 
@@ -39,6 +40,8 @@ def compose(file: Path, overrides: list[str]) -> dict[str, Any]:
         raise UserError(f"{file}: defaults: cannot find {error.missing_cfg_file}") from error
     except OmegaConfBaseException as error:
         raise UserError(f"{file}: {error.full_key}: {str(error).splitlines()[0]}") from error
+    except RecursionError:
+        raise UserError(f"{file}: defaults: a file includes itself") from None
     except HydraException as error:
         raise UserError(f"{file}: {error}") from error
     return dict(result)
@@ -116,7 +119,7 @@ def _read_text(file: Path) -> str:
 def _parse(text: str, file: Path) -> DictConfig:
     try:
         check_shape(text, file)
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+        if not isinstance(root := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise UserError(f"{file} must hold keys, such as model:, data: and agent:")
         tree = OmegaConf.load(io.StringIO(text))
     except yaml.MarkedYAMLError as error:
@@ -125,7 +128,24 @@ def _parse(text: str, file: Path) -> DictConfig:
     except yaml.YAMLError as error:
         raise UserError(f"{file}: invalid YAML: {error}") from error
     assert isinstance(tree, DictConfig)
+    _refuse_misreadings(root, file)
+    if not isinstance(tree.get("defaults", []), list | ListConfig):
+        raise UserError(f"{file}: defaults should be a list, such as [base, _self_]")
     return tree
+
+
+def _refuse_misreadings(mapping: yaml.MappingNode, file: Path) -> None:
+    """YAML takes 010 for 8, 1:30 for 90, and the folder 2026_01 for 202601."""
+    for key, node in mapping.value:
+        if isinstance(node, yaml.MappingNode):
+            _refuse_misreadings(node, file)
+        elif node.tag.endswith(":int"):
+            number, is_path = yaml.safe_load(node.value), key.value in _PATH_NAMES
+            if str(number) != node.value and (is_path or _OTHER_BASE.fullmatch(node.value)):
+                raise UserError(
+                    f"{file}, line {node.start_mark.line + 1}: YAML reads {node.value} as "
+                    f"{number}; write a plain number, or put text in quotes"
+                )
 
 
 def _note_origins(tree: DictConfig, folder: Path) -> None:

@@ -61,6 +61,8 @@ def _drop_origins(tree: dict[Any, Any]) -> None:
 
 
 def _absolute(value: str, folder: Path) -> str:
+    if variable := re.match(r"\$(\w+)", value):
+        raise UserError(f"for the variable {variable[0]}, write ${{oc.env:{variable[1]}}}")
     return str((folder / Path(value).expanduser()).resolve())
 
 

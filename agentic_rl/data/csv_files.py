@@ -1,19 +1,16 @@
-"""Tasks from CSV and TSV, as spreadsheets save them. Every value is text, exactly as written."""
+"""Tasks from CSV and TSV. Every value is text, exactly as written."""
 
-import csv
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from agentic_rl.core.errors import UserError
-from agentic_rl.data.store import MAX_ROW_BYTES, Numbered
+from agentic_rl.data.csv_dialect import find_dialect
+from agentic_rl.data.store import Numbered
 
-_DELIMITERS = ",;\t|"
-_SAMPLE_ROWS = 100
-_Row = tuple[int, list[str]]  # with the line at which it starts
+_TOTAL = re.compile(r"\s*((grand )?totals?|sum|合计|总计)\W*", re.IGNORECASE)
 
 
 class AnyCaseTask(dict[str, Any]):
@@ -38,87 +35,57 @@ class AnyCaseTask(dict[str, Any]):
 
 
 def read_csv(file: TextIO, path: Path, warn: Callable[[str], None]) -> Iterator[Numbered]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    delimiter = _delimiter(file, path)
-    titles = _title_rows(_sample(file, path, delimiter))
-    rows = islice(_rows(file, path, delimiter), titles, None)
-    header_line, header = next(rows, (0, []))
-    names = _names(header, f"{path}, line {header_line}")
+    dialect = find_dialect(file, path, warn)
+    titles = dialect.title_rows()
+    rows = islice(dialect.rows(), titles, None)
+    header = _Header(path, *next(rows, (0, [])), dialect.delimiter)
     if titles:
-        warn(f"{path}: line {header_line} is taken for the header, and what is above for a title")
+        warn(
+            f"{path}: line {header.line} is taken for the header ({', '.join(header.names):.100}), "
+            "and what is above for a title"
+        )
+    line, cells = 0, [""]
     for line, cells in rows:
-        if [cell.lstrip("\ufeff") for cell in cells] == header:  # files joined with `cat`
-            continue
-        if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
+        if not header.is_repeated(line, cells):
+            yield line, header.task(line, cells)
+    if _TOTAL.fullmatch(cells[0]):
+        warn(f"{path}, line {line} looks like a row of totals, and is taken for a task")
+
+
+class _Header:
+    def __init__(self, path: Path, line: int, cells: list[str], delimiter: str) -> None:
+        self._path, self.line, self._delimiter = path, line, delimiter
+        self.names = [cell.strip() for cell in cells]
+        while self.names and not self.names[-1]:
+            self.names.pop()
+        # pandas leaves its index, the first column, without a name. Others are spacers.
+        self._columns = {name: at for at, name in enumerate(self.names) if name or not at}
+        self._spacers = [at for at, name in enumerate(self.names) if at and not name]
+        self._folded = _folded(self.names)
+        for at, name in enumerate(self.names):
+            if name and self._columns[name] != at:
+                raise UserError(f"{path}, line {line}: two columns have the name {name!r}")
+
+    def is_repeated(self, line: int, cells: list[str]) -> bool:
+        """As in files that were joined with `cat`."""
+        if cells[0].strip().casefold() not in self._folded:
+            return False
+        folded = _folded(cells[: len(self.names)])
+        if folded != self._folded and sorted(folded) == sorted(self._folded):
+            raise UserError(f"{self._path}, line {line}: the header comes again, in another order")
+        return folded == self._folded
+
+    def task(self, line: int, cells: list[str]) -> AnyCaseTask:
+        if len(cells) < len(self.names) or any(map(str.strip, cells[len(self.names) :])):
             raise UserError(
-                f"{path}, line {line}: {len(cells)} value(s) under the {len(names)} column(s) of "
-                f"line {header_line}; a value that holds {delimiter!r} needs quotes"
+                f"{self._path}, line {line}: {len(cells)} value(s) under the {len(self.names)} "
+                f"column(s) of line {self.line}; a value with {self._delimiter!r} needs quotes"
             )
-        yield line, AnyCaseTask(zip(names, cells, strict=False))
+        for at in self._spacers:
+            if cells[at].strip():
+                raise UserError(f"{self._path}, line {line}: column {at + 1} has no name")
+        return AnyCaseTask({name: cells[at] for name, at in self._columns.items()})
 
 
-def _rows(file: TextIO, path: Path, delimiter: str) -> Iterator[_Row]:
-    """From the start of the file, without the blank ones and Excel's `sep=` line."""
-    reader, line = csv.reader(_rewound(file), delimiter=delimiter, strict=True), 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)) and not (line == 1 and cells[0].startswith("sep=")):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {line}: {error}; a quoted value must end with a quote, and have its "
-            "own quotes doubled"
-        ) from error
-
-
-def _rewound(file: TextIO) -> TextIO:
-    file.seek(0)
-    return file
-
-
-def _sample(file: TextIO, path: Path, delimiter: str) -> list[list[str]]:
-    sample = []
-    with suppress(UserError):  # a wrong guess; with the right one, the real pass raises it again
-        for _, cells in islice(_rows(file, path, delimiter), _SAMPLE_ROWS):
-            sample.append(cells)
-    return sample
-
-
-def _delimiter(file: TextIO, path: Path) -> str:
-    """The one that gives the most rows as many values as their header. Prose has commas too."""
-    if declared := re.fullmatch(r"sep=(.)\s*", _rewound(file).readline(16)):
-        return declared[1]
-
-    def fit(delimiter: str) -> tuple[int, int]:
-        sample = _sample(file, path, delimiter)
-        header, *rows = sample[_title_rows(sample) :] or [[]]
-        is_table = len(header) > 1
-        return is_table * (1 + sum(len(row) == len(header) for row in rows)), -_title_rows(sample)
-
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
-    return max(usual + _DELIMITERS, key=fit)
-
-
-def _title_rows(sample: list[list[str]]) -> int:
-    """Leading rows with one value, above a table that is wider. Without one, there are none."""
-    widths = [sum(bool(cell.strip()) for cell in cells) for cells in sample]
-    first = next((index for index, width in enumerate(widths) if width > 1), 0)
-    below = sample[first + 1 :]
-    is_table = 2 * sum(len(cells) == len(sample[first]) for cells in below) > len(below)
-    return first if is_table and _are_names(sample[first]) else 0
-
-
-def _are_names(cells: list[str]) -> bool:
-    """A one-column file has rows that split in two by chance, but not into mere names."""
-    return all(re.fullmatch(r"\s*([^\W\d][\w.-]*( \w+){0,2})?\s*", cell) for cell in cells)
-
-
-def _names(header: list[str], place: str) -> list[str]:
-    names = [cell.strip() for cell in header]
-    while names and not names[-1]:
-        names.pop()
-    for index, name in enumerate(names):
-        if name in names[:index]:
-            raise UserError(f"{place}: two columns have the name {name!r}")
-    return names
+def _folded(cells: list[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells]

@@ -1,8 +1,8 @@
-"""Tasks from JSON: objects one after another, or arrays of them, whatever the file is called."""
+"""Tasks from JSON: objects one after another, or an array of them, whatever the file is called."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,11 +14,34 @@ _BLANKS = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder()
 
 
-def read_json(file: TextIO, path: Path) -> Iterator[Numbered]:
+def read_json(file: TextIO, path: Path, warn: Callable[[str], None]) -> Iterator[Numbered]:
+    count, task = 0, dict[str, Any]()
+    for line, task in _tasks(file, path):
+        count += 1
+        yield line, task
+    file.seek(0)
+    if count == 1 and file.read().lstrip().startswith("{"):
+        _doubt_a_wrapper(task, path, warn)
+
+
+def _doubt_a_wrapper(only: dict[str, Any], path: Path, warn: Callable[[str], None]) -> None:
+    """Such as {"data": [...]}, or a table by columns. Either would pass for one task."""
+    if not any(isinstance(value, list | dict) for value in only.values()):
+        return
+    message = (
+        f"{path} is one object, with the keys {', '.join(only):.100}. Save the tasks as an array "
+        "of objects; if this is the only task, put [ ] around it"
+    )
+    if path.suffix.lower() == ".json":
+        raise UserError(message)
+    warn(message)
+
+
+def _tasks(file: TextIO, path: Path) -> Iterator[Numbered]:
     """Line by line for as long as each holds one object. The rest is read whole."""
     lines = iter(lambda: file.readline(MAX_ROW_BYTES), "")
     for number, line in enumerate(lines, start=1):
-        if path.suffix.lower() != ".json" and isinstance(task := _whole_value(line), dict):
+        if isinstance(task := _whole_value(line), dict):
             yield number, task
         elif not line.isspace():
             yield from _Text(line + file.read(), path, number).tasks()
@@ -37,16 +60,15 @@ class _Text:
         self._position, self._line = 0, first_line
 
     def tasks(self) -> Iterator[Numbered]:
-        is_first = True
+        had_array = False
         while self._next_character():
-            if self._takes("["):
+            if not self._takes("["):
+                yield self._task()
+            elif had_array:  # such as a conversation on each line
+                raise self._error('a task must be an object, such as {"messages": [...]}')
+            else:
+                had_array = True
                 yield from self._array()
-                continue
-            line, task = self._task()
-            if is_first and not self._next_character() and self._path.suffix.lower() == ".json":
-                self._refuse_a_wrapper(task)
-            is_first = False
-            yield line, task
 
     def _array(self) -> Iterator[Numbered]:
         while not self._takes("]"):
@@ -73,15 +95,6 @@ class _Text:
         line = self._line
         self._move_to(end)
         return line, value
-
-    def _refuse_a_wrapper(self, only: dict[str, Any]) -> None:
-        """Such as {"data": [...]}, or a table by columns. Either would pass for one task."""
-        tables = [k for k, v in only.items() if isinstance(v, list) and v and type(v[0]) is dict]
-        if tables or all(isinstance(value, list | dict) for value in only.values()):
-            raise UserError(
-                f"{self._path} is one object, with the keys {', '.join(only):.100}. Save the tasks "
-                "as an array of objects; if this is the only task, put [ ] around it"
-            )
 
     def _next_character(self) -> str:
         blanks = _BLANKS.match(self._text, self._position)

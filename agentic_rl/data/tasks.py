@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.core.encoding import find_encoding, first_bad_line
+from agentic_rl.core.encoding import find_encoding
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.hub import Hub, from_modelscope
@@ -54,12 +54,10 @@ def _read_file(path: Path, warn: Callable[[str], None], encoding: str | None) ->
         return TaskStore(_read_parquet(path), str(path), "row")
     if suffix not in _JSON + _CSV:
         raise UserError(f"{path}: a task file must end in {', '.join((*_JSON, *_CSV, _PARQUET))}")
-    if encoding and (line := first_bad_line(path, encoding)):
-        raise UserError(f"{path}, line {line}: not {encoding}, which data.encoding says")
-    encoding = encoding or find_encoding(path, warn, "save it as UTF-8, or set data.encoding")
+    encoding = find_encoding(path, warn, "save it as UTF-8, or set data.encoding", encoding)
     # A line break inside a quoted value is the same whichever system saved the file.
     with path.open(encoding=encoding) as file:
-        rows = read_json(file, path) if suffix in _JSON else read_csv(file, path, warn)
+        rows = (read_json if suffix in _JSON else read_csv)(file, path, warn)
         return TaskStore(rows, str(path), "line")
 
 
@@ -76,6 +74,7 @@ def _read_parquet(path: Path) -> Iterator[Numbered]:
 def _read_hub(source: HubDataset) -> Any:
     import datasets
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request that downloads nothing
     try:
         name = source.name
         if source.hub == "modelscope":

@@ -5,7 +5,7 @@ from typing import Literal
 
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
-from agentic_rl.data.store import TaskStore, place_of
+from agentic_rl.data.store import derived, place_of
 
 View = Literal["unchanged", "strings", "verl"]
 
@@ -17,7 +17,7 @@ def viewed(tasks: Sequence[Task], view: View, source: str) -> Sequence[Task]:
         rows = (task | {key: str(value) for key, value in task.items()} for task in tasks)
     else:
         rows = (_from_verl(task, place_of(tasks, n, source)) for n, task in enumerate(tasks))
-    return TaskStore(enumerate(rows, start=1), source, "row")
+    return derived(tasks, rows, source)
 
 
 def _from_verl(task: Task, place: str) -> Task:

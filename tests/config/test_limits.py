@@ -27,3 +27,19 @@ def test_a_config_with_gbk_comments(tiny, tmp_path):
     clean = load_config(file, [])
     file.write_bytes(("# 训练配置\n" + file.read_text()).encode("gbk"))
     assert load_config(file, []) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("defaults: base", "defaults should be a list"),
+        ("defaults: [params]", "includes itself"),
+        ("run:\n  steps: 010", "line 2: YAML reads 010 as 8"),
+        ("run: {dir: 2026_01}", "reads 2026_01 as 202601"),
+        ("run: {dir: $SCRATCH/a}", r"run\.dir: .*write \$\{oc\.env:SCRATCH\}"),
+    ],
+)
+def test_what_would_be_misread_is_refused(tmp_path, text, message):
+    (tmp_path / "params.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "params.yaml", [])

@@ -3,7 +3,7 @@ import csv
 import pickle
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from agentic_rl.core.errors import UserError
@@ -41,6 +41,9 @@ def read(tmp_path):
         "Tasks, December;\n;\n" + SEMICOLONS,
         CLEAN.replace("question,answer", " question , answer,,").replace("007", "007,,"),
         CLEAN.replace("007\n", "007\nquestion,answer\n"),
+        CLEAN.replace("007\n", '007\n"Question","Answer"\n'),
+        'question, answer\n"一, 二; 三?", 007\n"say ""a""\nthen b", "1,5"\n',
+        SEMICOLONS.replace("n;a", "n;;;a").replace('";', '";;;'),
     ],
 )
 def test_however_it_was_saved(read, text, encoding):
@@ -70,7 +73,25 @@ def test_whatever_a_csv_writer_wrote(tmp_path_factory, rows, delimiter):
     path = tmp_path_factory.getbasetemp() / "written.csv"
     with path.open("w", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("q", "r"), *rows])
+    lines = [line for line in path.read_text().splitlines() if line.strip()]
+    is_plain_too = {line.count("\t") for line in lines} == {1} and delimiter == "\t"
+    assume(not is_plain_too or not any("\n" in q + r for q, r in rows))
     assert list(read_tasks(path)) == [{"q": q, "r": r} for q, r in rows]
+
+
+def test_a_tsv_without_quoting_keeps_its_quotes(read):
+    assert read('q\ta\n"Hi" she said\t5"\n', name="a.tsv") == [{"q": '"Hi" she said', "a": '5"'}]
+
+
+def test_a_title_is_told_from_a_header(read):
+    assert read("Tasks,\nQuestion?,Cost ($)\nWhy,1\n") == [{"Question?": "Why", "Cost ($)": "1"}]
+    assert read(",q\nfirst,Why\nsecond,How\n")[0] == {"": "first", "q": "Why"}
+
+
+def test_joined_files_and_a_row_of_totals(tmp_path):
+    (tmp_path / "a.csv").write_text('\ufeff"q",a\nx,1\n\ufeff"q",a\nTotal:,1\n', "utf-8")
+    with pytest.warns(match="line 4 looks like a row of totals"):
+        assert len(read_tasks(tmp_path / "a.csv")) == 2
 
 
 @pytest.mark.parametrize(
@@ -81,6 +102,10 @@ def test_whatever_a_csv_writer_wrote(tmp_path_factory, rows, delimiter):
         ('q,a\n1,2\n"open,3\n4,5\n', "line 3: unexpected end of data"),
         ("q,a,q\n1,2,3\n", "line 1: two columns have the name 'q'"),
         ("question\nWhat is 1, 2?\nAnd 3, 4?\nAnd 5, 6?\n", "line 2: 2 value.*needs quotes"),
+        ("question\nHello, world\nYes, please\n", "line 2: 2 value.*needs quotes"),
+        ('q\ta\n"Open\t1\n5 feet 2"\t2\n', "line 2: this quote may open a value"),
+        ("q,a\n1,2\na,q\n2,1\n", "line 3: the header comes again, in another order"),
+        ("q,,a\n1,x,2\n", "line 2: column 2 has no name"),
         ("q,a\n", "holds no tasks"),
     ],
 )

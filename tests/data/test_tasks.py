@@ -59,6 +59,8 @@ def test_a_hub_data_set(tmp_path, monkeypatch):
         ("a.json", b'{"a": {"0": 1}, "b": {"0": 2}}', "is one object"),
         ("a.jsonl", b'{}\n{"a": ' + b"[" * 10**5, "line 2: the task is nested too deeply"),
         ("a.jsonl", b'{}\n{"a": "' + b"x" * 2**24 + b'"}', "line 2: a task may have at most 16"),
+        ("a.json", b'{"n": 2, "q": ["a", "b"]}', "is one object"),
+        ("a.jsonl", b'[{"role": "user"}]\n[{"role": "user"}]', "line 2: a task must be an object"),
         ("a.jsonl", b"\n", "holds no tasks"),
         ("a.parquet", b"text", "not a Parquet file"),
         ("a.docx", b"", r"must end in \.jsonl"),
@@ -80,6 +82,19 @@ def test_gbk_is_read_with_a_warning_and_other_encodings_need_naming(tmp_path):
     with pytest.raises(UserError, match=r"line 2: not utf-8.*data\.encoding"):
         read_tasks(file)
     assert read_tasks(file, encoding="cp1252")[1] == {"q": "Müller réalise"}
+
+
+@pytest.mark.parametrize("saved", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_is_not_read_in_the_encoding_named_for_another_file(tmp_path, saved):
+    (file := tmp_path / "tasks.csv").write_text("q\nMüller\n", saved)
+    with pytest.warns(match="not read as cp1252"):
+        assert read_tasks(file, encoding="cp1252")[:] == [{"q": "Müller"}]
+
+
+def test_a_table_on_one_line_draws_a_warning(tmp_path):
+    (file := tmp_path / "tasks.jsonl").write_text('{"data": [{"q": 1}, {"q": 2}]}')
+    with pytest.warns(match="is one object"):
+        read_tasks(file)
 
 
 def test_rows_stay_on_disk_and_outlive_an_edit(tmp_path):

@@ -10,7 +10,7 @@ from agentic_rl.cli.check.trials import Trials
 from agentic_rl.cli.inputs import open_inputs
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.messages import warn
-from agentic_rl.cli.run_dir import steps_done
+from agentic_rl.cli.run_dir import check_writable, steps_done
 from agentic_rl.cli.samplers import with_backend_chosen
 from agentic_rl.cluster.layout import Supply
 from agentic_rl.cluster.reaper import reaping
@@ -33,6 +33,7 @@ def check(job: Job) -> None:
     for key, reason in unused_keys(config, agent_is_plugin=inputs.agent_is_plugin):
         warn(f"{key} has no effect, as {reason}")
     done = steps_done(config, warn, len(inputs.train_tasks))
+    check_writable(config.run.dir)
     trials = Trials(config, inputs)
     if not inputs.agent_is_plugin:
         check_template(trials.codec, warn)
@@ -41,9 +42,8 @@ def check(job: Job) -> None:
     workload = Workload.of(episodes, config, inputs.context_tokens)
     phases = estimate(config, inputs.architecture, layout, workload, device_bytes)
     print(describe_memory(phases, layout, workload, device_bytes, warn))
-    print(
-        f"The config, the data, the chat template and {len(episodes)} trial episode(s) are sound."
-    )
+    rows = len(inputs.train_tasks) + len(inputs.eval_tasks)
+    print(f"The config and the data are sound. The agent ran on {len(episodes)} of {rows:,} rows.")
 
 
 def _supply(config: Config) -> tuple[Supply, int, bool]:
@@ -56,5 +56,10 @@ def _supply(config: Config) -> tuple[Supply, int, bool]:
     if count and not cluster.address:
         return Supply(device, (count,)), device.memory_bytes(), True
     count = _ASSUMED_DEVICES if cluster.devices == "auto" else cluster.devices
-    print(f"Assuming {count} {device.ray_resource}(s) of {_ASSUMED_BYTES // 2**30} GiB.")
-    return Supply(device, (count,)), _ASSUMED_BYTES, False
+    size = _ASSUMED_DEVICES if cluster.address else count
+    nodes = tuple(min(size, left) for left in range(count, 0, -size))
+    print(
+        f"Assuming {count} {device.ray_resource}(s) of {_ASSUMED_BYTES // 2**30} GiB, "
+        f"on {len(nodes)} node(s)."
+    )
+    return Supply(device, nodes), _ASSUMED_BYTES, False

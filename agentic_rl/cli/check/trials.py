@@ -1,6 +1,8 @@
 """Running the user's agent against a scripted model, on the rows most likely to break it."""
 
 import heapq
+import math
+import re
 from collections.abc import Callable, Sequence
 
 from agentic_rl.agents.loading import load_agent
@@ -21,6 +23,7 @@ REPLY = "The answer is 1."
 _MAX_SHAPES = 16
 _LONGEST_AT_ONCE, _MAX_LONGEST = 4, 64
 _NAMED_ROWS = 10
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 class Trials:
@@ -48,9 +51,9 @@ class Trials:
             warn(f"{source} has rows of {len(shapes)} shapes; the first {_MAX_SHAPES} are tried")
         tried = await self._try(tasks, shapes[:_MAX_SHAPES])
         for start in range(0, len(longest), _LONGEST_AT_ONCE):  # down to where prompts fit
-            latest = await self._try(tasks, longest[start : start + _LONGEST_AT_ONCE])
-            tried |= latest
-            if not all(episode.failure for episode in latest.values()):
+            rows = longest[start : start + _LONGEST_AT_ONCE]
+            tried |= await self._try(tasks, [row for row in rows if row not in tried])
+            if not all(tried[row].failure for row in rows):
                 break
         if failed := {row: e.failure for row, e in sorted(tried.items()) if e.failure}:
             places = [place_of(tasks, row, source) for row in failed]
@@ -60,7 +63,18 @@ class Trials:
                 f"the {len(tried)} rows tried{f' (also {others})' if others else ''}.\n"
                 f"{places[0]}:\n{next(iter(failed.values())).detail}"
             )
+        if cramped := [row for row in sorted(tried) if self._is_cramped(tried[row])]:
+            warn(
+                f"{len(cramped)} of the {len(tried)} rows tried, first "
+                f"{place_of(tasks, cramped[0], source)}, leave a reply less than "
+                f"rollout.max_new_tokens of the {self._inputs.context_tokens} tokens in context"
+            )
         return list(tried.values())
+
+    def _is_cramped(self, episode: Episode) -> bool:
+        prompt = len(episode.turns[0].context_ids)
+        room = self._inputs.context_tokens - prompt
+        return episode.ran_out_of_context or room < self._config.rollout.max_new_tokens
 
     async def _try(self, tasks: Sequence[Task], rows: list[int]) -> dict[int, Episode]:
         """A plugin may count on whole groups, and one bad row fails all that it was given."""
@@ -74,13 +88,19 @@ class Trials:
 
 
 def _survey(tasks: Sequence[Task]) -> tuple[list[int], list[int]]:
-    """The first row of each shape, and the longest rows. A shape is keys, types and blanks."""
+    """The first row of each shape, and the longest rows. A shape is keys and kinds of value."""
     shapes: dict[object, int] = {}
     longest: list[tuple[int, int]] = []
     for row, task in enumerate(tasks):
-        shapes.setdefault(frozenset((k, type(v), v == "") for k, v in task.items()), row)
+        shapes.setdefault(frozenset((k, _kind(v)) for k, v in task.items()), row)
         push = heapq.heappush if len(longest) < _MAX_LONGEST else heapq.heappushpop
         push(
             longest, (sum(len(str(value).encode(errors="replace")) for value in task.values()), row)
         )
     return list(shapes.values()), [row for _, row in sorted(longest, reverse=True)]
+
+
+def _kind(value: object) -> object:
+    if isinstance(value, str):
+        return value and ("number" if _NUMBER.fullmatch(value) else "text")
+    return "nan" if isinstance(value, float) and math.isnan(value) else type(value)

@@ -75,3 +75,18 @@ def test_prompts_that_overflow_only_once_rendered_are_named(check, tmp_path):
 def test_the_chat_template(check, tmp_path, template, status, message):
     (tmp_path / "model/chat_template.jinja").write_text(template)
     assert message in check(status=status).err
+
+
+def test_a_prompt_that_leaves_no_room_for_a_reply_draws_a_warning(check):
+    errors = check("rollout.max_context_tokens=200", "rollout.max_new_tokens=195").err
+    assert "leave a reply less than rollout.max_new_tokens" in errors
+
+
+def test_an_agent_that_blocks_for_too_long(check, tmp_path):
+    agent = "import time\nasync def solve(task, chat):\n    time.sleep(0.2)\n    return 1"
+    (tmp_path / "agent.py").write_text(agent)
+    assert "did not finish within 0.1 s" in check("agent.timeout_s=0.1", status=1).err
+
+
+def test_a_run_dir_that_cannot_be_made(check, tmp_path):
+    assert "not a folder that you" in check(f"run.dir={tmp_path}/train.jsonl/a", status=1).err
