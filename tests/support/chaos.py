@@ -89,17 +89,25 @@ class Chaos:
 
     def _carry_out(self, kill):
         self._wait_until(lambda: f"step {kill.after_step}/" in self.log.read_text())
-        victims = self._wait_until(lambda: self._named(kill.victim))
-        if kill.delay_s is None:
-            self._wait_until(self._is_saving, every_s=0.001)
-        else:
-            time.sleep(kill.delay_s)
-        self.kills_mid_save += self._is_saving()
-        victims[kill.which % len(victims)].kill()
+        self._wait_until(lambda: self._strikes(kill))
         if kill.victim == "driver":
             self._driver.wait()
             self._assert_nothing_is_left()
             self._start()
+
+    def _strikes(self, kill):
+        """False if a restart has already taken the victim, and so the kill would not count."""
+        victims = self._wait_until(lambda: self._named(kill.victim))
+        victim = victims[kill.which % len(victims)]
+        if kill.delay_s is None:
+            self._wait_until(self._is_saving, every_s=0.001)
+        else:
+            time.sleep(kill.delay_s)
+        if not _title(victim):
+            return False
+        self.kills_mid_save += self._is_saving()
+        victim.kill()
+        return True
 
     def _is_saving(self):
         partial = self.run_dir.glob("checkpoints/.step_*.partial")
