@@ -4,19 +4,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agentic_rl import rewards
-    from agentic_rl.agents.chat import Chat, ContextFullError, Reply
+    from agentic_rl import rewards, tools
+    from agentic_rl.agents.chat import Chat
+    from agentic_rl.agents.dialogue import ContextFullError, Reply
+    from agentic_rl.agents.environment import Game, play
+    from agentic_rl.agents.outsiders import run_command
     from agentic_rl.agents.plugin.api import BaseEngineWrapper, Step, StepTrajectory, Trajectory
+    from agentic_rl.agents.tool_loop import use_tools
+    from agentic_rl.core.tool_call import ToolCall
 
 __all__ = [
     "BaseEngineWrapper",
     "Chat",
     "ContextFullError",
+    "Game",
     "Reply",
     "Step",
     "StepTrajectory",
+    "ToolCall",
     "Trajectory",
+    "play",
     "rewards",
+    "run_command",
+    "tools",
+    "use_tools",
 ]
 
 # Loaded on first use, so that importing the package does not import torch.
@@ -26,14 +37,19 @@ _HOMES = {
     "StepTrajectory": "agents.plugin.api",
     "Trajectory": "agents.plugin.api",
     "Chat": "agents.chat",
-    "ContextFullError": "agents.chat",
-    "Reply": "agents.chat",
+    "ContextFullError": "agents.dialogue",
+    "Reply": "agents.dialogue",
+    "Game": "agents.environment",
+    "play": "agents.environment",
+    "run_command": "agents.outsiders",
+    "use_tools": "agents.tool_loop",
+    "ToolCall": "core.tool_call",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "rewards":
-        return importlib.import_module(f"{__name__}.rewards")
+    if name in ("rewards", "tools"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,8 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from agentic_rl.agents.function import Agent
-from agentic_rl.agents.plugin.api import BaseEngineWrapper
+from agentic_rl.agents.loading import as_agent
 from agentic_rl.agents.plugin.runner import PluginSettings
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.runners import RunnerSettings, make_runner
@@ -17,13 +16,14 @@ from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.episode import Episode, Task
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
+from agentic_rl.gateway.answering import GatewaySettings
+from agentic_rl.gateway.episodes import with_gateway
 
 __all__ = ["ScriptedModel"]
 
 _SAMPLING = SamplingSettings(max_new_tokens=4096)
 _CONTEXT_TOKENS = 65536
 _CHATML = (
-    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
@@ -32,7 +32,7 @@ _CHATML = (
 class ScriptedModel:
     """It gives `replies` in turn and then again, or what a function makes of each prompt.
 
-    Without a `tokenizer`, prompts are in ChatML and a token is a byte.
+    Without a `tokenizer`, prompts are in ChatML, tools are called by tags, and a token is a byte.
     """
 
     def __init__(
@@ -45,12 +45,12 @@ class ScriptedModel:
         self._codec = TextCodec(tokenizer, frozenset({tokenizer.eos_token_id}))
 
     async def run(
-        self, agent: Agent | type[BaseEngineWrapper], task: Task, *, timeout_s: float = 60.0
+        self, agent: Callable[..., Any], task: Task, *, timeout_s: float = 60.0
     ) -> Episode:
         """One episode. It has `reward`, `status`, `messages`, and `failure` if the agent failed."""
         policy = Policy(self, self._codec, _CONTEXT_TOKENS, len(self._codec.tokenizer))
         settings = RunnerSettings(timeout_s, 1, PluginSettings("agent", 5, 1, _SAMPLING))
-        runner = make_runner(agent, policy, settings)
+        runner = make_runner(with_gateway(as_agent(agent), GatewaySettings()), policy, settings)
         [group] = await runner.run([GroupRequest(0, task, 1, _SAMPLING, seed=0)])
         return group.episodes[0]
 

@@ -12,6 +12,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 from hypothesis import settings
 
+from agentic_rl.tools import SandboxError, python_tool
 from tests.support.doubles import install_ascend
 from tests.support.tiny import save_model
 
@@ -43,6 +44,14 @@ def gsm8k():
 def needs_vllm():
     if not importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is absent; script/test.sh installs it")
+
+
+@pytest.fixture(scope="session")
+def needs_bubblewrap():
+    try:
+        python_tool()
+    except SandboxError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

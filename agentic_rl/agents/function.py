@@ -7,15 +7,17 @@ from functools import cached_property
 from typing import Any
 
 from agentic_rl.agents.black_box import BlackBox
-from agentic_rl.agents.chat import Chat, Recording
+from agentic_rl.agents.chat import Chat
+from agentic_rl.agents.dialogue import Speaker
 from agentic_rl.agents.event_loop import Account, SharedLoop
 from agentic_rl.agents.outcome import (
-    checked_reward,
+    Grade,
+    checked_grade,
     failure_from,
     sampler_failure,
     timeout_failure,
 )
-from agentic_rl.agents.policy import Policy
+from agentic_rl.agents.recording import Recording
 from agentic_rl.core.episode import Episode, Failure, Group, Task
 from agentic_rl.core.rollout import EpisodeId, GroupRequest
 from agentic_rl.core.seeds import derive_seed
@@ -27,7 +29,7 @@ class FunctionRunner:
     def __init__(
         self,
         agent: Agent,
-        policy: Policy,
+        policy: Speaker,
         timeout_s: float,
         max_episodes: int,
         black_box: BlackBox | None = None,
@@ -57,26 +59,13 @@ class FunctionRunner:
     async def _episode(self, request: GroupRequest, member: int) -> Episode:
         if failure := request.failed_members.get(member):
             return Episode(request.task, request.id, [], failure=failure)
-        recording = Recording()
-        seed = derive_seed(request.seed, member)
-        chat = Chat(self._policy, request.settings, seed, request.id, recording)
+        dialogue = self._policy.dialogue(derive_seed(request.seed, member), request.id)
+        chat = Chat(dialogue, request.settings)
         async with self._vacancies:  # outside the timeout: waiting for a place is not slowness
             outcome = await self._within_timeout(request.episode_id(member), request.task, chat)
-        if recording.sampler_error:
-            outcome = sampler_failure(recording.sampler_error)
-        elif not recording.turns and not isinstance(outcome, Failure):
-            outcome = Failure("no_model_call", "the agent returned without calling chat.complete")
-        return Episode(
-            task=request.task,
-            group=request.id,
-            turns=list(recording.turns),
-            reward=None if isinstance(outcome, Failure) else outcome,
-            failure=outcome if isinstance(outcome, Failure) else None,
-            messages=recording.messages,
-            ran_out_of_context=recording.ran_out_of_context,
-        )
+        return _recorded(request, dialogue.recording, outcome)
 
-    async def _within_timeout(self, episode: EpisodeId, task: Task, chat: Chat) -> float | Failure:
+    async def _within_timeout(self, episode: EpisodeId, task: Task, chat: Chat) -> Grade | Failure:
         account = Account(episode)
         deadline = self._loop.clock(account) + self._timeout_s
         attempt = self._loop.start(self._attempt(task, chat), account)
@@ -89,9 +78,28 @@ class FunctionRunner:
             attempt.cancel()
             attempt.add_done_callback(lambda _: account.close())
 
-    async def _attempt(self, task: Task, chat: Chat) -> float | Failure:
+    async def _attempt(self, task: Task, chat: Chat) -> Grade | Failure:
         try:
             # A copy, so that an agent that edits its task does not disturb the group's others.
-            return checked_reward(await self._agent(copy.deepcopy(task), chat))
+            return checked_grade(await self._agent(copy.deepcopy(task), chat))
         except BaseException as error:  # even an exit: only this episode is the agent's to end
             return failure_from(error)
+
+
+def _recorded(request: GroupRequest, recording: Recording, outcome: Grade | Failure) -> Episode:
+    turns = recording.turns
+    if recording.sampler_error:
+        outcome = sampler_failure(recording.sampler_error)
+    elif not turns and isinstance(outcome, Grade):
+        outcome = Failure("no_model_call", "the agent returned without a reply from the model")
+    return Episode(
+        task=request.task,
+        group=request.id,
+        turns=turns,
+        reward=outcome.reward if isinstance(outcome, Grade) else None,
+        reward_parts=outcome.parts if isinstance(outcome, Grade) else {},
+        failure=outcome if isinstance(outcome, Failure) else None,
+        messages=recording.messages,
+        metrics=dict(recording.counts),
+        ran_out_of_context=recording.ran_out_of_context,
+    )

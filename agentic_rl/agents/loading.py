@@ -4,20 +4,25 @@ import difflib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from agentic_rl.agents.function import Agent
+from agentic_rl.agents.outsiders import BlockingAgent, CommandAgent
 from agentic_rl.agents.plugin.api import BaseEngineWrapper
 from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.errors import UserError
 
 
 def load_agent(path: str) -> Agent | type[BaseEngineWrapper]:
-    """`path` is `file.py:name`, `module:name`, or a file that holds one plugin class."""
+    """`path` is `file.py:name`, `module:name`, a file that holds one plugin class, or a program."""
     source, name = split_agent_path(path)
+    if not name and not source.endswith(".py"):
+        return _program(Path(source).absolute())
     module = _import(source)
     if not name:
         return _only_plugin(module, source)
@@ -26,12 +31,23 @@ def load_agent(path: str) -> Agent | type[BaseEngineWrapper]:
         hint = f"; did you mean {close[0]}?" if close else ""
         raise UserError(f"agent.path: {source} defines no {name}{hint}")
     agent = getattr(module, name)
-    if _is_plugin(agent) or _is_agent_function(agent):
-        return agent
+    if _is_plugin(agent) or _takes_task_and_chat(agent):
+        return as_agent(agent)
     raise UserError(
         f"agent.path: {name} in {source} must be `async def {name}(task, chat)`, or a subclass "
         "of BaseEngineWrapper that defines generate_agent_trajectories_async"
     )
+
+
+def as_agent(agent: Any) -> Agent | type[BaseEngineWrapper]:
+    is_async = any(map(inspect.iscoroutinefunction, (agent, agent.__call__)))
+    return agent if is_async or isinstance(agent, type) else BlockingAgent(agent)
+
+
+def _program(file: Path) -> CommandAgent:
+    if not file.is_file() or not os.access(file, os.X_OK):
+        raise UserError(f"agent.path: {file} is not Python, and cannot be run; see `chmod +x`")
+    return CommandAgent(file)
 
 
 def _import(source: str) -> ModuleType:
@@ -85,8 +101,8 @@ def _is_plugin(value: object) -> bool:
     return BaseEngineWrapper in value.__mro__
 
 
-def _is_agent_function(value: object) -> bool:
-    if not callable(value) or not any(map(inspect.iscoroutinefunction, (value, value.__call__))):
+def _takes_task_and_chat(value: Any) -> bool:
+    if not callable(value):
         return False
     try:
         inspect.signature(value).bind("task", "chat")

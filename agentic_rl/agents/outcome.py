@@ -4,13 +4,19 @@ import math
 import numbers
 import traceback
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from agentic_rl.core.episode import Failure
-from agentic_rl.core.errors import ProcessDiedError
+from agentic_rl.core.errors import UserError
 
-_OUR_FOLDER = str(Path(__file__).parent)
+_OUR_FOLDER = str(Path(__file__).parents[1]) + "/"
+
+
+class Grade(NamedTuple):
+    reward: float
+    parts: dict[str, float]
 
 
 class InvalidRewardError(Exception):
@@ -23,6 +29,14 @@ def checked_reward(value: object) -> float:
     return float(value)
 
 
+def checked_grade(value: object) -> Grade:
+    """An agent returns a reward, or a dict of its named parts."""
+    if isinstance(value, dict) and value:
+        parts = {str(name): checked_reward(part) for name, part in value.items()}
+        return Grade(checked_reward(sum(parts.values())), parts)
+    return Grade(checked_reward(value), {})
+
+
 def failure_from(error: BaseException) -> Failure:
     """The traceback starts at the user's first frame."""
     frames = error.__traceback__
@@ -33,8 +47,8 @@ def failure_from(error: BaseException) -> Failure:
 
 
 def sampler_failure(error: Exception) -> Failure:
-    """A sampler's death is raised instead, so that the episode is redone."""
-    if isinstance(error, ProcessDiedError):
+    """A sampler's death is raised instead, so that the episode is redone. So is a refused key."""
+    if isinstance(error, UserError):
         raise error
     return failure_from(error)
 

@@ -12,9 +12,13 @@ from agentic_rl.core.episode import Message
 _CUT = "\ufdd0\ufdef"
 
 
+class Escaped(str):
+    """Text in which a special token stands only where the model really sampled one."""
+
+
 class DecodedReply(NamedTuple):
     text: str
-    escaped: str  # in which a special token stands only where the model really sampled one
+    escaped: Escaped
     ending: str  # the token that ended it, if one did
 
 
@@ -45,6 +49,8 @@ class TextCodec:
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON-like value in which no string spells a special token."""
+        if isinstance(value, Escaped):
+            return value
         if isinstance(value, str):
             return self._special_start.sub(rf"\1{_CUT}", value)
         if isinstance(value, dict):
@@ -59,6 +65,12 @@ class TextCodec:
         ids = self._encode_continuation(first) if continues else self._encode(first)
         return ids + [token for piece in rest for token in self._encode_continuation(piece)]
 
+    def with_start(self, prompt: str) -> str:
+        """A raw prompt, after the token that this tokenizer begins every text with, if any."""
+        start = self.tokenizer.bos_token
+        adds_it = start and self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+        return start + prompt.removeprefix(start) if adds_it else prompt
+
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
@@ -68,7 +80,7 @@ class TextCodec:
         runs = itertools.groupby(ids[:end], self._special.__contains__)
         pieces = ((special, self.decode(list(run))) for special, run in runs)
         escaped = "".join(piece if special else self.escape(piece) for special, piece in pieces)
-        return DecodedReply(text, escaped, self.decode(ids[end:]))
+        return DecodedReply(text, Escaped(escaped), self.decode(ids[end:]))
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

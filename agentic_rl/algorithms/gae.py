@@ -7,8 +7,9 @@ from agentic_rl.core.batch import Columns
 
 
 def gae(columns: Columns, rewards: Tensor, gamma: float, lambdas: Tensor) -> Tensor:
-    """`rewards` and `lambdas` have one value for each episode; the reward follows its last token.
+    """`rewards` and `lambdas` have one value for each episode.
 
+    What no turn is credited with follows the last token.
     Only action tokens are numbered, so a tool's output neither discounts nor breaks the chain.
     """
     assert columns.old_values is not None
@@ -16,7 +17,9 @@ def gae(columns: Columns, rewards: Tensor, gamma: float, lambdas: Tensor) -> Ten
     order = (columns.episode * (columns.turn.max() + 1) + columns.turn).argsort(stable=True)
     episode, values = columns.episode[order], columns.old_values[order].double()
     is_last = torch.cat([episode[1:] != episode[:-1], torch.tensor([True])])
-    deltas = torch.where(is_last, rewards[episode], gamma * values.roll(-1)) - values
+    early = 0 * values if columns.turn_rewards is None else columns.turn_rewards[order].double()
+    rest = rewards - episode.bincount(early, len(rewards))
+    deltas = early + torch.where(is_last, rest[episode], gamma * values.roll(-1)) - values
     decays = torch.where(is_last, 0.0, gamma * lambdas[episode].double())
     return _discounted_sums(deltas, decays)[order.argsort()].float()
 

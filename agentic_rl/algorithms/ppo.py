@@ -45,6 +45,9 @@ class Ppo(GradientMethod):
 
 def _has_signal(groups: list[Group]) -> Tensor:
     """False where a group's rewards are all equal: its advantages are only the critic's errors."""
-    return torch.tensor(
-        [len(set(g.rewards)) > 1 or len(g.episodes) == 1 for g in groups for _ in g.graded]
-    )
+    return torch.tensor([_differs(group) for group in groups for _ in group.graded])
+
+
+def _differs(group: Group) -> bool:
+    earned = {tuple((n, t.reward) for n, t in enumerate(e.turns) if t.reward) for e in group.graded}
+    return len(set(group.rewards)) > 1 or len(earned) > 1 or len(group.episodes) == 1

@@ -29,8 +29,14 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
         temperature=torch.tensor(temperatures, dtype=torch.float).repeat_interleave(lengths),
         sampler_logprobs=torch.tensor([value for turn in logprobs for value in turn]),
         sampler_version=torch.tensor([v for turn in trained for v in turn.token_versions()]),
+        turn_rewards=_on_last_tokens([turn.reward for turn in trained], lengths),
     )
     return Batch(rows, columns)
+
+
+def _on_last_tokens(values: list[float], lengths: torch.Tensor) -> torch.Tensor:
+    column = torch.zeros(int(lengths.sum()))
+    return column.index_add(0, lengths.cumsum(0) - 1, torch.tensor(values, dtype=torch.float))
 
 
 def _branches(turns: list[Turn]) -> Iterator[tuple[Row, list[int]]]:

@@ -7,6 +7,7 @@ from agentic_rl.algorithms.critic import ClippedValueLoss, CriticUpdates
 from agentic_rl.algorithms.grpo import Grpo
 from agentic_rl.algorithms.losses import ClippedPolicyLoss
 from agentic_rl.algorithms.ppo import Ppo
+from agentic_rl.algorithms.reinforce import Reinforce
 from agentic_rl.algorithms.schedule import LrSchedule
 from agentic_rl.algorithms.updates import PolicyUpdates
 from agentic_rl.config.schema import Config
@@ -22,6 +23,8 @@ def build_algorithm(config: Config) -> Algorithm:
     )
     if keys.name == "grpo":
         return Grpo(_updates(config), schedule, divide_by_std=keys.divide_by_std)
+    if keys.name == "reinforce":
+        return Reinforce(_updates(config), schedule)
     value_loss = ClippedValueLoss(critic.value_clip)
     return Ppo(
         _updates(config),

@@ -8,7 +8,10 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from agentic_rl.agents.function import Agent
 from agentic_rl.agents.loading import load_agent
+from agentic_rl.agents.outsiders import BlockingAgent, CommandAgent
+from agentic_rl.agents.plugin.api import BaseEngineWrapper
 from agentic_rl.config.paths import task_source
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
@@ -26,25 +29,46 @@ _AUTO_CONTEXT_TOKENS = 32768  # the sampler's cache always has room for one whol
 
 
 @dataclass(frozen=True)
+class ModelInputs:
+    folder: Path
+    mcore_weights: McoreCheckpoint | None  # to start from, in place of the folder's
+    architecture: PreTrainedConfig
+    context_tokens: int
+
+
+@dataclass(frozen=True)
 class Inputs:
     train_tasks: Sequence[Task]
     eval_tasks: Sequence[Task]
     agent_is_plugin: bool
-    model_folder: Path
-    mcore_weights: McoreCheckpoint | None  # to start from, in place of the folder's
-    architecture: PreTrainedConfig
-    context_tokens: int
+    model: ModelInputs
 
 
 def open_inputs(
     config: Config, warn: Callable[[str], None], *, downloads_weights: bool = True
 ) -> Inputs:
     """The model comes last, as it may need a long download."""
-    train_tasks = _tasks(config.data.train, config, warn)
-    eval_tasks = _tasks(config.data.eval, config, warn) if config.data.eval else []
-    if config.data.eval and (count := config.data.max_eval_tasks):
-        eval_tasks = derived(eval_tasks, islice(eval_tasks, count), config.data.eval)
-    is_plugin = isinstance(load_agent(config.agent.path), type)
+    data = config.data
+    if data.eval and not config.agent.path:
+        raise UserError("data.eval needs an agent.path")
+    train_tasks = open_tasks(data.train, config, warn) if data.train else []
+    eval_tasks = open_eval_tasks(data.eval, config, warn) if data.eval else []
+    is_plugin = bool(config.agent.path) and isinstance(open_agent(config), type)
+    model = open_model(config, is_plugin=is_plugin, downloads_weights=downloads_weights)
+    return Inputs(train_tasks, eval_tasks, is_plugin, model)
+
+
+def open_agent(config: Config) -> Agent | type[BaseEngineWrapper]:
+    agent = load_agent(config.agent.path)
+    if isinstance(agent, BlockingAgent | CommandAgent) and not config.gateway.enabled:
+        raise UserError(
+            f"agent.path: {config.agent.path} must be `async def solve(task, chat)`, or else "
+            "call the model over HTTP, which needs gateway.enabled: true"
+        )
+    return agent
+
+
+def open_model(config: Config, *, is_plugin: bool, downloads_weights: bool) -> ModelInputs:
     has_weights = downloads_weights or Path(config.model.path).is_absolute()
     folder = open_model_folder(config, with_weights=has_weights)
     architecture = read_architecture(folder)
@@ -55,7 +79,7 @@ def open_inputs(
     limit = "max_prompt_tokens" if config.rollout.max_prompt_tokens else "max_new_tokens"
     if is_plugin and getattr(config.rollout, limit) >= context:
         raise UserError(f"rollout.{limit} takes all of the {context} tokens in context")
-    return Inputs(train_tasks, eval_tasks, is_plugin, folder, start, architecture, context)
+    return ModelInputs(folder, start, architecture, context)
 
 
 def open_model_folder(config: Config, *, with_weights: bool = False) -> Path:
@@ -65,7 +89,12 @@ def open_model_folder(config: Config, *, with_weights: bool = False) -> Path:
         raise UserError(f"model.path: {error}") from error
 
 
-def _tasks(value: str, config: Config, warn: Callable[[str], None]) -> Sequence[Task]:
+def open_eval_tasks(value: str, config: Config, warn: Callable[[str], None]) -> Sequence[Task]:
+    tasks, count = open_tasks(value, config, warn), config.data.max_eval_tasks
+    return derived(tasks, islice(tasks, count), value) if count else tasks
+
+
+def open_tasks(value: str, config: Config, warn: Callable[[str], None]) -> Sequence[Task]:
     source = task_source(value, config.data.hub)
     if not isinstance(source, Path) or source.is_file() or not column_files(source):
         return viewed(read_tasks(source, warn, config.data.encoding), config.data.view, value)

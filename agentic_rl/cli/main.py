@@ -3,16 +3,22 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from agentic_rl.cli.convert_flags import parse_convert
 from agentic_rl.cli.doctor.command import doctor
+from agentic_rl.cli.flags import config_parser, eval_parser, parse, rollout_parser
 from agentic_rl.cli.messages import warn
 from agentic_rl.cli.signals import interrupting
 from agentic_rl.core.errors import UserError
 
+if TYPE_CHECKING:
+    from agentic_rl.config.load import Job
+
 _TRAINS = "Train an LLM agent with reinforcement learning. The same command resumes."
 _CHECKS = "Check the config, the data, the chat template and the agent, and print the plan."
+_SERVES = "Serve the model over HTTP, and train it on feedback. The same command resumes."
+_PREPROCESSES = "Tokenize tasks from a MindSpeed-RL data config."
 _EXAMPLES = """\
 examples:
   agentic_rl --config-path configs/quickstart.yaml
@@ -20,6 +26,9 @@ examples:
 
 other commands, each with its own --help:
   agentic_rl check        a config, its data and its agent, with no device
+  agentic_rl rollout      a few episodes in one process, token for token
+  agentic_rl eval         the agent's scores, with a checkpoint or a remote model
+  agentic_rl serve        the model over HTTP, learning from feedback
   agentic_rl convert      between Hugging Face folders and Megatron checkpoints
   agentic_rl preprocess   tasks into MindSpeed-RL's tokenized data set
   agentic_rl doctor       what is installed, and whether it computes correctly
@@ -44,23 +53,45 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(argv: Sequence[str]) -> None:
-    args = _parse(argv, "agentic_rl", _TRAINS, _EXAMPLES)
-    from agentic_rl.config.load import load_job
-
-    job = load_job(args.config_path, args.overrides)
+    job = _load(parse(config_parser("", _TRAINS, _EXAMPLES), argv))
     from agentic_rl.cli.train import train
 
     train(job)
 
 
 def _check(argv: Sequence[str]) -> None:
-    args = _parse(argv, "agentic_rl check", _CHECKS)
-    from agentic_rl.config.load import load_job
-
-    job = load_job(args.config_path, args.overrides)
+    job = _load(parse(config_parser("check", _CHECKS), argv))
     from agentic_rl.cli.check.command import check
 
     check(job)
+
+
+def _rollout(argv: Sequence[str]) -> None:
+    job = _load(flags := parse(rollout_parser(), argv))
+    from agentic_rl.cli.rollout import rollout
+
+    rollout(job.config, flags)
+
+
+def _eval(argv: Sequence[str]) -> None:
+    job = _load(flags := parse(eval_parser(), argv), usual={"data.train": ""})
+    from agentic_rl.cli.evaluate import evaluate
+
+    evaluate(job.config, flags)
+
+
+def _serve(argv: Sequence[str]) -> None:
+    flags = parse(config_parser("serve", _SERVES), argv)
+    from agentic_rl.config.schema import ENDLESS
+
+    usual = {"agent.path": "", "algorithm.name": "reinforce", "run.steps": ENDLESS}
+    fixed = {"data.train": "", "gateway.enabled": True, "rollout.replay": None}
+    job = _load(flags, usual=usual, fixed=fixed)
+    if job.config.algorithm.name == "grpo":
+        raise UserError("a served completion has no group; set algorithm.name to reinforce or ppo")
+    from agentic_rl.cli.train import train
+
+    train(job)
 
 
 def _convert(argv: Sequence[str]) -> None:
@@ -71,7 +102,7 @@ def _convert(argv: Sequence[str]) -> None:
 
 
 def _preprocess(argv: Sequence[str]) -> None:
-    args = _parse(argv, "agentic_rl preprocess", "Tokenize tasks from a MindSpeed-RL data config.")
+    args = parse(config_parser("preprocess", _PREPROCESSES), argv)
     from agentic_rl.config.preprocess import load_preprocess_config
 
     config = load_preprocess_config(args.config_path, args.overrides, warn)
@@ -80,24 +111,21 @@ def _preprocess(argv: Sequence[str]) -> None:
     preprocess(config)
 
 
-_COMMANDS = {"check": _check, "convert": _convert, "preprocess": _preprocess, "doctor": doctor}
+_COMMANDS = {
+    "check": _check,
+    "rollout": _rollout,
+    "eval": _eval,
+    "serve": _serve,
+    "convert": _convert,
+    "preprocess": _preprocess,
+    "doctor": doctor,
+}
 
 
-def _parse(argv: Sequence[str], name: str, summary: str, epilog: str = "") -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog=name,
-        description=summary,
-        epilog=epilog,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.add_argument(
-        "--config-path", required=True, type=Path, metavar="FILE", help="the YAML file"
-    )
-    parser.add_argument(
-        "overrides", nargs="*", metavar="key=value", help="replaces a value of the file"
-    )
-    args = parser.parse_intermixed_args(argv)
-    if words := [word for word in args.overrides if "=" not in word and word[:1] != "~"]:
-        parser.error(f"unknown command {words[0]!r}; an override is written key=value")
-    return args
+def _load(flags: argparse.Namespace, **values: dict[str, Any]) -> "Job":
+    from agentic_rl.config.load import load_job
+
+    job = load_job(flags.config_path, flags.overrides, **values)
+    for message in job.warnings:
+        warn(message)
+    return job

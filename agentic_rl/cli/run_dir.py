@@ -37,6 +37,7 @@ _IDENTITY = (
     "data.shuffle",
     "algorithm.name",
     "run.seed",
+    "rollout.replay",
 )
 
 

@@ -1,13 +1,19 @@
 """From a config's keys to the settings of trainer and agent."""
 
+from dataclasses import replace
+
 import torch
 
 from agentic_rl.agents.plugin.runner import PluginSettings
 from agentic_rl.agents.runners import RunnerSettings
 from agentic_rl.batching.forest import MIN_SHARED_TOKENS
+from agentic_rl.cli.inputs import ModelInputs
 from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.config.schema import Config
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.devices.device import Device
+from agentic_rl.gateway.answering import GatewaySettings
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings, TrainerSettings
 
 
@@ -23,15 +29,33 @@ def trainer_settings(config: Config, layout: Layout) -> TrainerSettings:
 
 
 def _compute(config: Config, layout: Layout) -> ComputeSettings:
-    dtype, budget = config.model.dtype, config.trainer.micro_batch_tokens
+    budget = config.trainer.micro_batch_tokens
     return ComputeSettings(
         device=layout.device,
-        dtype=layout.device.default_dtype if dtype == "auto" else getattr(torch, dtype),
+        dtype=model_dtype(config, layout.device),
         micro_batch_tokens=None if budget == "auto" else budget,
         min_shared_tokens=MIN_SHARED_TOKENS if config.trainer.share_prefixes else None,
         parallelism=layout.trainer,
         recompute=config.trainer.recompute,
     )
+
+
+def model_dtype(config: Config, device: Device) -> torch.dtype:
+    name = config.model.dtype
+    return device.default_dtype if name == "auto" else getattr(torch, name)
+
+
+def policy_settings(config: Config, model: ModelInputs) -> PolicySettings:
+    keys, vocabulary = config.model, model.architecture.vocab_size
+    return PolicySettings(
+        model.context_tokens, vocabulary, keys.chat_template_kwargs, keys.tool_format
+    )
+
+
+def gateway_settings(config: Config) -> GatewaySettings | None:
+    keys = config.gateway
+    settings = GatewaySettings(int(keys.max_body_mib * 2**20), keys.ignore_sampling)
+    return settings if keys.enabled else None
 
 
 def runner_settings(config: Config) -> RunnerSettings:
@@ -57,3 +81,7 @@ def sampling_settings(config: Config) -> SamplingSettings:
         top_p=rollout.top_p,
         min_p=rollout.min_p,
     )
+
+
+def evaluation_settings(config: Config) -> SamplingSettings:
+    return replace(sampling_settings(config), temperature=config.rollout.eval_temperature)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from agentic_rl.cli import wiring
 from agentic_rl.cli.adapting import adapted
+from agentic_rl.cli.feeds import check_feed
 from agentic_rl.cli.inputs import Inputs, open_inputs
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.mcore_models import as_hf_folder, export_mcore
@@ -19,7 +20,7 @@ from agentic_rl.cluster.reaper import reaping
 from agentic_rl.cluster.site import Site
 from agentic_rl.config.load import Job
 from agentic_rl.config.permissions import STRICT_UMASK, make_strict
-from agentic_rl.config.schema import Config
+from agentic_rl.config.schema import ENDLESS, Config
 from agentic_rl.config.unused import unused_keys
 from agentic_rl.core.errors import ProcessDiedError, UserError
 from agentic_rl.core.progress import Progress
@@ -32,15 +33,14 @@ from agentic_rl.report.progress import ConsoleProgress
 
 @reaping()
 def train(job: Job) -> None:
-    for message in job.warnings:
-        warn(message)
+    check_feed(job.config)
     site = wiring.site(job.config)
     supply = site.supply()
     if lacking := first_problem(supply.device.packages):
         raise UserError(f"to train on {supply.device.kind}, {lacking}")
     config = with_backend_chosen(adapted(job, supply), supply.device, warn)
     inputs = open_inputs(config, warn)
-    layout = fit_layout(config, inputs.architecture, supply)
+    layout = fit_layout(config, inputs.model.architecture, supply)
     for key, reason in unused_keys(config, agent_is_plugin=inputs.agent_is_plugin):
         warn(f"{key} has no effect, as {reason}")
     if config.security.strict_paths:
@@ -53,15 +53,15 @@ def train(job: Job) -> None:
 
 
 def _train_in_directory(config: Config, inputs: Inputs, layout: Layout, site: Site) -> None:
-    run, start = config.run, inputs.mcore_weights
+    run, start = config.run, inputs.model.mcore_weights
     done = steps_done(config, warn, len(inputs.train_tasks))
     save_config(config)
     print(_introduction(config, layout, done), flush=True)
     if start:
-        folder = as_hf_folder(start, inputs.model_folder, run.dir, is_resuming=bool(done))
-        inputs = replace(inputs, model_folder=folder)
+        folder = as_hf_folder(start, inputs.model.folder, run.dir, is_resuming=bool(done))
+        inputs = replace(inputs, model=replace(inputs.model, folder=folder))
     plan = wiring.cluster_plan(config, inputs, layout, site.agent_path)
-    with ConsoleProgress(run.steps, done) as progress:
+    with ConsoleProgress(None if run.steps == ENDLESS else run.steps, done) as progress:
         _run_with_restarts(config, inputs, plan, site, progress)
     if run.export_mcore:
         export_mcore(run.dir, run.steps, start, layout.trainer)
@@ -77,8 +77,8 @@ def _run_with_restarts(
         async with launch(plan, rendezvous, restarts) as cluster:
             with stop_requests(progress.warn, restarts.forbid) as stop:
                 oversight = wiring.Oversight(progress, restarts, stop)
-                training = wiring.training(config, inputs, plan.layout, cluster, oversight)
-                await training.run(config.run.dir / "export")
+                async with wiring.training(config, inputs, plan.layout, cluster, oversight) as loop:
+                    await loop.run(config.run.dir / "export")
 
     while True:
         try:
@@ -92,10 +92,14 @@ def _introduction(config: Config, layout: Layout, done: int) -> str:
     run, rollout = config.run, config.rollout
     if done == run.steps:
         return f"{run.dir} has all its {done} steps. Raise run.steps or change run.dir to train."
+    plan = f"{run.steps} steps of {rollout.tasks_per_step} tasks x {rollout.group_size} episodes"
+    if config.is_served:
+        plan = f"a step for every {config.serve.records_per_step} rated completions"
+    elif rollout.replay:
+        plan = f"{run.steps} steps from {rollout.replay}"
     return (
         f"{f'Resuming after step {done}:' if done else 'Training'} {config.model.path} on "
-        f"{layout.device.kind}, {run.steps} steps of {rollout.tasks_per_step} tasks x "
-        f"{rollout.group_size} episodes, in {run.dir}"
+        f"{layout.device.kind}, {plan}, in {run.dir}"
     )
 
 

@@ -1,14 +1,23 @@
 """From a config's keys to the objects of a run."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import torch
 
 from agentic_rl.cli.algorithms import build_algorithm
+from agentic_rl.cli.feeds import open_feed
 from agentic_rl.cli.inputs import Inputs
 from agentic_rl.cli.samplers import sampler_settings
-from agentic_rl.cli.settings import runner_settings, sampling_settings, trainer_settings
+from agentic_rl.cli.settings import (
+    evaluation_settings,
+    gateway_settings,
+    policy_settings,
+    runner_settings,
+    trainer_settings,
+)
 from agentic_rl.cluster.launch import Cluster, ClusterPlan
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.private_ray import PrivateRay
@@ -18,10 +27,8 @@ from agentic_rl.cluster.worker import WorkerSettings
 from agentic_rl.config.schema import Config
 from agentic_rl.core.progress import Progress
 from agentic_rl.core.restarts import Restarts
-from agentic_rl.data.order import TaskOrder
 from agentic_rl.loop.checkpoints import Checkpoints
-from agentic_rl.loop.evaluation import Evaluation
-from agentic_rl.loop.feed import Feed
+from agentic_rl.loop.evaluation import Evaluation, evaluation_requests
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import Cadence, Training
@@ -45,46 +52,41 @@ def cluster_plan(config: Config, inputs: Inputs, layout: Layout, agent_path: str
     trainer = trainer_settings(config, layout)
     return ClusterPlan(
         layout=layout,
-        model_folder=inputs.model_folder,
+        model_folder=inputs.model.folder,
         run_dir=config.run.dir,
         trainer=trainer,
-        sampler=sampler_settings(config, layout, trainer.compute.dtype, inputs.context_tokens),
+        sampler=sampler_settings(
+            config, layout, trainer.compute.dtype, inputs.model.context_tokens
+        ),
         worker=_worker(config, inputs, agent_path),
-        workers=1 if inputs.agent_is_plugin else config.rollout.workers,
+        workers=_worker_count(config, inputs),
         whole_batches=inputs.agent_is_plugin,
         bucket_bytes=int(config.cluster.sync_bucket_mib * 2**20),
         sync_via_host=config.cluster.sync_via_host,
     )
 
 
-def training(
+@asynccontextmanager
+async def training(
     config: Config, inputs: Inputs, layout: Layout, cluster: Cluster, oversight: Oversight
-) -> Training:
-    run, rollout = config.run, config.rollout
-    algorithm = build_algorithm(config)
-    tasks = TaskOrder(inputs.train_tasks, run.seed if config.data.shuffle else None)
-    return Training(
-        cadence=Cadence(run.steps, run.eval_every, run.save_every, config.cluster.max_staleness),
-        feed=Feed(
-            tasks,
-            cluster.rollouts,
-            algorithm,
-            rollout.tasks_per_step,
-            rollout.group_size,
-            sampling_settings(config),
-            run.seed,
-        ),
-        algorithm=algorithm,
-        roles=cluster.roles,
-        placement=cluster.placement,
-        evaluation=_evaluation(config, inputs, cluster) if inputs.eval_tasks else None,
-        guards=_guards(config, layout, oversight.progress),
-        records=Records(run.dir),
-        checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
-        progress=oversight.progress,
-        restarts=oversight.restarts,
-        stop=oversight.stop,
-    )
+) -> AsyncIterator[Training]:
+    run, algorithm = config.run, build_algorithm(config)
+    lag = run.steps if config.is_served else config.cluster.max_staleness
+    async with open_feed(config, inputs, cluster, algorithm) as feed:
+        yield Training(
+            cadence=Cadence(run.steps, run.eval_every, run.save_every, lag),
+            feed=feed,
+            algorithm=algorithm,
+            roles=cluster.roles,
+            placement=cluster.placement,
+            evaluation=_evaluation(config, inputs, cluster) if inputs.eval_tasks else None,
+            guards=_guards(config, layout, oversight.progress),
+            records=Records(run.dir),
+            checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
+            progress=oversight.progress,
+            restarts=oversight.restarts,
+            stop=oversight.stop,
+        )
 
 
 def _guards(config: Config, layout: Layout, progress: Progress) -> Guards:
@@ -95,16 +97,17 @@ def _guards(config: Config, layout: Layout, progress: Progress) -> Guards:
 
 
 def _worker(config: Config, inputs: Inputs, agent_path: str) -> WorkerSettings:
-    return WorkerSettings(
-        agent_path=agent_path,
-        context_tokens=inputs.context_tokens,
-        vocabulary_size=inputs.architecture.vocab_size,
-        template_kwargs=config.model.chat_template_kwargs,
-        runner=runner_settings(config),
-    )
+    policy = policy_settings(config, inputs.model)
+    return WorkerSettings(agent_path, policy, gateway_settings(config), runner_settings(config))
+
+
+def _worker_count(config: Config, inputs: Inputs) -> int:
+    if not config.agent.path:
+        return 0
+    return 1 if inputs.agent_is_plugin else config.rollout.workers
 
 
 def _evaluation(config: Config, inputs: Inputs, cluster: Cluster) -> Evaluation:
-    settings = replace(sampling_settings(config), temperature=config.rollout.eval_temperature)
-    samples = config.rollout.eval_samples
-    return Evaluation(inputs.eval_tasks, cluster.rollouts, samples, settings, config.run.seed)
+    samples, settings = config.rollout.eval_samples, evaluation_settings(config)
+    requests = evaluation_requests(inputs.eval_tasks, samples, settings, config.run.seed)
+    return Evaluation(requests, cluster.rollouts)

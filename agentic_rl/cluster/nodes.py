@@ -13,10 +13,10 @@ from ray._private.state import available_resources_per_node
 from agentic_rl.cluster.actor import Actor, Seat
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.node_actor import Node, NodeActor
+from agentic_rl.cluster.variables import INTERFACE_VARIABLES
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.device import Device, Environment
 
-INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
 _BOOKING_TIMEOUT_S = 300
 _RELEASE_TIMEOUT_S = 60
 

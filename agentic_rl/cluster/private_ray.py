@@ -14,8 +14,8 @@ import ray
 from ray._private import ray_constants
 
 from agentic_rl.cluster.layout import Layout, Supply
-from agentic_rl.cluster.nodes import INTERFACE_VARIABLES, ray_amount
-from agentic_rl.cluster.variables import with_variables
+from agentic_rl.cluster.nodes import ray_amount
+from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
 from agentic_rl.devices.host import usable_cores
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.devices.selection import local_device

@@ -9,6 +9,7 @@ from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.errors import ProcessDiedError
 from agentic_rl.core.placement import Placement
 from agentic_rl.core.restarts import Restarts
+from agentic_rl.core.sampling import Sample, SampleRequest
 
 Started = tuple[Router, Placement]
 
@@ -49,6 +50,15 @@ class Serving:
             metrics = {} if is_needless else await self._start_anew(death)
         self._turn.release()
         return metrics
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        """For the driver's own requests, which outlast a sampler's death."""
+        while True:
+            samplers = self.samplers
+            try:
+                return await samplers.sample(request)
+            except ProcessDiedError as death:
+                await self.replace(samplers, death)
 
     async def replace(self, dead: Router, death: ProcessDiedError) -> None:
         """For all the episodes that have noticed. Once begun, it is finished whoever gives up."""

@@ -11,7 +11,7 @@ import ray
 
 from agentic_rl.cluster.layout import Layout, Supply
 from agentic_rl.cluster.nodes import free_devices
-from agentic_rl.core.agent_path import split_agent_path
+from agentic_rl.core.agent_path import is_in_a_file, split_agent_path
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.rendezvous import TcpRendezvous, serve_rendezvous
 from agentic_rl.devices.selection import DEVICES
@@ -27,7 +27,9 @@ class AgentCode:
     @classmethod
     def of(cls, agent_path: str) -> "AgentCode":
         source, _ = split_agent_path(agent_path)
-        if source.endswith(".py"):
+        if not source:  # a served model needs no agent
+            return cls(None, agent_path)
+        if is_in_a_file(agent_path):
             return cls(Path(source).parent, Path(agent_path).name)
         top = source.partition(".")[0]
         is_here = Path(top).is_dir() or Path(f"{top}.py").is_file()

@@ -9,21 +9,20 @@ import ray
 
 from agentic_rl.agents.black_box import BlackBox, Wreck, recover
 from agentic_rl.agents.loading import load_agent
-from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.runners import RunnerSettings, make_runner
-from agentic_rl.agents.text import TextCodec
+from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.core.episode import Group
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
-from agentic_rl.weights.architecture import end_token_ids, read_tokenizer
+from agentic_rl.gateway.answering import GatewaySettings
+from agentic_rl.gateway.episodes import with_gateway
 
 
 @dataclass(frozen=True)
 class WorkerSettings:
     agent_path: str
-    context_tokens: int
-    vocabulary_size: int
-    template_kwargs: dict[str, Any]
+    policy: PolicySettings
+    gateway: GatewaySettings | None
     runner: RunnerSettings
 
 
@@ -32,12 +31,10 @@ class RolloutActor:
         """Returns what the last worker of this name left behind."""
         file = _logs_folder() / f"{name}.box"
         wreck = recover(file)
-        tokenizer = read_tokenizer(folder)
-        ends = end_token_ids(folder, tokenizer.eos_token_id)
-        codec = TextCodec(tokenizer, ends, settings.template_kwargs)
-        policy = Policy(self, codec, settings.context_tokens, settings.vocabulary_size)
+        policy = settings.policy.open(folder, self)
         # On a thread, as the agent's module may run an event loop of its own when imported.
         agent = await asyncio.to_thread(load_agent, settings.agent_path)
+        agent = with_gateway(agent, settings.gateway)
         black_box = BlackBox(file, settings.runner.timeout_s)
         self._runner = make_runner(agent, policy, settings.runner, black_box)
         black_box.watch()

@@ -2,6 +2,7 @@
 
 import difflib
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from agentic_rl.config.agentsdk import is_agentsdk, translate, with_absolute_path
 from agentic_rl.config.compose import compose
-from agentic_rl.config.paths import existing, origin_key, resolve_paths
+from agentic_rl.config.paths import MAY_BE_UNNEEDED, existing, origin_key, resolve_paths
 from agentic_rl.config.permissions import check_strictly, writable_by_anyone
 from agentic_rl.config.schema import Config, SecurityConfig, defaults
 from agentic_rl.core.agent_path import split_agent_path
@@ -27,7 +28,17 @@ class Job:
     translated_keys: frozenset[str]  # set by an AgentSDK file, and not by the user in our terms
 
 
-def load_job(file: Path, overrides: list[str]) -> Job:
+def load_job(
+    file: Path,
+    overrides: list[str],
+    *,
+    usual: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+) -> Job:
+    """A command's `usual` values replace the schema's defaults, and its `fixed` ones any value.
+
+    An empty path among them stands for one that the command does not need.
+    """
     found = Path(existing(str(file), Path.cwd()))
     tree = compose(found, list(map(with_absolute_path, overrides)))
     tree.pop(VERSIONS_KEY, None)
@@ -35,9 +46,21 @@ def load_job(file: Path, overrides: list[str]) -> Job:
         if tree.get(name) is None:
             tree[name] = {}
     translated, warnings = _translate_in_place(tree, found) if is_agentsdk(tree) else ([], [])
+    _fill_in(tree, usual or {}, fixed or {})
     config = _validated(tree, file)
-    warnings += writable_by_anyone([found, Path(split_agent_path(config.agent.path)[0])])
+    sources = (found, split_agent_path(config.agent.path)[0])
+    warnings += writable_by_anyone([Path(source) for source in sources if source])
     return Job(config, warnings, frozenset(translated))
+
+
+def _fill_in(tree: dict[str, Any], usual: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+    for key in (*MAY_BE_UNNEEDED, *usual, *fixed):
+        section, name = key.split(".")
+        if isinstance(keys := tree[section], dict):
+            if keys.get(name) == "" or key in fixed:
+                keys.pop(name, None)
+            if key in usual or key in fixed:
+                keys.setdefault(name, {**usual, **fixed}[key])
 
 
 def _translate_in_place(tree: dict[str, Any], file: Path) -> tuple[list[str], list[str]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agentic_rl.config.permissions import check_strictly
-from agentic_rl.core.agent_path import split_agent_path
+from agentic_rl.core.agent_path import is_in_a_file, split_agent_path
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.hub import Hub
 from agentic_rl.data.tasks import HubDataset
@@ -15,7 +15,7 @@ from agentic_rl.data.tokenized import column_files
 
 _HUB_NAME = r"[\w][\w.-]*/[\w][\w.-]*"
 _HUB_DATASET = re.compile(rf"({_HUB_NAME})(?::([^:]+))?:([\w-]+)")
-_MODULE_AGENT = re.compile(r"[^\W\d][\w.]*:\w+")
+MAY_BE_UNNEEDED = ("data.train", "agent.path")
 _ORIGIN = "__folder_of_"
 
 
@@ -28,7 +28,7 @@ def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
     for key, resolve in PATH_KEYS.items():
         section_name, name = key.split(".")
         section = sections[section_name]
-        if isinstance(section, dict) and type(section.get(name)) in (str, int):
+        if _is_a_path(key, sections):
             folder = Path(section.get(origin_key(name), "."))
             try:
                 written = str(section[name])
@@ -38,6 +38,15 @@ def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
             except UserError as error:
                 raise UserError(f"{key}: {error}") from None
     _drop_origins(sections)
+
+
+def _is_a_path(key: str, sections: dict[str, Any]) -> bool:
+    values = {n: keys if isinstance(keys, dict) else {} for n, keys in sections.items()}
+    section, name = key.split(".")
+    if key == "model.path" and values["rollout"].get("backend") == "remote":
+        return False  # it is the API's name for a model
+    value = values[section].get(name)
+    return type(value) in (str, int) and not (value == "" and key in MAY_BE_UNNEEDED)
 
 
 def task_source(value: str, hub: Hub = "huggingface") -> Path | HubDataset:
@@ -83,7 +92,7 @@ def model_source(value: str, folder: Path) -> str:
     return existing(value, folder)
 
 
-def _tasks(value: str, folder: Path) -> str:
+def tasks_path(value: str, folder: Path) -> str:
     if _HUB_DATASET.fullmatch(value):
         return value
     if column_files(Path(_absolute(value, folder))):
@@ -93,21 +102,19 @@ def _tasks(value: str, folder: Path) -> str:
 
 
 def _agent(value: str, folder: Path) -> str:
-    if value.endswith(".py"):
-        return existing(value, folder)
-    source, _, name = value.rpartition(":")
-    if source.endswith(".py"):
-        return f"{existing(source, folder)}:{name}"
-    if not _MODULE_AGENT.fullmatch(value):
-        raise UserError(f"{value} should be file.py:name or module:name")
-    return value
+    if not is_in_a_file(value):
+        return value
+    source, name = split_agent_path(value)
+    file = existing(source, folder, "" if name else "; write file.py:name or module:name")
+    return f"{file}:{name}" if name else file
 
 
 PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "model.path": model_source,
     "model.mcore_weights": existing,
-    "data.train": _tasks,
-    "data.eval": _tasks,
+    "data.train": tasks_path,
+    "data.eval": tasks_path,
     "agent.path": _agent,
+    "rollout.replay": existing,
     "run.dir": _absolute,
 }

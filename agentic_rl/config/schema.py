@@ -1,10 +1,12 @@
 """Every key of a run's config, with its type and default."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from agentic_rl.core.errors import UserError
 from agentic_rl.core.hub import Hub
 
 
@@ -22,6 +24,17 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+def _variable_name(name: str) -> str:
+    """Not a ValueError, whose message would show the value, which is probably a key."""
+    if not re.fullmatch(r"[A-Za-z_]\w*", name) or (len(name) > 32 and not name.isupper()):
+        raise UserError(
+            "api_key_env must be the name of a variable that holds the key, not the key"
+        )
+    return name
+
+
+ENDLESS = 10**9  # steps
+
 _Number = BeforeValidator(_not_a_flag)
 Count = Annotated[int, Field(ge=0), _Number]
 Size = Annotated[int, Field(ge=1), _Number]
@@ -30,6 +43,7 @@ Positive = Annotated[float, Field(gt=0), _Number]
 Fraction = Annotated[float, Field(ge=0, le=1), _Number]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _Number]
 Auto = Literal["auto"]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
 
 
 class Section(BaseModel):
@@ -42,6 +56,9 @@ class ModelConfig(Section):
     mcore_weights: Path | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template_kwargs: dict[str, Any] = {}
+    tool_format: Literal["auto", "hermes", "llama", "tags"] = "auto"
+    base_url: str | None = None
+    api_key_env: VariableName = "OPENAI_API_KEY"
 
 
 class DataConfig(Section):
@@ -62,8 +79,22 @@ class AgentConfig(Section):
     stepwise: bool = False
 
 
+class GatewayConfig(Section):
+    enabled: bool = False
+    max_body_mib: Positive = 16.0
+    ignore_sampling: bool = False
+
+
+class ServeConfig(Section):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535), _Number] = 8000
+    api_key_env: VariableName = "AGENTIC_RL_API_KEY"
+    records_per_step: Size = 16
+    max_waiting: Size = 100_000
+
+
 class AlgorithmConfig(Section):
-    name: Literal["grpo", "ppo"] = "grpo"
+    name: Literal["grpo", "ppo", "reinforce"] = "grpo"
     aggregation: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"] = "token-mean"
     divide_by_std: bool = True
     clip_low: Fraction = 0.2
@@ -99,7 +130,8 @@ class CorrectionConfig(Section):
 
 
 class RolloutConfig(Section):
-    backend: Literal["auto", "embedded", "vllm"] = "auto"
+    backend: Literal["auto", "embedded", "vllm", "remote"] = "auto"
+    replay: Path | None = None
     tasks_per_step: Size = 4
     group_size: Size = 8
     max_new_tokens: Size = 256
@@ -176,6 +208,8 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig
     agent: AgentConfig
+    gateway: GatewayConfig
+    serve: ServeConfig
     algorithm: AlgorithmConfig
     critic: CriticConfig
     correction: CorrectionConfig
@@ -189,7 +223,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_across_keys(self) -> "Config":
         rollout, trainer, correction = self.rollout, self.trainer, self.correction
-        episodes = rollout.tasks_per_step * rollout.group_size
+        sampled = rollout.tasks_per_step * rollout.group_size
+        episodes = self.serve.records_per_step if self.is_served else sampled
         problems = {
             "rollout.min_new_tokens is more than rollout.max_new_tokens": (
                 rollout.min_new_tokens > rollout.max_new_tokens
@@ -220,9 +255,15 @@ class Config(Section):
         return self
 
     @property
+    def is_served(self) -> bool:
+        """Then it has no tasks: its episodes come from callers."""
+        return not self.data.train
+
+    @property
     def correction_mode(self) -> Literal["none", "truncate", "mask"]:
         if self.correction.mode == "auto":
-            return "truncate" if self.cluster.max_staleness else "none"
+            is_stale = self.cluster.max_staleness or self.rollout.replay or self.is_served
+            return "truncate" if is_stale else "none"
         return self.correction.mode
 
     def with_values(self, values: dict[str, Any]) -> "Config":

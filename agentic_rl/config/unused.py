@@ -23,7 +23,11 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
     is_ppo = algorithm.name == "ppo"
     return [
         (not algorithm.kl_coef, "algorithm.kl_coef is 0", "algorithm.kl_estimator"),
-        (is_ppo, "algorithm.name is ppo", "algorithm.divide_by_std"),
+        (
+            algorithm.name != "grpo",
+            f"algorithm.name is {algorithm.name}",
+            "algorithm.divide_by_std",
+        ),
         (not is_ppo, "algorithm.name is not ppo", "critic.* algorithm.gamma algorithm.*lambda*"),
         (bool(algorithm.adaptive_lambda_alpha), "lambda is adaptive", "algorithm.gae_lambda"),
         (
@@ -47,7 +51,23 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
         ),
         (updates == 1, "a batch gets only one update", "algorithm.clip_*"),
         (not config.data.eval, "there is no data.eval", "data.max_eval_tasks *.eval_*"),
-        (agent_is_plugin, "the agent is a plugin", "rollout.*worker* model.chat_template_kwargs"),
+        (
+            agent_is_plugin,
+            "the agent is a plugin",
+            "rollout.*worker* model.chat_template_kwargs model.tool_format gateway.*",
+        ),
+        (not config.gateway.enabled, "gateway.enabled is false", "gateway.*"),
+        (
+            config.rollout.backend != "remote",
+            "the model is not remote",
+            "model.base_url model.api*",
+        ),
+        (not config.is_served, "the command is not `serve`", "serve.*"),
+        (
+            config.is_served or bool(config.rollout.replay),
+            "no task is sampled for training",
+            "rollout.tasks_per_step rollout.group_size cluster.max_staleness data.shuffle",
+        ),
         (
             not agent_is_plugin,
             "the agent is not a plugin",

@@ -29,6 +29,7 @@ class Columns:
     temperature: Tensor
     sampler_logprobs: Tensor  # NaN where the sampler's is not known
     sampler_version: Tensor  # of the weights that sampled it; -1 where not known
+    turn_rewards: Tensor | None = None  # on the last token of the turn that earned each
     loss_weights: Tensor | None = None  # its share of the update; holds every denominator
     advantages: Tensor | None = None
     old_logprobs: Tensor | None = None  # the trainer's, before this batch's first update

@@ -1,6 +1,6 @@
 """The record of what an agent did: turns of exact tokens, in episodes, in groups."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from agentic_rl.core.sampling import FinishReason, Sample, SamplingSettings
@@ -23,6 +23,7 @@ class Turn:
     finish_reason: FinishReason
     message: Message
     version_changes: tuple[tuple[int, int], ...] = ()
+    reward: float = 0.0  # the part of the episode's that was earned here
 
     @classmethod
     def of(
@@ -70,6 +71,7 @@ class Episode:
     messages: list[Message] = field(default_factory=list)  # for reading; never trained on
     metrics: dict[str, float] = field(default_factory=dict)
     ran_out_of_context: bool = False
+    reward_parts: dict[str, float] = field(default_factory=dict)  # they add up to the reward
 
     def __post_init__(self) -> None:
         if (self.reward is None) == (self.failure is None):
@@ -81,6 +83,11 @@ class Episode:
             return "failed"
         cut_short = any(turn.finish_reason == "length" for turn in self.turns)
         return "truncated" if cut_short or self.ran_out_of_context else "ok"
+
+    def without_versions(self) -> "Episode":
+        """For one whose versions may number other weights than this run's."""
+        turns = [replace(turn, version=None, version_changes=()) for turn in self.turns]
+        return replace(self, turns=turns)
 
     @property
     def sampled_tokens(self) -> int:

@@ -41,7 +41,9 @@ class Accelerator(Device):
             f"RAY_EXPERIMENTAL_NOSET_{self.visibility_variable}": "1",
         }
         # Megatron counts on a collective starting before the product that it overlaps.
-        return Environment(required, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if trains else {})
+        return Environment(
+            required if ids else {}, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if trains else {}
+        )
 
     def shared_buffer(self, size: int) -> SharedBuffer:
         return DeviceBuffer(size, self.kind)

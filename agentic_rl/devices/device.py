@@ -70,7 +70,7 @@ class Device(ABC):
 
     @abstractmethod
     def environment(self, ids: list[str], *, trains: bool) -> Environment:
-        """For a process that computes on the devices with these ids."""
+        """For a process that computes on the devices with these ids, or with none on all."""
 
     @abstractmethod
     def vllm_arguments(self, memory_fraction: float) -> dict[str, Any]: ...

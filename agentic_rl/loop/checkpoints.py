@@ -29,19 +29,7 @@ class Checkpoints:
     def latest(self) -> RunState | None:
         if not (folders := self._folders()):
             return None
-        file = folders[-1] / "state.json"
-        try:
-            state = json.loads(file.read_bytes())
-            if (version := state.pop("format_version")) != FORMAT_VERSION:
-                raise UserError(
-                    f"{file} has format {version}, and this agentic_rl reads format "
-                    f"{FORMAT_VERSION}; upgrade it to resume"
-                )
-            return RunState(**state)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(
-                f"{file} is damaged ({error!r}); move its folder away to resume from an older one"
-            ) from error
+        return _read_state(folders[-1])
 
     async def save(self, state: RunState, roles: Roles) -> None:
         for leftover in self._root.glob(".step_*"):  # of a run that was killed as it saved
@@ -65,3 +53,31 @@ class Checkpoints:
     def _folders(self) -> list[Path]:
         found = (p for p in self._root.glob("step_*") if re.fullmatch(r"step_\d+", p.name))
         return sorted(found, key=lambda folder: int(folder.name.removeprefix("step_")))
+
+
+def policy_weights(folder: Path) -> Path:
+    """Of a checkpoint, or of a run's newest."""
+    checkpoint = [folder, *Checkpoints(folder, keep=1)._folders()][-1]
+    if not (checkpoint / "state.json").is_file():
+        raise UserError(
+            f"{folder} is not a checkpoint, nor a run that has one; a model folder such as "
+            "export/ goes in model.path"
+        )
+    _read_state(checkpoint)
+    return checkpoint / "policy/weights"
+
+
+def _read_state(folder: Path) -> RunState:
+    file = folder / "state.json"
+    try:
+        state = json.loads(file.read_bytes())
+        if (version := state.pop("format_version")) != FORMAT_VERSION:
+            raise UserError(
+                f"{file} has format {version}, and this agentic_rl reads format "
+                f"{FORMAT_VERSION}; upgrade it to resume"
+            )
+        return RunState(**state)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{file} is damaged ({error!r}); move its folder away to resume from an older one"
+        ) from error

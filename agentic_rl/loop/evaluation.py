@@ -12,17 +12,18 @@ from agentic_rl.core.seeds import derive_seed
 
 @dataclass(frozen=True)
 class Evaluation:
-    tasks: Sequence[Task]
+    requests: list[GroupRequest]
     rollouts: Rollouts
-    samples: int
-    settings: SamplingSettings
-    seed: int
 
     async def run(self) -> list[Group]:
-        """Every run uses the same seeds, so that two steps differ by their weights alone."""
-        requests = [self._request(index, task) for index, task in enumerate(self.tasks)]
-        return await asyncio.gather(*self.rollouts.start(requests))
+        return await asyncio.gather(*self.rollouts.start(self.requests))
 
-    def _request(self, index: int, task: Task) -> GroupRequest:
-        seed = derive_seed(self.seed, "eval", index)
-        return GroupRequest(index, task, self.samples, self.settings, seed, evaluation=True)
+
+def evaluation_requests(
+    tasks: Sequence[Task], samples: int, settings: SamplingSettings, seed: int
+) -> list[GroupRequest]:
+    """Always with the same seeds, so that two evaluations differ by their weights alone."""
+    return [
+        GroupRequest(n, task, samples, settings, derive_seed(seed, "eval", n), evaluation=True)
+        for n, task in enumerate(tasks)
+    ]

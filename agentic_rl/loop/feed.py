@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.episode import Group
@@ -12,8 +13,25 @@ from agentic_rl.core.seeds import derive_seed
 from agentic_rl.data.order import TaskOrder
 
 
+class Feed(Protocol):
+    taken: int  # a position, which is all that a resume needs
+
+    @property
+    def task_count(self) -> int | None:
+        """Of the data that it is a position in."""
+        ...
+
+    def admit(self, steps: int) -> None:
+        """Have the groups of the next `steps` under way."""
+        ...
+
+    async def take(self) -> list[Group]: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass
-class Feed:
+class TaskFeed:
     """Groups come out in the order they went in, however their finishing times fall.
 
     So a group admitted S steps ahead is never more than S steps stale, and slow tasks lose no turn.
@@ -28,6 +46,10 @@ class Feed:
     seed: int
     taken: int = 0  # groups so far, which is also the position of the next one's task
     _started: deque[asyncio.Future[Group]] = field(default_factory=deque, init=False)
+
+    @property
+    def task_count(self) -> int:
+        return self.tasks.per_epoch
 
     def admit(self, steps: int) -> None:
         """Start groups, a step's at a time, until those of the next `steps` are under way."""

@@ -20,6 +20,7 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
     return {
         "reward/mean": fmean(rewards),
         "reward/std": pstdev(rewards),
+        **reward_parts(graded, "reward/parts/"),
         "episodes/total": len(episodes),
         "episodes/truncated": sum(episode.status == "truncated" for episode in episodes),
         "episodes/failed": causes.total(),
@@ -46,10 +47,17 @@ def evaluation_metrics(groups: list[Group]) -> Metrics:
     metrics = rollout_metrics(groups)
     return {
         "eval/reward": metrics["reward/mean"],
+        **reward_parts([episode for group in groups for episode in group.graded], "eval/parts/"),
         "eval/episodes": metrics["episodes/total"],
         "eval/truncated": metrics["episodes/truncated"],
         "eval/failed": metrics["episodes/failed"],
     }
+
+
+def reward_parts(graded: list[Episode], prefix: str = "") -> Metrics:
+    """A part that an episode lacks counts as 0, so the means add up to the mean reward."""
+    names = dict.fromkeys(name for episode in graded for name in episode.reward_parts)
+    return {prefix + name: fmean(e.reward_parts.get(name, 0.0) for e in graded) for name in names}
 
 
 def _is_forked(episode: Episode) -> bool:

@@ -1,12 +1,12 @@
 """The run directory's history: metrics and episodes."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
+from agentic_rl.loop.episode_json import as_json
 from agentic_rl.loop.files import flush, replacing, writing
 
 
@@ -26,7 +26,7 @@ class Records:
 
     def add_episodes(self, step: int, episodes: list[Episode], *, evaluation: bool = False) -> None:
         folder = self._evaluations if evaluation else self._episodes
-        _write_lines(folder / f"step_{step:06d}.jsonl", [_as_json(e) for e in episodes])
+        write_episodes(folder / f"step_{step:06d}.jsonl", episodes)
 
     def metrics(self) -> list[dict[str, float]]:
         """A last line that a crash cut short is not yet a record."""
@@ -49,17 +49,8 @@ class Records:
                     file.unlink()
 
 
-def _as_json(episode: Episode) -> dict[str, Any]:
-    return {
-        "task": episode.task,
-        "group": episode.group,
-        "status": episode.status,
-        "reward": episode.reward,
-        "failure": asdict(episode.failure) if episode.failure else None,
-        "messages": episode.messages,
-        "metrics": episode.metrics,
-        "turns": [vars(turn) | {"settings": vars(turn.settings)} for turn in episode.turns],
-    }
+def write_episodes(file: Path, episodes: list[Episode]) -> None:
+    _write_lines(file, list(map(as_json, episodes)))
 
 
 def _write_lines(path: Path, rows: list[dict[str, Any]]) -> None:

@@ -30,7 +30,7 @@ class Cadence:
     steps: int
     eval_every: int  # 0 evaluates only before the first step and after the last
     save_every: int  # 0 saves nothing on schedule
-    max_staleness: int = 0
+    max_staleness: int = 0  # for a feed that has no bound, `steps`
 
     def steps_to_sample(self, step: int) -> int:
         """This one, and the later ones that its weights are fresh enough for."""
@@ -124,9 +124,7 @@ class Training:
         self.guards.check_logprob_gap(metrics, f"step {step}")
         self.guards.check_health(metrics)
         feed = self.feed
-        self._unsaved = RunState(
-            step, feed.taken, self.algorithm.state_dict(), feed.tasks.per_epoch
-        )
+        self._unsaved = RunState(step, feed.taken, self.algorithm.state_dict(), feed.task_count)
         self.restarts.reached(step)
         try:
             if self.evaluation and self.cadence.evaluates(step):

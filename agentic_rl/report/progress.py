@@ -22,7 +22,7 @@ _RECENT_STEPS = 10
 
 
 class ConsoleProgress:
-    def __init__(self, steps: int, done: int, console: Console | None = None) -> None:
+    def __init__(self, steps: int | None, done: int, console: Console | None = None) -> None:
         self._steps = steps
         self._console = console or Console()
         self._durations: deque[float] = deque(maxlen=_RECENT_STEPS)
@@ -56,7 +56,8 @@ class ConsoleProgress:
         worth_showing = {k: v for k, v in metrics.items() if v or not k.endswith("/failed")}
         shown = {k: form.format(metrics[k]) for k, form in _SHOWN.items() if k in worth_showing}
         left = self._time_left(step)
-        self._print("  ".join([f"step {step}/{self._steps}", *shown.values(), left]).rstrip())
+        count = f"step {step}/{self._steps}" if self._steps else f"step {step}"
+        self._print("  ".join([count, *shown.values(), left]).rstrip())
         status = f"{shown.get('reward/mean', '')}  {left}"
         self._bar.update(self._task, completed=step, status=status)
 
@@ -67,7 +68,7 @@ class ConsoleProgress:
         """From recent steps by the clock, so evaluation and saving count too."""
         now = monotonic()
         started, self._step_started = self._step_started or now, now
-        if step == 0 or step == self._steps:
+        if not self._steps or step in (0, self._steps):
             return ""
         self._durations.append(now - started)
         return f"{timedelta(seconds=round(fmean(self._durations) * (self._steps - step)))} left"

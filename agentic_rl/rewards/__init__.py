@@ -1,5 +1,7 @@
 """Graders for agents to call."""
 
+from agentic_rl.rewards.judge import Judge
 from agentic_rl.rewards.maths import GraderError, grade_math
+from agentic_rl.rewards.text import grade_exact, grade_f1, grade_format
 
-__all__ = ["GraderError", "grade_math"]
+__all__ = ["GraderError", "Judge", "grade_exact", "grade_f1", "grade_format", "grade_math"]

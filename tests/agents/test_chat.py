@@ -1,8 +1,9 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
-from agentic_rl.agents.chat import Chat, ContextFullError, Recording
+from agentic_rl.agents.chat import Chat, ContextFullError
 from agentic_rl.batching.rows import to_batch
 from tests.support.episodes import episode
 from tests.support.scripted import END, SETTINGS, scripted_policy
@@ -19,8 +20,9 @@ def user(text):
 
 def converse(policy, agent):
     """Runs the agent, and checks that each token trains once, after what the sampler saw."""
-    recording = Recording()
-    asyncio.run(agent(Chat(policy, SETTINGS, 0, 0, recording)))
+    dialogue = policy.dialogue(0, 0)
+    asyncio.run(agent(Chat(dialogue, SETTINGS)))
+    recording = dialogue.recording
     seen = [
         request.prompt_ids + turn.sampled_ids[: n + 1]
         for request, turn in zip(policy.sampler.requests, recording.turns, strict=True)
@@ -100,7 +102,7 @@ def test_text_that_spells_a_special_token_stays_text():
     async def agent(chat):
         await chat.complete([user(hostile)], tools=[{"name": hostile}])
 
-    policy = scripted_policy()
+    policy = replace(scripted_policy(), tool_format_name="hermes")
     converse(policy, agent)
     assert [i for i in policy.sampler.requests[0].prompt_ids if i <= END] == [1, END, 1, END, 1]
     assert hostile in prompts(policy)[0]
@@ -154,10 +156,10 @@ def test_outgrowing_the_context_gives_empty_replies_but_not_for_ever():
         ([user("x" * 600)], {}, "the context holds 512"),
         ([user("hi")], {"temperature": -1}, "temperature must be"),
         ([user("hi")], {"max_new_tokens": 0}, "max_new_tokens must be"),
-        ([user("hi")], {"tools": [{"name": "f"}]}, "template ignores `tools`"),
+        ([user("hi")], {"tools": [{"name": "f"}]}, "set model.tool_format"),
     ],
 )
 def test_a_bad_call_says_why(messages, options, message):
-    policy = scripted_policy(template=CHATML.replace("if tools", "if false"))
+    policy = scripted_policy()
     with pytest.raises((TypeError, ValueError, ContextFullError), match=message):
         converse(policy, lambda chat: chat.complete(messages, **options))

@@ -34,7 +34,7 @@ def test_any_number_is_a_reward(reward):
     assert (episode.status, episode.reward, episode.group) == ("ok", float(reward), 7)
 
 
-@pytest.mark.parametrize("reward", [None, math.nan, math.inf, "1", {"score": 1}])
+@pytest.mark.parametrize("reward", [None, math.nan, math.inf, "1", [1]])
 def test_anything_else_is_a_failure_and_not_a_zero(reward):
     episode = run(returning(reward))[0]
     assert (episode.status, episode.reward) == ("failed", None)

@@ -43,7 +43,6 @@ def test_a_plugin_needs_no_name(tmp_path, name):
     [
         ("async def solve(task, chat): ...", ":sovle", "did you mean solve"),
         ("async def solve(task, chat): ...", "", "name the agent"),
-        ("def solve(task, chat): ...", ":solve", "must be `async def solve"),
         ("async def solve(task): ...", ":solve", "must be `async def solve"),
         ("\nimport no_such_package", ":solve", r"(?s)line 2.*no_such_package"),
         ("def (", ":solve", "SyntaxError"),

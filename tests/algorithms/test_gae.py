@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +20,12 @@ def test_by_hand_whatever_the_tools_say(tool_output):
     first = episode(turn([1], [2, 3]), turn(tool_output, [4], parent=0), reward=1.0)
     advantages = estimate([first, episode(reward=0.0)], [0.5, 0.6, 0.8, 100.0], 1.0, [0.95, 0.95])
     assert advantages == pytest.approx([0.4705, 0.39, 0.2, -100.0])
+
+
+def test_a_turns_reward_is_not_owed_to_later_tokens():
+    early = replace(turn([1], [2, 3]), reward=0.25)
+    member = episode(early, turn([9], [4], parent=0), reward=1.0)
+    assert estimate([member], [0.0] * 3, 0.5, [1.0]) == pytest.approx([0.3125, 0.625, 0.75])
 
 
 def test_a_forked_episode_is_one_chain_in_the_order_of_its_turns():

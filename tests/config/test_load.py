@@ -91,7 +91,7 @@ def test_defaults_compose_and_each_path_is_relative_to_its_own_file(folder):
         ("data.eval=nothing.jsonl", "nothing.jsonl does not exist"),
         ("data.eval=openai/gsm8k", "owner/name[:subset]:split"),
         ("model.path=./nothing", "model.path: "),
-        ("agent.path=solve", "agent.path: solve should be file.py:name or module:name"),
+        ("agent.path=solve", "does not exist; write file.py:name or module:name"),
         ("run.seed=${nowhere}", "run.seed: Interpolation key 'nowhere' not found"),
         ("run.seed=[1", "not valid YAML"),
         ("lr=1", "did you mean critic.lr or trainer.lr?"),

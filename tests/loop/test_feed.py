@@ -3,7 +3,7 @@ import asyncio
 from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.data.order import TaskOrder
-from agentic_rl.loop.feed import Feed
+from agentic_rl.loop.feed import TaskFeed
 from tests.support.scripted import SETTINGS
 
 
@@ -25,7 +25,7 @@ class Annotating(Algorithm):
 def test_groups_keep_their_order_and_pass_through_the_algorithm():
     rollouts = LastFinishesFirst()
     tasks = TaskOrder([{"n": n} for n in range(3)], None)
-    feed = Feed(tasks, rollouts, Annotating(), 4, 3, SETTINGS, seed=0, taken=2)
+    feed = TaskFeed(tasks, rollouts, Annotating(), 4, 3, SETTINGS, seed=0, taken=2)
 
     async def step():
         feed.admit(1)

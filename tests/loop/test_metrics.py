@@ -22,3 +22,10 @@ def test_failures_are_counted_and_left_out_of_the_means():
     }
     metrics = rollout_metrics(groups)
     assert {key: metrics[key] for key in expected} == expected
+
+
+def test_reward_parts_add_up_to_the_mean():
+    parts = [{"correct": 1.0}, {"format": -0.5}]
+    episodes = [episode(reward=sum(own.values()), reward_parts=own) for own in parts]
+    metrics = rollout_metrics([Group([*episodes, failed()])])
+    assert (metrics["reward/parts/correct"], metrics["reward/parts/format"]) == (0.5, -0.25)

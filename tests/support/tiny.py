@@ -10,6 +10,12 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+PLAIN = CHATML.replace("if tools", "if false")
+# These two only name each family's markers, and spell calls in a way of their own.
+HERMES = CHATML.replace("tojson }}", 'tojson }} <tool_call> "arguments"').replace(
+    "{{ m.content }}", "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+)
+LLAMA = HERMES.replace('<tool_call> "arguments"', "Environment: ipython")
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,

@@ -7,6 +7,7 @@ from agentic_rl.cli.check.memory import Workload, estimate
 from agentic_rl.cli.check.plan import describe_memory, describe_plan
 from agentic_rl.cli.check.template import check_template
 from agentic_rl.cli.check.trials import Trials
+from agentic_rl.cli.feeds import check_feed
 from agentic_rl.cli.inputs import open_inputs
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.messages import warn
@@ -24,12 +25,11 @@ _ASSUMED_DEVICES, _ASSUMED_BYTES = 8, 64 * 2**30
 
 @reaping()
 def check(job: Job) -> None:
-    for message in job.warnings:
-        warn(message)
+    check_feed(job.config)
     supply, device_bytes, is_here = _supply(job.config)
     config = with_backend_chosen(adapted(job, supply), supply.device, warn, is_here=is_here)
     inputs = open_inputs(config, warn, downloads_weights=False)
-    layout = fit_layout(config, inputs.architecture, supply)
+    layout = fit_layout(config, inputs.model.architecture, supply)
     for key, reason in unused_keys(config, agent_is_plugin=inputs.agent_is_plugin):
         warn(f"{key} has no effect, as {reason}")
     done = steps_done(config, warn, len(inputs.train_tasks))
@@ -39,8 +39,8 @@ def check(job: Job) -> None:
         check_template(trials.codec, warn)
     episodes = asyncio.run(trials.run(warn))
     print(describe_plan(config, inputs, layout, done))
-    workload = Workload.of(episodes, config, inputs.context_tokens)
-    phases = estimate(config, inputs.architecture, layout, workload, device_bytes)
+    workload = Workload.of(episodes, config, inputs.model.context_tokens)
+    phases = estimate(config, inputs.model.architecture, layout, workload, device_bytes)
     print(describe_memory(phases, layout, workload, device_bytes, warn))
     rows = len(inputs.train_tasks) + len(inputs.eval_tasks)
     print(f"The config and the data are sound. The agent ran on {len(episodes)} of {rows:,} rows.")

@@ -12,7 +12,7 @@ def describe_plan(config: Config, inputs: Inputs, layout: Layout, done: int) -> 
     rollout, algorithm, steps = config.rollout, config.algorithm, config.run.steps
     passes = steps * rollout.tasks_per_step / len(inputs.train_tasks)
     rows = {
-        "model": f"{config.model.path}, with a context of {inputs.context_tokens} tokens",
+        "model": f"{config.model.path}, with a context of {inputs.model.context_tokens} tokens",
         "tasks": f"{len(inputs.train_tasks):,} to train on, {len(inputs.eval_tasks):,} held out",
         "run": f"{steps} steps, {passes:.3g} pass(es) over the tasks, in {config.run.dir}"
         + (f"; it resumes after step {done}" if done else ""),

@@ -6,18 +6,22 @@ import re
 from collections.abc import Callable, Sequence
 
 from agentic_rl.agents.loading import load_agent
-from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.runners import make_runner
-from agentic_rl.agents.text import TextCodec
 from agentic_rl.cli.inputs import Inputs
-from agentic_rl.cli.settings import runner_settings, sampling_settings
+from agentic_rl.cli.settings import (
+    gateway_settings,
+    policy_settings,
+    runner_settings,
+    sampling_settings,
+)
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Episode, Task
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.data.store import place_of
+from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.testing import ScriptedModel
-from agentic_rl.weights.architecture import end_token_ids, read_tokenizer
+from agentic_rl.weights.architecture import read_tokenizer
 
 REPLY = "The answer is 1."
 _MAX_SHAPES = 16
@@ -29,12 +33,11 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 class Trials:
     def __init__(self, config: Config, inputs: Inputs) -> None:
         self._config, self._inputs = config, inputs
-        tokenizer = read_tokenizer(inputs.model_folder)
-        ends = end_token_ids(inputs.model_folder, tokenizer.eos_token_id)
-        self.codec = TextCodec(tokenizer, ends, config.model.chat_template_kwargs)
-        limits = (inputs.context_tokens, inputs.architecture.vocab_size)
-        policy = Policy(ScriptedModel(REPLY, tokenizer), self.codec, *limits)
-        self._runner = make_runner(load_agent(config.agent.path), policy, runner_settings(config))
+        model = ScriptedModel(REPLY, read_tokenizer(inputs.model.folder))
+        policy = policy_settings(config, inputs.model).open(inputs.model.folder, model)
+        agent = with_gateway(load_agent(config.agent.path), gateway_settings(config))
+        self.codec = policy.codec
+        self._runner = make_runner(agent, policy, runner_settings(config))
 
     async def run(self, warn: Callable[[str], None]) -> list[Episode]:
         data, inputs, episodes = self._config.data, self._inputs, []
@@ -67,13 +70,13 @@ class Trials:
             warn(
                 f"{len(cramped)} of the {len(tried)} rows tried, first "
                 f"{place_of(tasks, cramped[0], source)}, leave a reply less than "
-                f"rollout.max_new_tokens of the {self._inputs.context_tokens} tokens in context"
+                "rollout.max_new_tokens of the context"
             )
         return list(tried.values())
 
     def _is_cramped(self, episode: Episode) -> bool:
         prompt = len(episode.turns[0].context_ids)
-        room = self._inputs.context_tokens - prompt
+        room = self._inputs.model.context_tokens - prompt
         return episode.ran_out_of_context or room < self._config.rollout.max_new_tokens
 
     async def _try(self, tasks: Sequence[Task], rows: list[int]) -> dict[int, Episode]:

@@ -83,7 +83,7 @@ def _plan(config: Config) -> ClusterPlan:
     if config.cluster.address:
         raise UserError("cluster.address: the self-test runs on one machine; run it on each node")
     inputs = open_inputs(config, warn)
-    layout = fit_layout(config, inputs.architecture, wiring.site(config).supply())
+    layout = fit_layout(config, inputs.model.architecture, wiring.site(config).supply())
     return wiring.cluster_plan(config, inputs, layout, config.agent.path)
 
 

@@ -1,0 +1,53 @@
+"""One episode's calls to a model, wherever that model is."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from agentic_rl.agents.recording import Recording
+from agentic_rl.core.episode import Message
+from agentic_rl.core.sampling import FinishReason, SamplingSettings
+from agentic_rl.core.tool_call import ToolCall, ToolSchema
+
+
+class ContextFullError(Exception):
+    """The conversation leaves the model no room to reply."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str  # without its tool calls
+    finish_reason: FinishReason  # "length" if it was cut off
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> Message:
+        """The assistant message to append to the conversation."""
+        calls = [call.as_json() for call in self.tool_calls]
+        return {"role": "assistant", "content": self.text} | (
+            {"tool_calls": calls} if calls else {}
+        )
+
+
+@dataclass(frozen=True)
+class Exchange:
+    reply: Reply
+    raw_text: str  # as the model wrote it
+    turn: int  # in the recording
+    prompt_tokens: int
+    sampled_tokens: int
+
+
+class Dialogue(Protocol):
+    recording: Recording
+
+    async def reply(
+        self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
+    ) -> Exchange: ...
+
+    async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
+        """For a caller that applies the template itself."""
+        ...
+
+
+class Speaker(Protocol):
+    def dialogue(self, seed: int, group: int) -> Dialogue: ...

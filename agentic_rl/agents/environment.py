@@ -1,0 +1,96 @@
+"""Playing a text environment that has Gymnasium's interface."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentic_rl.agents.chat import Chat
+from agentic_rl.core.episode import Message
+from agentic_rl.tools.tool import call_off_loop
+
+
+@dataclass(frozen=True)
+class Move:
+    action: Any  # None for the reset
+    observation: str
+    reward: float = 0.0
+    is_over: bool = False
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Plain values, unless the environment has a `snapshot` that gives others."""
+
+    seed: int | None
+    moves: tuple[Move, ...]
+    state: Any = None
+
+
+@dataclass
+class Game:
+    """`env` has `reset(seed=)` and `step(action)`, blocking or async. An episode needs its own."""
+
+    env: Any
+    seed: int | None = 0
+    moves: list[Move] = field(default_factory=list, init=False)
+    info: dict[str, Any] = field(default_factory=dict, init=False)  # the latest
+
+    @property
+    def reward(self) -> float:
+        return sum(move.reward for move in self.moves)
+
+    async def reset(self) -> Move:
+        observation, self.info = await call_off_loop(self.env.reset, seed=self.seed)
+        self.moves = [Move(None, str(observation))]
+        return self.moves[0]
+
+    async def step(self, action: Any) -> Move:
+        observation, reward, ended, cut, self.info = await call_off_loop(self.env.step, action)
+        self.moves.append(Move(action, str(observation), float(reward), bool(ended or cut)))
+        return self.moves[-1]
+
+    async def snapshot(self) -> Snapshot:
+        state = await call_off_loop(self.env.snapshot) if hasattr(self.env, "snapshot") else None
+        return Snapshot(self.seed, tuple(self.moves), state)
+
+    async def restore(self, snapshot: Snapshot) -> None:
+        """By the environment's own `restore`, or else by playing the same moves again."""
+        self.seed = snapshot.seed
+        if hasattr(self.env, "snapshot"):
+            await call_off_loop(self.env.restore, snapshot.state)
+            self.moves, self.info = list(snapshot.moves), {}
+            return
+        self.moves = []
+        for number, move in enumerate(snapshot.moves):
+            if await (self.step(move.action) if number else self.reset()) != move:
+                raise RuntimeError(
+                    f"the environment answered move {number} differently this time; make it "
+                    "follow its seed, or give it snapshot() and restore(state)"
+                )
+
+
+async def play(
+    chat: Chat,
+    game: Game,
+    opening: Sequence[Message] = (),
+    *,
+    max_turns: int = 50,
+    action: Callable[[str], Any] = str.strip,
+) -> float:
+    """Observations are the user's messages, and `action` reads each reply. Returns what it earned.
+
+    A game that is under way, such as a restored one, goes on from its last observation.
+    """
+    move = game.moves[-1] if game.moves else await game.reset()
+    messages, before = list(opening), game.reward
+    for _ in range(max_turns):
+        if move.is_over:
+            break
+        messages.append({"role": "user", "content": move.observation})
+        reply = await chat.complete(messages)
+        if not reply.text and reply.finish_reason == "length":  # the context is full
+            break
+        messages.append(reply.message)
+        move = await game.step(action(reply.text))
+        chat.credit(move.reward)
+    return game.reward - before

@@ -1,0 +1,54 @@
+"""What happened in one episode. The agent never sees it."""
+
+import threading
+from collections import Counter
+from dataclasses import replace
+
+from agentic_rl.core.episode import Message, Turn
+from agentic_rl.core.tool_call import ToolCall
+
+
+class Recording:
+    """The gateway adds to it from a thread of its own."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []  # of the latest call, with its reply
+        self.ran_out_of_context = False
+        self.sampler_error: Exception | None = None
+        self.dropped: set[int] = set()  # turns that the agent never got
+        self.counts: Counter[str] = Counter()
+        self._turns: list[Turn] = []
+        self._lock = threading.Lock()
+
+    def add(self, turn: Turn, history: list[Message]) -> int:
+        with self._lock:
+            self._turns.append(turn)
+            self.messages = [*history, turn.message]
+            return len(self._turns) - 1
+
+    def count_calls(self, calls: list[ToolCall]) -> None:
+        malformed = sum(bool(call.error) for call in calls)
+        with self._lock:
+            self.counts.update(tool_calls=len(calls), malformed_calls=malformed)
+
+    def credit(self, reward: float) -> None:
+        with self._lock:
+            if not (kept := self._kept()):
+                raise RuntimeError("there is no reply yet to credit with a reward")
+            turn = self._turns[kept[-1]]
+            self._turns[kept[-1]] = replace(turn, reward=turn.reward + reward)
+
+    @property
+    def turns(self) -> list[Turn]:
+        with self._lock:
+            places = {old: new for new, old in enumerate(self._kept())}
+            turns = (self._turns[old] for old in places)
+            return [t if t.parent is None else replace(t, parent=places[t.parent]) for t in turns]
+
+    def _kept(self) -> list[int]:
+        """A turn that another continues was seen after all."""
+        kept = set(range(len(self._turns))) - self.dropped
+        for index in reversed(range(len(self._turns))):
+            if index in kept and (parent := self._turns[index].parent) is not None:
+                kept.add(parent)
+        return sorted(kept)

@@ -1,0 +1,67 @@
+"""Where a run's episodes come from: its agent, saved files, or callers' feedback."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+
+from agentic_rl.cli.inputs import Inputs
+from agentic_rl.cli.settings import gateway_settings, policy_settings, sampling_settings
+from agentic_rl.cluster.launch import Cluster
+from agentic_rl.config.schema import Config
+from agentic_rl.core.algorithm import Algorithm
+from agentic_rl.core.errors import UserError
+from agentic_rl.data.order import TaskOrder
+from agentic_rl.gateway.online import OnlineService
+from agentic_rl.loop.feed import Feed, TaskFeed
+from agentic_rl.loop.feedback import FeedbackFeed
+from agentic_rl.loop.replay import ReplayFeed, replay_files
+
+
+def open_feed(
+    config: Config, inputs: Inputs, cluster: Cluster, algorithm: Algorithm
+) -> AbstractAsyncContextManager[Feed]:
+    run, rollout = config.run, config.rollout
+    if config.is_served:
+        return _feedback_feed(config, inputs, cluster)
+    if rollout.replay:
+        policy = policy_settings(config, inputs.model).open(inputs.model.folder, cluster.placement)
+        files = replay_files(rollout.replay)
+        return nullcontext(ReplayFeed(files, policy.codec.decode, policy.vocabulary_size))
+    tasks = TaskOrder(inputs.train_tasks, run.seed if config.data.shuffle else None)
+    sizes = (rollout.tasks_per_step, rollout.group_size)
+    settings = sampling_settings(config)
+    return nullcontext(TaskFeed(tasks, cluster.rollouts, algorithm, *sizes, settings, run.seed))
+
+
+def check_feed(config: Config) -> None:
+    """Before anything starts."""
+    if config.rollout.backend == "remote":
+        raise UserError("a remote model cannot be trained; it is for `eval` and `rollout`")
+    if config.is_served:
+        _service_key(config)
+    source = config.rollout.replay
+    if source and (count := len(replay_files(source))) < config.run.steps:
+        raise UserError(
+            f"rollout.replay: {source} has the episodes of {count} step(s), and run.steps is "
+            f"{config.run.steps}"
+        )
+
+
+@asynccontextmanager
+async def _feedback_feed(config: Config, inputs: Inputs, cluster: Cluster) -> AsyncIterator[Feed]:
+    keys, settings = config.serve, gateway_settings(config)
+    assert settings
+    feed = FeedbackFeed(config.run.dir / "feedback.db", keys.records_per_step, keys.max_waiting)
+    policy = policy_settings(config, inputs.model).open(inputs.model.folder, cluster.placement)
+    service = OnlineService(policy, sampling_settings(config), settings, feed, _service_key(config))
+    async with service.listening(keys.host, keys.port) as port:
+        print(f"Serving at http://{keys.host}:{port}/v1", flush=True)
+        yield feed
+
+
+def _service_key(config: Config) -> str:
+    if not (key := os.environ.get(config.serve.api_key_env, "").strip()):
+        raise UserError(
+            f"put the key that callers must send in the variable {config.serve.api_key_env}"
+        )
+    return key

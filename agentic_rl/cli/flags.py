@@ -1,0 +1,65 @@
+"""The arguments of the commands that read a config."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def config_parser(command: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"agentic_rl {command}".strip(),
+        description=summary,
+        epilog=epilog,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--config-path", required=True, type=Path, metavar="FILE", help="the YAML file"
+    )
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="replaces a value of the file"
+    )
+    return parser
+
+
+def rollout_parser() -> argparse.ArgumentParser:
+    parser = _model_parser("rollout", "Run a few tasks in this process, and show every token.")
+    parser.add_argument("--tasks", type=_count, default=2, metavar="N", help="the first N (2)")
+    parser.add_argument("--samples", type=_count, default=1, metavar="N", help="of each task (1)")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="for rollout.replay to train on")
+    return parser
+
+
+def eval_parser() -> argparse.ArgumentParser:
+    parser = _model_parser("eval", "Score the agent on held-out tasks, with 95% intervals.")
+    parser.add_argument(
+        "--data", action="append", metavar="TASKS", help="in place of data.eval; may be repeated"
+    )
+    parser.add_argument(
+        "--pass-reward", type=float, default=1.0, metavar="R", help="the least that passes (1)"
+    )
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    args = parser.parse_intermixed_args(argv)
+    if words := [word for word in args.overrides if "=" not in word and word[:1] != "~"]:
+        parser.error(f"unknown command {words[0]!r}; an override is written key=value")
+    return args
+
+
+def _model_parser(command: str, summary: str) -> argparse.ArgumentParser:
+    parser = config_parser(command, summary)
+    parser.add_argument(
+        "--checkpoint",
+        type=Path,
+        metavar="DIR",
+        help="weights for model.path: a checkpoint's folder, or a run's for its newest",
+    )
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)

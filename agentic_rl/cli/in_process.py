@@ -1,0 +1,107 @@
+"""Running the agent in this process, with no Ray and no trainer."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from agentic_rl.agents.dialogue import Speaker
+from agentic_rl.agents.function import FunctionRunner
+from agentic_rl.agents.plugin.runner import PluginRunner
+from agentic_rl.agents.policy import Policy
+from agentic_rl.agents.runners import make_runner
+from agentic_rl.cli.inputs import open_agent, open_model
+from agentic_rl.cli.mcore_models import as_hf_folder
+from agentic_rl.cli.messages import warn
+from agentic_rl.cli.samplers import sampler_settings, with_backend_chosen
+from agentic_rl.cli.settings import gateway_settings, model_dtype, policy_settings, runner_settings
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
+from agentic_rl.config.schema import Config
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
+from agentic_rl.core.side_loop import SideLoop
+from agentic_rl.devices.selection import local_device
+from agentic_rl.gateway.episodes import with_gateway
+from agentic_rl.loop.checkpoints import policy_weights
+from agentic_rl.samplers.hosted import open_sampler
+from agentic_rl.weights.hf_folder import MODEL_FILES
+
+
+@dataclass(frozen=True)
+class Local:
+    runner: FunctionRunner | PluginRunner
+    policy: Policy | None  # None for a remote model
+
+
+@contextmanager
+def in_process(config: Config, checkpoint: Path | None) -> Iterator[Local]:
+    agent = with_gateway(open_agent(config), gateway_settings(config))
+    settings = runner_settings(config)
+    if config.rollout.backend != "remote":
+        with _own_policy(config, checkpoint, is_plugin=isinstance(agent, type)) as policy:
+            yield Local(make_runner(agent, policy, settings), policy)
+    elif checkpoint or isinstance(agent, type):
+        raise UserError("with rollout.backend: remote, there can be no --checkpoint and no plugin")
+    else:
+        remote = _remote_policy(config)
+        yield Local(FunctionRunner(agent, remote, settings.timeout_s, settings.max_episodes), None)
+
+
+def _remote_policy(config: Config) -> Speaker:
+    import openai
+
+    from agentic_rl.agents.remote import RemotePolicy
+
+    model = config.model
+    if not (key := os.environ.get(model.api_key_env)):
+        raise UserError(f"the variable {model.api_key_env} holds no key (model.api_key_env)")
+    client = openai.OpenAI(base_url=model.base_url, api_key=key, max_retries=5)
+    return RemotePolicy(client, model.path)
+
+
+@contextmanager
+def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> Iterator[Policy]:
+    device = local_device(config.cluster.device)
+    config = with_backend_chosen(config, device, warn)
+    weights = policy_weights(checkpoint) if checkpoint else None
+    model = open_model(config, is_plugin=is_plugin, downloads_weights=not weights)
+    layout = Layout(device, Parallelism(), disaggregated=True)  # so that it need not sleep
+    settings = sampler_settings(config, layout, model_dtype(config, device), model.context_tokens)
+    environment = device.environment([], trains=False)
+    variables = {k: os.environ.get(k, v) for k, v in environment.defaults.items()}
+    variables |= environment.required | dict.fromkeys(INTERFACE_VARIABLES, "lo")
+    with tempfile.TemporaryDirectory() as scratch, with_variables(variables):
+        if weights:
+            model = replace(model, folder=_joined(model.folder, weights, Path(scratch)))
+        elif model.mcore_weights:
+            folder = as_hf_folder(
+                model.mcore_weights, model.folder, Path(scratch), is_resuming=False
+            )
+            model = replace(model, folder=folder)
+        loop = SideLoop("sampler")
+        sampler = loop.submit(open_sampler(model.folder, settings)).result()
+        try:
+            yield policy_settings(config, model).open(model.folder, _FromAnyLoop(sampler, loop))
+        finally:
+            loop.submit(sampler.close()).result()
+
+
+def _joined(model_folder: Path, weights: Path, into: Path) -> Path:
+    """A checkpoint has no config and no tokenizer of its own."""
+    described = (file for pattern in MODEL_FILES for file in model_folder.glob(pattern))
+    for name, file in {file.name: file for file in (*described, *weights.iterdir())}.items():
+        (into / name).symlink_to(file.resolve())
+    return into
+
+
+@dataclass(frozen=True)
+class _FromAnyLoop:
+    sampler: Sampler
+    loop: SideLoop
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        return await self.loop.run(self.sampler.sample(request))

@@ -1,0 +1,52 @@
+"""`agentic_rl rollout`: a few episodes, to read or to debug."""
+
+import asyncio
+from argparse import Namespace
+from collections.abc import Sequence
+
+from agentic_rl.cli.in_process import Local, in_process
+from agentic_rl.cli.inputs import open_tasks
+from agentic_rl.cli.messages import warn
+from agentic_rl.cli.settings import sampling_settings
+from agentic_rl.cluster.reaper import reaping
+from agentic_rl.config.schema import Config
+from agentic_rl.core.episode import Episode, Task
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.seeds import derive_seed
+from agentic_rl.data.store import place_of
+from agentic_rl.loop.records import write_episodes
+from agentic_rl.report.episodes import LEGEND, show_episode
+
+_NO_TIMEOUT_S = 1e6  # the clock would run on at a breakpoint
+
+
+@reaping()
+def rollout(config: Config, flags: Namespace) -> None:
+    if flags.save and flags.save.exists():
+        raise UserError(f"--save: {flags.save} exists; choose another name")
+    tasks = open_tasks(config.data.train, config, warn)
+    config = config.with_values({"agent.timeout_s": _NO_TIMEOUT_S})
+    with in_process(config, flags.checkpoint) as local:
+        if local.policy:
+            print(LEGEND)
+        episodes = asyncio.run(_run(local, config, tasks, flags))
+    if flags.save:
+        write_episodes(flags.save, episodes)
+    if failed := sum(bool(episode.failure) for episode in episodes):
+        raise UserError(f"{failed} of {len(episodes)} episodes failed")
+
+
+async def _run(
+    local: Local, config: Config, tasks: Sequence[Task], flags: Namespace
+) -> list[Episode]:
+    settings, episodes = sampling_settings(config), []
+    for row in range(min(flags.tasks, len(tasks))):
+        seed = derive_seed(config.run.seed, "train", row)
+        request = GroupRequest(row, tasks[row], flags.samples, settings, seed)
+        [group] = await local.runner.run([request])
+        place = place_of(tasks, row, config.data.train)
+        for episode in group.episodes:
+            show_episode(episode, place, local.policy.codec.decode if local.policy else None)
+        episodes += group.episodes
+    return episodes

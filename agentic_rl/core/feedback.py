@@ -1,0 +1,17 @@
+"""Where a served model's completions wait for their feedback."""
+
+from typing import Literal, Protocol
+
+from agentic_rl.core.episode import Episode
+
+Verdict = Literal["kept", "unknown", "conflict"]
+
+
+class FeedbackLog(Protocol):
+    """What either method has returned from is on disk."""
+
+    async def add(self, id: str, episode: Episode) -> None: ...
+
+    async def rate(self, id: str, reward: float) -> Verdict:
+        """The same feedback may be sent again."""
+        ...

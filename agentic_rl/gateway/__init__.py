@@ -1,0 +1,1 @@
+"""OpenAI's and Anthropic's HTTP APIs, onto an episode's model."""

@@ -1,0 +1,57 @@
+"""From an API's call to the model's replies."""
+
+import asyncio
+import uuid
+from dataclasses import dataclass, field, replace
+
+from agentic_rl.agents.dialogue import Dialogue, Exchange
+from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.gateway.api import Answer, Call
+
+_REPAIRS = 2
+_NOT_RUN = "not run, as another call in the same reply is malformed"
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    max_body_bytes: int = 2**24
+    ignore_sampling: bool = False
+
+
+@dataclass
+class Attempt:
+    """One request's share of a dialogue."""
+
+    dialogue: Dialogue
+    turns: list[int] = field(default_factory=list)
+
+    async def answer(self, call: Call, usual: SamplingSettings, gateway: GatewaySettings) -> Answer:
+        given = {name: value for name, value in call.sampling.items() if value is not None}
+        settings = replace(usual, stop=call.stop, **({} if gateway.ignore_sampling else given))
+        choices = [asyncio.create_task(self._choice(call, settings)) for _ in range(call.count)]
+        try:
+            return Answer.of(uuid.uuid4().hex, await asyncio.gather(*choices), call.stop)
+        finally:
+            for choice in choices:
+                choice.cancel()
+
+    def drop(self) -> None:
+        self.dialogue.recording.dropped.update(self.turns)
+
+    async def _choice(self, call: Call, settings: SamplingSettings) -> Exchange:
+        """The model is told of a malformed tool call here, as clients tend to raise on one."""
+        if isinstance(call.prompt, str):
+            return self._noted(await self.dialogue.continuation(call.prompt, settings))
+        messages = list(call.prompt)
+        for _ in range(1 + _REPAIRS):
+            exchange = self._noted(await self.dialogue.reply(messages, call.tools, settings))
+            reply = exchange.reply
+            if reply.finish_reason == "length" or not any(c.error for c in reply.tool_calls):
+                break
+            errors = (c.result(f"Error: {c.error or _NOT_RUN}") for c in reply.tool_calls)
+            messages += [reply.message, *errors]
+        return exchange
+
+    def _noted(self, exchange: Exchange) -> Exchange:
+        self.turns.append(exchange.turn)
+        return exchange

@@ -1,0 +1,110 @@
+"""What the APIs have in common: a call comes in, and an answer goes out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator
+
+from agentic_rl.agents.dialogue import Exchange
+from agentic_rl.core.episode import Message
+from agentic_rl.core.tool_call import ToolCall, ToolSchema
+
+Json = dict[str, Any]
+Event = tuple[str | None, Json | str]  # a server-sent event's name and data
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return "" if content is None else content
+    for part in content:
+        if not isinstance(part, dict) or part.get("type") not in _TEXT_PARTS:
+            raise ValueError(f"only text is supported, not {part!r:.60}")
+        if not isinstance(part.get("text"), str):
+            raise ValueError("a text part needs its text")
+    return "\n".join(part["text"] for part in content)
+
+
+Text = Annotated[str, BeforeValidator(_joined)]
+Stops = Annotated[
+    tuple[str, ...], BeforeValidator(lambda s: [s] if isinstance(s, str) else s or ())
+]
+
+
+class ApiError(Exception):
+    def __init__(self, status: HTTPStatus, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+@dataclass(frozen=True)
+class Call:
+    prompt: list[Message] | str
+    sampling: Json  # the fields of `SamplingSettings`; None where the request gives none
+    stop: tuple[str, ...] = ()
+    tools: list[ToolSchema] = field(default_factory=list)
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Choice:
+    text: str
+    calls: tuple[ToolCall, ...]
+    ending: Literal["stop", "length", "tool_calls"]
+    stop: str | None = None  # the string that ended it, which `text` lacks
+
+
+@dataclass(frozen=True)
+class Answer:
+    id: str
+    choices: list[Choice]
+    prompt_tokens: int
+    sampled_tokens: int
+
+    @classmethod
+    def of(cls, id: str, exchanges: list[Exchange], stops: tuple[str, ...]) -> "Answer":
+        sampled = sum(exchange.sampled_tokens for exchange in exchanges)
+        return cls(id, [_choice(e, stops) for e in exchanges], exchanges[0].prompt_tokens, sampled)
+
+
+def _choice(exchange: Exchange, stops: tuple[str, ...]) -> Choice:
+    """A malformed call is shown as text, since a client may raise on it."""
+    reply = exchange.reply
+    if reply.tool_calls and not any(call.error for call in reply.tool_calls):
+        return Choice(reply.text, reply.tool_calls, "tool_calls")
+    text = exchange.raw_text
+    if stop := min((stop for stop in stops if stop in text), key=text.index, default=None):
+        return Choice(text[: text.index(stop)], (), "stop", stop)
+    return Choice(text, (), reply.finish_reason)
+
+
+class Request(BaseModel, ABC):
+    """A request's body. A key that would change the answer, and cannot, is refused by its type."""
+
+    model: str = "policy"
+    stream: bool | None = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+    @abstractmethod
+    def call(self) -> Call: ...
+
+    @abstractmethod
+    def response(self, answer: Answer) -> Json: ...
+
+    @abstractmethod
+    def events(self, answer: Answer) -> Iterator[Event]: ...
+
+    @staticmethod
+    def error(error: ApiError) -> Json:
+        kind = "server_error" if error.status >= 500 else "invalid_request_error"
+        return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
+
+    def _sampling(self, max_new_tokens: int | None, **others: Any) -> Json:
+        top_k = None if self.top_k in (0, -1) else self.top_k
+        shared = {"temperature": self.temperature, "top_p": self.top_p, "top_k": top_k}
+        return shared | {"max_new_tokens": max_new_tokens} | others

@@ -1,0 +1,93 @@
+"""Serving a model that learns from what its callers say of its replies."""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
+
+from agentic_rl.agents.policy import Policy
+from agentic_rl.core.episode import Episode
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.feedback import FeedbackLog, Verdict
+from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.core.seeds import derive_seed
+from agentic_rl.gateway.answering import Attempt, GatewaySettings
+from agentic_rl.gateway.api import Answer, ApiError, Call
+from agentic_rl.gateway.routes import Session, listen, read_body
+
+_REFUSALS: dict[Verdict, tuple[HTTPStatus, str]] = {
+    "unknown": (HTTPStatus.NOT_FOUND, "no completion has this id, or it is too old"),
+    "conflict": (HTTPStatus.CONFLICT, "this completion already has other feedback"),
+}
+
+
+class _Feedback(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    id: str
+    accepted: StrictBool | None = None
+    reward: float | None = Field(None, ge=-1, le=1, strict=True)
+
+    @model_validator(mode="after")
+    def _has_one(self) -> "_Feedback":
+        if (self.accepted is None) == (self.reward is None):
+            raise ValueError("give either `accepted` or `reward`")
+        return self
+
+    @property
+    def value(self) -> float:
+        return (1.0 if self.accepted else -1.0) if self.reward is None else self.reward
+
+
+@dataclass(frozen=True)
+class OnlineService:
+    """Each completion is an episode of its own."""
+
+    policy: Policy
+    sampling: SamplingSettings
+    settings: GatewaySettings
+    log: FeedbackLog
+    key: str
+
+    @asynccontextmanager
+    async def listening(self, host: str, port: int) -> AsyncIterator[int]:
+        """Yields the port."""
+        routes = {"/v1/feedback": self._take_feedback}
+        try:
+            server = await listen(self._for_key, (host, port), self.settings.max_body_bytes, routes)
+        except OSError as error:
+            raise UserError(f"serve.port: cannot listen at {host}:{port}: {error}") from error
+        try:
+            yield server.addresses[0][1]
+        finally:
+            await asyncio.shield(server.cleanup())
+
+    @asynccontextmanager
+    async def answering(
+        self, call: Call, fingerprint: bytes, *, is_retry: bool
+    ) -> AsyncIterator[Answer]:
+        if call.count > 1:
+            raise ValueError("n must be 1, as feedback is for a whole completion")
+        # A conversation's later calls begin alike, and so reach the replica that has its prefix.
+        opening = call.prompt[: 256 if isinstance(call.prompt, str) else 2]
+        dialogue = self.policy.dialogue(secrets.randbits(63), derive_seed(str(opening)))
+        answer = await Attempt(dialogue).answer(call, self.sampling, self.settings)
+        turns, messages = dialogue.recording.turns, dialogue.recording.messages
+        await self.log.add(answer.id, Episode({"id": answer.id}, 0, turns, 0.0, messages=messages))
+        yield answer
+
+    def _for_key(self, key: str) -> "OnlineService | None":
+        given = key.encode(errors="replace")
+        return self if hmac.compare_digest(given, self.key.encode()) else None
+
+    async def _take_feedback(self, request: web.Request, _: Session) -> web.Response:
+        feedback = await read_body(request, _Feedback)
+        if refusal := _REFUSALS.get(await self.log.rate(feedback.id, feedback.value)):
+            raise ApiError(*refusal)
+        return web.json_response({"id": feedback.id, "reward": feedback.value})

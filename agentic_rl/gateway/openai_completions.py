@@ -1,0 +1,162 @@
+"""OpenAI's /v1/chat/completions and /v1/completions."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field
+
+from agentic_rl.core.episode import Message
+from agentic_rl.core.tool_call import ToolCall, ToolSchema, tool_schema
+from agentic_rl.gateway.api import Answer, Call, Choice, Event, Json, Request, Stops, Text
+
+_MAX_CHOICES = 128
+
+
+class Function(BaseModel):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+    def as_schema(self) -> ToolSchema:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        return tool_schema(self.name, self.description or "", parameters)
+
+
+class TextFormat(BaseModel):
+    type: Literal["text"]
+
+
+class _Tool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class _Called(BaseModel):
+    name: str
+    arguments: str
+
+
+class _ToolCall(BaseModel):
+    id: str
+    function: _Called
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text = ""
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def plain(self) -> Message:
+        role = "system" if self.role == "developer" else self.role
+        message = self.model_dump(exclude_none=True, exclude={"tool_calls"}) | {"role": role}
+        calls = [
+            ToolCall.parse(call.id, call.function.name, call.function.arguments).as_json()
+            for call in self.tool_calls or ()
+        ]
+        return message | {"tool_calls": calls} if calls else message
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = False
+
+
+class _Completion(Request):
+    OBJECT: ClassVar[str]
+
+    max_tokens: int | None = None
+    n: int | None = Field(None, ge=1, le=_MAX_CHOICES)
+    stop: Stops = ()
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    stream_options: _StreamOptions | None = None
+    logprobs: Literal[False] | None = None
+    logit_bias: Json | None = Field(None, max_length=0)
+
+    def _call(self, prompt: list[Message] | str, limit: int | None, tools: list[Json]) -> Call:
+        penalties = self.model_dump(include={"presence_penalty", "frequency_penalty"})
+        return Call(prompt, self._sampling(limit, **penalties), self.stop, tools, self.n or 1)
+
+    def _body(self, answer: Answer, choices: list[Json]) -> Json:
+        names = {"id": answer.id, "object": self.OBJECT, "model": self.model}
+        return names | {"created": int(time.time()), "choices": choices}
+
+    def _stream(self, answer: Answer, kind: str, choices: list[Json]) -> Iterator[Event]:
+        for choice in choices:
+            yield None, self._body(answer, [choice]) | {"object": kind}
+        if self.stream_options and self.stream_options.include_usage:
+            yield None, self._body(answer, []) | {"object": kind, "usage": _usage(answer)}
+        yield None, "[DONE]"
+
+
+class ChatCompletion(_Completion):
+    OBJECT = "chat.completion"
+
+    messages: list[_Message] = Field(min_length=1)
+    max_completion_tokens: int | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
+    response_format: TextFormat | None = None
+    functions: None = None
+
+    def call(self) -> Call:
+        tools = [tool.function.as_schema() for tool in self.tools or ()]
+        limit = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
+        messages = [message.plain() for message in self.messages]
+        return self._call(messages, limit, [] if self.tool_choice == "none" else tools)
+
+    def response(self, answer: Answer) -> Json:
+        choices = [
+            _entry(index, choice.ending, message=_message(choice))
+            for index, choice in enumerate(answer.choices)
+        ]
+        return self._body(answer, choices) | {"usage": _usage(answer)}
+
+    def events(self, answer: Answer) -> Iterator[Event]:
+        choices = []
+        for index, choice in enumerate(answer.choices):
+            delta = _message(choice)
+            for number, call in enumerate(delta.get("tool_calls", ())):
+                call["index"] = number
+            choices += [_entry(index, None, delta=delta), _entry(index, choice.ending, delta={})]
+        return self._stream(answer, "chat.completion.chunk", choices)
+
+
+class TextCompletion(_Completion):
+    OBJECT = "text_completion"
+
+    prompt: str | tuple[str]
+    echo: Literal[False] | None = None
+    suffix: None = None
+    best_of: Literal[1] | None = None
+
+    def call(self) -> Call:
+        if not (prompt := "".join(self.prompt)):
+            raise ValueError("the prompt is empty")
+        return self._call(prompt, self.max_tokens, [])
+
+    def response(self, answer: Answer) -> Json:
+        choices = [_entry(i, c.ending, text=c.text) for i, c in enumerate(answer.choices)]
+        return self._body(answer, choices) | {"usage": _usage(answer)}
+
+    def events(self, answer: Answer) -> Iterator[Event]:
+        return self._stream(answer, self.OBJECT, self.response(answer)["choices"])
+
+
+def _entry(index: int, ending: str | None, **content: Any) -> Json:
+    return {"index": index, "finish_reason": ending, "logprobs": None, **content}
+
+
+def _message(choice: Choice) -> Json:
+    if not choice.calls:
+        return {"role": "assistant", "content": choice.text}
+    calls = [call.as_json() for call in choice.calls]
+    return {"role": "assistant", "content": choice.text or None, "tool_calls": calls}
+
+
+def _usage(answer: Answer) -> Json:
+    prompt, sampled = answer.prompt_tokens, answer.sampled_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}

@@ -1,0 +1,113 @@
+"""A served model's completions and their feedback, as a feed that survives a kill."""
+
+import asyncio
+import json
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from agentic_rl.core.episode import Episode, Group
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.feedback import Verdict
+from agentic_rl.loop.episode_json import as_json, from_json
+
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS completions (
+    serial INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT UNIQUE NOT NULL,
+    episode TEXT NOT NULL,
+    reward REAL,
+    position INTEGER UNIQUE
+);
+PRAGMA user_version = {FORMAT_VERSION};
+"""
+
+
+class FeedbackFeed:
+    """A `FeedbackLog`. Feedback has a position, in order of arrival, which a checkpoint records."""
+
+    task_count = None
+
+    def __init__(self, file: Path, records_per_step: int, max_waiting: int) -> None:
+        self.taken = 0
+        self._file, self._per_step, self._max_waiting = file, records_per_step, max_waiting
+        self._thread = ThreadPoolExecutor(1)  # a write waits for the disk
+        self._news = asyncio.Event()
+        self._database = self._thread.submit(self._guarded, self._open).result()
+
+    async def add(self, id: str, episode: Episode) -> None:
+        await self._in_turn(self._add, id, json.dumps(as_json(episode)))
+
+    async def rate(self, id: str, reward: float) -> Verdict:
+        # Shielded, so that a caller who hangs up cannot leave `take` unaware of the record.
+        rating = asyncio.ensure_future(self._in_turn(self._rate, id, reward))
+        rating.add_done_callback(lambda _: self._news.set())
+        return await asyncio.shield(rating)
+
+    def admit(self, steps: int) -> None:
+        """Callers start the episodes."""
+
+    async def take(self) -> list[Group]:
+        self._news.clear()
+        while len(groups := await self._in_turn(self._next_groups)) < self._per_step:
+            await self._news.wait()
+            self._news.clear()
+        self.taken += len(groups)
+        return groups
+
+    def close(self) -> None:
+        """Every write is already whole."""
+
+    async def _in_turn(self, work: Callable[..., Any], *args: Any) -> Any:
+        return await asyncio.wrap_future(self._thread.submit(self._guarded, work, *args))
+
+    def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return work(*args)
+        except sqlite3.Error as error:
+            raise UserError(f"cannot use {self._file}: {error}") from error
+
+    def _open(self) -> sqlite3.Connection:
+        database = sqlite3.connect(self._file)
+        if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
+            raise UserError(f"{self._file} has format {version}; upgrade agentic_rl to use it")
+        database.executescript("PRAGMA synchronous = EXTRA;" + _SCHEMA)
+        self._inherited = database.execute("SELECT MAX(serial) FROM completions").fetchone()[0] or 0
+        return database
+
+    def _add(self, id: str, episode: str) -> None:
+        with self._database as database:
+            insert = "INSERT INTO completions (id, episode) VALUES (?, ?)"
+            too_old = database.execute(insert, (id, episode)).lastrowid - self._max_waiting
+            database.execute(
+                "DELETE FROM completions WHERE position IS NULL AND serial <= ?", (too_old,)
+            )
+
+    def _rate(self, id: str, reward: float) -> Verdict:
+        with self._database as database:
+            database.execute(
+                "UPDATE completions SET reward = ?,"
+                " position = (SELECT COALESCE(MAX(position) + 1, 0) FROM completions)"
+                " WHERE id = ? AND position IS NULL",
+                (reward, id),
+            )
+            row = database.execute("SELECT reward FROM completions WHERE id = ?", (id,)).fetchone()
+        return "unknown" if not row else "kept" if row[0] == reward else "conflict"
+
+    def _next_groups(self) -> list[Group]:
+        """None until there are enough."""
+        rows = self._database.execute(
+            "SELECT serial, episode, reward, position FROM completions"
+            " WHERE position >= ? ORDER BY position LIMIT ?",
+            (self.taken, self._per_step),
+        ).fetchall()
+        return [self._group(*row) for row in rows] if len(rows) == self._per_step else []
+
+    def _group(self, serial: int, saved: str, reward: float, position: int) -> Group:
+        episode = replace(from_json(json.loads(saved)), reward=reward, group=position)
+        # The steps since the last checkpoint may come out differently this time.
+        return Group([episode.without_versions() if serial <= self._inherited else episode])

@@ -1,0 +1,60 @@
+"""A data set's scores, with 95% intervals over its tasks."""
+
+import math
+from collections import Counter
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from agentic_rl.core.episode import Group
+from agentic_rl.loop.metrics import episodes_of, reward_parts
+
+_Z = 1.959964
+_RESAMPLES = 2000
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of the samples include a pass: unbiased (arXiv 2107.03374)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def scores(groups: list[Group], pass_reward: float) -> dict[str, Any]:
+    """Failed episodes are counted, and left out of all else. Each task weighs the same."""
+    episodes, rewards = episodes_of(groups), [group.rewards for group in groups if group.rewards]
+    most = max(map(len, rewards), default=0)
+    ks = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
+    return {
+        "tasks": len(groups),
+        "episodes": len(episodes),
+        "truncated": sum(episode.status == "truncated" for episode in episodes),
+        "failed": dict(Counter(episode.failure.cause for episode in episodes if episode.failure)),
+        "reward": _mean(list(map(fmean, rewards))) if rewards else None,
+        "reward_parts": reward_parts([episode for episode in episodes if not episode.failure]),
+        "pass_at": {str(k): _pass_rate(rewards, pass_reward, k) for k in ks},
+    }
+
+
+def _pass_rate(rewards: list[list[float]], pass_reward: float, k: int) -> dict[str, float]:
+    """Over the tasks that have k graded episodes."""
+    counts = [(len(own), sum(reward >= pass_reward for reward in own)) for own in rewards]
+    return _proportion([pass_at_k(n, passed, k) for n, passed in counts if n >= k])
+
+
+def _proportion(values: list[float]) -> dict[str, float]:
+    """Wilson's interval. It is cautious for values between 0 and 1, which vary less than those."""
+    n, p = len(values), fmean(values)
+    centre, scale = p + _Z**2 / (2 * n), 1 + _Z**2 / n
+    reach = _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2))
+    low, high = max(0.0, (centre - reach) / scale), min(1.0, (centre + reach) / scale)
+    return {"mean": p, "low": low, "high": high, "tasks": n}
+
+
+def _mean(values: list[float]) -> dict[str, float]:
+    """By the bootstrap, but for right-or-wrong rewards, where that is too sure near 0 and 1."""
+    if set(values) <= {0.0, 1.0}:
+        return _proportion(values)
+    generator, sample = np.random.default_rng(0), np.array(values)
+    means = [generator.choice(sample, len(sample)).mean() for _ in range(_RESAMPLES)]
+    low, high = np.quantile(means, [0.025, 0.975]).tolist()
+    return {"mean": fmean(values), "low": low, "high": high, "tasks": len(values)}

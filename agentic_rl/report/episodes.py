@@ -1,0 +1,48 @@
+"""Episodes on the console, token for token."""
+
+import re
+from collections.abc import Callable
+
+from rich.console import Console
+from rich.text import Text
+
+from agentic_rl.core.episode import Episode
+
+_OPEN, _CLOSE = "«", "»"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+LEGEND = f"Trained tokens are between {_OPEN} and {_CLOSE}."
+
+
+def show_episode(episode: Episode, title: str, decode: Callable[[list[int]], str] | None) -> None:
+    """Without `decode`, only its messages."""
+    text = Text.assemble((f"=== {title}: {_outcome(episode)}\n", "bold"))
+    if decode:
+        _add_turns(text, episode, decode)
+    else:
+        for message in episode.messages:
+            said = f"{message.get('content') or ''}{message.get('tool_calls') or ''}"
+            text.append(_printable(f"[{message['role']}] {said}\n"))
+    if episode.failure:
+        text.append(_printable(f"\n{episode.failure.detail}"), "red")
+    Console().print(text.append("\n"), soft_wrap=True)
+
+
+def _outcome(episode: Episode) -> str:
+    if episode.failure:
+        return f"failed ({episode.failure.cause}), so nothing is trained"
+    parts = ", ".join(f"{name} {value:g}" for name, value in episode.reward_parts.items())
+    return f"{episode.status}, reward {episode.reward:g}" + (f" ({parts})" if parts else "")
+
+
+def _add_turns(text: Text, episode: Episode, decode: Callable[[list[int]], str]) -> None:
+    for index, turn in enumerate(episode.turns):
+        if index and turn.parent != index - 1:
+            origin = "the start" if turn.parent is None else f"reply {turn.parent + 1}"
+            text.append(f"\n--- a new branch, from {origin}\n", "bold")
+        text.append(_printable(decode(turn.context_ids)), "dim")
+        text.append(f"{_OPEN}{_printable(decode(turn.sampled_ids))}{_CLOSE}", "bold green")
+
+
+def _printable(text: str) -> str:
+    """A model's or a tool's text must not steer the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

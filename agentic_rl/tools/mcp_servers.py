@@ -1,0 +1,64 @@
+"""The tools of a Model Context Protocol server."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any
+
+from agentic_rl.tools.tool import Tool, ToolError
+
+_INVALID_PARAMETERS = -32602  # JSON-RPC's code
+
+
+@asynccontextmanager
+async def mcp_tools(
+    server: str | Sequence[str], *, env: Mapping[str, str] | None = None
+) -> AsyncIterator[list[Tool]]:
+    """`server` is a URL, or a command as a list of words, which `env` adds variables for."""
+    try:
+        from mcp import Client, StdioServerParameters
+    except ImportError as error:
+        raise ImportError("MCP servers need `pip install 'mcp>=2'`, on Python 3.11+") from error
+
+    target: Any = server
+    if not isinstance(server, str):
+        target = StdioServerParameters(command=server[0], args=[*server[1:]], env={**(env or {})})
+    stack = AsyncExitStack()
+    try:
+        yield await _listed(await stack.enter_async_context(Client(target)))
+    finally:
+        await stack.aclose()  # told of the agent's exception, the client would wrap it in a group
+
+
+async def _listed(client: Any) -> list[Tool]:
+    page = await client.list_tools()
+    found = list(page.tools)
+    while page.next_cursor:
+        page = await client.list_tools(cursor=page.next_cursor)
+        found += page.tools
+    return [
+        Tool(
+            tool.name, tool.description or "", tool.input_schema, partial(_call, client, tool.name)
+        )
+        for tool in found
+    ]
+
+
+async def _call(client: Any, name: str, arguments: dict[str, Any]) -> str:
+    from mcp import MCPError
+
+    try:
+        result = await client.call_tool(name, arguments)
+    except MCPError as error:
+        if error.code == _INVALID_PARAMETERS:
+            raise ToolError(error.message) from error
+        raise
+    text = "\n".join(map(_text_of, result.content))
+    if result.is_error:
+        raise ToolError(text)
+    return text
+
+
+def _text_of(block: Any) -> str:
+    source = getattr(block, "resource", block)
+    return getattr(source, "text", f"[{block.type}, which cannot be shown]")

@@ -1,0 +1,145 @@
+"""Tools that search a corpus or the web. A service's failure is raised, so it is never a reward."""
+
+import asyncio
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from agentic_rl.data.store import place_of
+from agentic_rl.data.tasks import read_tasks
+from agentic_rl.tools.tool import Tool, ToolError, as_tool
+
+# Chinese and Japanese have no spaces, so each character is a word.
+_IDEOGRAPH = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = rf"[{_IDEOGRAPH}]|[^\W{_IDEOGRAPH}]+"
+_RETRY_DELAYS_S = (0.5, 2.0, 8.0)
+_TIMEOUT_S = 60.0
+_MAX_RESPONSE_BYTES = 2**24
+_PAGES_FAULT = (400, 422, 451)  # Jina's statuses for a page that cannot be had
+
+
+class ServiceError(Exception):
+    def __init__(self, url: str, status: int, body: str) -> None:
+        super().__init__(f"{url} answered {status}: {body:.300}")
+        self.status = status
+
+
+def bm25_search(corpus: str | Path | Sequence[str], *, results: int = 3) -> Tool:
+    """`corpus` is the passages, or a file of rows with `contents`, or `text` and maybe `title`."""
+    try:
+        import bm25s
+    except ImportError as error:
+        raise ImportError("bm25_search needs `pip install bm25s`") from error
+
+    def words(texts: Iterable[str], **options: Any) -> Any:
+        return bm25s.tokenize(texts, token_pattern=_WORD, show_progress=False, **options)
+
+    passages = _read_corpus(Path(corpus)) if isinstance(corpus, str | Path) else list(corpus)
+    if not passages:
+        raise ValueError("the corpus has no passages")
+    index = bm25s.BM25()
+    index.index(words(passages), show_progress=False)
+
+    def search(query: str) -> str:
+        """Find passages that have these words."""
+        asked, most = words([query], return_ids=False), min(results, len(passages))
+        [found], [scores] = index.retrieve(asked, k=most, show_progress=False)
+        return _listed(passages[at] for at, score in zip(found, scores, strict=True) if score > 0)
+
+    return as_tool(search)
+
+
+def http_search(url: str, *, results: int = 3) -> Tool:
+    """For a server with the protocol of Search-R1's retriever, whose URL ends in /retrieve."""
+
+    async def search(query: str) -> str:
+        """Find passages about a question."""
+        request = {"queries": [query], "topk": results, "return_scores": True}
+        [hits] = json.loads(await _post(url, request, {}))["result"]
+        return _listed(_passage(hit["document"], url) for hit in hits)
+
+    return as_tool(search)
+
+
+def serper_search(*, results: int = 5, url: str = "https://google.serper.dev/search") -> Tool:
+    """Google's results, with the key in SERPER_API_KEY."""
+    if not (key := os.environ.get("SERPER_API_KEY")):
+        raise ValueError("serper_search needs a key in the variable SERPER_API_KEY")
+
+    async def search(query: str) -> str:
+        """Search the web."""
+        if not query.strip():
+            raise ToolError("the query is empty")
+        found = json.loads(await _post(url, {"q": query, "num": results}, {"X-API-KEY": key}))
+        hits = found.get("organic", [])[:results]
+        return _listed(f"{h.get('title', '')} ({h['link']})\n{h.get('snippet', '')}" for h in hits)
+
+    return as_tool(search)
+
+
+def jina_reader(*, max_chars: int = 8000, url: str = "https://r.jina.ai/") -> Tool:
+    """Jina fetches the page, so the model cannot reach your network. JINA_API_KEY is optional."""
+    key, service = os.environ.get("JINA_API_KEY"), url
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    async def read_page(url: str) -> str:
+        """Read a web page as text."""
+        if not re.fullmatch(r"https?://\S+", url):
+            raise ToolError("the URL must begin with http:// or https://, and have no spaces")
+        try:
+            text = await _post(service, {"url": url}, headers)
+        except ServiceError as error:
+            if error.status in _PAGES_FAULT:
+                raise ToolError("that page cannot be read") from error
+            raise
+        return text if len(text) <= max_chars else f"{text[:max_chars]}\n[cut]"
+
+    return as_tool(read_page)
+
+
+def _read_corpus(file: Path) -> list[str]:
+    rows = read_tasks(file)
+    return [_passage(row, place_of(rows, at, str(file))) for at, row in enumerate(rows)]
+
+
+def _passage(row: Mapping[str, Any], place: str) -> str:
+    if not isinstance(text := row.get("contents", row.get("text")), str):
+        raise ValueError(f"{place}: a passage needs `contents` or `text`, and has {list(row)}")
+    return f"{row['title']}\n{text}" if row.get("title") and "contents" not in row else text
+
+
+def _listed(passages: Iterable[str]) -> str:
+    lines = (f"[{number}] {text.strip()}" for number, text in enumerate(passages, start=1))
+    return "\n".join(lines) or "Nothing was found."
+
+
+async def _post(url: str, body: dict[str, Any], headers: dict[str, str]) -> str:
+    """Tries again while the service is busy or away."""
+    import aiohttp
+
+    for delay_s in _RETRY_DELAYS_S:
+        try:
+            return await _post_once(url, body, headers)
+        except (ServiceError, aiohttp.ClientConnectionError, asyncio.TimeoutError) as error:
+            if isinstance(error, ServiceError) and error.status != 429 and error.status < 500:
+                raise
+        await asyncio.sleep(delay_s)
+    return await _post_once(url, body, headers)
+
+
+async def _post_once(url: str, body: dict[str, Any], headers: dict[str, str]) -> str:
+    import aiohttp
+
+    timeout, data = aiohttp.ClientTimeout(_TIMEOUT_S), b""
+    async with (
+        aiohttp.ClientSession(timeout=timeout, trust_env=True) as session,
+        session.post(url, json=body, headers=headers, allow_redirects=False) as response,
+    ):
+        while len(data) < _MAX_RESPONSE_BYTES and (more := await response.content.readany()):
+            data += more
+    if response.status != 200:
+        raise ServiceError(url, response.status, data.decode(errors="replace"))
+    return data.decode(errors="replace")

@@ -1,0 +1,42 @@
+"""Search-R1 (arXiv 2503.09516): search as often as needed, then give a short answer."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+from agentic_rl import Chat, ToolCall, use_tools
+from agentic_rl.rewards import grade_exact
+from agentic_rl.tools import Tool, bm25_search, http_search
+
+EXAMPLE = ToolCall("example", "search", {"query": "ship Petrel"})
+PROMPT = [
+    {"role": "system", "content": "Search for the facts. End with one line: Answer: a few words"},
+    {"role": "user", "content": "What does the ship Petrel carry?"},
+    {"role": "assistant", "content": "", "tool_calls": [EXAMPLE.as_json()]},
+    EXAMPLE.result("[1] The ship Petrel carries slate to Cork."),
+    {"role": "assistant", "content": "Answer: slate"},
+]
+
+
+async def solve(task: dict, chat: Chat) -> dict[str, float]:
+    url = os.environ.get("RETRIEVER_URL", "http://127.0.0.1:8000/retrieve")
+    return await research(task, chat, http_search(url))
+
+
+async def solve_offline(task: dict, chat: Chat) -> dict[str, float]:
+    return await research(task, chat, small_index())
+
+
+async def research(task: dict, chat: Chat, search: Tool) -> dict[str, float]:
+    messages = [*PROMPT, {"role": "user", "content": task["question"]}]
+    run = await use_tools(chat, messages, [search], max_turns=6, max_calls=4)
+    answers = re.findall(r"^Answer:(.*)$", run.answer or "", re.MULTILINE)
+    if len(answers) != 1:
+        return {"format": -0.1}
+    return {"correct": grade_exact(answers[0], task["golden_answers"])}
+
+
+@functools.cache
+def small_index() -> Tool:
+    return bm25_search(Path(__file__).with_name("corpus.jsonl"), results=1)

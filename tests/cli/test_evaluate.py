@@ -1,0 +1,97 @@
+import shutil
+
+import pytest
+
+from agentic_rl.cli.main import main
+from tests.support.jobs import REPOSITORY, read_lines, run_command, write_job
+from tests.support.services import completion, service
+
+AGENT = """
+from agentic_rl import use_tools
+def echo(text: str) -> str:
+    return text
+async def solve(task, chat):
+    if task["answer"] == "9":
+        raise KeyError("broken")
+    run = await use_tools(chat, [{"role": "user", "content": task["question"]}], [echo])
+    return {"right": run.answer == "7", "calls": run.calls / 4}
+"""
+
+
+def evaluate(job, *words, status=0):
+    assert main(["eval", "--config-path", str(job), *map(str, words)]) == status
+    history = job.with_name("run") / "evaluations/history.jsonl"
+    return read_lines(history) if history.exists() else []
+
+
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    return write_job(tmp_path, "api-model", AGENT, rollout={"backend": "remote"})
+
+
+def test_a_remote_model_on_two_data_sets(remote, tmp_path, capsys):
+    def answer(body):
+        call = {
+            "id": "a",
+            "type": "function",
+            "function": {"name": "echo", "arguments": '{"text": "7"}'},
+        }
+        last = body["messages"][-1]
+        return (
+            completion(last["content"])
+            if last["role"] == "tool"
+            else completion(None, tool_calls=[call])
+        )
+
+    data = ("--data", tmp_path / "test.jsonl", "--data", tmp_path / "train.jsonl")
+    with service(answer) as (url, heard):
+        test, train = evaluate(remote, f"model.base_url={url}", "rollout.eval_samples=2", *data)
+    assert (test["failed"], train["failed"], train["episodes"]) == ({"KeyError": 2}, {}, 14)
+    assert test["reward"]["mean"] == 1.25
+    assert test["reward_parts"] == {"right": 1, "calls": 0.25}
+    assert len(read_lines(tmp_path / "run/evaluations" / test["episodes_file"])) == 6
+    assert heard[0][1]["model"] == "api-model"
+    assert "pass@2    1.000  (95%: 0.342 to 1.000, over 2 tasks)" in capsys.readouterr().out
+
+
+def test_a_refused_key_stops_it_and_is_not_shown(remote, capsys):
+    with service(lambda _: (401, {"error": {"message": "bad key sk-secret"}})) as (url, _):
+        assert not evaluate(remote, f"model.base_url={url}", status=1)
+    evaluate(remote, "model.api_key_env=sk-secret", status=1)
+    errors = capsys.readouterr().err
+    assert "refuses the key" in errors
+    assert "sk-secret" not in errors
+
+
+def test_a_remote_model_cannot_be_trained(remote, capsys):
+    assert main(["--config-path", str(remote)]) == 1
+    assert "cannot be trained" in capsys.readouterr().err
+
+
+def test_a_checkpoint_is_scored_as_a_folder_with_its_weights_is(tiny, tmp_path):
+    checkpoint = tmp_path / "earlier/checkpoints/step_000002"
+    (checkpoint / "policy/weights").mkdir(parents=True)
+    shutil.copy(tiny(seed=1) / "model.safetensors", checkpoint / "policy/weights")
+    shutil.copy(REPOSITORY / "tests/loop/format_1/checkpoints/step_000002/state.json", checkpoint)
+    job = write_job(tmp_path, tiny())
+    evaluate(job)
+    evaluate(job, "--checkpoint", tmp_path / "earlier")
+    history = evaluate(job, f"model.path={tiny(seed=1)}")
+    folder = tmp_path / "run/evaluations"
+    before, restored, same = (
+        [
+            episode["turns"][0]["sampled_ids"]
+            for episode in read_lines(folder / row["episodes_file"])
+        ]
+        for row in history
+    )
+    assert before != restored == same
+    evaluate(job, "--checkpoint", tiny(), status=1)
+
+
+@pytest.mark.slow
+def test_vllm_gives_the_embedded_samplers_greedy_score(needs_vllm, tiny, tmp_path):
+    run_command("eval", "--config-path", job := write_job(tmp_path, tiny()), "rollout.backend=vllm")
+    vllm, embedded = evaluate(job)
+    assert vllm["reward"] == embedded["reward"]

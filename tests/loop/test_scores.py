@@ -1,0 +1,33 @@
+from itertools import combinations
+from statistics import fmean
+
+import pytest
+
+from agentic_rl.core.episode import Episode, Failure, Group
+from agentic_rl.loop.scores import pass_at_k, scores
+
+
+def group(*rewards):
+    failure = Failure("timeout", "")
+    return Group([Episode({}, 0, [], r, failure if r is None else None) for r in rewards])
+
+
+@pytest.mark.parametrize("passed", range(7))
+@pytest.mark.parametrize("k", [1, 2, 6])
+def test_pass_at_k_is_the_mean_over_all_draws(passed, k):
+    draws = combinations([True] * passed + [False] * (6 - passed), k)
+    assert pass_at_k(6, passed, k) == pytest.approx(fmean(map(any, draws)))
+
+
+def test_a_failure_is_not_a_wrong_answer():
+    result = scores([group(1, None), group(0, 1), group(None, None)], pass_reward=1)
+    assert (result["reward"]["mean"], result["failed"]) == (0.75, {"timeout": 3})
+    assert [(v["mean"], v["tasks"]) for v in result["pass_at"].values()] == [(0.75, 2), (1, 1)]
+    assert scores([group(None)], 1)["reward"] is None
+
+
+def test_the_intervals():
+    wilson = scores([group(1)] * 81 + [group(0)] * 182, 1)["pass_at"]["1"]  # Newcombe, 1998
+    assert (wilson["low"], wilson["high"]) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    mean = scores([group(-1), group(3)] * 200, 1)["reward"]  # its standard error is 0.1
+    assert (mean["low"], mean["high"]) == pytest.approx((0.804, 1.196), abs=0.02)

@@ -1,0 +1,30 @@
+import pytest
+
+from agentic_rl.rewards import grade_exact, grade_f1, grade_format
+
+
+@pytest.mark.parametrize(
+    ("response", "answers", "exact", "f1"),
+    [
+        (" The  Eiffel Tower!", "eiffel tower", 1, 1),
+        ("tower of London", ["Big Ben", "London bridge"], 0, 0.4),
+        ("北京。", "北京市", 0, 0.8),
+        ("A.", "A", 1, 1),
+        ("the", "A", 0, 0),
+        ("", "A", 0, 0),
+    ],
+)
+def test_by_hand(response, answers, exact, f1):
+    assert grade_exact(response, answers) == exact
+    assert grade_f1(response, answers) == pytest.approx(f1)
+
+
+@pytest.mark.parametrize("answers", ["", [], [" "]])
+def test_no_reference_is_an_error(answers):
+    with pytest.raises(ValueError, match="no reference"):
+        grade_exact("", answers)
+
+
+def test_format():
+    assert grade_format(" <a>1\n2</a>\n", "<a>.*</a>") == 1
+    assert grade_format("<a>1</a> more", "<a>.*</a>") == 0
