@@ -21,7 +21,7 @@ _READY = b"\0"  # what it prints before the model's code starts
 _START_S = 60.0
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_FIRST_SPARE_USER = 2**30
+_SPARE_USERS = range(2**30, 2**31)
 
 
 class SandboxError(Exception):
@@ -40,9 +40,7 @@ class SandboxLimits:
 def run_python(code: str, limits: SandboxLimits, *, isolated: bool = True) -> str:
     """What it printed, and why it was stopped if it was."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as job:
-        # The kernel does not count root's processes, so root lends each run a user of its own.
-        is_root = isolated and not os.geteuid()
-        user = _FIRST_SPARE_USER + secrets.randbelow(_FIRST_SPARE_USER) if is_root else None
+        user = secrets.choice(_SPARE_USERS) if isolated and _lends_users() else None
         order = asdict(limits) | {"code": code, "user": user, "isolated": isolated}
         job.write(json.dumps(order).encode())
         job.seek(0)
@@ -96,13 +94,21 @@ def _bubblewrap(limits: SandboxLimits) -> list[str]:
         raise SandboxError("bubblewrap is not installed (`apt install bubblewrap`)")
     words = [program, "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     words += (f"--unshare-{kind}" for kind in ("pid", "net", "ipc", "uts", "cgroup-try"))
-    words += ["--unshare-user"] if os.geteuid() else ["--cap-add", "CAP_SETUID"]
-    words += [] if os.geteuid() else ["--cap-add", "CAP_SETGID"]
+    lending = ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+    words += lending if _lends_users() else ["--unshare-user"]
     words += ["--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev"]
     words += ["--perms", "1777", "--size", str(limits.files_mib * 2**20), "--tmpfs", "/tmp"]
     for path in _readable_paths():
         words += ["--perms", "0755", "--dir", str(Path(path).parent), "--ro-bind", path, path]
     return [*words, "--remount-ro", "/", "--chdir", "/tmp"]
+
+
+def _lends_users() -> bool:
+    """The kernel does not count root's processes, so root lends each run a user of its own.
+
+    The root of a rootless container has none to lend, but is counted as the user outside is.
+    """
+    return not os.geteuid() and int(Path("/proc/self/uid_map").read_text().split()[2]) >= 2**31
 
 
 @functools.cache

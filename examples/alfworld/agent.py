@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import warnings
 from pathlib import Path
 
 import textworld
@@ -15,6 +16,7 @@ PROMPT = [
     {"role": "assistant", "content": "open door"},
 ]
 TURN = threading.Lock()  # TextWorld's parsers are shared, and not safe for threads
+warnings.filterwarnings("ignore", "Game .* is not fully supported")  # TextWorld keeps the score
 
 
 class TextGame:
@@ -39,13 +41,8 @@ class TextGame:
 
     def step(self, command: str) -> tuple[str, float, bool, bool, dict]:
         if command not in self.commands():
-            return (
-                self.observation("That is not a command."),
-                -PENALTY,
-                False,
-                False,
-                {"won": False},
-            )
+            refusal = self.observation("That is not a command.")
+            return refusal, -PENALTY, False, False, {"won": False}
         with TURN:
             self.state, _, is_over = self.env.step(command)
         won, said = bool(self.state.won), self.state.feedback.partition("\n>")[0]
