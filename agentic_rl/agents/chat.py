@@ -52,6 +52,11 @@ class Chat:
         self._dialogue.recording.credit(checked_reward(reward))
 
     @property
+    def malformed_calls(self) -> int:
+        """So far, with those that the gateway had the model repair. For a reward to count."""
+        return self._dialogue.recording.counts["malformed_calls"]
+
+    @property
     def base_url(self) -> str:
         """For an OpenAI or Anthropic client, whose calls then belong to this episode."""
         return self._gateway_address()[0]

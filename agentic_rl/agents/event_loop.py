@@ -1,9 +1,10 @@
 """Keeping account of which episode holds the event loop that they all share."""
 
 import asyncio
+import threading
 import types
-from collections.abc import Coroutine, Generator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
@@ -12,8 +13,22 @@ from typing import Any
 from agentic_rl.agents.black_box import BlackBox
 from agentic_rl.core.rollout import EpisodeId
 
-# Python's default is a few. Calls would wait on the clock, and hung ones would use them all up.
-_MAX_THREADS = 10_000
+
+class _ThreadEach(ThreadPoolExecutor):
+    """In a pool, calls would wait on the clock, and a hung one would keep the process alive."""
+
+    def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(call(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        future.set_running_or_notify_cancel()
+        threading.Thread(target=run, daemon=True).start()
+        return future
 
 
 @dataclass
@@ -36,7 +51,7 @@ class SharedLoop:
         self._held_s = 0.0  # by all episodes together
         loop = asyncio.get_running_loop()
         loop.set_task_factory(self._make_task)
-        loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
+        loop.set_default_executor(_ThreadEach())
 
     def start(self, work: Coroutine[Any, Any, Any], account: Account) -> asyncio.Task[Any]:
         """The tasks that it starts in turn go on the same account."""

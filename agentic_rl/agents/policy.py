@@ -105,7 +105,9 @@ class TokenDialogue:
     def _parse(self, plain: Reply, tools: list[ToolSchema], call: int) -> Reply:
         if not tools:
             return plain
-        text, calls = self._policy.tool_format.parse(plain.text, tools, f"call_{call}")
+        # Clients refuse an id that they have seen, and a served conversation is many dialogues.
+        id = f"call_{derive_seed(self._seed, call):x}"
+        text, calls = self._policy.tool_format.parse(plain.text, tools, id)
         self.recording.count_calls(calls)
         return Reply(text, plain.finish_reason, tuple(calls))
 

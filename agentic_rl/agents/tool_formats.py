@@ -10,6 +10,8 @@ from typing import Any
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, functions_of, read_json
 
+_IN_THOUGHT = "end your reasoning with </think> before you write a tool's tag"
+
 
 class ToolFormat(ABC):
     def prompt(
@@ -25,7 +27,8 @@ class ToolFormat(ABC):
         """The reply without its calls, and the calls. One that is only thought of is none."""
         thought, mark, rest = text.rpartition("</think>")
         if rest.lstrip().startswith("<think>"):
-            return text, []
+            was_stopped = text.endswith(self.stops(tools))
+            return text, [ToolCall(f"{id}_0", "", {}, _IN_THOUGHT)] if was_stopped else []
         functions = functions_of(tools)
         content, calls = self._split(rest, functions)
         calls = [replace(c, id=f"{id}_{n}").among(functions) for n, c in enumerate(calls)]
@@ -92,8 +95,16 @@ class Tags(ToolFormat):
     def _usage(self, function: dict[str, Any]) -> str:
         name, parameters = function["name"], function.get("parameters") or {}
         schema = json.dumps(parameters.get("properties", {}), ensure_ascii=False)
-        body = _only_text_parameter(function) or f"a JSON object with the keys {schema}"
-        return f"<{name}>{body}</{name}> {function.get('description') or ''}".rstrip()
+        only = _only_text_parameter(function)
+        details = dict(parameters["properties"][only]) if only else {}
+        details |= {"$defs": parameters["$defs"]} if "$defs" in parameters else {}
+        notes = {key: value for key, value in details.items() if key not in ("type", "title")}
+        words = [
+            f"<{name}>{only or f'a JSON object with the keys {schema}'}</{name}>",
+            function.get("description"),
+            json.dumps(notes, ensure_ascii=False) if notes else None,
+        ]
+        return " ".join(filter(None, words))
 
     def _spelled(self, message: Message, functions: dict[str, Any]) -> Message:
         if not (calls := ToolCall.all_in(message)):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from pathlib import Path
 
 from agentic_rl.cli.inputs import Inputs
 from agentic_rl.cli.settings import gateway_settings, policy_settings, sampling_settings
@@ -13,7 +14,7 @@ from agentic_rl.core.errors import UserError
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.gateway.online import OnlineService
 from agentic_rl.loop.feed import Feed, TaskFeed
-from agentic_rl.loop.feedback import FeedbackFeed
+from agentic_rl.loop.feedback import FEEDBACK_FILE, FeedbackFeed
 from agentic_rl.loop.replay import ReplayFeed, replay_files
 
 
@@ -39,11 +40,18 @@ def check_feed(config: Config) -> None:
         raise UserError("a remote model cannot be trained; it is for `eval` and `rollout`")
     if config.is_served:
         _service_key(config)
-    source = config.rollout.replay
-    if source and (count := len(replay_files(source))) < config.run.steps:
+    if config.rollout.replay:
+        _check_replay(config.rollout.replay, config)
+
+
+def _check_replay(source: Path, config: Config) -> None:
+    files, run = replay_files(source), config.run
+    if any(file.parent in (run.dir / "episodes", run.dir / "eval") for file in files):
+        raise UserError(f"rollout.replay: this run would overwrite {source}; change run.dir")
+    if len(files) < run.steps:
         raise UserError(
-            f"rollout.replay: {source} has the episodes of {count} step(s), and run.steps is "
-            f"{config.run.steps}"
+            f"rollout.replay: {source} has the episodes of {len(files)} step(s), and run.steps is "
+            f"{run.steps}"
         )
 
 
@@ -51,7 +59,7 @@ def check_feed(config: Config) -> None:
 async def _feedback_feed(config: Config, inputs: Inputs, cluster: Cluster) -> AsyncIterator[Feed]:
     keys, settings = config.serve, gateway_settings(config)
     assert settings
-    feed = FeedbackFeed(config.run.dir / "feedback.db", keys.records_per_step, keys.max_waiting)
+    feed = FeedbackFeed(config.run.dir / FEEDBACK_FILE, keys.records_per_step, keys.max_waiting)
     policy = policy_settings(config, inputs.model).open(inputs.model.folder, cluster.placement)
     service = OnlineService(policy, sampling_settings(config), settings, feed, _service_key(config))
     async with service.listening(keys.host, keys.port) as port:

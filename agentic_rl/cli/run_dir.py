@@ -14,6 +14,7 @@ from agentic_rl.config.load import VERSIONS_KEY
 from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
+from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.files import replacing
 from agentic_rl.weights.checkpoint.layout import TRACKER_FILE
 
@@ -27,6 +28,7 @@ _OUTPUTS = (
     "checkpoints",
     "export",
     "start_model",
+    FEEDBACK_FILE,
     TRACKER_FILE,
 )
 # With another value for one of these, the checkpoint would be some other run's.
@@ -84,11 +86,11 @@ def check_continues(config: Config, state: RunState | None, warn: Callable[[str]
     """Refuse a directory whose contents this run would overwrite or misread."""
     run_dir = config.run.dir
     saved = _saved_config(run_dir)
-    if not state:
-        if (run_dir / "export").exists():
-            raise UserError(
-                f"run.dir: {run_dir} holds a finished run with no checkpoint; choose another"
-            )
+    if not state and (run_dir / "export").exists():
+        raise UserError(
+            f"run.dir: {run_dir} holds a finished run with no checkpoint; choose another"
+        )
+    if not state and not (run_dir / FEEDBACK_FILE).exists():
         return
     for key, value in config.flat().items():
         section, name = key.split(".")
@@ -101,7 +103,7 @@ def check_continues(config: Config, state: RunState | None, warn: Callable[[str]
         bends_schedule = key == "run.steps" and config.trainer.lr_schedule != "constant"
         if before != value and bends_schedule:
             warn(f"run.steps was {before}; the learning rate now decays over {value} steps")
-        elif before != value and section != "run":
+        elif before != value and section != "run" and state:
             warn(f"{key} was {before} up to step {state.step}, and is now {value}")
 
 

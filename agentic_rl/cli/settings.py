@@ -54,7 +54,8 @@ def policy_settings(config: Config, model: ModelInputs) -> PolicySettings:
 
 def gateway_settings(config: Config) -> GatewaySettings | None:
     keys = config.gateway
-    settings = GatewaySettings(int(keys.max_body_mib * 2**20), keys.ignore_sampling)
+    most_bytes = int(keys.max_body_mib * 2**20)
+    settings = GatewaySettings(most_bytes, keys.ignore_sampling, keys.empty_reply_when_full)
     return settings if keys.enabled else None
 
 

@@ -83,6 +83,7 @@ class GatewayConfig(Section):
     enabled: bool = False
     max_body_mib: Positive = 16.0
     ignore_sampling: bool = False
+    empty_reply_when_full: bool = False
 
 
 class ServeConfig(Section):

@@ -10,6 +10,10 @@ Verdict = Literal["kept", "unknown", "conflict"]
 class FeedbackLog(Protocol):
     """What either method has returned from is on disk."""
 
+    async def opened(self) -> None:
+        """Waits until the samplers have the weights that the run resumes from."""
+        ...
+
     async def add(self, id: str, episode: Episode) -> None: ...
 
     async def rate(self, id: str, reward: float) -> Verdict:

@@ -4,18 +4,21 @@ import asyncio
 import uuid
 from dataclasses import dataclass, field, replace
 
-from agentic_rl.agents.dialogue import Dialogue, Exchange
+from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Exchange, Reply
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.gateway.api import Answer, Call
 
 _REPAIRS = 2
+_NEARLY_GREEDY = 0.01  # clients send such a temperature for 0, and vLLM takes none below it
 _NOT_RUN = "not run, as another call in the same reply is malformed"
+_NOTHING = Exchange(Reply("", "length"), "", turn=-1, prompt_tokens=0, sampled_tokens=0)
 
 
 @dataclass(frozen=True)
 class GatewaySettings:
     max_body_bytes: int = 2**24
     ignore_sampling: bool = False
+    empty_reply_when_full: bool = False
 
 
 @dataclass
@@ -28,9 +31,15 @@ class Attempt:
     async def answer(self, call: Call, usual: SamplingSettings, gateway: GatewaySettings) -> Answer:
         given = {name: value for name, value in call.sampling.items() if value is not None}
         settings = replace(usual, stop=call.stop, **({} if gateway.ignore_sampling else given))
+        if settings.temperature < _NEARLY_GREEDY:
+            settings = replace(settings, temperature=0.0)
         choices = [asyncio.create_task(self._choice(call, settings)) for _ in range(call.count)]
         try:
             return Answer.of(uuid.uuid4().hex, await asyncio.gather(*choices), call.stop)
+        except ContextFullError:
+            if not (gateway.empty_reply_when_full and self.dialogue.recording.turns):
+                raise
+            return Answer.of(uuid.uuid4().hex, [_NOTHING] * call.count, call.stop)
         finally:
             for choice in choices:
                 choice.cancel()

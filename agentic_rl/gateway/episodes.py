@@ -8,16 +8,20 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cache
+from http import HTTPStatus
 from typing import Any
 
 from agentic_rl.agents.chat import Chat
+from agentic_rl.agents.dialogue import ContextFullError
 from agentic_rl.agents.function import Agent
 from agentic_rl.agents.plugin.api import BaseEngineWrapper
 from agentic_rl.core.episode import Task
 from agentic_rl.core.side_loop import SideLoop
 from agentic_rl.gateway.answering import Attempt, GatewaySettings
-from agentic_rl.gateway.api import Answer, Call
+from agentic_rl.gateway.api import Answer, ApiError, Call
 from agentic_rl.gateway.routes import listen, unknown_key
+
+_UNSUPPORTED = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 def with_gateway(
@@ -95,6 +99,14 @@ class _EpisodeSession:
             self._sent[fingerprint].append(attempt)
         finally:
             self._under_way.discard(work)
+
+    def refused(self, refusal: ApiError, cause: Exception) -> None:
+        """Many agents catch an API's errors, and would then be graded as if nothing was wrong."""
+        recording = self._chat._dialogue.recording
+        if refusal.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+            recording.sampler_error = recording.sampler_error or cause
+        elif refusal.status in _UNSUPPORTED and not isinstance(cause, ContextFullError):
+            recording.counts["refused_calls"] += 1
 
     async def close(self) -> None:
         self._is_closed = True

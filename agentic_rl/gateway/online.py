@@ -5,14 +5,14 @@ import hmac
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from agentic_rl.agents.policy import Policy
-from agentic_rl.core.episode import Episode
+from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.feedback import FeedbackLog, Verdict
 from agentic_rl.core.sampling import SamplingSettings
@@ -74,13 +74,17 @@ class OnlineService:
     ) -> AsyncIterator[Answer]:
         if call.count > 1:
             raise ValueError("n must be 1, as feedback is for a whole completion")
+        await self.log.opened()
         # A conversation's later calls begin alike, and so reach the replica that has its prefix.
         opening = call.prompt[: 256 if isinstance(call.prompt, str) else 2]
         dialogue = self.policy.dialogue(secrets.randbits(63), derive_seed(str(opening)))
         answer = await Attempt(dialogue).answer(call, self.sampling, self.settings)
-        turns, messages = dialogue.recording.turns, dialogue.recording.messages
+        turns, messages = [_last_alone(dialogue.recording.turns)], dialogue.recording.messages
         await self.log.add(answer.id, Episode({"id": answer.id}, 0, turns, 0.0, messages=messages))
         yield answer
+
+    def refused(self, refusal: ApiError, cause: Exception) -> None:
+        """The caller is told, and no episode is left to fail."""
 
     def _for_key(self, key: str) -> "OnlineService | None":
         given = key.encode(errors="replace")
@@ -91,3 +95,13 @@ class OnlineService:
         if refusal := _REFUSALS.get(await self.log.rate(feedback.id, feedback.value)):
             raise ApiError(*refusal)
         return web.json_response({"id": feedback.id, "reward": feedback.value})
+
+
+def _last_alone(turns: list[Turn]) -> Turn:
+    """Malformed calls before it are only context: the caller never saw them, nor rated them."""
+    turn = turns[-1]
+    while turn.parent is not None:
+        parent = turns[turn.parent]
+        context_ids = parent.context_ids + parent.sampled_ids + turn.context_ids
+        turn = replace(turn, parent=parent.parent, context_ids=context_ids)
+    return turn

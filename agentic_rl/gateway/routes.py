@@ -39,6 +39,8 @@ class Session(Protocol):
         """The answer is sent inside this. An exception there means that it did not arrive."""
         ...
 
+    def refused(self, refusal: ApiError, cause: Exception) -> None: ...
+
 
 Handler = Callable[[web.Request, Session], Awaitable[web.StreamResponse]]
 
@@ -79,9 +81,10 @@ async def _dispatch(
     sessions: Callable[[str], Session | None],
     request: web.Request,
 ) -> web.StreamResponse:
+    bearer = request.headers.get("Authorization", "").partition(" ")[2]
+    session = sessions(request.headers.get("X-Api-Key", "")) or sessions(bearer)
     try:
-        bearer = request.headers.get("Authorization", "").partition(" ")[2]
-        if not (session := sessions(request.headers.get("X-Api-Key", "")) or sessions(bearer)):
+        if not session:
             raise unknown_key()
         if not (handler := routes.get((request.method, request.path))):
             known = ", ".join(" ".join(route) for route in routes)
@@ -91,6 +94,8 @@ async def _dispatch(
         raise  # nobody is listening
     except Exception as error:
         refusal = _as_api_error(error)
+        if session:
+            session.refused(refusal, error)
         body = (Messages if "/messages" in request.path else Request).error(refusal)
         return web.json_response(body, status=refusal.status, headers={"x-should-retry": "false"})
 

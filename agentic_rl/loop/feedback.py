@@ -14,6 +14,7 @@ from agentic_rl.core.errors import UserError
 from agentic_rl.core.feedback import Verdict
 from agentic_rl.loop.episode_json import as_json, from_json
 
+FEEDBACK_FILE = "feedback.db"
 FORMAT_VERSION = 1
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS completions (
@@ -36,8 +37,11 @@ class FeedbackFeed:
         self.taken = 0
         self._file, self._per_step, self._max_waiting = file, records_per_step, max_waiting
         self._thread = ThreadPoolExecutor(1)  # a write waits for the disk
-        self._news = asyncio.Event()
+        self._news, self._opened = asyncio.Event(), asyncio.Event()
         self._database = self._thread.submit(self._guarded, self._open).result()
+
+    async def opened(self) -> None:
+        await self._opened.wait()
 
     async def add(self, id: str, episode: Episode) -> None:
         await self._in_turn(self._add, id, json.dumps(as_json(episode)))
@@ -49,7 +53,7 @@ class FeedbackFeed:
         return await asyncio.shield(rating)
 
     def admit(self, steps: int) -> None:
-        """Callers start the episodes."""
+        self._opened.set()  # callers start the episodes
 
     async def take(self) -> list[Group]:
         self._news.clear()

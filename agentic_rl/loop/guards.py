@@ -67,6 +67,11 @@ class Guards:
             )
         if 2 * metrics["episodes/truncated"] > metrics["episodes/total"]:
             self._warn_once("most of a step's episodes were cut off; see rollout.max_new_tokens")
+        if metrics.get("agent/refused_calls"):
+            self._warn_once(
+                "the gateway refused some of the agent's calls, and the agent went on; "
+                "see docs/gateway.md for what it does not support"
+            )
         if metrics["tokens/unchecked"]:
             self._warn_once(
                 "the plugin returned tokens that no completion sampled in that context. They are "

@@ -37,7 +37,8 @@ def scores(groups: list[Group], pass_reward: float) -> dict[str, Any]:
 
 def _pass_rate(rewards: list[list[float]], pass_reward: float, k: int) -> dict[str, float]:
     """Over the tasks that have k graded episodes."""
-    counts = [(len(own), sum(reward >= pass_reward for reward in own)) for own in rewards]
+    least = pass_reward - 1e-9  # parts of 0.7, 0.2 and 0.1 add up to less than 1
+    counts = [(len(own), sum(reward >= least for reward in own)) for own in rewards]
     return _proportion([pass_at_k(n, passed, k) for n, passed in counts if n >= k])
 
 

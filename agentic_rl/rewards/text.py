@@ -8,10 +8,14 @@ from collections.abc import Sequence
 
 _ARTICLES = {"a", "an", "the"}
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
+_NUMBER_MARK = re.compile(r"(?<!\w)-(?=\d)|(?<=\d)[./](?=\d)")  # -5 is not 5, nor 3.5 35
 
 
 def grade_exact(response: str, answers: str | Sequence[str]) -> float:
-    """1.0 if it equals any answer but for case, punctuation, articles and spaces, as in SQuAD."""
+    """1.0 if it equals any answer but for case, punctuation, articles and spaces.
+
+    That is SQuAD's rule, except that a number keeps its sign, point and slash.
+    """
     return float(_words(response) in _references(answers))
 
 
@@ -41,7 +45,10 @@ def _words(text: str) -> list[str]:
     if not isinstance(text, str):
         raise TypeError(f"an answer must be a string, not {text!r:.80}")
     plain = unicodedata.normalize("NFKC", text).casefold()
-    words = _WORD.findall("".join(char for char in plain if not _is_punctuation(char)))
+    kept = (
+        c for at, c in enumerate(plain) if not _is_punctuation(c) or _NUMBER_MARK.match(plain, at)
+    )
+    words = _WORD.findall("".join(kept))
     return [word for word in words if word not in _ARTICLES] or words or plain.split()
 
 

@@ -45,7 +45,7 @@ def as_tool(function: Tool | Callable[..., Any]) -> Tool:
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ToolError("; ".join(problems)) from error
-        values = {name: getattr(checked, _FIELD + name) for name in given}
+        values = {name.removeprefix(_FIELD): value for name, value in checked}
         result = await call_off_loop(function, **values)
         return result if isinstance(result, str) else to_json(result, fallback=str).decode()
 

@@ -44,3 +44,11 @@ def test_replaying_a_runs_episodes_gives_its_weights(tiny, tmp_path):
     assert "Resuming after step 1" in run(job, *replay).stdout
     weights = (load_file(tmp_path / name / "export/model.safetensors") for name in ("run", "again"))
     torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
+
+
+def test_a_replay_may_not_overwrite_its_source(tiny, tmp_path, capsys):
+    (saved := tmp_path / "run/episodes/step_000001.jsonl").parent.mkdir(parents=True)
+    saved.write_text("edited")
+    job = write_job(tmp_path, tiny(), rollout={"replay": "run"}, run={"steps": 1})
+    assert main(["--config-path", str(job)]) == 1
+    assert ("would overwrite" in capsys.readouterr().err, saved.read_text()) == (True, "edited")

@@ -13,6 +13,9 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from agentic_rl.cli.main import main
+from agentic_rl.cli.run_dir import check_continues, save_config
+from agentic_rl.config.load import load_job
+from agentic_rl.core.errors import UserError
 from tests.support.jobs import read_lines
 
 
@@ -111,3 +114,11 @@ def test_it_needs_a_key(job, monkeypatch, capsys):
     monkeypatch.delenv("AGENTIC_RL_API_KEY", raising=False)
     assert main(["serve", "--config-path", str(job)]) == 1
     assert "AGENTIC_RL_API_KEY" in capsys.readouterr().err
+
+
+def test_another_models_feedback_is_refused_even_before_a_checkpoint(job, tiny):
+    config = load_job(job, [], usual={"agent.path": "", "data.train": ""}).config
+    save_config(config)
+    (config.run.dir / "feedback.db").touch()
+    with pytest.raises(UserError, match=r"model\.path is"):
+        check_continues(config.with_values({"model.path": str(tiny(seed=1))}), None, print)

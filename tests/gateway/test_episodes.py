@@ -249,3 +249,24 @@ def test_a_samplers_failure_is_never_a_reward():
     assert done.failure.cause == "RuntimeError"
     with pytest.raises(ProcessDiedError):
         episodes(agent, scripted_policy(ProcessDiedError("sampler", "killed")))
+
+
+def test_a_refusal_that_the_agent_catches_is_counted():
+    def agent(task, chat):
+        with pytest.raises(openai.BadRequestError):
+            ask(chat, response_format={"type": "json_object"})
+        ask(chat, temperature=1e-60)
+        return 0
+
+    done = episode(agent, scripted_policy("a"))
+    assert (done.metrics, done.turns[0].settings.temperature) == ({"refused_calls": 1}, 0)
+
+
+def test_an_outgrown_context_can_be_graded():
+    def agent(task, chat):
+        ask(chat)
+        [choice] = ask(chat, [{"role": "user", "content": "x y " * 999}]).choices
+        return float(choice.finish_reason == "length")
+
+    done = episode(agent, scripted_policy("a"), empty_reply_when_full=True)
+    assert (done.status, done.reward, len(done.turns)) == ("truncated", 1, 1)

@@ -12,6 +12,8 @@ from agentic_rl.rewards import grade_exact, grade_f1, grade_format
         ("A.", "A", 1, 1),
         ("the", "A", 0, 0),
         ("", "A", 0, 0),
+        ("-5 3.5 1/2", "5 35 12", 0, 0),
+        ("1,000.", "1000", 1, 1),
     ],
 )
 def test_by_hand(response, answers, exact, f1):
