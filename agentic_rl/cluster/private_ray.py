@@ -31,6 +31,8 @@ _SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
+    # Ray would keep a record of every call, for a dashboard that is not there.
+    "RAY_task_events_report_interval_ms": "0",
     # At Ray's default of 15, any other process displaces one thread, and the rest wait for it.
     "RAY_worker_niceness": "0",
     # Otherwise collectives listen on whatever address the host's name resolves to.
