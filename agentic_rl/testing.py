@@ -48,9 +48,10 @@ class ScriptedModel:
         self, agent: Callable[..., Any], task: Task, *, timeout_s: float = 60.0
     ) -> Episode:
         """One episode. It has `reward`, `status`, `messages`, and `failure` if the agent failed."""
-        policy = Policy(self, self._codec, _CONTEXT_TOKENS, len(self._codec.tokenizer))
         settings = RunnerSettings(timeout_s, 1, PluginSettings("agent", 5, 1, _SAMPLING))
-        runner = make_runner(with_gateway(as_agent(agent), GatewaySettings()), policy, settings)
+        runner = make_runner(
+            with_gateway(as_agent(agent), GatewaySettings()), self._policy(), settings
+        )
         [group] = await runner.run([GroupRequest(0, task, 1, _SAMPLING, seed=0)])
         return group.episodes[0]
 
@@ -64,6 +65,9 @@ class ScriptedModel:
         ids += [] if stops else [self._codec.tokenizer.eos_token_id]
         kept = ids[: settings.max_new_tokens]
         return Sample(kept, [0.0] * len(kept), "stop" if kept == ids else "length", version=0)
+
+    def _policy(self) -> Policy:
+        return Policy(self, self._codec, _CONTEXT_TOKENS, len(self._codec.tokenizer))
 
 
 def _as_list(replies: str | Sequence[str]) -> list[str]:

@@ -13,6 +13,14 @@ class ContextFullError(Exception):
     """The conversation leaves the model no room to reply."""
 
 
+class RefusedCallError(Exception):
+    """An API will not take this call, though it may take others."""
+
+
+class ApiDownError(Exception):
+    """An API failed at every attempt."""
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str  # without its tool calls

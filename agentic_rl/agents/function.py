@@ -21,6 +21,9 @@ from agentic_rl.agents.recording import Recording
 from agentic_rl.core.episode import Episode, Failure, Group, Task
 from agentic_rl.core.rollout import EpisodeId, GroupRequest
 from agentic_rl.core.seeds import derive_seed
+from agentic_rl.core.stopwatch import Stopwatch
+
+_LEAST_WAIT_S = 0.01  # while the clock stands still
 
 Agent = Callable[[Task, Chat], Awaitable[Any]]
 
@@ -42,7 +45,7 @@ class FunctionRunner:
 
     async def run(self, requests: list[GroupRequest]) -> list[Group]:
         groups = [
-            [asyncio.create_task(self._episode(r, m)) for m in range(r.size)] for r in requests
+            [asyncio.create_task(self.episode(r, m)) for m in range(r.size)] for r in requests
         ]
         everyone = [attempt for group in groups for attempt in group]
         try:
@@ -56,22 +59,27 @@ class FunctionRunner:
     def _loop(self) -> SharedLoop:
         return SharedLoop(self._black_box)
 
-    async def _episode(self, request: GroupRequest, member: int) -> Episode:
+    async def episode(self, request: GroupRequest, member: int) -> Episode:
         if failure := request.failed_members.get(member):
             return Episode(request.task, request.id, [], failure=failure)
         dialogue = self._policy.dialogue(derive_seed(request.seed, member), request.id)
         chat = Chat(dialogue, request.settings)
         async with self._vacancies:  # outside the timeout: waiting for a place is not slowness
-            outcome = await self._within_timeout(request.episode_id(member), request.task, chat)
+            id, waiting = request.episode_id(member), dialogue.recording.waiting
+            outcome = await self._within_timeout(id, request.task, chat, waiting)
         return _recorded(request, dialogue.recording, outcome)
 
-    async def _within_timeout(self, episode: EpisodeId, task: Task, chat: Chat) -> Grade | Failure:
+    async def _within_timeout(
+        self, episode: EpisodeId, task: Task, chat: Chat, waiting: Stopwatch
+    ) -> Grade | Failure:
         account = Account(episode)
         deadline = self._loop.clock(account) + self._timeout_s
         attempt = self._loop.start(self._attempt(task, chat), account)
         try:
-            while not attempt.done() and (left := deadline - self._loop.clock(account)) > 0:
-                await asyncio.wait([attempt], timeout=left)
+            while not attempt.done():
+                if (left := deadline + waiting.seconds - self._loop.clock(account)) <= 0:
+                    break
+                await asyncio.wait([attempt], timeout=max(left, _LEAST_WAIT_S))
             in_time = attempt.done() and account.held_s <= self._timeout_s
             return attempt.result() if in_time else timeout_failure(self._timeout_s)
         finally:

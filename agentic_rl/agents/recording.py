@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from agentic_rl.core.episode import Message, Turn
+from agentic_rl.core.stopwatch import Stopwatch
 from agentic_rl.core.tool_call import ToolCall
 
 
@@ -17,6 +18,7 @@ class Recording:
         self.sampler_error: Exception | None = None
         self.dropped: set[int] = set()  # turns that the agent never got
         self.counts: Counter[str] = Counter()
+        self.waiting = Stopwatch()  # for a turn at an API, which is off the episode's clock
         self._turns: list[Turn] = []
         self._lock = threading.Lock()
 

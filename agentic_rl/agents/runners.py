@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from agentic_rl.agents.black_box import BlackBox
+from agentic_rl.agents.dialogue import Speaker
 from agentic_rl.agents.function import Agent, FunctionRunner
 from agentic_rl.agents.plugin.api import BaseEngineWrapper
 from agentic_rl.agents.plugin.runner import PluginRunner, PluginSettings
@@ -18,10 +19,11 @@ class RunnerSettings:
 
 def make_runner(
     agent: Agent | type[BaseEngineWrapper],
-    policy: Policy,
+    policy: Speaker,
     settings: RunnerSettings,
     black_box: BlackBox | None = None,
 ) -> FunctionRunner | PluginRunner:
     if isinstance(agent, type):
+        assert isinstance(policy, Policy)
         return PluginRunner(agent, policy, settings.timeout_s, settings.plugin)
     return FunctionRunner(agent, policy, settings.timeout_s, settings.max_episodes, black_box)

@@ -16,7 +16,7 @@ from agentic_rl.core.model import Roles
 
 
 @dataclass
-class GradientMethod(Algorithm):
+class GradientMethod(Algorithm[Roles]):
     updates: PolicyUpdates
     schedule: LrSchedule
     idle_steps: int = 0  # before the policy's first update, which is where its schedule starts

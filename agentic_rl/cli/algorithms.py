@@ -12,9 +12,10 @@ from agentic_rl.algorithms.schedule import LrSchedule
 from agentic_rl.algorithms.updates import PolicyUpdates
 from agentic_rl.config.schema import Config
 from agentic_rl.core.algorithm import Algorithm
+from agentic_rl.core.model import Roles
 
 
-def build_algorithm(config: Config) -> Algorithm:
+def build_algorithm(config: Config) -> Algorithm[Roles]:
     keys, critic, trainer = config.algorithm, config.critic, config.trainer
     idle_steps = critic.warmup_steps if keys.name == "ppo" else 0
     policy_steps = config.run.steps - idle_steps

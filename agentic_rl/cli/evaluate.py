@@ -1,11 +1,9 @@
-"""`agentic_rl eval`: scoring the agent with a checkpoint or a remote model."""
+"""`agentic_rl eval`: scoring the agent with a checkpoint, a library or a remote model."""
 
 import asyncio
-import json
-import uuid
 from argparse import Namespace
 from collections.abc import Sequence
-from datetime import datetime, timezone
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +16,19 @@ from agentic_rl.cli.run_dir import check_writable
 from agentic_rl.cli.settings import evaluation_settings
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.paths import tasks_path
+from agentic_rl.config.profiles import folder_name
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Group, Task
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.library import Lessons
+from agentic_rl.core.memo import MEMO_FILE, Memo
 from agentic_rl.loop.evaluation import evaluation_requests
-from agentic_rl.loop.files import writing
 from agentic_rl.loop.guards import Guards
+from agentic_rl.loop.history import add_to_history
+from agentic_rl.loop.library import library_file, read_library
 from agentic_rl.loop.metrics import episodes_of
-from agentic_rl.loop.records import write_episodes
-from agentic_rl.loop.scores import scores
-
-_HISTORY_FORMAT = 1
+from agentic_rl.loop.scores import headline, paired_difference, scores
+from agentic_rl.report.scores import describe_scores
 
 
 @reaping()
@@ -41,60 +41,73 @@ def evaluate(config: Config, flags: Namespace) -> None:
     if config.rollout.eval_samples > 1 and not config.rollout.eval_temperature:
         warn("rollout.eval_temperature is 0, so a task's samples will all be alike")
     check_writable(config.run.dir)
-    with in_process(config, flags.checkpoint) as local:
-        asyncio.run(_evaluate_each(local, data, config, flags))
-    print(f"The results are added to {config.run.dir / 'evaluations/history.jsonl'}")
+    evaluator = _Evaluator(config, flags, _libraries(config, flags))
+    evaluator.run(data)
+    print(f"The results are added to {evaluator.history}")
 
 
-async def _evaluate_each(
-    local: Local, data: dict[str, Sequence[Task]], config: Config, flags: Namespace
-) -> None:
-    guards, settings = (
-        Guards(config.guards.max_failure_rate, 0.0, warn),
-        evaluation_settings(config),
-    )
-    for source, tasks in data.items():
+def _libraries(config: Config, flags: Namespace) -> dict[Path | None, Lessons]:
+    """Each that is to be scored, by its file."""
+    if not (path := flags.library or (flags.compare and config.run.dir)):
+        return {None: {}}
+    chosen: dict[Path | None, Lessons] = {library_file(path).resolve(): read_library(path, warn)}
+    return {None: {}, **chosen} if flags.compare else chosen
+
+
+@dataclass
+class _Evaluator:
+    config: Config
+    flags: Namespace
+    libraries: dict[Path | None, Lessons]
+    library: Path | None = None  # the one in use
+
+    @property
+    def history(self) -> Path:
+        model = self.config.model.path.removeprefix(f"{self.config.run.dir}/")
+        return self.config.run.dir / "evaluations" / f"{folder_name(model)[-100:]}_stats.jsonl"
+
+    def run(self, data: dict[str, Sequence[Task]]) -> None:
+        config = self.config
+        memo = Memo(config.run.dir / MEMO_FILE) if config.rollout.backend == "remote" else None
+        lessons = (lambda: self.libraries[self.library]) if any(self.libraries) else None
+        with in_process(config, self.flags.checkpoint, lessons=lessons, memo=memo) as local:
+            asyncio.run(self._score_each(local, data))
+
+    async def _score_each(self, local: Local, data: dict[str, Sequence[Task]]) -> None:
+        guards = Guards(self.config.guards.max_failure_rate, 0.0, warn)
+        for source, tasks in data.items():
+            without = None
+            for library in self.libraries:
+                self.library = library
+                groups = await self._groups(local, tasks)
+                record = self._record(source, groups)
+                if without:
+                    record["difference"] = paired_difference(without, groups)
+                add_to_history(self.history, record, groups)
+                print(describe_scores(record), flush=True)
+                guards.check_failures(episodes_of(groups), source)
+                without = groups
+
+    async def _groups(self, local: Local, tasks: Sequence[Task]) -> list[Group]:
+        config, settings = self.config, evaluation_settings(self.config)
         requests = evaluation_requests(
             tasks, config.rollout.eval_samples, settings, config.run.seed
         )
         with Console(stderr=True).status(f"evaluating {len(tasks)} tasks"):
-            groups = await local.runner.run(requests)
-        record = _origin(config, flags) | {"data": source} | scores(groups, flags.pass_reward)
-        _save(record, groups, config.run.dir / "evaluations")
-        print(_described(record), flush=True)
-        guards.check_failures(episodes_of(groups), source)
+            return await local.runner.run(requests)
 
-
-def _origin(config: Config, flags: Namespace) -> dict[str, Any]:
-    return {
-        "format": _HISTORY_FORMAT,
-        "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "model": config.model.path,
-        "checkpoint": str(flags.checkpoint.resolve()) if flags.checkpoint else None,
-        "agent": config.agent.path,
-        "settings": vars(evaluation_settings(config)),
-        "seed": config.run.seed,
-        "pass_reward": flags.pass_reward,
-    }
-
-
-def _save(record: dict[str, Any], groups: list[Group], folder: Path) -> None:
-    name, history = f"{uuid.uuid4().hex[:12]}.jsonl", folder / "history.jsonl"
-    write_episodes(folder / name, episodes_of(groups))
-    with writing(history), history.open("ab", buffering=0) as file:  # one write, so none interleave
-        file.write(json.dumps(record | {"episodes_file": name}).encode() + b"\n")
-
-
-def _described(record: dict[str, Any]) -> str:
-    causes = ", ".join(f"{count} {cause}" for cause, count in record["failed"].items())
-    lines = [
-        f"{record['data']}: {record['tasks']} tasks, {record['episodes']} episodes, "
-        f"{record['truncated']} truncated, {f'left out: {causes}' if causes else 'none failed'}"
-    ]
-    figures = {"reward": record["reward"]} | {f"pass@{k}": v for k, v in record["pass_at"].items()}
-    for name, figure in figures.items():
-        if figure:
-            line = "{mean:.3f}  (95%: {low:.3f} to {high:.3f}, over {tasks} tasks)"
-            lines.append(f"  {name:<10}{line.format(**figure)}")
-    lines += (f"  part {name}: {value:.3f}" for name, value in record["reward_parts"].items())
-    return "\n".join(lines)
+    def _record(self, source: str, groups: list[Group]) -> dict[str, Any]:
+        config, flags = self.config, self.flags
+        figures = scores(groups, flags.pass_reward)
+        return {
+            "model": config.model.path,
+            "checkpoint": str(flags.checkpoint.resolve()) if flags.checkpoint else None,
+            "experience_file": str(self.library) if self.library else None,
+            "agent": config.agent.path,
+            "settings": vars(evaluation_settings(config)),
+            "seed": config.run.seed,
+            "pass_reward": flags.pass_reward,
+            "data": source,
+            **headline(groups, figures, config.rollout.eval_samples),
+            **figures,
+        }

@@ -4,6 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from agentic_rl.cli.inputs import Inputs
 from agentic_rl.cli.settings import gateway_settings, policy_settings, sampling_settings
@@ -19,7 +20,7 @@ from agentic_rl.loop.replay import ReplayFeed, replay_files
 
 
 def open_feed(
-    config: Config, inputs: Inputs, cluster: Cluster, algorithm: Algorithm
+    config: Config, inputs: Inputs, cluster: Cluster, algorithm: Algorithm[Any]
 ) -> AbstractAsyncContextManager[Feed]:
     run, rollout = config.run, config.rollout
     if config.is_served:
@@ -37,7 +38,10 @@ def open_feed(
 def check_feed(config: Config) -> None:
     """Before anything starts."""
     if config.rollout.backend == "remote":
-        raise UserError("a remote model cannot be trained; it is for `eval` and `rollout`")
+        raise UserError(
+            "a remote model's weights cannot be trained; it is for `eval`, `rollout` and "
+            "algorithm.name: training_free_grpo"
+        )
     if config.is_served:
         _service_key(config)
     if config.rollout.replay:

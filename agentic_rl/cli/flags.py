@@ -22,6 +22,20 @@ def config_parser(command: str, summary: str, epilog: str = "") -> argparse.Argu
     return parser
 
 
+def job_parser(command: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
+    parser = config_parser(command, summary, epilog)
+    add_model_flag(parser)
+    return parser
+
+
+def add_model_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        metavar="PROFILE[:MODEL]",
+        help="a model behind an API: deepseek, qwen, gemini, openai, or a profile of your own",
+    )
+
+
 def rollout_parser() -> argparse.ArgumentParser:
     parser = _model_parser("rollout", "Run a few tasks in this process, and show every token.")
     parser.add_argument("--tasks", type=_count, default=2, metavar="N", help="the first N (2)")
@@ -38,6 +52,11 @@ def eval_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--pass-reward", type=float, default=1.0, metavar="R", help="the least that passes (1)"
     )
+    parser.add_argument(
+        "--compare",
+        action="store_true",
+        help="score without and with the library (by default run.dir's), and give the difference",
+    )
     return parser
 
 
@@ -49,7 +68,13 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
 
 
 def _model_parser(command: str, summary: str) -> argparse.ArgumentParser:
-    parser = config_parser(command, summary)
+    parser = job_parser(command, summary)
+    parser.add_argument(
+        "--library",
+        type=Path,
+        metavar="PATH",
+        help="lessons for the prompt: an experiences.json, or a run's folder for its newest",
+    )
     parser.add_argument(
         "--checkpoint",
         type=Path,

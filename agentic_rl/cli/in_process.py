@@ -2,15 +2,15 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agentic_rl.agents.dialogue import Speaker
 from agentic_rl.agents.function import FunctionRunner
+from agentic_rl.agents.lessons import Taught
 from agentic_rl.agents.plugin.runner import PluginRunner
-from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.runners import make_runner
 from agentic_rl.cli.inputs import open_agent, open_model
 from agentic_rl.cli.mcore_models import as_hf_folder
@@ -21,6 +21,8 @@ from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
 from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.library import Lessons
+from agentic_rl.core.memo import Memo
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
 from agentic_rl.core.side_loop import SideLoop
@@ -34,37 +36,42 @@ from agentic_rl.weights.hf_folder import MODEL_FILES
 @dataclass(frozen=True)
 class Local:
     runner: FunctionRunner | PluginRunner
-    policy: Policy | None  # None for a remote model
+    untaught: Speaker  # the model without any library
 
 
 @contextmanager
-def in_process(config: Config, checkpoint: Path | None) -> Iterator[Local]:
+def in_process(
+    config: Config,
+    checkpoint: Path | None = None,
+    *,
+    lessons: Callable[[], Lessons] | None = None,
+    memo: Memo | None = None,
+) -> Iterator[Local]:
     agent = with_gateway(open_agent(config), gateway_settings(config))
-    settings = runner_settings(config)
-    if config.rollout.backend != "remote":
-        with _own_policy(config, checkpoint, is_plugin=isinstance(agent, type)) as policy:
-            yield Local(make_runner(agent, policy, settings), policy)
-    elif checkpoint or isinstance(agent, type):
-        raise UserError("with rollout.backend: remote, there can be no --checkpoint and no plugin")
-    else:
-        remote = _remote_policy(config)
-        yield Local(FunctionRunner(agent, remote, settings.timeout_s, settings.max_episodes), None)
-
-
-def _remote_policy(config: Config) -> Speaker:
-    import openai
-
-    from agentic_rl.agents.remote import RemotePolicy
-
-    model = config.model
-    if not (key := os.environ.get(model.api_key_env)):
-        raise UserError(f"the variable {model.api_key_env} holds no key (model.api_key_env)")
-    client = openai.OpenAI(base_url=model.base_url, api_key=key, max_retries=5)
-    return RemotePolicy(client, model.path)
+    settings, is_plugin = runner_settings(config), isinstance(agent, type)
+    is_remote = config.rollout.backend == "remote"
+    if is_plugin and (is_remote or lessons):
+        raise UserError("a plugin works in tokens, so it can use no remote model and no library")
+    if is_remote and checkpoint:
+        raise UserError("with rollout.backend: remote, there can be no --checkpoint")
+    own = _own_policy(config, checkpoint, is_plugin=is_plugin)
+    with _remote_policy(config, memo) if is_remote else own as model:
+        yield Local(
+            make_runner(agent, Taught(model, lessons) if lessons else model, settings), model
+        )
 
 
 @contextmanager
-def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> Iterator[Policy]:
+def _remote_policy(config: Config, memo: Memo | None) -> Iterator[Speaker]:
+    from agentic_rl.agents.remote.dialogue import RemotePolicy
+    from agentic_rl.cli.remote import open_api
+
+    with open_api(config.model, config.api, memo) as api:
+        yield RemotePolicy(api)
+
+
+@contextmanager
+def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> Iterator[Speaker]:
     device = local_device(config.cluster.device)
     config = with_backend_chosen(config, device, warn)
     weights = policy_weights(checkpoint) if checkpoint else None

@@ -3,11 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentic_rl.cli.convert_flags import parse_convert
 from agentic_rl.cli.doctor.command import doctor
-from agentic_rl.cli.flags import config_parser, eval_parser, parse, rollout_parser
+from agentic_rl.cli.flags import config_parser, eval_parser, job_parser, parse, rollout_parser
 from agentic_rl.cli.messages import warn
 from agentic_rl.cli.signals import interrupting
 from agentic_rl.core.errors import UserError
@@ -53,14 +54,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(argv: Sequence[str]) -> None:
-    job = _load(parse(config_parser("", _TRAINS, _EXAMPLES), argv))
-    from agentic_rl.cli.train import train
+    job = _load(parse(job_parser("", _TRAINS, _EXAMPLES), argv))
+    if job.config.is_training_free:
+        from agentic_rl.cli.training_free import train_library
 
-    train(job)
+        train_library(job.config)
+    else:
+        from agentic_rl.cli.train import train
+
+        train(job)
 
 
 def _check(argv: Sequence[str]) -> None:
-    job = _load(parse(config_parser("check", _CHECKS), argv))
+    job = _load(parse(job_parser("check", _CHECKS), argv))
     from agentic_rl.cli.check.command import check
 
     check(job)
@@ -87,7 +93,7 @@ def _serve(argv: Sequence[str]) -> None:
     usual = {"agent.path": "", "algorithm.name": "reinforce", "run.steps": ENDLESS}
     fixed = {"data.train": "", "gateway.enabled": True, "rollout.replay": None}
     job = _load(flags, usual=usual, fixed=fixed)
-    if job.config.algorithm.name == "grpo":
+    if job.config.algorithm.name not in ("reinforce", "ppo"):
         raise UserError("a served completion has no group; set algorithm.name to reinforce or ppo")
     from agentic_rl.cli.train import train
 
@@ -124,8 +130,15 @@ _COMMANDS = {
 
 def _load(flags: argparse.Namespace, **values: dict[str, Any]) -> "Job":
     from agentic_rl.config.load import load_job
+    from agentic_rl.config.profiles import load_dotenv, profile_values
 
+    folders = [flags.config_path.parent, Path.cwd()]
+    if name := getattr(flags, "model", None):
+        load_dotenv(folders, warn)
+        values["fixed"] = values.get("fixed", {}) | profile_values(name)
     job = load_job(flags.config_path, flags.overrides, **values)
+    if not name and (job.config.rollout.backend == "remote" or job.config.is_training_free):
+        load_dotenv(folders, warn)
     for message in job.warnings:
         warn(message)
     return job

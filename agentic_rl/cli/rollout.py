@@ -4,6 +4,7 @@ import asyncio
 from argparse import Namespace
 from collections.abc import Sequence
 
+from agentic_rl.agents.policy import Policy
 from agentic_rl.cli.in_process import Local, in_process
 from agentic_rl.cli.inputs import open_tasks
 from agentic_rl.cli.messages import warn
@@ -15,6 +16,7 @@ from agentic_rl.core.errors import UserError
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.seeds import derive_seed
 from agentic_rl.data.store import place_of
+from agentic_rl.loop.library import read_library
 from agentic_rl.loop.records import write_episodes
 from agentic_rl.report.episodes import LEGEND, show_episode
 
@@ -27,8 +29,9 @@ def rollout(config: Config, flags: Namespace) -> None:
         raise UserError(f"--save: {flags.save} exists; choose another name")
     tasks = open_tasks(config.data.train, config, warn)
     config = config.with_values({"agent.timeout_s": _NO_TIMEOUT_S})
-    with in_process(config, flags.checkpoint) as local:
-        if local.policy:
+    library = read_library(flags.library, warn) if flags.library else {}
+    with in_process(config, flags.checkpoint, lessons=library.copy if library else None) as local:
+        if isinstance(local.untaught, Policy):
             print(LEGEND)
         episodes = asyncio.run(_run(local, config, tasks, flags))
     if flags.save:
@@ -41,12 +44,13 @@ async def _run(
     local: Local, config: Config, tasks: Sequence[Task], flags: Namespace
 ) -> list[Episode]:
     settings, episodes = sampling_settings(config), []
+    decode = local.untaught.codec.decode if isinstance(local.untaught, Policy) else None
     for row in range(min(flags.tasks, len(tasks))):
         seed = derive_seed(config.run.seed, "train", row)
         request = GroupRequest(row, tasks[row], flags.samples, settings, seed)
         [group] = await local.runner.run([request])
         place = place_of(tasks, row, config.data.train)
         for episode in group.episodes:
-            show_episode(episode, place, local.policy.codec.decode if local.policy else None)
+            show_episode(episode, place, decode)
         episodes += group.episodes
     return episodes

@@ -11,11 +11,14 @@ from typing import Any
 import yaml
 
 from agentic_rl.config.load import VERSIONS_KEY
+from agentic_rl.config.permissions import STRICT_UMASK, make_strict
 from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.memo import MEMO_FILE
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.files import replacing
+from agentic_rl.loop.records import Records
 from agentic_rl.weights.checkpoint.layout import TRACKER_FILE
 
 _FORMAT_VERSION = 1
@@ -28,9 +31,11 @@ _OUTPUTS = (
     "checkpoints",
     "export",
     "start_model",
+    "step_0",
     FEEDBACK_FILE,
     TRACKER_FILE,
 )
+_LIBRARY_OUTPUTS = (MEMO_FILE, "step_[0-9]*", "epoch_[0-9]*")
 # With another value for one of these, the checkpoint would be some other run's.
 _IDENTITY = (
     "model.path",
@@ -40,7 +45,18 @@ _IDENTITY = (
     "algorithm.name",
     "run.seed",
     "rollout.replay",
+    "library.start",
 )
+
+
+@contextmanager
+def claimed(config: Config) -> Iterator[None]:
+    if config.security.strict_paths:
+        os.umask(STRICT_UMASK)
+    with locked(config.run.dir):
+        yield
+        if config.security.strict_paths:
+            make_strict(own_files(config.run.dir))
 
 
 @contextmanager
@@ -116,9 +132,21 @@ def save_config(config: Config) -> None:
         scratch.write_text(yaml.safe_dump(record, sort_keys=False, allow_unicode=True), "utf-8")
 
 
+def before_and_after(config: Config) -> str:
+    """A line, or nothing."""
+    rows = Records(config.run.dir).metrics()
+    key, label = ("eval/reward", "Held-out") if config.data.eval else ("reward/mean", "Training")
+    scores = [row[key] for row in rows if key in row]
+    return f"{label} reward: {scores[0]:.3f} before, {scores[-1]:.3f} after\n" if scores else ""
+
+
 def own_files(run_dir: Path) -> list[Path]:
     """All that runs have written. The user may keep other files beside them."""
-    tops = [top for name in (*_OUTPUTS, ".lock", "iter_*") for top in run_dir.glob(name)]
+    tops = [
+        top
+        for name in (*_OUTPUTS, ".lock", "iter_*", *_LIBRARY_OUTPUTS)
+        for top in run_dir.glob(name)
+    ]
     return [entry for top in tops for entry in (top, *top.rglob("*"))]
 
 

@@ -1,7 +1,6 @@
 """The training command, from a valid config to an exported model."""
 
 import asyncio
-import os
 from dataclasses import replace
 
 from agentic_rl.cli import wiring
@@ -11,7 +10,7 @@ from agentic_rl.cli.inputs import Inputs, open_inputs
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.mcore_models import as_hf_folder, export_mcore
 from agentic_rl.cli.messages import warn
-from agentic_rl.cli.run_dir import locked, own_files, save_config, steps_done
+from agentic_rl.cli.run_dir import before_and_after, claimed, save_config, steps_done
 from agentic_rl.cli.samplers import with_backend_chosen
 from agentic_rl.cli.signals import interrupting, stop_requests
 from agentic_rl.cluster.launch import ClusterPlan, launch
@@ -19,7 +18,6 @@ from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.cluster.site import Site
 from agentic_rl.config.load import Job
-from agentic_rl.config.permissions import STRICT_UMASK, make_strict
 from agentic_rl.config.schema import ENDLESS, Config
 from agentic_rl.config.unused import unused_keys
 from agentic_rl.core.errors import ProcessDiedError, UserError
@@ -27,7 +25,6 @@ from agentic_rl.core.progress import Progress
 from agentic_rl.core.restarts import Restarts
 from agentic_rl.devices.packages import first_problem
 from agentic_rl.devices.rendezvous import Rendezvous
-from agentic_rl.loop.records import Records
 from agentic_rl.report.progress import ConsoleProgress
 
 
@@ -43,13 +40,9 @@ def train(job: Job) -> None:
     layout = fit_layout(config, inputs.model.architecture, supply)
     for key, reason in unused_keys(config, agent_is_plugin=inputs.agent_is_plugin):
         warn(f"{key} has no effect, as {reason}")
-    if config.security.strict_paths:
-        os.umask(STRICT_UMASK)
-    with locked(config.run.dir):
+    with claimed(config):
         _train_in_directory(config, inputs, layout, site)
-        if config.security.strict_paths:
-            make_strict(own_files(config.run.dir))
-    print(_conclusion(config))
+    print(f"{before_and_after(config)}The trained model is in {config.run.dir / 'export'}")
 
 
 def _train_in_directory(config: Config, inputs: Inputs, layout: Layout, site: Site) -> None:
@@ -101,12 +94,3 @@ def _introduction(config: Config, layout: Layout, done: int) -> str:
         f"{f'Resuming after step {done}:' if done else 'Training'} {config.model.path} on "
         f"{layout.device.kind}, {plan}, in {run.dir}"
     )
-
-
-def _conclusion(config: Config) -> str:
-    rows = Records(config.run.dir).metrics()
-    key, label = ("eval/reward", "Held-out") if config.data.eval else ("reward/mean", "Training")
-    lines = [f"The trained model is in {config.run.dir / 'export'}"]
-    if scores := [row[key] for row in rows if key in row]:
-        lines.insert(0, f"{label} reward: {scores[0]:.3f} before, {scores[-1]:.3f} after")
-    return "\n".join(lines)

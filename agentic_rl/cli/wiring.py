@@ -25,6 +25,7 @@ from agentic_rl.cluster.shared_ray import AgentCode, SharedRay
 from agentic_rl.cluster.site import Site
 from agentic_rl.cluster.worker import WorkerSettings
 from agentic_rl.config.schema import Config
+from agentic_rl.core.model import Roles
 from agentic_rl.core.progress import Progress
 from agentic_rl.core.restarts import Restarts
 from agentic_rl.loop.checkpoints import Checkpoints
@@ -69,7 +70,7 @@ def cluster_plan(config: Config, inputs: Inputs, layout: Layout, agent_path: str
 @asynccontextmanager
 async def training(
     config: Config, inputs: Inputs, layout: Layout, cluster: Cluster, oversight: Oversight
-) -> AsyncIterator[Training]:
+) -> AsyncIterator[Training[Roles]]:
     run, algorithm = config.run, build_algorithm(config)
     lag = run.steps if config.is_served else config.cluster.max_staleness
     async with open_feed(config, inputs, cluster, algorithm) as feed:

@@ -14,6 +14,7 @@ from agentic_rl.config.agentsdk import is_agentsdk, translate, with_absolute_pat
 from agentic_rl.config.compose import compose
 from agentic_rl.config.paths import MAY_BE_UNNEEDED, existing, origin_key, resolve_paths
 from agentic_rl.config.permissions import check_strictly, writable_by_anyone
+from agentic_rl.config.profiles import folder_name
 from agentic_rl.config.schema import Config, SecurityConfig, defaults
 from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.errors import UserError
@@ -47,10 +48,19 @@ def load_job(
             tree[name] = {}
     translated, warnings = _translate_in_place(tree, found) if is_agentsdk(tree) else ([], [])
     _fill_in(tree, usual or {}, fixed or {})
-    config = _validated(tree, file)
+    config = _in_profile_folder(_validated(tree, file))
     sources = (found, split_agent_path(config.agent.path)[0])
     warnings += writable_by_anyone([Path(source) for source in sources if source])
     return Job(config, warnings, frozenset(translated))
+
+
+def _in_profile_folder(config: Config) -> Config:
+    """A run's saved config is there already."""
+    if not config.model.profile or config.run.dir.name == (
+        name := folder_name(config.model.profile)
+    ):
+        return config
+    return config.with_values({"run.dir": config.run.dir / name})
 
 
 def _fill_in(tree: dict[str, Any], usual: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:

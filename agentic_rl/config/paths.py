@@ -116,5 +116,6 @@ PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "data.eval": tasks_path,
     "agent.path": _agent,
     "rollout.replay": existing,
+    "library.start": existing,
     "run.dir": _absolute,
 }

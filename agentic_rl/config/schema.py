@@ -59,6 +59,7 @@ class ModelConfig(Section):
     tool_format: Literal["auto", "hermes", "llama", "tags"] = "auto"
     base_url: str | None = None
     api_key_env: VariableName = "OPENAI_API_KEY"
+    profile: str | None = None
 
 
 class DataConfig(Section):
@@ -94,8 +95,16 @@ class ServeConfig(Section):
     max_waiting: Size = 100_000
 
 
+class ApiConfig(Section):
+    max_concurrency: Size = 16
+    requests_per_minute: Size | None = None
+    tokens_per_minute: Size | None = None
+    timeout_s: Positive = 240.0
+    max_attempts: Size = 10
+
+
 class AlgorithmConfig(Section):
-    name: Literal["grpo", "ppo", "reinforce"] = "grpo"
+    name: Literal["grpo", "ppo", "reinforce", "training_free_grpo"] = "grpo"
     aggregation: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"] = "token-mean"
     divide_by_std: bool = True
     clip_low: Fraction = 0.2
@@ -117,6 +126,16 @@ class CriticConfig(Section):
     value_clip: Positive = 0.2
     updates_per_batch: Size = 8
     epochs_per_batch: Size = 2
+
+
+class LibraryConfig(Section):
+    start: Path | None = None
+    domain: Literal["general", "maths", "web"] = "general"
+    graded: bool = True
+    max_words: Size = 32
+    max_edits: Size = 1
+    max_new_tokens: Size = 4096
+    retries: Count = 3
 
 
 class CorrectionConfig(Section):
@@ -211,8 +230,10 @@ class Config(Section):
     agent: AgentConfig
     gateway: GatewayConfig
     serve: ServeConfig
+    api: ApiConfig
     algorithm: AlgorithmConfig
     critic: CriticConfig
+    library: LibraryConfig
     correction: CorrectionConfig
     rollout: RolloutConfig
     trainer: TrainerConfig
@@ -242,6 +263,9 @@ class Config(Section):
             "run.dir must not be the folder of model.mcore_weights": (
                 self.run.dir == self.model.mcore_weights
             ),
+            "training_free_grpo runs its own episodes, so it takes no rollout.replay": (
+                self.is_training_free and bool(rollout.replay)
+            ),
             "trainer.min_lr is more than trainer.lr": trainer.min_lr > trainer.lr,
             "cluster.max_staleness needs cluster.placement to be disaggregated": (
                 self.cluster.max_staleness > 0 and self.cluster.placement == "colocated"
@@ -259,6 +283,15 @@ class Config(Section):
     def is_served(self) -> bool:
         """Then it has no tasks: its episodes come from callers."""
         return not self.data.train
+
+    @property
+    def is_training_free(self) -> bool:
+        return self.algorithm.name == "training_free_grpo"
+
+    @property
+    def shared_dir(self) -> Path:
+        """Each profile works in a folder of its own inside this."""
+        return self.run.dir.parent if self.model.profile else self.run.dir
 
     @property
     def correction_mode(self) -> Literal["none", "truncate", "mask"]:

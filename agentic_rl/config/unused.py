@@ -2,12 +2,14 @@
 
 from fnmatch import fnmatch
 
+from pydantic_core import to_jsonable_python
+
 from agentic_rl.config.schema import Config, defaults
 
 
 def unused_keys(config: Config, *, agent_is_plugin: bool) -> list[tuple[str, str]]:
     """Each with the reason."""
-    values, default = config.flat(), defaults()
+    values, default = config.flat(), to_jsonable_python(defaults(), serialize_unknown=True)
     return [
         (key, reason)
         for holds, reason, patterns in _rules(config, agent_is_plugin)
@@ -60,7 +62,20 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
         (
             config.rollout.backend != "remote",
             "the model is not remote",
-            "model.base_url model.api*",
+            "model.base_url model.api* api.*",
+        ),
+        (
+            config.rollout.backend == "remote",
+            "the model is remote",
+            "rollout.top_k rollout.min_* rollout.max_context_tokens "
+            "model.dtype model.*template* model.tool*",
+        ),
+        (not config.is_training_free, "algorithm.name is not training_free_grpo", "library.*"),
+        (
+            config.is_training_free,
+            "no weights are trained",
+            "trainer.* correction.* algorithm.[!n]* cluster.[!d]* "
+            "rollout.workers run.save_every run.export*",
         ),
         (not config.is_served, "the command is not `serve`", "serve.*"),
         (

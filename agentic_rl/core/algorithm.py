@@ -1,14 +1,14 @@
 """What the loop asks of a training method."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from agentic_rl.core.episode import Group, Task
-from agentic_rl.core.model import Roles
 
 Metrics = dict[str, float]
+_Roles = TypeVar("_Roles", contravariant=True)
 
 
-class Algorithm(Protocol):
+class Algorithm(Protocol[_Roles]):
     def prepare(self, task: Task) -> Task:
         """The training task as the agent should get it."""
         return task
@@ -17,7 +17,7 @@ class Algorithm(Protocol):
         """The finished group as it should be logged and learned from."""
         return group
 
-    async def learn(self, groups: list[Group], roles: Roles) -> Metrics: ...
+    async def learn(self, groups: list[Group], roles: _Roles) -> Metrics: ...
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resumed run needs, as JSON values."""

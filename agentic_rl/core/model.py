@@ -1,5 +1,6 @@
 """A model as an algorithm sees it, with no trace of layout or sharding."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -50,7 +51,25 @@ class Model(Protocol[Outputs]):
     async def score(self, batch: Batch) -> Pass[Outputs]: ...
 
 
-class TrainableModel(Model[Outputs], Protocol):
+class Stored(Protocol):
+    async def save(self, folder: Path) -> None:
+        """Write all that `load` needs for training to go on exactly."""
+        ...
+
+    async def load(self, folder: Path) -> None: ...
+
+
+class Learners(Protocol):
+    """What a run changes, as the loop sees it."""
+
+    def trainable(self) -> Mapping[str, Stored]: ...
+
+    async def export(self, folder: Path) -> None:
+        """Write the run's result."""
+        ...
+
+
+class TrainableModel(Model[Outputs], Stored, Protocol):
     async def forward_backward(self, batch: Batch, loss: Loss[Outputs]) -> Pass[Outputs]:
         """Compute the gradient for the next `step`. An empty batch gives a zero gradient."""
         ...
@@ -58,12 +77,6 @@ class TrainableModel(Model[Outputs], Protocol):
     async def step(self, lr: float) -> float:
         """Apply the gradient, and return its norm before clipping."""
         ...
-
-    async def save(self, folder: Path) -> None:
-        """Write all that `load` needs for training to go on exactly."""
-        ...
-
-    async def load(self, folder: Path) -> None: ...
 
     async def export(self, folder: Path) -> None:
         """Write a Hugging Face model folder."""
@@ -78,3 +91,6 @@ class Roles:
 
     def trainable(self) -> dict[str, TrainableModel[Any]]:
         return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
+
+    async def export(self, folder: Path) -> None:
+        await self.policy.export(folder)

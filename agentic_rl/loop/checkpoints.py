@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agentic_rl.core.errors import UserError
-from agentic_rl.core.model import Roles
+from agentic_rl.core.model import Learners
 from agentic_rl.loop.files import remove, replacing
 
 FORMAT_VERSION = 1
@@ -31,7 +31,7 @@ class Checkpoints:
             return None
         return _read_state(folders[-1])
 
-    async def save(self, state: RunState, roles: Roles) -> None:
+    async def save(self, state: RunState, roles: Learners) -> None:
         for leftover in self._root.glob(".step_*"):  # of a run that was killed as it saved
             remove(leftover)
         with replacing(self._folder(state.step)) as scratch:
@@ -43,7 +43,7 @@ class Checkpoints:
             # Renamed first, so that half a checkpoint never passes for one.
             remove(folder.rename(folder.with_name(f".{folder.name}.old")))
 
-    async def load(self, state: RunState, roles: Roles) -> None:
+    async def load(self, state: RunState, roles: Learners) -> None:
         for role, model in roles.trainable().items():
             await model.load(self._folder(state.step) / role)
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.episode import Group
@@ -39,7 +39,7 @@ class TaskFeed:
 
     tasks: TaskOrder
     rollouts: Rollouts
-    algorithm: Algorithm
+    algorithm: Algorithm[Any]
     groups_per_step: int
     group_size: int
     settings: SamplingSettings

@@ -1,11 +1,13 @@
 """Writing files and folders so that a crash leaves the old one or the new one, never a part."""
 
 import errno
+import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from agentic_rl.core.errors import UserError
 
@@ -59,6 +61,23 @@ def filling(folder: Path) -> Iterator[Path]:
         remove(scratch)
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def write_lines(path: Path, rows: Iterable[Any]) -> None:
+    _write_text(path, (json.dumps(row, ensure_ascii=False, default=str) for row in rows))
+
+
+def write_json(path: Path, value: Any) -> None:
+    _write_text(path, [json.dumps(value, ensure_ascii=False, default=str, indent=2)])
+
+
+def _write_text(path: Path, lines: Iterable[str]) -> None:
+    # A lone surrogate, which JSON allows and UTF-8 does not, is written as its JSON escape.
+    with (
+        replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        file.writelines(f"{line}\n" for line in lines)
 
 
 def remove(path: Path) -> None:

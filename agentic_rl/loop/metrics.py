@@ -61,7 +61,8 @@ def reward_parts(graded: list[Episode], prefix: str = "") -> Metrics:
 
 
 def _is_forked(episode: Episode) -> bool:
-    return len({turn.parent for turn in episode.turns}) < len(episode.turns)
+    parents = [turn.parent for turn in episode.turns if turn.sampled_ids]  # an API gives no ids
+    return len(set(parents)) < len(parents)
 
 
 def _agent_metrics(episodes: list[Episode]) -> Metrics:

@@ -2,12 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
 from agentic_rl.loop.episode_json import as_json
-from agentic_rl.loop.files import flush, replacing, writing
+from agentic_rl.loop.files import flush, write_lines, writing
 
 
 class Records:
@@ -38,11 +37,11 @@ class Records:
 
     def amend(self, step: int, metrics: Metrics) -> None:
         rows = [row | metrics if row["step"] == step else row for row in self.metrics()]
-        _write_lines(self._metrics, rows)
+        write_lines(self._metrics, rows)
 
     def forget_from(self, step: int) -> None:
         """Drop the steps that are about to be run again."""
-        _write_lines(self._metrics, [row for row in self.metrics() if row["step"] < step])
+        write_lines(self._metrics, [row for row in self.metrics() if row["step"] < step])
         for folder in (self._episodes, self._evaluations):
             for file in folder.glob("step_[0-9]*.jsonl"):
                 if (number := file.stem.removeprefix("step_")).isdigit() and int(number) >= step:
@@ -50,14 +49,4 @@ class Records:
 
 
 def write_episodes(file: Path, episodes: list[Episode]) -> None:
-    _write_lines(file, list(map(as_json, episodes)))
-
-
-def _write_lines(path: Path, rows: list[dict[str, Any]]) -> None:
-    # A lone surrogate, which JSON allows and UTF-8 does not, is written as its JSON escape.
-    with (
-        replacing(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        for row in rows:
-            file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
+    write_lines(file, list(map(as_json, episodes)))

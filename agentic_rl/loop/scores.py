@@ -35,6 +35,38 @@ def scores(groups: list[Group], pass_reward: float) -> dict[str, Any]:
     }
 
 
+def headline(groups: list[Group], figures: dict[str, Any], samples: int) -> dict[str, Any]:
+    """Under the names that Training-Free GRPO's users know."""
+    graded = [episode for group in groups for episode in group.graded]
+    calls = [episode.metrics.get("tool_calls", 0) for episode in graded]
+    return {
+        "pass_k": samples,
+        "avg_reward": fmean(r for group in groups for r in group.rewards) if graded else None,
+        "Pass@k": figures["pass_at"].get(str(samples), {}).get("mean"),
+        "avg_tool_call": fmean(calls) if graded else None,
+    }
+
+
+def paired_difference(before: list[Group], after: list[Group]) -> dict[str, float] | None:
+    """Of mean rewards, over the tasks that both have graded.
+
+    The interval is Agresti and Min's: half a task is added for each of the four extreme outcomes,
+    or a few tasks that all agree would seem certain.
+    """
+    pairs = [(b.rewards, a.rewards) for b, a in zip(before, after, strict=True)]
+    if not (pairs := [pair for pair in pairs if all(pair)]):
+        return None
+    seen = [reward for old, new in pairs for reward in old + new]
+    span = max(seen) - min(seen) or 1.0
+    changes = [fmean(new) - fmean(old) for old, new in pairs]
+    n = len(changes) + 2
+    centre = sum(changes) / n
+    variance = (sum(change**2 for change in changes) + span**2) / n - centre**2
+    reach = _Z * math.sqrt(variance / n)
+    low, high = max(-span, centre - reach), min(span, centre + reach)
+    return {"mean": fmean(changes), "low": low, "high": high, "tasks": len(changes)}
+
+
 def _pass_rate(rewards: list[list[float]], pass_reward: float, k: int) -> dict[str, float]:
     """Over the tasks that have k graded episodes."""
     least = pass_reward - 1e-9  # parts of 0.7, 0.2 and 0.1 add up to less than 1

@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from agentic_rl.core.algorithm import Algorithm, Metrics
 from agentic_rl.core.episode import Group
 from agentic_rl.core.errors import ProcessDiedError, UserError
 from agentic_rl.core.gap import pool
-from agentic_rl.core.model import Roles
+from agentic_rl.core.model import Learners
 from agentic_rl.core.placement import Placement
 from agentic_rl.core.progress import Progress
 from agentic_rl.core.restarts import Restarts
@@ -23,6 +24,8 @@ from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.metrics import episodes_of, evaluation_metrics, rollout_metrics, staleness
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.stopping import unless_stopped
+
+_Roles = TypeVar("_Roles", bound=Learners)
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,11 @@ class Cadence:
 
 
 @dataclass
-class Training:
+class Training(Generic[_Roles]):
     cadence: Cadence
     feed: Feed
-    algorithm: Algorithm
-    roles: Roles
+    algorithm: Algorithm[_Roles]
+    roles: _Roles
     placement: Placement
     evaluation: Evaluation | None
     guards: Guards
@@ -68,7 +71,7 @@ class Training:
             for step in range(state.step + 1 if state else 1, self.cadence.steps + 1):
                 await self._step(step)
         with self._phase("export"), replacing(export_dir) as scratch:
-            await self.roles.policy.export(scratch)
+            await self.roles.export(scratch)
 
     async def _step(self, step: int) -> None:
         with self._phase("rollout"):

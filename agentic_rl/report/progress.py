@@ -15,6 +15,7 @@ _SHOWN = {
     "eval/reward": "eval {:.3f}",
     "eval/failed": "(without {:d} failed)",
     "logprob_gap/max": "gap {:.0e}",
+    "library/lessons": "lessons {:d}",
     "episodes/failed": "failed {:d}",
     "time/step": "{:.1f} s",
 }

@@ -20,8 +20,9 @@ async def solve(task, chat):
 
 def evaluate(job, *words, status=0):
     assert main(["eval", "--config-path", str(job), *map(str, words)]) == status
-    history = job.with_name("run") / "evaluations/history.jsonl"
-    return read_lines(history) if history.exists() else []
+    return [
+        row for file in sorted(job.parent.glob("run/*/*_stats.jsonl")) for row in read_lines(file)
+    ]
 
 
 @pytest.fixture
@@ -48,7 +49,8 @@ def test_a_remote_model_on_two_data_sets(remote, tmp_path, capsys):
     with service(answer) as (url, heard):
         test, train = evaluate(remote, f"model.base_url={url}", "rollout.eval_samples=2", *data)
     assert (test["failed"], train["failed"], train["episodes"]) == ({"KeyError": 2}, {}, 14)
-    assert test["reward"]["mean"] == 1.25
+    assert test["reward"]["mean"] == test["avg_reward"] == 1.25
+    assert [test[k] for k in ("pass_k", "Pass@k", "avg_tool_call")] == [2, 1, 1]
     assert test["reward_parts"] == {"right": 1, "calls": 0.25}
     assert len(read_lines(tmp_path / "run/evaluations" / test["episodes_file"])) == 6
     assert heard[0][1]["model"] == "api-model"
@@ -76,8 +78,8 @@ def test_a_checkpoint_is_scored_as_a_folder_with_its_weights_is(tiny, tmp_path):
     shutil.copy(REPOSITORY / "tests/loop/format_1/checkpoints/step_000002/state.json", checkpoint)
     job = write_job(tmp_path, tiny())
     evaluate(job)
-    evaluate(job, "--checkpoint", tmp_path / "earlier")
-    history = evaluate(job, f"model.path={tiny(seed=1)}")
+    history = evaluate(job, "--checkpoint", tmp_path / "earlier")
+    history += (row for row in evaluate(job, f"model.path={tiny(seed=1)}") if row not in history)
     folder = tmp_path / "run/evaluations"
     before, restored, same = (
         [

@@ -16,7 +16,7 @@ from agentic_rl.cli.main import main
 from agentic_rl.cli.run_dir import check_continues, save_config
 from agentic_rl.config.load import load_job
 from agentic_rl.core.errors import UserError
-from tests.support.jobs import read_lines
+from tests.support.jobs import read_lines, write_job
 
 
 @pytest.fixture
@@ -122,3 +122,15 @@ def test_another_models_feedback_is_refused_even_before_a_checkpoint(job, tiny):
     (config.run.dir / "feedback.db").touch()
     with pytest.raises(UserError, match=r"model\.path is"):
         check_continues(config.with_values({"model.path": str(tiny(seed=1))}), None, print)
+
+
+@pytest.mark.slow
+def test_a_library_is_learned_against_a_served_model(job, tmp_path, monkeypatch):
+    (folder := tmp_path / "pupil").mkdir()
+    monkeypatch.setenv("OPENAI_API_KEY", "key")
+    sections = {"algorithm": {"name": "training_free_grpo"}, "rollout": {"backend": "remote"}}
+    pupil = write_job(folder, "policy", library={"max_new_tokens": 4, "retries": 0}, **sections)
+    with serving(job) as (_, client):
+        assert main(["--config-path", str(pupil), f"model.base_url={client.base_url}"]) == 0
+    row = read_lines(folder / "run/metrics.jsonl")[-1]
+    assert (row["step"], row["episodes/failed"], row["library/tokens"] > 0) == (2, 0, True)

@@ -4,7 +4,7 @@ from statistics import fmean
 import pytest
 
 from agentic_rl.core.episode import Episode, Failure, Group
-from agentic_rl.loop.scores import pass_at_k, scores
+from agentic_rl.loop.scores import paired_difference, pass_at_k, scores
 
 
 def group(*rewards):
@@ -31,3 +31,17 @@ def test_the_intervals():
     assert (wilson["low"], wilson["high"]) == pytest.approx((0.2553, 0.3662), abs=1e-4)
     mean = scores([group(-1), group(3)] * 200, 1)["reward"]  # its standard error is 0.1
     assert (mean["low"], mean["high"]) == pytest.approx((0.804, 1.196), abs=0.02)
+
+
+def graded(rewards):
+    return [Group([Episode({}, 0, [], float(reward))]) for reward in rewards]
+
+
+def test_a_paired_difference_by_hand():
+    """Agresti and Min's interval for 6 gains and 1 loss in 20 pairs."""
+    before, after = [0] * 6 + [1] * 14, [1] * 6 + [0] + [1] * 13
+    reach = 1.959964 * (8 - 5**2 / 22) ** 0.5 / 22
+    expected = {"mean": 0.25, "low": 5 / 22 - reach, "high": 5 / 22 + reach, "tasks": 20}
+    assert paired_difference(graded(before), graded(after)) == pytest.approx(expected)
+    assert paired_difference(graded([0, 0]), graded([1, 1]))["low"] < 0
+    assert paired_difference(graded([0]), [Group([])]) is None

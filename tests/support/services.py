@@ -2,31 +2,36 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
 def service(answer):
-    """`answer(body)` gives a status and a JSON value or text. Yields the URL and what it heard."""
+    """`answer(body)` gives a status, JSON or text, and maybe headers. Yields URL and calls."""
     heard = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             heard.append((self.headers, body))
-            status, value = answer(body)
+            status, value, *headers = answer(body)
             data = (value if isinstance(value, str) else json.dumps(value)).encode()
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(data)))
-            self.end_headers()
-            self.wfile.write(data)
+            with suppress(ConnectionError):  # the caller may have given up
+                self.send_response(status)
+                usual = {"Content-Type": "application/json", "Content-Length": len(data)}
+                for name, text in (usual | dict(*headers)).items():
+                    self.send_header(name, str(text))
+                self.end_headers()
+                self.wfile.write(data)
 
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}", heard
         server.shutdown()
@@ -34,4 +39,5 @@ def service(answer):
 
 def completion(content, **message):
     message = {"role": "assistant", "content": content, **message}
-    return 200, {"choices": [{"index": 0, "finish_reason": "stop", "message": message}]}
+    choice = {"index": 0, "finish_reason": "stop", "message": message}
+    return 200, {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 2}}

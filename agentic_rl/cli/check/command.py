@@ -4,20 +4,23 @@ import asyncio
 
 from agentic_rl.cli.adapting import adapted
 from agentic_rl.cli.check.memory import Workload, estimate
-from agentic_rl.cli.check.plan import describe_memory, describe_plan
+from agentic_rl.cli.check.plan import describe_library_plan, describe_memory, describe_plan
 from agentic_rl.cli.check.template import check_template
 from agentic_rl.cli.check.trials import Trials
 from agentic_rl.cli.feeds import check_feed
-from agentic_rl.cli.inputs import open_inputs
+from agentic_rl.cli.inputs import open_agent, open_inputs, open_model
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.messages import warn
+from agentic_rl.cli.remote import api_settings
 from agentic_rl.cli.run_dir import check_writable, steps_done
 from agentic_rl.cli.samplers import with_backend_chosen
+from agentic_rl.cli.training_free import LibraryInputs
 from agentic_rl.cluster.layout import Supply
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import Job
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import unused_keys
+from agentic_rl.core.errors import UserError
 from agentic_rl.devices.selection import DEVICES, local_device
 
 _ASSUMED_DEVICES, _ASSUMED_BYTES = 8, 64 * 2**30
@@ -25,6 +28,29 @@ _ASSUMED_DEVICES, _ASSUMED_BYTES = 8, 64 * 2**30
 
 @reaping()
 def check(job: Job) -> None:
+    tried, rows = _check_library_job(job.config) if job.config.is_training_free else _check(job)
+    print(f"The config and the data are sound. The agent ran on {tried} of {rows:,} rows.")
+
+
+def _check_library_job(config: Config) -> tuple[int, int]:
+    """It calls no API; `doctor --model` does."""
+    inputs = LibraryInputs.open(config)
+    done = steps_done(config, warn, len(inputs.tasks))
+    check_writable(config.run.dir)
+    model = None
+    if config.rollout.backend == "remote":
+        api_settings(config.model, config.api)
+    else:
+        model = open_model(config, is_plugin=False, downloads_weights=False)
+    if isinstance(open_agent(config), type):
+        raise UserError("a plugin works in tokens, so it can use no library")
+    episodes = asyncio.run(Trials(config, model).run(inputs.tasks, inputs.eval_tasks, warn))
+    print(describe_library_plan(config, len(inputs.tasks), done))
+    return len(episodes), len(inputs.tasks) + len(inputs.eval_tasks)
+
+
+def _check(job: Job) -> tuple[int, int]:
+    """Returns the rows that the agent ran on, and all."""
     check_feed(job.config)
     supply, device_bytes, is_here = _supply(job.config)
     config = with_backend_chosen(adapted(job, supply), supply.device, warn, is_here=is_here)
@@ -34,16 +60,15 @@ def check(job: Job) -> None:
         warn(f"{key} has no effect, as {reason}")
     done = steps_done(config, warn, len(inputs.train_tasks))
     check_writable(config.run.dir)
-    trials = Trials(config, inputs)
+    trials = Trials(config, inputs.model)
     if not inputs.agent_is_plugin:
         check_template(trials.codec, warn)
-    episodes = asyncio.run(trials.run(warn))
+    episodes = asyncio.run(trials.run(inputs.train_tasks, inputs.eval_tasks, warn))
     print(describe_plan(config, inputs, layout, done))
     workload = Workload.of(episodes, config, inputs.model.context_tokens)
     phases = estimate(config, inputs.model.architecture, layout, workload, device_bytes)
     print(describe_memory(phases, layout, workload, device_bytes, warn))
-    rows = len(inputs.train_tasks) + len(inputs.eval_tasks)
-    print(f"The config and the data are sound. The agent ran on {len(episodes)} of {rows:,} rows.")
+    return len(episodes), len(inputs.train_tasks) + len(inputs.eval_tasks)
 
 
 def _supply(config: Config) -> tuple[Supply, int, bool]:

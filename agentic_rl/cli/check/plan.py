@@ -26,6 +26,17 @@ def describe_plan(config: Config, inputs: Inputs, layout: Layout, done: int) -> 
     return "\n".join(f"{name:<11}{text}" for name, text in rows.items())
 
 
+def describe_library_plan(config: Config, tasks: int, done: int) -> str:
+    rollout, steps = config.rollout, config.run.steps
+    groups = (steps - done) * rollout.tasks_per_step
+    episodes, passes = groups * rollout.group_size, steps * rollout.tasks_per_step / tasks
+    return (
+        f"{steps} steps, {passes:.3g} pass(es) over {tasks:,} tasks, "
+        f"in {config.run.dir}. Still to run: {episodes:,} episodes, and at most "
+        f"{episodes + groups + steps - done:,} reviews, beside evaluations and retries."
+    )
+
+
 def describe_memory(
     phases: list[Phase],
     layout: Layout,

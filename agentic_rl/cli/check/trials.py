@@ -3,11 +3,13 @@
 import heapq
 import math
 import re
+import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from agentic_rl.agents.loading import load_agent
 from agentic_rl.agents.runners import make_runner
-from agentic_rl.cli.inputs import Inputs
+from agentic_rl.cli.inputs import ModelInputs
 from agentic_rl.cli.settings import (
     gateway_settings,
     policy_settings,
@@ -31,17 +33,23 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 class Trials:
-    def __init__(self, config: Config, inputs: Inputs) -> None:
-        self._config, self._inputs = config, inputs
-        model = ScriptedModel(REPLY, read_tokenizer(inputs.model.folder))
-        policy = policy_settings(config, inputs.model).open(inputs.model.folder, model)
+    def __init__(self, config: Config, model: ModelInputs | None) -> None:
+        """Without a model's own tokenizer, a token is a byte, and so no length is judged."""
+        self._config, self._model = config, model
+        if model:
+            scripted = ScriptedModel(REPLY, read_tokenizer(model.folder))
+            policy = policy_settings(config, model).open(model.folder, scripted)
+        else:
+            policy = replace(ScriptedModel(REPLY)._policy(), context_tokens=sys.maxsize)
         agent = with_gateway(load_agent(config.agent.path), gateway_settings(config))
-        self.codec = policy.codec
+        self.codec, self._is_plugin = policy.codec, isinstance(agent, type)
         self._runner = make_runner(agent, policy, runner_settings(config))
 
-    async def run(self, warn: Callable[[str], None]) -> list[Episode]:
-        data, inputs, episodes = self._config.data, self._inputs, []
-        for source, tasks in ((data.train, inputs.train_tasks), (data.eval, inputs.eval_tasks)):
+    async def run(
+        self, train: Sequence[Task], held_out: Sequence[Task], warn: Callable[[str], None]
+    ) -> list[Episode]:
+        data, episodes = self._config.data, []
+        for source, tasks in ((data.train, train), (data.eval, held_out)):
             if source:
                 episodes += await self._try_source(source, tasks, warn)
         return episodes
@@ -75,13 +83,14 @@ class Trials:
         return list(tried.values())
 
     def _is_cramped(self, episode: Episode) -> bool:
-        prompt = len(episode.turns[0].context_ids)
-        room = self._inputs.model.context_tokens - prompt
+        if not self._model:
+            return False
+        room = self._model.context_tokens - len(episode.turns[0].context_ids)
         return episode.ran_out_of_context or room < self._config.rollout.max_new_tokens
 
     async def _try(self, tasks: Sequence[Task], rows: list[int]) -> dict[int, Episode]:
         """A plugin may count on whole groups, and one bad row fails all that it was given."""
-        size = self._config.rollout.group_size if self._inputs.agent_is_plugin else 1
+        size = self._config.rollout.group_size if self._is_plugin else 1
         episodes = {}
         for row in rows:
             request = GroupRequest(row, tasks[row], size, sampling_settings(self._config), row)

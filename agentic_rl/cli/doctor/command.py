@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
+from agentic_rl.cli.flags import add_model_flag
 from agentic_rl.core.errors import UserError
 
 # Packages that pip can leave unable to load, and the usual cause on Ascend.
@@ -16,6 +17,15 @@ _FRAGILE = {
 
 def doctor(argv: Sequence[str]) -> None:
     flags = _parse(argv)
+    if flags.model:
+        from agentic_rl.cli.doctor.api_check import check_api
+
+        check_api(flags.model)
+    else:
+        _check_machine(flags)
+
+
+def _check_machine(flags: argparse.Namespace) -> None:
     _require_imports()
     from agentic_rl.cli.doctor import installation
     from agentic_rl.devices.selection import DEVICES, local_device
@@ -48,12 +58,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         action="store_true",
         help="also check gradients, sleep and wake, weight sync and resume on tiny models",
     )
+    add_model_flag(parser)
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="a config key for the self-test"
     )
     flags = parser.parse_intermixed_args(argv)
     if flags.overrides and not flags.self_test:
         parser.error("key=value is for --self-test")
+    if flags.model and (flags.self_test or flags.device):
+        parser.error("--model tests an API, and goes alone")
     return flags
 
 

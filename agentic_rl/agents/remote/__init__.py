@@ -1,0 +1,1 @@
+"""A model behind an OpenAI-compatible API. It gives no tokens, so its weights cannot be trained."""

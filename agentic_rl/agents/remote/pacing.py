@@ -1,0 +1,77 @@
+"""When a call may start: within the limits that the user set, and those that 429s reveal."""
+
+import asyncio
+import math
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+WINDOW_S = 60.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    concurrency: int = 16
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+
+@dataclass
+class Ticket:
+    started: float
+    tokens: int  # the most that the call can use, until it is known what it did
+
+
+class Pacer:
+    """A 429 halves the calls at once, and each round of successes adds one. For one event loop."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.concurrency = float(limits.concurrency)
+        self._limits = limits
+        self._running = 0
+        self._recent: deque[Ticket] = deque()
+        self._last_cut = self._paused_until = -math.inf
+        self._queue, self._changed = asyncio.Lock(), asyncio.Event()
+
+    async def start(self, tokens: int) -> Ticket:
+        async with self._queue:  # in order of arrival
+            while (wait_s := self._wait_s(tokens)) > 0:
+                self._changed.clear()
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), min(wait_s, WINDOW_S))
+            self._running += 1
+            self._recent.append(ticket := Ticket(monotonic(), tokens))
+            return ticket
+
+    def succeeded(self, ticket: Ticket, tokens: int) -> None:
+        ticket.tokens = tokens or ticket.tokens
+        self.concurrency = min(self.concurrency + 1 / self.concurrency, self._limits.concurrency)
+
+    def throttled(self, ticket: Ticket, pause_s: float) -> None:
+        """The calls that were already under way tell nothing new."""
+        ticket.tokens, now = 0, monotonic()
+        self._paused_until = max(self._paused_until, now + pause_s)
+        if ticket.started > self._last_cut:
+            self.concurrency, self._last_cut = (
+                max(1.0, min(self.concurrency, self._running) / 2),
+                now,
+            )
+
+    def end(self) -> None:
+        self._running -= 1
+        self._changed.set()
+
+    def _wait_s(self, tokens: int) -> float:
+        now, limits = monotonic(), self._limits
+        while self._recent and self._recent[0].started <= now - WINDOW_S:
+            self._recent.popleft()
+        if self._running >= int(self.concurrency):
+            return math.inf
+        is_spent = len(self._recent) >= (limits.requests_per_minute or math.inf) or (
+            limits.tokens_per_minute
+            and tokens + sum(ticket.tokens for ticket in self._recent) > limits.tokens_per_minute
+        )
+        # A call that is too large for a whole minute goes alone.
+        room_at = self._recent[0].started + WINDOW_S if is_spent and self._recent else now
+        return max(room_at, self._paused_until) - now

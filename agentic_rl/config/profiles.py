@@ -1,0 +1,79 @@
+"""Named API models, and their keys."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dotenv.parser import parse_stream
+
+from agentic_rl.core.encoding import find_encoding
+from agentic_rl.core.errors import UserError
+
+
+class _Provider(NamedTuple):
+    base_url: str | None = None
+    model: str | None = None
+    usual_key: str | None = None  # the variable that its own documentation names
+
+
+_PROVIDERS = {
+    "deepseek": _Provider("https://api.deepseek.com", "deepseek-chat"),
+    "qwen": _Provider(
+        "https://dashscope.aliyuncs.com/compatible-mode/v1", "qwen-plus", "DASHSCOPE_API_KEY"
+    ),
+    "gemini": _Provider(
+        "https://generativelanguage.googleapis.com/v1beta/openai", "gemini-2.5-flash"
+    ),
+    "openai": _Provider("https://api.openai.com/v1", "gpt-4.1-mini"),
+}
+
+
+def profile_values(name: str) -> dict[str, Any]:
+    """The config's keys for `PROFILE` or `PROFILE:MODEL`."""
+    profile, _, model = name.partition(":")
+    prefix = re.sub(r"\W", "_", profile).upper()
+    provider = _PROVIDERS.get(profile.lower(), _Provider())
+    if not (url := os.environ.get(f"{prefix}_BASE_URL") or provider.base_url):
+        close = difflib.get_close_matches(profile.lower(), _PROVIDERS, n=1, cutoff=0.5)
+        hint = f"did you mean {close[0]}, or {close[0]}:{name}? " if close else ""
+        raise UserError(
+            f"--model: there is no profile {profile}; {hint}Choose from {', '.join(_PROVIDERS)}, "
+            f"or make one with {prefix}_BASE_URL, {prefix}_MODEL and {prefix}_API_KEY"
+        )
+    if not (model := model or os.environ.get(f"{prefix}_MODEL") or provider.model or ""):
+        raise UserError(f"--model: write {profile}:MODEL, or set {prefix}_MODEL")
+    names = list(filter(None, [f"{prefix}_API_KEY", provider.usual_key]))
+    return {
+        "rollout.backend": "remote",
+        "model.path": model,
+        "model.base_url": url,
+        "model.api_key_env": next((key for key in names if os.environ.get(key)), names[0]),
+        "model.profile": name,
+    }
+
+
+def folder_name(model: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", model).strip("._") or "model"
+
+
+def load_dotenv(folders: Iterable[Path], warn: Callable[[str], None]) -> None:
+    """A variable that is already set stays. No message shows a line, as it may hold a key."""
+    for file in dict.fromkeys(folder.resolve() / ".env" for folder in folders):
+        if file.is_file():
+            for name, value in _variables(file, warn).items():
+                os.environ.setdefault(name, value)
+
+
+def _variables(file: Path, warn: Callable[[str], None]) -> dict[str, str]:
+    try:
+        with file.open(encoding=find_encoding(file, warn, "save it as UTF-8")) as stream:
+            bindings = list(parse_stream(stream))
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}") from error
+    for binding in bindings:
+        if binding.error:
+            warn(f"{file}, line {binding.original.line}: not NAME=value, so it is left out")
+    return {b.key: b.value for b in bindings if b.key and b.value}

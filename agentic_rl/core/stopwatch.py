@@ -1,0 +1,31 @@
+"""The time during which at least one of several things is going on."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users, self._since, self._before_s = 0, 0.0, 0.0
+
+    @property
+    def seconds(self) -> float:
+        with self._lock:
+            return self._before_s + (monotonic() - self._since if self._users else 0.0)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._count(+1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            now = monotonic()
+            self._before_s += now - self._since if self._users else 0.0
+            self._users, self._since = self._users + change, now
