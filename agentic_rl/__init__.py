@@ -10,20 +10,26 @@ if TYPE_CHECKING:
     from agentic_rl.agents.environment import Game, play
     from agentic_rl.agents.outsiders import run_command
     from agentic_rl.agents.plugin.api import BaseEngineWrapper, Step, StepTrajectory, Trajectory
+    from agentic_rl.agents.tempo import play_segment
     from agentic_rl.agents.tool_loop import use_tools
+    from agentic_rl.algorithms.experience import Experience
+    from agentic_rl.algorithms.method import GradientMethod
     from agentic_rl.core.tool_call import ToolCall
 
 __all__ = [
     "BaseEngineWrapper",
     "Chat",
     "ContextFullError",
+    "Experience",
     "Game",
+    "GradientMethod",
     "Reply",
     "Step",
     "StepTrajectory",
     "ToolCall",
     "Trajectory",
     "play",
+    "play_segment",
     "rewards",
     "run_command",
     "tools",
@@ -41,6 +47,9 @@ _HOMES = {
     "Reply": "agents.dialogue",
     "Game": "agents.environment",
     "play": "agents.environment",
+    "play_segment": "agents.tempo",
+    "Experience": "algorithms.experience",
+    "GradientMethod": "algorithms.method",
     "run_command": "agents.outsiders",
     "use_tools": "agents.tool_loop",
     "ToolCall": "core.tool_call",

@@ -54,7 +54,7 @@ def run(folder: str, keys: list[str], buckets_mib: list[int]) -> None:
     config = load_job(QUICKSTART, [*keys, "cluster.device=cpu"]).config
     site, inputs = wiring.site(config), open_inputs(config, print)
     layout = fit_layout(config, inputs.model.architecture, site.supply())
-    plan = wiring.cluster_plan(config, inputs, layout, site.agent_path)
+    plan = wiring.cluster_plan(config, inputs, layout, site.agent_path, teachers={})
     with site.running(layout) as rendezvous:
         asyncio.run(measure(plan, rendezvous, buckets_mib))
 

@@ -81,16 +81,23 @@ async def play(
 
     A game that is under way, such as a restored one, goes on from its last observation.
     """
-    move = game.moves[-1] if game.moves else await game.reset()
-    messages, before = list(opening), game.reward
-    for _ in range(max_turns):
-        if move.is_over:
+    if not game.moves:
+        await game.reset()
+    return await play_on(chat, game, list(opening), max_turns, action)
+
+
+async def play_on(
+    chat: Chat, game: Game, messages: list[Message], turns: int, action: Callable[[str], Any]
+) -> float:
+    """It adds to `messages`."""
+    before = game.reward
+    for _ in range(turns):
+        if game.moves[-1].is_over:
             break
-        messages.append({"role": "user", "content": move.observation})
+        messages.append({"role": "user", "content": game.moves[-1].observation})
         reply = await chat.complete(messages)
         if not reply.text and reply.finish_reason == "length":  # the context is full
             break
         messages.append(reply.message)
-        move = await game.step(action(reply.text))
-        chat.credit(move.reward)
+        chat.credit((await game.step(action(reply.text))).reward)
     return game.reward - before

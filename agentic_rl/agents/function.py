@@ -109,5 +109,6 @@ def _recorded(request: GroupRequest, recording: Recording, outcome: Grade | Fail
         failure=outcome if isinstance(outcome, Failure) else None,
         messages=recording.messages,
         metrics=dict(recording.counts),
+        notes=recording.notes,
         ran_out_of_context=recording.ran_out_of_context,
     )

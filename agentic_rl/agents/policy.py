@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from agentic_rl.agents.dialogue import ContextFullError, Exchange, Reply
+from agentic_rl.agents.pictures import Vision, has_images
 from agentic_rl.agents.recording import Recording
-from agentic_rl.agents.text import TextCodec
+from agentic_rl.agents.text import DecodedReply, TextCodec
 from agentic_rl.agents.tool_formats import FORMATS, ToolFormat, detect_format
 from agentic_rl.core.episode import Message, Turn
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.picture import Picture
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest, SamplingSettings
 from agentic_rl.core.seeds import derive_seed
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, tool_schema
@@ -23,6 +26,7 @@ class Policy:
     context_tokens: int
     vocabulary_size: int  # of the model, which may exceed its tokenizer's
     tool_format_name: str = "auto"
+    vision: Vision | None = None
 
     def dialogue(self, seed: int, group: int) -> "TokenDialogue":
         return TokenDialogue(self, seed, group)
@@ -48,6 +52,23 @@ class _Branch:
     turn: int | None
     text: str
     ids: list[int]
+    pictures: tuple[Picture, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    """All that the model is to read, and the branch that it continues."""
+
+    branch: _Branch
+    text: str
+    ids: list[int]
+    pictures: tuple[Picture, ...]
+
+    def own(self) -> tuple[list[int], tuple[Picture, ...]]:
+        """What no earlier turn of the episode holds."""
+        if self.branch.turn is None:
+            return self.ids, self.pictures
+        return self.ids[len(self.branch.ids) :], self.pictures[len(self.branch.pictures) :]
 
 
 class TokenDialogue:
@@ -62,40 +83,89 @@ class TokenDialogue:
     async def reply(
         self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
     ) -> Exchange:
-        history = copy.deepcopy(messages)
+        history, pictures = self._separated(messages)
         if tools:
             stops = self._policy.tool_format.stops(tools)
             settings = replace(settings, stop=settings.stop + stops)
-        return await self._continue(self._render(history, tools), settings, history, tools)
+        prompt = self._prompt(self._render(history, tools), pictures)
+        return await self._continue(prompt, settings, history, tools)
 
     async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
         history = [{"role": "user", "content": prompt}]
-        return await self._continue(self._codec.with_start(prompt), settings, history, [])
+        return await self._continue(
+            self._prompt(self._codec.with_start(prompt), ()), settings, history, []
+        )
+
+    def demonstrate(self, messages: list[Message], tools: list[ToolSchema], reply: Message) -> None:
+        """Record a reply that the model should have given."""
+        history, pictures = self._separated(messages)
+        text, whole = (
+            self._render(history, tools),
+            self._render([*history, reply], tools, asks=False),
+        )
+        if not whole.startswith(text):
+            raise UserError("the chat template does not write a reply after its own prompt for one")
+        ids = self._codec.through_first_end(self._codec.encode(whole[len(text) :], continues=True))
+        prompt, settings = self._prompt(text, pictures), SamplingSettings(len(ids))
+        self._require_room(len(prompt.ids) + len(ids) - 1)
+        turn = Turn(prompt.branch.turn, prompt.own()[0], ids, None, None, settings, "stop", reply)
+        self._keep(prompt, turn, history, self._codec.decode_reply(ids))
+
+    def prefix(self) -> tuple[str, list[int]]:
+        """The conversation up to its latest reply, for another episode to `take_over`."""
+        return self._branches[-1].text, self._branches[-1].ids
+
+    def take_over(self, text: str, ids: list[int]) -> None:
+        self._branches.append(_Branch(None, text, ids))
 
     async def _continue(
-        self, text: str, settings: SamplingSettings, history: list[Message], tools: list[ToolSchema]
+        self,
+        prompt: _Prompt,
+        settings: SamplingSettings,
+        history: list[Message],
+        tools: list[ToolSchema],
     ) -> Exchange:
-        branch = self._longest_branch_within(text)
-        context_ids = self._codec.encode(text[len(branch.text) :], continues=bool(branch.ids))
-        prompt_ids, call = branch.ids + context_ids, next(self._calls)
-        sample = await self._sample(prompt_ids, settings, call)
+        sample = await self._sample(prompt, settings, call := next(self._calls))
         decoded = self._codec.decode_reply(sample.ids)
         reply = self._parse(Reply(decoded.text, sample.finish_reason), tools, call)
         self._own_replies[_identity(reply.message)] = decoded.escaped
-        turn = Turn.of(sample, branch.turn, context_ids, settings, reply.message)
-        index = self.recording.add(turn, history)
-        text += decoded.escaped + decoded.ending
-        self._branches.append(_Branch(index, text, prompt_ids + sample.ids))
-        return Exchange(reply, decoded.text, index, len(prompt_ids), len(sample.ids))
+        turn = Turn.of(sample, prompt.branch.turn, prompt.own()[0], settings, reply.message)
+        index = self._keep(prompt, turn, history, decoded)
+        return Exchange(reply, decoded.text, index, len(prompt.ids), len(sample.ids))
 
-    async def _sample(self, prompt_ids: list[int], settings: SamplingSettings, call: int) -> Sample:
-        if len(prompt_ids) >= self._policy.context_tokens:
+    def _keep(
+        self, prompt: _Prompt, turn: Turn, history: list[Message], reply: DecodedReply
+    ) -> int:
+        index = self.recording.add(replace(turn, pictures=prompt.own()[1]), history)
+        text, ids = prompt.text + reply.escaped + reply.ending, prompt.ids + turn.sampled_ids
+        self._branches.append(_Branch(index, text, ids, prompt.pictures))
+        return index
+
+    def _separated(self, messages: list[Message]) -> tuple[list[Message], tuple[Picture, ...]]:
+        if not (vision := self._policy.vision) and has_images(messages):
+            raise ValueError("a message has an image, and model.vision is false")
+        plain, pictures = vision.separated(messages) if vision else (messages, ())
+        return copy.deepcopy(plain), pictures
+
+    def _prompt(self, text: str, pictures: tuple[Picture, ...]) -> _Prompt:
+        branch = self._longest_branch_within(text, pictures)
+        ids = self._codec.encode(text[len(branch.text) :], continues=bool(branch.ids))
+        if vision := self._policy.vision:
+            ids = vision.expanded(ids, pictures[len(branch.pictures) :])
+        return _Prompt(branch, text, branch.ids + ids, pictures)
+
+    def _require_room(self, tokens: int) -> None:
+        if tokens >= self._policy.context_tokens:
             self.recording.ran_out_of_context = True
             raise ContextFullError(
-                f"the prompt has {len(prompt_ids)} tokens, and the context holds "
+                f"the prompt has {tokens} tokens, and the context holds "
                 f"{self._policy.context_tokens} (rollout.max_context_tokens)"
             )
-        request = SampleRequest(prompt_ids, settings, derive_seed(self._seed, call), self._group)
+
+    async def _sample(self, prompt: _Prompt, settings: SamplingSettings, call: int) -> Sample:
+        self._require_room(len(prompt.ids))
+        seed = derive_seed(self._seed, call)
+        request = SampleRequest(prompt.ids, settings, seed, self._group, pictures=prompt.pictures)
         try:
             return await self._policy.sampler.sample(request)
         except Exception as error:
@@ -111,12 +181,14 @@ class TokenDialogue:
         self.recording.count_calls(calls)
         return Reply(text, plain.finish_reason, tuple(calls))
 
-    def _render(self, messages: list[Message], tools: list[ToolSchema]) -> str:
+    def _render(
+        self, messages: list[Message], tools: list[ToolSchema], *, asks: bool = True
+    ) -> str:
         uses_tools = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
         sampled = list(map(self._as_sampled, messages))
         if tools or uses_tools:
             sampled, tools = self._policy.tool_format.prompt(sampled, tools)
-        return self._codec.render(self._codec.escape(sampled), tools)
+        return self._codec.render(self._codec.escape(sampled), tools, asks=asks)
 
     def _as_sampled(self, message: Message) -> Message:
         """A template would spell a reply's tool calls in its own way, and so start a branch."""
@@ -125,7 +197,7 @@ class TokenDialogue:
         others = {key: value for key, value in message.items() if key != "tool_calls"}
         return others | {"content": self._own_replies[_identity(message)]}
 
-    def _longest_branch_within(self, text: str) -> _Branch:
+    def _longest_branch_within(self, text: str, pictures: tuple[Picture, ...]) -> _Branch:
         """The turn that `text` continues.
 
         Comparing rendered text covers every template alike. If the template or the agent has
@@ -133,7 +205,8 @@ class TokenDialogue:
         """
         seen = (branch for branch in self._branches if branch.turn not in self.recording.dropped)
         within = (b for b in seen if len(b.text) < len(text) and text.startswith(b.text))
-        return max(within, key=lambda branch: len(branch.text))
+        alike = (b for b in within if b.pictures == pictures[: len(b.pictures)])
+        return max(alike, key=lambda branch: len(branch.text))
 
 
 def _identity(message: Message) -> str:

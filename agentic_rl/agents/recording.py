@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.stopwatch import Stopwatch
@@ -18,6 +19,7 @@ class Recording:
         self.sampler_error: Exception | None = None
         self.dropped: set[int] = set()  # turns that the agent never got
         self.counts: Counter[str] = Counter()
+        self.notes: dict[str, Any] = {}
         self.waiting = Stopwatch()  # for a turn at an API, which is off the episode's clock
         self._turns: list[Turn] = []
         self._lock = threading.Lock()

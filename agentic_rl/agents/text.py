@@ -38,11 +38,14 @@ class TextCodec:
         self._special_start = re.compile(f"(?={spellings})(.)", re.DOTALL)
         self._anchor = tokenizer.eos_token
 
-    def render(self, escaped_messages: list[Message], tools: Sequence[Any] | None) -> str:
+    def render(
+        self, escaped_messages: list[Message], tools: Sequence[Any] | None, *, asks: bool = True
+    ) -> str:
+        """With `asks`, it ends where the assistant's reply begins."""
         return self.tokenizer.apply_chat_template(
             escaped_messages,
             tools=self.escape(list(tools)) if tools else None,
-            add_generation_prompt=True,
+            add_generation_prompt=asks,
             tokenize=False,
             **self._template_kwargs,
         )
@@ -64,6 +67,11 @@ class TextCodec:
         first, *rest = text.split(_CUT)
         ids = self._encode_continuation(first) if continues else self._encode(first)
         return ids + [token for piece in rest for token in self._encode_continuation(piece)]
+
+    def through_first_end(self, ids: list[int]) -> list[int]:
+        """A reply as it would be sampled, without what a template adds after it."""
+        end = next((at for at, id in enumerate(ids) if id in self.ends), None)
+        return [*ids, self.tokenizer.eos_token_id] if end is None else ids[: end + 1]
 
     def with_start(self, prompt: str) -> str:
         """A raw prompt, after the token that this tokenizer begins every text with, if any."""

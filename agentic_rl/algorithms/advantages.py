@@ -1,14 +1,20 @@
 """From a group's rewards to its episodes' advantages."""
 
 import statistics
-from collections.abc import Sequence
 
 
-def group_advantages(rewards: Sequence[float], *, divide_by_std: bool) -> list[float]:
-    """Each reward less the group's mean, optionally over its sample standard deviation."""
+def centred(rewards: list[float]) -> list[float]:
     if len(set(rewards)) < 2:
-        # Exactly zero: a mean's rounding error must not pass for a signal.
-        return [0.0] * len(rewards)
+        return [0.0] * len(rewards)  # exactly: a mean's rounding error must not pass for a signal
     mean = statistics.fmean(rewards)
-    scale = statistics.stdev(rewards) + 1e-6 if divide_by_std else 1.0
-    return [(reward - mean) / scale for reward in rewards]
+    return [reward - mean for reward in rewards]
+
+
+def standardised(rewards: list[float]) -> list[float]:
+    scale = statistics.stdev(rewards) + 1e-6 if len(rewards) > 1 else 1.0
+    return [advantage / scale for advantage in centred(rewards)]
+
+
+def leave_one_out(rewards: list[float]) -> list[float]:
+    """RLOO's (arXiv 2402.14740): each reward less the mean of the others."""
+    return [advantage * len(rewards) / max(1, len(rewards) - 1) for advantage in centred(rewards)]

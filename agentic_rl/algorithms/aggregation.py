@@ -5,10 +5,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"]
+Aggregation = Literal[
+    "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
+]
 
 
-def loss_weights(episode: Tensor, aggregation: Aggregation) -> Tensor:
+def loss_weights(episode: Tensor, aggregation: Aggregation, nominal_length: int = 1) -> Tensor:
     """`episode` names the episode of every action token of one optimizer update.
 
     A "sequence" is a whole episode, however many rows it takes.
@@ -22,3 +24,5 @@ def loss_weights(episode: Tensor, aggregation: Aggregation) -> Tensor:
             return ones / (lengths[owner] * len(lengths))
         case "seq-mean-token-sum":
             return ones / len(lengths)
+        case "seq-mean-token-sum-norm":
+            return ones / (len(lengths) * nominal_length)

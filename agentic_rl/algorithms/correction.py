@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from agentic_rl.algorithms.losses import MAX_LOG_RATIO
+from agentic_rl.algorithms.objectives import MAX_LOG_RATIO
 from agentic_rl.core.batch import Columns
 
 

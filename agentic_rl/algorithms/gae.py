@@ -17,7 +17,7 @@ def gae(columns: Columns, rewards: Tensor, gamma: float, lambdas: Tensor) -> Ten
     order = (columns.episode * (columns.turn.max() + 1) + columns.turn).argsort(stable=True)
     episode, values = columns.episode[order], columns.old_values[order].double()
     is_last = torch.cat([episode[1:] != episode[:-1], torch.tensor([True])])
-    early = 0 * values if columns.turn_rewards is None else columns.turn_rewards[order].double()
+    early = 0 * values if columns.token_rewards is None else columns.token_rewards[order].double()
     rest = rewards - episode.bincount(early, len(rewards))
     deltas = early + torch.where(is_last, rest[episode], gamma * values.roll(-1)) - values
     decays = torch.where(is_last, 0.0, gamma * lambdas[episode].double())

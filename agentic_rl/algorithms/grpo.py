@@ -1,28 +1,22 @@
-"""GRPO: each episode is measured against the others on the same task (arXiv 2402.03300)."""
+"""Methods that measure each episode against the others on the same task."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from agentic_rl.algorithms.advantages import group_advantages
+from agentic_rl.algorithms.advantages import standardised
+from agentic_rl.algorithms.experience import Experience
 from agentic_rl.algorithms.method import GradientMethod
 from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.batch import Batch
-from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
 
 
 @dataclass(kw_only=True)
 class Grpo(GradientMethod):
-    divide_by_std: bool = True
+    """GRPO (arXiv 2402.03300), and with another `advantage` or loss all its relatives."""
 
-    async def estimate(
-        self, batch: Batch, groups: list[Group], roles: Roles
-    ) -> tuple[Tensor, Metrics]:
-        advantages = [
-            advantage
-            for group in groups
-            for advantage in group_advantages(group.rewards, divide_by_std=self.divide_by_std)
-        ]
-        return torch.tensor(advantages)[batch.columns.episode], {}
+    advantage: Callable[[list[float]], Sequence[float]] = standardised
+
+    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
+        return experience.on_tokens(experience.by_group(self.advantage)), {}

@@ -1,14 +1,16 @@
 """What policy-gradient methods share. They differ in how they estimate advantages."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
+from agentic_rl.algorithms.dapo import OverlongPenalty, is_mixed
+from agentic_rl.algorithms.experience import Experience
+from agentic_rl.algorithms.kl import KlControl, kl_estimate
 from agentic_rl.algorithms.schedule import LrSchedule
 from agentic_rl.algorithms.updates import PolicyUpdates
-from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.algorithm import Algorithm, Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Group
@@ -20,31 +22,82 @@ class GradientMethod(Algorithm[Roles]):
     updates: PolicyUpdates
     schedule: LrSchedule
     idle_steps: int = 0  # before the policy's first update, which is where its schedule starts
+    kl: KlControl = field(default_factory=KlControl)
+    overlong: OverlongPenalty | None = None
+    only_mixed_groups: bool = False
     steps_done: int = 0  # also the version of the policy's weights
 
     @abstractmethod
-    async def estimate(
-        self, batch: Batch, groups: list[Group], roles: Roles
-    ) -> tuple[Tensor, Metrics]:
-        """An advantage for each action token. The batch holds the groups' graded episodes.
+    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
+        """An advantage for each action token, and figures to log.
 
         A method whose baseline is learned also updates it here.
         """
 
+    def wants(self, group: Group) -> bool:
+        return is_mixed(group) or not self.only_mixed_groups
+
     async def learn(self, groups: list[Group], roles: Roles) -> Metrics:
-        batch = to_batch([episode for group in groups for episode in group.graded])
-        advantages, metrics = await self.estimate(batch, groups, roles)
-        if self.steps_done >= self.idle_steps:
-            batch = batch.with_columns(advantages=advantages)
-            lr = self.schedule.at(self.steps_done + 1 - self.idle_steps)
-            metrics |= await self.updates.run(batch, roles, lr, self.steps_done)
+        if wanted := list(filter(self.wants, groups)):
+            metrics = await self._learn_from(Experience.of(wanted), roles)
         else:
-            metrics |= await self.updates.compare_only(batch, roles, self.steps_done)
+            metrics = await self._leave_as_it_is(Experience.of(groups).batch, roles)
         self.steps_done += 1
-        return metrics
+        return metrics | ({"groups/kept": len(wanted)} if self.only_mixed_groups else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps_done": self.steps_done}
+        return {"steps_done": self.steps_done} | (
+            {"kl_coef": self.kl.coef} if self.kl.target else {}
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps_done = state["steps_done"]
+        if self.kl.target:
+            self.kl.coef = state.get("kl_coef", self.kl.coef)
+
+    def _for_update(self, experience: Experience) -> Batch:
+        return experience.batch
+
+    async def _learn_from(self, experience: Experience, roles: Roles) -> Metrics:
+        experience, metrics = await self._penalised(experience, roles)
+        advantages, own = await self.estimate(experience, roles)
+        batch = self._for_update(experience).with_columns(advantages=advantages.detach().float())
+        if advantages.shape != batch.columns.episode.shape:
+            raise ValueError(f"{type(self).__name__}.estimate must give one advantage a token")
+        if self.steps_done < self.idle_steps:
+            return metrics | own | await self.updates.compare_only(batch, roles, self.steps_done)
+        lr = self.schedule.at(self.steps_done + 1 - self.idle_steps)
+        metrics |= own | await self._updates_with_kl().run(batch, roles, lr, self.steps_done)
+        if self.kl.target and "policy/kl" in metrics:
+            metrics["policy/kl_coef"] = self.kl.coef
+            self.kl.adapt(metrics["policy/kl"], len(experience.rewards))
+        return metrics
+
+    async def _leave_as_it_is(self, batch: Batch, roles: Roles) -> Metrics:
+        return {
+            "tokens/trained": 0,
+            **await self.updates.compare_only(batch, roles, self.steps_done),
+        }
+
+    async def _penalised(self, experience: Experience, roles: Roles) -> tuple[Experience, Metrics]:
+        metrics = {}
+        if self.overlong:
+            penalties = self.overlong.of(experience.episodes)
+            experience = replace(experience, rewards=experience.rewards + penalties)
+            metrics["reward/overlong"] = float(penalties.mean())
+        if self.kl.coef and self.kl.in_reward:
+            assert roles.reference
+            old = (await roles.policy.score(experience.batch)).outputs.logprobs
+            reference = (await roles.reference.score(experience.batch)).outputs.logprobs
+            kl = kl_estimate(old, reference, self.kl.estimator)
+            experience = experience.with_columns(old_logprobs=old).with_token_rewards(
+                -self.kl.coef * kl
+            )
+            metrics["policy/kl"] = float(kl.mean())
+        return experience, metrics
+
+    def _updates_with_kl(self) -> PolicyUpdates:
+        if self.kl.in_reward:
+            return self.updates
+        loss = replace(self.updates.loss, kl_coef=self.kl.coef, kl_estimator=self.kl.estimator)
+        return replace(self.updates, loss=loss)

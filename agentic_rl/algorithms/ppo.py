@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from agentic_rl.algorithms.critic import CriticUpdates
+from agentic_rl.algorithms.experience import Experience
 from agentic_rl.algorithms.gae import gae
 from agentic_rl.algorithms.method import GradientMethod
 from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.core.batch import Columns
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
 
@@ -22,19 +23,16 @@ class Ppo(GradientMethod):
     critic_lambda: float = 1.0
     adaptive_lambda_alpha: float | None = None
 
-    async def estimate(
-        self, batch: Batch, groups: list[Group], roles: Roles
-    ) -> tuple[Tensor, Metrics]:
+    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
         assert roles.critic
-        values = (await roles.critic.score(batch)).outputs.values
-        batch = batch.with_columns(old_values=values)
-        rewards = torch.tensor([reward for group in groups for reward in group.rewards])
+        values = (await roles.critic.score(experience.batch)).outputs.values
+        batch, rewards = experience.batch.with_columns(old_values=values), experience.rewards
         lambdas = torch.full_like(rewards, self.critic_lambda)
         returns = values + gae(batch.columns, rewards, self.gamma, lambdas)
         metrics = await self.critic_updates.run(batch.with_columns(returns=returns), roles.critic)
         raw = gae(batch.columns, rewards, self.gamma, self._policy_lambdas(batch.columns))
         advantages = (raw - raw.mean()) / (raw.std(correction=0) + 1e-8)
-        return advantages * _has_signal(groups)[batch.columns.episode], metrics
+        return advantages * experience.on_tokens(_has_signal(experience)), metrics
 
     def _policy_lambdas(self, columns: Columns) -> Tensor:
         lengths = columns.episode.bincount()
@@ -43,11 +41,13 @@ class Ppo(GradientMethod):
         return (1 - 1 / (self.adaptive_lambda_alpha * lengths)).clamp(0, 1)
 
 
-def _has_signal(groups: list[Group]) -> Tensor:
+def _has_signal(experience: Experience) -> Tensor:
     """False where a group's rewards are all equal: its advantages are only the critic's errors."""
-    return torch.tensor([_differs(group) for group in groups for _ in group.graded])
+    differ = experience.by_group(lambda rewards: [len(set(rewards)) != 1] * len(rewards)).bool()
+    return differ | torch.tensor([_differs(g) for g in experience.groups for _ in g.episodes])
 
 
 def _differs(group: Group) -> bool:
+    """In when its rewards were earned. A lone episode has only the critic to be measured by."""
     earned = {tuple((n, t.reward) for n, t in enumerate(e.turns) if t.reward) for e in group.graded}
-    return len(set(group.rewards)) > 1 or len(earned) > 1 or len(group.episodes) == 1
+    return len(earned) > 1 or len(group.episodes) == 1

@@ -1,21 +1,42 @@
-"""REINFORCE with no baseline, for episodes that have no group: the reward is the advantage."""
+"""Methods that need no group and no critic."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from agentic_rl.algorithms.advantages import centred
+from agentic_rl.algorithms.experience import Experience
+from agentic_rl.algorithms.gae import gae
 from agentic_rl.algorithms.method import GradientMethod
 from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.batch import Batch
-from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
 
 
-@dataclass
 class Reinforce(GradientMethod):
-    async def estimate(
-        self, batch: Batch, groups: list[Group], roles: Roles
-    ) -> tuple[Tensor, Metrics]:
-        rewards = [reward for group in groups for reward in group.rewards]
-        return torch.tensor(rewards, dtype=torch.float)[batch.columns.episode], {}
+    """The reward is the advantage."""
+
+    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
+        return experience.on_tokens(experience.rewards), {}
+
+
+@dataclass(kw_only=True)
+class ReinforcePlusPlus(GradientMethod):
+    """Returns, standardised over all of a step's tokens (arXiv 2501.03262)."""
+
+    gamma: float = 1.0
+    group_baseline: bool = False
+
+    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
+        if self.group_baseline:
+            returns = experience.on_tokens(experience.by_group(centred))
+        else:  # GAE with no values and a lambda of 1 is the discounted return
+            zeros = torch.zeros(len(experience.batch.columns.episode))
+            columns, rewards = (
+                experience.with_columns(old_values=zeros).batch.columns,
+                experience.rewards,
+            )
+            returns = gae(columns, rewards, self.gamma, torch.ones_like(rewards))
+        if returns.min() == returns.max():
+            return 0 * returns, {}
+        return (returns - returns.mean()) / (returns.var() + 1e-8).sqrt(), {}

@@ -6,7 +6,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from agentic_rl.algorithms.losses import ClippedPolicyLoss
+from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.gap import gap_metrics
@@ -14,7 +14,7 @@ from agentic_rl.core.model import Pass, TokenOutputs, total_loss
 
 
 class UpdateLog:
-    def __init__(self, loss: ClippedPolicyLoss, version: int) -> None:
+    def __init__(self, loss: PolicyLoss, version: int) -> None:
         self._loss = loss
         self._version = version
         self._per_update: dict[str, list[float]] = defaultdict(list)

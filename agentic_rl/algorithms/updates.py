@@ -6,7 +6,8 @@ import torch
 
 from agentic_rl.algorithms.aggregation import Aggregation, loss_weights
 from agentic_rl.algorithms.correction import Correction
-from agentic_rl.algorithms.losses import ClippedPolicyLoss
+from agentic_rl.algorithms.losses import PolicyLoss
+from agentic_rl.algorithms.objectives import SequenceClipped, episode_mean, log_ratio
 from agentic_rl.algorithms.partition import partition
 from agentic_rl.algorithms.update_log import UpdateLog
 from agentic_rl.core.algorithm import Metrics
@@ -16,11 +17,12 @@ from agentic_rl.core.model import Model, Roles, TokenOutputs
 
 @dataclass(frozen=True)
 class PolicyUpdates:
-    loss: ClippedPolicyLoss
+    loss: PolicyLoss
     aggregation: Aggregation = "token-mean"
     updates_per_batch: int = 1
     epochs_per_batch: int = 1
     correction: Correction | None = None
+    nominal_length: int = 1
 
     async def run(self, batch: Batch, roles: Roles, lr: float, version: int) -> Metrics:
         """Update the policy, whose weights have this version, from a batch with advantages."""
@@ -32,7 +34,8 @@ class PolicyUpdates:
         parts = await self._ready_parts(batch, roles)
         if not self.correction and not any(part.rows for part in parts):
             await _compare_one_row(batch, roles, log)
-        for part in parts * self.epochs_per_batch:
+        for ready in parts * self.epochs_per_batch:
+            part = await self._with_episode_ratios(ready, roles)
             result = await roles.policy.forward_backward(part, self.loss)
             log.update(part, result, grad_norm=await roles.policy.step(lr))
         return {"policy/lr": lr, **log.metrics()}
@@ -45,23 +48,37 @@ class PolicyUpdates:
 
     async def _ready_parts(self, batch: Batch, roles: Roles) -> list[Batch]:
         parts = [self._weigh_and_prune(part) for part in partition(batch, self.updates_per_batch)]
-        if roles.reference:
+        if self.loss.kl_coef:
+            assert roles.reference
             parts = [await _scored(part, roles.reference, "reference_logprobs") for part in parts]
-        if len(parts) * self.epochs_per_batch > 1 and batch.columns.old_logprobs is None:
+        if len(parts) * self.epochs_per_batch > 1:
             parts = [await _scored(part, roles.policy, "old_logprobs") for part in parts]
         return parts
+
+    async def _with_episode_ratios(self, part: Batch, roles: Roles) -> Batch:
+        """A forked episode's rows may be in several micro-batches, none of which sees it whole."""
+        columns = part.columns
+        is_needed = (
+            isinstance(self.loss.objective, SequenceClipped) and columns.old_logprobs is not None
+        )
+        if not is_needed or len(part.rows) == len(columns.episode.unique()):
+            return part
+        ratios = log_ratio((await roles.policy.score(part)).outputs, columns)
+        return part.with_columns(episode_log_ratio=episode_mean(ratios, columns.episode))
 
     def _weigh_and_prune(self, part: Batch) -> Batch:
         """In that order, so that rows without a gradient still count in the denominators."""
         episode, importance = part.columns.episode, part.columns.importance
         weights = torch.ones(len(episode)) if importance is None else importance.clone()
         kept = weights > 0
-        weights[kept] *= loss_weights(episode[kept], self.aggregation)
+        weights[kept] *= loss_weights(episode[kept], self.aggregation, self.nominal_length)
         part = part.with_columns(loss_weights=weights)
         return part.rows_with(kept & self.loss.has_gradient(part.columns))
 
 
 async def _scored(batch: Batch, model: Model[TokenOutputs], column: str) -> Batch:
+    if getattr(batch.columns, column) is not None:
+        return batch
     return batch.with_columns(**{column: (await model.score(batch)).outputs.logprobs})
 
 

@@ -29,7 +29,7 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
         temperature=torch.tensor(temperatures, dtype=torch.float).repeat_interleave(lengths),
         sampler_logprobs=torch.tensor([value for turn in logprobs for value in turn]),
         sampler_version=torch.tensor([v for turn in trained for v in turn.token_versions()]),
-        turn_rewards=_on_last_tokens([turn.reward for turn in trained], lengths),
+        token_rewards=_on_last_tokens([turn.reward for turn in trained], lengths),
     )
     return Batch(rows, columns)
 
@@ -49,14 +49,15 @@ def _branches(turns: list[Turn]) -> Iterator[tuple[Row, list[int]]]:
         tokens: list[int] = []
         actions: list[int] = []
         trained = []
-        for index in _path_to(leaf, turns):
+        for index in (path := _path_to(leaf, turns)):
             turn = turns[index]
             tokens += turn.context_ids + turn.sampled_ids
             if index not in claimed:
                 claimed.add(index)
                 actions += range(len(tokens) - len(turn.sampled_ids), len(tokens))
                 trained.append(index)
-        yield Row(np.array(tokens, np.int64), np.array(actions, np.int64)), trained
+        pictures = tuple(picture for index in path for picture in turns[index].pictures)
+        yield Row(np.array(tokens, np.int64), np.array(actions, np.int64), pictures), trained
 
 
 def _path_to(leaf: int, turns: list[Turn]) -> list[int]:

@@ -4,35 +4,63 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
+from agentic_rl.agents.demonstrations import Demonstrations
+from agentic_rl.agents.policy import Policy
+from agentic_rl.algorithms.method import GradientMethod
 from agentic_rl.cli.inputs import Inputs
 from agentic_rl.cli.settings import gateway_settings, policy_settings, sampling_settings
+from agentic_rl.cli.stages import Stage
 from agentic_rl.cluster.launch import Cluster
 from agentic_rl.config.schema import Config
-from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.seeds import derive_seed
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.gateway.online import OnlineService
 from agentic_rl.loop.feed import Feed, TaskFeed
 from agentic_rl.loop.feedback import FEEDBACK_FILE, FeedbackFeed
 from agentic_rl.loop.replay import ReplayFeed, replay_files
+from agentic_rl.loop.staged import StagedFeed
 
 
 def open_feed(
-    config: Config, inputs: Inputs, cluster: Cluster, algorithm: Algorithm[Any]
+    config: Config,
+    inputs: Inputs,
+    cluster: Cluster,
+    stages: list[Stage],
+    methods: list[GradientMethod],
 ) -> AbstractAsyncContextManager[Feed]:
-    run, rollout = config.run, config.rollout
     if config.is_served:
         return _feedback_feed(config, inputs, cluster)
-    if rollout.replay:
-        policy = policy_settings(config, inputs.model).open(inputs.model.folder, cluster.placement)
-        files = replay_files(rollout.replay)
+    if config.rollout.replay:
+        policy, files = _policy(config, inputs, cluster), replay_files(config.rollout.replay)
         return nullcontext(ReplayFeed(files, policy.codec.decode, policy.vocabulary_size))
-    tasks = TaskOrder(inputs.train_tasks, run.seed if config.data.shuffle else None)
-    sizes = (rollout.tasks_per_step, rollout.group_size)
-    settings = sampling_settings(config)
-    return nullcontext(TaskFeed(tasks, cluster.rollouts, algorithm, *sizes, settings, run.seed))
+    feeds: list[Feed] = [
+        _task_feed(stage, method, number, inputs, cluster)
+        for number, (stage, method) in enumerate(zip(stages, methods, strict=True))
+    ]
+    return nullcontext(StagedFeed(feeds, config.rota) if config.rota else feeds[0])
+
+
+def _task_feed(
+    stage: Stage, method: GradientMethod, number: int, inputs: Inputs, cluster: Cluster
+) -> TaskFeed:
+    config, rollouts = stage.config, cluster.rollouts
+    # Two stages on the same data would otherwise meet the same tasks.
+    seed = derive_seed(config.run.seed, "stage", number) if number else config.run.seed
+    if config.is_given:
+        policy = _policy(config, inputs, cluster)
+        rollouts = Demonstrations(policy, config.sft.prompt, config.sft.completion)
+    tasks = TaskOrder(stage.tasks, seed if config.data.shuffle else None)
+    sizes, settings = (
+        (config.rollout.tasks_per_step, config.rollout.group_size),
+        sampling_settings(config),
+    )
+    return TaskFeed(tasks, rollouts, method, *sizes, settings, seed, config.algorithm.max_draws)
+
+
+def _policy(config: Config, inputs: Inputs, cluster: Cluster) -> Policy:
+    return policy_settings(config, inputs.model).open(inputs.model.folder, cluster.placement)
 
 
 def check_feed(config: Config) -> None:
@@ -64,7 +92,7 @@ async def _feedback_feed(config: Config, inputs: Inputs, cluster: Cluster) -> As
     keys, settings = config.serve, gateway_settings(config)
     assert settings
     feed = FeedbackFeed(config.run.dir / FEEDBACK_FILE, keys.records_per_step, keys.max_waiting)
-    policy = policy_settings(config, inputs.model).open(inputs.model.folder, cluster.placement)
+    policy = _policy(config, inputs, cluster)
     service = OnlineService(policy, sampling_settings(config), settings, feed, _service_key(config))
     async with service.listening(keys.host, keys.port) as port:
         print(f"Serving at http://{keys.host}:{port}/v1", flush=True)

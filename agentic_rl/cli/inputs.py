@@ -20,10 +20,17 @@ from agentic_rl.data.store import derived
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.data.tokenized import TokenizedTasks, column_files
 from agentic_rl.data.views import viewed
-from agentic_rl.weights.architecture import read_architecture, read_tokenizer
+from agentic_rl.weights.architecture import (
+    context_limit,
+    has_vision,
+    read_architecture,
+    read_config,
+    read_tokenizer,
+)
 from agentic_rl.weights.checkpoint.read import McoreCheckpoint
 from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.hub import model_folder
+from agentic_rl.weights.pictures import PictureProcessor
 
 _AUTO_CONTEXT_TOKENS = 32768  # the sampler's cache always has room for one whole context
 
@@ -32,7 +39,7 @@ _AUTO_CONTEXT_TOKENS = 32768  # the sampler's cache always has room for one whol
 class ModelInputs:
     folder: Path
     mcore_weights: McoreCheckpoint | None  # to start from, in place of the folder's
-    architecture: PreTrainedConfig
+    architecture: PreTrainedConfig  # of the language model, where there is also vision
     context_tokens: int
 
 
@@ -71,15 +78,27 @@ def open_agent(config: Config) -> Agent | type[BaseEngineWrapper]:
 def open_model(config: Config, *, is_plugin: bool, downloads_weights: bool) -> ModelInputs:
     has_weights = downloads_weights or Path(config.model.path).is_absolute()
     folder = open_model_folder(config, with_weights=has_weights)
-    architecture = read_architecture(folder)
+    architecture = open_architecture(config, folder)
+    if config.model.vision:
+        _check_vision(folder)
     is_readable = has_weights or config.model.mcore_weights
     start = _starting_weights(config, folder, architecture) if is_readable else None
     _tokenizer(folder, needs_template=not is_plugin)
-    context = _context_tokens(config, architecture.max_position_embeddings)
+    context = _context_tokens(config, context_limit(architecture))
     limit = "max_prompt_tokens" if config.rollout.max_prompt_tokens else "max_new_tokens"
     if is_plugin and getattr(config.rollout, limit) >= context:
         raise UserError(f"rollout.{limit} takes all of the {context} tokens in context")
     return ModelInputs(folder, start, architecture, context)
+
+
+def open_architecture(config: Config, folder: Path) -> PreTrainedConfig:
+    needs_megatron = config.trainer.backend == "megatron" and not config.is_training_free
+    return (read_architecture if needs_megatron else read_config)(folder).get_text_config()
+
+
+def _check_vision(folder: Path) -> None:
+    if not has_vision(read_config(folder)) or PictureProcessor(folder).mark_id is None:
+        raise UserError(f"model.vision: the model in {folder} takes no images")
 
 
 def open_model_folder(config: Config, *, with_weights: bool = False) -> Path:

@@ -1,6 +1,7 @@
 """Fitting the config's parallel layout to the model and the devices, or saying why it cannot."""
 
 import math
+from dataclasses import replace
 from itertools import accumulate
 
 from transformers import PreTrainedConfig
@@ -9,7 +10,7 @@ from agentic_rl.cluster.layout import Layout, Supply
 from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.weights.architecture import expert_count, feed_forward_width
+from agentic_rl.weights.architecture import can_branch, expert_count, feed_forward_width
 
 
 def fit_layout(config: Config, model: PreTrainedConfig, supply: Supply) -> Layout:
@@ -26,7 +27,10 @@ def fit_layout(config: Config, model: PreTrainedConfig, supply: Supply) -> Layou
         sequence=keys.sequence_parallel and keys.tensor_parallel > 1,
     )
     layout = Layout(supply.device, trainer, replicas, size, _is_apart(config))
-    _check_model(layout, model)
+    if can_branch(model):  # the layers of others are not ours to know
+        _check_model(layout, model)
+    elif config.rollout.backend == "vllm" and not supply.device.is_accelerator:
+        raise UserError(f"rollout.backend: on a CPU, vLLM cannot run this {model.model_type} model")
     _check_nodes(layout, supply)
     return layout
 
@@ -97,6 +101,12 @@ def _check_nodes(layout: Layout, supply: Supply) -> None:
                 f"a sampler needs its {layout.replica_size} devices on one node "
                 f"(rollout.tensor_parallel), and the nodes have {supply.free} free"
             )
+
+
+def check_trainer_split(layout: Layout, model: PreTrainedConfig) -> None:
+    """For a model that no sampler holds."""
+    if can_branch(model):
+        _check_model(replace(layout, replica_size=1), model)
 
 
 def _check_model(layout: Layout, model: PreTrainedConfig) -> None:

@@ -93,7 +93,7 @@ def _serve(argv: Sequence[str]) -> None:
     usual = {"agent.path": "", "algorithm.name": "reinforce", "run.steps": ENDLESS}
     fixed = {"data.train": "", "gateway.enabled": True, "rollout.replay": None}
     job = _load(flags, usual=usual, fixed=fixed)
-    if job.config.algorithm.name not in ("reinforce", "ppo"):
+    if job.config.algorithm.name not in ("reinforce", "reinforce_pp", "ppo"):
         raise UserError("a served completion has no group; set algorithm.name to reinforce or ppo")
     from agentic_rl.cli.train import train
 

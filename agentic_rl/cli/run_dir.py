@@ -46,6 +46,10 @@ _IDENTITY = (
     "run.seed",
     "rollout.replay",
     "library.start",
+    "trainer.backend",
+    "trainer.lora_rank",
+    "trainer.lora_alpha",
+    "trainer.lora_targets",
 )
 
 
@@ -108,6 +112,11 @@ def check_continues(config: Config, state: RunState | None, warn: Callable[[str]
         )
     if not state and not (run_dir / FEEDBACK_FILE).exists():
         return
+    stages = saved.get("curriculum", {}).get("stages", [])
+    if saved and len(stages) != len(config.curriculum.stages):
+        raise UserError(
+            f"curriculum.stages: the run in {run_dir} has {len(stages)}; choose another run.dir"
+        )
     for key, value in config.flat().items():
         section, name = key.split(".")
         before = saved.get(section, {}).get(name, value)

@@ -19,9 +19,9 @@ def with_backend_chosen(
     rollout, lacking = config.rollout, is_here and first_problem(device.vllm_packages)
     backend = rollout.backend
     if backend == "auto":
-        prefers_vllm = device.is_accelerator and not lacking
+        prefers_vllm = device.is_accelerator and not lacking and not config.model.vision
         backend = "vllm" if prefers_vllm or rollout.tensor_parallel > 1 else "embedded"
-        if device.is_accelerator and backend == "embedded":
+        if device.is_accelerator and backend == "embedded" and lacking:
             warn(f"the slower embedded sampler is used, as {lacking}")
     if backend == "embedded" and rollout.tensor_parallel > 1:
         raise UserError("rollout.tensor_parallel needs rollout.backend to be vllm")

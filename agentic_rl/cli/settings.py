@@ -14,22 +14,29 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.devices.device import Device
 from agentic_rl.gateway.answering import GatewaySettings
-from agentic_rl.trainers.settings import AdamSettings, ComputeSettings, TrainerSettings
+from agentic_rl.trainers.settings import (
+    AdamSettings,
+    ComputeSettings,
+    LoraSettings,
+    TrainerSettings,
+)
 
 
 def trainer_settings(config: Config, layout: Layout) -> TrainerSettings:
-    keys = config.trainer
+    keys, methods = config.trainer, [stage.algorithm for stage in config.stage_configs()]
     return TrainerSettings(
         _compute(config, layout),
         AdamSettings(keys.adam_betas, keys.adam_eps, keys.weight_decay, keys.max_grad_norm),
-        with_reference=config.algorithm.kl_coef > 0,
-        with_critic=config.algorithm.name == "ppo",
+        with_reference=any(method.kl_coef or method.name == "opsd" for method in methods),
+        with_critic=any(method.name == "ppo" for method in methods),
         offload=layout.device.is_accelerator if keys.offload == "auto" else keys.offload,
+        backend=keys.backend,
     )
 
 
 def _compute(config: Config, layout: Layout) -> ComputeSettings:
-    budget = config.trainer.micro_batch_tokens
+    keys, budget = config.trainer, config.trainer.micro_batch_tokens
+    lora = LoraSettings(keys.lora_rank or 0, keys.lora_alpha, keys.lora_targets, config.model.path)
     return ComputeSettings(
         device=layout.device,
         dtype=model_dtype(config, layout.device),
@@ -37,6 +44,7 @@ def _compute(config: Config, layout: Layout) -> ComputeSettings:
         min_shared_tokens=MIN_SHARED_TOKENS if config.trainer.share_prefixes else None,
         parallelism=layout.trainer,
         recompute=config.trainer.recompute,
+        lora=lora if keys.lora_rank else None,
     )
 
 
@@ -48,7 +56,11 @@ def model_dtype(config: Config, device: Device) -> torch.dtype:
 def policy_settings(config: Config, model: ModelInputs) -> PolicySettings:
     keys, vocabulary = config.model, model.architecture.vocab_size
     return PolicySettings(
-        model.context_tokens, vocabulary, keys.chat_template_kwargs, keys.tool_format
+        model.context_tokens,
+        vocabulary,
+        keys.chat_template_kwargs,
+        keys.tool_format,
+        keys.image_options if keys.vision else None,
     )
 
 

@@ -13,6 +13,7 @@ from agentic_rl.cli.messages import warn
 from agentic_rl.cli.run_dir import before_and_after, claimed, save_config, steps_done
 from agentic_rl.cli.samplers import with_backend_chosen
 from agentic_rl.cli.signals import interrupting, stop_requests
+from agentic_rl.cli.stages import Curriculum, Stage, open_curriculum
 from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.reaper import reaping
@@ -38,14 +39,17 @@ def train(job: Job) -> None:
     config = with_backend_chosen(adapted(job, supply), supply.device, warn)
     inputs = open_inputs(config, warn)
     layout = fit_layout(config, inputs.model.architecture, supply)
+    curriculum = open_curriculum(config, inputs, layout, warn)
     for key, reason in unused_keys(config, agent_is_plugin=inputs.agent_is_plugin):
         warn(f"{key} has no effect, as {reason}")
     with claimed(config):
-        _train_in_directory(config, inputs, layout, site)
+        _train_in_directory(config, inputs, curriculum, layout, site)
     print(f"{before_and_after(config)}The trained model is in {config.run.dir / 'export'}")
 
 
-def _train_in_directory(config: Config, inputs: Inputs, layout: Layout, site: Site) -> None:
+def _train_in_directory(
+    config: Config, inputs: Inputs, curriculum: Curriculum, layout: Layout, site: Site
+) -> None:
     run, start = config.run, inputs.model.mcore_weights
     done = steps_done(config, warn, len(inputs.train_tasks))
     save_config(config)
@@ -53,15 +57,20 @@ def _train_in_directory(config: Config, inputs: Inputs, layout: Layout, site: Si
     if start:
         folder = as_hf_folder(start, inputs.model.folder, run.dir, is_resuming=bool(done))
         inputs = replace(inputs, model=replace(inputs.model, folder=folder))
-    plan = wiring.cluster_plan(config, inputs, layout, site.agent_path)
+    plan = wiring.cluster_plan(config, inputs, layout, site.agent_path, curriculum.teachers)
     with ConsoleProgress(None if run.steps == ENDLESS else run.steps, done) as progress:
-        _run_with_restarts(config, inputs, plan, site, progress)
+        _run_with_restarts(config, inputs, curriculum.stages, plan, site, progress)
     if run.export_mcore:
         export_mcore(run.dir, run.steps, start, layout.trainer)
 
 
 def _run_with_restarts(
-    config: Config, inputs: Inputs, plan: ClusterPlan, site: Site, progress: Progress
+    config: Config,
+    inputs: Inputs,
+    stages: list[Stage],
+    plan: ClusterPlan,
+    site: Site,
+    progress: Progress,
 ) -> None:
     """A death that gets this far is a trainer's, or came while another was being mended."""
     restarts = Restarts(config.run.max_restarts, progress.warn)
@@ -70,7 +79,8 @@ def _run_with_restarts(
         async with launch(plan, rendezvous, restarts) as cluster:
             with stop_requests(progress.warn, restarts.forbid) as stop:
                 oversight = wiring.Oversight(progress, restarts, stop)
-                async with wiring.training(config, inputs, plan.layout, cluster, oversight) as loop:
+                training = wiring.training(config, inputs, stages, plan.layout, cluster, oversight)
+                async with training as loop:
                     await loop.run(config.run.dir / "export")
 
     while True:
@@ -88,6 +98,10 @@ def _introduction(config: Config, layout: Layout, done: int) -> str:
     plan = f"{run.steps} steps of {rollout.tasks_per_step} tasks x {rollout.group_size} episodes"
     if config.is_served:
         plan = f"a step for every {config.serve.records_per_step} rated completions"
+    elif config.rota:
+        plan = f"{run.steps} steps in {len(config.rota.steps)} stages"
+    elif config.is_given:
+        plan = f"{run.steps} steps of {rollout.tasks_per_step} conversations"
     elif rollout.replay:
         plan = f"{run.steps} steps from {rollout.replay}"
     return (

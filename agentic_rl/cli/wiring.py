@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
-from agentic_rl.cli.algorithms import build_algorithm
+from agentic_rl.algorithms.stages import Staged
 from agentic_rl.cli.feeds import open_feed
 from agentic_rl.cli.inputs import Inputs
 from agentic_rl.cli.samplers import sampler_settings
@@ -18,6 +19,7 @@ from agentic_rl.cli.settings import (
     runner_settings,
     trainer_settings,
 )
+from agentic_rl.cli.stages import Stage
 from agentic_rl.cluster.launch import Cluster, ClusterPlan
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.private_ray import PrivateRay
@@ -33,6 +35,7 @@ from agentic_rl.loop.evaluation import Evaluation, evaluation_requests
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import Cadence, Training
+from agentic_rl.weights.architecture import can_branch, read_config
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,12 @@ def site(config: Config) -> Site:
     return PrivateRay(cluster.device, agent_path)
 
 
-def cluster_plan(config: Config, inputs: Inputs, layout: Layout, agent_path: str) -> ClusterPlan:
-    trainer = trainer_settings(config, layout)
+def cluster_plan(
+    config: Config, inputs: Inputs, layout: Layout, agent_path: str, teachers: dict[str, Path]
+) -> ClusterPlan:
+    trainer = replace(trainer_settings(config, layout), teachers=teachers)
+    if config.rollout.backend == "embedded" and not can_branch(read_config(inputs.model.folder)):
+        trainer = replace(trainer, compute=replace(trainer.compute, names_as_in_memory=True))
     return ClusterPlan(
         layout=layout,
         model_folder=inputs.model.folder,
@@ -69,15 +76,20 @@ def cluster_plan(config: Config, inputs: Inputs, layout: Layout, agent_path: str
 
 @asynccontextmanager
 async def training(
-    config: Config, inputs: Inputs, layout: Layout, cluster: Cluster, oversight: Oversight
+    config: Config,
+    inputs: Inputs,
+    stages: list[Stage],
+    layout: Layout,
+    cluster: Cluster,
+    oversight: Oversight,
 ) -> AsyncIterator[Training[Roles]]:
-    run, algorithm = config.run, build_algorithm(config)
+    run, methods, rota = config.run, [stage.new_method() for stage in stages], config.rota
     lag = run.steps if config.is_served else config.cluster.max_staleness
-    async with open_feed(config, inputs, cluster, algorithm) as feed:
+    async with open_feed(config, inputs, cluster, stages, methods) as feed:
         yield Training(
             cadence=Cadence(run.steps, run.eval_every, run.save_every, lag),
             feed=feed,
-            algorithm=algorithm,
+            algorithm=Staged(methods, rota) if rota else methods[0],
             roles=cluster.roles,
             placement=cluster.placement,
             evaluation=_evaluation(config, inputs, cluster) if inputs.eval_tasks else None,

@@ -26,6 +26,7 @@ from agentic_rl.core.restarts import Restarts
 from agentic_rl.core.rollout import Rollouts
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.samplers.settings import SamplerSettings, VllmSettings
+from agentic_rl.trainers.roles import teacher_role
 from agentic_rl.trainers.settings import TrainerSettings
 from agentic_rl.weights.transports import Broadcast, SharedMemory, Transport
 
@@ -69,6 +70,15 @@ async def launch(
         await serving.samplers.replicas.call("use", "close")
 
 
+def remote_roles(ranks: Team, settings: TrainerSettings) -> Roles:
+    return Roles(
+        policy=RemoteModel(ranks, "policy"),
+        reference=RemoteModel(ranks, "reference") if settings.with_reference else None,
+        critic=RemoteModel(ranks, "critic") if settings.with_critic else None,
+        teachers={name: RemoteModel(ranks, teacher_role(name)) for name in settings.teachers},
+    )
+
+
 class _Models:
     """The trainer, which starts at once, and any number of sets of samplers for it."""
 
@@ -82,12 +92,7 @@ class _Models:
         self._trainer_started = asyncio.create_task(self._trainer.call_each("start", arguments))
 
     def roles(self) -> Roles:
-        settings, ranks = self._plan.trainer, self._trainer
-        return Roles(
-            policy=RemoteModel(ranks, "policy"),
-            reference=RemoteModel(ranks, "reference") if settings.with_reference else None,
-            critic=RemoteModel(ranks, "critic") if settings.with_critic else None,
-        )
+        return remote_roles(self._trainer, self._plan.trainer)
 
     async def start_samplers(self) -> Started:
         samplers = Router(self._launch_samplers(), next(self._generations))

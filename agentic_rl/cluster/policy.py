@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.agents.pictures import Vision
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.sampling import Sampler
 from agentic_rl.weights.architecture import end_token_ids, read_tokenizer
+from agentic_rl.weights.pictures import PictureProcessor
 
 
 @dataclass(frozen=True)
@@ -16,9 +18,16 @@ class PolicySettings:
     vocabulary_size: int
     template_kwargs: dict[str, Any]
     tool_format: str
+    image_options: dict[str, Any] | None = None  # None takes no images
 
     def open(self, folder: Path, sampler: Sampler) -> Policy:
+        codec, options = self.codec(folder), self.image_options
+        vision = None if options is None else Vision(PictureProcessor(folder), options)
+        return Policy(
+            sampler, codec, self.context_tokens, self.vocabulary_size, self.tool_format, vision
+        )
+
+    def codec(self, folder: Path) -> TextCodec:
         tokenizer = read_tokenizer(folder)
         ends = end_token_ids(folder, tokenizer.eos_token_id)
-        codec = TextCodec(tokenizer, ends, self.template_kwargs)
-        return Policy(sampler, codec, self.context_tokens, self.vocabulary_size, self.tool_format)
+        return TextCodec(tokenizer, ends, self.template_kwargs)

@@ -1,14 +1,17 @@
 """The trainer's actors, one for each rank, and their models as the driver sees them."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+from ray import cloudpickle
 
 from agentic_rl.cluster.actor import Team
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.model import Loss, Pass
 from agentic_rl.devices.rendezvous import Rendezvous
-from agentic_rl.trainers.megatron.process import start_megatron
+from agentic_rl.trainers.roles import load_roles
 from agentic_rl.trainers.settings import TrainerSettings
 from agentic_rl.weights.buckets import in_buckets
 from agentic_rl.weights.parcels import Parcel
@@ -21,20 +24,17 @@ class TrainerActor:
     def start(
         self, folder: Path, settings: TrainerSettings, rank: int, rendezvous: Rendezvous
     ) -> None:
-        compute, adam = settings.compute, settings.adam
-        start_megatron(compute.device, compute.parallelism, rank, rendezvous)
-        from agentic_rl.trainers.megatron.model import MegatronModel
-        from agentic_rl.trainers.megatron.trainer import MegatronTrainer
-
         self._settings, self._rank = settings, rank
-        self._models: dict[str, MegatronModel] = {"policy": MegatronTrainer(folder, compute, adam)}
-        if settings.with_reference:
-            self._models["reference"] = MegatronModel(folder, compute)
-        if settings.with_critic:
-            self._models["critic"] = MegatronTrainer(folder, compute, adam, critic=True)
+        self._models = load_roles(folder, settings, rank, rendezvous)
 
     def use(self, role: str, method: str, *args: Any) -> Any:
         return getattr(self._models[role], method)(*args)
+
+    def forward_backward(self, role: str, batch: Batch, loss: Loss[Any]) -> Pass[Any]:
+        """A teacher's distributions are too large to pass through the driver."""
+        rows = batch.teacher_rows
+        teacher = self._models["reference"].predict(Batch(rows, batch.columns)) if rows else None
+        return self._models[role].forward_backward(batch, loss, teacher)
 
     def offload(self, what: Literal["optimizer", "everything"]) -> None:
         """Take it off the device, if the run offloads. Cached memory is given up in any case."""
@@ -69,7 +69,7 @@ class RemoteModel:
         return await self._use("score", batch)
 
     async def forward_backward(self, batch: Batch, loss: Loss[Any]) -> Pass[Any]:
-        return await self._use("forward_backward", batch, loss)
+        return (await self.ranks.call("forward_backward", self.role, batch, loss))[0]
 
     async def step(self, lr: float) -> float:
         return await self._use("step", lr)
@@ -86,3 +86,10 @@ class RemoteModel:
     async def _use(self, method: str, *args: Any) -> Any:
         answers = await self.ranks.call("use", self.role, method, *args)
         return answers[0]  # all ranks give the same
+
+
+def send_by_value(code: Any) -> None:
+    """A user's loss runs on the trainer's ranks, which cannot import the file that it is in."""
+    module = sys.modules.get(getattr(code, "__module__", ""))
+    if module and module.__name__.partition(".")[0] not in ("agentic_rl", "torch", "builtins"):
+        cloudpickle.register_pickle_by_value(module)

@@ -17,12 +17,12 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from agentic_rl.config.limits import check_shape, check_size
-from agentic_rl.config.paths import PATH_KEYS, origin_key
+from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS, model_source, origin_key
 from agentic_rl.core.encoding import find_encoding
 from agentic_rl.core.errors import UserError
 
 _ROOT = "agentic_rl_root"
-_PATH_NAMES = {key.partition(".")[2] for key in PATH_KEYS}
+_PATH_NAMES = {key.partition(".")[2] for key in PATH_KEYS | NESTED_KEYS}
 _OTHER_BASE = re.compile(r"0+[1-7][0-7]+|.*:.*")
 _VALUE_OVERRIDE = re.compile(r"\+{0,2}(\w+(?:\.\w+)*)=(.*)", re.DOTALL)
 
@@ -73,11 +73,17 @@ def _override(tree: DictConfig, key: str, text: str) -> None:
         section, name = key.split(".")
         tree[section][origin_key(name)] = str(Path.cwd())
         return
+    if key.startswith("distillation.teachers."):  # the others stay relative to their file
+        OmegaConf.update(tree, key, model_source(text.strip("'\""), Path.cwd()))
+        return
     try:
         check_shape(text, key)
         tree.merge_with_dotlist([f"{key}={text}"])
     except yaml.YAMLError as error:
         raise UserError(f"{key}={text}: the value is not valid YAML") from error
+    if key in NESTED_KEYS:
+        section, name = key.split(".")
+        tree[section][origin_key(name)] = str(Path.cwd())
 
 
 class _Source(FileConfigSource):

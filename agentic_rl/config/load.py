@@ -47,7 +47,7 @@ def load_job(
         if tree.get(name) is None:
             tree[name] = {}
     translated, warnings = _translate_in_place(tree, found) if is_agentsdk(tree) else ([], [])
-    _fill_in(tree, usual or {}, fixed or {})
+    _fill_in(tree, {**_implied(tree), **(usual or {})}, fixed or {})
     config = _in_profile_folder(_validated(tree, file))
     sources = (found, split_agent_path(config.agent.path)[0])
     warnings += writable_by_anyone([Path(source) for source in sources if source])
@@ -61,6 +61,12 @@ def _in_profile_folder(config: Config) -> Config:
     ):
         return config
     return config.with_values({"run.dir": config.run.dir / name})
+
+
+def _implied(tree: dict[str, Any]) -> dict[str, Any]:
+    """Supervised training needs an agent only to evaluate."""
+    is_sft = isinstance(keys := tree["algorithm"], dict) and keys.get("name") == "sft"
+    return {"agent.path": ""} if is_sft else {}
 
 
 def _fill_in(tree: dict[str, Any], usual: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
@@ -117,19 +123,25 @@ def describe_errors(errors: list[ErrorDetails]) -> str:
     # A key that admits several types has one error for each of them.
     by_key = defaultdict(list)
     for error in errors:
-        by_key[".".join(map(str, error["loc"][:2]))].append(error)
+        by_key[_key_of(error)].append(error)
     lines = [_describe_key(key, found) for key, found in by_key.items()]
     return lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems:", *lines])
+
+
+def _key_of(error: ErrorDetails) -> str:
+    place = error["loc"]
+    depth = 2 if place[:2] != ("curriculum", "stages") else 5 if "algorithm" in place else 4
+    return ".".join(map(str, place[:depth]))
 
 
 def _describe_key(key: str, errors: list[ErrorDetails]) -> str:
     kind, value = errors[0]["type"], errors[0]["input"]
     if kind == "extra_forbidden":
         return f"unknown key {key}{_suggest_key(key)}"
-    if kind == "missing" and len(errors[0]["loc"]) == 2:
+    if kind == "missing" and len(errors[0]["loc"]) == key.count(".") + 1:
         return f"{key} is required"
     if kind == "model_type":
-        example = next(known for known in defaults() if known.startswith(f"{key}."))
+        example = next((k for k in defaults() if k.startswith(f"{key}.")), "steps or name")
         return f"{key} should hold keys, such as {example}, not {value!r}"
     wanted = ", or ".join(_without_preamble(error["msg"]) for error in errors)
     return f"{key} {wanted}, not {value!r}{_suggest_value(value, errors)}" if key else wanted

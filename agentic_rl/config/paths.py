@@ -37,7 +37,19 @@ def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
                     check_strictly(path, with_contents=key != "run.dir")
             except UserError as error:
                 raise UserError(f"{key}: {error}") from None
+    _resolve_nested(sections)
     _drop_origins(sections)
+
+
+def _resolve_nested(sections: dict[str, Any]) -> None:
+    for key, resolve in NESTED_KEYS.items():
+        section_name, name = key.split(".")
+        if isinstance(section := sections[section_name], dict) and name in section:
+            try:
+                _drop_origins(section[name])
+                section[name] = resolve(section[name], Path(section.get(origin_key(name), ".")))
+            except UserError as error:
+                raise UserError(f"{key}: {error}") from None
 
 
 def _is_a_path(key: str, sections: dict[str, Any]) -> bool:
@@ -61,12 +73,14 @@ def _local_paths(key: str, written: str, folder: Path) -> list[Path]:
     return column_files(path) or ([path] if path.exists() else [])
 
 
-def _drop_origins(tree: dict[Any, Any]) -> None:
-    for name, value in list(tree.items()):
-        if str(name).startswith(_ORIGIN):
+def _drop_origins(tree: Any) -> None:
+    if isinstance(tree, dict):
+        for name in [name for name in tree if str(name).startswith(_ORIGIN)]:
             del tree[name]
-        elif isinstance(value, dict):
-            _drop_origins(value)
+    for value in (
+        tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ()
+    ):
+        _drop_origins(value)
 
 
 def _absolute(value: str, folder: Path) -> str:
@@ -109,6 +123,33 @@ def _agent(value: str, folder: Path) -> str:
     return f"{file}:{name}" if name else file
 
 
+def _code(value: Any, folder: Path) -> Any:
+    """One of our own names stays as it is."""
+    return _agent(value, folder) if isinstance(value, str) and ".py:" in value else value
+
+
+def _teachers(paths: Any, folder: Path) -> Any:
+    if not isinstance(paths, dict):
+        return paths
+    return {name: model_source(str(path), folder) for name, path in paths.items()}
+
+
+def _stages(stages: Any, folder: Path) -> Any:
+    for stage in stages if isinstance(stages, list) else ():
+        if isinstance(stage, dict) and isinstance(stage.get("data"), str):
+            stage["data"] = tasks_path(stage["data"], folder)
+        if isinstance(stage, dict) and isinstance(keys := stage.get("algorithm"), dict):
+            keys |= {name: _code(keys[name], folder) for name in keys.keys() & _CODE_KEYS}
+    return stages
+
+
+_CODE_KEYS = ("name", "loss", "advantage")
+# Keys whose values may hold paths among other things.
+NESTED_KEYS: dict[str, Callable[[Any, Path], Any]] = {
+    **{f"algorithm.{name}": _code for name in _CODE_KEYS},
+    "distillation.teachers": _teachers,
+    "curriculum.stages": _stages,
+}
 PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "model.path": model_source,
     "model.mcore_weights": existing,

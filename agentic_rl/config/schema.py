@@ -6,8 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from agentic_rl.config.conflicts import conflicts
+from agentic_rl.config.presets import PRESETS
+from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.hub import Hub
+from agentic_rl.core.rota import Rota
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -33,6 +37,12 @@ def _variable_name(name: str) -> str:
     return name
 
 
+def _import_path(path: str) -> str:
+    if not split_agent_path(path)[1]:
+        raise ValueError("your own, as file.py:name or module:name")
+    return path
+
+
 ENDLESS = 10**9  # steps
 
 _Number = BeforeValidator(_not_a_flag)
@@ -44,6 +54,25 @@ Fraction = Annotated[float, Field(ge=0, le=1), _Number]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _Number]
 Auto = Literal["auto"]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
+ImportPath = Annotated[str, AfterValidator(_import_path)]
+Method = Literal[
+    "grpo",
+    "dr_grpo",
+    "rloo",
+    "gspo",
+    "cispo",
+    "dapo",
+    "reinforce",
+    "reinforce_pp",
+    "reinforce_pp_baseline",
+    "ppo",
+    "sft",
+    "opd",
+    "opsd",
+    "agent_opsd",
+    "tempo",
+    "training_free_grpo",
+]
 
 
 class Section(BaseModel):
@@ -57,6 +86,8 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template_kwargs: dict[str, Any] = {}
     tool_format: Literal["auto", "hermes", "llama", "tags"] = "auto"
+    vision: bool = False
+    image_options: dict[str, Any] = {}
     base_url: str | None = None
     api_key_env: VariableName = "OPENAI_API_KEY"
     profile: str | None = None
@@ -104,19 +135,78 @@ class ApiConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo", "ppo", "reinforce", "training_free_grpo"] = "grpo"
-    aggregation: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum"] = "token-mean"
+    name: Method | ImportPath = "grpo"
+    options: dict[str, Any] = {}
+    loss: (
+        Literal["ppo", "gspo", "cispo", "importance_sampling", "cross_entropy", "jsd"] | ImportPath
+    ) = "ppo"
+    advantage: ImportPath | None = None
+    aggregation: Literal[
+        "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
+    ] = "token-mean"
     divide_by_std: bool = True
     clip_low: Fraction = 0.2
     clip_high: Amount = 0.2
+    dual_clip: Annotated[float, Field(gt=1), _Number] | None = None
     kl_coef: Amount = 0.0
-    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    kl_in: Literal["loss", "reward"] = "loss"
+    kl_estimator: Literal["auto", "k1", "k2", "k3"] = "auto"
+    kl_target: Positive | None = None
+    kl_horizon: Size = 10_000
+    max_draws: Size = 1
+    overlong_share: Fraction = 0.0
     entropy_coef: Amount = 0.0
     updates_per_batch: Size = 1
     epochs_per_batch: Size = 1
     gamma: Fraction = 1.0
     gae_lambda: Fraction = 0.95
     adaptive_lambda_alpha: Positive | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_preset(cls, keys: Any) -> Any:
+        return PRESETS.get(str(keys.get("name")), {}) | keys if isinstance(keys, dict) else keys
+
+
+class SftConfig(Section):
+    prompt: str = "{prompt}"
+    completion: str = "{completion}"
+
+
+class DistillationConfig(Section):
+    teachers: dict[str, str] = {}
+    teacher: str | None = None
+    hint: str | None = None
+    turn_decay: Fraction = 0.95
+    turn_mix: Fraction = 0.5
+    turn_bound: Fraction = 0.2
+
+    @property
+    def chosen(self) -> str | None:
+        """The only one needs no naming."""
+        return self.teacher or (next(iter(self.teachers)) if len(self.teachers) == 1 else None)
+
+
+class TempoConfig(Section):
+    segment_turns: Size = 10
+    value_samples: Size = 2
+    critic_tokens: Size = 256
+    max_return: Positive = 1.0
+    stored_states: Size = 256
+    fresh_share: Fraction = 0.25
+    warmup_steps: Count = 4
+
+
+class StageConfig(Section):
+    steps: Size
+    data: str | None = None
+    algorithm: AlgorithmConfig | None = None
+    teacher: str | None = None
+    lr: Amount | None = None
+
+
+class CurriculumConfig(Section):
+    stages: tuple[StageConfig, ...] = ()
 
 
 class CriticConfig(Section):
@@ -174,7 +264,10 @@ class RolloutConfig(Section):
 
 
 class TrainerConfig(Section):
-    backend: Literal["megatron"] = "megatron"
+    backend: Literal["megatron", "hf"] = "megatron"
+    lora_rank: Size | None = None
+    lora_alpha: Size = 32
+    lora_targets: tuple[str, ...] = ()
     lr: Amount = 1e-6
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     min_lr: Amount = 0.0
@@ -232,6 +325,10 @@ class Config(Section):
     serve: ServeConfig
     api: ApiConfig
     algorithm: AlgorithmConfig
+    sft: SftConfig
+    distillation: DistillationConfig
+    tempo: TempoConfig
+    curriculum: CurriculumConfig
     critic: CriticConfig
     library: LibraryConfig
     correction: CorrectionConfig
@@ -244,40 +341,49 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_across_keys(self) -> "Config":
-        rollout, trainer, correction = self.rollout, self.trainer, self.correction
-        sampled = rollout.tasks_per_step * rollout.group_size
-        episodes = self.serve.records_per_step if self.is_served else sampled
-        problems = {
-            "rollout.min_new_tokens is more than rollout.max_new_tokens": (
-                rollout.min_new_tokens > rollout.max_new_tokens
-            ),
-            "rollout.group_size must be at least 2, as GRPO compares a task's episodes": (
-                rollout.group_size < 2 and self.algorithm.name == "grpo"
-            ),
-            f"algorithm.updates_per_batch is more than a step's {episodes} episodes": (
-                self.algorithm.updates_per_batch > episodes
-            ),
-            "cluster.address must be auto or HOST:PORT, with this command run on a node": (
-                "://" in (self.cluster.address or "") or self.cluster.address in ("", "local")
-            ),
-            "run.dir must not be the folder of model.mcore_weights": (
-                self.run.dir == self.model.mcore_weights
-            ),
-            "training_free_grpo runs its own episodes, so it takes no rollout.replay": (
-                self.is_training_free and bool(rollout.replay)
-            ),
-            "trainer.min_lr is more than trainer.lr": trainer.min_lr > trainer.lr,
-            "cluster.max_staleness needs cluster.placement to be disaggregated": (
-                self.cluster.max_staleness > 0 and self.cluster.placement == "colocated"
-            ),
-            "correction.low is not below correction.high": correction.low >= correction.high,
-            "correction.veto needs a correction.veto_high above correction.veto_low": (
-                correction.veto != "none" and (correction.veto_high or 0) <= correction.veto_low
-            ),
-        }
-        if found := [message for message, holds in problems.items() if holds]:
+        if found := conflicts(self):
             raise ValueError("; ".join(found))
+        for number, stage in enumerate(self.curriculum.stages):
+            if found := conflicts(self._of_stage(stage)):
+                raise ValueError(f"curriculum.stages[{number}]: {'; '.join(found)}")
         return self
+
+    def stage_configs(self) -> list["Config"]:
+        """Each stage's, as if it were the whole run."""
+        return list(map(self._of_stage, self.curriculum.stages)) or [self]
+
+    def _of_stage(self, stage: StageConfig) -> "Config":
+        def changed(section: Section, **values: Any) -> Section:
+            return section.model_copy(update={k: v for k, v in values.items() if v is not None})
+
+        sections = {
+            "curriculum": CurriculumConfig(),
+            "algorithm": stage.algorithm or self.algorithm,
+            "data": changed(self.data, train=stage.data),
+            "distillation": changed(self.distillation, teacher=stage.teacher),
+            "trainer": changed(self.trainer, lr=stage.lr),
+        }
+        return self.model_copy(update=sections)
+
+    @property
+    def rota(self) -> Rota | None:
+        return Rota([s.steps for s in self.curriculum.stages]) if self.curriculum.stages else None
+
+    @property
+    def teachers_in_use(self) -> list[str]:
+        stages = (stage for stage in self.stage_configs() if stage.algorithm.name == "opd")
+        return sorted({stage.distillation.chosen or "" for stage in stages})
+
+    @property
+    def episodes_per_step(self) -> int:
+        if self.is_served:
+            return self.serve.records_per_step
+        return self.rollout.tasks_per_step * (1 if self.is_given else self.rollout.group_size)
+
+    @property
+    def is_given(self) -> bool:
+        """Then each of its rows is an episode, and the agent only evaluates."""
+        return self.algorithm.name == "sft" and not self.rollout.replay
 
     @property
     def is_served(self) -> bool:
@@ -297,7 +403,7 @@ class Config(Section):
     def correction_mode(self) -> Literal["none", "truncate", "mask"]:
         if self.correction.mode == "auto":
             is_stale = self.cluster.max_staleness or self.rollout.replay or self.is_served
-            return "truncate" if is_stale else "none"
+            return "truncate" if is_stale and self.algorithm.name != "sft" else "none"
         return self.correction.mode
 
     def with_values(self, values: dict[str, Any]) -> "Config":

@@ -4,39 +4,77 @@ from fnmatch import fnmatch
 
 from pydantic_core import to_jsonable_python
 
+from agentic_rl.config.presets import GRPO_FAMILY, NEED_HINTS, PRESETS
 from agentic_rl.config.schema import Config, defaults
 
 
 def unused_keys(config: Config, *, agent_is_plugin: bool) -> list[tuple[str, str]]:
     """Each with the reason."""
-    values, default = config.flat(), to_jsonable_python(defaults(), serialize_unknown=True)
+    stages = [_unused_in(stage, agent_is_plugin) for stage in config.stage_configs()]
+    # A stage's own `algorithm` is for it alone; any other key may serve another stage.
+    found = {key: reason for own in stages for key, reason in own.items()}
+    is_own = any(stage.algorithm for stage in config.curriculum.stages)
     return [
         (key, reason)
-        for holds, reason, patterns in _rules(config, agent_is_plugin)
+        for key, reason in found.items()
+        if all(key in own for own in stages) or (is_own and key.startswith("algorithm."))
+    ]
+
+
+def _unused_in(config: Config, agent_is_plugin: bool) -> dict[str, str]:
+    values, default = config.flat(), to_jsonable_python(defaults(), serialize_unknown=True)
+    default |= {f"algorithm.{k}": v for k, v in PRESETS.get(config.algorithm.name, {}).items()}
+    return {
+        key: reason
+        for holds, reason, patterns in _method_rules(config) + _rules(config, agent_is_plugin)
         for key in values
         if holds and values[key] != default[key] and any(fnmatch(key, p) for p in patterns.split())
+    }
+
+
+def _method_rules(config: Config) -> list[tuple[bool, str, str]]:
+    keys, name = config.algorithm, config.algorithm.name
+    users = {
+        "algorithm.divide_by_std": GRPO_FAMILY,
+        "critic.* algorithm.*lambda*": ("ppo",),
+        "algorithm.gamma": ("ppo", "reinforce_pp"),
+        "sft.*": ("sft",),
+        "distillation.teacher*": ("opd",),
+        "distillation.hint": ("opd", *NEED_HINTS),
+        "distillation.turn_*": ("agent_opsd",),
+        "tempo.*": ("tempo",),
+        "library.*": ("training_free_grpo",),
+    }
+    return [
+        *((name not in names, f"algorithm.name is {name}", own) for own, names in users.items()),
+        (":" not in name, "the method is not your own", "algorithm.options"),
+        (bool(keys.advantage), "the advantage is your own", "algorithm.divide_by_std"),
+        (name in ("sft", "opd", "opsd"), f"{name} uses no reward", "algorithm.overlong_share"),
+        (config.is_given, "each row is one episode", "rollout.group_size"),
+        (not keys.kl_coef, "algorithm.kl_coef is 0", "algorithm.kl_*"),
+        (not keys.kl_target, "there is no algorithm.kl_target", "algorithm.kl_horizon"),
+        (keys.loss not in ("ppo", "gspo"), f"the loss is {keys.loss}", "algorithm.dual_clip"),
+        (keys.loss not in ("ppo", "gspo", "cispo"), f"the loss is {keys.loss}", "algorithm.clip_*"),
+        (
+            keys.updates_per_batch * keys.epochs_per_batch == 1,
+            "a batch gets only one update",
+            "algorithm.*clip*",
+        ),
+        (bool(keys.adaptive_lambda_alpha), "lambda is adaptive", "algorithm.gae_lambda"),
     ]
 
 
 def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]:
     """A condition, the same in words, and the keys that it makes idle."""
-    algorithm, trainer = config.algorithm, config.trainer
-    updates = algorithm.updates_per_batch * algorithm.epochs_per_batch
-    is_ppo = algorithm.name == "ppo"
+    trainer = config.trainer
     return [
-        (not algorithm.kl_coef, "algorithm.kl_coef is 0", "algorithm.kl_estimator"),
-        (
-            algorithm.name != "grpo",
-            f"algorithm.name is {algorithm.name}",
-            "algorithm.divide_by_std",
-        ),
-        (not is_ppo, "algorithm.name is not ppo", "critic.* algorithm.gamma algorithm.*lambda*"),
-        (bool(algorithm.adaptive_lambda_alpha), "lambda is adaptive", "algorithm.gae_lambda"),
         (
             config.correction_mode == "none",
             "correction.mode is none",
             "correction.l* correction.high",
         ),
+        (not trainer.lora_rank, "there is no trainer.lora_rank", "trainer.lora_*"),
+        (not config.model.vision, "model.vision is false", "model.image_options"),
         (config.correction.veto == "none", "correction.veto is none", "correction.veto_*"),
         (trainer.lr_schedule == "constant", "trainer.lr_schedule is constant", "trainer.min_lr"),
         (trainer.tensor_parallel == 1, "trainer.tensor_parallel is 1", "trainer.sequence_parallel"),
@@ -51,7 +89,6 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
             "cluster.placement is disaggregated",
             "rollout.sleep_level trainer.offload cluster.sync_via_host",
         ),
-        (updates == 1, "a batch gets only one update", "algorithm.clip_*"),
         (not config.data.eval, "there is no data.eval", "data.max_eval_tasks *.eval_*"),
         (
             agent_is_plugin,
@@ -70,11 +107,10 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
             "rollout.top_k rollout.min_* rollout.max_context_tokens "
             "model.dtype model.*template* model.tool*",
         ),
-        (not config.is_training_free, "algorithm.name is not training_free_grpo", "library.*"),
         (
             config.is_training_free,
             "no weights are trained",
-            "trainer.* correction.* algorithm.[!n]* cluster.[!d]* "
+            "trainer.[!b]* correction.* algorithm.[!n]* cluster.[!d]* "
             "rollout.workers run.save_every run.export*",
         ),
         (not config.is_served, "the command is not `serve`", "serve.*"),

@@ -17,6 +17,10 @@ class Algorithm(Protocol[_Roles]):
         """The finished group as it should be logged and learned from."""
         return group
 
+    def wants(self, group: Group) -> bool:
+        """If not, another may be drawn as well. `learn` gets both."""
+        return True
+
     async def learn(self, groups: list[Group], roles: _Roles) -> Metrics: ...
 
     def state_dict(self) -> dict[str, Any]:

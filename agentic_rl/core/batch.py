@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from agentic_rl.core.picture import Picture
+
 Indices = NDArray[np.int64]
 
 
@@ -18,6 +20,7 @@ class Row:
 
     tokens: Indices
     actions: Indices  # the positions of the sampled tokens that this row trains
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,11 @@ class Columns:
     temperature: Tensor
     sampler_logprobs: Tensor  # NaN where the sampler's is not known
     sampler_version: Tensor  # of the weights that sampled it; -1 where not known
-    turn_rewards: Tensor | None = None  # on the last token of the turn that earned each
+    token_rewards: Tensor | None = None  # a turn's is on its last token
     loss_weights: Tensor | None = None  # its share of the update; holds every denominator
     advantages: Tensor | None = None
     old_logprobs: Tensor | None = None  # the trainer's, before this batch's first update
+    episode_log_ratio: Tensor | None = None  # the mean of new less old, where rows cannot tell
     reference_logprobs: Tensor | None = None
     importance: Tensor | None = None  # corrects for the sampler's weights; 0 drops the token
     old_values: Tensor | None = None  # the critic's, before this batch's first update
@@ -53,9 +57,10 @@ class Columns:
 class Batch:
     rows: list[Row]
     columns: Columns
+    teacher_rows: list[Row] | None = None  # the same actions, as the starting model is to see them
 
     def with_columns(self, **columns: Tensor) -> "Batch":
-        return Batch(self.rows, replace(self.columns, **columns))
+        return replace(self, columns=replace(self.columns, **columns))
 
     def column_index(self, rows: Sequence[int]) -> Tensor:
         """Where the action tokens of these rows stand in the columns."""
@@ -63,7 +68,10 @@ class Batch:
         return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *spans]))
 
     def select(self, rows: Sequence[int]) -> "Batch":
-        return Batch([self.rows[row] for row in rows], self.columns[self.column_index(rows)])
+        theirs = [self.teacher_rows[row] for row in rows] if self.teacher_rows else None
+        return Batch(
+            [self.rows[row] for row in rows], self.columns[self.column_index(rows)], theirs
+        )
 
     def rows_with(self, wanted: Tensor) -> "Batch":
         """The rows that have at least one action token for which `wanted` is true."""

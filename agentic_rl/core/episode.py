@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from agentic_rl.core.picture import Picture
 from agentic_rl.core.sampling import FinishReason, Sample, SamplingSettings
 
 Task = dict[str, Any]
@@ -24,6 +25,7 @@ class Turn:
     message: Message
     version_changes: tuple[tuple[int, int], ...] = ()
     reward: float = 0.0  # the part of the episode's that was earned here
+    pictures: tuple[Picture, ...] = ()  # those that `context_ids` has tokens for
 
     @classmethod
     def of(
@@ -72,6 +74,8 @@ class Episode:
     metrics: dict[str, float] = field(default_factory=dict)
     ran_out_of_context: bool = False
     reward_parts: dict[str, float] = field(default_factory=dict)  # they add up to the reward
+    notes: dict[str, Any] = field(default_factory=dict)  # for the algorithm; not saved
+    is_given: bool = False  # by the data: nothing was sampled, and the reward means nothing
 
     def __post_init__(self) -> None:
         if (self.reward is None) == (self.failure is None):

@@ -1,7 +1,7 @@
 """A model as an algorithm sees it, with no trace of layout or sharding."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -15,6 +15,14 @@ class TokenOutputs(NamedTuple):
 
     logprobs: Tensor
     entropy: Tensor
+
+
+class DistilledOutputs(NamedTuple):
+    """For a batch that has a teacher's rows."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    divergence: Tensor  # Jensen and Shannon's, from the teacher
 
 
 class ValueOutputs(NamedTuple):
@@ -88,6 +96,7 @@ class Roles:
     policy: TrainableModel[TokenOutputs]
     reference: Model[TokenOutputs] | None = None
     critic: TrainableModel[ValueOutputs] | None = None
+    teachers: Mapping[str, Model[TokenOutputs]] = field(default_factory=dict)
 
     def trainable(self) -> dict[str, TrainableModel[Any]]:
         return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})

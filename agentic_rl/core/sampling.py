@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from agentic_rl.core.picture import Picture
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -51,6 +53,7 @@ class SampleRequest:
     seed: int
     group: int = 0  # requests of one group share prefixes, so one replica serves them all
     urgent: bool = False  # goes before those that are waiting
+    pictures: tuple[Picture, ...] = ()  # all that the prompt has tokens for
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class RunState:
     step: int
-    groups_taken: int
+    groups_taken: Any  # the feed's position
     algorithm: dict[str, Any]
     tasks: int | None = None  # in the data that `groups_taken` is a position in
 
@@ -38,7 +38,7 @@ class Checkpoints:
             for role, model in roles.trainable().items():
                 await model.save(scratch / role)
             record = {"format_version": FORMAT_VERSION, **asdict(state)}
-            (scratch / "state.json").write_text(json.dumps(record, indent=2))
+            (scratch / "state.json").write_text(json.dumps(record, indent=2, default=str))
         for folder in self._folders()[: -self._keep]:
             # Renamed first, so that half a checkpoint never passes for one.
             remove(folder.rename(folder.with_name(f".{folder.name}.old")))
@@ -64,6 +64,10 @@ def policy_weights(folder: Path) -> Path:
             "export/ goes in model.path"
         )
     _read_state(checkpoint)
+    if (checkpoint / "policy/adapters").exists():
+        raise UserError(
+            f"{checkpoint} holds only LoRA's adapters; put the run's export/ in model.path"
+        )
     return checkpoint / "policy/weights"
 
 

@@ -1,9 +1,11 @@
 """An episode as it is saved."""
 
+from base64 import b64decode, b64encode
 from dataclasses import asdict, replace
 from typing import Any
 
 from agentic_rl.core.episode import Episode, Failure, Turn
+from agentic_rl.core.picture import Picture
 from agentic_rl.core.sampling import SamplingSettings
 
 
@@ -17,7 +19,7 @@ def as_json(episode: Episode) -> dict[str, Any]:
         "failure": asdict(episode.failure) if episode.failure else None,
         "messages": episode.messages,
         "metrics": episode.metrics,
-        "turns": [vars(turn) | {"settings": vars(turn.settings)} for turn in episode.turns],
+        "turns": list(map(_turn_as_json, episode.turns)),
     }
 
 
@@ -35,7 +37,13 @@ def from_json(saved: dict[str, Any]) -> Episode:
     )
 
 
+def _turn_as_json(turn: Turn) -> dict[str, Any]:
+    pictures = [{"png": b64encode(p.png).decode(), "options": p.options} for p in turn.pictures]
+    return vars(turn) | {"settings": vars(turn.settings), "pictures": pictures}
+
+
 def _turn(saved: dict[str, Any]) -> Turn:
     settings = SamplingSettings(**saved["settings"] | {"stop": tuple(saved["settings"]["stop"])})
     changes = tuple((first, version) for first, version in saved.get("version_changes", ()))
-    return replace(Turn(**saved), settings=settings, version_changes=changes)
+    pictures = tuple(Picture(b64decode(p["png"]), p["options"]) for p in saved.get("pictures", ()))
+    return replace(Turn(**saved), settings=settings, version_changes=changes, pictures=pictures)

@@ -14,7 +14,7 @@ from agentic_rl.data.order import TaskOrder
 
 
 class Feed(Protocol):
-    taken: int  # a position, which is all that a resume needs
+    taken: Any  # a position in JSON's types, which is all that a resume needs
 
     @property
     def task_count(self) -> int | None:
@@ -44,6 +44,7 @@ class TaskFeed:
     group_size: int
     settings: SamplingSettings
     seed: int
+    max_draws: int = 1  # a step may draw this many times its groups, to replace unwanted ones
     taken: int = 0  # groups so far, which is also the position of the next one's task
     _started: deque[asyncio.Future[Group]] = field(default_factory=deque, init=False)
 
@@ -52,22 +53,39 @@ class TaskFeed:
         return self.tasks.per_epoch
 
     def admit(self, steps: int) -> None:
-        """Start groups, a step's at a time, until those of the next `steps` are under way."""
-        while len(self._started) < steps * self.groups_per_step:
-            first = self.taken + len(self._started)
-            positions = range(first, first + self.groups_per_step)
-            self._started += self.rollouts.start(list(map(self._request, positions)))
+        self._start(steps * self.groups_per_step)
 
     async def take(self) -> list[Group]:
-        groups = await asyncio.gather(
-            *(self._started.popleft() for _ in range(self.groups_per_step))
-        )
-        self.taken += len(groups)
-        return [self.algorithm.review(group) for group in groups]
+        """Each unwanted group is replaced at once. Which are drawn does not depend on timing."""
+        drawn = [self._draw() for _ in range(self.groups_per_step)]
+        pending = set(drawn)
+        try:
+            while pending:
+                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                unwanted = sum(not self.algorithm.wants(group.result()) for group in done)
+                room = self.max_draws * self.groups_per_step - len(drawn)
+                drawn += (more := [self._draw() for _ in range(min(unwanted, room))])
+                pending.update(more)
+        finally:
+            for group in pending:
+                group.cancel()
+        return [self.algorithm.review(group.result()) for group in drawn]
 
     def close(self) -> None:
         while self._started:
             self._started.pop().cancel()
+
+    def _draw(self) -> asyncio.Future[Group]:
+        self._start(1)
+        self.taken += 1
+        return self._started.popleft()
+
+    def _start(self, groups: int) -> None:
+        """A step's at a time, until so many are under way."""
+        while (missing := groups - len(self._started)) > 0:
+            first = self.taken + len(self._started)
+            positions = range(first, first + min(missing, self.groups_per_step))
+            self._started += self.rollouts.start(list(map(self._request, positions)))
 
     def _request(self, position: int) -> GroupRequest:
         task = self.algorithm.prepare(self.tasks[position])

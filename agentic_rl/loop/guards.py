@@ -34,7 +34,7 @@ class Guards:
             )
 
     def check_correctable(self, episodes: list[Episode]) -> None:
-        if any(turn.logprobs is None for episode in episodes for turn in episode.turns):
+        if any(turn.logprobs is None for e in episodes if not e.is_given for turn in e.turns):
             raise UserError(
                 "the plugin returned tokens that no completion sampled in that context, so their "
                 "staleness cannot be corrected; return the sampled ids, or set "

@@ -16,10 +16,10 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
     episodes = episodes_of(groups)
     graded = [episode for group in groups for episode in group.graded]
     rewards = [reward for group in groups for reward in group.rewards]
+    sampled = [episode for episode in graded if not episode.is_given]
     causes = Counter(episode.failure.cause for episode in episodes if episode.failure)
     return {
-        "reward/mean": fmean(rewards),
-        "reward/std": pstdev(rewards),
+        **({"reward/mean": fmean(rewards), "reward/std": pstdev(rewards)} if sampled else {}),
         **reward_parts(graded, "reward/parts/"),
         "episodes/total": len(episodes),
         "episodes/truncated": sum(episode.status == "truncated" for episode in episodes),
@@ -30,7 +30,7 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
         "groups/without_signal": sum(len(set(group.rewards)) < 2 for group in groups),
         "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
         "tokens/unchecked": sum(
-            len(turn.sampled_ids) for e in graded for turn in e.turns if turn.logprobs is None
+            len(turn.sampled_ids) for e in sampled for turn in e.turns if turn.logprobs is None
         ),
         **_agent_metrics(graded),
     }

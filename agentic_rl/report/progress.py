@@ -12,6 +12,7 @@ from agentic_rl.core.algorithm import Metrics
 
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
+    "sft/loss": "loss {:.3f}",
     "eval/reward": "eval {:.3f}",
     "eval/failed": "(without {:d} failed)",
     "logprob_gap/max": "gap {:.0e}",

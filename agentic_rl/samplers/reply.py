@@ -4,10 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import AutoConfig
-
 from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest
-from agentic_rl.weights.architecture import end_token_ids, read_tokenizer
+from agentic_rl.weights.architecture import (
+    end_token_ids,
+    media_token_ids,
+    read_config,
+    read_tokenizer,
+)
 
 
 @dataclass(frozen=True)
@@ -16,13 +19,15 @@ class ReplyRules:
     vocabulary_size: int
     ends: frozenset[int]
     decode: Callable[[list[int]], str]
+    banned: frozenset[int] = frozenset()  # a reply's would be taken for the place of a picture
 
     @classmethod
     def read(cls, folder: Path, context_tokens: int) -> "ReplyRules":
         tokenizer = read_tokenizer(folder)
         ends = end_token_ids(folder, tokenizer.eos_token_id)
-        vocabulary_size = AutoConfig.from_pretrained(folder).vocab_size
-        return cls(context_tokens, vocabulary_size, ends, tokenizer.decode)
+        config = read_config(folder)
+        vocabulary_size = config.get_text_config().vocab_size
+        return cls(context_tokens, vocabulary_size, ends, tokenizer.decode, media_token_ids(config))
 
     def check(self, prompt: list[int]) -> None:
         limit, vocabulary = self.context_tokens, self.vocabulary_size

@@ -20,9 +20,10 @@ def fitting_token_budget(
 
 def activation_bytes_per_token(config: PreTrainedConfig, settings: ComputeSettings) -> float:
     """A pipeline does not lower it: its first stage holds a micro-batch for every stage."""
-    width = config.intermediate_size
+    width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     if expert_count(config):
-        width = config.num_experts_per_tok * (config.moe_intermediate_size + config.hidden_size)
+        expert = getattr(config, "moe_intermediate_size", width)
+        width = getattr(config, "num_experts_per_tok", 1) * (expert + config.hidden_size)
     layer = 9 * config.hidden_size + 3 * width  # what autograd keeps for a token, give or take
     layers = config.num_hidden_layers
     values = layer + layers * config.hidden_size if settings.recompute else layers * layer

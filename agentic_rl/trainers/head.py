@@ -45,7 +45,7 @@ class _ChunkedHead(torch.autograd.Function):
         temperature: Tensor,
         group: dist.ProcessGroup | None,
     ) -> tuple[Tensor, Tensor]:
-        chunks = _logit_chunks(hidden, weight, temperature)
+        chunks = logit_chunks(hidden, weight, temperature)
         summary = _merge([_summarize(logits, targets - rows.start) for rows, logits in chunks])
         if group:  # to the merge, another rank's shard is just another chunk
             everyone = [torch.empty_like(summary) for _ in range(group.size())]
@@ -64,7 +64,7 @@ class _ChunkedHead(torch.autograd.Function):
         at_target = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs / temperature
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight = torch.empty_like(weight)
-        for rows, logits in _logit_chunks(hidden, weight, temperature):
+        for rows, logits in logit_chunks(hidden, weight, temperature):
             # By the scaled logits, d logprob = onehot - p and d entropy = -p * (log p + entropy).
             log_p = logits.sub_(log_total[:, None])
             factor = at_target[:, None]
@@ -79,7 +79,7 @@ class _ChunkedHead(torch.autograd.Function):
         return d_hidden.to(hidden.dtype), d_weight, None, None, None
 
 
-def _logit_chunks(
+def logit_chunks(
     hidden: Tensor, weight: Tensor, temperature: Tensor
 ) -> Iterator[tuple[slice, Tensor]]:
     logits = CHUNK_LOGITS if hidden.is_cpu else _ACCELERATOR_CHUNK_LOGITS

@@ -1,12 +1,22 @@
 """What a trainer needs to know, whichever back end it is."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
 
 import torch
 
 from agentic_rl.batching.forest import MIN_SHARED_TOKENS
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    rank: int
+    alpha: int
+    targets: tuple[str, ...] = ()  # none for all the language model's linear layers
+    base_name: str | None = None  # for the exported adapter to name
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,8 @@ class ComputeSettings:
     min_shared_tokens: int | None = MIN_SHARED_TOKENS  # None shares no prefix
     parallelism: Parallelism = field(default_factory=Parallelism)
     recompute: bool = False
+    lora: LoraSettings | None = None
+    names_as_in_memory: bool = False  # and not as in a checkpoint, for the weights that are sent
 
 
 @dataclass(frozen=True)
@@ -34,3 +46,5 @@ class TrainerSettings:
     with_reference: bool
     with_critic: bool
     offload: bool
+    backend: Literal["megatron", "hf"] = "megatron"
+    teachers: dict[str, Path] = field(default_factory=dict)

@@ -1,9 +1,14 @@
 """Which Hugging Face models can be trained, and the facts about one that every part needs."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as _CAUSAL
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as _SEEING,
+)
 
 from agentic_rl.core.errors import UserError
 
@@ -12,19 +17,53 @@ _MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
-def read_architecture(folder: Path) -> PreTrainedConfig:
-    """The model's config, refused if any part of it would be computed differently here."""
+def read_config(folder: Path) -> PreTrainedConfig:
+    """Of any language model."""
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"{folder / 'config.json'} cannot be read: {error}") from error
+    if config.is_encoder_decoder or not (config.model_type in _CAUSAL or has_vision(config)):
+        raise UserError(
+            f"{folder} holds a {config.model_type} model, which is no causal language model"
+        )
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"{folder} uses quantized weights, which cannot be trained here")
+    return config
+
+
+def read_architecture(folder: Path) -> PreTrainedConfig:
+    """The model's config, refused if any part of it would be computed differently by Megatron."""
+    config, remedy = read_config(folder), "trainer.backend: hf can train it"
     if config.model_type not in _MODEL_TYPES:
         raise UserError(
-            f"{folder} holds a {config.model_type} model; supported: {', '.join(_MODEL_TYPES)}"
+            f"{folder} holds a {config.model_type} model; supported: {', '.join(_MODEL_TYPES)}. "
+            f"{remedy}"
         )
     if unsupported := _unsupported_features(config):
-        raise UserError(f"{folder} uses {' and '.join(unsupported)}, which cannot be trained here")
+        raise UserError(
+            f"{folder} uses {' and '.join(unsupported)}, which Megatron cannot; {remedy}"
+        )
     return config
+
+
+def can_branch(config: PreTrainedConfig) -> bool:
+    """Whether it is known to give the same results over a prefix forest."""
+    return config.model_type in _MODEL_TYPES and not _unsupported_features(config)
+
+
+def has_vision(config: PreTrainedConfig) -> bool:
+    return config.model_type in _SEEING and hasattr(config, "vision_config")
+
+
+def context_limit(config: PreTrainedConfig) -> int:
+    """A recurrent model may have none."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def media_token_ids(config: PreTrainedConfig) -> frozenset[int]:
+    ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video"))
+    return frozenset(id for id in ids if id is not None)
 
 
 def read_tokenizer(folder: Path) -> Any:
@@ -43,7 +82,6 @@ def _unsupported_features(config: Any) -> list[str]:
         and (config.mlp_only_layers or config.decoder_sparse_step != 1),
         "attention_bias": getattr(config, "attention_bias", False),
         "mlp_bias": getattr(config, "mlp_bias", False),
-        "quantized weights": getattr(config, "quantization_config", None),
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
         f"{rope_type} RoPE scaling": rope_type not in _ROPE_TYPES,
     }
@@ -68,6 +106,11 @@ def feed_forward_width(config: PreTrainedConfig) -> int:
 def end_token_ids(folder: Path, tokenizer_eos: int | None) -> frozenset[int]:
     """The ids that end a reply. Chat models often list more than their tokenizer's one."""
     has_own_file = (folder / "generation_config.json").exists()
-    listed = (GenerationConfig if has_own_file else AutoConfig).from_pretrained(folder).eos_token_id
+    source = (
+        GenerationConfig.from_pretrained(folder)
+        if has_own_file
+        else read_config(folder).get_text_config()
+    )
+    listed = getattr(source, "eos_token_id", None)
     ids = [tokenizer_eos, *(listed if isinstance(listed, list) else [listed])]
     return frozenset(token for token in ids if token is not None)

@@ -18,6 +18,7 @@ from agentic_rl.weights.buckets import NamedTensors, in_buckets
 MODEL_FILES = (
     *("config.json", "generation_config.json", "chat_template.*", "tokenizer*.*"),
     *("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    "*processor_config.json",
 )
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"

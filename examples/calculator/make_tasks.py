@@ -1,10 +1,13 @@
-"""Writes train.jsonl and test.jsonl. No pair of numbers is used twice, so none is in both."""
+"""Writes the task files. No pair of numbers is used twice, so none is in both."""
 
 import itertools
 import json
 import operator
 import random
+from collections.abc import Callable
 from pathlib import Path
+
+from agent import OPERATIONS, PROMPT
 
 PHRASINGS = [
     ("What is {a} plus {b}?", operator.add),
@@ -15,6 +18,7 @@ PHRASINGS = [
     ("Multiply {a} by {b}.", operator.mul),
 ]
 SIZES = {"train.jsonl": 240, "test.jsonl": 60}
+DEMONSTRATIONS = 36  # of the training tasks
 
 
 def main() -> None:
@@ -27,6 +31,20 @@ def main() -> None:
     for name, size in SIZES.items():
         lines = [json.dumps(task) + "\n" for task in itertools.islice(tasks, size)]
         Path(__file__).with_name(name).write_text("".join(lines))
+    shown = zip(pairs[:DEMONSTRATIONS], itertools.cycle(PHRASINGS))
+    lines = [json.dumps({"messages": demonstration(*pair, *way)}) + "\n" for pair, way in shown]
+    Path(__file__).with_name("demonstrations.jsonl").write_text("".join(lines))
+
+
+def demonstration(a: int, b: int, phrasing: str, operation: Callable) -> list[dict]:
+    sign = next(sign for sign, known in OPERATIONS.items() if known is operation)
+    return [
+        *PROMPT,
+        {"role": "user", "content": phrasing.format(a=a, b=b)},
+        {"role": "assistant", "content": f"<calc>{a}{sign}{b}</calc>"},
+        {"role": "user", "content": f"Result: {operation(a, b)}"},
+        {"role": "assistant", "content": f"The answer is {operation(a, b)}."},
+    ]
 
 
 if __name__ == "__main__":

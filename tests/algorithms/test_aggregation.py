@@ -14,3 +14,8 @@ from agentic_rl.algorithms.aggregation import loss_weights
 )
 def test_by_hand(aggregation, expected):
     assert loss_weights(torch.tensor([2, 2, 2, 7]), aggregation).tolist() == pytest.approx(expected)
+
+
+def test_a_constant_length():
+    weights = loss_weights(torch.tensor([2, 2, 2, 7]), "seq-mean-token-sum-norm", nominal_length=5)
+    assert weights.tolist() == pytest.approx([0.1] * 4)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from agentic_rl.algorithms.correction import Correction
-from agentic_rl.algorithms.losses import ClippedPolicyLoss
+from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.algorithms.updates import PolicyUpdates
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.model import Roles
@@ -48,7 +48,7 @@ def test_stale_tokens_are_weighted_and_dropped_ones_leave_the_denominator(tiny):
     batch = to_batch(episodes).with_columns(advantages=ADVANTAGES)
 
     trainer = make_trainer(tiny(), AdamSettings(max_grad_norm=None))
-    updates = PolicyUpdates(ClippedPolicyLoss(), correction=Correction("mask"))
+    updates = PolicyUpdates(PolicyLoss(), correction=Correction("mask"))
     metrics = asyncio.run(updates.run(batch, Roles(Awaited(trainer)), 1e-3, version=1))
 
     torch.testing.assert_close(gradients(trainer), reference.gradients(model), atol=1e-5, rtol=0)

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from agentic_rl.algorithms.grpo import Grpo
-from agentic_rl.algorithms.losses import ClippedPolicyLoss
+from agentic_rl.algorithms.kl import KlControl
+from agentic_rl.algorithms.losses import PolicyLoss
+from agentic_rl.algorithms.objectives import SequenceClipped
 from agentic_rl.algorithms.schedule import LrSchedule
 from agentic_rl.algorithms.updates import PolicyUpdates
 from agentic_rl.core.episode import Group
@@ -21,7 +23,8 @@ UNCLIPPED = AdamSettings(eps=1e-3, max_grad_norm=None)
 
 
 def learn(groups, policy, frozen=None, loss=None, **updates):
-    grpo = Grpo(PolicyUpdates(loss or ClippedPolicyLoss(), **updates), LrSchedule(5e-3, 1))
+    loss = loss or PolicyLoss()
+    grpo = Grpo(PolicyUpdates(loss, **updates), LrSchedule(5e-3, 1), kl=KlControl(loss.kl_coef))
     return asyncio.run(grpo.learn(groups, Roles(policy, frozen)))
 
 
@@ -53,7 +56,7 @@ def test_several_updates_with_kl_and_entropy_equal_the_reference(tiny):
         groups,
         Awaited(trainer),
         Awaited(make_frozen(tiny(seed=1))),
-        ClippedPolicyLoss(kl_coef=0.1, entropy_coef=0.02),
+        PolicyLoss(kl_coef=0.1, entropy_coef=0.02),
         updates_per_batch=2,
         epochs_per_batch=2,
     )
@@ -99,3 +102,30 @@ def test_failed_episodes_change_neither_baseline_nor_loss(tiny):
     metrics = learn(with_failures, Awaited(mixed))
     torch.testing.assert_close(gradients(mixed), gradients(plain), atol=0, rtol=0)
     assert "logprob_gap/max" not in metrics  # these turns carry no sampler log-probs
+
+
+def test_gspo_sees_a_forked_episode_whole_though_its_rows_are_computed_apart(tiny):
+    groups = random_groups(random.Random(0))
+    episodes, advantages = episodes_of(groups), reference.grpo_advantages(groups)
+    model, old = reference.load(tiny()), reference.load(tiny())
+    adam = torch.optim.Adam(model.parameters(), lr=5e-3, eps=1e-3)
+    for _ in range(3):
+        adam.zero_grad()
+        for member, advantage in zip(episodes, advantages, strict=True):
+            new, before = (reference.score_episode(m, member)[0] for m in (model, old))
+            ratio = (new - before.detach()).mean().exp()
+            (-min(ratio * advantage, ratio.clamp(0.7, 1.3) * advantage) / len(episodes)).backward()
+        adam.step()
+
+    trainer, loss = (
+        make_trainer(tiny(), UNCLIPPED, micro_batch_tokens=1),
+        PolicyLoss(SequenceClipped(0.3, 0.3)),
+    )
+    metrics = learn(
+        groups, Awaited(trainer), loss=loss, aggregation="seq-mean-token-mean", epochs_per_batch=3
+    )
+
+    torch.testing.assert_close(
+        dict(trainer.weights()), dict(model.named_parameters()), atol=1e-5, rtol=0
+    )
+    assert 0 < metrics["policy/clip_fraction"] < 0.6

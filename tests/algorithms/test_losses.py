@@ -3,7 +3,15 @@ import math
 import pytest
 import torch
 
-from agentic_rl.algorithms.losses import ClippedPolicyLoss, kl_estimate
+from agentic_rl.algorithms.kl import KlControl, kl_estimate
+from agentic_rl.algorithms.losses import PolicyLoss
+from agentic_rl.algorithms.objectives import (
+    Cispo,
+    Clipped,
+    CrossEntropy,
+    ImportanceSampling,
+    SequenceClipped,
+)
 from agentic_rl.core.batch import Columns
 from agentic_rl.core.model import TokenOutputs
 
@@ -13,7 +21,7 @@ def test_clipping_by_hand():
     zeros = torch.zeros(5)
     advantages = torch.tensor([2.0, -2.0, 2.0, -2.0, 2.0])
     columns = Columns(*[zeros] * 5, advantages=advantages, old_logprobs=zeros)
-    loss, outputs = ClippedPolicyLoss(clip_low=0.2, clip_high=0.3), TokenOutputs(logprobs, zeros)
+    loss, outputs = PolicyLoss(Clipped(0.2, 0.3)), TokenOutputs(logprobs, zeros)
 
     values = loss(outputs, columns)
     values.sum().backward()
@@ -33,3 +41,34 @@ def test_kl_by_hand(estimator, expected):
 
 def test_k3_is_capped():
     assert kl_estimate(torch.tensor(-200.0), torch.tensor(0.0), "k3") == 10
+
+
+RATIOS, ADVANTAGES = [5.0, 0.25, 5.0, 0.8], [2.0, 2.0, -1.0, -1.0]
+LOGS = [math.log(ratio) for ratio in RATIOS]
+
+
+@pytest.mark.parametrize(
+    ("objective", "values", "slopes"),
+    [
+        (ImportanceSampling(), [-10, -0.5, 5, 0.8], [-10, -0.5, 5, 0.8]),
+        (Clipped(0.5, 0.2, dual=3), [-2.4, -0.5, 3, 0.8], [0, -0.5, 0, 0.8]),
+        (Cispo(0.5, 3), [-8 * LOGS[0], -LOGS[1], 4 * LOGS[2], 0.8 * LOGS[3]], [-8, -1, 4, 0.8]),
+        (CrossEntropy(), [-2 * LOGS[0], -2 * LOGS[1], LOGS[2], LOGS[3]], [-2, -2, 1, 1]),
+        # The episodes' ratios are the roots of 1.25 and of 4.
+        (SequenceClipped(0.1, 0.1), [-2.2, -2.2, 2, 2], [0, 0, 2, 2]),
+    ],
+)
+def test_each_objective_off_policy(objective, values, slopes):
+    logprobs, zeros = torch.tensor(LOGS, requires_grad=True), torch.zeros(4)
+    own = {"advantages": torch.tensor(ADVANTAGES), "old_logprobs": zeros}
+    loss = objective(
+        TokenOutputs(logprobs, zeros), Columns(torch.tensor([7, 7, 3, 3]), *[zeros] * 4, **own)
+    )
+    loss.sum().backward()
+    assert (loss.tolist(), logprobs.grad.tolist()) == (pytest.approx(values), pytest.approx(slopes))
+
+
+@pytest.mark.parametrize(("kl", "coef"), [(0.11, 2.02), (9.0, 2.04), (0.0, 1.96)])
+def test_an_adaptive_coefficient(kl, coef):
+    (control := KlControl(2.0, target=0.1, horizon=100)).adapt(kl, episodes=10)
+    assert control.coef == pytest.approx(coef)

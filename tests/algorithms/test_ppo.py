@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModel
 
 from agentic_rl.algorithms.critic import ClippedValueLoss, CriticUpdates
-from agentic_rl.algorithms.losses import ClippedPolicyLoss
+from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.algorithms.ppo import Ppo
 from agentic_rl.algorithms.schedule import LrSchedule
 from agentic_rl.algorithms.updates import PolicyUpdates
@@ -29,7 +29,7 @@ def roles(tiny):
 
 def ppo(**options):
     critic = CriticUpdates(ClippedValueLoss(), lr=1e-3)
-    updates = PolicyUpdates(ClippedPolicyLoss())
+    updates = PolicyUpdates(PolicyLoss())
     return Ppo(updates, LrSchedule(1e-3, 30, warmup_steps=2), critic_updates=critic, **options)
 
 

@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.data.order import TaskOrder
@@ -36,3 +38,41 @@ def test_groups_keep_their_order_and_pass_through_the_algorithm():
     assert all(episode.task["hint"] for episode in episodes)
     assert len({request.seed for request in rollouts.requests}) == 4
     assert feed.taken == 6
+
+
+class Picky(Algorithm):
+    def wants(self, group):
+        return group.episodes[0].group % 3 == 0
+
+
+@pytest.mark.parametrize(("max_draws", "drawn"), [(9, 7), (2, 6), (1, 3)])
+def test_unwanted_groups_are_replaced_up_to_a_bound(max_draws, drawn):
+    feed = TaskFeed(
+        TaskOrder([{}], None), LastFinishesFirst(), Picky(), 3, 2, SETTINGS, 0, max_draws
+    )
+
+    async def step():
+        feed.admit(1)
+        return await feed.take()
+
+    assert [group.episodes[0].group for group in asyncio.run(step())] == list(range(drawn))
+    assert feed.taken == drawn
+
+
+def test_a_replacement_does_not_wait_for_the_slowest():
+    class FirstWaitsForAReplacement:
+        def start(self, requests):
+            return [asyncio.create_task(self.run(request.id)) for request in requests]
+
+        async def run(self, id):
+            await replaced.wait() if id == 0 else replaced.set() if id == 3 else None
+            return Group([Episode({}, id, [], 1.0)])
+
+    async def step():
+        feed = TaskFeed(
+            TaskOrder([{}], None), FirstWaitsForAReplacement(), Picky(), 2, 1, SETTINGS, 0, 9
+        )
+        return await asyncio.wait_for(feed.take(), 60)
+
+    replaced = asyncio.Event()
+    assert len(asyncio.run(step())) == 4

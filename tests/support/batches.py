@@ -5,12 +5,12 @@ import random
 import torch
 
 from agentic_rl.algorithms.aggregation import loss_weights
-from agentic_rl.algorithms.losses import ClippedPolicyLoss
+from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.batching.rows import to_batch
 from tests.support import reference
 from tests.support.episodes import random_groups
 
-LOSS = ClippedPolicyLoss(entropy_coef=0.05)
+LOSS = PolicyLoss(entropy_coef=0.05)
 
 
 def random_batch(seed):

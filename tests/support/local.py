@@ -12,9 +12,11 @@ from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
 from agentic_rl.samplers.settings import EmbeddedSettings
 from agentic_rl.trainers.megatron.process import start_megatron
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
+from agentic_rl.weights.architecture import can_branch, read_config
 from agentic_rl.weights.buckets import in_buckets
 from agentic_rl.weights.parcels import Parcel
 from agentic_rl.weights.transports import SharedMemory
+from tests.support.reference import as_stored
 
 CPU = DEVICES["cpu"]
 
@@ -24,12 +26,19 @@ def start_alone():
         start_megatron(CPU, Parallelism(), 0, FileRendezvous(Path(tempfile.mkdtemp())))
 
 
-def make_trainer(folder, adam=None, dtype=torch.float32, critic=False, **compute):
+def make_trainer(
+    folder, adam=None, dtype=torch.float32, critic=False, backend="megatron", **compute
+):
     start_alone()
+    from agentic_rl.trainers.hf.trainer import HfTrainer
     from agentic_rl.trainers.megatron.trainer import MegatronTrainer
 
+    if backend == "hf":
+        compute["names_as_in_memory"] = not can_branch(read_config(folder))
     settings = ComputeSettings(CPU, dtype, **compute)
-    return MegatronTrainer(folder, settings, adam or AdamSettings(), critic=critic)
+    return (HfTrainer if backend == "hf" else MegatronTrainer)(
+        folder, settings, adam or AdamSettings(), critic=critic
+    )
 
 
 def make_frozen(folder):
@@ -47,6 +56,10 @@ def make_sampler(folder, dtype=torch.float32, context_tokens=2048, **settings):
 def gradients(trainer):
     """Each data-parallel rank holds the sum for only its own stretch."""
     from agentic_rl.trainers.megatron.shards import replica_group
+
+    if hasattr(trainer, "_scorer"):
+        learning = ((name, p) for name, p in trainer._named.items() if p.requires_grad)
+        return as_stored({name: parameter.grad.full_tensor() for name, parameter in learning})
 
     def shard_of(name):
         parameter = trainer._shards.parameters[name]

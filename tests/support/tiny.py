@@ -45,6 +45,29 @@ FAMILIES = {
     },
     "qwen3-yarn": {"model_type": "qwen3", "head_dim": 16, "rope_parameters": YARN_ROPE},
 }
+# Only the hf trainer takes these: recurrent layers, and a window with capped logits.
+OTHERS = {
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "gemma2": {
+        "model_type": "gemma2",
+        "head_dim": 8,
+        "sliding_window": 8,
+        "final_logit_softcapping": 2.0,
+    },
+}
+SEEING = CHATML.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{{ p.text or '<image>' }}{% endfor %}{% endif %}",
+)
 
 
 def make_tokenizer(template=CHATML):
@@ -77,13 +100,48 @@ def save_model(folder, family="llama", seed=0, **changes):
         "bos_token_id": None,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(**sizes | FAMILIES[family] | changes)
+    config = AutoConfig.for_model(
+        **sizes | (FAMILIES | OTHERS).get(family, FAMILIES["llama"]) | changes
+    )
+    is_seeing = family == "vision"
+    model, words = (
+        _with_vision(config)
+        if is_seeing
+        else (AutoModelForCausalLM.from_config(config), make_tokenizer())
     )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Large weights, and norms and biases off their defaults, so that every one matters.
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+            parameter.normal_(float(parameter.mean()) if "norm" in name else 0.0, 0.2)
     model.save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    words.save_pretrained(folder)
     return folder
+
+
+def _with_vision(text):
+    """SmolVLM's architecture, in which a picture is four tokens."""
+    from transformers import (
+        AutoModelForImageTextToText,
+        Idefics3ImageProcessorPil,
+        Idefics3Processor,
+    )
+
+    size = {"longest_edge": 16}
+    images = Idefics3ImageProcessorPil(size=size, max_image_size=size, do_image_splitting=False)
+    processor = Idefics3Processor(
+        images, make_tokenizer(SEEING), image_seq_len=4, chat_template=SEEING
+    )
+    eyes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = AutoConfig.for_model(
+        "idefics3",
+        text_config=text.to_dict(),
+        vision_config=eyes | {"image_size": 16, "patch_size": 4},
+        image_token_id=processor.image_token_id,
+        pad_token_id=0,
+    )
+    return AutoModelForImageTextToText.from_config(config), processor

@@ -8,20 +8,23 @@ from agentic_rl.cli.check.plan import describe_library_plan, describe_memory, de
 from agentic_rl.cli.check.template import check_template
 from agentic_rl.cli.check.trials import Trials
 from agentic_rl.cli.feeds import check_feed
-from agentic_rl.cli.inputs import open_agent, open_inputs, open_model
+from agentic_rl.cli.inputs import Inputs, open_agent, open_inputs, open_model
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.messages import warn
 from agentic_rl.cli.remote import api_settings
 from agentic_rl.cli.run_dir import check_writable, steps_done
 from agentic_rl.cli.samplers import with_backend_chosen
+from agentic_rl.cli.stages import Stage, open_curriculum
 from agentic_rl.cli.training_free import LibraryInputs
 from agentic_rl.cluster.layout import Supply
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import Job
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import unused_keys
+from agentic_rl.core.episode import Episode
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.selection import DEVICES, local_device
+from agentic_rl.weights.architecture import read_architecture
 
 _ASSUMED_DEVICES, _ASSUMED_BYTES = 8, 64 * 2**30
 
@@ -60,15 +63,27 @@ def _check(job: Job) -> tuple[int, int]:
         warn(f"{key} has no effect, as {reason}")
     done = steps_done(config, warn, len(inputs.train_tasks))
     check_writable(config.run.dir)
-    trials = Trials(config, inputs.model)
-    if not inputs.agent_is_plugin:
-        check_template(trials.codec, warn)
-    episodes = asyncio.run(trials.run(inputs.train_tasks, inputs.eval_tasks, warn))
+    curriculum = open_curriculum(config, inputs, layout, warn, downloads_weights=False)
+    episodes = asyncio.run(_try_stages(curriculum.stages, inputs))
     print(describe_plan(config, inputs, layout, done))
-    workload = Workload.of(episodes, config, inputs.model.context_tokens)
-    phases = estimate(config, inputs.model.architecture, layout, workload, device_bytes)
-    print(describe_memory(phases, layout, workload, device_bytes, warn))
-    return len(episodes), len(inputs.train_tasks) + len(inputs.eval_tasks)
+    if config.trainer.backend == "megatron":
+        model, teachers = inputs.model, list(map(read_architecture, curriculum.teachers.values()))
+        workload = Workload.of(episodes, config, model.context_tokens)
+        phases = estimate(config, model.architecture, layout, workload, device_bytes, teachers)
+        print(describe_memory(phases, layout, workload, device_bytes, warn))
+    else:
+        print("Memory is estimated only for the Megatron trainer.")
+    return len(episodes), sum(len(s.tasks) for s in curriculum.stages) + len(inputs.eval_tasks)
+
+
+async def _try_stages(stages: list[Stage], inputs: Inputs) -> list[Episode]:
+    episodes = []
+    for stage in stages:
+        trials, held_out = Trials(stage.config, inputs.model), inputs.eval_tasks
+        if not inputs.agent_is_plugin and stage is stages[0]:
+            check_template(trials.codec, warn)
+        episodes += await trials.run(stage.tasks, held_out if stage is stages[0] else [], warn)
+    return episodes
 
 
 def _supply(config: Config) -> tuple[Supply, int, bool]:

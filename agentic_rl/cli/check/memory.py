@@ -1,6 +1,7 @@
 """How much memory each phase of a step takes on its fullest device."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
@@ -32,7 +33,8 @@ class Workload:
         rollout = config.rollout
 
         def length(episode: Episode) -> int:
-            return sum(len(turn.context_ids) + rollout.max_new_tokens for turn in episode.turns)
+            most = 0 if episode.is_given else rollout.max_new_tokens
+            return sum(len(t.context_ids) + max(most, len(t.sampled_ids)) for t in episode.turns)
 
         longest = max(trials, key=length)
         row, prompt = min(length(longest), context_tokens), len(longest.turns[0].context_ids)
@@ -47,12 +49,18 @@ class Phase:
 
 
 def estimate(
-    config: Config, model: PreTrainedConfig, layout: Layout, work: Workload, device_bytes: int
+    config: Config,
+    model: PreTrainedConfig,
+    layout: Layout,
+    work: Workload,
+    device_bytes: int,
+    teachers: Sequence[PreTrainedConfig] = (),
 ) -> list[Phase]:
     settings = trainer_settings(config, layout)
     width = settings.compute.dtype.itemsize
     idle = _ACCELERATOR_PROCESS_BYTES if layout.device.is_accelerator else _CPU_PROCESS_BYTES
     policy, state = _trainer_state(model, settings)
+    state += sum(_trainer_state(teacher, settings)[0] for teacher in teachers)
     passes = _passes(model, settings, work, device_bytes)
     # A CPU's trainer keeps what it has freed, for the next step.
     resting = state if layout.device.is_accelerator else state + passes

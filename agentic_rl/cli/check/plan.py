@@ -9,16 +9,14 @@ from agentic_rl.config.schema import Config
 
 
 def describe_plan(config: Config, inputs: Inputs, layout: Layout, done: int) -> str:
-    rollout, algorithm, steps = config.rollout, config.algorithm, config.run.steps
+    rollout, steps = config.rollout, config.run.steps
     passes = steps * rollout.tasks_per_step / len(inputs.train_tasks)
     rows = {
         "model": f"{config.model.path}, with a context of {inputs.model.context_tokens} tokens",
         "tasks": f"{len(inputs.train_tasks):,} to train on, {len(inputs.eval_tasks):,} held out",
         "run": f"{steps} steps, {passes:.3g} pass(es) over the tasks, in {config.run.dir}"
         + (f"; it resumes after step {done}" if done else ""),
-        "step": f"{rollout.tasks_per_step} tasks x {rollout.group_size} = "
-        f"{rollout.tasks_per_step * rollout.group_size} episodes, then "
-        f"{algorithm.updates_per_batch * algorithm.epochs_per_batch} {algorithm.name} update(s)",
+        **_steps(config),
         "placement": f"{config.cluster.placement}, on {layout.devices} x {layout.device.kind}",
         "trainer": _trainer(layout),
         "samplers": f"{layout.replicas} x {rollout.backend}, tensor {layout.replica_size}",
@@ -56,6 +54,27 @@ def describe_memory(
                 f"{device_bytes / 2**30:.0f}; see docs/scaling.md"
             )
     return "\n".join(lines) + "\n"
+
+
+def _steps(config: Config) -> dict[str, str]:
+    if not config.rota:
+        return {"step": _step(config)}
+    stages = enumerate(zip(config.rota.steps, config.stage_configs(), strict=True))
+    return {
+        f"stage {number}": f"{steps} step(s) of {_step(own)}" for number, (steps, own) in stages
+    }
+
+
+def _step(config: Config) -> str:
+    tasks, episodes, keys = (
+        config.rollout.tasks_per_step,
+        config.episodes_per_step,
+        config.algorithm,
+    )
+    return (
+        f"{tasks} tasks x {episodes // tasks} = {episodes} episodes, then "
+        f"{keys.updates_per_batch * keys.epochs_per_batch} {keys.name} update(s)"
+    )
 
 
 def _total(phase: Phase, layout: Layout) -> float:

@@ -1,5 +1,6 @@
 """Running the user's agent against a scripted model, on the rows most likely to break it."""
 
+import asyncio
 import heapq
 import math
 import re
@@ -7,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from agentic_rl.agents.demonstrations import Demonstrations
 from agentic_rl.agents.loading import load_agent
 from agentic_rl.agents.runners import make_runner
 from agentic_rl.cli.inputs import ModelInputs
@@ -41,18 +43,36 @@ class Trials:
             policy = policy_settings(config, model).open(model.folder, scripted)
         else:
             policy = replace(ScriptedModel(REPLY)._policy(), context_tokens=sys.maxsize)
-        agent = with_gateway(load_agent(config.agent.path), gateway_settings(config))
-        self.codec, self._is_plugin = policy.codec, isinstance(agent, type)
-        self._runner = make_runner(agent, policy, runner_settings(config))
+        self.codec, self._policy, self._is_plugin = policy.codec, policy, False
+        if config.agent.path:
+            agent = with_gateway(load_agent(config.agent.path), gateway_settings(config))
+            self._is_plugin = isinstance(agent, type)
+            self._runner = make_runner(agent, policy, runner_settings(config))
 
     async def run(
         self, train: Sequence[Task], held_out: Sequence[Task], warn: Callable[[str], None]
     ) -> list[Episode]:
-        data, episodes = self._config.data, []
-        for source, tasks in ((data.train, train), (data.eval, held_out)):
-            if source:
-                episodes += await self._try_source(source, tasks, warn)
-        return episodes
+        data = self._config.data
+        trying = self._demonstrate if self._config.is_given else self._try_source
+        episodes = await trying(data.train, train, warn)
+        return episodes + (
+            await self._try_source(data.eval or "", held_out, warn) if held_out else []
+        )
+
+    async def _demonstrate(
+        self, source: str, tasks: Sequence[Task], warn: Callable[[str], None]
+    ) -> list[Episode]:
+        shapes, longest = _survey(tasks)
+        keys, settings = self._config.sft, sampling_settings(self._config)
+        requests = [GroupRequest(row, tasks[row], 1, settings, 0) for row in {*shapes, *longest}]
+        started = Demonstrations(self._policy, keys.prompt, keys.completion).start(requests)
+        episodes = [group.episodes[0] for group in await asyncio.gather(*started)]
+        if too_long := [episode.group for episode in episodes if episode.failure]:
+            problem = f"{place_of(tasks, min(too_long), source)} does not fit in the context"
+            if len(too_long) == len(episodes):
+                raise UserError(problem)
+            warn(f"{problem}; such rows are left out")
+        return [episode for episode in episodes if not episode.failure]
 
     async def _try_source(
         self, source: str, tasks: Sequence[Task], warn: Callable[[str], None]

@@ -84,7 +84,7 @@ def _plan(config: Config) -> ClusterPlan:
         raise UserError("cluster.address: the self-test runs on one machine; run it on each node")
     inputs = open_inputs(config, warn)
     layout = fit_layout(config, inputs.model.architecture, wiring.site(config).supply())
-    return wiring.cluster_plan(config, inputs, layout, config.agent.path)
+    return wiring.cluster_plan(config, inputs, layout, config.agent.path, teachers={})
 
 
 async def _run_checks(plan: ClusterPlan, rendezvous: Rendezvous) -> bool:

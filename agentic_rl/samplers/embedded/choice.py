@@ -28,6 +28,8 @@ def choose(
 
 def _restrict(scores: Tensor, generation: Generation, ends: frozenset[int]) -> None:
     settings = generation.settings
+    if generation.banned:
+        scores[list(generation.banned)] = -torch.inf
     if not generation.may_stop:
         scores[list(ends)] = -torch.inf
     if settings.presence_penalty or settings.frequency_penalty:

@@ -10,6 +10,7 @@ class Generation(GrowingReply):
     def __init__(self, request: SampleRequest, rules: ReplyRules) -> None:
         super().__init__(request, rules)
         self.slots: list[int] = []  # in the cache, for the tokens read so far
+        self.pictures, self.banned = request.pictures, rules.banned
         self.noise = np.random.default_rng(request.seed)
 
     @property

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface
 
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.linear import tune_for_decoding
 from agentic_rl.samplers.embedded.attention import CachePass, cached_attention
 from agentic_rl.samplers.embedded.scheduler import Chunk
 from agentic_rl.weights.architecture import head_size
+from agentic_rl.weights.hf_model import load_model
 
 _ATTENTION = "agentic_rl_cached"
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -20,12 +21,7 @@ _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_p
 class CachedModel:
     def __init__(self, folder: Path, device: Device, dtype: torch.dtype) -> None:
         AttentionInterface.register(_ATTENTION, cached_attention)
-        model = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation=_ATTENTION,
-            experts_implementation=None if device.has_grouped_matmul else "eager",
-        )
+        model = load_model(folder, device, dtype, _ATTENTION)
         self._model = model.to(device.torch_device).requires_grad_(False)
         self._model.tie_weights()  # a move to an NPU may make two parameters of one
         tune_for_decoding(self._model)

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.samplers.embedded.choice import choose
+from agentic_rl.samplers.embedded.cohorts import CohortDecoder
+from agentic_rl.samplers.embedded.forest import ForestDecoder
 from agentic_rl.samplers.embedded.generation import Generation
-from agentic_rl.samplers.embedded.model import CachedModel
-from agentic_rl.samplers.embedded.scheduler import Scheduler
 from agentic_rl.samplers.reply import ReplyRules
-from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE, EmbeddedSettings
+from agentic_rl.samplers.settings import EmbeddedSettings
+from agentic_rl.weights.architecture import can_branch, read_config
 from agentic_rl.weights.parcels import Parcel
 from agentic_rl.weights.transports import Transport
 
@@ -24,18 +25,21 @@ class EmbeddedSampler:
 
     def __init__(self, folder: Path, settings: EmbeddedSettings) -> None:
         self._settings = settings
-        self._model = CachedModel(folder, settings.device, settings.dtype)
+        kind = ForestDecoder if can_branch(read_config(folder)) else CohortDecoder
+        self._decoder = kind(folder, settings)
         self._rules = ReplyRules.read(folder, settings.context_tokens)
         self._stale: dict[str, Tensor] = {}  # still to be replaced in this update
         self._version: int | None = 0  # None while the weights are half loaded
         self._pending: dict[Generation, asyncio.Future[Sample]] = {}
         self._arrivals: list[Generation] = []
-        self._scheduler: Scheduler | None = None
+        self._is_awake = True
         self._engine: asyncio.Task[None] | None = None
         # The model runs beside the event loop, so that requests can join between its steps.
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self.computed_tokens = 0
-        self._start_with_empty_cache()
+
+    @property
+    def computed_tokens(self) -> int:
+        return self._decoder.computed_tokens
 
     async def sample(self, request: SampleRequest) -> Sample:
         generation = Generation(request, self._rules)
@@ -48,24 +52,22 @@ class EmbeddedSampler:
         self._inlet = transport.inlet(first_receiver)
 
     async def pause(self) -> None:
-        self._scheduler = None  # and with it, all knowledge of what the cache holds
+        self._is_awake = False
         if self._engine:
             await self._engine
         self._arrivals = list(self._pending)
-        for generation in self._arrivals:
-            generation.slots = []
 
     async def sleep(self) -> None:
         """Frees the cache, and keeps the weights."""
         await self.pause()
-        self._model.allocate(0)
+        self._decoder.free()
         self._settings.device.release_cached_memory()
 
     async def begin_update(self) -> None:
-        if self._scheduler or self._engine:
+        if self._is_awake or self._engine:
             raise RuntimeError("the sampler must be paused or asleep to load weights")
         self._version = None
-        self._stale = dict(self._model.parameters())
+        self._stale = dict(self._decoder.parameters())
 
     async def load(self, parcels: list[Parcel]) -> None:
         [parcel] = parcels
@@ -83,7 +85,7 @@ class EmbeddedSampler:
     async def wake(self) -> None:
         if self._version is None:
             raise RuntimeError("the sampler cannot wake: its last weight update did not finish")
-        if not self._scheduler:
+        if not self._is_awake:
             self._start_with_empty_cache()
 
     async def close(self) -> None:
@@ -91,49 +93,41 @@ class EmbeddedSampler:
         self._thread.shutdown()
 
     def _start_with_empty_cache(self) -> None:
-        settings = self._settings
-        share = settings.device.memory_bytes() * EMBEDDED_CACHE_SHARE
-        fitting = share / self._model.bytes_per_token
-        slots = max(settings.cache_tokens or int(fitting), settings.context_tokens)
-        self._model.allocate(0)  # so that the old cache and the new never exist together
-        self._model.allocate(slots)
-        self._scheduler = Scheduler(slots, settings.step_tokens, settings.max_running)
+        self._decoder.start_empty()
+        self._is_awake = True
         self._keep_running()
 
     def _keep_running(self) -> None:
-        if self._scheduler and self._pending and not self._engine:
-            self._engine = asyncio.create_task(self._run(self._scheduler))
+        if self._is_awake and self._pending and not self._engine:
+            self._engine = asyncio.create_task(self._run())
 
-    async def _run(self, scheduler: Scheduler) -> None:
+    async def _run(self) -> None:
         try:
-            while self._pending and self._scheduler:
+            while self._pending and self._is_awake:
                 for generation in self._arrivals:
-                    scheduler.add(generation)
+                    self._decoder.add(generation)
                 self._arrivals.clear()
-                await asyncio.wrap_future(self._thread.submit(self._step, scheduler))
-                self._retire(scheduler)
+                await asyncio.wrap_future(self._thread.submit(self._step))
+                self._retire()
         except Exception as error:
             self._fail_pending(error)
         finally:
             self._engine = None
 
-    def _step(self, scheduler: Scheduler) -> None:
+    def _step(self) -> None:
         assert self._version is not None
-        if chunks := scheduler.next_chunks():
-            self._model.read(chunks)
-            self.computed_tokens += sum(chunk.length for chunk in chunks)
-        if ready := [generation for generation in scheduler.running if generation.is_read]:
-            logits = self._model.logits_after([generation.slots[-1] for generation in ready])
+        ready, logits = self._decoder.advance()
+        if logits is not None:
             choices = choose(logits, ready, self._rules.ends)
             for generation, choice in zip(ready, choices, strict=True):
                 generation.append(*choice, self._version)
 
-    def _retire(self, scheduler: Scheduler) -> None:
+    def _retire(self) -> None:
         for generation, future in list(self._pending.items()):
             if generation.finish_reason and not future.cancelled():
                 future.set_result(generation.result())
             if future.done() and generation not in self._arrivals:
-                scheduler.remove(generation)
+                self._decoder.remove(generation)
                 del self._pending[generation]
 
     def _fail_pending(self, error: Exception) -> None:
@@ -143,5 +137,5 @@ class EmbeddedSampler:
                 future.set_exception(error)
         self._pending.clear()
         self._arrivals.clear()
-        if self._scheduler:
+        if self._is_awake:
             self._start_with_empty_cache()

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from agentic_rl.devices.offload import Offload
 from agentic_rl.trainers.megatron.shards import replica_group
 from agentic_rl.trainers.settings import AdamSettings
+from agentic_rl.trainers.writing import MOMENTS
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-KINDS = ("weights", *_MOMENTS)
+KINDS = ("weights", *MOMENTS)
 
 
 def make_optimizer(chunks: Sequence[nn.Module], dtype: torch.dtype, adam: AdamSettings) -> Any:
@@ -47,7 +47,7 @@ class AdamState:
             for parameter, (group, index) in part.model_param_group_index_map.items():
                 master = part.optimizer.param_groups[group]["params"][index]
                 # Torch would wait for the first step, but a checkpoint is loaded before it.
-                state = {moment: torch.zeros_like(master) for moment in _MOMENTS}
+                state = {moment: torch.zeros_like(master) for moment in MOMENTS}
                 state["step"] = master.new_zeros(())
                 part.optimizer.state[master] = state
                 span = part._get_model_param_range_map(parameter)["param"]

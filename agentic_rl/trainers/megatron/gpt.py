@@ -13,8 +13,9 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from agentic_rl.batching.forest import Forest
 from agentic_rl.core.batch import Columns
-from agentic_rl.core.model import TokenOutputs, ValueOutputs
-from agentic_rl.trainers.head import VocabularyShard, token_outputs
+from agentic_rl.core.model import DistilledOutputs, TokenOutputs, ValueOutputs
+from agentic_rl.trainers.divergence import Predictions, policy_outputs
+from agentic_rl.trainers.head import VocabularyShard
 from agentic_rl.trainers.megatron.config import transformer_config
 from agentic_rl.trainers.megatron.layers import ForestParams, block_spec
 from agentic_rl.trainers.settings import ComputeSettings
@@ -84,16 +85,20 @@ class PolicyGPT(ForestGPT):
         super().__init__(hf, settings, vp_stage, tied=hf.tie_word_embeddings)
         self._real_vocabulary = hf.vocab_size
 
-    def head(self, hidden: Tensor, forest: Forest, columns: Columns) -> TokenOutputs:
+    def head(
+        self, hidden: Tensor, forest: Forest, columns: Columns, teacher: Predictions | None
+    ) -> TokenOutputs | DistilledOutputs:
+        return policy_outputs(self.predictions(hidden, forest), forest.targets, columns, teacher)
+
+    def predictions(self, hidden: Tensor, forest: Forest) -> Predictions:
         # Each rank's part of the vocabulary gives a part of the gradient; both of these sum it.
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
-        predictors = hidden.squeeze(1)[forest.predictors]
-        return token_outputs(predictors, self._vocabulary(), forest.targets, columns.temperature)
+        return Predictions(hidden.squeeze(1)[forest.predictors], self.vocabulary())
 
-    def _vocabulary(self) -> VocabularyShard:
+    def vocabulary(self) -> VocabularyShard:
         tied, group = self.share_embeddings_and_output_weights, self.pg_collection.tp
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         first = group.rank() * len(weight)
@@ -116,7 +121,7 @@ class CriticGPT(ForestGPT):
             spread = 1 / (hf.hidden_size + 1)
             nn.init.normal_(self.value_head.weight, std=spread, generator=same_on_all_ranks)
 
-    def head(self, hidden: Tensor, forest: Forest, columns: Columns) -> ValueOutputs:
+    def head(self, hidden: Tensor, forest: Forest, columns: Columns, _: None) -> ValueOutputs:
         if self.config.sequence_parallel:
             # Every rank computes the whole head, so each already has the whole gradient.
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False)

@@ -1,6 +1,7 @@
 """A Megatron model that scores batches. Every rank makes the same calls with the same batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,22 @@ from torch import Tensor, nn
 
 from agentic_rl.batching.micro_batches import MicroBatch
 from agentic_rl.batching.shares import deal
-from agentic_rl.core.batch import Batch, Columns
-from agentic_rl.core.model import Loss, Pass, total_loss
+from agentic_rl.core.batch import Batch
+from agentic_rl.core.model import DistilledOutputs, Loss, Pass, total_loss
 from agentic_rl.devices.offload import Offload
 from agentic_rl.trainers.budget import fitting_token_budget
+from agentic_rl.trainers.divergence import Predictions
 from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
-from agentic_rl.trainers.megatron.shards import Shards, write_gathered
+from agentic_rl.trainers.megatron.shards import Shards
 from agentic_rl.trainers.settings import ComputeSettings
+from agentic_rl.trainers.writing import write_gathered
 from agentic_rl.weights.architecture import read_architecture
 from agentic_rl.weights.buckets import NamedTensors
 from agentic_rl.weights.hf_folder import copy_model_files
 from agentic_rl.weights.mcore_names import McoreLayout
+
+# From the last hidden states to a loss, and a column of values for each action token.
+_Finish = Callable[[Tensor, MicroBatch], tuple[Tensor, Tensor]]
 
 
 class MegatronModel:
@@ -44,6 +50,18 @@ class MegatronModel:
     @torch.no_grad()
     def score(self, batch: Batch) -> Pass[Any]:
         return self._run_schedule(self._chunks, batch, loss=None)
+
+    @torch.no_grad()
+    def predict(self, batch: Batch) -> Predictions | None:
+        """As a teacher. None on a pipeline stage that has no head."""
+        last = self._chunks[-1]
+
+        def finish(hidden: Tensor, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
+            return hidden.new_zeros(()), last.predictions(hidden, micro_batch.forest).hidden.T
+
+        table, _ = self._run(self._chunks, batch, finish, last.config.hidden_size, trains=False)
+        dtype = self._settings.dtype
+        return Predictions(table.T.to(dtype), last.vocabulary()) if last.post_process else None
 
     def weights(self) -> NamedTensors:
         """Every parameter once, whole and under its Hugging Face name."""
@@ -71,38 +89,67 @@ class MegatronModel:
         self._shards.parameters[name].copy_(shard)
 
     def _run_schedule(
-        self, modules: Sequence[nn.Module], batch: Batch, loss: Loss[Any] | None
+        self,
+        modules: Sequence[nn.Module],
+        batch: Batch,
+        loss: Loss[Any] | None,
+        teacher: Predictions | None = None,
     ) -> Pass[Any]:
+        def finish(hidden: Tensor, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
+            index = micro_batch.column_index
+            columns, theirs = batch.columns[index].to(self._device), teacher and teacher[index]
+            outputs = self._chunks[-1].head(hidden, micro_batch.forest, columns, theirs)
+            total = total_loss(loss, outputs, columns) if loss else hidden.new_zeros(())
+            return total, torch.stack(outputs).detach()
+
+        kind = DistilledOutputs if loss and batch.teacher_rows else self._chunks[-1].outputs_type
+        table, tokens = self._run(modules, batch, finish, len(kind._fields), trains=bool(loss))
+        return Pass(kind(*table.cpu()), tokens)
+
+    def _run(
+        self,
+        modules: Sequence[nn.Module],
+        batch: Batch,
+        finish: _Finish,
+        width: int,
+        *,
+        trains: bool,
+    ) -> tuple[Tensor, int]:
+        """`width` values for each action token, on every rank; and the tokens computed."""
         settings = self._settings
         shares = deal(batch, self._token_budget, settings.min_shared_tokens, settings.parallelism)
         mine = shares[parallel_state.get_data_parallel_rank()]
-        results = self._run_micro_batches(modules, mine, batch.columns, loss) if mine else []
+        results = self._run_micro_batches(modules, mine, finish, trains=trains) if mine else []
         for chunk in self._chunks:
             chunk.set_input_tensor(None)  # or a pipeline stage keeps its last one on the device
-        outputs = self._collect(mine, results, len(batch.columns.episode))
-        return Pass(outputs, sum(len(m.forest.tokens) for share in shares for m in share))
+        # One rank of each data-parallel replica fills in its tokens, and the sum has them all.
+        table = torch.zeros(width, len(batch.columns.episode), device=self._device)
+        if results and parallel_state.get_tensor_model_parallel_rank() == 0:
+            for micro_batch, result in zip(mine, results, strict=True):
+                table[:, micro_batch.column_index] = result.float()
+        dist.all_reduce(table)
+        return table, sum(len(m.forest.tokens) for share in shares for m in share)
 
     def _run_micro_batches(
         self,
         modules: Sequence[nn.Module],
         micro_batches: list[MicroBatch],
-        all_columns: Columns,
-        loss: Loss[Any] | None,
+        finish: _Finish,
+        *,
+        trains: bool,
     ) -> list[Tensor]:
-        """Each micro-batch's outputs on the last pipeline stage, and none on the others."""
+        """Each micro-batch's values on the last pipeline stage, and none on the others."""
         longest = max(len(micro_batch.forest.tokens) for micro_batch in micro_batches)
 
         def forward_step(source: Iterator[MicroBatch], module: nn.Module) -> tuple[Tensor, Any]:
             micro_batch = next(source)
-            forest = micro_batch.forest.to(self._device)
+            micro_batch = replace(micro_batch, forest=micro_batch.forest.to(self._device))
 
-            def finish(hidden: Tensor) -> tuple[Tensor, int, Tensor]:
-                columns = all_columns[micro_batch.column_index].to(self._device)
-                outputs = self._chunks[-1].head(hidden, forest, columns)
-                total = total_loss(loss, outputs, columns) if loss else hidden.new_zeros(())
-                return total, 0, torch.stack(outputs).detach()
+            def loss_function(hidden: Tensor) -> tuple[Tensor, int, Tensor]:
+                total, values = finish(hidden, micro_batch)
+                return total, 0, values
 
-            return module(forest, longest), finish
+            return module(micro_batch.forest, longest), loss_function
 
         return get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -111,15 +158,5 @@ class MegatronModel:
             num_microbatches=len(micro_batches),
             seq_length=longest,
             micro_batch_size=1,
-            forward_only=loss is None,
+            forward_only=not trains,
         )
-
-    def _collect(self, micro_batches: list[MicroBatch], results: list[Tensor], tokens: int) -> Any:
-        """One rank of each data-parallel replica fills in its tokens, and the sum has them all."""
-        outputs_type = self._chunks[-1].outputs_type
-        outputs = torch.zeros(len(outputs_type._fields), tokens, device=self._device)
-        if results and parallel_state.get_tensor_model_parallel_rank() == 0:
-            for micro_batch, result in zip(micro_batches, results, strict=True):
-                outputs[:, micro_batch.column_index] = result
-        dist.all_reduce(outputs)
-        return outputs_type(*outputs.cpu())

@@ -1,6 +1,5 @@
 """Between whole Hugging Face tensors and the shards that Megatron's ranks hold."""
 
-from collections import deque
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.weights.buckets import NamedTensors
-from agentic_rl.weights.hf_folder import WeightFiles, write_weights
+from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.mcore_names import McoreLayout, hf_names, is_expert, split_dimension
 
 
@@ -68,14 +67,6 @@ class Shards:
                 shards.append(own if is_own else like.new_empty(self._shapes[name], dtype=dtype))
                 dist.broadcast(shards[-1], source)
             yield from self._layout.to_hf(name, shards)
-
-
-def write_gathered(tensors: NamedTensors, folder: Path) -> None:
-    """The first rank writes, and the others keep step with it."""
-    if dist.get_rank() == 0:
-        write_weights(tensors, folder)
-    else:
-        deque(tensors, maxlen=0)
 
 
 def replica_group(name: str) -> Any:

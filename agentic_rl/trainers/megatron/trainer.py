@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,13 @@ from megatron.core.distributed import (
 )
 
 from agentic_rl.core.batch import Batch
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.model import Loss, Pass
+from agentic_rl.trainers.divergence import Predictions
+from agentic_rl.trainers.gradient import clipping_factor
 from agentic_rl.trainers.megatron.adam import KINDS, AdamState, make_optimizer
 from agentic_rl.trainers.megatron.model import MegatronModel
-from agentic_rl.trainers.megatron.shards import write_gathered
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
-
-_ADAM_FILE = "adam.json"
+from agentic_rl.trainers.writing import ADAM_FILE, write_gathered
 
 
 class MegatronTrainer(MegatronModel):
@@ -38,11 +36,13 @@ class MegatronTrainer(MegatronModel):
         self._optimizer = make_optimizer(self._wrapped, settings.dtype, adam)
         self._state = AdamState(self._optimizer, self._shards.parameters, self._memory)
 
-    def forward_backward(self, batch: Batch, loss: Loss[Any]) -> Pass[Any]:
+    def forward_backward(
+        self, batch: Batch, loss: Loss[Any], teacher: Predictions | None = None
+    ) -> Pass[Any]:
         for chunk in self._wrapped:
             chunk.zero_grad_buffer()
         self._optimizer.zero_grad()
-        result = self._run_schedule(self._wrapped, batch, loss)
+        result = self._run_schedule(self._wrapped, batch, loss, teacher)
         finalize_model_grads(self._wrapped)
         return result
 
@@ -51,14 +51,9 @@ class MegatronTrainer(MegatronModel):
         """The stages of Megatron's own `step`, which would apply a gradient that is not finite."""
         self._optimizer.prepare_grads()
         norm = float(self._optimizer.get_grad_norm())
-        if not math.isfinite(norm):
-            raise UserError(
-                f"the gradient's norm is {norm}, so it was not applied. "
-                "Check the scale of the rewards, or lower trainer.lr"
-            )
-        if self._max_grad_norm and norm > self._max_grad_norm:
+        if (factor := clipping_factor(norm, self._max_grad_norm)) < 1:
             for chunk in self._wrapped:  # the optimizer's gradients are views of these buffers
-                chunk.scale_gradients(self._max_grad_norm / (norm + 1e-6))
+                chunk.scale_gradients(factor)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step_with_ready_grads()
@@ -76,10 +71,10 @@ class MegatronTrainer(MegatronModel):
             shard_of = functools.partial(self._state.get, kind)
             write_gathered(self._shards.gather(shard_of, torch.float32), folder / kind)
         if dist.get_rank() == 0:
-            (folder / _ADAM_FILE).write_text(json.dumps({"updates": self._state.updates}))
+            (folder / ADAM_FILE).write_text(json.dumps({"updates": self._state.updates}))
 
     def load(self, folder: Path) -> None:
         for kind in KINDS:
             self._shards.read(folder / kind, functools.partial(self._state.set, kind))
         self._shards.read(folder / "weights", self._set_weight)
-        self._state.updates = json.loads((folder / _ADAM_FILE).read_bytes())["updates"]
+        self._state.updates = json.loads((folder / ADAM_FILE).read_bytes())["updates"]

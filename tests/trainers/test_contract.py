@@ -1,3 +1,5 @@
+"""What both trainers must do alike."""
+
 import asyncio
 import copy
 import functools
@@ -12,11 +14,11 @@ from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.sampling import SampleRequest, SamplingSettings
 from agentic_rl.trainers.settings import AdamSettings
-from tests.support import reference
+from tests.support import local, reference
 from tests.support.batches import LOSS, random_batch, train, trainable
 from tests.support.episodes import episode, turn
-from tests.support.local import gradients, load_weights, make_frozen, make_sampler, make_trainer
-from tests.support.tiny import FAMILIES
+from tests.support.local import gradients, load_weights, make_sampler
+from tests.support.tiny import FAMILIES, OTHERS
 
 LAYOUTS = {
     "one row each": st.just({"micro_batch_tokens": 1, "min_shared_tokens": None}),
@@ -26,13 +28,25 @@ LAYOUTS = {
     ),
 }
 load_reference = functools.cache(reference.load)
+HF_FAMILIES = ["llama", "qwen3-moe", *OTHERS]
+MODELS = [
+    *(("megatron", family) for family in FAMILIES),
+    *(("hf", family) for family in HF_FAMILIES),
+]
+each_model = pytest.mark.parametrize(("make_trainer", "family"), MODELS, indirect=["make_trainer"])
+each_backend = pytest.mark.parametrize("make_trainer", ["megatron", "hf"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def make_trainer(request):
+    return functools.partial(local.make_trainer, backend=request.param)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", FAMILIES)
+@each_model
 @settings(max_examples=6)
 @given(seed=st.integers(0, 2**32), data=st.data())
-def test_gradients_equal_plain_transformers(tiny, family, layout, seed, data):
+def test_gradients_equal_plain_transformers(make_trainer, tiny, family, layout, seed, data):
     episodes, advantages, batch = random_batch(seed)
     model = load_reference(tiny(family))
     model.zero_grad()
@@ -46,14 +60,16 @@ def test_gradients_equal_plain_transformers(tiny, family, layout, seed, data):
     torch.testing.assert_close(gradients(trainer), expected, atol=1e-5, rtol=0)
 
 
-def test_a_shared_prefix_is_computed_once(tiny):
+@each_backend
+def test_a_shared_prefix_is_computed_once(make_trainer, tiny):
     prefix = list(range(3, 43))
     batch = to_batch([episode(turn(prefix, [50 + i, 9, 9])) for i in range(4)])
     assert make_trainer(tiny()).score(batch).computed_tokens == 40 + 4 * 2
     assert make_trainer(tiny(), min_shared_tokens=None).score(batch).computed_tokens == 4 * 42
 
 
-def test_updates_equal_adamw_with_clipping_and_decay(tiny):
+@each_backend
+def test_updates_equal_adamw_with_clipping_and_decay(make_trainer, tiny):
     model = reference.load(tiny("qwen2"))
     matrices = [p for p in model.parameters() if p.ndim == 2]
     vectors = [p for p in model.parameters() if p.ndim == 1]
@@ -73,8 +89,8 @@ def test_updates_equal_adamw_with_clipping_and_decay(tiny):
     torch.testing.assert_close(dict(trainer.weights()), expected, atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_sampler_and_trainer_agree_after_an_update(tiny, family):
+@each_model
+def test_sampler_and_trainer_agree_after_an_update(make_trainer, tiny, family):
     trainer, sampler = make_trainer(tiny(family)), make_sampler(tiny(family))
     sampling = SamplingSettings(max_new_tokens=12, temperature=0.7)
     prompts = [[*range(3, 30), 40 + i // 3] for i in range(6)]
@@ -100,7 +116,8 @@ def test_sampler_and_trainer_agree_after_an_update(tiny, family):
     asyncio.run(scenario())
 
 
-def test_a_gradient_that_is_not_finite_is_not_applied(tiny):
+@each_backend
+def test_a_gradient_that_is_not_finite_is_not_applied(make_trainer, tiny):
     trainer = make_trainer(tiny())
     before = copy.deepcopy(dict(trainer.weights()))
     trainer.forward_backward(trainable([episode()], [math.inf]), LOSS)
@@ -110,7 +127,8 @@ def test_a_gradient_that_is_not_finite_is_not_applied(tiny):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_training_goes_on_exactly_after_save_and_load(tiny, tmp_path, dtype):
+@each_backend
+def test_training_goes_on_exactly_after_save_and_load(make_trainer, tiny, tmp_path, dtype):
     unbroken = make_trainer(tiny("qwen2"), dtype=dtype)
     train(unbroken, [0, 1])
     unbroken.save(tmp_path)
@@ -119,7 +137,8 @@ def test_training_goes_on_exactly_after_save_and_load(tiny, tmp_path, dtype):
     torch.testing.assert_close(train(resumed, [2, 3]), train(unbroken, [2, 3]), atol=0, rtol=0)
 
 
-def test_bfloat16_gradients_point_the_same_way(tiny):
+@each_backend
+def test_bfloat16_gradients_point_the_same_way(make_trainer, tiny):
     flat = []
     for dtype in (torch.float32, torch.bfloat16):
         trainer = make_trainer(tiny("qwen3"), dtype=dtype)
@@ -128,21 +147,22 @@ def test_bfloat16_gradients_point_the_same_way(tiny):
     assert torch.cosine_similarity(*flat, dim=0) > 0.99
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_export_scores_in_transformers_as_in_the_trainer(tiny, tmp_path, family):
+@each_model
+def test_the_export_scores_in_transformers_as_in_the_trainer(make_trainer, tiny, tmp_path, family):
     trainer = make_trainer(tiny(family))
     train(trainer, [0])
     trainer.export(tmp_path)
     sample = episode(turn([5, 6, 7], [8, 9, 10]))
     exported = reference.score_episode(reference.load(tmp_path), sample)[0]
     trained = trainer.score(to_batch([sample])).outputs.logprobs
-    untrained = make_frozen(tiny(family)).score(to_batch([sample])).outputs.logprobs
+    untrained = make_trainer(tiny(family)).score(to_batch([sample])).outputs.logprobs
     torch.testing.assert_close(exported, trained, atol=1e-5, rtol=0)
     assert (exported - untrained).abs().max() > 1e-2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_offloaded_trainer_saves_and_goes_on_exactly(tiny, tmp_path, dtype):
+@each_backend
+def test_an_offloaded_trainer_saves_and_goes_on_exactly(make_trainer, tiny, tmp_path, dtype):
     resident, offloaded = (make_trainer(tiny("qwen2"), dtype=dtype) for _ in range(2))
     for seed in range(2):
         expected = train(resident, [seed])

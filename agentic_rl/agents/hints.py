@@ -1,0 +1,39 @@
+"""An episode as a teacher is shown it: with more in its prompt than the policy had."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from agentic_rl.agents.text import TextCodec
+from agentic_rl.core.episode import Episode, Turn
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.templates import filled
+
+_MARK = "question"
+
+
+@dataclass(frozen=True)
+class Hinter:
+    """The hint ends the user message that each branch first replies to. No other id changes."""
+
+    codec: TextCodec
+    template: str
+
+    def __call__(self, episode: Episode) -> Episode:
+        text = filled(self.template, episode.task, "distillation.hint")
+        hint = self.codec.encode(self.codec.escape(f"\n\n{text}"), continues=True)
+        turns = [self._hinted(t, hint) if t.parent is None else t for t in episode.turns]
+        return replace(episode, turns=turns)
+
+    def _hinted(self, turn: Turn, hint: list[int]) -> Turn:
+        cut = len(turn.context_ids) - len(self._closing)
+        if turn.context_ids[cut:] != self._closing:
+            raise UserError(
+                "distillation.hint needs a first prompt that ends with a user's message"
+            )
+        return replace(turn, context_ids=turn.context_ids[:cut] + hint + self._closing)
+
+    @cached_property
+    def _closing(self) -> list[int]:
+        """What the chat template puts between a user's text and the reply."""
+        text = self.codec.render([{"role": "user", "content": _MARK}], None)
+        return self.codec.encode(text.rpartition(_MARK)[2], continues=True)

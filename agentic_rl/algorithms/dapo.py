@@ -1,0 +1,25 @@
+"""The two parts of DAPO that are not settings of the loss (arXiv 2503.14476)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from agentic_rl.core.episode import Episode, Group
+
+
+def is_mixed(group: Group) -> bool:
+    """By the agent's own rewards: a penalty would make any group seem so."""
+    return len(set(group.rewards)) > 1
+
+
+@dataclass(frozen=True)
+class OverlongPenalty:
+    """From 0 to -1, as an episode's longest reply runs through its last `tokens`."""
+
+    tokens: int
+    limit: int
+
+    def of(self, episodes: list[Episode]) -> Tensor:
+        lengths = torch.tensor([max(len(t.sampled_ids) for t in e.turns) for e in episodes])
+        return -((lengths - self.limit + self.tokens).double() / self.tokens).clamp(0, 1)

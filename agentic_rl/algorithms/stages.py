@@ -1,0 +1,32 @@
+"""Several methods that take turns at the same policy."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from agentic_rl.algorithms.method import GradientMethod
+from agentic_rl.core.algorithm import Algorithm, Metrics
+from agentic_rl.core.episode import Group
+from agentic_rl.core.model import Roles
+from agentic_rl.core.rota import Rota
+
+
+@dataclass
+class Staged(Algorithm[Roles]):
+    methods: list[GradientMethod]
+    rota: Rota
+    steps_done: int = 0
+
+    async def learn(self, groups: list[Group], roles: Roles) -> Metrics:
+        method = self.methods[stage := self.rota.stage_after(self.steps_done)]
+        method.steps_done = self.steps_done
+        metrics = await method.learn(groups, roles)
+        self.steps_done += 1
+        return metrics | {"stage": stage}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps_done": self.steps_done, "stages": [m.state_dict() for m in self.methods]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps_done = state["steps_done"]
+        for method, own in zip(self.methods, state["stages"], strict=True):
+            method.load_state_dict(own)

@@ -1,0 +1,98 @@
+"""Opening each stage's data and method, and the teachers that they name."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentic_rl.agents.demonstrations import conversation
+from agentic_rl.algorithms.method import GradientMethod
+from agentic_rl.cli.algorithms import build_method
+from agentic_rl.cli.inputs import Inputs, open_architecture, open_tasks
+from agentic_rl.cli.layout import check_trainer_split
+from agentic_rl.cli.settings import policy_settings
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.config.presets import NEED_HINTS
+from agentic_rl.config.schema import Config
+from agentic_rl.core.episode import Task
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.templates import filled
+from agentic_rl.data.store import place_of
+from agentic_rl.weights.architecture import context_limit, read_tokenizer
+from agentic_rl.weights.hub import model_folder
+
+
+@dataclass(frozen=True)
+class Stage:
+    config: Config
+    tasks: Sequence[Task]
+    new_method: Callable[[], GradientMethod]  # a restart needs one that has learned nothing
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    stages: list[Stage]
+    teachers: dict[str, Path]
+
+
+def open_curriculum(
+    config: Config,
+    inputs: Inputs,
+    layout: Layout,
+    warn: Callable[[str], None],
+    *,
+    downloads_weights: bool = True,
+) -> Curriculum:
+    stages = [_open_stage(own, config, inputs, warn) for own in config.stage_configs()]
+    teachers = {}
+    for name in config.teachers_in_use:
+        try:
+            path, hub = config.distillation.teachers[name], config.model.hub
+            teachers[name] = model_folder(path, hub, with_weights=downloads_weights)
+            _check_teacher(teachers[name], config, inputs, layout)
+        except UserError as error:
+            raise UserError(f"distillation.teachers.{name}: {error}") from error
+    return Curriculum(stages, teachers)
+
+
+def _open_stage(own: Config, config: Config, inputs: Inputs, warn: Callable[[str], None]) -> Stage:
+    name, source = own.algorithm.name, own.data.train
+    tasks = inputs.train_tasks if source == config.data.train else open_tasks(source, own, warn)
+    if inputs.agent_is_plugin and (name in (*NEED_HINTS, "tempo") or own.algorithm.max_draws > 1):
+        raise UserError(f"a plugin takes whole batches of tokens, so it cannot go with {name}")
+    _check_rows(own, tasks)
+    codec = policy_settings(config, inputs.model).codec(inputs.model.folder)
+    build_method(own, codec)  # so that a fault in the user's code shows now
+    return Stage(own, tasks, lambda: build_method(own, codec))
+
+
+def _check_rows(config: Config, tasks: Sequence[Task]) -> None:
+    name, source, hint = config.algorithm.name, config.data.train, config.distillation.hint
+    if name == "sft" and not config.rollout.replay:
+        for row, task in enumerate(tasks):
+            conversation(
+                task, config.sft.prompt, config.sft.completion, place_of(tasks, row, source)
+            )
+    elif hint and name in (*NEED_HINTS, "opd"):
+        for row, task in enumerate(tasks):
+            filled(hint, task, f"{place_of(tasks, row, source)}: distillation.hint")
+
+
+def _check_teacher(folder: Path, config: Config, inputs: Inputs, layout: Layout) -> None:
+    student, teacher = inputs.model, open_architecture(config, folder)
+    ours, theirs = (read_tokenizer(f).get_vocab() for f in (student.folder, folder))
+    if different := [token for token, id in ours.items() if theirs.get(token) != id]:
+        raise UserError(
+            f"it has another vocabulary than model.path: {len(different):,} tokens differ, such as "
+            f"{min(different, key=ours.get)!r}. A teacher scores the policy's own ids"
+        )
+    if teacher.vocab_size < student.architecture.vocab_size:
+        raise UserError(
+            f"it scores {teacher.vocab_size:,} ids, and the policy can sample "
+            f"{student.architecture.vocab_size:,}"
+        )
+    if context_limit(teacher) < student.context_tokens:
+        raise UserError(
+            f"its context has {context_limit(teacher)} tokens; "
+            "lower rollout.max_context_tokens to that"
+        )
+    check_trainer_split(layout, teacher)

@@ -1,0 +1,15 @@
+"""Which stage a step belongs to."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+
+
+@dataclass(frozen=True)
+class Rota:
+    """After the last stage, the first comes again."""
+
+    steps: list[int]  # of each stage
+
+    def stage_after(self, steps_done: int) -> int:
+        return bisect_right(list(accumulate(self.steps)), steps_done % sum(self.steps))

@@ -1,0 +1,91 @@
+"""The Jensen-Shannon divergence between two models' next tokens, without the full logits."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from agentic_rl.core.batch import Columns
+from agentic_rl.core.model import DistilledOutputs, TokenOutputs
+from agentic_rl.trainers.head import VocabularyShard, logit_chunks, token_outputs
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """All that a model's distributions follow from."""
+
+    hidden: Tensor  # for each action token
+    vocabulary: VocabularyShard
+
+    def __getitem__(self, index: Tensor) -> "Predictions":
+        return Predictions(self.hidden[index], self.vocabulary)
+
+
+def policy_outputs(
+    own: Predictions, targets: Tensor, columns: Columns, teacher: Predictions | None
+) -> TokenOutputs | DistilledOutputs:
+    outputs = token_outputs(own.hidden, own.vocabulary, targets, columns.temperature)
+    if teacher is None:
+        return outputs
+    return DistilledOutputs(*outputs, js_divergence(own, teacher, columns.temperature))
+
+
+def js_divergence(student: Predictions, teacher: Predictions, temperature: Tensor) -> Tensor:
+    """Both vocabularies must be split alike. The student's hidden gradient covers one shard."""
+    weight, group = student.vocabulary.weight, student.vocabulary.group
+    teacher_tensors = (teacher.hidden.detach(), teacher.vocabulary.weight.detach())
+    return _Divergence.apply(student.hidden, weight, *teacher_tensors, temperature, group)
+
+
+class _Divergence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        hidden, weight, their_hidden, their_weight, temperature, group = inputs
+        pairs = ((hidden, weight), (their_hidden, their_weight))
+        totals = torch.stack([_log_total(*pair, temperature, group) for pair in pairs])
+        kls = torch.zeros_like(totals)  # from each of the two to their mixture
+        for _, log_p, excess in _chunks(*inputs[:5], totals):
+            kls += (log_p.exp_() * excess).sum(2)
+        if group:
+            dist.all_reduce(kls, group=group)
+        ctx.save_for_backward(*inputs[:5], totals, kls[0])
+        return kls.mean(0)
+
+    @staticmethod
+    def backward(ctx: Any, d_divergence: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, totals, own_kl = ctx.saved_tensors
+        hidden, weight, temperature = inputs[0], inputs[1], inputs[4]
+        d_hidden, d_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
+        factor = (d_divergence / temperature / 2)[:, None]
+        for rows, log_p, excess in _chunks(*inputs, totals):
+            # By the student's scaled logits, it is p * (log(p / mixture) - KL(p || mixture)) / 2.
+            d_logits = (log_p[0].exp() * (excess[0] - own_kl[:, None]) * factor).to(weight.dtype)
+            d_hidden += d_logits @ weight[rows]
+            torch.mm(d_logits.T, hidden, out=d_weight[rows])
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None
+
+
+def _log_total(
+    hidden: Tensor, weight: Tensor, temperature: Tensor, group: dist.ProcessGroup | None
+) -> Tensor:
+    parts = [logits.logsumexp(1) for _, logits in logit_chunks(hidden, weight, temperature)]
+    total = torch.stack(parts).logsumexp(0)
+    if not group:
+        return total
+    everyone = [torch.empty_like(total) for _ in range(group.size())]
+    dist.all_gather(everyone, total, group)
+    return torch.stack(everyone).logsumexp(0)
+
+
+def _chunks(*tensors: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For the student and the teacher: log-probs, and how far they exceed the mixture's."""
+    hidden, weight, their_hidden, their_weight, temperature, totals = tensors
+    ours = logit_chunks(hidden, weight, temperature)
+    theirs = logit_chunks(their_hidden, their_weight, temperature)
+    for (rows, our_logits), (_, their_logits) in zip(ours, theirs, strict=True):
+        log_p = torch.stack([our_logits, their_logits]).sub_(totals[:, :, None])
+        yield rows, log_p, log_p - (torch.logaddexp(*log_p) - math.log(2))

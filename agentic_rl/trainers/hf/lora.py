@@ -1,0 +1,84 @@
+"""Low-rank adapters, through peft."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from agentic_rl.core.errors import UserError
+from agentic_rl.trainers.settings import LoraSettings
+from agentic_rl.weights.hf_folder import writing_weights
+
+_NAME = "default"
+Whole = Callable[[Tensor], Tensor]  # gathers a sharded parameter
+
+
+class Lora:
+    def __init__(self, model: Any, settings: LoraSettings) -> None:
+        import peft
+
+        names = _targets(model, settings.targets)
+        self._config = peft.LoraConfig(
+            r=settings.rank,
+            lora_alpha=settings.alpha,
+            target_modules=names,
+            base_model_name_or_path=settings.base_name,
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)  # the same on all ranks
+            peft.inject_adapter_in_model(self._config, model)
+        self._layers = {name: model.get_submodule(name) for name in names}
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """peft's own switch would also freeze the parameters, behind FSDP's back."""
+        scales = [(layer.scaling, layer.scaling[_NAME]) for layer in self._layers.values()]
+        try:
+            for scaling, _ in scales:
+                scaling[_NAME] = 0.0
+            yield
+        finally:
+            for scaling, scale in scales:
+                scaling[_NAME] = scale
+
+    def merged(self, model: nn.Module, whole: Whole) -> Iterator[tuple[str, Tensor]]:
+        """The parameters of a model without adapters that computes the same."""
+        for name, parameter in model.named_parameters():
+            owner, _, kind = name.rpartition(".base_layer.")
+            if owner and kind == "weight":
+                down, up = map(whole, self._matrices(owner))
+                yield (
+                    f"{owner}.weight",
+                    whole(parameter) + self._layers[owner].scaling[_NAME] * up @ down,
+                )
+            elif ".lora_" not in name:
+                yield name.replace(".base_layer.", "."), whole(parameter)
+
+    def export(self, folder: Path, whole: Whole) -> None:
+        """As `PeftModel.from_pretrained` reads it."""
+        tensors = {
+            f"base_model.model.{name}.lora_{letter}.weight": whole(matrix).cpu().contiguous()
+            for name in self._layers
+            for letter, matrix in zip("AB", self._matrices(name), strict=True)
+        }
+        if dist.get_rank() == 0:
+            with writing_weights(folder):
+                self._config.save_pretrained(str(folder))
+                save_file(tensors, folder / "adapter_model.safetensors")
+
+    def _matrices(self, name: str) -> tuple[Tensor, Tensor]:
+        return self._layers[name].lora_A[_NAME].weight, self._layers[name].lora_B[_NAME].weight
+
+
+def _targets(model: Any, wanted: tuple[str, ...]) -> list[str]:
+    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    linear = [n for n, m in model.named_modules() if isinstance(m, nn.Linear) and m in inside]
+    kinds = sorted({name.rpartition(".")[2] for name in linear})
+    if unknown := set(wanted or kinds or ["linear layer"]).difference(kinds):
+        raise UserError(f"trainer.lora_targets: the model has no {min(unknown)}; it has {kinds}")
+    return [name for name in linear if name.rpartition(".")[2] in (wanted or kinds)]

@@ -1,0 +1,55 @@
+"""Spreading a model over the ranks with FSDP2, and putting a tensor together again."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from agentic_rl.devices.offload import Offload
+from agentic_rl.trainers.settings import ComputeSettings
+
+
+def shard(root: nn.Module, model: Any, settings: ComputeSettings) -> None:
+    """A vision encoder stays in the root's part: not every rank has a picture to run it on."""
+    mesh = init_device_mesh(settings.device.kind, (dist.get_world_size(),))
+    # Inputs stay as they are, or a temperature would be rounded.
+    precision = MixedPrecisionPolicy(settings.dtype, torch.float32, cast_forward_inputs=False)
+    layers = [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
+    if settings.recompute:
+        older_name = model.gradient_checkpointing_enable
+        getattr(model, "activation_checkpointing_enable", older_name)({"use_reentrant": False})
+    for part in (*layers, root):
+        part.training = settings.recompute  # of this module alone, so that dropout stays off
+        for parameter in part.parameters():
+            if parameter.requires_grad and not isinstance(parameter, DTensor):
+                parameter.data = parameter.data.float()  # a layer at a time, to spare the host
+        sharded = fully_shard(part, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        sharded.set_force_sum_reduction_for_comms(True)  # not every backend can average
+
+
+@torch.no_grad()
+def local(tensor: Tensor) -> Tensor:
+    assert isinstance(tensor, DTensor)
+    return tensor.to_local()
+
+
+@torch.no_grad()
+def whole(tensor: Tensor, memory: Offload) -> Tensor:
+    """Collective."""
+    assert isinstance(tensor, DTensor)
+    own, mesh = memory.readable(local(tensor)), tensor.device_mesh
+    spread = DTensor.from_local(
+        own, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+    )
+    return spread.full_tensor()
+
+
+def fill(tensor: Tensor, value: Tensor) -> None:
+    """Each rank takes its rows of the whole value."""
+    own, rows = local(tensor), -(-len(value) // dist.get_world_size())
+    own.detach().copy_(value[dist.get_rank() * rows :][:rows])

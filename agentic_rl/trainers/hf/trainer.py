@@ -1,0 +1,98 @@
+"""A transformers model that also learns."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from agentic_rl.core.batch import Batch
+from agentic_rl.core.model import Loss, Pass
+from agentic_rl.trainers.divergence import Predictions
+from agentic_rl.trainers.gradient import clipping_factor
+from agentic_rl.trainers.hf.model import HfModel
+from agentic_rl.trainers.hf.sharding import fill, local
+from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
+from agentic_rl.trainers.writing import ADAM_FILE, MOMENTS, write_gathered
+from agentic_rl.weights.hf_folder import WeightFiles
+
+
+class HfTrainer(HfModel):
+    trains = True
+
+    def __init__(
+        self, folder: Path, settings: ComputeSettings, adam: AdamSettings, *, critic: bool = False
+    ) -> None:
+        super().__init__(folder, settings, critic=critic)
+        self._max_grad_norm = adam.max_grad_norm
+        self._named: dict[str, Tensor] = {
+            n.removeprefix("model."): p for n, p in self._scorer.named_parameters()
+        }
+        self._learning = [p for p in self._named.values() if p.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in self._learning if p.ndim > 1]},
+            {"params": [p for p in self._learning if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._adam = torch.optim.AdamW(
+            groups, 0.0, adam.betas, adam.eps, adam.weight_decay, fused=True
+        )
+        for (
+            parameter
+        ) in self._learning:  # torch would wait for the first step, which a load precedes
+            moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+            self._adam.state[parameter] = moments | {"step": torch.zeros((), device=self._device)}
+
+    def forward_backward(
+        self, batch: Batch, loss: Loss[Any], teacher: Predictions | None = None
+    ) -> Pass[Any]:
+        self._adam.zero_grad()
+        result = self._run(batch, loss, teacher)
+        for parameter in self._learning:
+            if parameter.grad is None:  # Adam would skip it, where a zero moves it by its momentum
+                parameter.grad = torch.zeros_like(parameter)
+        return result
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        gradients = [local(p.grad) for p in self._learning if p.grad is not None]
+        square = torch.nn.utils.get_total_norm(gradients).square()
+        dist.all_reduce(square)
+        norm = float(square.sqrt())
+        if (factor := clipping_factor(norm, self._max_grad_norm)) < 1:
+            for gradient in gradients:
+                gradient.mul_(factor)
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        self._adam.step()
+        return norm
+
+    def offload(self, *, keep_weights: bool) -> None:
+        self._adam.zero_grad()
+        states = self._adam.state.values()
+        self._memory.move_to_host(local(state[moment]) for state in states for moment in MOMENTS)
+        super().offload(keep_weights=keep_weights)
+
+    def save(self, folder: Path) -> None:
+        """Whole tensors, whatever the layout. With LoRA, only the adapters."""
+        for kind, tensors in self._state().items():
+            write_gathered(((n, self._whole(t)) for n, t in tensors.items()), folder / kind)
+        if dist.get_rank() == 0:
+            updates = int(self._adam.state[self._learning[0]]["step"])
+            (folder / ADAM_FILE).write_text(json.dumps({"updates": updates}))
+
+    def load(self, folder: Path) -> None:
+        for kind, tensors in self._state().items():
+            files = WeightFiles(folder / kind)
+            files.require_shapes({name: tuple(tensor.shape) for name, tensor in tensors.items()})
+            for name, tensor in tensors.items():
+                fill(tensor, files[name])
+        updates = json.loads((folder / ADAM_FILE).read_bytes())["updates"]
+        for state in self._adam.state.values():
+            state["step"].fill_(updates)
+
+    def _state(self) -> dict[str, dict[str, Tensor]]:
+        learning: dict[str, Tensor] = {n: p for n, p in self._named.items() if p.requires_grad}
+        moments = {k: {n: self._adam.state[p][k] for n, p in learning.items()} for k in MOMENTS}
+        return moments | ({"adapters": learning} if self._lora else {"weights": {**self._named}})

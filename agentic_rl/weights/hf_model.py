@@ -1,0 +1,57 @@
+"""Loading any of transformers' language models, with or without vision."""
+
+import copy
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from agentic_rl.core.errors import UserError
+from agentic_rl.devices.device import Device
+from agentic_rl.weights.architecture import has_vision, read_config
+
+
+def load_model(folder: Path, device: Device, dtype: torch.dtype, attention: str | None) -> Any:
+    """On the host."""
+    is_seeing = has_vision(read_config(folder))
+    model, report = (
+        AutoModelForImageTextToText if is_seeing else AutoModelForCausalLM
+    ).from_pretrained(
+        folder,
+        dtype=dtype,
+        attn_implementation=attention,
+        experts_implementation=None if device.has_grouped_matmul else "eager",
+        output_loading_info=True,
+        trust_remote_code=False,
+    )
+    if missing := report["missing_keys"]:  # transformers fills them at random
+        raise UserError(
+            f"the model in {folder} lacks {len(missing)} tensor(s), such as {min(missing)}"
+        )
+    return model
+
+
+def reuse_last_encoding(model: Any) -> None:
+    """A group's rows come one after another with the same picture. For a frozen encoder only."""
+    if not has_vision(model.config) or (encoder := model.get_encoder(modality="image")) is model:
+        return
+    encode, last = encoder.forward, dict[str, Any]()
+
+    @functools.wraps(encode)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        given = dict(enumerate(args)) | kwargs
+        if not last or not _are_same(given, last["given"]):
+            last.update(given=given, result=encode(*args, **kwargs))
+        return copy.copy(last["result"])  # some callers replace its fields
+
+    encoder.forward = forward
+
+
+def _are_same(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
+    def is_same(a: Any, b: Any) -> bool:
+        return torch.equal(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a is b
+
+    return first.keys() == second.keys() and all(is_same(first[k], second[k]) for k in first)

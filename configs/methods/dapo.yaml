@@ -1,0 +1,6 @@
+defaults: [base, _self_]
+algorithm:
+  name: dapo
+  updates_per_batch: 2
+trainer:
+  lr: 1e-5

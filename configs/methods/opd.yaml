@@ -1,0 +1,5 @@
+defaults: [base, _self_]
+algorithm:
+  name: opd
+distillation:
+  teachers: {calculator: ../../runs/quickstart/export}  # run the quickstart first

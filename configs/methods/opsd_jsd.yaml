@@ -1,0 +1,3 @@
+defaults: [opsd, _self_]
+algorithm:
+  loss: jsd

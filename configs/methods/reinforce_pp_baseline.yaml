@@ -1,0 +1,3 @@
+defaults: [base, _self_]
+algorithm:
+  name: reinforce_pp_baseline

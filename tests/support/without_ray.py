@@ -1,0 +1,61 @@
+"""The training command with its real trainer, sampler and loop in this process, which is quick."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from agentic_rl.agents.loading import load_agent
+from agentic_rl.agents.runners import make_runner
+from agentic_rl.cli import train as command
+from agentic_rl.cli.wiring import Oversight, training
+from agentic_rl.cluster.launch import Cluster, remote_roles
+from agentic_rl.cluster.trainer import TrainerActor
+from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
+from agentic_rl.trainers import roles
+from tests.support.local import load_weights, start_alone
+
+
+def run_without_ray(monkeypatch):
+    start_alone()
+    monkeypatch.setattr(roles, "start_megatron", lambda *_: None)
+    monkeypatch.setattr(roles, "_join_ranks", lambda *_: None)
+    monkeypatch.setattr(command, "_run_with_restarts", lambda *args: asyncio.run(_run(*args)))
+
+
+async def _run(config, inputs, stages, plan, site, progress):
+    here = _Here(plan)
+    cluster = Cluster(remote_roles(here, plan.trainer), here, here)
+    oversight = Oversight(progress, command.Restarts(0, print), asyncio.Event())
+    async with training(config, inputs, stages, plan.layout, cluster, oversight) as loop:
+        await loop.run(config.run.dir / "export")
+
+
+class _Here:
+    """The trainer's team, the rollouts and the placement."""
+
+    def __init__(self, plan):
+        self._trainer, self._sampler = (
+            TrainerActor(),
+            EmbeddedSampler(plan.model_folder, plan.sampler),
+        )
+        self._trainer.start(plan.model_folder, plan.trainer, 0, None)
+        policy = plan.worker.policy.open(plan.model_folder, self._sampler)
+        self._runner = make_runner(load_agent(plan.worker.agent_path), policy, plan.worker.runner)
+
+    async def call(self, method, *args):
+        return [getattr(self._trainer, method)(*args)]
+
+    def start(self, requests):
+        async def group(request):
+            return (await self._runner.run([request]))[0]
+
+        return [asyncio.create_task(group(request)) for request in requests]
+
+    @asynccontextmanager
+    async def training(self):
+        await self._sampler.sleep()
+        yield
+
+    async def publish(self, version):
+        await load_weights(self._sampler, self._trainer.use("policy", "weights"), version)
+        await self._sampler.wake()
+        return {}

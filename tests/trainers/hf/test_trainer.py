@@ -1,0 +1,98 @@
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModel
+
+from agentic_rl.algorithms.critic import ClippedValueLoss
+from agentic_rl.batching.rows import to_batch
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.trainers.settings import AdamSettings, LoraSettings
+from tests.support import reference
+from tests.support.batches import LOSS, random_batch, train, trainable
+from tests.support.episodes import episode, turn
+from tests.support.local import gradients, make_trainer
+from tests.support.ranks import on_ranks
+
+LORA = LoraSettings(rank=3, alpha=6)
+SAMPLE = episode(turn([5, 6, 7], [8, 9, 10]))
+SMOOTH = AdamSettings(eps=1e-3)
+
+
+def scores(model):
+    return model.score(to_batch([SAMPLE])).outputs.logprobs
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3.5"])
+def test_lora_keeps_the_base_as_reference_and_exports_both_forms(tiny, tmp_path, family):
+    trainer = make_trainer(tiny(family), backend="hf", lora=LORA)
+    train(trainer, [0, 1])
+    trainer.export(tmp_path)
+    base = reference.load(tiny(family))
+    untrained = reference.score_episode(base, SAMPLE)[0]
+    torch.testing.assert_close(scores(trainer.without_adapters()), untrained, atol=1e-5, rtol=0)
+    assert (scores(trainer) - untrained).abs().max() > 1e-2
+    for model in (reference.load(tmp_path), PeftModel.from_pretrained(base, tmp_path / "adapter")):
+        torch.testing.assert_close(
+            reference.score_episode(model, SAMPLE)[0], scores(trainer), atol=1e-5, rtol=0
+        )
+
+
+def test_an_unknown_lora_target(tiny):
+    with pytest.raises(UserError, match=r"has no q_prj; it has .*q_proj"):
+        make_trainer(tiny(), backend="hf", lora=LoraSettings(2, 2, ("q_prj",)))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+def test_recomputation_changes_nothing(tiny, family):
+    both = [make_trainer(tiny(family), backend="hf", recompute=on) for on in (False, True)]
+    calls = [[], []]
+    for trainer, own in zip(both, calls, strict=True):
+        trainer._model.model.layers[0].mlp.register_forward_pre_hook(
+            lambda *_, own=own: own.append(1)
+        )
+        trainer.forward_backward(random_batch(0)[2], LOSS)
+    assert len(calls[1]) == 2 * len(calls[0])
+    torch.testing.assert_close(*map(gradients, both), atol=1e-6, rtol=0)
+
+
+def test_a_recurrent_critic_equals_plain_transformers(tiny):
+    critic, batch = (
+        make_trainer(tiny("qwen3.5"), backend="hf", critic=True),
+        trainable([SAMPLE], [1.0]),
+    )
+    body, head = (
+        AutoModel.from_pretrained(tiny("qwen3.5")),
+        critic._scorer.score.weight.full_tensor().detach(),
+    )
+    values = body(torch.tensor([[5, 6, 7, 8, 9]])).last_hidden_state[0, 2:] @ head[0]
+    ((values - 1).square().mean() / 2).backward()
+    critic.forward_backward(
+        batch.with_columns(old_values=values.detach(), returns=torch.ones(3)), ClippedValueLoss()
+    )
+    found = {name[6:]: grad for name, grad in gradients(critic).items() if name != "score.weight"}
+    torch.testing.assert_close(found, reference.gradients(body), atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "lora"), [("qwen3-moe", None), ("qwen3.5", LORA)])
+def test_three_ranks_train_as_one_does_and_resume_on_one(tiny, tmp_path, family, lora):
+    folder, split = tiny(family), Parallelism(data=3)
+
+    def make(**options):
+        return make_trainer(
+            folder, SMOOTH, backend="hf", lora=lora, micro_batch_tokens=70, **options
+        )
+
+    def spread():
+        trainer = make(parallelism=split)
+        trainer.forward_backward(trainable([SAMPLE], [1.0]), LOSS)  # fewer rows than ranks
+        weights = train(trainer, [0, 1])
+        trainer.offload(keep_weights=False)
+        trainer.save(tmp_path)
+        return weights
+
+    alone, resumed = make(), make()
+    torch.testing.assert_close(on_ranks(split, spread), train(alone, [0, 1]), atol=1e-5, rtol=0)
+    resumed.load(tmp_path)
+    torch.testing.assert_close(train(resumed, [2]), train(alone, [2]), atol=1e-5, rtol=0)
