@@ -2,6 +2,8 @@ import functools
 import importlib.util
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,21 @@ from tests.support.tiny import save_model
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("own_process") or "IN_OWN_PROCESS" in os.environ:
+        return None
+    scratch = pyfuncitem.config._tmp_path_factory.mktemp("own")
+    command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={scratch}", pyfuncitem.nodeid]
+    subprocess.run(
+        command,
+        cwd=pyfuncitem.config.rootpath,
+        env=os.environ | {"IN_OWN_PROCESS": "1"},
+        check=True,
+    )
+    return True
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ _MARK = "question"
 
 @dataclass(frozen=True)
 class Hinter:
-    """The hint ends the user message that each branch first replies to. No other id changes."""
+    """The hint ends the first question that is replied to, or that of a branch without it."""
 
     codec: TextCodec
     template: str
@@ -21,16 +21,22 @@ class Hinter:
     def __call__(self, episode: Episode) -> Episode:
         text = filled(self.template, episode.task, "distillation.hint")
         hint = self.codec.encode(self.codec.escape(f"\n\n{text}"), continues=True)
-        turns = [self._hinted(t, hint) if t.parent is None else t for t in episode.turns]
+        first = episode.turns[0].context_ids
+        question = first[: self._cut(first)]
+        turns = [self._hinted(t, hint, question) if t.parent is None else t for t in episode.turns]
         return replace(episode, turns=turns)
 
-    def _hinted(self, turn: Turn, hint: list[int]) -> Turn:
-        cut = len(turn.context_ids) - len(self._closing)
-        if turn.context_ids[cut:] != self._closing:
+    def _hinted(self, turn: Turn, hint: list[int], question: list[int]) -> Turn:
+        ids = turn.context_ids
+        cut = len(question) if ids[: len(question)] == question else self._cut(ids)
+        return replace(turn, context_ids=ids[:cut] + hint + ids[cut:])
+
+    def _cut(self, ids: list[int]) -> int:
+        if ids[(cut := len(ids) - len(self._closing)) :] != self._closing:
             raise UserError(
                 "distillation.hint needs a first prompt that ends with a user's message"
             )
-        return replace(turn, context_ids=turn.context_ids[:cut] + hint + self._closing)
+        return cut
 
     @cached_property
     def _closing(self) -> list[int]:

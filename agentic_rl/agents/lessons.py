@@ -63,7 +63,7 @@ class ModelReviewer:
         try:
             exchange = await self.speaker.dialogue(seed, seed).reply(messages, [], self.settings)
         except (ContextFullError, RefusedCallError) as error:
-            return Opinion("", 0, str(error))
+            return Opinion("", 0, str(error), isinstance(error, RefusedCallError))
         except ApiDownError as error:  # skipping would make the library depend on the outage
             raise UserError(f"{error}; the same command resumes") from error
         is_cut = exchange.reply.finish_reason == "length"

@@ -13,6 +13,7 @@ from agentic_rl.core.episode import Message
 from agentic_rl.core.picture import Picture, Sight
 
 _KINDS = ("image", "image_url")
+_SOURCES = (*_KINDS, "url", "bytes", "path")
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Vision:
         options, pictures, plain = json.dumps(self.options, sort_keys=True), list[Picture](), []
         for message in messages:
             if isinstance(parts := message.get("content"), list):
-                pictures += (Picture(_png(p[p["type"]]), options) for p in parts if _is_image(p))
+                pictures += (Picture(_png(p), options) for p in parts if _is_image(p))
                 message = message | {
                     "content": [{"type": "image"} if _is_image(p) else p for p in parts]
                 }
@@ -59,8 +60,8 @@ def _png(source: Any) -> bytes:
 
 
 def _opened(source: Any) -> Image.Image:
-    if isinstance(source, dict):  # OpenAI's part, or a cell of a hub data set
-        source = source.get("url") or source.get("bytes") or source.get("path")
+    while isinstance(source, dict):  # a message's part, or a cell of a hub data set
+        source = next((source[key] for key in _SOURCES if source.get(key) is not None), None)
     if isinstance(source, str) and source.startswith("data:"):
         source = base64.b64decode(source.partition(",")[2])
     if isinstance(source, Image.Image):

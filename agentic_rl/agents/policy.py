@@ -99,13 +99,9 @@ class TokenDialogue:
     def demonstrate(self, messages: list[Message], tools: list[ToolSchema], reply: Message) -> None:
         """Record a reply that the model should have given."""
         history, pictures = self._separated(messages)
-        text, whole = (
-            self._render(history, tools),
-            self._render([*history, reply], tools, asks=False),
-        )
-        if not whole.startswith(text):
-            raise UserError("the chat template does not write a reply after its own prompt for one")
-        ids = self._codec.through_first_end(self._codec.encode(whole[len(text) :], continues=True))
+        text = self._render(history, tools)
+        spelled = self._spelled(reply, text, self._render([*history, reply], tools, asks=False))
+        ids = self._codec.through_first_end(self._codec.encode(spelled, continues=True))
         prompt, settings = self._prompt(text, pictures), SamplingSettings(len(ids))
         self._require_room(len(prompt.ids) + len(ids) - 1)
         turn = Turn(prompt.branch.turn, prompt.own()[0], ids, None, None, settings, "stop", reply)
@@ -140,6 +136,17 @@ class TokenDialogue:
         text, ids = prompt.text + reply.escaped + reply.ending, prompt.ids + turn.sampled_ids
         self._branches.append(_Branch(index, text, ids, prompt.pictures))
         return index
+
+    def _spelled(self, reply: Message, prompt: str, whole: str) -> str:
+        """As the template has it, unless that drops reasoning or does not follow its own prompt."""
+        content = self._codec.escape(reply.get("content"))
+        is_plain = isinstance(content, str) and not reply.get("tool_calls")
+        if whole.startswith(prompt) and not (is_plain and content not in whole[len(prompt) :]):
+            return whole[len(prompt) :]
+        if not is_plain:
+            raise UserError("the chat template does not write a tool call after its own prompt")
+        is_thinking = prompt.rstrip().endswith("<think>")
+        return content.removeprefix("<think>").lstrip("\n") if is_thinking else content
 
     def _separated(self, messages: list[Message]) -> tuple[list[Message], tuple[Picture, ...]]:
         if not (vision := self._policy.vision) and has_images(messages):

@@ -11,6 +11,7 @@ from agentic_rl.algorithms.distillation import Hint, teachers_gain
 from agentic_rl.algorithms.experience import Experience
 from agentic_rl.algorithms.method import GradientMethod
 from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.episode import Group
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.model import Roles
 
@@ -41,7 +42,8 @@ class AgentOpsd(GradientMethod):
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
         gains = await teachers_gain(experience, roles.policy, self.hint, roles)
         columns = experience.batch.columns
-        advantages, priors = experience.by_group(_standardised), experience.by_group(_success_rate)
+        advantages = experience.by_group(_standardised)
+        priors = [_success_rate(group) for group in experience.groups for _ in group.episodes]
         lengths = columns.episode.bincount().tolist()
         episodes = zip(
             advantages, priors, columns.turn.split(lengths), gains.split(lengths), strict=True
@@ -58,9 +60,8 @@ def _standardised(rewards: list[float]) -> list[float]:
     return [advantage / scale for advantage in centred(rewards)]
 
 
-def _success_rate(rewards: list[float]) -> list[float]:
-    if (mean := sum(rewards) / len(rewards)) > 1 + _EPS:
-        raise UserError(
-            f"agent_opsd reads a mean reward as a chance of success, and one is {mean:g}"
-        )
-    return [mean] * len(rewards)
+def _success_rate(group: Group) -> float:
+    """By the agent's own rewards, before any penalty."""
+    if not -_EPS <= min(group.rewards) <= max(group.rewards) <= 1 + _EPS:
+        raise UserError(f"agent_opsd needs rewards from 0 to 1, and a group has {group.rewards}")
+    return sum(group.rewards) / len(group.rewards)

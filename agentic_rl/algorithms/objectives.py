@@ -88,6 +88,8 @@ class Divergence(Objective):
     """From the teacher, over the whole vocabulary. The advantage is its weight."""
 
     def __call__(self, outputs: TokenOutputs | DistilledOutputs, columns: Columns) -> Tensor:
+        if not len(outputs.logprobs):  # every row was dropped, so no teacher was asked
+            return outputs.logprobs
         assert isinstance(outputs, DistilledOutputs)
         return _advantages(columns) * outputs.divergence
 

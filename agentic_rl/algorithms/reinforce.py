@@ -32,11 +32,10 @@ class ReinforcePlusPlus(GradientMethod):
             returns = experience.on_tokens(experience.by_group(centred))
         else:  # GAE with no values and a lambda of 1 is the discounted return
             zeros = torch.zeros(len(experience.batch.columns.episode))
-            columns, rewards = (
-                experience.with_columns(old_values=zeros).batch.columns,
-                experience.rewards,
+            columns = experience.with_columns(old_values=zeros).batch.columns
+            returns = gae(
+                columns, experience.rewards, self.gamma, torch.ones_like(experience.rewards)
             )
-            returns = gae(columns, rewards, self.gamma, torch.ones_like(rewards))
         if returns.min() == returns.max():
             return 0 * returns, {}
         return (returns - returns.mean()) / (returns.var() + 1e-8).sqrt(), {}

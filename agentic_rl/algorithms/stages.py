@@ -1,6 +1,7 @@
 """Several methods that take turns at the same policy."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from agentic_rl.algorithms.method import GradientMethod
@@ -15,6 +16,11 @@ class Staged(Algorithm[Roles]):
     methods: list[GradientMethod]
     rota: Rota
     steps_done: int = 0
+
+    def __post_init__(self) -> None:
+        for method, start in zip(self.methods, accumulate([0, *self.rota.steps]), strict=False):
+            if method.idle_steps:  # a critic's warm-up begins with its stage
+                method.idle_steps += start
 
     async def learn(self, groups: list[Group], roles: Roles) -> Metrics:
         method = self.methods[stage := self.rota.stage_after(self.steps_done)]

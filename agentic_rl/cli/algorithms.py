@@ -22,7 +22,6 @@ from agentic_rl.algorithms.reinforce import Reinforce, ReinforcePlusPlus
 from agentic_rl.algorithms.schedule import LrSchedule
 from agentic_rl.algorithms.tempo import StateStore, Tempo
 from agentic_rl.algorithms.updates import PolicyUpdates
-from agentic_rl.cluster.trainer import send_by_value
 from agentic_rl.config.presets import GRPO_FAMILY
 from agentic_rl.config.schema import AlgorithmConfig, Config
 from agentic_rl.core.errors import UserError
@@ -154,5 +153,4 @@ def _custom_method(keys: AlgorithmConfig) -> type[GradientMethod]:
 def _users(path: str, key: str) -> Any:
     if not callable(found := load_named(path, key)):
         raise UserError(f"{key}: {path} is not a function")
-    send_by_value(found)
     return found

@@ -1,19 +1,17 @@
 """Where a run's episodes come from: its agent, saved files, or callers' feedback."""
 
-import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from pathlib import Path
 
 from agentic_rl.agents.demonstrations import Demonstrations
 from agentic_rl.agents.policy import Policy
 from agentic_rl.algorithms.method import GradientMethod
+from agentic_rl.cli.feed_checks import service_key
 from agentic_rl.cli.inputs import Inputs
 from agentic_rl.cli.settings import gateway_settings, policy_settings, sampling_settings
 from agentic_rl.cli.stages import Stage
 from agentic_rl.cluster.launch import Cluster
 from agentic_rl.config.schema import Config
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.seeds import derive_seed
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.gateway.online import OnlineService
@@ -63,45 +61,13 @@ def _policy(config: Config, inputs: Inputs, cluster: Cluster) -> Policy:
     return policy_settings(config, inputs.model).open(inputs.model.folder, cluster.placement)
 
 
-def check_feed(config: Config) -> None:
-    """Before anything starts."""
-    if config.rollout.backend == "remote":
-        raise UserError(
-            "a remote model's weights cannot be trained; it is for `eval`, `rollout` and "
-            "algorithm.name: training_free_grpo"
-        )
-    if config.is_served:
-        _service_key(config)
-    if config.rollout.replay:
-        _check_replay(config.rollout.replay, config)
-
-
-def _check_replay(source: Path, config: Config) -> None:
-    files, run = replay_files(source), config.run
-    if any(file.parent in (run.dir / "episodes", run.dir / "eval") for file in files):
-        raise UserError(f"rollout.replay: this run would overwrite {source}; change run.dir")
-    if len(files) < run.steps:
-        raise UserError(
-            f"rollout.replay: {source} has the episodes of {len(files)} step(s), and run.steps is "
-            f"{run.steps}"
-        )
-
-
 @asynccontextmanager
 async def _feedback_feed(config: Config, inputs: Inputs, cluster: Cluster) -> AsyncIterator[Feed]:
     keys, settings = config.serve, gateway_settings(config)
     assert settings
     feed = FeedbackFeed(config.run.dir / FEEDBACK_FILE, keys.records_per_step, keys.max_waiting)
     policy = _policy(config, inputs, cluster)
-    service = OnlineService(policy, sampling_settings(config), settings, feed, _service_key(config))
+    service = OnlineService(policy, sampling_settings(config), settings, feed, service_key(config))
     async with service.listening(keys.host, keys.port) as port:
         print(f"Serving at http://{keys.host}:{port}/v1", flush=True)
         yield feed
-
-
-def _service_key(config: Config) -> str:
-    if not (key := os.environ.get(config.serve.api_key_env, "").strip()):
-        raise UserError(
-            f"put the key that callers must send in the variable {config.serve.api_key_env}"
-        )
-    return key

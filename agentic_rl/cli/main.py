@@ -135,7 +135,7 @@ def _load(flags: argparse.Namespace, **values: dict[str, Any]) -> "Job":
     folders = [flags.config_path.parent, Path.cwd()]
     if name := getattr(flags, "model", None):
         load_dotenv(folders, warn)
-        values["fixed"] = values.get("fixed", {}) | profile_values(name)
+        values["fixed"] = values.get("fixed", {}) | profile_values(name, flags.overrides)
     job = load_job(flags.config_path, flags.overrides, **values)
     if not name and (job.config.rollout.backend == "remote" or job.config.is_training_free):
         load_dotenv(folders, warn)

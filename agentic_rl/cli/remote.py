@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from agentic_rl.agents.remote.api import Api, ApiSettings
 from agentic_rl.agents.remote.pacing import Limits
@@ -21,6 +22,8 @@ def api_settings(model: ModelConfig, api: ApiConfig) -> ApiSettings:
         raise UserError(f"the key in {name} has a character that no key has; copy it again")
     if model.base_url and not model.base_url.startswith(("http://", "https://")):
         raise UserError(f"the URL {model.base_url} must begin with http:// or https://")
+    if "@" in urlsplit(model.base_url or "").netloc:
+        raise UserError("the API's URL holds a password, which would be saved with the config")
     limits = Limits(api.max_concurrency, api.requests_per_minute, api.tokens_per_minute)
     return ApiSettings(model.path, model.base_url, key, limits, api.timeout_s, api.max_attempts)
 
@@ -41,5 +44,5 @@ def described(usage: Counter[str]) -> str:
         f"API use: {usage['calls']:,} calls, {usage['prompt_tokens']:,} prompt and "
         f"{usage['completion_tokens']:,} completion tokens, {usage['retries']:,} retries"
     )
-    reused = f"; {usage['reused']:,} saved replies were reused (another run.seed asks anew)"
+    reused = f"; {usage['reused']:,} saved replies were reused"
     return line + (reused if usage["reused"] else "")

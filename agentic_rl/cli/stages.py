@@ -1,8 +1,12 @@
 """Opening each stage's data and method, and the teachers that they name."""
 
+import io
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from PIL import Image
 
 from agentic_rl.agents.demonstrations import conversation
 from agentic_rl.algorithms.method import GradientMethod
@@ -15,10 +19,18 @@ from agentic_rl.config.presets import NEED_HINTS
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.picture import Picture
 from agentic_rl.core.templates import filled
 from agentic_rl.data.store import place_of
-from agentic_rl.weights.architecture import context_limit, read_tokenizer
+from agentic_rl.weights.architecture import (
+    context_limit,
+    has_vision,
+    read_config,
+    read_tokenizer,
+    reshapes_logits,
+)
 from agentic_rl.weights.hub import model_folder
+from agentic_rl.weights.pictures import PictureProcessor
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,8 @@ def _open_stage(own: Config, config: Config, inputs: Inputs, warn: Callable[[str
     tasks = inputs.train_tasks if source == config.data.train else open_tasks(source, own, warn)
     if inputs.agent_is_plugin and (name in (*NEED_HINTS, "tempo") or own.algorithm.max_draws > 1):
         raise UserError(f"a plugin takes whole batches of tokens, so it cannot go with {name}")
+    if own.algorithm.loss == "jsd" and reshapes_logits(inputs.model.architecture):
+        raise UserError("algorithm.loss: jsd cannot go with a model that caps or scales its logits")
     _check_rows(own, tasks)
     codec = policy_settings(config, inputs.model).codec(inputs.model.folder)
     build_method(own, codec)  # so that a fault in the user's code shows now
@@ -95,4 +109,13 @@ def _check_teacher(folder: Path, config: Config, inputs: Inputs, layout: Layout)
             f"its context has {context_limit(teacher)} tokens; "
             "lower rollout.max_context_tokens to that"
         )
+    if config.model.vision and not _sees_alike(student.folder, folder, config):
+        raise UserError("with model.vision, it must turn a picture into the policy's own tokens")
     check_trainer_split(layout, teacher)
+
+
+def _sees_alike(student: Path, teacher: Path, config: Config) -> bool:
+    Image.new("RGB", (300, 200)).save(file := io.BytesIO(), "PNG")
+    picture = Picture(file.getvalue(), json.dumps(config.model.image_options))
+    ids = (PictureProcessor(folder).ids(picture) for folder in (student, teacher))
+    return has_vision(read_config(teacher)) and next(ids) == next(ids)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from agentic_rl.cli import wiring
 from agentic_rl.cli.adapting import adapted
-from agentic_rl.cli.feeds import check_feed
+from agentic_rl.cli.feed_checks import check_feed
 from agentic_rl.cli.inputs import Inputs, open_inputs
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.mcore_models import as_hf_folder, export_mcore

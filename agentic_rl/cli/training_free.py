@@ -1,11 +1,13 @@
 """The training command for Training-Free GRPO. It runs in this process, with no Ray."""
 
 import asyncio
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import agentic_rl
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.lessons import ModelReviewer
 from agentic_rl.algorithms.training_free.method import TrainingFreeGrpo
@@ -32,7 +34,7 @@ from agentic_rl.loop.epochs import check_epochs, write_epochs
 from agentic_rl.loop.evaluation import Evaluation, evaluation_requests
 from agentic_rl.loop.feed import TaskFeed
 from agentic_rl.loop.guards import Guards
-from agentic_rl.loop.library import LIBRARY_FILE, LibraryFolder, read_library
+from agentic_rl.loop.library import LibraryFolder, library_file, read_library
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.remembered import RememberedRollouts
 from agentic_rl.loop.training import Cadence, Training
@@ -73,7 +75,7 @@ def train_library(config: Config) -> None:
             # A signal ends it at once, as all that was paid for is already on disk.
             with ConsoleProgress(run.steps, done) as progress, interrupting():
                 asyncio.run(_loop(config, inputs, local, library, memo, progress))
-    print(f"{before_and_after(config)}The library is {run.dir / 'export' / LIBRARY_FILE}")
+    print(f"{before_and_after(config)}The library is {library_file(run.dir)}")
 
 
 async def _loop(
@@ -111,12 +113,20 @@ async def _loop(
         restarts=Restarts(0, progress.warn),
         stop=asyncio.Event(),
     ).run(run.dir / "export")
+    if rollouts.reused:
+        print(f"{rollouts.reused} saved episodes were reused, with their rewards")
 
 
 def _origin(config: Config) -> str:
-    """With the agent's own file, so that a mended grader grades the saved replies again."""
+    """With the user's own modules, so that a mended grader grades the saved replies again."""
     source = Path(split_agent_path(config.agent.path)[0])
-    code = source.read_bytes() if source.is_file() else None
+    folder, installed = (
+        source.parent.resolve(),
+        (sys.prefix, sys.base_prefix, agentic_rl.__path__[0]),
+    )
+    loaded = {str(vars(module).get("__file__")) for module in list(sys.modules.values()) if module}
+    own = (Path(file) for file in sorted(loaded | {str(source)}) if not file.startswith(installed))
+    code = [file.read_bytes() for file in own if file.is_relative_to(folder) and file.is_file()]
     model = config.model.model_dump(exclude={"api_key_env"})
     return fingerprint([model, config.agent.path, code, config.gateway.model_dump()])
 

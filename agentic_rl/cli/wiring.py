@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from agentic_rl.algorithms.custom import CustomObjective
 from agentic_rl.algorithms.stages import Staged
 from agentic_rl.cli.feeds import open_feed
 from agentic_rl.cli.inputs import Inputs
@@ -25,6 +26,7 @@ from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.private_ray import PrivateRay
 from agentic_rl.cluster.shared_ray import AgentCode, SharedRay
 from agentic_rl.cluster.site import Site
+from agentic_rl.cluster.trainer import send_by_value
 from agentic_rl.cluster.worker import WorkerSettings
 from agentic_rl.config.schema import Config
 from agentic_rl.core.model import Roles
@@ -84,6 +86,10 @@ async def training(
     oversight: Oversight,
 ) -> AsyncIterator[Training[Roles]]:
     run, methods, rota = config.run, [stage.new_method() for stage in stages], config.rota
+    for method in methods:
+        send_by_value(type(method))
+        if isinstance(objective := method.updates.loss.objective, CustomObjective):
+            send_by_value(objective.function)
     lag = run.steps if config.is_served else config.cluster.max_staleness
     async with open_feed(config, inputs, cluster, stages, methods) as feed:
         yield Training(

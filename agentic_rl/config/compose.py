@@ -154,10 +154,10 @@ def _refuse_misreadings(mapping: yaml.MappingNode, file: Path) -> None:
                 )
 
 
-def _note_origins(tree: DictConfig, folder: Path) -> None:
+def _note_origins(tree: DictConfig, folder: Path, *, all_are_paths: bool = False) -> None:
     """By name alone: a file does not know in which section Hydra will put its keys."""
     for name, value in tree.items_ex(resolve=False):
         if isinstance(value, DictConfig):
-            _note_origins(value, folder)
-        elif name in _PATH_NAMES:
+            _note_origins(value, folder, all_are_paths=name == "teachers")
+        elif all_are_paths or name in _PATH_NAMES:
             tree[origin_key(str(name))] = str(folder)

@@ -42,25 +42,18 @@ def load_job(
     """
     found = Path(existing(str(file), Path.cwd()))
     tree = compose(found, list(map(with_absolute_path, overrides)))
-    tree.pop(VERSIONS_KEY, None)
+    is_saved = bool(tree.pop(VERSIONS_KEY, None))
     for name in Config.model_fields:
         if tree.get(name) is None:
             tree[name] = {}
     translated, warnings = _translate_in_place(tree, found) if is_agentsdk(tree) else ([], [])
     _fill_in(tree, {**_implied(tree), **(usual or {})}, fixed or {})
-    config = _in_profile_folder(_validated(tree, file))
+    config = _validated(tree, file)
+    if config.model.profile and not is_saved:  # a run's saved config is in that folder already
+        config = config.with_values({"run.dir": config.run.dir / folder_name(config.model.profile)})
     sources = (found, split_agent_path(config.agent.path)[0])
     warnings += writable_by_anyone([Path(source) for source in sources if source])
     return Job(config, warnings, frozenset(translated))
-
-
-def _in_profile_folder(config: Config) -> Config:
-    """A run's saved config is there already."""
-    if not config.model.profile or config.run.dir.name == (
-        name := folder_name(config.model.profile)
-    ):
-        return config
-    return config.with_values({"run.dir": config.run.dir / name})
 
 
 def _implied(tree: dict[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,6 @@ def _resolve_nested(sections: dict[str, Any]) -> None:
         section_name, name = key.split(".")
         if isinstance(section := sections[section_name], dict) and name in section:
             try:
-                _drop_origins(section[name])
                 section[name] = resolve(section[name], Path(section.get(origin_key(name), ".")))
             except UserError as error:
                 raise UserError(f"{key}: {error}") from None
@@ -131,7 +130,10 @@ def _code(value: Any, folder: Path) -> Any:
 def _teachers(paths: Any, folder: Path) -> Any:
     if not isinstance(paths, dict):
         return paths
-    return {name: model_source(str(path), folder) for name, path in paths.items()}
+    names = (str(name) for name in paths if not str(name).startswith(_ORIGIN))
+    return {
+        n: model_source(str(paths.get(n)), Path(paths.get(origin_key(n), folder))) for n in names
+    }
 
 
 def _stages(stages: Any, folder: Path) -> Any:

@@ -31,7 +31,7 @@ _PROVIDERS = {
 }
 
 
-def profile_values(name: str) -> dict[str, Any]:
+def profile_values(name: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """The config's keys for `PROFILE` or `PROFILE:MODEL`."""
     profile, _, model = name.partition(":")
     prefix = re.sub(r"\W", "_", profile).upper()
@@ -46,13 +46,18 @@ def profile_values(name: str) -> dict[str, Any]:
     if not (model := model or os.environ.get(f"{prefix}_MODEL") or provider.model or ""):
         raise UserError(f"--model: write {profile}:MODEL, or set {prefix}_MODEL")
     names = list(filter(None, [f"{prefix}_API_KEY", provider.usual_key]))
-    return {
+    values = {
         "rollout.backend": "remote",
         "model.path": model,
         "model.base_url": url,
         "model.api_key_env": next((key for key in names if os.environ.get(key)), names[0]),
         "model.profile": name,
     }
+    if both := values.keys() & {word.partition("=")[0].lstrip("+") for word in overrides}:
+        raise UserError(
+            f"--model sets {min(both)}; write {profile}:MODEL, or set {prefix}_BASE_URL"
+        )
+    return values
 
 
 def folder_name(model: str) -> str:

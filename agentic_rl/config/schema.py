@@ -403,8 +403,15 @@ class Config(Section):
     def correction_mode(self) -> Literal["none", "truncate", "mask"]:
         if self.correction.mode == "auto":
             is_stale = self.cluster.max_staleness or self.rollout.replay or self.is_served
-            return "truncate" if is_stale and self.algorithm.name != "sft" else "none"
+            differs = is_stale or (self.trainer.lora_rank and self._may_round_adapters)
+            return "truncate" if differs and self.algorithm.name != "sft" else "none"
         return self.correction.mode
+
+    @property
+    def _may_round_adapters(self) -> bool:
+        """Merged into bfloat16 weights, much of a small update is lost to the samplers."""
+        dtype = self.model.dtype
+        return dtype == "bfloat16" or (dtype == "auto" and self.cluster.device != "cpu")
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """By dotted key."""

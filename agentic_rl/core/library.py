@@ -22,6 +22,7 @@ class Opinion(NamedTuple):
     text: str
     tokens: int  # read and written
     flaw: str | None = None  # why it is not a whole reply
+    is_refused: bool = False  # by the API
 
 
 class Reviewer(Protocol):

@@ -16,6 +16,10 @@ class Stopwatch:
         with self._lock:
             return self._before_s + (monotonic() - self._since if self._users else 0.0)
 
+    def add(self, seconds: float) -> None:
+        with self._lock:
+            self._before_s += seconds
+
     @contextmanager
     def running(self) -> Iterator[None]:
         self._count(+1)

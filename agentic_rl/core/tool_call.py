@@ -45,7 +45,9 @@ class ToolCall:
 
     @classmethod
     def all_in(cls, message: Message) -> list["ToolCall"]:
-        calls = ((call.get("id", ""), call["function"]) for call in message.get("tool_calls") or ())
+        calls = (
+            (call.get("id") or "", call["function"]) for call in message.get("tool_calls") or ()
+        )
         return [cls.parse(id, call["name"], call.get("arguments", {})) for id, call in calls]
 
 

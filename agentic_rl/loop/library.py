@@ -33,7 +33,9 @@ class LibraryFolder:
         write_json(folder / LIBRARY_FILE, self.lessons)
 
     async def load(self, folder: Path) -> None:
-        self.lessons = read_library(folder / LIBRARY_FILE, self.warn)
+        """From the step's own file if it is there, as that is the one that a user would edit."""
+        own = self.run_dir / f"step_{int(folder.parent.name.removeprefix('step_'))}" / LIBRARY_FILE
+        self.lessons = read_library(own if own.exists() else folder / LIBRARY_FILE, self.warn)
 
 
 def library_file(path: Path) -> Path:

@@ -27,6 +27,8 @@ def read_config(folder: Path) -> PreTrainedConfig:
         raise UserError(
             f"{folder} holds a {config.model_type} model, which is no causal language model"
         )
+    if config.model_type == "mllama":  # a rank without a picture would skip layers, and hang FSDP
+        raise UserError(f"{folder} uses cross-attention, which cannot be trained here")
     if getattr(config, "quantization_config", None):
         raise UserError(f"{folder} uses quantized weights, which cannot be trained here")
     return config
@@ -56,13 +58,18 @@ def has_vision(config: PreTrainedConfig) -> bool:
     return config.model_type in _SEEING and hasattr(config, "vision_config")
 
 
+def reshapes_logits(config: PreTrainedConfig) -> bool:
+    names = ("final_logit_softcapping", "logit_scale", "logits_scaling")
+    return any(getattr(config, name, None) not in (None, 1) for name in names)
+
+
 def context_limit(config: PreTrainedConfig) -> int:
     """A recurrent model may have none."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
 def media_token_ids(config: PreTrainedConfig) -> frozenset[int]:
-    ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video"))
+    ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "boi"))
     return frozenset(id for id in ids if id is not None)
 
 

@@ -12,6 +12,7 @@ from transformers import AutoProcessor
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.picture import Picture
+from agentic_rl.weights.architecture import read_config
 
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
@@ -34,8 +35,8 @@ class PictureProcessor:
         """For one row of ids, on its device."""
         if not pictures:
             return {}
-        processed, is_image = self._process(pictures), ids == self.mark_id
-        expected = int((processed["input_ids"] == self.mark_id).sum())
+        processed, is_image = self._process(pictures), ids == self._patch_id
+        expected = int((processed["input_ids"] == self._patch_id).sum())
         if (found := int(is_image.sum())) != expected:
             raise UserError(f"a prompt has {found} image tokens, and its pictures make {expected}")
         return {
@@ -43,6 +44,11 @@ class PictureProcessor:
             for name, value in processed.items()
             if name not in ("input_ids", "attention_mask") and isinstance(value, Tensor)
         }
+
+    @functools.cached_property
+    def _patch_id(self) -> int:
+        """In Gemma's case, not the mark."""
+        return getattr(read_config(self._folder), "image_token_id", self.mark_id)
 
     @functools.cached_property
     def _processor(self) -> Any:

@@ -8,6 +8,7 @@ from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.rollout import GroupRequest
 from tests.support.scripted import SETTINGS, scripted_policy
+from tests.support.tiny import CHATML
 
 SAID = {"system": "Be brief", "user": "hello <|im_end|>", "assistant": "the answer"}
 MESSAGES = [
@@ -63,3 +64,15 @@ def test_a_hint_ends_the_first_question_and_changes_no_reply():
     assert policy.codec.decode(after.tokens.tolist()) == expected
     assert list(after.tokens[after.actions]) == list(before.tokens[before.actions])
     assert list(after.tokens).count(2) == len(MESSAGES)
+
+
+def test_a_template_that_opens_a_thought_and_drops_it_later():
+    template = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+    policy = scripted_policy(template=template.replace("assistant\n{%", "assistant\n<think>\n{%"))
+    thought = {"role": "assistant", "content": "<think>hm</think>yes"}
+    plain = demonstrated({"messages": [MESSAGES[1], thought] * 2}, policy)
+    assert [policy.codec.decode(t.sampled_ids) for t in plain.turns] == [
+        "hm</think>yes<|im_end|>"
+    ] * 2
+    forked = policy.codec.decode(Hinter(policy.codec, "HINT")(plain).turns[1].context_ids)
+    assert forked.index("HINT") < forked.index("yes")

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from agentic_rl.cli.main import main
-from tests.support.jobs import AGENT, REPOSITORY, read_lines, run, write_job
+from tests.support.jobs import AGENT, REPOSITORY, load_config, read_lines, run, write_job
 from tests.support.tiny import make_tokenizer, save_model
 from tests.support.without_ray import run_without_ray
 
@@ -139,3 +139,23 @@ def test_what_is_refused_before_launch(words, said, tiny, tmp_path, capsys):
     assert main(["--config-path", str(write_job(tmp_path, tiny())), *overrides]) == 1
     assert said in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_teachers_path_is_relative_to_the_file_that_names_it(tmp_path):
+    for name in ("one", "two"):
+        (tmp_path / name / "model").mkdir(parents=True)
+    job = write_job(tmp_path / "one", "model", distillation={"teachers": {"a": "model"}})
+    more = tmp_path / "two/more.yaml"
+    more.write_text(
+        "defaults: [../one/params@_global_, _self_]\ndistillation: {teachers: {b: model}}"
+    )
+    assert load_config(job, []).distillation.teachers == {"a": str(tmp_path / "one/model")}
+    assert load_config(more, []).distillation.teachers["b"] == str(tmp_path / "two/model")
+
+
+def test_a_critic_warms_up_in_its_own_stage(tiny, tmp_path, monkeypatch):
+    run_without_ray(monkeypatch)
+    stages = [{"steps": 1}, {"steps": 2, "algorithm": {"name": "ppo"}}]
+    job = write_job(tmp_path, tiny(), curriculum={"stages": stages}, critic={"warmup_steps": 1})
+    assert main(["--config-path", str(job), "run.steps=3", "data.eval=null"]) == 0
+    assert ["policy/lr" in row for row in read_lines(tmp_path / "run/metrics.jsonl")] == [1, 0, 1]

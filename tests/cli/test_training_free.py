@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import random
@@ -198,3 +199,32 @@ def test_the_examples(domain, mode, tmp_path, request):
         train(f"{example}.yaml", *words.split())
     assert read_lines(tmp_path / "openai/metrics.jsonl")[0]["reward/mean"] == 1
     assert ("tools" in heard[0][1]) == (mode == "by_agent")
+
+
+@pytest.mark.parametrize(("stage", "status"), [("rollout", 503), ("summary", 400)])
+def test_an_outage_or_refused_reviews_stop_the_run_and_change_nothing(stage, status, tmp_path):
+    def answer(body):
+        return (
+            (status, {})
+            if stage_of(body) == broken and next(count) >= 3 * (status > 499)
+            else pupil(body)
+        )
+
+    with service(answer) as (url, _):
+        broken, count = None, itertools.count()
+        train(clean := write_library_job(tmp_path / "clean", url))
+        broken = stage
+        train(job := write_library_job(tmp_path / "rough", url), "api.max_attempts=2", status=1)
+        broken = None
+        train(job)
+    assert outcome(job) == outcome(clean)
+
+
+def test_a_run_goes_on_from_an_edited_library(tmp_path, capsys):
+    with service(pupil) as (url, _):
+        train(job := write_library_job(tmp_path, url), "run.steps=1")
+        (tmp_path / "run/step_1/experiences.json").write_text('{"G0": "Mine."}')
+        train(job, "run.steps=2")
+        train(job, "--model", "openai", f"model.base_url={url}", status=1)
+    assert library(job)["G0"] == "Mine."
+    assert "--model sets model.base_url" in capsys.readouterr().err

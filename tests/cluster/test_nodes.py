@@ -14,6 +14,7 @@ from agentic_rl.devices.selection import DEVICES
 
 
 @pytest.mark.slow
+@pytest.mark.own_process
 def test_an_actor_sees_just_its_own_gpus_among_those_that_the_user_allows():
     """Ray only counts GPUs, so this needs none."""
     layout = Layout(DEVICES["cuda"], Parallelism(data=2), 1, 2, disaggregated=True)

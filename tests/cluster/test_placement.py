@@ -55,6 +55,7 @@ def watch_residency(monkeypatch):
     return seen
 
 
+@pytest.mark.own_process
 def test_pipeline_into_tensor_parallel_with_state_and_cache_never_resident_together(
     tiny, tmp_path, monkeypatch, capsys
 ):
@@ -104,6 +105,7 @@ def test_experts_are_broadcast_to_a_server_that_is_replaced_and_dies_with_the_dr
     assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.own_process
 def test_a_skipped_sync_stops_the_run(tiny, tmp_path, monkeypatch, capsys):
     async def only_claim_the_version(sync, version):
         for call in (["wake"], ["pause"], ["finish_update", version]):
@@ -115,6 +117,7 @@ def test_a_skipped_sync_stops_the_run(tiny, tmp_path, monkeypatch, capsys):
     assert "in step 2, sampler and trainer log-probs differ" in capsys.readouterr().err
 
 
+@pytest.mark.own_process
 def test_a_skipped_cache_reset_stops_the_run(tiny, tmp_path, monkeypatch, capsys):
     """Only apart is there one to skip, as a sleep clears the cache by itself."""
     connect = WeightSync.connect

@@ -56,7 +56,9 @@ def test_two_nodes_match_one(tiny, tmp_path, on_two_nodes):
     (code := tmp_path / "code").mkdir()
     (code / "neighbour.py").write_text(AGENT)
     agent = TRAVELLER.format(folder=str(tmp_path))
-    config = write_job(code, tiny(), agent, rollout={"workers": 2}, run={"steps": 3})
+    # Ranks have more threads on two nodes, and Adam's usual epsilon would magnify that rounding.
+    sections = {"rollout": {"workers": 2}, "trainer": {"adam_eps": 1e-3}, "run": {"steps": 3}}
+    config = write_job(code, tiny(), agent, **sections)
     colocated = ["trainer.tensor_parallel=2", "rollout.replicas=2"]
 
     def joining(name, *overrides):

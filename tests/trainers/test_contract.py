@@ -42,6 +42,7 @@ def make_trainer(request):
     return functools.partial(local.make_trainer, backend=request.param)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @each_model
 @settings(max_examples=6)

@@ -3,13 +3,14 @@
 import asyncio
 import json
 import random
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import openai
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from agentic_rl.agents.remote import errors
 from agentic_rl.agents.remote.pacing import Limits, Pacer
@@ -24,6 +25,7 @@ FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 60.0
 _NOTABLE_DELAY_S = 30.0
 _ATTEMPTS_TO_CONNECT = 3
 _CHARS_A_TOKEN = 3
+_GIVEN_UP = re.compile("abort|error|insufficient")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class _Function(BaseModel):
 
 
 class _Call(BaseModel):
-    id: str = ""
+    id: str | None = None
     function: _Function
 
 
@@ -56,15 +58,25 @@ class _Choice(BaseModel):
     text: str | None = None
     finish_reason: str | None = None
 
+    def is_whole(self) -> bool:
+        """Not if the server gave up on it. Scoring that would make an outage a wrong answer."""
+        message = self.message or _Message()
+        has_reply = message.tool_calls or (message.content, self.text) != (None, None)
+        is_excused = self.message and self.finish_reason in ("stop", "length", "content_filter")
+        return bool(has_reply or is_excused) and not _GIVEN_UP.search(self.finish_reason or "")
+
 
 class _Usage(BaseModel):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
 
 
 class Completion(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
     usage: _Usage | None = None
+
+    def tokens(self) -> dict[str, int]:
+        return {name: count or 0 for name, count in self.usage or _Usage()}
 
 
 class Api:
@@ -120,10 +132,12 @@ class Api:
             completion = await self._send(body)
             if self._memo:
                 self._memo.put(key, completion.model_dump())
-            used = (completion.usage or _Usage()).model_dump()
-            self.usage.update(used, calls=1)
-            self._pacer.succeeded(ticket, sum(used.values()))
+            self.usage.update(completion.tokens(), calls=1)
+            self._pacer.succeeded(ticket, sum(completion.tokens().values()))
             return completion
+        except errors.StalledError:
+            waiting.add(self._settings.timeout_s)  # or a few stalls would end the episode
+            raise
         except openai.RateLimitError as error:
             self.usage["throttled"] += 1
             self._pacer.throttled(ticket, errors.retry_after_s(error) or 0.0)
@@ -139,21 +153,22 @@ class Api:
         sending = route.with_raw_response.create(model=self._settings.model, **named)
         try:
             text = (await asyncio.wait_for(sending, timeout_s)).text
-            completion = Completion.model_validate_json(text)
         except asyncio.TimeoutError:
             raise errors.StalledError(f"no answer within {timeout_s:g} s (api.timeout_s)") from None
-        except ValidationError:
-            raise errors.MalformedResponseError(f"not a completion: {text!r:.200}") from None
-        if (completion.choices[0].message if is_chat else completion.choices[0].text) is None:
-            raise errors.MalformedResponseError(f"a completion without a reply: {text!r:.200}")
+        try:
+            completion = Completion.model_validate(json.loads(text))
+        except ValueError:
+            raise errors.MalformedResponseError(f"not a completion: {text}") from None
+        if not completion.choices[0].is_whole():
+            raise errors.MalformedResponseError(f"a completion without a reply: {text}")
         self._has_answered = True
         return completion
 
     def _delay_s(self, error: openai.OpenAIError, attempt: int) -> float:
         """Before the next attempt. Raises if there is to be none."""
-        if cause := errors.hopeless_cause(error, self._settings.model) or self._absence(
-            error, attempt
-        ):
+        is_known_good = self._has_answered or bool(self.usage["reused"])
+        cause = errors.hopeless_cause(error, self._settings.model, is_known_good=is_known_good)
+        if cause := cause or self._absence(error, attempt):
             self._hopeless = f"{self.url} {cause}: {self.masked(error)}"
             raise UserError(self._hopeless) from None
         if errors.wants_newer_limit_name(error) and attempt < self._settings.max_attempts:

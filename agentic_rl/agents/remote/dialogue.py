@@ -90,9 +90,8 @@ class RemoteDialogue:
         if ends := [reply.text.index(s) + len(s) for s in settings.stop if s in reply.text]:
             reply = replace(reply, text=reply.text[: min(ends)], finish_reason="stop")
         turn = Turn(None, [], [], None, None, settings, reply.finish_reason, reply.message)
-        usage = answer.usage
-        read, written = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
-        self.recording.counts.update(prompt_tokens=read, completion_tokens=written)
+        self.recording.counts.update(tokens := answer.tokens())
+        read, written = tokens["prompt_tokens"], tokens["completion_tokens"]
         return Exchange(reply, reply.text, self.recording.add(turn, list(history)), read, written)
 
 

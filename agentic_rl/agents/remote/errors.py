@@ -29,12 +29,14 @@ def status_of(error: openai.OpenAIError) -> int:
     return getattr(error, "status_code", 0)
 
 
-def hopeless_cause(error: openai.OpenAIError, model: str) -> str | None:
+def hopeless_cause(error: openai.OpenAIError, model: str, *, is_known_good: bool) -> str | None:
     """Why no later call could succeed either, in words that follow the API's name."""
     status, said = status_of(error), str(error)
     if status == 402 or getattr(error, "code", None) == "insufficient_quota":
         return "says that the account is out of credit"
-    if status in (401, 403) or (status == 400 and _BAD_KEY.search(said)):
+    # With a key that has worked, a 403 is about one prompt.
+    is_forbidden = status == 403 and not is_known_good
+    if status == 401 or is_forbidden or (status in (400, 403) and _BAD_KEY.search(said)):
         return "refuses the key"
     if status == 404 or (status == 400 and _BAD_MODEL.search(said)):
         return f"does not know the model {model}, or is not the API's URL"

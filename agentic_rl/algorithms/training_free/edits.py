@@ -8,13 +8,21 @@ from dataclasses import dataclass
 
 from agentic_rl.core.library import Lessons
 
-_EDIT = re.compile(r"(ADD|MODIFY|MERGE|DELETE)\b([^:]*)(?::(.*))?", re.IGNORECASE)
+_EDIT = re.compile(r"(ADD|MODIFY|MERGE|DELETE)\b([^:]*)(?::\**(.*))?", re.IGNORECASE)
 _FORMS = {  # whether it has a text, and the fewest and most ids
     "ADD": (True, 0, 0),
     "MODIFY": (True, 1, 1),
     "MERGE": (True, 2, 99),
     "DELETE": (False, 1, 99),
 }
+# The last three are the prompt's own placeholders.
+_NO_LESSON = (
+    "",
+    "none",
+    "the new lesson",
+    "the lesson in its new wording",
+    "the one lesson that replaces them",
+)
 _CHARS_A_WORD = 16  # bounds a language without spaces
 
 
@@ -55,13 +63,15 @@ def parse_edits(reply: str, lessons: Lessons, most: int, max_words: int) -> list
 def _parse(line: str, lessons: Lessons) -> Edit:
     if not (found := _EDIT.fullmatch(line)):
         raise MalformedReplyError("each line must begin with ADD, MODIFY, MERGE or DELETE")
-    ids = tuple(dict.fromkeys(re.findall(r"[^\s,\[\]]+", found[2])))
+    known = {id.casefold(): id for id in lessons}
+    named = re.findall(r"[^\s,\[\]*`]+", found[2])
+    ids = tuple(dict.fromkeys(known.get(id.casefold(), id) for id in named))
     kind, text = found[1].upper(), (found[3] or "").strip()
     has_text, fewest, most = _FORMS[kind]
-    if (has_text and not text) or not fewest <= len(ids) <= most:
+    if (has_text and text.rstrip(".").casefold() in _NO_LESSON) or not fewest <= len(ids) <= most:
         raise MalformedReplyError(f"a {kind} line does not have the form shown")
     if unknown := [id for id in ids if id not in lessons]:
-        if kind == "MODIFY":
+        if kind == "MODIFY" and re.fullmatch(r"G\d+", unknown[0]):
             return Edit("ADD", (), text)
         raise MalformedReplyError(f"the library has no {unknown[0]:.20}")
     return Edit(kind, ids, text if has_text else "")

@@ -8,6 +8,7 @@ from agentic_rl.algorithms.training_free.edits import Edit, applied
 from agentic_rl.algorithms.training_free.stages import Critique, ReviewSettings, Stages, all_of
 from agentic_rl.core.algorithm import Algorithm, Metrics
 from agentic_rl.core.episode import Group
+from agentic_rl.core.errors import UserError
 from agentic_rl.core.library import LibraryRoles
 from agentic_rl.core.seeds import derive_seed
 
@@ -18,6 +19,7 @@ class TrainingFreeGrpo(Algorithm[LibraryRoles]):
     seed: int
     warn: Callable[[str], None]
     steps_done: int = 0
+    has_reviewed: bool = False
 
     async def learn(self, groups: list[Group], roles: LibraryRoles) -> Metrics:
         step, before = self.steps_done + 1, roles.library.lessons
@@ -28,6 +30,9 @@ class TrainingFreeGrpo(Algorithm[LibraryRoles]):
         critiques = await all_of(map(stages.critique, chosen))
         proposals = [edit for critique in critiques for edit in critique.edits or ()]
         edits = await stages.update(proposals) if proposals else []
+        self.has_reviewed |= bool(stages.counts["answered"])
+        if stages.counts["refused"] and not self.has_reviewed:  # the settings, and not one task
+            raise UserError(f"the API refuses every review, as this {stages.last_flaw}")
         after = applied(edits, before) if edits else before
         roles.library.finish_step(step, after, _workings(groups, critiques, proposals, edits))
         self.steps_done = step
@@ -38,10 +43,10 @@ class TrainingFreeGrpo(Algorithm[LibraryRoles]):
         return {f"library/{name}": count for name, count in counts.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps_done": self.steps_done}
+        return {"steps_done": self.steps_done, "has_reviewed": self.has_reviewed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps_done = state["steps_done"]
+        self.steps_done, self.has_reviewed = state["steps_done"], state["has_reviewed"]
 
 
 def _workings(

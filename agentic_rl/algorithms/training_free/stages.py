@@ -104,6 +104,7 @@ class Stages:
             messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
             opinion = await self.reviewer(messages, derive_seed(self.seed, *place, attempt))
             self.counts.update(tokens=opinion.tokens, retried=bool(attempt))
+            self.counts["refused" if opinion.is_refused else "answered"] += 1
             try:
                 if not (flaw := opinion.flaw):
                     return read(opinion.text)

@@ -7,7 +7,7 @@ from agentic_rl.cli.check.memory import Workload, estimate
 from agentic_rl.cli.check.plan import describe_library_plan, describe_memory, describe_plan
 from agentic_rl.cli.check.template import check_template
 from agentic_rl.cli.check.trials import Trials
-from agentic_rl.cli.feeds import check_feed
+from agentic_rl.cli.feed_checks import check_feed
 from agentic_rl.cli.inputs import Inputs, open_agent, open_inputs, open_model
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.messages import warn

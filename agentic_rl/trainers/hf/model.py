@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +59,8 @@ class HfModel:
     def __init__(self, folder: Path, settings: ComputeSettings, *, critic: bool = False) -> None:
         config, device = read_config(folder), settings.device
         self._source, self._settings, self._is_critic = folder, settings, critic
-        self._device, self._memory, self._pictures = (
-            device.torch_device,
-            Offload(),
-            PictureProcessor(folder),
-        )
+        self._device, self._memory = device.torch_device, Offload()
+        self._pictures = PictureProcessor(folder)
         self._branches = can_branch(config)
         self._token_budget = settings.micro_batch_tokens or fitting_token_budget(
             config.get_text_config(), settings, device.memory_bytes()
@@ -70,6 +68,7 @@ class HfModel:
         AttentionInterface.register(FOREST_ATTENTION, attend_in_forest)
         attention = FOREST_ATTENTION if self._branches else None
         self._model = load_model(folder, device, settings.dtype, attention)
+        self._stored_names = set(self._model.state_dict())
         self._lora = self._choose_what_learns()
         reuse_last_encoding(self._model)
         self._scorer = Scorer(self._model, critic=critic)
@@ -132,8 +131,12 @@ class HfModel:
         for name, tensor in self._lora.merged(model, self._whole) if self._lora else plain:
             yield name, tensor.to(self._settings.dtype)
 
+    def _buffers(self) -> NamedTensors:
+        """Those that a model folder holds, such as a router's bias. They never change."""
+        return ((n, b) for n, b in self._model.named_buffers() if n in self._stored_names)
+
     def _as_stored(self) -> NamedTensors:
-        for name, tensor in self._in_memory():
+        for name, tensor in chain(self._in_memory(), self._buffers()):
             yield from revert_weight_conversion(self._model, {name: tensor}).items()
 
     @torch.no_grad()
@@ -186,9 +189,8 @@ class HfModel:
             )
         scaled = logits.float() / columns.temperature[:, None]
         distribution = Categorical(logits=scaled, validate_args=False)
-        return distribution.log_prob(
-            piece.targets
-        ).clone(), distribution.entropy()  # FSDP wants no view
+        logprobs = distribution.log_prob(piece.targets).clone()  # FSDP wants no view
+        return logprobs, distribution.entropy()
 
     def _table(
         self, batch: Batch, width: int, work: Callable[[_Piece], Tensor]

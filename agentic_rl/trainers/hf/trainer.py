@@ -1,6 +1,7 @@
 """A transformers model that also learns."""
 
 import json
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,8 @@ class HfTrainer(HfModel):
         self._adam = torch.optim.AdamW(
             groups, 0.0, adam.betas, adam.eps, adam.weight_decay, fused=True
         )
-        for (
-            parameter
-        ) in self._learning:  # torch would wait for the first step, which a load precedes
+        # Torch would wait for the first step, but a checkpoint is loaded before it.
+        for parameter in self._learning:
             moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
             self._adam.state[parameter] = moments | {"step": torch.zeros((), device=self._device)}
 
@@ -77,7 +77,10 @@ class HfTrainer(HfModel):
     def save(self, folder: Path) -> None:
         """Whole tensors, whatever the layout. With LoRA, only the adapters."""
         for kind, tensors in self._state().items():
-            write_gathered(((n, self._whole(t)) for n, t in tensors.items()), folder / kind)
+            gathered = ((name, self._whole(tensor)) for name, tensor in tensors.items())
+            write_gathered(
+                chain(gathered, self._buffers() if kind == "weights" else ()), folder / kind
+            )
         if dist.get_rank() == 0:
             updates = int(self._adam.state[self._learning[0]]["step"])
             (folder / ADAM_FILE).write_text(json.dumps({"updates": updates}))
@@ -85,7 +88,8 @@ class HfTrainer(HfModel):
     def load(self, folder: Path) -> None:
         for kind, tensors in self._state().items():
             files = WeightFiles(folder / kind)
-            files.require_shapes({name: tuple(tensor.shape) for name, tensor in tensors.items()})
+            held = tensors | dict(self._buffers() if kind == "weights" else ())
+            files.require_shapes({name: tuple(tensor.shape) for name, tensor in held.items()})
             for name, tensor in tensors.items():
                 fill(tensor, files[name])
         updates = json.loads((folder / ADAM_FILE).read_bytes())["updates"]

@@ -63,6 +63,11 @@ def test_a_hopeless_error_ends_all_calls(answer, cause):
         (refusal(400, "This model's maximum context length is 9"), ContextFullError, 1),
         (refusal(400, "Content risk"), RefusedCallError, 1),
         (refusal(503, "busy"), ApiDownError, 3),
+        (
+            (200, {"choices": [{"message": {"content": "Th"}, "finish_reason": "abort"}]}),
+            ApiDownError,
+            3,
+        ),
         ((200, {"choices": [{"finish_reason": "stop"}]}), ApiDownError, 3),
     ],
 )
@@ -125,3 +130,13 @@ def test_a_saved_reply_serves_only_the_same_model_settings_and_draw(tmp_path):
         replies = [ask(same), ask(same), ask(policy(url, "other", memo))]
         replies += [ask(same, seed=1), ask(same, temperature=0.5)]
     assert [exchange.reply.text for exchange in replies] == list("11234")
+
+
+def test_an_odd_reply_is_kept_and_a_403_then_concerns_one_call():
+    odd = completion("\ud83d")[1] | {"usage": {"completion_tokens": None}}
+    answers = iter([(200, odd), refusal(403, "flagged")])
+    with service(lambda _: next(answers)) as (url, _):
+        model = policy(url)
+        assert ask(model).reply.text == "\ud83d"
+        with pytest.raises(RefusedCallError):
+            ask(model)

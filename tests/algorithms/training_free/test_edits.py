@@ -17,6 +17,7 @@ def edited(lines, before="Hm."):
         ("- ADD: \\frac:\nadd: one", "zero one two three \\frac:"),
         ("MODIFY [G1]: uno\nMODIFY G9: nine", "zero uno two three nine"),
         ("MERGE G0, G2: even\nDELETE G3: unused", "one even"),
+        ("**MODIFY `g1`:** uno", "zero uno two three"),
         ("DELETE G1\nMODIFY G1: uno", "zero two three"),
     ],
 )
@@ -34,6 +35,8 @@ def test_a_quoted_block_is_no_edit():
     "lines",
     [
         "ADD:",
+        "ADD: None.",
+        "MODIFY 1: a",
         "ADD: a b c d e f",
         "ADD: " + "字" * 81,
         "MERGE G1 G1: a",

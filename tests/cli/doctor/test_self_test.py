@@ -21,6 +21,7 @@ def test_it_passes_on_npus_whose_driver_cannot_share_memory(ascend):
     assert "weights go through the host's memory" in result.stderr
 
 
+@pytest.mark.own_process
 def test_it_names_each_fault(monkeypatch, capsys):
     forward_backward = RemoteModel.forward_backward
 

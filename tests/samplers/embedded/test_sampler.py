@@ -59,7 +59,7 @@ def test_prefixes_are_computed_once_and_kept_across_turns(tiny):
     samples = sample_all(sampler, [request(seed=seed) for seed in range(8)])
     distinct = {tuple(sample.ids[:n]) for sample in samples for n in range(1, 10)}
     assert sampler.computed_tokens == len(PROMPT) + len(distinct)
-    sampler.computed_tokens = 0
+    sampler._decoder.computed_tokens = 0
     sample_all(sampler, [request([*PROMPT, *samples[0].ids, 7, 8], tokens=1)])
     assert sampler.computed_tokens == 3  # the last sampled token, and the two new ones
 

@@ -8,11 +8,13 @@ from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers.settings import AdamSettings, LoraSettings
+from agentic_rl.weights.hf_folder import WeightFiles
 from tests.support import reference
 from tests.support.batches import LOSS, random_batch, train, trainable
 from tests.support.episodes import episode, turn
 from tests.support.local import gradients, make_trainer
 from tests.support.ranks import on_ranks
+from tests.support.tiny import save_model
 
 LORA = LoraSettings(rank=3, alpha=6)
 SAMPLE = episode(turn([5, 6, 7], [8, 9, 10]))
@@ -96,3 +98,14 @@ def test_three_ranks_train_as_one_does_and_resume_on_one(tiny, tmp_path, family,
     torch.testing.assert_close(on_ranks(split, spread), train(alone, [0, 1]), atol=1e-5, rtol=0)
     resumed.load(tmp_path)
     torch.testing.assert_close(train(resumed, [2]), train(alone, [2]), atol=1e-5, rtol=0)
+
+
+def test_a_routers_bias_is_saved_and_exported(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    folder = save_model(tmp_path / "model", model_type="glm4_moe", head_dim=8, **experts)
+    trainer = make_trainer(folder, backend="hf")
+    trainer.save(tmp_path / "saved")
+    trainer.load(tmp_path / "saved")
+    trainer.export(tmp_path / "export")
+    assert set(WeightFiles(tmp_path / "export")) == set(WeightFiles(folder))
+    assert any("correction_bias" in name for name in WeightFiles(tmp_path / "saved/weights"))
