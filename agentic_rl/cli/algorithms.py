@@ -22,8 +22,9 @@ from agentic_rl.algorithms.reinforce import Reinforce, ReinforcePlusPlus
 from agentic_rl.algorithms.schedule import LrSchedule
 from agentic_rl.algorithms.tempo import StateStore, Tempo
 from agentic_rl.algorithms.updates import PolicyUpdates
+from agentic_rl.config.method_keys import AlgorithmConfig
 from agentic_rl.config.presets import GRPO_FAMILY
-from agentic_rl.config.schema import AlgorithmConfig, Config
+from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.importing import load_named
 from agentic_rl.core.tempo import Order

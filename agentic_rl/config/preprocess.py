@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from agentic_rl.config.compose import compose
 from agentic_rl.config.paths import existing
-from agentic_rl.config.schema import Section, Size
+from agentic_rl.config.values import Section, Size
 from agentic_rl.core.errors import UserError
 
 # These cannot change the result, so leaving them out needs no warning.

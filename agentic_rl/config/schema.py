@@ -1,82 +1,39 @@
 """Every key of a run's config, with its type and default."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from agentic_rl.config.conflicts import conflicts
-from agentic_rl.config.presets import PRESETS
-from agentic_rl.core.agent_path import split_agent_path
-from agentic_rl.core.errors import UserError
+from agentic_rl.config.method_keys import (
+    AlgorithmConfig,
+    CorrectionConfig,
+    CriticConfig,
+    CurriculumConfig,
+    DistillationConfig,
+    LibraryConfig,
+    SftConfig,
+    StageConfig,
+    TempoConfig,
+)
+from agentic_rl.config.values import (
+    Amount,
+    Auto,
+    BelowOne,
+    Count,
+    Encoding,
+    Fraction,
+    NotAFlag,
+    Positive,
+    Section,
+    Size,
+    VariableName,
+)
 from agentic_rl.core.hub import Hub
 from agentic_rl.core.rota import Rota
 
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise ValueError("should be an encoding, such as gbk or cp1252") from None
-    return name
-
-
-def _variable_name(name: str) -> str:
-    """Not a ValueError, whose message would show the value, which is probably a key."""
-    if not re.fullmatch(r"[A-Za-z_]\w*", name) or (len(name) > 32 and not name.isupper()):
-        raise UserError(
-            "api_key_env must be the name of a variable that holds the key, not the key"
-        )
-    return name
-
-
-def _import_path(path: str) -> str:
-    if not split_agent_path(path)[1]:
-        raise ValueError("your own, as file.py:name or module:name")
-    return path
-
-
 ENDLESS = 10**9  # steps
-
-_Number = BeforeValidator(_not_a_flag)
-Count = Annotated[int, Field(ge=0), _Number]
-Size = Annotated[int, Field(ge=1), _Number]
-Amount = Annotated[float, Field(ge=0), _Number]
-Positive = Annotated[float, Field(gt=0), _Number]
-Fraction = Annotated[float, Field(ge=0, le=1), _Number]
-BelowOne = Annotated[float, Field(ge=0, lt=1), _Number]
-Auto = Literal["auto"]
-VariableName = Annotated[str, AfterValidator(_variable_name)]
-ImportPath = Annotated[str, AfterValidator(_import_path)]
-Method = Literal[
-    "grpo",
-    "dr_grpo",
-    "rloo",
-    "gspo",
-    "cispo",
-    "dapo",
-    "reinforce",
-    "reinforce_pp",
-    "reinforce_pp_baseline",
-    "ppo",
-    "sft",
-    "opd",
-    "opsd",
-    "agent_opsd",
-    "tempo",
-    "training_free_grpo",
-]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ModelConfig(Section):
@@ -97,7 +54,7 @@ class DataConfig(Section):
     train: str
     eval: str | None = None
     hub: Hub = "huggingface"
-    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    encoding: Encoding | None = None
     shuffle: bool = True
     max_eval_tasks: Size | None = None
     view: Literal["unchanged", "strings", "verl"] = "unchanged"
@@ -120,7 +77,7 @@ class GatewayConfig(Section):
 
 class ServeConfig(Section):
     host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535), _Number] = 8000
+    port: Annotated[int, Field(ge=0, le=65535), NotAFlag] = 8000
     api_key_env: VariableName = "AGENTIC_RL_API_KEY"
     records_per_step: Size = 16
     max_waiting: Size = 100_000
@@ -132,111 +89,6 @@ class ApiConfig(Section):
     tokens_per_minute: Size | None = None
     timeout_s: Positive = 240.0
     max_attempts: Size = 10
-
-
-class AlgorithmConfig(Section):
-    name: Method | ImportPath = "grpo"
-    options: dict[str, Any] = {}
-    loss: (
-        Literal["ppo", "gspo", "cispo", "importance_sampling", "cross_entropy", "jsd"] | ImportPath
-    ) = "ppo"
-    advantage: ImportPath | None = None
-    aggregation: Literal[
-        "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
-    ] = "token-mean"
-    divide_by_std: bool = True
-    clip_low: Fraction = 0.2
-    clip_high: Amount = 0.2
-    dual_clip: Annotated[float, Field(gt=1), _Number] | None = None
-    kl_coef: Amount = 0.0
-    kl_in: Literal["loss", "reward"] = "loss"
-    kl_estimator: Literal["auto", "k1", "k2", "k3"] = "auto"
-    kl_target: Positive | None = None
-    kl_horizon: Size = 10_000
-    max_draws: Size = 1
-    overlong_share: Fraction = 0.0
-    entropy_coef: Amount = 0.0
-    updates_per_batch: Size = 1
-    epochs_per_batch: Size = 1
-    gamma: Fraction = 1.0
-    gae_lambda: Fraction = 0.95
-    adaptive_lambda_alpha: Positive | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_preset(cls, keys: Any) -> Any:
-        return PRESETS.get(str(keys.get("name")), {}) | keys if isinstance(keys, dict) else keys
-
-
-class SftConfig(Section):
-    prompt: str = "{prompt}"
-    completion: str = "{completion}"
-
-
-class DistillationConfig(Section):
-    teachers: dict[str, str] = {}
-    teacher: str | None = None
-    hint: str | None = None
-    turn_decay: Fraction = 0.95
-    turn_mix: Fraction = 0.5
-    turn_bound: Fraction = 0.2
-
-    @property
-    def chosen(self) -> str | None:
-        """The only one needs no naming."""
-        return self.teacher or (next(iter(self.teachers)) if len(self.teachers) == 1 else None)
-
-
-class TempoConfig(Section):
-    segment_turns: Size = 10
-    value_samples: Size = 2
-    critic_tokens: Size = 256
-    max_return: Positive = 1.0
-    stored_states: Size = 256
-    fresh_share: Fraction = 0.25
-    warmup_steps: Count = 4
-
-
-class StageConfig(Section):
-    steps: Size
-    data: str | None = None
-    algorithm: AlgorithmConfig | None = None
-    teacher: str | None = None
-    lr: Amount | None = None
-
-
-class CurriculumConfig(Section):
-    stages: tuple[StageConfig, ...] = ()
-
-
-class CriticConfig(Section):
-    lr: Amount = 1e-5
-    warmup_steps: Count = 0
-    gae_lambda: Fraction = 1.0
-    value_clip: Positive = 0.2
-    updates_per_batch: Size = 8
-    epochs_per_batch: Size = 2
-
-
-class LibraryConfig(Section):
-    start: Path | None = None
-    domain: Literal["general", "maths", "web"] = "general"
-    graded: bool = True
-    max_words: Size = 32
-    max_edits: Size = 1
-    max_new_tokens: Size = 4096
-    retries: Count = 3
-
-
-class CorrectionConfig(Section):
-    mode: Literal["auto", "none", "truncate", "mask"] = "auto"
-    level: Literal["token", "sequence", "geometric"] = "token"
-    low: Amount = 0.0
-    high: Positive = 2.0
-    veto: Literal["none", "max", "geometric", "kl3"] = "none"
-    veto_low: Amount = 0.0
-    veto_high: Positive | None = None
-    veto_negative_only: bool = False
 
 
 class RolloutConfig(Section):
@@ -258,8 +110,8 @@ class RolloutConfig(Section):
     max_episodes_per_worker: Size = 256
     replicas: Size | Auto = "auto"
     tensor_parallel: Size = 1
-    sleep_level: Annotated[Literal["auto", 1, 2], _Number] = "auto"
-    memory_fraction: Annotated[float, Field(gt=0, le=1), _Number] = 0.8
+    sleep_level: Annotated[Literal["auto", 1, 2], NotAFlag] = "auto"
+    memory_fraction: Annotated[float, Field(gt=0, le=1), NotAFlag] = 0.8
     capture_graphs: bool = True
 
 

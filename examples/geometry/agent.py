@@ -21,7 +21,7 @@ async def solve_drawn(task: dict, chat: Chat) -> float:
     image = Image.new("RGBA", (256, 256))
     circle, turn = (128, 128, task["radius"]), task["turn"]
     ImageDraw.Draw(image).regular_polygon(circle, task["sides"], turn, task["colour"], "black")
-    question, ask = "How many sides does the shape have?", "Answer with the letter."
+    question, ask = "Which shape is this?", "Answer with the letter."
     text = await reply_to(chat, image, question, task["choices"], ask)
     return float(re.findall(r"\b[A-D]\b", text)[-1:] == [LETTERS[task["label"]]])
 

@@ -4,7 +4,7 @@ import json
 import random
 from pathlib import Path
 
-SIDES = (3, 4, 5, 6)
+SHAPES = {3: "triangle", 4: "square", 6: "hexagon", 60: "circle"}  # by their sides
 
 
 def main() -> None:
@@ -12,10 +12,10 @@ def main() -> None:
     for name, size in {"train.jsonl": 48, "test.jsonl": 16}.items():
         lines = []
         for number in range(size):
-            sides, choices = SIDES[number % 4], rng.sample(SIDES, 4)
+            sides, choices = list(SHAPES)[number % 4], rng.sample(list(SHAPES.values()), 4)
             task = {"sides": sides, "radius": rng.randrange(70, 120), "turn": rng.randrange(360)}
             task |= {"colour": rng.choice(["red", "blue", "green"]), "choices": choices}
-            lines.append(json.dumps(task | {"label": choices.index(sides)}) + "\n")
+            lines.append(json.dumps(task | {"label": choices.index(SHAPES[sides])}) + "\n")
         Path(__file__).with_name(name).write_text("".join(lines))
 
 

@@ -1,0 +1,55 @@
+"""The kinds of value that a config's keys take."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from agentic_rl.core.agent_path import split_agent_path
+from agentic_rl.core.errors import UserError
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("should be an encoding, such as gbk or cp1252") from None
+    return name
+
+
+def _variable_name(name: str) -> str:
+    """Not a ValueError, whose message would show the value, which is probably a key."""
+    if not re.fullmatch(r"[A-Za-z_]\w*", name) or (len(name) > 32 and not name.isupper()):
+        raise UserError(
+            "api_key_env must be the name of a variable that holds the key, not the key"
+        )
+    return name
+
+
+def _import_path(path: str) -> str:
+    if not split_agent_path(path)[1]:
+        raise ValueError("your own, as file.py:name or module:name")
+    return path
+
+
+NotAFlag = BeforeValidator(_not_a_flag)
+Count = Annotated[int, Field(ge=0), NotAFlag]
+Size = Annotated[int, Field(ge=1), NotAFlag]
+Amount = Annotated[float, Field(ge=0), NotAFlag]
+Positive = Annotated[float, Field(gt=0), NotAFlag]
+Fraction = Annotated[float, Field(ge=0, le=1), NotAFlag]
+BelowOne = Annotated[float, Field(ge=0, lt=1), NotAFlag]
+Auto = Literal["auto"]
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+ImportPath = Annotated[str, AfterValidator(_import_path)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
