@@ -10,12 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import psutil
-from benchmarks.workloads import MODEL, WORKLOADS, Workload, limit_seconds, sgemm_flops
+from benchmarks.measuring import Result, measure, train
+from benchmarks.workloads import AGENTS, MODEL, WORKLOADS, Workload, limit_seconds, sgemm_flops
 
 from agentic_rl.config.paths import task_source
 from agentic_rl.data.tasks import read_tasks
@@ -25,29 +24,30 @@ HERE = Path(__file__).resolve().parent
 TRL_REQUIREMENT = "trl==1.20.*"
 
 
-@dataclass(frozen=True)
-class Result:
-    step_s: float
-    peak_gb: float
-
-
 def main() -> None:
     args = parse_arguments()
     rows = read_tasks(task_source(args.data))
     model = model_folder(MODEL)
-    python = args.trl_python or install_trl()
-    for name in args.workloads:
+    for workload in (WORKLOADS[name] for name in args.workloads):
         with tempfile.TemporaryDirectory() as scratch:
-            job = WORKLOADS[name].write_job(Path(scratch), model, rows, args.steps)
-            compare(WORKLOADS[name], job, model, python, args.trl_micro_batches)
+            job = workload.write_job(Path(scratch), model, rows, args.steps)
+            if workload.turns > 1:
+                compare_with_no_sharing(workload, job)
+                continue
+            ours, limit = run_ours(workload, job, model)
+            if sizes := args.trl_micro_batches:
+                compare_with_trl(ours, limit, job, args.trl_python or install_trl(), sizes)
+    with tempfile.TemporaryDirectory() as scratch:
+        job = WORKLOADS["zero-shot"].write_job(Path(scratch), model, rows, steps=1)
+        print(f"From the command to its first token: {start_up_seconds(job):.1f} s")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k:main:train", help="GSM8K's training rows")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=4, help="the first is not counted")
-    parser.add_argument("--trl-micro-batches", nargs="+", type=int, default=[2, 4, 8])
+    parser.add_argument("--trl-micro-batches", nargs="*", type=int, default=[2, 4, 8])
     parser.add_argument("--trl-python", type=Path, help="an interpreter that already has TRL")
     args = parser.parse_args()
     if args.steps < 2:
@@ -65,16 +65,19 @@ def install_trl() -> Path:
     return python
 
 
-def compare(workload: Workload, job: Path, model: Path, python: Path, sizes: list[int]) -> None:
-    run_dir = job.with_name("ours")
+def run_ours(workload: Workload, job: Path, model: Path) -> tuple[Result, float]:
     rates = [sgemm_flops()]
-    command = [sys.executable, "-m", "agentic_rl", "--config-path", job, f"run.dir={run_dir}"]
-    ours = measure(command, run_dir)
-    rates.append(sgemm_flops())
-    rate = statistics.fmean(rates)
+    ours = train(job, run_dir := job.with_name("ours"))
+    rate = statistics.fmean([*rates, sgemm_flops()])
     limit = limit_seconds(run_dir, model, rate)
     print(f"{workload.name}: the limit is {limit:.1f} s a step, at {rate / 1e9:.0f} GFLOP/s")
     report("agentic_rl", ours, limit)
+    sampling, training = (ours.median(f"time/{role}_busy") for role in ("sampler", "trainer"))
+    print(f"    sampling {sampling:.1f} s, training {training:.1f} s, all else {ours.overhead:.1%}")
+    return ours, limit
+
+
+def compare_with_trl(ours: Result, limit: float, job: Path, python: Path, sizes: list[int]) -> None:
     theirs = []
     for size in sizes:
         run_dir = job.with_name(f"trl-{size}")
@@ -85,31 +88,26 @@ def compare(workload: Workload, job: Path, model: Path, python: Path, sizes: lis
     print(f"  {best / ours.step_s:.2f}x the speed of TRL at its best", flush=True)
 
 
-def measure(command: list[str | Path], run_dir: Path) -> Result:
-    peak = most_resident = 0
-    with tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
-        while process.poll() is None:
-            # Reading PSS walks page tables and stalls the job, so it waits for a new high in RSS.
-            if (resident := tree_memory(process, "rss")) > 1.02 * most_resident:
-                most_resident, peak = resident, max(peak, tree_memory(process, "pss"))
-            time.sleep(1)
-        if process.returncode:
-            log.seek(0)
-            sys.exit(f"{command} failed:\n{log.read()}")
-    steps = (run_dir / "metrics.jsonl").read_text().splitlines()[1:]
-    return Result(statistics.median(json.loads(step)["time/step"] for step in steps), peak / 1e9)
+def compare_with_no_sharing(workload: Workload, job: Path) -> None:
+    shared = train(job, job.with_name("shared"))
+    off = ("rollout.share_prefixes=false", "trainer.share_prefixes=false")
+    unshared = train(job, job.with_name("unshared"), *off)
+    print(
+        f"{workload.name}: {shared.step_s:.1f} s a step, and {unshared.step_s:.1f} s with no "
+        f"sharing: {unshared.step_s / shared.step_s:.2f}x"
+    )
+    for key in ("time/rollout", "time/train"):
+        print(f"  {key}: {shared.median(key):.1f} s and {unshared.median(key):.1f} s", flush=True)
 
 
-def tree_memory(root: psutil.Process, kind: str) -> int:
-    """In the proportional set size, "pss", memory that processes share counts once."""
-    total = 0
-    for process in [root, *root.children(recursive=True)]:
-        try:
-            total += process.memory_full_info().pss if kind == "pss" else process.memory_info().rss
-        except psutil.NoSuchProcess:
-            continue  # it ended after it was listed
-    return total
+def start_up_seconds(job: Path) -> float:
+    times = []
+    for run_dir in (job.with_name(f"start-{number}") for number in range(3)):
+        started, agent = time.time(), f"agent.path={AGENTS}:tell_the_time"
+        train(job, run_dir, agent, "rollout.tasks_per_step=1")
+        lines = (run_dir / "episodes/step_000001.jsonl").read_bytes().splitlines()
+        times.append(min(json.loads(line)["reward"] for line in lines) - started)
+    return statistics.median(times)
 
 
 def report(name: str, result: Result, limit_s: float) -> None:

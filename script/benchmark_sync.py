@@ -17,6 +17,7 @@ from agentic_rl.cli.inputs import open_inputs
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.config.load import load_job
+from agentic_rl.core.restarts import Restarts
 from agentic_rl.devices.rendezvous import Rendezvous
 
 QUICKSTART = Path(__file__).resolve().parents[1] / "configs/quickstart.yaml"
@@ -60,8 +61,8 @@ def run(folder: str, keys: list[str], buckets_mib: list[int]) -> None:
 
 
 async def measure(plan: ClusterPlan, rendezvous: Rendezvous, buckets_mib: list[int]) -> None:
-    async with launch(plan, rendezvous) as cluster:
-        sync = cluster.placement.sync
+    async with launch(plan, rendezvous, Restarts(0, print)) as cluster:
+        sync = cluster.placement._placement.sync
         await sync.samplers.call("use", "pause")
         await sync.run(version=0)  # the first one also maps the model's own files
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]

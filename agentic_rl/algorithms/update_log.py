@@ -50,9 +50,11 @@ class UpdateLog:
         self._totals["tokens/trained"] += len(outputs.logprobs)
 
     def metrics(self) -> Metrics:
+        computed = self._totals["tokens/computed"]
         return {
             **{name: fmean(values) for name, values in self._per_update.items()},
             **{name: float(torch.cat(values).mean()) for name, values in self._per_token.items()},
             **gap_metrics(torch.cat(self._differences)),
             **self._totals,
+            "tokens/sharing": self._totals["tokens/in_rows"] / computed if computed else 1.0,
         }

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from agentic_rl.batching.forest import (
@@ -11,40 +12,66 @@ from agentic_rl.batching.forest import (
     row_inputs,
     shared_lengths,
 )
-from agentic_rl.core.batch import Batch
+from agentic_rl.core.batch import Batch, Columns
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     forest: Forest
     column_index: Tensor  # where its action tokens stand in the whole batch's columns
+    columns: Columns  # its own
+
+    @classmethod
+    def of(cls, batch: Batch, rows: list[int], min_shared: int | None) -> "MicroBatch":
+        forest = build_forest([batch.rows[row] for row in rows], min_shared)
+        return cls(forest, index := batch.column_index(rows), batch.columns[index])
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        """A copy waits for the device, so move all of a pass's before the first is computed."""
+        index, columns = self.column_index.to(device), self.columns.to(device)
+        return MicroBatch(self.forest.to(device), index, columns)
 
 
-def split(batch: Batch, token_budget: int, min_shared: int | None) -> list[MicroBatch]:
-    """A row longer than the budget gets a micro-batch of its own."""
-    order = dictionary_order(batch.rows)
-    rows = [batch.rows[index] for index in order]
-    lengths = [len(row_inputs(row)) for row in rows]
-    shared = shared_lengths(rows, min_shared)
-    micro_batches = []
-    start = 0
-    while start < len(rows):
-        stop = _next_cut(start, lengths, shared, token_budget)
-        forest = build_forest(rows[start:stop], min_shared)
-        micro_batches.append(MicroBatch(forest, batch.column_index(order[start:stop])))
-        start = stop
-    return micro_batches
+@dataclass(frozen=True)
+class SortedRows:
+    """Rows in dictionary order: enough to plan their forests without building them."""
 
+    numbers: list[int]  # in the batch
+    lengths: list[int]
+    shared: list[int]  # with the row before
 
-def _next_cut(start: int, lengths: list[int], shared: list[int], token_budget: int) -> int:
-    """A cut repeats the prefix it crosses: take the cheapest that half fills the budget."""
-    tokens = lengths[start]
-    cuts = []
-    for row in range(start + 1, len(lengths)):
-        grown = tokens + lengths[row] - shared[row]
-        if 2 * tokens >= token_budget or grown > token_budget:
-            cuts.append(row)
-        if grown > token_budget:
-            return min(reversed(cuts), key=shared.__getitem__)
-        tokens = grown
-    return len(lengths)
+    @classmethod
+    def of(cls, batch: Batch, min_shared: int | None) -> "SortedRows":
+        order = dictionary_order(batch.rows)
+        rows = [batch.rows[index] for index in order]
+        return cls(order, [len(row_inputs(row)) for row in rows], shared_lengths(rows, min_shared))
+
+    def __getitem__(self, run: slice) -> "SortedRows":
+        shared = self.shared[run]
+        return SortedRows(self.numbers[run], self.lengths[run], [0, *shared[1:]][: len(shared)])
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths) - sum(self.shared)
+
+    def split(self, token_budget: int) -> list[list[int]]:
+        """The rows of each micro-batch. One that is longer than the budget stands alone."""
+        runs, start = [], 0
+        while start < len(self.numbers):
+            stop = self._next_cut(start, token_budget)
+            runs.append(self.numbers[start:stop])
+            start = stop
+        return runs
+
+    def _next_cut(self, start: int, token_budget: int) -> int:
+        """A cut repeats the prefix it crosses: take the cheapest that half fills the budget."""
+        tokens = self.lengths[start]
+        cuts = []
+        for row in range(start + 1, len(self.lengths)):
+            grown = tokens + self.lengths[row] - self.shared[row]
+            if 2 * tokens >= token_budget or grown > token_budget:
+                cuts.append(row)
+            if grown > token_budget:
+                return min(reversed(cuts), key=self.shared.__getitem__)
+            tokens = grown
+        return len(self.lengths)

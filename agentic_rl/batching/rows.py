@@ -1,7 +1,8 @@
 """From episodes to rows: one for each branch, with every sampled token trained exactly once."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -27,11 +28,15 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
         episode=places[:, 0].contiguous(),
         turn=places[:, 1].contiguous(),
         temperature=torch.tensor(temperatures, dtype=torch.float).repeat_interleave(lengths),
-        sampler_logprobs=torch.tensor([value for turn in logprobs for value in turn]),
-        sampler_version=torch.tensor([v for turn in trained for v in turn.token_versions()]),
+        sampler_logprobs=_column(logprobs, np.float32),
+        sampler_version=_column(map(Turn.token_versions, trained), np.int64),
         token_rewards=_on_last_tokens([turn.reward for turn in trained], lengths),
     )
     return Batch(rows, columns)
+
+
+def _column(turns: Iterable[Sequence[float]], dtype: type) -> torch.Tensor:
+    return torch.from_numpy(np.fromiter(chain.from_iterable(turns), dtype))
 
 
 def _on_last_tokens(values: list[float], lengths: torch.Tensor) -> torch.Tensor:

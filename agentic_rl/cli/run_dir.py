@@ -31,6 +31,7 @@ _OUTPUTS = (
     "checkpoints",
     "export",
     "start_model",
+    "traces",
     "step_0",
     FEEDBACK_FILE,
     TRACKER_FILE,

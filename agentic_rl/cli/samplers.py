@@ -35,7 +35,9 @@ def sampler_settings(
 ) -> SamplerSettings:
     rollout = config.rollout
     if rollout.backend == "embedded":
-        return EmbeddedSettings(layout.device, dtype, context_tokens)
+        return EmbeddedSettings(
+            layout.device, dtype, context_tokens, shares_prefixes=rollout.share_prefixes
+        )
     level = (
         layout.device.trusted_sleep_level if rollout.sleep_level == "auto" else rollout.sleep_level
     )
@@ -47,4 +49,5 @@ def sampler_settings(
         rollout.memory_fraction,
         sleep_level=None if layout.disaggregated else level,
         capture_graphs=rollout.capture_graphs,
+        shares_prefixes=rollout.share_prefixes,
     )

@@ -24,6 +24,7 @@ from agentic_rl.trainers.settings import (
 
 def trainer_settings(config: Config, layout: Layout) -> TrainerSettings:
     keys, methods = config.trainer, [stage.algorithm for stage in config.stage_configs()]
+    peak = config.cluster.peak_tflops
     return TrainerSettings(
         _compute(config, layout),
         AdamSettings(keys.adam_betas, keys.adam_eps, keys.weight_decay, keys.max_grad_norm),
@@ -31,6 +32,7 @@ def trainer_settings(config: Config, layout: Layout) -> TrainerSettings:
         with_critic=any(method.name == "ppo" for method in methods),
         offload=layout.device.is_accelerator if keys.offload == "auto" else keys.offload,
         backend=keys.backend,
+        peak_flops=None if peak == "auto" else peak * 1e12,
     )
 
 

@@ -73,6 +73,7 @@ def cluster_plan(
         whole_batches=inputs.agent_is_plugin,
         bucket_bytes=int(config.cluster.sync_bucket_mib * 2**20),
         sync_via_host=config.cluster.sync_via_host,
+        traced_step=config.run.profile_step,
     )
 
 
@@ -105,6 +106,7 @@ async def training(
             progress=oversight.progress,
             restarts=oversight.restarts,
             stop=oversight.stop,
+            meters=cluster.meters,
         )
 
 

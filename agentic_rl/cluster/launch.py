@@ -10,6 +10,7 @@ from pathlib import Path
 from agentic_rl.cluster import sampler
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, Team
 from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.meters import ClusterMeters
 from agentic_rl.cluster.nodes import Booking
 from agentic_rl.cluster.placement import Colocated, Disaggregated
 from agentic_rl.cluster.probes import require_sound_sleep
@@ -20,6 +21,7 @@ from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.weight_sync import WeightSync
 from agentic_rl.cluster.worker import WorkerSettings
 from agentic_rl.core.errors import ProcessDiedError
+from agentic_rl.core.meters import Meters
 from agentic_rl.core.model import Roles
 from agentic_rl.core.placement import Placement
 from agentic_rl.core.restarts import Restarts
@@ -43,6 +45,7 @@ class ClusterPlan:
     whole_batches: bool
     bucket_bytes: int
     sync_via_host: bool
+    traced_step: int | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Cluster:
     roles: Roles
     rollouts: Rollouts
     placement: Serving
+    meters: Meters
 
 
 @asynccontextmanager
@@ -65,7 +69,9 @@ async def launch(
     first, _ = await asyncio.gather(models.start_samplers(), workers_started)
     serving = Serving(first, models.start_samplers, restarts)
     pool = RolloutPool(workers, serving, whole_batches=plan.whole_batches)
-    yield Cluster(models.roles(), pool, serving)
+    traces = plan.run_dir / "traces"
+    meters = ClusterMeters(models.trainer, serving, plan.layout.devices, traces, plan.traced_step)
+    yield Cluster(remote_roles(models.trainer, plan.trainer), pool, serving, meters)
     with suppress(ProcessDiedError):  # the work is done, and a dead sampler needs no closing
         await serving.samplers.replicas.call("use", "close")
 
@@ -87,12 +93,9 @@ class _Models:
         self._generations = itertools.count()
         ranks, busy = range(plan.layout.trainer.ranks), range(plan.layout.devices)
         seats = (booking.seat([rank], busy, trains=True) for rank in ranks)
-        self._trainer = Team([Actor.launch("trainer", TrainerActor, seat) for seat in seats])
+        self.trainer = Team([Actor.launch("trainer", TrainerActor, seat) for seat in seats])
         arguments = [(plan.model_folder, plan.trainer, rank, rendezvous) for rank in ranks]
-        self._trainer_started = asyncio.create_task(self._trainer.call_each("start", arguments))
-
-    def roles(self) -> Roles:
-        return remote_roles(self._trainer, self._plan.trainer)
+        self._trainer_started = asyncio.create_task(self.trainer.call_each("start", arguments))
 
     async def start_samplers(self) -> Started:
         samplers = Router(self._launch_samplers(), next(self._generations))
@@ -100,7 +103,7 @@ class _Models:
             await self._load_models(samplers)
             return samplers, await self._placement(samplers)
         except ProcessDiedError:
-            self._trainer.kill()  # it may be waiting for the dead, and so would any call to it
+            self.trainer.kill()  # it may be waiting for the dead, and so would any call to it
             raise
 
     async def _load_models(self, samplers: Router) -> None:
@@ -108,7 +111,7 @@ class _Models:
         # vLLM sizes its cache by the memory that it finds free, so it must start last.
         if not layout.disaggregated and (layout.device.is_accelerator or plan.trainer.offload):
             await self._trainer_started
-            await self._trainer.call("offload", "everything")
+            await self.trainer.call("offload", "everything")
         starting = samplers.replicas.call("start", plan.model_folder, plan.sampler)
         await asyncio.gather(self._trainer_started, starting)
 
@@ -125,11 +128,11 @@ class _Models:
     async def _placement(self, samplers: Router) -> Placement:
         settings, replicas = self._plan.sampler, samplers.replicas
         transport = self._transport(samplers.generation)
-        sync = WeightSync(self._trainer, replicas, transport, self._plan.bucket_bytes)
+        sync = WeightSync(self.trainer, replicas, transport, self._plan.bucket_bytes)
         await sync.connect()
         if self._plan.layout.disaggregated:
-            return Disaggregated(self._trainer, replicas, sync, settings.context_tokens)
-        placement = Colocated(self._trainer, replicas, sync)
+            return Disaggregated(self.trainer, replicas, sync, settings.context_tokens)
+        placement = Colocated(self.trainer, replicas, sync)
         is_in_doubt = isinstance(settings, VllmSettings) and settings.sleeps_deeper_than_trusted
         if is_in_doubt and not samplers.generation:  # later, the trainer has other weights
             await require_sound_sleep(placement, samplers, settings.context_tokens)

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from agentic_rl.cluster.actor import Team
+from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.sampling import Sample, SampleRequest
+from agentic_rl.core.stopwatch import Stopwatch
 from agentic_rl.samplers.hosted import open_sampler
 from agentic_rl.samplers.settings import SamplerSettings
+from agentic_rl.weights.parcels import Parcel
 
 ROLE = "sampler"
 _WATCH_EVERY_S = 1.0
@@ -20,6 +23,9 @@ class SamplerActor:
 
     async def start(self, folder: Path, settings: SamplerSettings) -> None:
         self._sampler = await open_sampler(folder, settings)
+        self._parcels: dict[int, Parcel] = {}
+        self._busy, self._busy_before_s = Stopwatch(), 0.0
+        self._is_traced = False
         self._watch()
 
     async def use(self, method: str, *args: Any) -> Any:
@@ -28,6 +34,29 @@ class SamplerActor:
             return await getattr(self._sampler, method)(*args)
         finally:
             self._exit_if_dead()
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        with self._busy.running():
+            return await self.use("sample", request)
+
+    async def deliver(self, parcel: Parcel, device: int, devices: int) -> None:
+        """The bucket is loaded once each of the replica's devices has its parcel."""
+        self._parcels[device] = parcel
+        if len(self._parcels) == devices:
+            await self.use("load", [self._parcels.pop(number) for number in range(devices)])
+
+    async def start_meter(self, traces: Path | None) -> None:
+        self._busy_before_s = self._busy.seconds
+        if traces:
+            await self.use("trace", traces)
+            self._is_traced = True
+
+    async def stop_meter(self) -> Metrics:
+        seconds = self._busy.seconds - self._busy_before_s
+        if self._is_traced:
+            await self.use("trace", None)
+            self._is_traced = False
+        return {"time/sampler_busy": seconds}
 
     def _watch(self) -> None:
         """A call that was under way may never return."""
@@ -48,4 +77,4 @@ class Router:
 
     async def sample(self, request: SampleRequest) -> Sample:
         actors = self.replicas.actors
-        return await actors[request.group % len(actors)].call("use", "sample", request)
+        return await actors[request.group % len(actors)].call("sample", request)

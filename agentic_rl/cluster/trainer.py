@@ -8,13 +8,16 @@ from typing import Any, Literal
 from ray import cloudpickle
 
 from agentic_rl.cluster.actor import Team
+from agentic_rl.cluster.courier import Courier
+from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.model import Loss, Pass
 from agentic_rl.devices.rendezvous import Rendezvous
+from agentic_rl.trainers.meter import TrainerMeter
+from agentic_rl.trainers.ranks import from_first_rank
 from agentic_rl.trainers.roles import load_roles
 from agentic_rl.trainers.settings import TrainerSettings
 from agentic_rl.weights.buckets import in_buckets
-from agentic_rl.weights.parcels import Parcel
 from agentic_rl.weights.transports import Transport
 
 
@@ -25,39 +28,53 @@ class TrainerActor:
         self, folder: Path, settings: TrainerSettings, rank: int, rendezvous: Rendezvous
     ) -> None:
         self._settings, self._rank = settings, rank
+        self._device = settings.compute.device
         self._models = load_roles(folder, settings, rank, rendezvous)
+        self._meter = TrainerMeter(folder, settings)
 
     def use(self, role: str, method: str, *args: Any) -> Any:
-        return getattr(self._models[role], method)(*args)
+        with self._meter.busy.running():
+            return getattr(self._models[role], method)(*args)
 
-    def forward_backward(self, role: str, batch: Batch, loss: Loss[Any]) -> Pass[Any]:
-        """A teacher's distributions are too large to pass through the driver."""
-        rows = batch.teacher_rows
-        teacher = self._models["reference"].predict(Batch(rows, batch.columns)) if rows else None
-        return self._models[role].forward_backward(batch, loss, teacher)
+    def run_pass(self, role: str, given: Batch | None, loss: Loss[Any] | None) -> Pass[Any] | None:
+        """Only the first rank is given the batch, and only it answers. With no loss, it scores."""
+        batch = from_first_rank(given, self._device)
+        if loss:
+            # A teacher's distributions are too large to pass through the driver.
+            rows = batch.teacher_rows
+            teacher = rows and self._pass("reference", "predict", Batch(rows, batch.columns))
+            result = self._pass(role, "forward_backward", batch, loss, teacher or None)
+        else:
+            result = self._pass(role, "score", batch)
+        return None if self._rank else result
+
+    def start_meter(self, traces: Path | None) -> None:
+        self._meter.start(traces)
+
+    def stop_meter(self) -> Metrics:
+        return self._meter.stop()
 
     def offload(self, what: Literal["optimizer", "everything"]) -> None:
         """Take it off the device, if the run offloads. Cached memory is given up in any case."""
         for role, model in self._models.items() if self._settings.offload else ():
             model.offload(keep_weights=what == "optimizer" and role == "policy")
-        self._settings.compute.device.release_cached_memory()
+        self._device.release_cached_memory()
 
     def restore(self) -> None:
         for model in self._models.values():
             model.restore()
 
-    def connect(self, transport: Transport) -> None:
-        self._outlet = transport.outlet(self._rank)
+    def connect(self, transport: Transport, replicas: Team) -> None:
+        ranks = self._settings.compute.parallelism.ranks
+        self._courier = Courier(transport, self._rank, ranks, replicas)
 
-    def begin_sending(self, bucket_bytes: int) -> None:
-        self._buckets = in_buckets(self._models["policy"].weights(), bucket_bytes)
+    def send_weights(self, bucket_bytes: int) -> None:
+        self._courier.send(in_buckets(self._models["policy"].weights(), bucket_bytes))
 
-    def send_bucket(self) -> Parcel | None:
-        """None once all is sent, and from a rank that only helps to gather."""
-        bucket = next(self._buckets, None)
-        if self._outlet and not bucket:
-            self._outlet.release()
-        return Parcel.send(bucket, self._outlet) if self._outlet and bucket else None
+    def _pass(self, role: str, method: str, batch: Batch, *args: Any) -> Any:
+        if not self._rank:
+            self._meter.count(role, batch, trains=method == "forward_backward")
+        return self.use(role, method, batch, *args)
 
 
 @dataclass(frozen=True)
@@ -66,10 +83,10 @@ class RemoteModel:
     role: str
 
     async def score(self, batch: Batch) -> Pass[Any]:
-        return await self._use("score", batch)
+        return await self._run_pass(batch, None)
 
     async def forward_backward(self, batch: Batch, loss: Loss[Any]) -> Pass[Any]:
-        return (await self.ranks.call("forward_backward", self.role, batch, loss))[0]
+        return await self._run_pass(batch, loss)
 
     async def step(self, lr: float) -> float:
         return await self._use("step", lr)
@@ -82,6 +99,10 @@ class RemoteModel:
 
     async def export(self, folder: Path) -> None:
         await self._use("export", folder)
+
+    async def _run_pass(self, batch: Batch, loss: Loss[Any] | None) -> Pass[Any]:
+        batches = [batch, *(None for _ in self.ranks.actors[1:])]
+        return (await self.ranks.call_each("run_pass", [(self.role, b, loss) for b in batches]))[0]
 
     async def _use(self, method: str, *args: Any) -> Any:
         answers = await self.ranks.call("use", self.role, method, *args)

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from ray.exceptions import RayTaskError
 
 from agentic_rl.cluster.actor import DEATH_NOTICE_S, Team
+from agentic_rl.core.errors import ProcessDiedError
 from agentic_rl.weights.transports import Transport
 
 
 @dataclass(frozen=True)
 class WeightSync:
-    """The driver only passes notes, and keeps one bucket in flight."""
+    """The driver only starts and ends it. The buckets are left to each rank's `Courier`."""
 
     trainer: Team
     samplers: Team
@@ -20,10 +21,12 @@ class WeightSync:
     bucket_bytes: int
 
     async def connect(self) -> None:
-        ends = [("connect", self.transport, own.start) for own in self._receivers()]
+        receivers = self.transport.receivers
+        firsts = range(0, receivers, receivers // len(self.samplers.actors))
         await self._watched(
             asyncio.gather(
-                self.trainer.call("connect", self.transport), self.samplers.call_each("use", ends)
+                self.trainer.call("connect", self.transport, self.samplers),
+                self.samplers.call_each("use", [("connect", self.transport, n) for n in firsts]),
             )
         )
 
@@ -33,7 +36,7 @@ class WeightSync:
     async def _watched(self, work: Awaitable[object]) -> None:
         """One side's death shows on the other as a broken connection, or as a wait without end."""
         working = asyncio.ensure_future(work)
-        watches = [asyncio.create_task(team.watch()) for team in (self.trainer, self.samplers)]
+        watches = [asyncio.create_task(w) for w in (self.trainer.watch(), self._watch_samplers())]
         try:
             # Not the samplers' watch: ranks must not be left in different collectives.
             await asyncio.wait([working, watches[0]], return_when=asyncio.FIRST_COMPLETED)
@@ -46,15 +49,14 @@ class WeightSync:
             for task in (working, *watches):
                 task.cancel()
 
+    async def _watch_samplers(self) -> None:
+        try:
+            await self.samplers.watch()
+        except ProcessDiedError:
+            self.samplers.kill()  # a rank may be waiting for one that waits for the dead
+            raise
+
     async def _move(self, version: int) -> None:
         await self.samplers.call("use", "begin_update")
-        await self.trainer.call("begin_sending", self.bucket_bytes)
-        while any(sent := await self.trainer.call("send_bucket")):
-            parcels = ([sent[self.transport.source(r)] for r in own] for own in self._receivers())
-            await self.samplers.call_each("use", [("load", own) for own in parcels])
+        await self.trainer.call("send_weights", self.bucket_bytes)
         await self.samplers.call("use", "finish_update", version)
-
-    def _receivers(self) -> list[range]:
-        """Those of each replica."""
-        size = self.transport.receivers // len(self.samplers.actors)
-        return [range(first, first + size) for first in range(0, self.transport.receivers, size)]

@@ -113,6 +113,7 @@ class RolloutConfig(Section):
     sleep_level: Annotated[Literal["auto", 1, 2], NotAFlag] = "auto"
     memory_fraction: Annotated[float, Field(gt=0, le=1), NotAFlag] = 0.8
     capture_graphs: bool = True
+    share_prefixes: bool = True
 
 
 class TrainerConfig(Section):
@@ -147,6 +148,7 @@ class ClusterConfig(Section):
     address: str | None = None
     sync_bucket_mib: Positive = 128.0
     sync_via_host: bool = False
+    peak_tflops: Positive | Auto = "auto"
 
 
 class GuardsConfig(Section):
@@ -163,6 +165,7 @@ class RunConfig(Section):
     eval_every: Count = 10
     max_restarts: Count = 3
     export_mcore: bool = False
+    profile_step: Size | None = None
 
 
 class SecurityConfig(Section):

@@ -104,14 +104,19 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
         (
             config.rollout.backend == "remote",
             "the model is remote",
-            "rollout.top_k rollout.min_* rollout.max_context_tokens "
+            "rollout.top_k rollout.min_* rollout.max_context_tokens rollout.share_prefixes "
             "model.dtype model.*template* model.tool*",
         ),
         (
             config.is_training_free,
             "no weights are trained",
             "trainer.[!b]* correction.* algorithm.[!n]* cluster.[!d]* "
-            "rollout.workers run.save_every run.export*",
+            "rollout.workers run.save_every run.export* run.profile_step",
+        ),
+        (
+            (config.run.profile_step or 0) > config.run.steps,
+            "the run ends before that step",
+            "run.profile_step",
         ),
         (not config.is_served, "the command is not `serve`", "serve.*"),
         (

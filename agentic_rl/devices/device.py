@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -77,6 +78,11 @@ class Device(ABC):
 
     def shared_buffer(self, size: int) -> SharedBuffer:
         return HostBuffer(size)
+
+    def profile(self, folder: Path, name: str) -> Any:
+        """A profiler of host and device, which writes its trace as it stops."""
+        write = torch.profiler.tensorboard_trace_handler(str(folder), name)
+        return torch.profiler.profile(on_trace_ready=write)
 
     def adapting_megatron(self) -> AbstractContextManager[None]:
         """Import Megatron inside this, and for the first time."""

@@ -28,6 +28,9 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
         "episodes/turns": fmean(len(episode.turns) for episode in graded),
         "episodes/forked": sum(map(_is_forked, graded)),
         "groups/without_signal": sum(len(set(group.rewards)) < 2 for group in groups),
+        "tokens/total": sum(
+            len(turn.context_ids) + len(turn.sampled_ids) for e in episodes for turn in e.turns
+        ),
         "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
         "tokens/unchecked": sum(
             len(turn.sampled_ids) for e in sampled for turn in e.turns if turn.logprobs is None

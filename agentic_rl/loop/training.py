@@ -12,6 +12,7 @@ from agentic_rl.core.algorithm import Algorithm, Metrics
 from agentic_rl.core.episode import Group
 from agentic_rl.core.errors import ProcessDiedError, UserError
 from agentic_rl.core.gap import pool
+from agentic_rl.core.meters import Meters
 from agentic_rl.core.model import Learners
 from agentic_rl.core.placement import Placement
 from agentic_rl.core.progress import Progress
@@ -60,6 +61,7 @@ class Training(Generic[_Roles]):
     progress: Progress
     restarts: Restarts
     stop: asyncio.Event
+    meters: Meters = field(default_factory=Meters)
     _times: Metrics = field(default_factory=dict, init=False)
     # The last step, for as long as the trainer holds just that and no checkpoint does.
     _unsaved: RunState | None = field(default=None, init=False)
@@ -74,17 +76,37 @@ class Training(Generic[_Roles]):
             await self.roles.export(scratch)
 
     async def _step(self, step: int) -> None:
-        with self._phase("rollout"):
-            self.feed.admit(self.cadence.steps_to_sample(step))
-            groups = await unless_stopped(self.feed.take(), self.stop)
+        groups = await self._rollout(step)
+        async with self._recording(step, groups):
             self._accept(step, groups)
-        with self._phase("train"):
-            async with self.placement.training():
-                self._unsaved = None
-                metrics = await self.algorithm.learn(groups, self.roles)
-        with self._phase("sync"):
-            metrics = pool(metrics, await self.placement.publish(version=step))
+            metrics = await self._train(step, groups)
+            with self._phase("sync"):
+                metrics = pool(metrics, await self.placement.publish(version=step))
         await self._after_step(step, rollout_metrics(groups) | staleness(groups, step) | metrics)
+
+    async def _rollout(self, step: int) -> list[Group]:
+        async with self.meters.during("rollout", step):
+            with self._phase("rollout"):
+                self.feed.admit(self.cadence.steps_to_sample(step))
+                return await unless_stopped(self.feed.take(), self.stop)
+
+    async def _train(self, step: int, groups: list[Group]) -> Metrics:
+        async with self.meters.during("train", step):
+            with self._phase("train"):
+                async with self.placement.training():
+                    self._unsaved = None
+                    return await self.algorithm.learn(groups, self.roles)
+
+    @asynccontextmanager
+    async def _recording(self, step: int, groups: list[Group]) -> AsyncIterator[None]:
+        """The episodes are written while the trainer works, and even if the step fails."""
+        write = asyncio.to_thread(self.records.add_episodes, step, episodes_of(groups))
+        written = asyncio.create_task(write)
+        try:
+            yield
+        finally:
+            with self._phase("record"):
+                await written
 
     @asynccontextmanager
     async def _saving_on_error(self) -> AsyncIterator[None]:
@@ -116,13 +138,13 @@ class Training(Generic[_Roles]):
             self._times.clear()
 
     def _accept(self, step: int, groups: list[Group]) -> None:
-        self.records.add_episodes(step, episodes_of(groups))
         self.guards.check_failures(episodes_of(groups), f"step {step}")
         if self.cadence.max_staleness:
             self.guards.check_correctable(episodes_of(groups))
 
     async def _after_step(self, step: int, metrics: Metrics) -> None:
         metrics["time/step"] = sum(self._times.values())
+        metrics |= self.meters.read(metrics["tokens/total"] / metrics["time/step"])
         self.guards.check_staleness(metrics, self.cadence.max_staleness)
         self.guards.check_logprob_gap(metrics, f"step {step}")
         self.guards.check_health(metrics)

@@ -46,6 +46,10 @@ class HostedSampler(Sampler, Protocol):
 
     async def wake(self) -> None: ...
 
+    async def trace(self, folder: Path | None) -> None:
+        """Begin a profiler's trace for this folder, or with None write it."""
+        ...
+
     async def close(self) -> None: ...
 
 

@@ -18,6 +18,7 @@ class EmbeddedSettings:
     cache_tokens: int | None = None  # None fits them to the device
     step_tokens: int = 1024  # read in one forward pass
     max_running: int = 256
+    shares_prefixes: bool = True
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class VllmSettings:
     memory_fraction: float = 0.8  # of an accelerator, for weights, activations and cache
     sleep_level: Literal[1, 2] | None = 2  # None for an engine that only ever pauses
     capture_graphs: bool = True
+    shares_prefixes: bool = True
 
     @property
     def sleeps_deeper_than_trusted(self) -> bool:

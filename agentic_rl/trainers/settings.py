@@ -48,3 +48,4 @@ class TrainerSettings:
     offload: bool
     backend: Literal["megatron", "hf"] = "megatron"
     teachers: dict[str, Path] = field(default_factory=dict)
+    peak_flops: float | None = None  # of one device; None measures it

@@ -56,15 +56,22 @@ class WeightFiles(Mapping[str, Tensor]):
                     f"{min(found)}: its weights do not match its config.json"
                 )
 
+    def shapes(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for path in set(self._files.values()):
+            with safe_open(path, framework="pt") as file:
+                found |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        return found
+
     def require_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self.require_exactly(set(shapes))
+        found = self.shapes()
         for name, shape in shapes.items():
-            with safe_open(self._files[name], framework="pt") as file:
-                if (found := file.get_slice(name).get_shape()) != list(shape):
-                    raise UserError(
-                        f"{self._files[name]}: {name} has shape {found}, "
-                        f"but config.json implies {list(shape)}"
-                    )
+            if found[name] != list(shape):
+                raise UserError(
+                    f"{self._files[name]}: {name} has shape {found[name]}, "
+                    f"but config.json implies {list(shape)}"
+                )
 
 
 def _shards(folder: Path) -> list[Path]:

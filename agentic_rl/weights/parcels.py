@@ -1,6 +1,6 @@
 """A bucket of weights on its way to a sampler: the bytes in one buffer, and a note about them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -31,20 +31,24 @@ class Inlet(Protocol):
 
 @dataclass(frozen=True)
 class Parcel:
-    """The note. It holds no weights, so it may pass through the driver."""
+    """The note. It holds no weights, so it may pass through Ray."""
 
     shapes: dict[str, torch.Size]
     dtype: torch.dtype
-    ticket: Any
+    ticket: Any = None  # a broadcast needs none
+
+    @classmethod
+    def about(cls, bucket: dict[str, Tensor]) -> "Parcel":
+        [dtype] = {tensor.dtype for tensor in bucket.values()}
+        return cls({name: tensor.shape for name, tensor in bucket.items()}, dtype)
 
     @classmethod
     def send(cls, bucket: dict[str, Tensor], outlet: Outlet) -> "Parcel":
-        [dtype] = {tensor.dtype for tensor in bucket.values()}
-        shapes = {name: tensor.shape for name, tensor in bucket.items()}
+        parcel = cls.about(bucket)
         buffer = outlet.buffer(sum(tensor.nbytes for tensor in bucket.values()))
-        for name, place in _carve(buffer.view(dtype), shapes).items():
+        for name, place in _carve(buffer.view(parcel.dtype), parcel.shapes).items():
             place.copy_(bucket[name])
-        return cls(shapes, dtype, outlet.send(buffer))
+        return replace(parcel, ticket=outlet.send(buffer))
 
     def receive(self, inlet: Inlet) -> dict[str, Tensor]:
         """Views of the transport's buffer, which the next parcel may overwrite."""

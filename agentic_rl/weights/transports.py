@@ -21,9 +21,6 @@ class SharedMemory:
     receivers: int
     via_host: bool = False
 
-    def source(self, receiver: int) -> int:
-        return receiver
-
     def outlet(self, rank: int) -> Outlet | None:
         return self._end() if rank < self.receivers else None
 
@@ -42,9 +39,6 @@ class Broadcast:
     receivers: int
     rendezvous: Rendezvous
     name: str = "weights"  # each group that meets there needs its own
-
-    def source(self, receiver: int) -> int:
-        return 0
 
     def outlet(self, rank: int) -> Outlet | None:
         return self._end(0) if rank == 0 else None

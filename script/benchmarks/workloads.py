@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from benchmarks.hash_agent import LONGEST
 
 from agentic_rl.core.episode import Task
 from agentic_rl.weights.hf_folder import WeightFiles
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+AGENTS = Path(__file__).resolve().with_name("hash_agent.py")
 FIRST_TASK = 100
 TASKS_PER_STEP = 4
 
@@ -22,17 +24,21 @@ class Workload:
     name: str
     worked_examples: int
     new_tokens: int
+    turns: int = 1
 
     def write_job(self, folder: Path, model: Path, rows: Sequence[Task], steps: int) -> Path:
         """The config, as JSON: it is also YAML, and TRL's side needs no parser for it."""
         tasks = folder / "tasks.jsonl"
         with tasks.open("w") as file:
             for index in range(FIRST_TASK, FIRST_TASK + steps * TASKS_PER_STEP):
-                print(json.dumps({"prompt": self._prompt(rows, index)}), file=file)
+                print(
+                    json.dumps({"prompt": self._prompt(rows, index), "turns": self.turns}),
+                    file=file,
+                )
         job = {
             "model": {"path": str(model), "dtype": "float32"},
             "data": {"train": str(tasks), "shuffle": False},
-            "agent": {"path": f"{Path(__file__).with_name('hash_agent.py')}:solve"},
+            "agent": {"path": f"{AGENTS}:{'converse' if self.turns > 1 else 'solve'}"},
             "rollout": {
                 "tasks_per_step": TASKS_PER_STEP,
                 "group_size": 8,
@@ -55,7 +61,14 @@ class Workload:
         return [*messages, {"role": "user", "content": rows[index]["question"]}]
 
 
-WORKLOADS = {w.name: w for w in (Workload("few-shot", 2, 64), Workload("zero-shot", 0, 128))}
+WORKLOADS = {
+    w.name: w
+    for w in (
+        Workload("few-shot", 2, 64),
+        Workload("zero-shot", 0, 128),
+        Workload("multi-turn", 2, LONGEST, turns=6),
+    )
+}
 
 
 def sgemm_flops(size: int = 2048) -> float:

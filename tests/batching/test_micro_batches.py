@@ -4,8 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentic_rl.batching.micro_batches import split
 from agentic_rl.batching.rows import to_batch
+from agentic_rl.batching.shares import deal
+from agentic_rl.core.parallelism import Parallelism
 from tests.support.episodes import episode, random_groups, turn
 
 seeds = st.integers(0, 2**32)
@@ -31,7 +32,7 @@ def test_every_action_is_predicted_once_from_its_own_context(seed, budget, min_s
     batch = random_batch(seed)
     expected = [row.tokens[: at + 1].tolist() for row in batch.rows for at in row.actions]
     found = []
-    for micro_batch in split(batch, budget, min_shared):
+    for micro_batch in deal(batch, budget, min_shared, Parallelism(), 0):
         forest = micro_batch.forest
         seen = contexts(forest)
         assert forest.positions.tolist() == [len(context) - 1 for context in seen]
@@ -43,12 +44,12 @@ def test_every_action_is_predicted_once_from_its_own_context(seed, budget, min_s
 
 @given(seeds)
 def test_no_token_is_computed_twice(seed):
-    [micro_batch] = split(random_batch(seed), 10**6, min_shared=1)
+    [micro_batch] = deal(random_batch(seed), 10**6, 1, Parallelism(), 0)
     seen = list(map(tuple, contexts(micro_batch.forest)))
     assert len(seen) == len(set(seen))
 
 
 def test_cuts_fall_between_groups_when_they_can():
     rows = [turn([task] * 30, [member] * 11) for task in (3, 4) for member in range(4)]
-    micro_batches = split(to_batch(list(map(episode, rows))), 125, min_shared=1)
+    micro_batches = deal(to_batch(list(map(episode, rows))), 125, 1, Parallelism(), 0)
     assert [len(micro.forest.tokens) for micro in micro_batches] == [70, 70]

@@ -1,5 +1,6 @@
 """The whole path: the real command, Ray, the sampler and Megatron."""
 
+import json
 from statistics import fmean
 
 import pytest
@@ -41,7 +42,7 @@ def config(tiny, tmp_path_factory):
         algorithm={"kl_coef": 0.001, "entropy_coef": 0.001, "updates_per_batch": 2},
         rollout={"tasks_per_step": 4, "workers": 2},
         trainer={"warmup_steps": 2, "lr_schedule": "cosine"},
-        run={"steps": STEPS, "eval_every": 6, "save_every": 3},
+        run={"steps": STEPS, "eval_every": 6, "save_every": 3, "profile_step": 2},
     )
 
 
@@ -69,8 +70,28 @@ def test_the_model_learns_and_the_sampler_follows(run_dir):
     for step in steps:
         assert step["logprob_gap/max"] < 1e-4
         assert step["episodes/failed"] == 0
-        phases = sum(step[f"time/{phase}"] for phase in ("rollout", "train", "sync"))
+        phases = sum(step[f"time/{phase}"] for phase in ("rollout", "train", "sync", "record"))
         assert step["time/step"] == pytest.approx(phases)
+
+
+def test_every_step_tells_its_speed(run_dir):
+    for step in read_lines(run_dir / "metrics.jsonl")[1:]:
+        episodes = read_lines(run_dir / f"episodes/step_{step['step']:06d}.jsonl")
+        tokens = sum(len(t["context_ids"] + t["sampled_ids"]) for e in episodes for t in e["turns"])
+        assert step["speed/tokens_per_device_s"] == pytest.approx(tokens / step["time/step"])
+        assert step["tokens/sharing"] == step["tokens/in_rows"] / step["tokens/computed"] > 1
+        assert 0 < step["time/trainer_busy"] < step["time/train"]
+        assert step["time/sampler_busy"] > 0 < step["speed/mfu"]
+
+
+@pytest.mark.parametrize(
+    ("role", "operator"), [("sampler", "argmax"), ("trainer", "_fused_adamw_")]
+)
+def test_one_step_is_traced(run_dir, role, operator):
+    [trace] = (run_dir / "traces").glob(f"{role}.*.json")
+    assert f"aten::{operator}" in {
+        e.get("name") for e in json.loads(trace.read_text())["traceEvents"]
+    }
 
 
 def test_the_console_gets_plain_lines_and_ends_with_the_result(finished, run_dir):

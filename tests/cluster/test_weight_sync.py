@@ -9,34 +9,42 @@ from agentic_rl.weights.transports import SharedMemory
 from tests.support.local import CPU
 
 
-class DiesAfterSending:
-    async def call(self, *_):
-        return ["a parcel"]
+class Side:
+    """A team whose sending waits until `ending` has a result."""
+
+    def __init__(self, role, *, dies):
+        self.role, self._dies = role, dies
+        self.ending = asyncio.Future()
+
+    async def call(self, method, *_):
+        return await self.ending if method == "send_weights" else None
 
     async def watch(self):
-        await asyncio.sleep(0.05)
-        raise ProcessDiedError("trainer", "killed")
+        await asyncio.sleep(0.05 if self._dies else 600)
+        raise ProcessDiedError(self.role, "killed")
 
 
-class Receiver:
-    actors = ("one",)
-
-    def __init__(self, hangs):
-        self._hangs = hangs
-
-    async def call(self, *_):
-        pass
-
-    async def call_each(self, *_):
-        await asyncio.sleep(600 * self._hangs)
-        raise RayTaskError("load", "", FileNotFoundError())
-
-    async def watch(self):
-        await asyncio.sleep(600)
+def sync(trainer, samplers):
+    return asyncio.wait_for(WeightSync(trainer, samplers, SharedMemory(CPU, 1), 1).run(1), 60)
 
 
 @pytest.mark.parametrize("hangs", [False, True])
-def test_a_trainers_death_is_told_from_what_it_does_to_the_sampler(hangs):
-    sync = WeightSync(DiesAfterSending(), Receiver(hangs), SharedMemory(CPU, 1), 1)
+def test_a_trainers_death_is_told_from_what_it_does_to_the_other_ranks(hangs):
+    async def scenario():
+        trainer = Side("trainer", dies=True)
+        if not hangs:
+            trainer.ending.set_exception(RayTaskError("send_weights", "", ConnectionError()))
+        await sync(trainer, Side("sampler", dies=False))
+
     with pytest.raises(ProcessDiedError, match="trainer"):
-        asyncio.run(sync.run(1))
+        asyncio.run(scenario())
+
+
+def test_a_samplers_death_ends_the_others_that_a_rank_waits_for():
+    async def scenario():
+        trainer, samplers = Side("trainer", dies=False), Side("sampler", dies=True)
+        samplers.kill = lambda: trainer.ending.set_exception(ProcessDiedError("sampler", "ended"))
+        await sync(trainer, samplers)
+
+    with pytest.raises(ProcessDiedError, match="sampler"):
+        asyncio.run(scenario())

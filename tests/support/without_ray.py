@@ -9,6 +9,7 @@ from agentic_rl.cli import train as command
 from agentic_rl.cli.wiring import Oversight, training
 from agentic_rl.cluster.launch import Cluster, remote_roles
 from agentic_rl.cluster.trainer import TrainerActor
+from agentic_rl.core.meters import Meters
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
 from agentic_rl.trainers import roles
 from tests.support.local import load_weights, start_alone
@@ -23,7 +24,7 @@ def run_without_ray(monkeypatch):
 
 async def _run(config, inputs, stages, plan, site, progress):
     here = _Here(plan)
-    cluster = Cluster(remote_roles(here, plan.trainer), here, here)
+    cluster = Cluster(remote_roles(here, plan.trainer), here, here, Meters())
     oversight = Oversight(progress, command.Restarts(0, print), asyncio.Event())
     async with training(config, inputs, stages, plan.layout, cluster, oversight) as loop:
         await loop.run(config.run.dir / "export")
@@ -31,6 +32,8 @@ async def _run(config, inputs, stages, plan, site, progress):
 
 class _Here:
     """The trainer's team, the rollouts and the placement."""
+
+    actors = ("the only rank",)
 
     def __init__(self, plan):
         self._trainer, self._sampler = (
@@ -43,6 +46,9 @@ class _Here:
 
     async def call(self, method, *args):
         return [getattr(self._trainer, method)(*args)]
+
+    async def call_each(self, method, arguments):
+        return await self.call(method, *arguments[0])
 
     def start(self, requests):
         async def group(request):

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -109,6 +110,12 @@ class Npu(Accelerator):
             return HostBuffer(size)
         with _fixed_segments():
             return super().shared_buffer(size)
+
+    def profile(self, folder: Path, name: str) -> Any:
+        import torch_npu.profiler
+
+        write = torch_npu.profiler.tensorboard_trace_handler(str(folder), name)
+        return torch_npu.profiler.profile(on_trace_ready=write)
 
     @contextmanager
     def adapting_megatron(self) -> Iterator[None]:

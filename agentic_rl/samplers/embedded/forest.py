@@ -1,5 +1,6 @@
 """Decoding with continuous batching, over a cache in which equal prefixes are one."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from agentic_rl.samplers.embedded.generation import Generation
 from agentic_rl.samplers.embedded.model import CachedModel
+from agentic_rl.samplers.embedded.prefix_cache import ROOT
 from agentic_rl.samplers.embedded.scheduler import Scheduler
 from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE, EmbeddedSettings
 
@@ -15,6 +17,7 @@ class ForestDecoder:
     def __init__(self, folder: Path, settings: EmbeddedSettings) -> None:
         self._settings = settings
         self._model = CachedModel(folder, settings.device, settings.dtype)
+        self._own_roots = itertools.count(ROOT - 1, -1)
         self.computed_tokens = 0
         self.start_empty()
 
@@ -35,6 +38,8 @@ class ForestDecoder:
 
     def add(self, generation: Generation) -> None:
         generation.slots = []
+        if not self._settings.shares_prefixes:
+            generation.root = next(self._own_roots)
         self._scheduler.add(generation)
 
     def remove(self, generation: Generation) -> None:

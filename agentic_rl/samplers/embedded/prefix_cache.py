@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-ROOT = -1
+ROOT = -1  # any other negative number is the root of a separate tree
 
 
 class PrefixCache:

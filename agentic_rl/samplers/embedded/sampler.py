@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from agentic_rl.core.sampling import Sample, SampleRequest
+from agentic_rl.devices.tracing import Tracer
 from agentic_rl.samplers.embedded.choice import choose
 from agentic_rl.samplers.embedded.cohorts import CohortDecoder
 from agentic_rl.samplers.embedded.forest import ForestDecoder
@@ -36,6 +37,7 @@ class EmbeddedSampler:
         self._engine: asyncio.Task[None] | None = None
         # The model runs beside the event loop, so that requests can join between its steps.
         self._thread = ThreadPoolExecutor(max_workers=1)
+        self._tracer = Tracer(settings.device, "sampler")
 
     @property
     def computed_tokens(self) -> int:
@@ -87,6 +89,9 @@ class EmbeddedSampler:
             raise RuntimeError("the sampler cannot wake: its last weight update did not finish")
         if not self._is_awake:
             self._start_with_empty_cache()
+
+    async def trace(self, folder: Path | None) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._tracer.switch, folder))
 
     async def close(self) -> None:
         await self.pause()

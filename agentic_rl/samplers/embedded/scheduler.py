@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from agentic_rl.samplers.embedded.generation import Generation
-from agentic_rl.samplers.embedded.prefix_cache import ROOT, PrefixCache
+from agentic_rl.samplers.embedded.prefix_cache import PrefixCache
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Scheduler:
         if not self._waiting or len(self.running) >= self._max_running:
             return False
         generation = self._waiting[0]
-        cached = self._cache.match(ROOT, generation.tokens)
+        cached = self._cache.match(generation.root, generation.tokens)
         needed = generation.max_length - len(cached) + len(self._cache.unpinned(cached))
         promised = sum(other.max_length - len(other.slots) for other in self.running)
         if self._cache.pinned + promised + needed > self._cache.capacity:
@@ -67,9 +67,9 @@ class Scheduler:
     def _read(self, generation: Generation, budget: int) -> int:
         """Give slots to unread tokens, and return how many of those slots are new."""
         slots, tokens = generation.slots, generation.tokens
-        cached = self._cache.match(slots[-1] if slots else ROOT, tokens[len(slots) :])
+        cached = self._cache.match(slots[-1] if slots else generation.root, tokens[len(slots) :])
         self._cache.pin(cached)
         slots += cached
         fresh = tokens[len(slots) : len(slots) + budget]
-        slots += self._cache.insert(slots[-1] if slots else ROOT, fresh)
+        slots += self._cache.insert(slots[-1] if slots else generation.root, fresh)
         return len(fresh)

@@ -23,7 +23,7 @@ def start_engine(folder: Path, settings: VllmSettings) -> AsyncLLM:
         distributed_executor_backend="mp" if settings.tensor_parallel > 1 else "uni",
         worker_extension_cls="agentic_rl.samplers.vllm.worker.WorkerExtension",
         enable_sleep_mode=settings.sleep_level is not None,
-        enable_prefix_caching=True,
+        enable_prefix_caching=settings.shares_prefixes,
         scheduling_policy="priority",
         logprobs_mode="raw_logprobs",
         skip_tokenizer_init=True,

@@ -95,6 +95,9 @@ class VllmSampler:
         await self._wake_memory("kv_cache")
         self._open.set()
 
+    async def trace(self, folder: Path | None) -> None:
+        await self._on_workers("switch_trace", pickle.dumps(folder))
+
     async def close(self) -> None:
         await self.pause()
         self._is_closed = True

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from agentic_rl.devices.tracing import Tracer
 from agentic_rl.devices.vllm_patches import report_tempered_logprobs
 
 
@@ -18,6 +19,11 @@ class WorkerExtension:
         self._own_device = pickle.loads(pickled_device)
         self._own_device.adapt_vllm_worker(self)
         report_tempered_logprobs(self.model_runner.sampler)
+        self._own_tracer = Tracer(self._own_device, "sampler")
+
+    def switch_trace(self, pickled_folder: bytes) -> None:
+        if not self.rank:
+            self._own_tracer.switch(pickle.loads(pickled_folder))
 
     def join_transport(self, pickled: bytes, first_receiver: int) -> None:
         self._inlet = pickle.loads(pickled).inlet(first_receiver + self.rank)

@@ -51,6 +51,7 @@ class _Piece:
     predictors: Tensor
     targets: Tensor
     column_index: Tensor
+    columns: Columns
 
 
 class HfModel:
@@ -155,11 +156,10 @@ class HfModel:
         kind = ValueOutputs if self._is_critic else DistilledOutputs if teacher else TokenOutputs
 
         def work(piece: _Piece) -> Tensor:
-            index = piece.column_index
-            columns, theirs = batch.columns[index].to(self._device), teacher and teacher[index]
-            outputs = kind(*self._forward(piece, partial(self._head, piece, columns, theirs)))
+            theirs = teacher and teacher[piece.column_index]
+            outputs = kind(*self._forward(piece, partial(self._head, piece, theirs)))
             if loss:  # FSDP averages over the ranks, and the weights already hold the denominator
-                (total_loss(loss, outputs, columns) * dist.get_world_size()).backward()
+                (total_loss(loss, outputs, piece.columns) * dist.get_world_size()).backward()
             return torch.stack(outputs).detach()
 
         table, tokens = self._table(batch, len(kind._fields), work)
@@ -173,13 +173,9 @@ class HfModel:
         )
 
     def _head(
-        self,
-        piece: _Piece,
-        columns: Columns,
-        teacher: Predictions | None,
-        hidden: Tensor,
-        logits: Tensor,
+        self, piece: _Piece, teacher: Predictions | None, hidden: Tensor, logits: Tensor
     ) -> tuple[Tensor, ...]:
+        columns = piece.columns
         if self._is_critic:
             return (hidden.float() @ self._scorer.score.weight.float().squeeze(0),)
         if self._has_plain_head:
@@ -208,24 +204,23 @@ class HfModel:
     def _pieces(self, batch: Batch) -> Iterator[_Piece]:
         settings, rank, budget = self._settings, dist.get_rank(), self._token_budget
         if self._branches:
-            shares = deal(batch, budget, settings.min_shared_tokens, settings.parallelism)
-            return map(self._of_forest, shares[rank])
-        return map(self._of_block, deal_blocks(batch, budget, settings.parallelism.data)[rank])
+            dealt = deal(batch, budget, settings.min_shared_tokens, settings.parallelism, rank)
+            return map(self._of_forest, [micro_batch.to(self._device) for micro_batch in dealt])
+        blocks = deal_blocks(batch, budget, settings.parallelism.data)[rank]
+        return (self._of_block(block, batch.columns[block.column_index]) for block in blocks)
 
-    def _of_forest(self, micro_batch: MicroBatch) -> _Piece:
-        forest = micro_batch.forest.to(self._device)
+    def _of_forest(self, own: MicroBatch) -> _Piece:
+        forest = own.forest
         inputs = {"input_ids": forest.tokens[None], "position_ids": forest.positions[None]}
-        inputs_and_layout = {**inputs, "segments": forest.segments}
-        return _Piece(
-            inputs_and_layout, forest.predictors, forest.targets, micro_batch.column_index
-        )
+        and_layout = {**inputs, "segments": forest.segments}
+        return _Piece(and_layout, forest.predictors, forest.targets, own.column_index, own.columns)
 
-    def _of_block(self, block: Block) -> _Piece:
+    def _of_block(self, block: Block, columns: Columns) -> _Piece:
         ids, predictors, targets = (
             t.to(self._device) for t in (block.tokens, block.predictors, block.targets)
         )
         inputs = {"input_ids": ids, **self._pictures.inputs(block.pictures, ids)}
-        return _Piece(inputs, predictors, targets, block.column_index)
+        return _Piece(inputs, predictors, targets, block.column_index, columns.to(self._device))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A Megatron model that scores batches. Every rank makes the same calls with the same batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +95,7 @@ class MegatronModel:
         teacher: Predictions | None = None,
     ) -> Pass[Any]:
         def finish(hidden: Tensor, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
-            index = micro_batch.column_index
-            columns, theirs = batch.columns[index].to(self._device), teacher and teacher[index]
+            columns, theirs = micro_batch.columns, teacher and teacher[micro_batch.column_index]
             outputs = self._chunks[-1].head(hidden, micro_batch.forest, columns, theirs)
             total = total_loss(loss, outputs, columns) if loss else hidden.new_zeros(())
             return total, torch.stack(outputs).detach()
@@ -116,9 +114,11 @@ class MegatronModel:
         trains: bool,
     ) -> tuple[Tensor, int]:
         """`width` values for each action token, on every rank; and the tokens computed."""
-        settings = self._settings
-        shares = deal(batch, self._token_budget, settings.min_shared_tokens, settings.parallelism)
-        mine = shares[parallel_state.get_data_parallel_rank()]
+        settings, rank = self._settings, parallel_state.get_data_parallel_rank()
+        dealt = deal(
+            batch, self._token_budget, settings.min_shared_tokens, settings.parallelism, rank
+        )
+        mine = [micro_batch.to(self._device) for micro_batch in dealt]
         results = self._run_micro_batches(modules, mine, finish, trains=trains) if mine else []
         for chunk in self._chunks:
             chunk.set_input_tensor(None)  # or a pipeline stage keeps its last one on the device
@@ -128,7 +128,11 @@ class MegatronModel:
             for micro_batch, result in zip(mine, results, strict=True):
                 table[:, micro_batch.column_index] = result.float()
         dist.all_reduce(table)
-        return table, sum(len(m.forest.tokens) for share in shares for m in share)
+        tokens = torch.tensor(sum(len(m.forest.tokens) for m in mine), dtype=torch.int32)
+        dist.all_reduce(
+            tokens := tokens.to(self._device), group=parallel_state.get_data_parallel_group()
+        )
+        return table, int(tokens)
 
     def _run_micro_batches(
         self,
@@ -143,7 +147,6 @@ class MegatronModel:
 
         def forward_step(source: Iterator[MicroBatch], module: nn.Module) -> tuple[Tensor, Any]:
             micro_batch = next(source)
-            micro_batch = replace(micro_batch, forest=micro_batch.forest.to(self._device))
 
             def loss_function(hidden: Tensor) -> tuple[Tensor, int, Tensor]:
                 total, values = finish(hidden, micro_batch)

@@ -32,7 +32,7 @@ def test_experts_train_through_several_sleeps_and_syncs(tiny, tmp_path, ascend):
     layout = ["trainer.expert_parallel=2", "rollout.tensor_parallel=2", "model.dtype=float32"]
     job = npu_job(tmp_path, tiny("qwen3-moe"))
 
-    result = run(job, *layout, "algorithm.kl_coef=0.01", **ascend, **SHELL)
+    result = run(job, *layout, "algorithm.kl_coef=0.01", "run.profile_step=2", **ascend, **SHELL)
 
     assert "host's memory" not in result.stderr
     assert (
@@ -40,6 +40,7 @@ def test_experts_train_through_several_sleeps_and_syncs(tiny, tmp_path, ascend):
     )
     steps = read_lines(tmp_path / "run/metrics.jsonl")
     assert len(steps) == 3
+    assert len(list(tmp_path.glob("run/traces/*_ascend_pt/trace_view.json"))) == 2
     for step in steps:
         assert step["logprob_gap/max"] < 1e-3 < step["policy/grad_norm"]
 

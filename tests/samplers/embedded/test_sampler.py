@@ -64,6 +64,13 @@ def test_prefixes_are_computed_once_and_kept_across_turns(tiny):
     assert sampler.computed_tokens == 3  # the last sampled token, and the two new ones
 
 
+def test_without_sharing_every_token_is_computed_and_the_replies_are_the_same(tiny):
+    requests = [request(seed=seed) for seed in range(8)]
+    apart = sample_all(sampler := make_sampler(tiny(), shares_prefixes=False), requests)
+    assert sampler.computed_tokens == 8 * (len(PROMPT) + 9)
+    assert [s.ids for s in apart] == [s.ids for s in sample_all(make_sampler(tiny()), requests)]
+
+
 def test_a_short_request_joins_and_overtakes_a_long_one(tiny):
     async def scenario(sampler):
         long = asyncio.create_task(sampler.sample(request(tokens=1500)))

@@ -207,3 +207,11 @@ def test_replies_wait_through_a_staged_wake_and_record_each_tokens_version(sampl
     assert [
         (len(s.ids), s.version_changes[-1][1] if s.version_changes else s.version) for s in others
     ] == [(10, 7)] * 2
+
+
+def test_a_trace_shows_the_workers_operators(sampler, run, tmp_path):
+    run(sampler.trace(tmp_path))
+    run(sampler.sample(request()))
+    run(sampler.trace(None))
+    [trace] = tmp_path.glob("sampler.*.json")
+    assert "aten::linear" in trace.read_text()

@@ -1,0 +1,37 @@
+"""A trainer rank's part in a weight sync."""
+
+import asyncio
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from agentic_rl.cluster.actor import Team
+from agentic_rl.trainers.ranks import on_any_rank
+from agentic_rl.weights.parcels import Parcel
+from agentic_rl.weights.transports import Transport
+
+
+class Courier:
+    """Every rank has each bucket, so they share out the telling of the samplers' devices."""
+
+    def __init__(self, transport: Transport, rank: int, ranks: int, replicas: Team) -> None:
+        self._device, self._outlet = transport.device, transport.outlet(rank)
+        size = transport.receivers // len(replicas.actors)
+        places = [divmod(receiver, size) for receiver in range(rank, transport.receivers, ranks)]
+        self._replicas = Team([replicas.actors[replica] for replica, _ in places])
+        self._addresses = [(device, size) for _, device in places]
+
+    def send(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+        """One at a time. If any rank cannot deliver one, all stop there, and that rank raises."""
+        for bucket in buckets:
+            parcel = Parcel.send(bucket, self._outlet) if self._outlet else Parcel.about(bucket)
+            notes = [(parcel, *address) for address in self._addresses]
+            try:
+                asyncio.run(self._replicas.call_each("deliver", notes))
+            except Exception:
+                on_any_rank(True, self._device)
+                raise
+            if on_any_rank(False, self._device):
+                return
+        if self._outlet:
+            self._outlet.release()

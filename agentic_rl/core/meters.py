@@ -1,0 +1,19 @@
+"""What the devices did during a step, as the loop sees it."""
+
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Literal
+
+from agentic_rl.core.algorithm import Metrics
+
+
+class Meters:
+    """These are for a run that has no devices."""
+
+    def during(
+        self, phase: Literal["rollout", "train"], step: int
+    ) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+    def read(self, tokens_per_s: float) -> Metrics:
+        """Once for each step, whose rate over all devices is given."""
+        return {}

@@ -1,0 +1,33 @@
+"""The fastest that a device multiplies matrices."""
+
+import time
+
+import torch
+
+from agentic_rl.devices.device import Device
+
+_SIZES = (256, 512, 1024, 2048, 4096, 8192)
+_LONG_ENOUGH_S = 0.004  # to hide a kernel's launch
+_TRIES = 5
+
+
+def measure_peak_flops(device: Device, dtype: torch.dtype) -> float:
+    for size in _SIZES:
+        if (seconds := _product_seconds(device, dtype, size)) > _LONG_ENOUGH_S:
+            break
+    device.release_cached_memory()
+    return 2 * size**3 / seconds
+
+
+def _product_seconds(device: Device, dtype: torch.dtype, size: int) -> float:
+    # Not zeros, which a chip multiplies with less power, and so at a higher clock.
+    matrix = torch.randn(size, generator=torch.Generator()).to(device.torch_device, dtype)
+    matrix = torch.outer(matrix, matrix)
+    times = []
+    for _ in range(_TRIES):
+        device.synchronize()
+        started = time.perf_counter()
+        matrix @ matrix
+        device.synchronize()
+        times.append(time.perf_counter() - started)
+    return min(times)

@@ -1,0 +1,43 @@
+"""How long a trainer rank computes, and what share of the devices' rate its models get."""
+
+from pathlib import Path
+
+from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.batch import Batch
+from agentic_rl.core.stopwatch import Stopwatch
+from agentic_rl.devices.peak import measure_peak_flops
+from agentic_rl.devices.tracing import Tracer
+from agentic_rl.trainers.flops import Flops
+from agentic_rl.trainers.roles import teacher_role
+from agentic_rl.trainers.settings import TrainerSettings
+
+
+class TrainerMeter:
+    def __init__(self, folder: Path, settings: TrainerSettings) -> None:
+        self._compute, self._peak = settings.compute, settings.peak_flops
+        folders = {"policy": folder, "reference": folder, "critic": folder}
+        folders |= {teacher_role(name): path for name, path in settings.teachers.items()}
+        self._models = {
+            role: Flops.of(path, self._compute, critic=role == "critic")
+            for role, path in folders.items()
+        }
+        self._tracer = Tracer(self._compute.device, "trainer")
+        self.start(None)
+
+    def start(self, traces: Path | None) -> None:
+        self.busy, self._flops = Stopwatch(), 0.0
+        self._tracer.switch(traces)
+
+    def count(self, role: str, batch: Batch, *, trains: bool) -> None:
+        self._flops += self._models[role].of_pass(batch, trains=trains)
+
+    def stop(self) -> Metrics:
+        self._tracer.switch(None)
+        compute, seconds = self._compute, self.busy.seconds
+        self._peak = self._peak or measure_peak_flops(compute.device, compute.dtype)
+        possible = self._peak * compute.parallelism.ranks * seconds
+        return {
+            "time/trainer_busy": seconds,
+            "speed/mfu": self._flops / possible if possible else 0.0,
+            "speed/peak_tflops": self._peak / 1e12,
+        }

@@ -1,0 +1,147 @@
+"""Measures the driver's own work in a large step, with instant stand-ins for the devices."""
+
+import argparse
+import asyncio
+import random
+import tempfile
+import time
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+
+from agentic_rl.algorithms.grpo import Grpo
+from agentic_rl.algorithms.losses import PolicyLoss
+from agentic_rl.algorithms.schedule import LrSchedule
+from agentic_rl.algorithms.updates import PolicyUpdates
+from agentic_rl.batching.shares import deal
+from agentic_rl.cluster.actor import Actor, Seat, Team
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.private_ray import PrivateRay
+from agentic_rl.cluster.trainer import RemoteModel
+from agentic_rl.core.batch import Batch
+from agentic_rl.core.episode import Episode, Group, Turn
+from agentic_rl.core.model import Pass, Roles, TokenOutputs
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.core.restarts import Restarts
+from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.data.order import TaskOrder
+from agentic_rl.devices.selection import DEVICES
+from agentic_rl.loop.checkpoints import Checkpoints
+from agentic_rl.loop.feed import TaskFeed
+from agentic_rl.loop.guards import Guards
+from agentic_rl.loop.records import Records
+from agentic_rl.loop.training import Cadence, Training
+
+GROUP_SIZE, TOKENS, STEPS = 8, 512, 2  # that many tokens in a prompt, and again in a reply
+SETTINGS = SamplingSettings(TOKENS)
+CALLS = 2000
+
+
+class Instant:
+    """An actor that is a rollout worker with its sampler, or a trainer's first rank."""
+
+    def __init__(self) -> None:
+        self._version, self._deal_s = 0, 0.0
+
+    def run(self, request: GroupRequest) -> Group:
+        rng = random.Random(request.seed)
+        prompt = rng.choices(range(150_000), k=TOKENS)
+        turns = (self._turn(prompt, rng) for _ in range(request.size))
+        return Group([Episode(request.task, request.group, [turn], rng.random()) for turn in turns])
+
+    def run_pass(self, role: str, batch: Batch, loss: Any) -> Pass[TokenOutputs]:
+        started = time.process_time()
+        deal(batch, 16384, 16, Parallelism(data=512), rank=0)
+        self._deal_s = time.process_time() - started
+        logprobs = batch.columns.sampler_logprobs
+        return Pass(TokenOutputs(logprobs, torch.ones_like(logprobs)), len(logprobs))
+
+    def use(self, role: str, method: str, *args: Any) -> float:
+        self._version += method == "step"
+        return self._deal_s
+
+    def _turn(self, prompt: list[int], rng: random.Random) -> Turn:
+        ids, logprobs = rng.choices(range(150_000), k=TOKENS), torch.rand(TOKENS).log1p().neg()
+        message = {"role": "assistant", "content": "word " * TOKENS}
+        return Turn(None, prompt, ids, logprobs.tolist(), self._version, SETTINGS, "stop", message)
+
+
+class Surroundings:
+    """The rollouts, the placement and the progress display."""
+
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+        self.cpu_s: dict[str, float] = {}  # by phase, in the last step
+        self._phase, self._since = "", 0.0
+
+    def start(self, requests: list[GroupRequest]) -> list[asyncio.Future[Group]]:
+        return [asyncio.create_task(self._actor.call("run", request)) for request in requests]
+
+    def training(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+    async def publish(self, version: int) -> dict[str, float]:
+        return {}
+
+    def phase(self, name: str) -> None:
+        self.cpu_s[self._phase] = time.process_time() - self._since
+        self._phase, self._since = name, time.process_time()
+
+    def step_done(self, step: int, metrics: dict[str, float]) -> None:
+        self.phase("")
+
+
+class Unexported(Roles):
+    async def export(self, folder: Path) -> None:
+        folder.mkdir()
+
+
+async def measure(episodes: int, folder: Path) -> None:
+    actor = Actor.launch("stand-in", Instant, Seat(ray.get_runtime_context().get_node_id(), {}))
+    around = Surroundings(actor)
+    await training(episodes, folder, actor, around).run(folder / "export")
+    phases = {name: around.cpu_s[name] for name in ("rollout", "train", "sync", "record")}
+    total = sum(phases.values())
+    print(f"{episodes} episodes: {total:.1f} CPU s, or {1e3 * total / episodes:.2f} ms for each")
+    print("  " + ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phases.items()))
+    started = time.process_time()
+    [deal_s, *_] = await Team([actor] * CALLS).call("use", "policy", "nothing")
+    print(f"A call to an actor: {1e3 * (time.process_time() - started) / CALLS:.2f} ms")
+    print(f"One of 512 ranks finds and builds its micro-batches in {deal_s:.2f} s")
+
+
+def training(episodes: int, folder: Path, actor: Actor, around: Any) -> Training[Roles]:
+    groups = episodes // GROUP_SIZE
+    method = Grpo(PolicyUpdates(PolicyLoss()), LrSchedule(1e-6, STEPS))
+    tasks = TaskOrder([{"question": "word " * TOKENS}] * groups, shuffle_seed=0)
+    return Training(
+        cadence=Cadence(STEPS, eval_every=0, save_every=0),
+        feed=TaskFeed(tasks, around, method, groups, GROUP_SIZE, SETTINGS, seed=0),
+        algorithm=method,
+        roles=Unexported(RemoteModel(Team([actor]), "policy")),
+        placement=around,
+        evaluation=None,
+        guards=Guards(0.5, 1e-3, print),
+        records=Records(folder),
+        checkpoints=Checkpoints(folder, 1),
+        progress=around,
+        restarts=Restarts(0, print),
+        stop=asyncio.Event(),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--episodes", type=int, default=10_000)
+    episodes = parser.parse_args().episodes
+    site, layout = PrivateRay("cpu", ""), Layout(DEVICES["cpu"], Parallelism())
+    with site.running(layout), tempfile.TemporaryDirectory() as folder:
+        asyncio.run(measure(episodes, Path(folder)))
+
+
+if __name__ == "__main__":
+    main()
