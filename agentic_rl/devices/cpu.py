@@ -68,8 +68,9 @@ class Cpu(Device):
 def _keep_freed(trains: bool) -> str:
     """By default, freed activations go back to the system, and are faulted in again page by page.
 
-    A sampler still gives back its largest block, the cache.
+    A sampler still gives back its largest block, the cache. In a trainer, the scraps that are left
+    from aligning a tensor must not be kept for reuse, or its place cannot be joined to the next.
     """
-    large_blocks = "mmap_max=0" if trains else f"mmap_threshold={2**25}"
-    settings = (large_blocks, f"trim_threshold={2**40}", "hugetlb=1")
+    own = ("mmap_max=0", "tcache_count=0", "mxfast=0") if trains else (f"mmap_threshold={2**25}",)
+    settings = (*own, f"trim_threshold={2**40}", "hugetlb=1")
     return ":".join(f"glibc.malloc.{setting}" for setting in settings)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from agentic_rl.core.segments import Segments
 from agentic_rl.devices.attention import forest_attention
@@ -15,35 +15,52 @@ from agentic_rl.samplers.embedded.scheduler import Chunk
 # This many generations decode together, reading the prefix they share once. Each also scores its
 # mates' own keys and masks them, which is cheap only while memory, not arithmetic, is the limit.
 _TILE_SIZE = 8
+# So many tiles, padded to the longest, go through one call, which gives all threads work.
+_STACK_SIZE = 4
 
 
 @dataclass(frozen=True)
-class _Tile:
-    slots: Tensor  # all that its generations attend to
-    mask: Tensor  # [generations, slots], added to the scores
+class _Stack:
+    generations: int
+    slots: Tensor  # [tiles, slots]: all that a tile's generations attend to
+    mask: Tensor  # [tiles, 1, queries, slots], added to the scores
 
     @classmethod
-    def of(cls, chunks: list[Chunk], like: Tensor) -> "_Tile":
+    def of(cls, chunks: list[Chunk], heads_per_key: int, like: Tensor) -> "_Stack":
         paths = [chunk.generation.slots for chunk in chunks]
-        slots, columns = np.unique(np.concatenate(paths), return_inverse=True)
-        mask = np.full((len(paths), len(slots)), -np.inf, np.float32)
-        mask[np.repeat(np.arange(len(paths)), list(map(len, paths))), columns] = 0
-        return cls(torch.from_numpy(slots).to(like.device), torch.from_numpy(mask).to(like))
+        tiles = [paths[start : start + _TILE_SIZE] for start in range(0, len(paths), _TILE_SIZE)]
+        found = [np.unique(np.concatenate(tile), return_inverse=True) for tile in tiles]
+        # Padding names a slot that is filled, as no mask hides a NaN.
+        slots = np.full((len(tiles), max(len(own) for own, _ in found)), paths[0][0])
+        mask = np.full((len(tiles), len(tiles[0]), slots.shape[1]), -np.inf, np.float32)
+        for number, (tile, (own, columns)) in enumerate(zip(tiles, found, strict=True)):
+            slots[number, : len(own)] = own
+            mask[number, np.repeat(np.arange(len(tile)), list(map(len, tile))), columns] = 0
+        mask[-1, len(tiles[-1]) :] = 0
+        by_head = torch.from_numpy(mask).to(like).repeat_interleave(heads_per_key, dim=1)
+        return cls(len(paths), torch.from_numpy(slots).to(like.device), by_head[:, None])
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        k, v = (x.index_select(0, self.slots).transpose(0, 1)[None] for x in (keys, values))
+    def attend(self, query: Tensor, cache: Tensor, scale: float) -> Tensor:
+        gathered = cache.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
+        k, v = gathered.permute(2, 0, 3, 1, 4)
+        tiles, key_heads, _, size = k.shape
+        if missing := -len(query) % _TILE_SIZE * (tiles > 1):
+            query = pad(query, (0, 0, 0, 0, 0, missing))
         # The heads that share a key head become more queries of it.
-        grouped = query.unflatten(1, (k.shape[1], -1)).transpose(0, 1)
-        mask = self.mask.repeat_interleave(grouped.shape[2], dim=0)
-        output = scaled_dot_product_attention(grouped.flatten(1, 2)[None], k, v, mask, scale=scale)
-        return output[0].unflatten(1, grouped.shape[1:3]).transpose(0, 1).flatten(1, 2)
+        q = query.reshape(tiles, len(query) // tiles, key_heads, -1, size).transpose(1, 2)
+        output = scaled_dot_product_attention(q.flatten(2, 3), k, v, self.mask, scale=scale)
+        return (
+            output.unflatten(2, q.shape[2:4])
+            .transpose(1, 2)
+            .reshape(query.shape)[: self.generations]
+        )
 
 
 class CachePass:
     """The chunks of one forward pass, laid end to end: single tokens first, then longer runs."""
 
-    def __init__(self, chunks: list[Chunk], cache: Tensor) -> None:
-        """`cache` is [layers, key or value, slots, key heads, head size]."""
+    def __init__(self, chunks: list[Chunk], cache: Tensor, heads: int) -> None:
+        """`cache` is [layers, slots, key or value, key heads, head size]."""
         singles = [chunk for chunk in chunks if chunk.length == 1]
         singles.sort(key=lambda chunk: chunk.generation.tokens)  # relatives become neighbours
         runs = [chunk for chunk in chunks if chunk.length > 1]
@@ -53,23 +70,22 @@ class CachePass:
             device=cache.device,
         ).T.contiguous()
         self._cache = cache
-        self._tiles = [
-            _Tile.of(singles[start : start + _TILE_SIZE], cache)
-            for start in range(0, len(singles), _TILE_SIZE)
+        most = _STACK_SIZE * _TILE_SIZE
+        self._stacks = [
+            _Stack.of(singles[start : start + most], heads // cache.shape[3], cache)
+            for start in range(0, len(singles), most)
         ]
         self._runs = _segments(runs, cache.device) if runs else None
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """All are [tokens, heads, head size]."""
-        keys, values = self._cache[layer]
-        keys.index_copy_(0, self.slots, key)
-        values.index_copy_(0, self.slots, value)
+        cache = self._cache[layer].index_copy_(0, self.slots, torch.stack([key, value], dim=1))
         outputs = []
-        for tile in self._tiles:
-            outputs.append(tile.attend(query[: len(tile.mask)], keys, values, scale))
-            query = query[len(tile.mask) :]
+        for stack in self._stacks:
+            outputs.append(stack.attend(query[: stack.generations], cache, scale))
+            query = query[stack.generations :]
         if self._runs:
-            outputs.append(forest_attention(query, keys, values, self._runs, scale))
+            outputs.append(forest_attention(query, cache[:, 0], cache[:, 1], self._runs, scale))
         return torch.cat(outputs)
 
 

@@ -30,20 +30,20 @@ class CachedModel:
 
     @property
     def bytes_per_token(self) -> int:
-        keys_and_values = self._keys_values.shape[:2].numel() * self._keys_values.shape[3:].numel()
+        keys_and_values = len(self._keys_values) * self._keys_values.shape[2:].numel()
         return (keys_and_values + self._hidden.shape[1]) * self._hidden.itemsize
 
     def allocate(self, slots: int) -> None:
         """Replace the cache by an empty one of this size."""
         config, like = self.config, self._model.lm_head.weight
-        shape = (config.num_hidden_layers, 2, slots, config.num_key_value_heads, head_size(config))
+        shape = (config.num_hidden_layers, slots, 2, config.num_key_value_heads, head_size(config))
         self._keys_values = like.new_empty(shape)
         # Kept too, so that a prompt that is wholly cached needs no pass at all.
         self._hidden = like.new_empty(slots, config.hidden_size)
 
     @torch.inference_mode()
     def read(self, chunks: list[Chunk]) -> None:
-        cache_pass = CachePass(chunks, self._keys_values)
+        cache_pass = CachePass(chunks, self._keys_values, self.config.num_attention_heads)
         output = self._model.model(
             input_ids=cache_pass.tokens[None],
             position_ids=cache_pass.positions[None],
