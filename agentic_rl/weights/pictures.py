@@ -8,7 +8,6 @@ from typing import Any
 
 from PIL import Image
 from torch import Tensor
-from transformers import AutoProcessor
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.picture import Picture
@@ -52,6 +51,8 @@ class PictureProcessor:
 
     @functools.cached_property
     def _processor(self) -> Any:
+        from transformers import AutoProcessor  # over a second, which a run on text is spared
+
         try:
             return AutoProcessor.from_pretrained(self._folder, trust_remote_code=False)
         except (OSError, ValueError, ImportError) as error:

@@ -64,7 +64,7 @@ class _SharedEnd:
     def buffer(self, size: int) -> Tensor:
         if not self._shared or len(self._shared.bytes) < size:
             self.release()
-            self._shared = self._allocate(size)
+            self._shared = self._allocate(size + size // 4)  # a later bucket is often a bit larger
         return self._shared.bytes[:size]
 
     def send(self, buffer: Tensor) -> Handle:

@@ -1,6 +1,7 @@
 """The embedded sampler's async face: requests in, samples out, sleep and new weights."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -73,11 +74,7 @@ class EmbeddedSampler:
 
     async def load(self, parcels: list[Parcel]) -> None:
         [parcel] = parcels
-        for name, tensor in parcel.receive(self._inlet).items():
-            if name not in self._stale or self._stale[name].shape != tensor.shape:
-                raise ValueError(f"the sampler has no place for {name} {list(tensor.shape)}")
-            self._stale.pop(name).copy_(tensor)
-        self._settings.device.synchronize()
+        await self._on_own_thread(self._load, parcel)
 
     async def finish_update(self, version: int) -> None:
         if self._stale:
@@ -91,11 +88,23 @@ class EmbeddedSampler:
             self._start_with_empty_cache()
 
     async def trace(self, folder: Path | None) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._tracer.switch, folder))
+        await self._on_own_thread(self._tracer.switch, folder)
 
     async def close(self) -> None:
         await self.pause()
         self._thread.shutdown()
+
+    async def _on_own_thread(self, work: Callable[..., None], *args: object) -> None:
+        """All arithmetic. OpenMP gives each calling thread a team, and with more threads than
+        cores they sleep between operations, and decoding takes a third longer."""
+        await asyncio.wrap_future(self._thread.submit(work, *args))
+
+    def _load(self, parcel: Parcel) -> None:
+        for name, tensor in parcel.receive(self._inlet).items():
+            if name not in self._stale or self._stale[name].shape != tensor.shape:
+                raise ValueError(f"the sampler has no place for {name} {list(tensor.shape)}")
+            self._stale.pop(name).copy_(tensor)
+        self._settings.device.synchronize()
 
     def _start_with_empty_cache(self) -> None:
         self._decoder.start_empty()
@@ -112,7 +121,7 @@ class EmbeddedSampler:
                 for generation in self._arrivals:
                     self._decoder.add(generation)
                 self._arrivals.clear()
-                await asyncio.wrap_future(self._thread.submit(self._step))
+                await self._on_own_thread(self._step)
                 self._retire()
         except Exception as error:
             self._fail_pending(error)

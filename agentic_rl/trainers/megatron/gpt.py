@@ -18,6 +18,7 @@ from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
 from agentic_rl.trainers.megatron.config import transformer_config
 from agentic_rl.trainers.megatron.layers import ForestParams, block_spec
+from agentic_rl.trainers.megatron.rederiving import rederiving
 from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.weights.mcore_names import padded_vocabulary
 
@@ -52,12 +53,14 @@ class ForestGPT(GPTModel):
         length = len(forest.tokens) // share
         if not self.pre_process:
             self.set_input_tensor(self.decoder.input_tensor[:length])
-        hidden = self.decoder(
-            hidden_states=self.embedding(forest.tokens[None], None) if self.pre_process else None,
-            attention_mask=None,
-            rotary_pos_emb=(forest.positions[:, None] * self.frequencies)[:, None, None],
-            packed_seq_params=ForestParams(segments=forest.segments),
-        )
+        embedded = self.embedding(forest.tokens[None], None) if self.pre_process else None
+        with rederiving():
+            hidden = self.decoder(
+                hidden_states=embedded,
+                attention_mask=None,
+                rotary_pos_emb=(forest.positions[:, None] * self.frequencies)[:, None, None],
+                packed_seq_params=ForestParams(segments=forest.segments),
+            )
         return (
             hidden if self.post_process else pad(hidden, (0, 0, 0, 0, 0, longest // share - length))
         )

@@ -1,6 +1,7 @@
 """The modules that go into Megatron's transformer layers."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from agentic_rl.core.segments import Segments
 from agentic_rl.devices.attention import forest_attention
 from agentic_rl.devices.kernels import rms_norm, swiglu
+from agentic_rl.trainers.megatron.rederiving import rederivable
 
 
 @dataclass
@@ -58,7 +60,7 @@ class _RMSNorm(nn.Module):
         self._eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self._eps)
+        return rederivable(partial(rms_norm, weight=self.weight, eps=self._eps), x)
 
 
 class _SwiGLU(nn.Module):
@@ -66,4 +68,4 @@ class _SwiGLU(nn.Module):
         super().__init__()
 
     def forward(self, gate_and_up: Tensor) -> Tensor:
-        return swiglu(gate_and_up)
+        return rederivable(swiglu, gate_and_up)
