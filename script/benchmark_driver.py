@@ -51,7 +51,7 @@ class Instant:
         rng = random.Random(request.seed)
         prompt = rng.choices(range(150_000), k=TOKENS)
         turns = (self._turn(prompt, rng) for _ in range(request.size))
-        return Group([Episode(request.task, request.group, [turn], rng.random()) for turn in turns])
+        return Group([Episode(request.task, request.id, [turn], rng.random()) for turn in turns])
 
     def run_pass(self, role: str, batch: Batch, loss: Any) -> Pass[TokenOutputs]:
         started = time.process_time()

@@ -13,9 +13,9 @@ Aggregation = Literal[
 def loss_weights(episode: Tensor, aggregation: Aggregation, nominal_length: int = 1) -> Tensor:
     """`episode` names the episode of every action token of one optimizer update.
 
-    A "sequence" is a whole episode, however many rows it takes.
+    A "sequence" is a whole episode, however many rows it takes. Its tokens stand together.
     """
-    _, owner, lengths = episode.unique(return_inverse=True, return_counts=True)
+    _, owner, lengths = episode.unique_consecutive(return_inverse=True, return_counts=True)
     ones = torch.ones(len(episode))
     match aggregation:
         case "token-mean":

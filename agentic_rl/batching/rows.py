@@ -1,11 +1,13 @@
 """From episodes to rows: one for each branch, with every sampled token trained exactly once."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.episode import Episode, Turn
@@ -23,20 +25,29 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
     lengths = torch.tensor([len(turn.sampled_ids) for turn in trained], dtype=torch.long)
     temperatures = [turn.settings.logprob_temperature for turn in trained]
     logprobs = [turn.logprobs or [math.nan] * len(turn.sampled_ids) for turn in trained]
-    places = torch.tensor(owners, dtype=torch.long).view(-1, 2).repeat_interleave(lengths, dim=0)
+    episode_of, turn_of = torch.tensor(owners, dtype=torch.long).view(-1, 2).T
     columns = Columns(
-        episode=places[:, 0].contiguous(),
-        turn=places[:, 1].contiguous(),
+        episode=episode_of.repeat_interleave(lengths),
+        turn=turn_of.repeat_interleave(lengths),
         temperature=torch.tensor(temperatures, dtype=torch.float).repeat_interleave(lengths),
-        sampler_logprobs=_column(logprobs, np.float32),
-        sampler_version=_column(map(Turn.token_versions, trained), np.int64),
+        sampler_logprobs=torch.from_numpy(_joined(logprobs, np.float32)),
+        sampler_version=_versions(trained, lengths),
         token_rewards=_on_last_tokens([turn.reward for turn in trained], lengths),
     )
     return Batch(rows, columns)
 
 
-def _column(turns: Iterable[Sequence[float]], dtype: type) -> torch.Tensor:
-    return torch.from_numpy(np.fromiter(chain.from_iterable(turns), dtype))
+def _joined(parts: list[list[Any]], dtype: type) -> NDArray[Any]:
+    return np.fromiter(chain.from_iterable(parts), dtype, sum(map(len, parts)))
+
+
+def _versions(turns: list[Turn], lengths: torch.Tensor) -> torch.Tensor:
+    firsts = [-1 if turn.version is None else turn.version for turn in turns]
+    column = torch.tensor(firsts, dtype=torch.long).repeat_interleave(lengths)
+    for turn, stop in zip(turns, lengths.cumsum(0).tolist(), strict=True):
+        for first, version in turn.version_changes:
+            column[stop - len(turn.sampled_ids) + first : stop] = version
+    return column
 
 
 def _on_last_tokens(values: list[float], lengths: torch.Tensor) -> torch.Tensor:
@@ -51,18 +62,21 @@ def _branches(turns: list[Turn]) -> Iterator[tuple[Row, list[int]]]:
     for leaf in range(len(turns)):
         if leaf in parents:
             continue
-        tokens: list[int] = []
-        actions: list[int] = []
-        trained = []
-        for index in (path := _path_to(leaf, turns)):
-            turn = turns[index]
-            tokens += turn.context_ids + turn.sampled_ids
-            if index not in claimed:
-                claimed.add(index)
-                actions += range(len(tokens) - len(turn.sampled_ids), len(tokens))
-                trained.append(index)
+        path = _path_to(leaf, turns)
+        parts = [
+            ids for index in path for ids in (turns[index].context_ids, turns[index].sampled_ids)
+        ]
+        ends = list(accumulate(map(len, parts)))
+        spans = zip(path, ends[::2], ends[1::2], strict=True)
+        actions = {
+            index: np.arange(start, stop) for index, start, stop in spans if index not in claimed
+        }
+        claimed.update(actions)
         pictures = tuple(picture for index in path for picture in turns[index].pictures)
-        yield Row(np.array(tokens, np.int64), np.array(actions, np.int64), pictures), trained
+        yield (
+            Row(_joined(parts, np.int64), np.concatenate([*actions.values()]), pictures),
+            [*actions],
+        )
 
 
 def _path_to(leaf: int, turns: list[Turn]) -> list[int]:

@@ -75,8 +75,10 @@ class Batch:
 
     def rows_with(self, wanted: Tensor) -> "Batch":
         """The rows that have at least one action token for which `wanted` is true."""
-        rows = np.searchsorted(self._offsets, np.flatnonzero(wanted.numpy()), side="right") - 1
-        return self.select(np.unique(rows).tolist())
+        rows = np.flatnonzero(
+            np.diff(np.searchsorted(np.flatnonzero(wanted.numpy()), self._offsets))
+        )
+        return self if len(rows) == len(self.rows) else self.select(rows.tolist())
 
     @cached_property
     def _offsets(self) -> Indices:

@@ -48,12 +48,6 @@ class Turn:
             sample.version_changes,
         )
 
-    def token_versions(self) -> list[int]:
-        versions = [-1 if self.version is None else self.version] * len(self.sampled_ids)
-        for first, version in self.version_changes:
-            versions[first:] = [version] * len(versions[first:])
-        return versions
-
 
 @dataclass(frozen=True)
 class Failure:

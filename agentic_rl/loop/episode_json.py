@@ -4,9 +4,14 @@ from base64 import b64decode, b64encode
 from dataclasses import asdict, replace
 from typing import Any
 
+from pydantic_core import to_json
+
 from agentic_rl.core.episode import Episode, Failure, Turn
 from agentic_rl.core.picture import Picture
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.loop.files import json_line
+
+_NUMBERS = ("context_ids", "sampled_ids", "logprobs")
 
 
 def as_json(episode: Episode) -> dict[str, Any]:
@@ -21,6 +26,16 @@ def as_json(episode: Episode) -> dict[str, Any]:
         "metrics": episode.metrics,
         "turns": list(map(_turn_as_json, episode.turns)),
     }
+
+
+def as_line(episode: Episode) -> str:
+    """Numbers are most of it, and pydantic writes them far faster. It refuses some text, though."""
+    saved = as_json(episode)
+    turns = []
+    for turn in saved.pop("turns"):
+        numbers = to_json({key: turn.pop(key) for key in _NUMBERS}, inf_nan_mode="constants")
+        turns.append(f"{json_line(turn)[:-1]}, {numbers[1:].decode()}")
+    return f'{json_line(saved)[:-1]}, "turns": [{", ".join(turns)}]}}'
 
 
 def from_json(saved: dict[str, Any]) -> Episode:

@@ -64,14 +64,18 @@ def filling(folder: Path) -> Iterator[Path]:
 
 
 def write_lines(path: Path, rows: Iterable[Any]) -> None:
-    _write_text(path, (json.dumps(row, ensure_ascii=False, default=str) for row in rows))
+    write_text(path, map(json_line, rows))
 
 
 def write_json(path: Path, value: Any) -> None:
-    _write_text(path, [json.dumps(value, ensure_ascii=False, default=str, indent=2)])
+    write_text(path, [json.dumps(value, ensure_ascii=False, default=str, indent=2)])
 
 
-def _write_text(path: Path, lines: Iterable[str]) -> None:
+def json_line(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def write_text(path: Path, lines: Iterable[str]) -> None:
     # A lone surrogate, which JSON allows and UTF-8 does not, is written as its JSON escape.
     with (
         replacing(path) as scratch,

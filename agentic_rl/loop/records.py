@@ -5,8 +5,8 @@ from pathlib import Path
 
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
-from agentic_rl.loop.episode_json import as_json
-from agentic_rl.loop.files import flush, write_lines, writing
+from agentic_rl.loop.episode_json import as_line
+from agentic_rl.loop.files import flush, write_lines, write_text, writing
 
 
 class Records:
@@ -49,4 +49,4 @@ class Records:
 
 
 def write_episodes(file: Path, episodes: list[Episode]) -> None:
-    write_lines(file, list(map(as_json, episodes)))
+    write_text(file, map(as_line, episodes))

@@ -1,8 +1,10 @@
 import datetime
+import math
 from dataclasses import replace
 
+from agentic_rl.loop.episode_json import from_json
 from agentic_rl.loop.records import Records
-from tests.support.episodes import episode, failed
+from tests.support.episodes import episode, failed, turn
 from tests.support.jobs import read_lines
 
 
@@ -24,3 +26,10 @@ def test_steps_that_will_be_run_again_are_forgotten_with_any_torn_line(tmp_path)
     records.forget_from(2)
     assert read_lines(tmp_path / "metrics.jsonl") == [{"step": 1, "a": 0.5}]
     assert [file.name for file in (tmp_path / "episodes").iterdir()] == ["step_000001.jsonl"]
+
+
+def test_a_line_holds_exactly_the_episode(tmp_path):
+    first = turn([3, 2**40], [4, 5, 6], logprobs=[-1e-45, -0.1 - 0.2, -math.inf])
+    odd = episode(replace(first, message={"content": '"}\n\ud83d'}), turn([], [7], parent=0))
+    Records(tmp_path).add_episodes(1, [odd])
+    assert list(map(from_json, read_lines(tmp_path / "episodes/step_000001.jsonl"))) == [odd]
