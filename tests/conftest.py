@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 import shutil
@@ -11,6 +12,10 @@ import pytest
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # as in a trainer's process
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the package anew
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")])
+)
 
 from hypothesis import settings
 
@@ -18,6 +23,7 @@ from agentic_rl.tools import SandboxError, python_tool
 from tests.support.doubles import install_ascend
 from tests.support.tiny import save_model
 
+gc.set_threshold(200_000)  # as support/startup does
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 

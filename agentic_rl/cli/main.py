@@ -12,6 +12,7 @@ from agentic_rl.cli.flags import config_parser, eval_parser, job_parser, parse, 
 from agentic_rl.cli.messages import warn
 from agentic_rl.cli.signals import interrupting
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.imports import heavy_imports
 
 if TYPE_CHECKING:
     from agentic_rl.config.load import Job
@@ -60,7 +61,8 @@ def _train(argv: Sequence[str]) -> None:
 
         train_library(job.config)
     else:
-        from agentic_rl.cli.train import train
+        with heavy_imports():
+            from agentic_rl.cli.train import train
 
         train(job)
 

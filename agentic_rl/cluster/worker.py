@@ -12,6 +12,7 @@ from agentic_rl.agents.loading import load_agent
 from agentic_rl.agents.runners import RunnerSettings, make_runner
 from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.core.episode import Group
+from agentic_rl.core.imports import heavy_imports
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
 from agentic_rl.gateway.answering import GatewaySettings
@@ -31,7 +32,8 @@ class RolloutActor:
         """Returns what the last worker of this name left behind."""
         file = _logs_folder() / f"{name}.box"
         wreck = recover(file)
-        policy = settings.policy.open(folder, self)
+        with heavy_imports():
+            policy = settings.policy.open(folder, self)
         # On a thread, as the agent's module may run an event loop of its own when imported.
         agent = await asyncio.to_thread(load_agent, settings.agent_path)
         agent = with_gateway(agent, settings.gateway)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Protocol
 
+from agentic_rl.core.imports import heavy_imports
 from agentic_rl.core.sampling import Sampler
 from agentic_rl.samplers.settings import EmbeddedSettings, SamplerSettings
 from agentic_rl.samplers.vllm.environment import engine_environment
@@ -55,10 +56,12 @@ class HostedSampler(Sampler, Protocol):
 
 async def open_sampler(folder: Path, settings: SamplerSettings) -> HostedSampler:
     if isinstance(settings, EmbeddedSettings):
-        from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
+        with heavy_imports():
+            from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
 
         return EmbeddedSampler(folder, settings)
     os.environ.update(engine_environment(settings.device))  # vLLM reads some as it is imported
-    from agentic_rl.samplers.vllm.sampler import VllmSampler
+    with heavy_imports():
+        from agentic_rl.samplers.vllm.sampler import VllmSampler
 
     return await VllmSampler.start(folder, settings)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from agentic_rl.core.imports import heavy_imports
 from agentic_rl.devices.quiet import connecting_quietly
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.trainers.megatron.process import start_megatron
@@ -20,7 +21,8 @@ def load_roles(
 ) -> dict[str, Any]:
     compute, adam = settings.compute, settings.adam
     start = _start_hf if settings.backend == "hf" else _start_megatron
-    frozen, trainer = start(compute, rank, rendezvous)
+    with heavy_imports():
+        frozen, trainer = start(compute, rank, rendezvous)
     models = {"policy": (policy := trainer(folder, compute, adam))}
     if settings.with_reference:
         models["reference"] = policy.without_adapters() if compute.lora else frozen(folder, compute)

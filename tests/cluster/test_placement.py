@@ -51,7 +51,7 @@ def watch_residency(monkeypatch):
 
     monkeypatch.setattr(Team, "call_each", call_and_look)
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # to send a function
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY), prepend=":")
     return seen
 
 

@@ -24,6 +24,7 @@ def install_ascend(folder):
         (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
         (info / "entry_points.txt").write_text(entry_points)
     paths = [os.environ.get("MINDSPEED_DIR"), folder, _SOURCES, REPOSITORY]
+    paths.append(os.environ.get("PYTHONPATH"))
     return {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
         "NPU_DOUBLE_LIBRARY": str(_compile(folder / "device.so")),

@@ -1,5 +1,7 @@
 """Every layout against one process, which test_trainer.py checks against transformers."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -77,7 +79,10 @@ def test_recomputation(tmp_path):
     assert_same_as_one_process(model(tmp_path, "qwen3"), DENSE["tp2-pp2-sp"], recompute=True)
 
 
-def test_recomputation_keeps_less_for_the_backward_pass(tmp_path):
+def test_recomputation_keeps_less_for_the_backward_pass(tmp_path, monkeypatch):
+    # Its hooks would hide the ones that count.
+    monkeypatch.setattr("agentic_rl.trainers.megatron.gpt.rederiving", nullcontext)
+
     def kept(recompute):
         trainer, sizes = make_trainer(model(tmp_path, "qwen3"), recompute=recompute), []
 

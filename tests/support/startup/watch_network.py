@@ -1,4 +1,4 @@
-"""Loaded by every Python process of a run: logs each address it uses, and blocks outside ones."""
+"""Logs each address that this process uses, and blocks outside ones."""
 
 import os
 import sys

@@ -1,0 +1,26 @@
+"""Importing a large library without the garbage collector's help."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_MANY_MODULES = 100
+
+
+@contextmanager
+def heavy_imports() -> Iterator[None]:
+    """Modules never become garbage, yet searching them takes a fifth of an import's time.
+
+    Frozen, they are also left out of later searches, which would stall a step and the exit.
+    """
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        # A process that has them already may have real garbage, which freezing would keep.
+        if len(sys.modules) - modules > _MANY_MODULES:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
