@@ -1,5 +1,6 @@
 """Importing a large library without the garbage collector's help."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ _MANY_MODULES = 100
 def heavy_imports() -> Iterator[None]:
     """Modules never become garbage, yet searching them takes a fifth of an import's time.
 
-    Frozen, they are also left out of later searches, which would stall a step and the exit.
+    Frozen, they are also left out of later searches, which would stall a step.
     """
     was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
@@ -22,5 +23,6 @@ def heavy_imports() -> Iterator[None]:
         # A process that has them already may have real garbage, which freezing would keep.
         if len(sys.modules) - modules > _MANY_MODULES:
             gc.freeze()
+            atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaked
         if was_enabled:
             gc.enable()

@@ -44,6 +44,7 @@ def test_a_run_survives_each_kind_of_death_unchanged(job, unbroken, tmp_path):
     assert "Traceback" not in log
 
 
+@pytest.mark.extended
 def test_ctrl_c_and_sigterm_save_the_last_step(job, unbroken, tmp_path):
     words = command(job, f"run.dir={tmp_path / 'run'}", "run.save_every=0")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
