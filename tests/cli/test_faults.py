@@ -60,6 +60,7 @@ def test_ctrl_c_and_sigterm_save_the_last_step(job, unbroken, tmp_path):
     Chaos(job, tmp_path / "run").run([]).assert_equals(unbroken)
 
 
+@pytest.mark.extended
 def test_an_agent_that_blocks_or_crashes_fails_only_its_own_episode(tiny, tmp_path):
     agent = AGENT.replace("solve", "behave") + MISBEHAVING
     job = write_job(tmp_path, tiny(), agent, guards={"max_failure_rate": 0.9}, run={"steps": 1})
@@ -75,6 +76,7 @@ def test_an_agent_that_blocks_or_crashes_fails_only_its_own_episode(tiny, tmp_pa
     assert not sound["failure"]
 
 
+@pytest.mark.extended
 def test_a_run_that_stops_on_failures_keeps_its_training(tiny, tmp_path):
     agent = AGENT.replace("    messages =", '    assert task["answer"] < "4"\n    messages =')
     job = write_job(

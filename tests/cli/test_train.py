@@ -207,6 +207,7 @@ def test_a_plugin_trains_on_the_samplers_logprobs(tiny, tmp_path):
     assert all(step["logprob_gap/mean"] < 0.1 for step in steps)
 
 
+@pytest.mark.extended
 def test_the_gsm8k_config_trains_on_real_rows(tiny, gsm8k, tmp_path):
     run(
         REPOSITORY / "configs/gsm8k.yaml",
