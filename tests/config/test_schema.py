@@ -1,17 +1,26 @@
-import re
+import runpy
 
-from pydantic_core import PydanticUndefined
-from yaml import safe_load
+import pytest
 
 from agentic_rl.config.schema import defaults
 from tests.support.jobs import REPOSITORY
 
+SCRIPT = runpy.run_path(str(REPOSITORY / "script/generate_configuration.py"))
+PAGE = SCRIPT["PAGE"].read_text()
 
-def test_the_docs_give_every_key_with_its_default():
-    page = (REPOSITORY / "docs/configuration.md").read_text()
-    rows = dict(re.findall(r"^\| `(\w+\.\w+)` \| (.*?) \|", page, re.MULTILINE))
-    assert list(rows) == list(defaults())
-    for key, default in defaults().items():
-        if default is not PydanticUndefined:
-            expected = list(default) if isinstance(default, tuple) else default
-            assert safe_load(rows[key].strip("`")) == expected, key
+
+def test_the_configuration_page_is_current():
+    assert SCRIPT["generate"](PAGE) == PAGE, "run script/generate_configuration.py"
+
+
+def test_it_gives_every_key_a_meaning():
+    rows = SCRIPT["ROW"].findall(PAGE)
+    assert sorted(f"{section}.{key}" for section, key, meaning in rows if meaning) == sorted(
+        defaults()
+    )
+
+
+@pytest.mark.parametrize("lost", ["| `run.seed`", "| `security."])
+def test_a_new_key_or_section_gets_a_row(lost):
+    page = "".join(line for line in PAGE.splitlines(True) if not line.startswith(lost))
+    assert lost in SCRIPT["generate"](page)
