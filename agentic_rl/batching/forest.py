@@ -37,7 +37,8 @@ class Forest:
             [*old.key_lengths, extra],
             torch.cat([old.key_index, length + steps]),
         )
-        tokens, positions = torch.cat([self.tokens, 0 * steps]), torch.cat([self.positions, steps])
+        tokens = torch.cat([self.tokens, torch.zeros_like(steps)])
+        positions = torch.cat([self.positions, steps])
         return replace(self, tokens=tokens, positions=positions, segments=segments)
 
     def to(self, device: torch.device) -> "Forest":
@@ -51,7 +52,7 @@ class Forest:
 
 
 def row_inputs(row: Row) -> Indices:
-    """The tokens a model must read: the last action predicts nothing that is trained."""
+    """The tokens that a model must read: all before the last action, which is only a target."""
     return row.tokens[: row.actions[-1]]
 
 
@@ -90,13 +91,13 @@ def build_forest(rows: Sequence[Row], min_shared: int | None) -> Forest:
             positions.append(np.arange(shared, len(path)))
             keys.append(path)
     return Forest(
-        tokens=_join(tokens),
-        positions=_join(positions),
-        segments=Segments(list(map(len, tokens)), list(map(len, keys)), _join(keys)),
-        predictors=_join(predictors),
-        targets=_join([row.tokens[row.actions] for row in rows]),
+        tokens=join(tokens),
+        positions=join(positions),
+        segments=Segments(list(map(len, tokens)), list(map(len, keys)), join(keys)),
+        predictors=join(predictors),
+        targets=join([row.tokens[row.actions] for row in rows]),
     )
 
 
-def _join(parts: Sequence[Indices]) -> Tensor:
+def join(parts: Sequence[Indices]) -> Tensor:
     return torch.from_numpy(np.concatenate(parts))

@@ -19,15 +19,16 @@ from agentic_rl.core.batch import Batch, Columns
 class MicroBatch:
     forest: Forest
     column_index: Tensor  # where its action tokens stand in the whole batch's columns
-    columns: Columns  # its own
+    columns: Columns  # of just those tokens
 
     @classmethod
     def of(cls, batch: Batch, rows: list[int], min_shared: int | None) -> "MicroBatch":
         forest = build_forest([batch.rows[row] for row in rows], min_shared)
-        return cls(forest, index := batch.column_index(rows), batch.columns[index])
+        index = batch.column_index(rows)
+        return cls(forest, index, batch.columns[index])
 
     def to(self, device: torch.device) -> "MicroBatch":
-        """A copy waits for the device, so move all of a pass's before the first is computed."""
+        """This waits for the device, so move all micro-batches before computing the first."""
         index, columns = self.column_index.to(device), self.columns.to(device)
         return MicroBatch(self.forest.to(device), index, columns)
 
@@ -48,7 +49,9 @@ class SortedRows:
 
     def __getitem__(self, run: slice) -> "SortedRows":
         shared = self.shared[run]
-        return SortedRows(self.numbers[run], self.lengths[run], [0, *shared[1:]][: len(shared)])
+        if shared:
+            shared[0] = 0  # the row before it is left behind
+        return SortedRows(self.numbers[run], self.lengths[run], shared)
 
     @property
     def tokens(self) -> int:
@@ -64,7 +67,10 @@ class SortedRows:
         return runs
 
     def _next_cut(self, start: int, token_budget: int) -> int:
-        """A cut repeats the prefix it crosses: take the cheapest that half fills the budget."""
+        """The row that begins the next micro-batch, and whose shared prefix is computed again.
+
+        Of the cuts that fill at least half of the budget, it is the last that repeats the least.
+        """
         tokens = self.lengths[start]
         cuts = []
         for row in range(start + 1, len(self.lengths)):

@@ -1,13 +1,13 @@
 """Rows side by side, for a model that can neither branch nor tell packed rows apart."""
 
+import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from agentic_rl.batching.forest import row_inputs
+from agentic_rl.batching.forest import join, row_inputs
 from agentic_rl.core.batch import Batch, Row
 from agentic_rl.core.picture import Picture
 
@@ -27,12 +27,11 @@ def deal_blocks(batch: Batch, token_budget: int, ranks: int) -> list[list[Block]
     """Equally many for each rank. A row with pictures has a block of its own."""
     lengths = [len(row_inputs(row)) for row in batch.rows]
     runs = [[index] for index, row in enumerate(batch.rows) if row.pictures]
-    plain = sorted(
-        (i for i, row in enumerate(batch.rows) if not row.pictures), key=lambda i: -lengths[i]
-    )
-    most = -(-len(plain) // ranks)
+    plain = [index for index, row in enumerate(batch.rows) if not row.pictures]
+    plain.sort(key=lengths.__getitem__, reverse=True)  # a block's first row sets its width
+    rows_per_rank = math.ceil(len(plain) / ranks)
     while plain:
-        count = max(1, min(token_budget // lengths[plain[0]], most))
+        count = max(1, min(token_budget // lengths[plain[0]], rows_per_rank))
         runs.append(plain[:count])
         del plain[:count]
     blocks = [_block([batch.rows[i] for i in run], batch.column_index(run)) for run in runs]
@@ -45,8 +44,7 @@ def _block(rows: list[Row], column_index: Tensor) -> Block:
     tokens = pad_sequence(inputs, batch_first=True)
     predictors = [n * tokens.shape[1] + row.actions - 1 for n, row in enumerate(rows)]
     targets = [row.tokens[row.actions] for row in rows]
-    joined = (torch.from_numpy(np.concatenate(parts)) for parts in (predictors, targets))
-    return Block(tokens, next(joined), next(joined), column_index, rows[0].pictures)
+    return Block(tokens, join(predictors), join(targets), column_index, rows[0].pictures)
 
 
 def _filler() -> Block:

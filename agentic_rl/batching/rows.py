@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,22 +11,61 @@ from numpy.typing import NDArray
 
 from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.episode import Episode, Turn
+from agentic_rl.core.picture import Picture
 
 
 def to_batch(episodes: Sequence[Episode]) -> Batch:
     rows: list[Row] = []
     owners: list[tuple[int, int]] = []
     trained: list[Turn] = []
-    for owner, episode in enumerate(episodes):
-        for row, indices in _branches(episode.turns):
-            rows.append(row)
-            trained += [episode.turns[index] for index in indices]
-            owners += [(owner, index) for index in indices]
+    for number, episode in enumerate(episodes):
+        for path, to_train in _branches(episode.turns):
+            rows.append(_row(episode.turns, path, to_train))
+            trained += [episode.turns[index] for index in to_train]
+            owners += [(number, index) for index in to_train]
+    return Batch(rows, _columns(trained, owners))
+
+
+def _branches(turns: list[Turn]) -> Iterator[tuple[list[int], list[int]]]:
+    """For each leaf: the turns that lead to it, and those of them that no earlier branch has."""
+    parents = {turn.parent for turn in turns}
+    seen: set[int] = set()
+    for leaf in range(len(turns)):
+        if leaf not in parents:
+            path = _path_to(leaf, turns)
+            yield path, [index for index in path if index not in seen]
+            seen.update(path)
+
+
+def _path_to(leaf: int, turns: list[Turn]) -> list[int]:
+    path = [leaf]
+    while (parent := turns[path[-1]].parent) is not None:
+        path.append(parent)
+    return path[::-1]
+
+
+def _row(turns: list[Turn], path: list[int], to_train: list[int]) -> Row:
+    parts: list[list[int]] = []
+    pictures: list[Picture] = []
+    replies, end = {}, 0
+    for index in path:
+        turn = turns[index]
+        parts += (turn.context_ids, turn.sampled_ids)
+        pictures += turn.pictures
+        start = end + len(turn.context_ids)
+        end = start + len(turn.sampled_ids)
+        replies[index] = start, end
+    actions = np.concatenate([np.arange(*replies[index]) for index in to_train])
+    return Row(_joined(parts, np.int64), actions, tuple(pictures))
+
+
+def _columns(trained: list[Turn], owners: list[tuple[int, int]]) -> Columns:
+    """`owners` has each turn's episode, and its index there."""
     lengths = torch.tensor([len(turn.sampled_ids) for turn in trained], dtype=torch.long)
     temperatures = [turn.settings.logprob_temperature for turn in trained]
     logprobs = [turn.logprobs or [math.nan] * len(turn.sampled_ids) for turn in trained]
     episode_of, turn_of = torch.tensor(owners, dtype=torch.long).view(-1, 2).T
-    columns = Columns(
+    return Columns(
         episode=episode_of.repeat_interleave(lengths),
         turn=turn_of.repeat_interleave(lengths),
         temperature=torch.tensor(temperatures, dtype=torch.float).repeat_interleave(lengths),
@@ -34,10 +73,10 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
         sampler_version=_versions(trained, lengths),
         token_rewards=_on_last_tokens([turn.reward for turn in trained], lengths),
     )
-    return Batch(rows, columns)
 
 
 def _joined(parts: list[list[Any]], dtype: type) -> NDArray[Any]:
+    """Faster than making an array of each part."""
     return np.fromiter(chain.from_iterable(parts), dtype, sum(map(len, parts)))
 
 
@@ -53,34 +92,3 @@ def _versions(turns: list[Turn], lengths: torch.Tensor) -> torch.Tensor:
 def _on_last_tokens(values: list[float], lengths: torch.Tensor) -> torch.Tensor:
     column = torch.zeros(int(lengths.sum()))
     return column.index_add(0, lengths.cumsum(0) - 1, torch.tensor(values, dtype=torch.float))
-
-
-def _branches(turns: list[Turn]) -> Iterator[tuple[Row, list[int]]]:
-    """A row for each leaf, with the turns it trains: those that no earlier row has."""
-    parents = {turn.parent for turn in turns}
-    claimed: set[int] = set()
-    for leaf in range(len(turns)):
-        if leaf in parents:
-            continue
-        path = _path_to(leaf, turns)
-        parts = [
-            ids for index in path for ids in (turns[index].context_ids, turns[index].sampled_ids)
-        ]
-        ends = list(accumulate(map(len, parts)))
-        spans = zip(path, ends[::2], ends[1::2], strict=True)
-        actions = {
-            index: np.arange(start, stop) for index, start, stop in spans if index not in claimed
-        }
-        claimed.update(actions)
-        pictures = tuple(picture for index in path for picture in turns[index].pictures)
-        yield (
-            Row(_joined(parts, np.int64), np.concatenate([*actions.values()]), pictures),
-            [*actions],
-        )
-
-
-def _path_to(leaf: int, turns: list[Turn]) -> list[int]:
-    path = [leaf]
-    while (parent := turns[path[-1]].parent) is not None:
-        path.append(parent)
-    return path[::-1]

@@ -1,5 +1,6 @@
 """Dealing a batch's micro-batches to data-parallel ranks."""
 
+import math
 from dataclasses import replace
 from itertools import pairwise
 
@@ -15,10 +16,10 @@ from agentic_rl.core.parallelism import Parallelism
 def deal(
     batch: Batch, token_budget: int, min_shared: int | None, parallelism: Parallelism, rank: int
 ) -> list[MicroBatch]:
-    """This rank's. Each gets about as many tokens in exactly as many micro-batches."""
+    """This rank's micro-batches. All ranks get equally many, with about equal tokens."""
     shares = [
         # A pipeline's stages idle unless there is a micro-batch for each of them.
-        rows.split(min(token_budget, -(-rows.tokens // parallelism.pipeline)))
+        rows.split(min(token_budget, math.ceil(rows.tokens / parallelism.pipeline)))
         for rows in _balanced(SortedRows.of(batch, min_shared), parallelism.data)
     ]
     # Experts on other ranks wait for every pass, and virtual stages take them in whole rounds.
@@ -31,7 +32,7 @@ def deal(
 
 
 def _balanced(rows: SortedRows, ranks: int) -> list[SortedRows]:
-    """Unbroken runs, so that few prefixes are split."""
+    """For each rank, a run of neighbouring rows, so that few prefixes are computed twice."""
     own = np.subtract(rows.lengths, rows.shared)
     middles = own.cumsum() - own / 2
     cuts = np.searchsorted(middles, own.sum() * np.arange(1, ranks) / ranks)

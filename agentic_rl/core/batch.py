@@ -36,7 +36,7 @@ class Columns:
     loss_weights: Tensor | None = None  # its share of the update; holds every denominator
     advantages: Tensor | None = None
     old_logprobs: Tensor | None = None  # the trainer's, before this batch's first update
-    episode_log_ratio: Tensor | None = None  # the mean of new less old, where rows cannot tell
+    episode_log_ratio: Tensor | None = None  # its episode's mean, if that spans several rows
     reference_logprobs: Tensor | None = None
     importance: Tensor | None = None  # corrects for the sampler's weights; 0 drops the token
     old_values: Tensor | None = None  # the critic's, before this batch's first update
@@ -68,18 +68,17 @@ class Batch:
         return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *spans]))
 
     def select(self, rows: Sequence[int]) -> "Batch":
-        theirs = [self.teacher_rows[row] for row in rows] if self.teacher_rows else None
-        return Batch(
-            [self.rows[row] for row in rows], self.columns[self.column_index(rows)], theirs
-        )
+        teacher_rows = [self.teacher_rows[row] for row in rows] if self.teacher_rows else None
+        columns = self.columns[self.column_index(rows)]
+        return Batch([self.rows[row] for row in rows], columns, teacher_rows)
 
     def rows_with(self, wanted: Tensor) -> "Batch":
         """The rows that have at least one action token for which `wanted` is true."""
-        rows = np.flatnonzero(
-            np.diff(np.searchsorted(np.flatnonzero(wanted.numpy()), self._offsets))
-        )
+        wanted_before_row = np.searchsorted(np.flatnonzero(wanted.numpy()), self._offsets)
+        rows = np.flatnonzero(np.diff(wanted_before_row))
         return self if len(rows) == len(self.rows) else self.select(rows.tolist())
 
     @cached_property
     def _offsets(self) -> Indices:
+        """Where each row begins in the columns, and then where the last one ends."""
         return np.cumsum([0, *(len(row.actions) for row in self.rows)])
