@@ -19,11 +19,11 @@ class Turn:
     context_ids: list[int]
     sampled_ids: list[int]
     logprobs: list[float] | None  # None for tokens that a plugin did not get from the sampler
-    version: int | None
+    version: int | None  # of the weights that sampled it, if known
     settings: SamplingSettings
     finish_reason: FinishReason
     message: Message
-    version_changes: tuple[tuple[int, int], ...] = ()
+    version_changes: tuple[tuple[int, int], ...] = ()  # as in `Sample`
     reward: float = 0.0  # the part of the episode's that was earned here
     pictures: tuple[Picture, ...] = ()  # those that `context_ids` has tokens for
 
@@ -83,7 +83,7 @@ class Episode:
         return "truncated" if cut_short or self.ran_out_of_context else "ok"
 
     def without_versions(self) -> "Episode":
-        """For one whose versions may number other weights than this run's."""
+        """For an episode from another run, whose version numbers mean nothing in this one."""
         turns = [replace(turn, version=None, version_changes=()) for turn in self.turns]
         return replace(self, turns=turns)
 

@@ -8,7 +8,7 @@ Verdict = Literal["kept", "unknown", "conflict"]
 
 
 class FeedbackLog(Protocol):
-    """What either method has returned from is on disk."""
+    """`add` and `rate` return only once their record is on disk."""
 
     async def opened(self) -> None:
         """Waits until the samplers have the weights that the run resumes from."""

@@ -1,4 +1,4 @@
-"""Importing a large library without the garbage collector's help."""
+"""Importing a large library faster, with the garbage collector off."""
 
 import atexit
 import gc

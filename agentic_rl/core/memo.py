@@ -1,4 +1,4 @@
-"""What has been paid for, on disk, so that no run pays for it again."""
+"""A cache on disk for results that cost money, such as an API's replies."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ class Memo:
             self._execute(statement)
 
     def get(self, key: Any) -> Any:
-        """None if there is none."""
+        """None for a key that was never put."""
         row = self._execute("SELECT value FROM memo WHERE key = ?", fingerprint(key))
         return json.loads(row[0]) if row else None
 

@@ -7,7 +7,7 @@ from agentic_rl.core.algorithm import Metrics
 
 
 class Meters:
-    """These are for a run that has no devices."""
+    """This base measures nothing, as suits a run that has no devices."""
 
     def during(
         self, phase: Literal["rollout", "train"], step: int
@@ -15,5 +15,5 @@ class Meters:
         return nullcontext()
 
     def read(self, tokens_per_s: float) -> Metrics:
-        """Once for each step, whose rate over all devices is given."""
+        """The readings since the last call. `tokens_per_s` is the step's, on all devices."""
         return {}

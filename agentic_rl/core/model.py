@@ -68,7 +68,7 @@ class Stored(Protocol):
 
 
 class Learners(Protocol):
-    """What a run changes, as the loop sees it."""
+    """What a run trains, as the loop sees it: models, or an experience library."""
 
     def trainable(self) -> Mapping[str, Stored]: ...
 

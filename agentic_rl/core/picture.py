@@ -13,7 +13,7 @@ class Picture:
 
 
 class Sight(Protocol):
-    """A model's way with pictures."""
+    """How a vision model turns a picture into tokens."""
 
     @property
     def mark_id(self) -> int:

@@ -27,7 +27,7 @@ class Restarts:
         self.is_stopping = True
 
     def allow(self, death: ProcessDiedError, remedy: str, *, of: object) -> None:
-        """Each thing that is restarted has its own count."""
+        """Warn of a restart, or raise if `of`, the thing to restart, has had too many."""
         if self.is_stopping:
             raise UserError(f"{death} as the run was stopping; the same command resumes") from death
         self._counts[of] += 1

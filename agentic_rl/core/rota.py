@@ -1,4 +1,4 @@
-"""Which stage a step belongs to."""
+"""Which of a run's stages a step belongs to."""
 
 from bisect import bisect_right
 from dataclasses import dataclass

@@ -40,7 +40,11 @@ class Segments:
 
 
 def _inherited(ancestors: list[Tensor], stops: list[int]) -> Iterator[Block]:
-    """A stretch of ancestors is open from the first segment that has it until one does not."""
+    """A block for each stretch of ancestors, over all the neighbouring segments that have it.
+
+    The stretches on the current path form a stack. Where the next path turns off, those beyond
+    that depth end, and their blocks are complete.
+    """
     stretches: list[tuple[int, int]] = []  # the depth at which each begins, and its first query
     before = nothing = ancestors[0][:0]
     for path, query in zip([*ancestors, nothing], [0, *stops], strict=True):

@@ -9,7 +9,9 @@ from time import monotonic
 class Stopwatch:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._users, self._since, self._before_s = 0, 0.0, 0.0
+        self._users = 0
+        self._since = 0.0  # when their number last changed
+        self._before_s = 0.0  # counted until then
 
     @property
     def seconds(self) -> float:
@@ -31,5 +33,7 @@ class Stopwatch:
     def _count(self, change: int) -> None:
         with self._lock:
             now = monotonic()
-            self._before_s += now - self._since if self._users else 0.0
-            self._users, self._since = self._users + change, now
+            if self._users:
+                self._before_s += now - self._since
+            self._users += change
+            self._since = now

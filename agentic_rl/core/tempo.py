@@ -8,6 +8,8 @@ ORDER_KEY = "tempo"  # in a training task, and in an episode's notes
 
 @dataclass(frozen=True)
 class Order:
+    """From the algorithm, in the task: what to play."""
+
     segment_turns: int
     value_samples: int  # for the state where a segment ends
     critic_tokens: int
@@ -28,5 +30,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Report:
+    """From the agent, in the episode's notes."""
+
     verdicts: list[Verdict] = field(default_factory=list)
     end: dict[str, Any] | None = None  # a state from which the game can go on

@@ -85,14 +85,14 @@ def find_dialect(file: TextIO, path: Path, warn: Callable[[str], None]) -> Diale
 
 
 def _fit(dialect: Dialect) -> tuple[int, int]:
-    """How many rows have as many values as their header. Prose has commas too."""
+    """More is better: the rows that are as wide as the header, and then fewer title rows."""
     header, *rows = dialect.table()
-    is_table = len(header) > 1
-    return is_table * (1 + sum(len(row) == len(header) for row in rows)), -dialect.title_rows()
+    matching = 1 + sum(len(row) == len(header) for row in rows) if len(header) > 1 else 0
+    return matching, -dialect.title_rows()
 
 
 def _is_title_of(title: list[str], header: list[str]) -> bool:
-    """Or else `title` is the header of one column, whose rows split in two by chance."""
+    """False if `title` is rather the header of a single column, whose text has delimiters."""
     if not title[0].strip():  # the index that pandas writes
         return False
     if len(title) == len(header):  # a spreadsheet pads every row to the same width
@@ -102,7 +102,7 @@ def _is_title_of(title: list[str], header: list[str]) -> bool:
 
 
 def _has_quoting(dialect: Dialect, warn: Callable[[str], None]) -> bool:
-    """Many programs write TSV with none. Every line is then a whole row."""
+    """Many programs write TSV without quoting. Every line is then a whole row."""
     if dialect.delimiter != "\t":
         return True
     tabs = {line.count("\t") for line in dialect.lines() if line.strip()}

@@ -21,8 +21,12 @@ class PromptTemplate:
 
     def encode(self, question: str, system: str, tokenizer: Any) -> list[int]:
         system = system or self.default_system
-        parts = [(self.prefix, ""), (self.system if system else (), system), (self.user, question)]
-        parts.append((self.suffix, ""))
+        parts = [
+            (self.prefix, ""),
+            (self.system if system else (), system),
+            (self.user, question),
+            (self.suffix, ""),
+        ]
         return [i for slots, text in parts for slot in slots for i in _ids(slot, text, tokenizer)]
 
 
@@ -38,9 +42,8 @@ def _ids(slot: Slot, content: str, tokenizer: Any) -> list[int]:
 
 def _chatml(default_system: str, instruction: str = "") -> PromptTemplate:
     user = f"<|im_start|>user\n{instruction}{{{{content}}}}<|im_end|>\n<|im_start|>assistant\n"
-    return PromptTemplate(
-        (user,), ("<|im_start|>system\n{{content}}<|im_end|>\n",), (), default_system
-    )
+    system = "<|im_start|>system\n{{content}}<|im_end|>\n"
+    return PromptTemplate(user=(user,), system=(system,), default_system=default_system)
 
 
 _NO_THOUGHT = ("<think>\n\n</think>\n\n",)

@@ -61,11 +61,12 @@ def too_large(place: str) -> str:
 
 
 def place_of(tasks: Sequence[Task], index: int, source: str) -> str:
+    """For an error message, as in "train.csv, line 7"."""
     return tasks.place(index) if isinstance(tasks, TaskStore) else f"{source}, row {index + 1}"
 
 
 def derived(original: Sequence[Task], rows: Iterable[Task], source: str) -> TaskStore:
-    """`rows` stand for the first rows of `original`, and keep their places."""
+    """A store of `rows`, made one for one from `original`, whose line numbers they keep."""
     if isinstance(original, TaskStore):
         return TaskStore(zip(original._numbers, rows, strict=False), source, original._unit)
     return TaskStore(enumerate(rows, start=1), source, "row")

@@ -20,7 +20,7 @@ def index_file(prefix: Path, column: str) -> Path:
 
 
 def column_files(prefix: Path) -> list[Path]:
-    """None unless `prefix` names such a data set."""
+    """Empty unless `prefix` names such a data set."""
     return sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}_packed_*_document.*"))
 
 
@@ -48,14 +48,16 @@ class TokenizedTasks(Sequence[Task]):
     def doubts(self) -> list[str]:
         """What the user should know before training on these."""
         first = self._decode(self._columns["input_ids"][self._rows[0]])
-        doubts = {
-            f"{self._left_out} prompt(s) reach rollout.max_prompt_tokens; left out": self._left_out,
-            "there are no labels, so a task has no ground_truth": "labels" not in self._columns,
-            f"the first prompt is not ChatML; is this its tokenizer? It reads {first!r:.120}": (
-                not _USER_TURN.search(first)
-            ),
-        }
-        return [doubt for doubt, holds in doubts.items() if holds]
+        doubts = []
+        if self._left_out:
+            doubts.append(f"{self._left_out} prompt(s) reach rollout.max_prompt_tokens; left out")
+        if "labels" not in self._columns:
+            doubts.append("there are no labels, so a task has no ground_truth")
+        if not _USER_TURN.search(first):
+            doubts.append(
+                f"the first prompt is not ChatML; is this its tokenizer? It reads {first!r:.120}"
+            )
+        return doubts
 
     def __len__(self) -> int:
         return len(self._rows)
