@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from agentic_rl.cli.convert_flags import parse_convert
 from agentic_rl.cli.doctor.command import doctor
 from agentic_rl.cli.flags import config_parser, eval_parser, job_parser, parse, rollout_parser
+from agentic_rl.cli.init import init
 from agentic_rl.cli.messages import warn
 from agentic_rl.cli.signals import interrupting
 from agentic_rl.core.errors import UserError
@@ -27,6 +28,7 @@ examples:
   agentic_rl --config-path params.yaml trainer.lr=2e-6 run.dir=runs/faster
 
 other commands, each with its own --help:
+  agentic_rl init         a new project: an agent, its tasks and a config
   agentic_rl check        a config, its data and its agent, with no device
   agentic_rl rollout      a few episodes in one process, token for token
   agentic_rl eval         the agent's scores, with a checkpoint or a remote model
@@ -97,7 +99,8 @@ def _serve(argv: Sequence[str]) -> None:
     job = _load(flags, usual=usual, fixed=fixed)
     if job.config.algorithm.name not in ("reinforce", "reinforce_pp", "ppo"):
         raise UserError("a served completion has no group; set algorithm.name to reinforce or ppo")
-    from agentic_rl.cli.train import train
+    with heavy_imports():
+        from agentic_rl.cli.train import train
 
     train(job)
 
@@ -120,6 +123,7 @@ def _preprocess(argv: Sequence[str]) -> None:
 
 
 _COMMANDS = {
+    "init": init,
     "check": _check,
     "rollout": _rollout,
     "eval": _eval,

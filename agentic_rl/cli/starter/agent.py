@@ -1,0 +1,1 @@
+../../../examples/calculator/agent.py
