@@ -124,6 +124,9 @@ class _File:
         value = self._own_keys.get(own_key)
         return value if value and type(value) is type(translated) else translated
 
+    def sets(self, own_key: str) -> bool:
+        return bool(self._own_keys.get(own_key))
+
     def accept(self, *names: str) -> None:
         self._read.update(names)
 
@@ -201,7 +204,7 @@ def _second_generation(file: _File) -> Keys:
         raise UserError(f"{only[0]} cannot be honoured: a run always trains")
     # The model's own config says more than its name, and a task has all its row's columns.
     file.accept("model_name", "dataset_additional_keys")
-    keys = _shared(file)
+    keys = _shared(file) | _trackers(file)
     keys |= backend(file, file.effective("rollout.group_size", keys["rollout.group_size"]))
     warmup = int(
         file.number("lr_warmup_fraction", 0) * file.effective("run.steps", keys["run.steps"])
@@ -236,6 +239,16 @@ def _shared(file: _File) -> Keys:
         "trainer.weight_decay": file.number("weight_decay", 0.01),
         "cluster.devices": file.whole("num_gpus_per_node", 8) * nodes,
         "cluster.address": "auto" if nodes > 1 else None,
+    }
+
+
+def _trackers(file: _File) -> Keys:
+    if not file.flag("use_tensorboard") and not file.sets("trackers.use"):
+        return {}
+    return {
+        "trackers.use": "tensorboard",
+        "trackers.project": file.text("verl.project_name", "agentic_rl"),
+        "trackers.run_name": file.text("verl.experiment_name", None),
     }
 
 

@@ -24,7 +24,9 @@ from agentic_rl.config.values import (
     Count,
     Encoding,
     Fraction,
+    Label,
     NotAFlag,
+    OneOrSeveral,
     Positive,
     Section,
     Size,
@@ -34,6 +36,7 @@ from agentic_rl.core.hub import Hub
 from agentic_rl.core.rota import Rota
 
 ENDLESS = 10**9  # steps
+TrackerName = Literal["tensorboard", "swanlab", "wandb", "mlflow"]
 
 
 class ModelConfig(Section):
@@ -168,6 +171,13 @@ class RunConfig(Section):
     profile_step: Size | None = None
 
 
+class TrackersConfig(Section):
+    use: Annotated[tuple[TrackerName, ...], OneOrSeveral] = ()
+    project: Label = "agentic_rl"
+    run_name: Label | None = None
+    timeout_s: Positive = 60.0
+
+
 class SecurityConfig(Section):
     strict_paths: bool = False
 
@@ -192,6 +202,7 @@ class Config(Section):
     cluster: ClusterConfig
     guards: GuardsConfig
     run: RunConfig
+    trackers: TrackersConfig
     security: SecurityConfig
 
     @model_validator(mode="after")

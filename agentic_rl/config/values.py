@@ -15,6 +15,13 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _as_several(value: Any) -> Any:
+    """`a,b` is a list too, and needs no quotes in a shell."""
+    if isinstance(value, str):
+        return [word.strip() for word in value.split(",")]
+    return () if value is None else value
+
+
 def _known_encoding(name: str) -> str:
     try:
         "a".encode(name)
@@ -39,6 +46,8 @@ def _import_path(path: str) -> str:
 
 
 NotAFlag = BeforeValidator(_not_a_flag)
+OneOrSeveral = BeforeValidator(_as_several)
+Label = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Count = Annotated[int, Field(ge=0), NotAFlag]
 Size = Annotated[int, Field(ge=1), NotAFlag]
 Amount = Annotated[float, Field(ge=0), NotAFlag]

@@ -127,3 +127,12 @@ def test_fitting_to_the_devices_and_the_model(load, accelerators, context, expec
     names = ["cluster.devices", "trainer.tensor_parallel", "rollout.tensor_parallel"]
     names += ["rollout.max_prompt_tokens", "rollout.max_new_tokens"]
     assert tuple(keys[name] for name in names) == expected
+
+
+def test_use_tensorboard_starts_that_tracker_and_verls_names_serve_any(load):
+    named = VERL | {"verl": VERL_FILES | {"project_name": "maths", "experiment_name": "first"}}
+    names = {"trackers.project": "maths", "trackers.run_name": "first"}
+    assert_has(load(named, "use_tensorboard=true"), names | {"trackers.use": ["tensorboard"]})
+    assert_has(load(named, "trackers.use=wandb"), names | {"trackers.use": ["wandb"]})
+    assert load(named).config.trackers.use == ()
+    assert "no effect here: verl.experiment_name, verl.project_name" in load(named).warnings[0]
