@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any
 
+from agentic_rl.agents.system_prompt import with_system_text
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, functions_of, read_json
 
@@ -24,7 +25,7 @@ class ToolFormat(ABC):
         return ()
 
     def parse(self, text: str, tools: list[ToolSchema], id: str) -> tuple[str, list[ToolCall]]:
-        """The reply without its calls, and the calls. One that is only thought of is none."""
+        """The reply without its calls, and the calls. One inside <think> does not count."""
         thought, mark, rest = text.rpartition("</think>")
         if rest.lstrip().startswith("<think>"):
             was_stopped = text.endswith(self.stops(tools))
@@ -74,12 +75,11 @@ class Tags(ToolFormat):
                 plain += (self._spelled(message, functions) for message in run)
         if not tools:
             return plain, []
-        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
         guide = "\n".join(["To use a tool, write its tag:", *map(self._usage, functions.values())])
-        return [{"role": "system", "content": "\n\n".join([*system, guide])}, *plain], []
+        return with_system_text(plain, guide), []
 
     def stops(self, tools: list[ToolSchema]) -> tuple[str, ...]:
-        """Or the model would go on to make up the result."""
+        """Without them, the model would go on and make up the result."""
         return tuple(f"</{name}>" for name in functions_of(tools))
 
     def _split(self, text: str, functions: dict[str, Any]) -> tuple[str, list[ToolCall]]:
@@ -93,14 +93,19 @@ class Tags(ToolFormat):
         return content, [ToolCall.parse("", name, {only: body.strip()} if only else body.strip())]
 
     def _usage(self, function: dict[str, Any]) -> str:
+        """A tool's line in the system prompt."""
         name, parameters = function["name"], function.get("parameters") or {}
-        schema = json.dumps(parameters.get("properties", {}), ensure_ascii=False)
-        only = _only_text_parameter(function)
-        details = dict(parameters["properties"][only]) if only else {}
-        details |= {"$defs": parameters["$defs"]} if "$defs" in parameters else {}
-        notes = {key: value for key, value in details.items() if key not in ("type", "title")}
+        properties = parameters.get("properties", {})
+        if only := _only_text_parameter(function):
+            body = only
+            notes = {k: v for k, v in properties[only].items() if k not in ("type", "title")}
+        else:
+            body = f"a JSON object with the keys {json.dumps(properties, ensure_ascii=False)}"
+            notes = {}
+        if "$defs" in parameters:
+            notes["$defs"] = parameters["$defs"]
         words = [
-            f"<{name}>{only or f'a JSON object with the keys {schema}'}</{name}>",
+            f"<{name}>{body}</{name}>",
             function.get("description"),
             json.dumps(notes, ensure_ascii=False) if notes else None,
         ]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import agentic_rl
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.agents.lessons import ModelReviewer
+from agentic_rl.agents.reviewer import ModelReviewer
 from agentic_rl.algorithms.training_free.method import TrainingFreeGrpo
 from agentic_rl.algorithms.training_free.stages import ReviewSettings
 from agentic_rl.cli.in_process import Local, in_process

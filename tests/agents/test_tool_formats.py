@@ -71,6 +71,14 @@ def test_no_reply_makes_a_parser_raise(format, text):
     assert calls or said == text
 
 
+def test_tags_join_a_system_message_that_is_in_parts():
+    own = {"type": "text", "text": "Be brief."}
+    [system], _ = FORMATS["tags"].prompt([{"role": "system", "content": [own]}], TOOLS)
+    first, guide = system["content"]
+    assert first == own
+    assert "<say>text</say>" in guide["text"]
+
+
 def test_tags_spell_tools_and_earlier_calls_as_text():
     call = ToolCall("1", "say", {"text": "hi"})
     history = [{"role": "assistant", "tool_calls": [call.as_json()]}, *map(call.result, "ab")]
