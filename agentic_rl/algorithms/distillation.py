@@ -9,7 +9,7 @@ from torch import Tensor
 from agentic_rl.algorithms.experience import Experience
 from agentic_rl.algorithms.method import GradientMethod
 from agentic_rl.batching.rows import to_batch
-from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.algorithm import Learned, Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.model import Model, Roles, TokenOutputs
@@ -25,9 +25,9 @@ class Sft(GradientMethod):
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
         return torch.ones(len(experience.batch.columns.episode)), {}
 
-    async def learn(self, groups: list[Group], roles: Roles) -> Metrics:
-        metrics = await super().learn(groups, roles)
-        return metrics | {self.loss_name: metrics.get("policy/loss", 0.0)}
+    async def learn(self, groups: list[Group], roles: Roles) -> Learned:
+        learned = await super().learn(groups, roles)
+        return learned.with_metrics({self.loss_name: learned.metrics.get("policy/loss", 0.0)})
 
 
 @dataclass(kw_only=True)

@@ -11,7 +11,7 @@ from agentic_rl.algorithms.experience import Experience
 from agentic_rl.algorithms.kl import KlControl, kl_estimate
 from agentic_rl.algorithms.schedule import LrSchedule
 from agentic_rl.algorithms.updates import PolicyUpdates
-from agentic_rl.core.algorithm import Algorithm, Metrics
+from agentic_rl.core.algorithm import Algorithm, Learned, Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
@@ -37,13 +37,17 @@ class GradientMethod(Algorithm[Roles]):
     def wants(self, group: Group) -> bool:
         return is_mixed(group) or not self.only_mixed_groups
 
-    async def learn(self, groups: list[Group], roles: Roles) -> Metrics:
+    async def learn(self, groups: list[Group], roles: Roles) -> Learned:
         if wanted := list(filter(self.wants, groups)):
-            metrics = await self._learn_from(Experience.of(wanted), roles)
+            learned = await self._learn_from(Experience.of(wanted), roles)
         else:
-            metrics = await self._leave_as_it_is(Experience.of(groups).batch, roles)
+            learned = await self._leave_as_it_is(Experience.of(groups).batch, roles)
         self.steps_done += 1
-        return metrics | ({"groups/kept": len(wanted)} if self.only_mixed_groups else {})
+        assert learned.advantages
+        return Learned(
+            learned.metrics | ({"groups/kept": len(wanted)} if self.only_mixed_groups else {}),
+            learned.advantages.renumbered(self._places_of_wanted(groups)),
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps_done": self.steps_done} | (
@@ -58,26 +62,34 @@ class GradientMethod(Algorithm[Roles]):
     def _for_update(self, experience: Experience) -> Batch:
         return experience.batch
 
-    async def _learn_from(self, experience: Experience, roles: Roles) -> Metrics:
+    def _places_of_wanted(self, groups: list[Group]) -> list[int]:
+        """Where each episode that is learned from stands among them all."""
+        kept: list[bool] = []
+        for group in groups:
+            is_wanted = self.wants(group)
+            kept += (is_wanted and not episode.failure for episode in group.episodes)
+        return [place for place, is_kept in enumerate(kept) if is_kept]
+
+    async def _learn_from(self, experience: Experience, roles: Roles) -> Learned:
         experience, metrics = await self._penalised(experience, roles)
         advantages, own = await self.estimate(experience, roles)
         batch = self._for_update(experience).with_columns(advantages=advantages.detach().float())
         if advantages.shape != batch.columns.episode.shape:
             raise ValueError(f"{type(self).__name__}.estimate must give one advantage a token")
         if self.steps_done < self.idle_steps:
-            return metrics | own | await self.updates.compare_only(batch, roles, self.steps_done)
+            idle = await self.updates.compare_only(batch, roles, self.steps_done)
+            return idle.with_metrics(metrics | own)
         lr = self.schedule.at(self.steps_done + 1 - self.idle_steps)
-        metrics |= own | await self._updates_with_kl().run(batch, roles, lr, self.steps_done)
+        learned = await self._updates_with_kl().run(batch, roles, lr, self.steps_done)
+        metrics |= own | learned.metrics
         if self.kl.target and "policy/kl" in metrics:
             metrics["policy/kl_coef"] = self.kl.coef
             self.kl.adapt(metrics["policy/kl"], len(experience.rewards))
-        return metrics
+        return learned.with_metrics(metrics)
 
-    async def _leave_as_it_is(self, batch: Batch, roles: Roles) -> Metrics:
-        return {
-            "tokens/trained": 0,
-            **await self.updates.compare_only(batch, roles, self.steps_done),
-        }
+    async def _leave_as_it_is(self, batch: Batch, roles: Roles) -> Learned:
+        idle = await self.updates.compare_only(batch, roles, self.steps_done)
+        return idle.with_metrics({"tokens/trained": 0})
 
     async def _penalised(self, experience: Experience, roles: Roles) -> tuple[Experience, Metrics]:
         metrics = {}

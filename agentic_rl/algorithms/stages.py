@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from agentic_rl.algorithms.method import GradientMethod
-from agentic_rl.core.algorithm import Algorithm, Metrics
+from agentic_rl.core.algorithm import Algorithm, Learned
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
 from agentic_rl.core.rota import Rota
@@ -22,12 +22,12 @@ class Staged(Algorithm[Roles]):
             if method.idle_steps:  # a critic's warm-up begins with its stage
                 method.idle_steps += start
 
-    async def learn(self, groups: list[Group], roles: Roles) -> Metrics:
+    async def learn(self, groups: list[Group], roles: Roles) -> Learned:
         method = self.methods[stage := self.rota.stage_after(self.steps_done)]
         method.steps_done = self.steps_done
-        metrics = await method.learn(groups, roles)
+        learned = await method.learn(groups, roles)
         self.steps_done += 1
-        return metrics | {"stage": stage}
+        return learned.with_metrics({"stage": stage})
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps_done": self.steps_done, "stages": [m.state_dict() for m in self.methods]}

@@ -102,7 +102,7 @@ def _rival_verdicts(experience: Experience) -> dict[object, list[tuple[int, int,
             error = None if verdict.value is None else abs(verdict.value - target)
             state = (index, verdict.boundary) if is_own else episode.group
             rivals[state].append((index, verdict.turn, error))
-    return dict(rivals.items())
+    return rivals
 
 
 def _report(episode: Episode) -> Report:

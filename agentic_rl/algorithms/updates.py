@@ -10,7 +10,8 @@ from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.algorithms.objectives import SequenceClipped, episode_mean, log_ratio
 from agentic_rl.algorithms.partition import partition
 from agentic_rl.algorithms.update_log import UpdateLog
-from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.advantages import Advantages
+from agentic_rl.core.algorithm import Learned
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.model import Model, Roles, TokenOutputs
 
@@ -24,7 +25,7 @@ class PolicyUpdates:
     correction: Correction | None = None
     nominal_length: int = 1
 
-    async def run(self, batch: Batch, roles: Roles, lr: float, version: int) -> Metrics:
+    async def run(self, batch: Batch, roles: Roles, lr: float, version: int) -> Learned:
         """Update the policy, whose weights have this version, from a batch with advantages."""
         log = UpdateLog(self.loss, version)
         if self.correction:
@@ -38,13 +39,13 @@ class PolicyUpdates:
             part = await self._with_episode_ratios(ready, roles)
             result = await roles.policy.forward_backward(part, self.loss)
             log.update(part, result, grad_norm=await roles.policy.step(lr))
-        return {"policy/lr": lr, **log.metrics()}
+        return Learned({"policy/lr": lr, **log.metrics()}, _trained(parts))
 
-    async def compare_only(self, batch: Batch, roles: Roles, version: int) -> Metrics:
+    async def compare_only(self, batch: Batch, roles: Roles, version: int) -> Learned:
         """For a step that leaves the policy as it is."""
         log = UpdateLog(self.loss, version)
         await _compare_one_row(batch, roles, log)
-        return log.metrics()
+        return Learned(log.metrics(), Advantages.none())
 
     async def _ready_parts(self, batch: Batch, roles: Roles) -> list[Batch]:
         parts = [self._weigh_and_prune(part) for part in partition(batch, self.updates_per_batch)]
@@ -74,6 +75,17 @@ class PolicyUpdates:
         weights[kept] *= loss_weights(episode[kept], self.aggregation, self.nominal_length)
         part = part.with_columns(loss_weights=weights)
         return part.rows_with(kept & self.loss.has_gradient(part.columns))
+
+
+def _trained(parts: list[Batch]) -> Advantages:
+    """From what the trainer was given, less the tokens that a correction dropped."""
+    tokens = []
+    for columns in (part.columns for part in parts):
+        assert columns.advantages is not None
+        assert columns.loss_weights is not None
+        values = columns.advantages.where(columns.loss_weights > 0, torch.nan)
+        tokens.append((columns.episode, columns.turn, values))
+    return Advantages.of_tokens(*(torch.cat(each).numpy() for each in zip(*tokens, strict=True)))
 
 
 async def _scored(batch: Batch, model: Model[TokenOutputs], column: str) -> Batch:

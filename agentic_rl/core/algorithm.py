@@ -1,11 +1,24 @@
 """What the loop asks of a training method."""
 
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from agentic_rl.core.episode import Group, Task
 
+if TYPE_CHECKING:  # numpy is slow to import, and most importers only want `Metrics`
+    from agentic_rl.core.advantages import Advantages
+
 Metrics = dict[str, float]
 _Roles = TypeVar("_Roles", contravariant=True)
+
+
+@dataclass(frozen=True)
+class Learned:
+    metrics: Metrics
+    advantages: "Advantages | None" = None  # None for a method that trains no tokens
+
+    def with_metrics(self, more: Metrics) -> "Learned":
+        return replace(self, metrics=self.metrics | more)
 
 
 class Algorithm(Protocol[_Roles]):
@@ -21,7 +34,9 @@ class Algorithm(Protocol[_Roles]):
         """If not, another may be drawn as well. `learn` gets both."""
         return True
 
-    async def learn(self, groups: list[Group], roles: _Roles) -> Metrics: ...
+    async def learn(self, groups: list[Group], roles: _Roles) -> Learned:
+        """Its advantages number the episodes through all the groups, failed ones included."""
+        ...
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resumed run needs, as JSON values."""

@@ -1,12 +1,13 @@
-"""The run directory's history: metrics and episodes."""
+"""The run directory's history: metrics, episodes and their advantages."""
 
 import json
 from pathlib import Path
 
+from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
 from agentic_rl.loop.episode_json import as_line
-from agentic_rl.loop.files import flush, write_lines, write_text, writing
+from agentic_rl.loop.files import flush, replacing, write_lines, write_text, writing
 
 
 class Records:
@@ -14,6 +15,7 @@ class Records:
         self._metrics = run_dir / "metrics.jsonl"
         self._episodes = run_dir / "episodes"
         self._evaluations = run_dir / "eval"
+        self._advantages = run_dir / "advantages"
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:
         with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
@@ -26,6 +28,10 @@ class Records:
     def add_episodes(self, step: int, episodes: list[Episode], *, evaluation: bool = False) -> None:
         folder = self._evaluations if evaluation else self._episodes
         write_episodes(folder / f"step_{step:06d}.jsonl", episodes)
+
+    def add_advantages(self, step: int, advantages: Advantages) -> None:
+        with replacing(self._advantages / f"step_{step:06d}.npz") as scratch:
+            advantages.save(scratch)
 
     def metrics(self) -> list[dict[str, float]]:
         """A last line that a crash cut short is not yet a record."""
@@ -42,8 +48,10 @@ class Records:
     def forget_from(self, step: int) -> None:
         """Drop the steps that are about to be run again."""
         write_lines(self._metrics, [row for row in self.metrics() if row["step"] < step])
-        for folder in (self._episodes, self._evaluations):
-            for file in folder.glob("step_[0-9]*.jsonl"):
+        # Advantages first, so that none is ever left beside other episodes than its own.
+        kinds = {self._advantages: "npz", self._episodes: "jsonl", self._evaluations: "jsonl"}
+        for folder, suffix in kinds.items():
+            for file in folder.glob(f"step_[0-9]*.{suffix}"):
                 if (number := file.stem.removeprefix("step_")).isdigit() and int(number) >= step:
                     file.unlink()
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from agentic_rl.core.algorithm import Algorithm, Metrics
+from agentic_rl.core.algorithm import Algorithm, Learned, Metrics
 from agentic_rl.core.episode import Group
 from agentic_rl.core.errors import ProcessDiedError, UserError
 from agentic_rl.core.gap import pool
@@ -77,11 +78,14 @@ class Training(Generic[_Roles]):
 
     async def _step(self, step: int) -> None:
         groups = await self._rollout(step)
-        async with self._recording(step, groups):
+        async with self._recording() as record:
+            record(partial(self.records.add_episodes, step, episodes_of(groups)))
             self._accept(step, groups)
-            metrics = await self._train(step, groups)
+            learned = await self._train(step, groups)
+            if learned.advantages:
+                record(partial(self.records.add_advantages, step, learned.advantages))
             with self._phase("sync"):
-                metrics = pool(metrics, await self.placement.publish(version=step))
+                metrics = pool(learned.metrics, await self.placement.publish(version=step))
         await self._after_step(step, rollout_metrics(groups) | staleness(groups, step) | metrics)
 
     async def _rollout(self, step: int) -> list[Group]:
@@ -90,7 +94,7 @@ class Training(Generic[_Roles]):
                 self.feed.admit(self.cadence.steps_to_sample(step))
                 return await unless_stopped(self.feed.take(), self.stop)
 
-    async def _train(self, step: int, groups: list[Group]) -> Metrics:
+    async def _train(self, step: int, groups: list[Group]) -> Learned:
         async with self.meters.during("train", step):
             with self._phase("train"):
                 async with self.placement.training():
@@ -98,15 +102,14 @@ class Training(Generic[_Roles]):
                     return await self.algorithm.learn(groups, self.roles)
 
     @asynccontextmanager
-    async def _recording(self, step: int, groups: list[Group]) -> AsyncIterator[None]:
-        """The episodes are written while the trainer works, and even if the step fails."""
-        write = asyncio.to_thread(self.records.add_episodes, step, episodes_of(groups))
-        written = asyncio.create_task(write)
+    async def _recording(self) -> AsyncIterator[Callable[[Callable[[], None]], None]]:
+        """Records are written while the step goes on, and even if it fails."""
+        writes: list[asyncio.Task[None]] = []
         try:
-            yield
+            yield lambda write: writes.append(asyncio.create_task(asyncio.to_thread(write)))
         finally:
             with self._phase("record"):
-                await written
+                await asyncio.gather(*writes)
 
     @asynccontextmanager
     async def _saving_on_error(self) -> AsyncIterator[None]:

@@ -49,8 +49,8 @@ def test_stale_tokens_are_weighted_and_dropped_ones_leave_the_denominator(tiny):
 
     trainer = make_trainer(tiny(), AdamSettings(max_grad_norm=None))
     updates = PolicyUpdates(PolicyLoss(), correction=Correction("mask"))
-    metrics = asyncio.run(updates.run(batch, Roles(Awaited(trainer)), 1e-3, version=1))
+    learned = asyncio.run(updates.run(batch, Roles(Awaited(trainer)), 1e-3, version=1))
 
     torch.testing.assert_close(gradients(trainer), reference.gradients(model), atol=1e-5, rtol=0)
-    assert metrics["correction/dropped"] == 0.25
+    assert learned.metrics["correction/dropped"] == 0.25
     assert "logprob_gap/max" not in metrics  # version 0 sampled them all

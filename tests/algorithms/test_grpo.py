@@ -25,7 +25,7 @@ UNCLIPPED = AdamSettings(eps=1e-3, max_grad_norm=None)
 def learn(groups, policy, frozen=None, loss=None, **updates):
     loss = loss or PolicyLoss()
     grpo = Grpo(PolicyUpdates(loss, **updates), LrSchedule(5e-3, 1), kl=KlControl(loss.kl_coef))
-    return asyncio.run(grpo.learn(groups, Roles(policy, frozen)))
+    return asyncio.run(grpo.learn(groups, Roles(policy, frozen))).metrics
 
 
 def without_signal(group):

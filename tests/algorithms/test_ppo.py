@@ -43,7 +43,7 @@ def test_one_step_equals_plain_transformers(tiny, roles, options, lam):
     last = returns[:, 1] - values[:, 1]
     raw = torch.stack([values[:, 1] - values[:, 0] + lam * last, last], dim=1).flatten().detach()
 
-    metrics = asyncio.run(ppo(**options).learn(GROUPS, roles))
+    metrics = asyncio.run(ppo(**options).learn(GROUPS, roles)).metrics
 
     expected = {f"model.{name}": parameter.grad for name, parameter in body.named_parameters()}
     expected["score.weight"] = head.grad
@@ -57,7 +57,7 @@ def test_one_step_equals_plain_transformers(tiny, roles, options, lam):
 
 def test_warm_up_fits_the_critic_and_leaves_the_policy(roles):
     method = ppo(idle_steps=20)
-    steps = [asyncio.run(method.learn(GROUPS, roles)) for _ in range(20)]
+    steps = [asyncio.run(method.learn(GROUPS, roles)).metrics for _ in range(20)]
     assert steps[-1]["critic/loss"] < steps[0]["critic/loss"] / 2
     assert {call[0] for call in roles.policy.calls} == {"score"}
     asyncio.run(method.learn(GROUPS, roles))

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentic_rl.algorithms.training_free.edits import Edit, applied
 from agentic_rl.algorithms.training_free.stages import Critique, ReviewSettings, Stages, all_of
-from agentic_rl.core.algorithm import Algorithm, Metrics
+from agentic_rl.core.algorithm import Algorithm, Learned
 from agentic_rl.core.episode import Group
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.library import LibraryRoles
@@ -21,7 +21,7 @@ class TrainingFreeGrpo(Algorithm[LibraryRoles]):
     steps_done: int = 0
     has_reviewed: bool = False
 
-    async def learn(self, groups: list[Group], roles: LibraryRoles) -> Metrics:
+    async def learn(self, groups: list[Group], roles: LibraryRoles) -> Learned:
         step, before = self.steps_done + 1, roles.library.lessons
         stages = Stages(
             roles.reviewer, self.settings, before, derive_seed(self.seed, "review", step)
@@ -40,7 +40,7 @@ class TrainingFreeGrpo(Algorithm[LibraryRoles]):
             self.warn(f"{skipped} review(s) had no usable reply. The last, a {stages.last_flaw}")
         counts = {name: stages.counts[name] for name in ("tokens", "retried", "skipped")}
         counts |= {"lessons": len(after), "groups": len(chosen), "edits": len(edits or ())}
-        return {f"library/{name}": count for name, count in counts.items()}
+        return Learned({f"library/{name}": count for name, count in counts.items()})
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps_done": self.steps_done, "has_reviewed": self.has_reviewed}
