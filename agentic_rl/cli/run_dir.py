@@ -19,6 +19,7 @@ from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.files import replacing
 from agentic_rl.loop.records import Records
+from agentic_rl.report.keeper import REPORT_FILE, TOKENIZER_FILE
 from agentic_rl.weights.checkpoint.layout import TRACKER_FILE
 
 _FORMAT_VERSION = 1
@@ -28,11 +29,14 @@ _OUTPUTS = (
     "metrics.jsonl",
     "episodes",
     "eval",
+    "advantages",
     "checkpoints",
     "export",
     "start_model",
     "traces",
     "step_0",
+    REPORT_FILE,
+    TOKENIZER_FILE,
     FEEDBACK_FILE,
     TRACKER_FILE,
 )

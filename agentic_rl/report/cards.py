@@ -1,0 +1,83 @@
+"""A saved episode as the page shows it."""
+
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agentic_rl.report.curves import finite
+from agentic_rl.report.spelling import Speller
+
+Saved = dict[str, Any]
+Trained = dict[int, NDArray[np.float32]]  # by turn
+
+
+def card(episode: Saved, trained: Trained, speller: Speller | None) -> dict[str, Any]:
+    failure = episode.get("failure")
+    return {
+        "status": str(episode["status"]),
+        "reward": finite(episode["reward"]),
+        "parts": {name: finite(part) for name, part in episode.get("reward_parts", {}).items()},
+        "failure": failure and {key: str(failure[key]) for key in ("cause", "detail")},
+        "messages": list(map(_message, episode.get("messages", []))),
+        "turns": [_turn(turn, trained.get(n), speller) for n, turn in enumerate(episode["turns"])],
+    }
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _turn(turn: Saved, trained: NDArray[np.float32] | None, speller: Speller | None) -> Saved:
+    context, sampled = turn["context_ids"], turn["sampled_ids"]
+    if trained is not None and len(trained) != len(sampled):
+        raise ValueError("the step's advantages are those of other episodes")
+    shown = {
+        "parent": None if turn["parent"] is None else int(turn["parent"]),
+        "contextLength": len(context),
+        "length": len(sampled),
+        "isCut": turn.get("finish_reason") == "length",
+        "advantages": None if trained is None else _advantages(trained),
+        "pictures": [str(picture["png"]) for picture in turn.get("pictures", ())],
+    }
+    reply = _message({"role": "assistant"} | turn.get("message", {}))
+    if not speller or not sampled:
+        return shown | {"text": reply["text"], "calls": reply["calls"]}
+    return shown | {
+        "context": speller.text(tuple(context)),
+        "tokens": speller.tokens(sampled),
+        "logprobs": _logprobs(turn.get("logprobs")),
+        "calls": reply["calls"],
+    }
+
+
+def _advantages(values: NDArray[np.float32]) -> float | list[float | None] | None:
+    """One number if all tokens have it. None is a token, or a turn, that was not trained."""
+    if np.isnan(values).all():
+        return None
+    if (values == values[0]).all():
+        return finite(float(values[0]))
+    return list(map(finite, values.tolist()))
+
+
+def _logprobs(values: list[float] | None) -> list[float] | None:
+    return None if values is None else np.nan_to_num(values).clip(-999, 0).round(2).tolist()
+
+
+def _message(message: Saved) -> Saved:
+    content = message.get("content") or ""
+    functions = (call.get("function", call) for call in message.get("tool_calls") or ())
+    return {
+        "role": as_text(message.get("role", "")),
+        "name": as_text(message.get("name") or ""),
+        "reasoning": as_text(message.get("reasoning_content") or ""),
+        "text": "\n".join(map(_part, content)) if isinstance(content, list) else as_text(content),
+        "calls": [[as_text(f.get(key, "")) for key in ("name", "arguments")] for f in functions],
+    }
+
+
+def _part(part: Any) -> str:
+    if not isinstance(part, dict):
+        return as_text(part)
+    return as_text(part["text"]) if "text" in part else f"[{part.get('type', 'attachment')}]"

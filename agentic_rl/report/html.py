@@ -1,0 +1,70 @@
+"""One page that holds its data, its scripts and its chart library."""
+
+import gzip
+import hashlib
+import json
+import os
+from base64 import b64encode
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from importlib.metadata import distribution
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from agentic_rl.core.errors import UserError
+from agentic_rl.report.contents import describe_runs
+
+_PAGE = Path(__file__).with_name("page")
+_SCRIPTS = ("dom", "charts", "curves", "cards", "episodes", "held_out", "runs", "main")
+_SIGNATURE = b'<meta name="generator" content="agentic_rl report">'
+
+
+def write_report(run_dirs: Sequence[Path], file: Path) -> None:
+    written = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    page = _page({"written": written, "runs": describe_runs(run_dirs)})
+    try:
+        _check_replaceable(file)
+        _replace(file, page)
+    except OSError as error:
+        raise UserError(f"cannot write {file}: {error.strerror or error}") from error
+
+
+def _page(data: dict[str, Any]) -> str:
+    """In base64, no text of a model's or a user's can pass for markup."""
+    packed = gzip.compress(json.dumps(data, allow_nan=False, separators=(",", ":")).encode(), 4)
+    plotly = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
+    library = plotly.read_text(encoding="utf-8")
+    script = "\n".join((_PAGE / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    return Template((_PAGE / "index.html").read_text("utf-8")).substitute(
+        allowed_scripts=f"{_digest(library)} {_digest(script)}",
+        style=(_PAGE / "style.css").read_text("utf-8"),
+        data=b64encode(packed).decode(),
+        library=library,
+        script=script,
+    )
+
+
+def _digest(script: str) -> str:
+    return f"'sha256-{b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
+
+
+def _check_replaceable(file: Path) -> None:
+    if file.is_file():
+        with file.open("rb") as opened:
+            head = opened.read(1024)
+        if head and _SIGNATURE not in head:
+            raise UserError(f"{file} is not a report, and would be overwritten; move it away")
+    elif file.exists():
+        raise UserError(f"{file} is not a plain file, so cannot be replaced by a report")
+
+
+def _replace(file: Path, page: str) -> None:
+    """At once, as a browser may be reading it, and training and the command both writing it."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    scratch = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        scratch.write_text(page, "utf-8")
+        scratch.replace(file)
+    finally:
+        scratch.unlink(missing_ok=True)

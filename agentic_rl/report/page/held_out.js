@@ -1,0 +1,77 @@
+// The same held-out task in two evaluations.
+
+class HeldOutTab {
+  #controls = el("div.controls");
+  #notices = el("div");
+  #list = el("div.list");
+  #detail = el("div.detail");
+  #pair = null;
+
+  constructor(runs) {
+    this.runs = runs;
+    this.run = runSelect(runs, () => this.showStep(this.#run));
+    this.view = viewSelect(() => this.#pair && this.#open(this.#pair));
+    this.view.value = "messages";
+    this.node = el("div", {}, this.#controls, this.#notices, el("div.browser", {}, this.#list, this.#detail));
+    this.showStep(runs.find((run) => run.heldOut.groups.length) ?? runs[0]);
+  }
+
+  get #run() {
+    return this.runs[this.run.value];
+  }
+
+  // Compares the first evaluation with the first from `step` on, or else with the last.
+  showStep(run, step) {
+    const steps = unique(run.heldOut.groups.map((group) => group.step));
+    const options = steps.map((own) => [own, `step ${own}`]);
+    const update = () => this.#update();
+    this.run.value = run.index;
+    this.before = steps.length > 0 && select("before", options, update);
+    this.after = steps.length > 0 && select("after", options, update, steps.slice(1).find((own) => own >= step) ?? steps.at(-1));
+    const choices = steps.length > 0 && [field("Before", this.before), field("After", this.after), field("Show", this.view)];
+    fill(this.#controls, this.runs.length > 1 && field("Run", this.run), choices);
+    update();
+  }
+
+  // By the task itself, as the data may have changed between the two.
+  #pairs() {
+    const at = (choice) => this.#run.heldOut.groups.filter((group) => group.step === +choice.value);
+    const earlier = new Map();
+    for (const group of at(this.before)) {
+      const key = JSON.stringify(group.task);
+      earlier.set(key, [...(earlier.get(key) ?? []), group]);
+    }
+    return at(this.after).flatMap((after) => {
+      const before = earlier.get(JSON.stringify(after.task))?.shift();
+      if (!before) return [];
+      const rewards = [before, after].map(meanReward);
+      return [{ before, after, rewards, gain: rewards.includes(null) ? null : rewards[1] - rewards[0] }];
+    });
+  }
+
+  #update() {
+    const { groups, isSampled } = this.#run.heldOut;
+    const pairs = this.#pairs().sort((a, b) => b.gain - a.gain);
+    const items = pairs.map((pair) => ({
+      cells: [String(pair.after.id), taskLine(pair.after), pair.rewards.map(number).join(" → "), change(pair.gain)],
+      open: () => this.#open(pair),
+    }));
+    const [better, worse] = [1, -1].map((sign) => pairs.filter((pair) => Math.sign(pair.gain) === sign).length);
+    const sample = `This is a sample: ${number(episodeCount(groups))} of ${number(this.#run.totals["eval/episodes"])} held-out episodes, ` +
+      "from the first tasks of a few evaluations. The curves count every episode, and eval/ holds them all.";
+    this.#pair = null;
+    fill(this.#notices, isSampled && notice(sample));
+    fill(this.#detail, empty(groups.length ? "These evaluations have no task in common." : "This run has no evaluations. They need data.eval."));
+    const count = el("p.count.faint", {}, `${counted(pairs.length, "task")}: ${better} better, ${worse} worse`);
+    fill(this.#list, count, picker(["No.", "Task", "Reward", ""], items));
+  }
+
+  #open(pair) {
+    const side = (name, group) => el("div.side", {},
+      el("h2", {}, `${name}: step ${group.step} `, el("span.faint", {}, `reward ${number(meanReward(group))}`)),
+      groupView(group, this.view.value === "tokens"));
+    this.#pair = pair;
+    fill(this.#detail, el("h2", {}, `Task ${pair.after.id}`), taskView(pair.after),
+      el("div.sides", {}, side("Before", pair.before), pair.after !== pair.before && side("After", pair.after)));
+  }
+}

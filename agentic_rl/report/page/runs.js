@@ -1,0 +1,43 @@
+// The runs in brief, and their settings.
+
+const STEPS_AT_EACH_END = 10;
+
+function summaryTable(runs, toggle) {
+  const heads = ["Run", "Model", "Method", "Steps", "Episodes", "Failed", "Training reward", "Held-out reward"];
+  const rows = runs.map((run) => {
+    const onchange = (event) => toggle(run, event.target.checked);
+    return tableRow([
+      el("label", {}, runs.length > 1 && el("input", { type: "checkbox", checked: true, onchange }), runLabel(run)),
+      run.config["model.path"]?.split("/").slice(-2).join("/"),
+      run.config["algorithm.name"],
+      number(run.steps),
+      number(run.totals["episodes/total"]),
+      number(run.totals["episodes/failed"]),
+      firstAndLast(run.curves["reward/mean"], STEPS_AT_EACH_END),
+      firstAndLast(run.curves["eval/reward"], 1),
+    ]);
+  });
+  return el("div.panel.summary", {}, table(heads, rows));
+}
+
+function firstAndLast(curve, most) {
+  const values = curve?.y.filter((value) => value != null) ?? [];
+  if (values.length < 2) return number(values[0]);
+  const count = Math.min(most, Math.ceil(values.length / 5));
+  const [first, last] = [mean(values.slice(0, count)), mean(values.slice(-count))];
+  const title = count > 1 ? `Means of the first and the last ${count} points` : "The first and the last";
+  return el("span", { title }, `${number(first)} → ${number(last)} `, change(last - first));
+}
+
+class ConfigTab {
+  constructor(runs) {
+    const keys = unique(runs.flatMap((run) => Object.keys(run.config)));
+    const differs = (key) => unique(runs.map((run) => run.config[key])).length > 1;
+    const listing = (name, keys) => {
+      const rows = keys.map((key) => tableRow([key, ...runs.map((run) => run.config[key] ?? "–")]));
+      return keys.length > 0 && [el("h2", {}, name), el("div.panel.config", {}, table(["Key", ...runs.map(runLabel)], rows))];
+    };
+    const same = listing(runs.length > 1 ? "What they share" : "Settings", keys.filter((key) => !differs(key)));
+    this.node = el("div", {}, listing("What differs", keys.filter(differs)), same, !keys.length && empty("There is no config.yaml."));
+  }
+}

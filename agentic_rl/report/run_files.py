@@ -1,0 +1,83 @@
+"""Reading a run directory that may be incomplete, damaged, or being written."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import yaml
+
+from agentic_rl.core.advantages import Advantages
+from agentic_rl.core.errors import UserError
+
+_DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")  # a report gets passed around
+
+
+class RunFiles:
+    def __init__(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder; give the run.dir of a run")
+        if not any((folder / name).exists() for name in ("config.yaml", "metrics.jsonl")):
+            inner = min(folder.glob("*/metrics.jsonl"), default=None)
+            hint = f". {inner.parent} is one" if inner else ""
+            raise UserError(f"{folder} is not a run: it has no config.yaml or metrics.jsonl{hint}")
+        self.folder = folder
+        self.problems: dict[Path, str] = {}  # the first of each file, for the page to show
+        self.config = self._config()
+
+    @contextmanager
+    def reading(self, file: Path, line: int | None = None) -> Iterator[None]:
+        """What cannot be read is left out, and noted."""
+        try:
+            yield
+        except (*_DAMAGE, BadZipFile, yaml.YAMLError) as error:
+            self.note(file, f"{type(error).__name__}: {error}", line)
+
+    def note(self, file: Path, cause: str, line: int | None = None) -> None:
+        place = os.path.relpath(file, self.folder) + ("" if line is None else f", line {line + 1},")
+        self.problems.setdefault(file, f"{place} could not be read ({cause:.200})")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """By step. A last line that is cut short is not yet a record."""
+        file, rows = self.folder / "metrics.jsonl", {}
+        with self.reading(file):
+            lines = file.read_bytes().split(b"\n") if file.exists() else []
+            for number, line in enumerate(lines):
+                if line.strip() and (number < len(lines) - 1 or line.endswith(b"}")):
+                    with self.reading(file, number):
+                        row = json.loads(line)
+                        numbers = {k: v for k, v in row.items() if isinstance(v, int | float)}
+                        rows[numbers["step"]] = numbers
+        return [rows[step] for step in sorted(rows)]
+
+    def steps(self, kind: str) -> dict[int, Path]:
+        """The files of `episodes` or `eval`, in order."""
+        files = (self.folder / kind).glob("step_*.jsonl")
+        numbered = ((file.stem.removeprefix("step_"), file) for file in files)
+        return dict(sorted((int(step), file) for step, file in numbered if step.isdecimal()))
+
+    def advantages(self, step: int) -> Advantages | None:
+        if (file := self.folder / f"advantages/step_{step:06d}.npz").exists():
+            with self.reading(file):
+                return Advantages.load(file)
+        return None
+
+    def _config(self) -> dict[str, str]:
+        if (file := self.folder / "config.yaml").exists():
+            with self.reading(file):
+                return dict(_flat(yaml.safe_load(file.read_bytes())))
+        return {}
+
+
+def _flat(section: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+            yield f"{prefix}{key}", _PASSWORD.sub("", text)

@@ -1,0 +1,155 @@
+"""Choosing whole groups for the page, without reading more of a run than it can show."""
+
+import json
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from agentic_rl.report.cards import Saved, as_text, card
+from agentic_rl.report.run_files import RunFiles
+from agentic_rl.report.spelling import Speller
+
+_MOST_STEPS = 200
+_MOST_EVALUATIONS = 6
+_MOST_FAILING_STEPS = 20
+_MOST_MEMBERS = 64
+_FAILED = b'"status": "failed"'
+
+_Members = dict[int, Saved]  # by line
+
+
+@dataclass(frozen=True)
+class Budget:
+    episodes: int
+    characters: int
+
+    def shared_by(self, runs: int) -> "Budget":
+        return Budget(self.episodes // runs, self.characters // runs)
+
+
+class Sampling:
+    """Files take turns to give their next group, until the budget is spent."""
+
+    def __init__(self, run: RunFiles, speller: Speller | None) -> None:
+        self._run, self._speller = run, speller
+        self._advantages = lru_cache(maxsize=1)(run.advantages)
+
+    def training(self, budget: Budget, failing_steps: list[int]) -> dict[str, Any]:
+        """Failures are sought out, as they are rare and are what one comes to look for."""
+        files = self._run.steps("episodes")
+        failing = _spread([step for step in failing_steps if step in files], _MOST_FAILING_STEPS)
+        sources = [(step, self._groups(files[step])) for step in _spread(list(files), _MOST_STEPS)]
+        sources[2:2] = [(step, self._failed_group(files[step])) for step in failing]
+        groups, is_all = self._take(sources, budget, is_training=True)
+        return {"groups": groups, "isSampled": not is_all or len(files) > _MOST_STEPS}
+
+    def held_out(self, budget: Budget) -> dict[str, Any]:
+        """Every evaluation lists the tasks in the same order, so all give the same ones."""
+        files = self._run.steps("eval")
+        steps = _spread(list(files), _MOST_EVALUATIONS)
+        sources = [(step, self._groups(files[step])) for step in steps]
+        groups, is_all = self._take(sources, budget, is_training=False)
+        return {"groups": groups, "isSampled": not is_all or len(files) > len(steps)}
+
+    def _take(
+        self, sources: list[tuple[int, Iterator[_Members]]], budget: Budget, *, is_training: bool
+    ) -> tuple[list[Saved], bool]:
+        """Also whether that is all. The first and the last step always give a group."""
+        taken: dict[tuple[int, int], Saved] = {}
+        episodes = characters = 0
+        for step, members in _in_turns(sources):
+            if (key := (step, min(members))) in taken:
+                continue
+            if len(taken) >= 2 and (episodes >= budget.episodes or characters >= budget.characters):
+                return [taken[key] for key in sorted(taken)], False
+            if (group := self._shown(step, members, is_training))["episodes"]:
+                taken[key] = group
+                episodes += len(members)
+                characters += len(json.dumps(group, separators=(",", ":")))
+        return [taken[key] for key in sorted(taken)], True
+
+    def _shown(self, step: int, members: _Members, is_training: bool) -> Saved:
+        advantages = self._advantages(step) if is_training else None
+        file = self._run.folder / ("episodes" if is_training else "eval") / f"step_{step:06d}.jsonl"
+        cards = []
+        for line, episode in members.items():
+            with self._run.reading(file, line):
+                trained = advantages.of_episode(line) if advantages else {}
+                cards.append({"line": line + 1, **card(episode, trained, self._speller)})
+        first = members[min(members)]
+        return {
+            "step": step,
+            "id": as_text(first["group"]),
+            "task": [[key, as_text(value)] for key, value in first["task"].items()],
+            "hasAdvantages": advantages is not None,
+            "episodes": cards,
+        }
+
+    def _groups(self, file: Path) -> Iterator[_Members]:
+        members: _Members = {}
+        for line, episode in self._parsed(file, enumerate(self._lines(file))):
+            if members and episode["group"] != members[min(members)]["group"]:
+                yield members
+                members = {}
+            members[line] = episode
+        if members:
+            yield members
+
+    def _failed_group(self, file: Path) -> Iterator[_Members]:
+        lines = enumerate(self._lines(file))
+        before: deque[tuple[int, bytes]] = deque(maxlen=_MOST_MEMBERS)
+        for line, text in lines:
+            before.append((line, text))
+            if _FAILED in text:
+                near = dict(self._parsed(file, [*before, *islice(lines, _MOST_MEMBERS)]))
+                if line in near:
+                    yield {n: e for n, e in near.items() if e["group"] == near[line]["group"]}
+                return
+
+    def _parsed(
+        self, file: Path, lines: Iterable[tuple[int, bytes]]
+    ) -> Iterator[tuple[int, Saved]]:
+        for line, text in lines:
+            episode = None
+            with self._run.reading(file, line):
+                saved = json.loads(text)
+                episode = saved | {"group": saved["group"], "task": dict(saved["task"])}
+            if episode:
+                yield line, episode
+
+    def _lines(self, file: Path) -> Iterator[bytes]:
+        """The file is not held open, as hundreds are read by turns."""
+        offset = 0
+        with self._run.reading(file):
+            while True:
+                with file.open("rb") as opened:
+                    opened.seek(offset)
+                    lines, offset = opened.readlines(2**16), opened.tell()
+                if not lines:
+                    return
+                yield from lines
+
+
+def _in_turns(sources: list[tuple[int, Iterator[_Members]]]) -> Iterator[tuple[int, _Members]]:
+    waiting = deque(sources)
+    while waiting:
+        step, groups = waiting.popleft()
+        if members := next(groups, None):
+            yield step, members
+            waiting.append((step, groups))
+
+
+def _spread(steps: list[int], most: int) -> list[int]:
+    """The last, the first, and then ever finer between, so that any first few span the run."""
+    chosen = list(dict.fromkeys(steps[-1:] + steps[:1]))
+    gaps = deque([(0, len(steps) - 1)])
+    while gaps and len(chosen) < most:
+        low, high = gaps.popleft()
+        if high - low > 1:
+            chosen.append(steps[middle := (low + high) // 2])
+            gaps += [(low, middle), (middle, high)]
+    return chosen
