@@ -11,8 +11,6 @@ from agentic_rl.core.picture import Picture
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.loop.files import json_line
 
-_NUMBERS = ("context_ids", "sampled_ids", "logprobs")
-
 
 def as_json(episode: Episode) -> dict[str, Any]:
     return {
@@ -29,13 +27,12 @@ def as_json(episode: Episode) -> dict[str, Any]:
 
 
 def as_line(episode: Episode) -> str:
-    """Numbers are most of it, and pydantic writes them far faster. It refuses some text, though."""
+    """Numbers are most of it, and pydantic writes them far faster."""
     saved = as_json(episode)
-    turns = []
-    for turn in saved.pop("turns"):
-        numbers = to_json({key: turn.pop(key) for key in _NUMBERS}, inf_nan_mode="constants")
-        turns.append(f"{json_line(turn)[:-1]}, {numbers[1:].decode()}")
-    return f'{json_line(saved)[:-1]}, "turns": [{", ".join(turns)}]}}'
+    try:
+        return to_json(saved, inf_nan_mode="constants", fallback=str).decode()
+    except ValueError:  # it refuses a lone surrogate
+        return json_line(saved)
 
 
 def from_json(saved: dict[str, Any]) -> Episode:

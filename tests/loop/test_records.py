@@ -2,6 +2,9 @@ import datetime
 import math
 from dataclasses import replace
 
+import pytest
+
+from agentic_rl.core.advantages import Advantages
 from agentic_rl.loop.episode_json import from_json
 from agentic_rl.loop.records import Records
 from tests.support.episodes import episode, failed, turn
@@ -21,15 +24,18 @@ def test_steps_that_will_be_run_again_are_forgotten_with_any_torn_line(tmp_path)
     for step in (1, 2):
         records.add_metrics(step, {"a": 0.5})
         records.add_episodes(step, [episode()])
+        records.add_advantages(step, Advantages.none())
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "a')
     records.forget_from(2)
     assert read_lines(tmp_path / "metrics.jsonl") == [{"step": 1, "a": 0.5}]
     assert [file.name for file in (tmp_path / "episodes").iterdir()] == ["step_000001.jsonl"]
+    assert [file.name for file in (tmp_path / "advantages").iterdir()] == ["step_000001.npz"]
 
 
-def test_a_line_holds_exactly_the_episode(tmp_path):
+@pytest.mark.parametrize("text", ['"}\n\u2028中', "\ud83d"])
+def test_a_line_holds_exactly_the_episode(text, tmp_path):
     first = turn([3, 2**40], [4, 5, 6], logprobs=[-1e-45, -0.1 - 0.2, -math.inf])
-    odd = episode(replace(first, message={"content": '"}\n\ud83d'}), turn([], [7], parent=0))
+    odd = episode(replace(first, message={"content": text}), turn([], [7], parent=0))
     Records(tmp_path).add_episodes(1, [odd])
     assert list(map(from_json, read_lines(tmp_path / "episodes/step_000001.jsonl"))) == [odd]
