@@ -14,7 +14,7 @@ def report(argv: Sequence[str]) -> None:
     runs = flags.runs
     output = flags.output or (runs[0] if len(runs) == 1 else Path())
     file = output / REPORT_FILE if output.is_dir() else output
-    write_report(runs, file)
+    write_report(runs, file, flags.step)
     print(f"The report is {file}")
 
 
@@ -33,5 +33,13 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         metavar="FILE",
         help=f"by default {REPORT_FILE}: in RUN_DIR for one run, and here for several",
+    )
+    parser.add_argument(
+        "--step",
+        action="append",
+        type=int,
+        default=[],
+        metavar="N",
+        help="take training episodes from this step only; may be repeated",
     )
     return parser

@@ -1,10 +1,11 @@
 """What a report holds of each run."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.core.errors import UserError
 from agentic_rl.report.curves import curves, totals
 from agentic_rl.report.run_files import RunFiles
 from agentic_rl.report.sample import Budget, Sampling
@@ -15,15 +16,18 @@ _TRAINING = Budget(episodes=4000, characters=12_000_000)
 _HELD_OUT = Budget(episodes=2000, characters=6_000_000)
 
 
-def describe_runs(run_dirs: Sequence[Path]) -> list[dict[str, Any]]:
+def describe_runs(run_dirs: Sequence[Path], only_steps: Collection[int]) -> list[dict[str, Any]]:
     runs = [RunFiles(folder) for folder in dict.fromkeys(d.resolve() for d in run_dirs)]
+    if missing := set(only_steps).difference(*(run.steps("episodes") for run in runs)):
+        raise UserError(f"--step: no episodes of step {min(missing)} are saved")
     shared = os.path.commonpath([run.folder.parent for run in runs])
     return [
-        {"name": str(run.folder.relative_to(shared)), **_describe(run, len(runs))} for run in runs
+        {"name": str(run.folder.relative_to(shared)), **_describe(run, len(runs), only_steps)}
+        for run in runs
     ]
 
 
-def _describe(run: RunFiles, among: int) -> dict[str, Any]:
+def _describe(run: RunFiles, among: int, only_steps: Collection[int]) -> dict[str, Any]:
     rows, speller = run.metrics(), find_speller(run)
     sampling = Sampling(run, speller)
     failing = [row["step"] for row in rows if row.get("episodes/failed")]
@@ -32,7 +36,7 @@ def _describe(run: RunFiles, among: int) -> dict[str, Any]:
         "steps": max((row["step"] for row in rows), default=0),
         "curves": curves(rows),
         "totals": totals(rows),
-        "training": sampling.training(_TRAINING.shared_by(among), failing),
+        "training": sampling.training(_TRAINING.shared_by(among), failing, only_steps),
         "heldOut": sampling.held_out(_HELD_OUT.shared_by(among)),
         "hasTokenizer": speller is not None,
         "problems": list(run.problems.values()),

@@ -26,14 +26,14 @@ def curves(rows: list[Row]) -> dict[str, dict[str, Any]]:
     return {key: _curve(key, own) for key, own in points.items() if key != "step"}
 
 
-def totals(rows: list[Row]) -> dict[str, float | None]:
+def totals(rows: list[Row]) -> dict[str, float]:
     """Over the whole run, which a thinned curve could not give."""
     sums: dict[str, float] = defaultdict(float)
     for row in rows:
         for key, value in row.items():
             if key.startswith(("episodes/", "eval/episodes", "time/")):
                 sums[key] += value
-    return {key: finite(value) for key, value in sums.items()}
+    return {key: value for key, value in sums.items() if math.isfinite(value)}
 
 
 def finite(value: float | None) -> float | None:

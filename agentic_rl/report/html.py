@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime, timezone
 from importlib.metadata import distribution
 from pathlib import Path
@@ -20,9 +20,9 @@ _SCRIPTS = ("dom", "charts", "curves", "cards", "episodes", "held_out", "runs", 
 _SIGNATURE = b'<meta name="generator" content="agentic_rl report">'
 
 
-def write_report(run_dirs: Sequence[Path], file: Path) -> None:
+def write_report(run_dirs: Sequence[Path], file: Path, only_steps: Collection[int] = ()) -> None:
     written = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    page = _page({"written": written, "runs": describe_runs(run_dirs)})
+    page = _page({"written": written, "runs": describe_runs(run_dirs, only_steps)})
     try:
         _check_replaceable(file)
         _replace(file, page)

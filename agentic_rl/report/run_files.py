@@ -14,7 +14,16 @@ import yaml
 from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.errors import UserError
 
-_DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    RecursionError,
+    OverflowError,
+)
 _PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")  # a report gets passed around
 
 
@@ -29,6 +38,8 @@ class RunFiles:
         self.folder = folder
         self.problems: dict[Path, str] = {}  # the first of each file, for the page to show
         self.config = self._config()
+        if (run_format := self.config.get("versions.run_format", "1")) != "1":
+            raise UserError(f"{folder} has format {run_format}; upgrade agentic_rl to read it")
 
     @contextmanager
     def reading(self, file: Path, line: int | None = None) -> Iterator[None]:
@@ -52,7 +63,7 @@ class RunFiles:
                     with self.reading(file, number):
                         row = json.loads(line)
                         numbers = {k: v for k, v in row.items() if isinstance(v, int | float)}
-                        rows[numbers["step"]] = numbers
+                        rows[int(numbers["step"])] = numbers
         return [rows[step] for step in sorted(rows)]
 
     def steps(self, kind: str) -> dict[int, Path]:

@@ -1,8 +1,9 @@
 """Choosing whole groups for the page, without reading more of a run than it can show."""
 
 import json
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -17,7 +18,7 @@ _MOST_STEPS = 200
 _MOST_EVALUATIONS = 6
 _MOST_FAILING_STEPS = 20
 _MOST_MEMBERS = 64
-_FAILED = b'"status": "failed"'
+_FAILED = re.compile(rb'"status": ?"failed"')
 
 _Members = dict[int, Saved]  # by line
 
@@ -38,14 +39,18 @@ class Sampling:
         self._run, self._speller = run, speller
         self._advantages = lru_cache(maxsize=1)(run.advantages)
 
-    def training(self, budget: Budget, failing_steps: list[int]) -> dict[str, Any]:
+    def training(
+        self, budget: Budget, failing_steps: list[int], only_steps: Collection[int]
+    ) -> dict[str, Any]:
         """Failures are sought out, as they are rare and are what one comes to look for."""
-        files = self._run.steps("episodes")
+        every = self._run.steps("episodes")
+        files = {step: every[step] for step in every if step in only_steps or not only_steps}
         failing = _spread([step for step in failing_steps if step in files], _MOST_FAILING_STEPS)
-        sources = [(step, self._groups(files[step])) for step in _spread(list(files), _MOST_STEPS)]
+        steps = _spread(list(files), _MOST_STEPS)
+        sources = [(step, self._groups(files[step])) for step in steps]
         sources[2:2] = [(step, self._failed_group(files[step])) for step in failing]
         groups, is_all = self._take(sources, budget, is_training=True)
-        return {"groups": groups, "isSampled": not is_all or len(files) > _MOST_STEPS}
+        return {"groups": groups, "isSampled": not is_all or len(every) > len(steps)}
 
     def held_out(self, budget: Budget) -> dict[str, Any]:
         """Every evaluation lists the tasks in the same order, so all give the same ones."""
@@ -92,7 +97,7 @@ class Sampling:
     def _groups(self, file: Path) -> Iterator[_Members]:
         members: _Members = {}
         for line, episode in self._parsed(file, enumerate(self._lines(file))):
-            if members and episode["group"] != members[min(members)]["group"]:
+            if members and episode["group"] != members[next(reversed(members))]["group"]:
                 yield members
                 members = {}
             members[line] = episode
@@ -104,7 +109,7 @@ class Sampling:
         before: deque[tuple[int, bytes]] = deque(maxlen=_MOST_MEMBERS)
         for line, text in lines:
             before.append((line, text))
-            if _FAILED in text:
+            if _FAILED.search(text):
                 near = dict(self._parsed(file, [*before, *islice(lines, _MOST_MEMBERS)]))
                 if line in near:
                     yield {n: e for n, e in near.items() if e["group"] == near[line]["group"]}

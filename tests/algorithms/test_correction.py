@@ -53,4 +53,6 @@ def test_stale_tokens_are_weighted_and_dropped_ones_leave_the_denominator(tiny):
 
     torch.testing.assert_close(gradients(trainer), reference.gradients(model), atol=1e-5, rtol=0)
     assert learned.metrics["correction/dropped"] == 0.25
-    assert "logprob_gap/max" not in metrics  # version 0 sampled them all
+    assert "logprob_gap/max" not in learned.metrics  # version 0 sampled them all
+    recorded = [value for n in (0, 1) for value in learned.advantages.of_episode(n)[0]]
+    assert recorded == pytest.approx([torch.nan, *ADVANTAGES[1:].tolist()], nan_ok=True)

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from agentic_rl.cli.main import main
+from agentic_rl.core.advantages import Advantages
 from tests.support.jobs import AGENT, REPOSITORY, load_config, read_lines, run, write_job
 from tests.support.tiny import make_tokenizer, save_model
 from tests.support.without_ray import run_without_ray
@@ -71,6 +72,8 @@ def test_it_runs_and_resumes_exactly(method, tiny, tmp_path, monkeypatch):
     assert [row.get("reward/mean") for row in rows] == [row.get("reward/mean") for row in again]
     assert rows[-1]["policy/grad_norm"] > 0
     assert all(row.get("logprob_gap/max", 0) < 1e-4 and not row["episodes/failed"] for row in rows)
+    recorded = [Advantages.load(file) for file in sorted(folders[1].glob("advantages/*"))]
+    assert [a.length.sum() for a in recorded] == [r.get("tokens/trained", 0) for r in again]
 
 
 @pytest.mark.slow

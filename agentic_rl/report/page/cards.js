@@ -21,7 +21,8 @@ function taskView(group) {
 function groupView(group, wantsTokens, isDimmed = () => false) {
   const scale = largestAdvantage(group);
   const view = wantsTokens && hasTokens(group) ? tokensView(group, scale) : messagesView(group);
-  const cards = group.episodes.map((episode) => {
+  const ordered = inContrast(group.episodes).sort((a, b) => isDimmed(a) - isDimmed(b));
+  const cards = ordered.map((episode) => {
     const failure = episode.failure && el("div.failure", {}, el("b", {}, episode.failure.cause), folded(episode.failure.detail));
     const card = el("article.card", {}, cardHead(episode, group), failure, view.body(episode));
     card.classList.toggle("dimmed", isDimmed(episode));
@@ -31,6 +32,14 @@ function groupView(group, wantsTokens, isDimmed = () => false) {
   return [shared, el("div.cards", {}, cards)];
 }
 
+// The best beside the worst, then the next of each, and failures last.
+function inContrast(episodes) {
+  const ranked = episodes.filter((episode) => episode.reward != null).sort((a, b) => b.reward - a.reward);
+  const paired = ranked.map((_, n) => ranked.at(n % 2 ? -(n + 1) / 2 : n / 2));
+  const isEven = ranked[0]?.reward === ranked.at(-1)?.reward;
+  return [...(isEven ? ranked : paired), ...episodes.filter((episode) => episode.reward == null)];
+}
+
 function cardHead(episode, group) {
   const calls = sum(episode.turns.map((turn) => turn.calls.length));
   const tokens = sum(episode.turns.map((turn) => turn.length));
@@ -38,8 +47,8 @@ function cardHead(episode, group) {
     counted(episode.turns.length, "turn"),
     tokens && counted(tokens, "token"),
     calls && counted(calls, "tool call"),
-    ...Object.entries(episode.parts).map(([name, value]) => `${name} ${number(value)}`),
-    `line ${episode.line}`,
+    ...Object.entries(episode.parts).map(([name, value]) => `${name}\u00a0${number(value)}`),
+    `line\u00a0${episode.line}`,
   ];
   return el("header", {},
     el("span.status", { className: `status ${episode.status}` }, episode.status),
@@ -51,7 +60,7 @@ function cardHead(episode, group) {
 function advantageLabel(episode) {
   const values = episode.turns.flatMap(advantagesOf).filter((value) => value != null);
   if (!values.length) return el("span.advantage.faint", {}, "not trained");
-  return el("span.advantage", {}, unique(values).length > 1 ? "mean advantage " : "advantage ", change(mean(values)));
+  return el("span.advantage", {}, unique(values).length > 1 ? "mean adv. " : "advantage ", change(mean(values)));
 }
 
 function tokensView(group, scale) {
@@ -86,10 +95,11 @@ function replyView(turn, scale, isRecorded) {
 }
 
 function tokenView(text, advantage, scale, title) {
-  if (advantage == null) return el("span.token", { title }, text);
+  const spec = /^\n+$/.test(text) ? "span.token.newline" : "span.token";
+  if (advantage == null) return el(spec, { title }, text);
   const tint = LEAST_TINT + 0.38 * (scale ? Math.abs(advantage) / scale : 0);
   const side = advantage > 0 ? "positive" : advantage < 0 ? "negative" : "zero";
-  return el(`span.token.trained.${side}`, { title, style: `--tint: ${tint.toFixed(2)}` }, text);
+  return el(`${spec}.trained.${side}`, { title, style: `--tint: ${tint.toFixed(2)}` }, text);
 }
 
 function legend(group) {

@@ -29,7 +29,9 @@ class Charts {
     for (const { target, isIntersecting } of entries) {
       const chart = this.#charts.get(target);
       chart.isInView = isIntersecting;
-      if (isIntersecting && chart.isStale) this.#draw(target, chart);
+      if (!isIntersecting) continue;
+      if (target.on) Plotly.Plots.resize(target); // the window may have changed while it was hidden
+      if (chart.isStale) this.#draw(target, chart);
     }
   }
 
@@ -44,7 +46,7 @@ class Charts {
 }
 
 function themedLayout(layout) {
-  const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, exponentformat: "e" };
+  const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, ticklabelstandoff: 4, exponentformat: "e" };
   return {
     margin: { l: 44, r: 12, t: 6, b: 26 },
     font: { family: themed("--sans"), size: 11, color: themed("--faint") },
@@ -87,6 +89,16 @@ function lineTraces(run, { x, y }, smoothing) {
   return [raw, { ...trace, y: smoothed(y, smoothing), customdata: y, hovertemplate }];
 }
 
+// Of the points within `steps`, where Plotly's own choice would be poor: it ignores zooming, and centres a flat line.
+function valueRange(curves, steps) {
+  const isShown = (step) => !steps || (steps[0] <= step && step <= steps[1]);
+  const values = curves.flatMap(({ x, y }) => y.filter((value, n) => value != null && isShown(x[n])));
+  let [low, high] = [Math.min(...values), Math.max(...values)];
+  if (!values.length || (!steps && low < high)) return { autorange: true };
+  if (low === high) [low, high] = [Math.min(0, low), high ? Math.max(0, high) : 1];
+  return { range: [low - 0.06 * (high - low), high + 0.06 * (high - low)] };
+}
+
 // A bar for each run. `parts` are `{name, colour, of(run)}`.
 function stackedBars(runs, parts, format) {
   const traces = parts.map((part) => ({
@@ -99,12 +111,12 @@ function stackedBars(runs, parts, format) {
     marker: { color: part.colour },
     hovertemplate: `%{x:${format}}`,
   }));
-  const names = { tickvals: runs.map((_, n) => n), ticktext: runs.map((run) => `${plain(run.name.slice(-24))} `) };
+  const names = { tickvals: runs.map((_, n) => n), ticktext: runs.map((run) => plain(run.name.slice(-16))) };
   const layout = {
     barmode: "stack",
     showlegend: true,
-    legend: { orientation: "h", traceorder: "normal", x: 0, xref: "container", y: 1, yanchor: "bottom" },
-    xaxis: { fixedrange: true, tickformat: format },
+    legend: { orientation: "h", traceorder: "normal", x: 0, y: 1, yanchor: "bottom" },
+    xaxis: { fixedrange: true, tickformat: format, tickangle: 0, nticks: 6 },
     yaxis: { ...names, range: [runs.length - 0.5, -0.5], showgrid: false },
   };
   return { traces, layout };

@@ -41,6 +41,7 @@ const SECTIONS = {
   },
 };
 const SHARES = /^stop\/|^policy\/clip_fraction$/;
+const DERIVED = /^(stop|length)\//; // not keys of metrics.jsonl
 const STOPS = [["finished", "#59a14f"], ["truncated", "#edb120"], ["failed", "#e15759"]];
 const PHASES = [["rollout", "#4e79a7"], ["train", "#f28e2b"], ["sync", "#76b7b2"], ["record", "#b07aa1"], ["eval", "#9c9ca4"]];
 
@@ -95,17 +96,15 @@ class CurvesTab {
   #lines(key, title) {
     const runs = this.#shown.filter((run) => run.curves[key]);
     const smoothing = key.includes("eval") || key.endsWith("/max") ? 0 : +this.smoothing.value;
-    const values = runs.flatMap((run) => run.curves[key].y);
-    const gaps = values.filter((value) => value == null).length;
-    const isFlat = unique(values).length === 1;
-    const yaxis = { tickformat: SHARES.test(key) ? ".1~%" : "" };
-    if (isFlat && values[0] != null) yaxis.range = [Math.min(0, 1.1 * values[0]), Math.max(0, 1.1 * values[0]) || 1];
+    const curves = runs.map((run) => run.curves[key]);
+    const gaps = curves.flatMap((curve) => curve.y).filter((value) => value == null).length;
+    const yaxis = { tickformat: SHARES.test(key) ? ".1~%" : "", ...valueRange(curves, this.#range) };
     const lastStep = Math.max(...runs.map((run) => run.steps));
     const xaxis = { range: this.#range && [...this.#range], autorange: !this.#range, hoverformat: "d", showgrid: false };
     return {
       traces: runs.flatMap((run) => lineTraces(run, run.curves[key], smoothing)),
       layout: { hovermode: "x unified", xaxis: { ...xaxis, dtick: lastStep < 8 ? 1 : null }, yaxis },
-      remark: gaps ? el("span.down", {}, `${number(gaps)} not finite`) : key !== title && !/^(stop|length)\//.test(key) && key,
+      remark: gaps ? el("span.down", {}, `${number(gaps)} not finite`) : key !== title && !DERIVED.test(key) && key,
     };
   }
 

@@ -89,10 +89,10 @@ class EpisodesTab {
     const { training, totals, steps } = this.#run;
     const shownSteps = unique(training.groups.map((group) => group.step)).length;
     return `This is a sample: ${number(episodeCount(training.groups))} of ${number(totals["episodes/total"])} episodes, from ${number(shownSteps)} of ${number(steps)} steps. ` +
-      "It has the first groups of those steps, and some groups with a failure. The curves count every episode, and episodes/ holds them all.";
+      "It has their first groups, and some with a failure; the curves count every episode. For another step, use agentic_rl report --step N.";
   }
 
-  // One for each episode, darker for a higher reward within its group.
+  // One for each episode, darker for a higher reward.
   #dots(group) {
     const rewards = group.episodes.map((episode) => episode.reward).filter((reward) => reward != null);
     const [low, high] = [Math.min(0, ...rewards), Math.max(1, ...rewards)];
