@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed import Store
 
+from agentic_rl.devices.cpu_matmul import mkl_holds_back, multiply_with_onednn
 from agentic_rl.devices.device import Device, Environment
 from agentic_rl.devices.host import usable_cores, usable_memory_bytes
 from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
@@ -58,6 +59,10 @@ class Cpu(Device):
             # After a part of a prompt, vLLM rewinds the request's generator, which a CPU's cannot.
             "enable_chunked_prefill": False,
         }
+
+    def choose_kernels(self) -> None:
+        if mkl_holds_back():
+            multiply_with_onednn()
 
     @contextmanager
     def adapting_megatron(self) -> Iterator[None]:

@@ -84,6 +84,9 @@ class Device(ABC):
         write = torch.profiler.tensorboard_trace_handler(str(folder), name)
         return torch.profiler.profile(on_trace_ready=write)
 
+    def choose_kernels(self) -> None:  # noqa: B027
+        """Called by a process that will run a model."""
+
     def adapting_megatron(self) -> AbstractContextManager[None]:
         """Import Megatron inside this, and for the first time."""
         return nullcontext()

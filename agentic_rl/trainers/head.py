@@ -75,7 +75,10 @@ class _ChunkedHead(torch.autograd.Function):
             d_logits = d_logits.scatter_add_(1, column, (at_target * inside)[:, None])
             d_logits = d_logits.to(weight.dtype)
             d_hidden += d_logits @ weight[rows]
-            torch.mm(d_logits.T, hidden, out=d_weight[rows])
+            if hidden.is_cpu:  # whose fastest product has no `out`
+                d_weight[rows] = d_logits.T @ hidden
+            else:
+                torch.mm(d_logits.T, hidden, out=d_weight[rows])
         return d_hidden.to(hidden.dtype), d_weight, None, None, None
 
 

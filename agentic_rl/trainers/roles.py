@@ -23,6 +23,7 @@ def load_roles(
     start = _start_hf if settings.backend == "hf" else _start_megatron
     with heavy_imports():
         frozen, trainer = start(compute, rank, rendezvous)
+    compute.device.choose_kernels()
     models = {"policy": (policy := trainer(folder, compute, adam))}
     if settings.with_reference:
         models["reference"] = policy.without_adapters() if compute.lora else frozen(folder, compute)

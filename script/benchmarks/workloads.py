@@ -11,6 +11,7 @@ import torch
 from benchmarks.hash_agent import LONGEST
 
 from agentic_rl.core.episode import Task
+from agentic_rl.devices import cpu_matmul
 from agentic_rl.weights.hf_folder import WeightFiles
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,11 +73,13 @@ WORKLOADS = {
 
 
 def sgemm_flops(size: int = 2048) -> float:
+    """With the library that a job uses here, or the limit would flatter it."""
+    multiply = cpu_matmul.product if cpu_matmul.mkl_holds_back() else torch.mm
     matrix = torch.randn(size, size)
     times = []
     for _ in range(15):
         started = time.perf_counter()
-        matrix @ matrix
+        multiply(matrix, matrix)
         times.append(time.perf_counter() - started)
     return 2 * size**3 / statistics.median(times)
 

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from agentic_rl.devices.cpu import Cpu
 from agentic_rl.devices.offload import Offload
 from agentic_rl.devices.quiet import connecting_quietly
 from agentic_rl.devices.vllm_cpu.attention import cache_slots
@@ -35,6 +36,7 @@ class PlainCpuWorker(Worker):
         )
         CustomOp.register_oot(PlainExperts, "UnquantizedFusedMoEMethod")
         self.device = torch.device("cpu")
+        Cpu().choose_kernels()
         init_workspace_manager(self.device, 1)
         self.model_runner = _Runner(self.vllm_config, self.device)
         self._memory = {"weights": Offload(), "kv_cache": Offload()}

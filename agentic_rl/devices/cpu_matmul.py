@@ -1,0 +1,56 @@
+"""Float32 matrix products through oneDNN, where torch's own are slow.
+
+torch leaves them to MKL, which uses AVX-512 only on Intel's processors. On AMD's,
+oneDNN, which torch also ships, is twice as fast.
+"""
+
+import functools
+import os
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+# oneDNN compiles a kernel for each shape, in some milliseconds, which small products never repay.
+_MIN_MULTIPLICATIONS = 2**21
+_MIN_MIDDLE_SIZE = 128
+_KEPT_KERNELS = 128  # each takes most of a megabyte, and two caches would keep 1,024
+
+
+def mkl_holds_back() -> bool:
+    processor = Path("/proc/cpuinfo")
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and processor.exists()
+        and "AuthenticAMD" in processor.read_text()
+    )
+
+
+@functools.cache  # the kernel stays registered for as long as the library lives
+def multiply_with_onednn() -> torch.library.Library:
+    """For the whole process, and so for the layers of any model and for their gradients."""
+    for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(capacity, str(_KEPT_KERNELS))
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl("mm", product, "CPU")
+    return library
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    if not _suits_onednn(left, right):
+        return torch.mm(left, right, out=left.new_empty(0))  # this overload is still the stock one
+    weight = right.T if right.is_contiguous() else right.T.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, weight, None, "none", [], "")
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    if not (left.dtype == right.dtype == torch.float32 and left.ndim == right.ndim == 2):
+        return False
+    least, middle, most = sorted((*left.shape, right.shape[1]))
+    is_large = middle >= _MIN_MIDDLE_SIZE and least * middle * most >= _MIN_MULTIPLICATIONS
+    return is_large and left.shape[1] == len(right)
