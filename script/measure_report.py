@@ -144,7 +144,9 @@ def measure(folder: Path) -> None:
     megabytes = (file := folder / "report.html").stat().st_size / 1e6
     print(f"Written in {time.perf_counter() - started:.1f} s; {megabytes:.1f} MB")
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+        page = browser.new_page()
         started = time.perf_counter()
         page.goto(file.resolve().as_uri())
         page.wait_for_selector(".scatterlayer .trace", state="attached")

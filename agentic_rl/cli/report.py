@@ -11,11 +11,17 @@ def report(argv: Sequence[str]) -> None:
     flags = _parser().parse_intermixed_args(argv)
     from agentic_rl.report.html import write_report
 
-    runs = flags.runs
-    output = flags.output or (runs[0] if len(runs) == 1 else Path())
-    file = output / REPORT_FILE if output.is_dir() else output
-    write_report(runs, file, flags.step)
+    file = _destination(flags.output, flags.runs, flags.step)
+    write_report(flags.runs, file, flags.step)
     print(f"The report is {file}")
+
+
+def _destination(output: str | None, runs: list[Path], steps: list[int]) -> Path:
+    if output and not output.endswith("/") and not Path(output).is_dir():
+        return Path(output)
+    folder = Path(output or (runs[0] if len(runs) == 1 else "."))
+    # A page of a few steps must not replace the whole run's, nor be replaced by training.
+    return folder / (f"report_step_{steps[0]}.html" if steps else REPORT_FILE)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,7 +36,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "-o",
         "--output",
-        type=Path,
         metavar="FILE",
         help=f"by default {REPORT_FILE}: in RUN_DIR for one run, and here for several",
     )
@@ -40,6 +45,6 @@ def _parser() -> argparse.ArgumentParser:
         type=int,
         default=[],
         metavar="N",
-        help="take training episodes from this step only; may be repeated",
+        help="take episodes from this step only, into report_step_N.html; may be repeated",
     )
     return parser

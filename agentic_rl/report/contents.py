@@ -37,7 +37,7 @@ def _describe(run: RunFiles, among: int, only_steps: Collection[int]) -> dict[st
         "curves": curves(rows),
         "totals": totals(rows),
         "training": sampling.training(_TRAINING.shared_by(among), failing, only_steps),
-        "heldOut": sampling.held_out(_HELD_OUT.shared_by(among)),
+        "heldOut": sampling.held_out(_HELD_OUT.shared_by(among), only_steps),
         "hasTokenizer": speller is not None,
         "problems": list(run.problems.values()),
     }

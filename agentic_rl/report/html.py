@@ -34,7 +34,7 @@ def _page(data: dict[str, Any]) -> str:
     """In base64, no text of a model's or a user's can pass for markup."""
     packed = gzip.compress(json.dumps(data, allow_nan=False, separators=(",", ":")).encode(), 4)
     plotly = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
-    library = plotly.read_text(encoding="utf-8")
+    library = Path(str(plotly)).read_text("utf-8")
     script = "\n".join((_PAGE / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     return Template((_PAGE / "index.html").read_text("utf-8")).substitute(
         allowed_scripts=f"{_digest(library)} {_digest(script)}",

@@ -1,5 +1,6 @@
 """Progress on the console: a line for each step, and on a terminal a live bar below them."""
 
+import os
 from collections import deque
 from datetime import timedelta
 from statistics import fmean
@@ -23,10 +24,17 @@ _SHOWN = {
 _RECENT_STEPS = 10
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit. But Ctrl-C also ends the `tee` that reads us, and the run must save."""
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 class ConsoleProgress:
     def __init__(self, steps: int | None, done: int, console: Console | None = None) -> None:
         self._steps = steps
-        self._console = console or Console()
+        self._console = console or _Console()
         self._durations: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._step_started: float | None = None
         self._bar = Progress(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ import yaml
 
 from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.redaction import without_secrets
 
 _DAMAGE = (
     OSError,
@@ -24,7 +24,6 @@ _DAMAGE = (
     RecursionError,
     OverflowError,
 )
-_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")  # a report gets passed around
 
 
 class RunFiles:
@@ -81,7 +80,7 @@ class RunFiles:
     def _config(self) -> dict[str, str]:
         if (file := self.folder / "config.yaml").exists():
             with self.reading(file):
-                return dict(_flat(yaml.safe_load(file.read_bytes())))
+                return dict(_flat(without_secrets(yaml.safe_load(file.read_bytes()))))
         return {}
 
 
@@ -91,4 +90,4 @@ def _flat(section: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]
             yield from _flat(value, f"{prefix}{key}.")
         else:
             text = value if isinstance(value, str) else json.dumps(value, default=str)
-            yield f"{prefix}{key}", _PASSWORD.sub("", text)
+            yield f"{prefix}{key}", text

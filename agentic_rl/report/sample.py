@@ -52,10 +52,11 @@ class Sampling:
         groups, is_all = self._take(sources, budget, is_training=True)
         return {"groups": groups, "isSampled": not is_all or len(every) > len(steps)}
 
-    def held_out(self, budget: Budget) -> dict[str, Any]:
+    def held_out(self, budget: Budget, only_steps: Collection[int]) -> dict[str, Any]:
         """Every evaluation lists the tasks in the same order, so all give the same ones."""
         files = self._run.steps("eval")
-        steps = _spread(list(files), _MOST_EVALUATIONS)
+        asked = [step for step in files if step in only_steps]
+        steps = sorted({min(files), *asked}) if asked else _spread(list(files), _MOST_EVALUATIONS)
         sources = [(step, self._groups(files[step])) for step in steps]
         groups, is_all = self._take(sources, budget, is_training=False)
         return {"groups": groups, "isSampled": not is_all or len(files) > len(steps)}

@@ -19,6 +19,9 @@ def test_one_run_keeps_its_report_and_several_share_one_here(tmp_path, monkeypat
     assert [run["name"] for run in runs_in(Path("report.html"))] == ["a/run", "b/run"]
     training = runs_in(Path("new/one.html"))[0]["training"]
     assert ([group["step"] for group in training["groups"]], training["isSampled"]) == ([1], True)
+    assert main(["report", "a/run", "--step", "1"]) == main(["report", "a/run", "-o", "out/"]) == 0
+    assert runs_in(Path("a/run/report_step_1.html"))[0]["training"] == training
+    assert runs_in(Path("a/run/report.html")) == runs_in(Path("out/report.html"))
 
 
 @pytest.mark.parametrize(

@@ -88,9 +88,17 @@ def test_counts_are_whole_and_a_cause_is_zero_where_it_is_absent(tmp_path):
 
 def test_an_older_run_uses_its_models_tokenizer_and_shows_no_password(tmp_path):
     tokenizer().save_pretrained(tmp_path / "model")
-    model = {"path": str(tmp_path / "model"), "base_url": "https://me:secret@example.org/v1"}
+    model = {"path": str(tmp_path / "model"), "base_url": "https://me:secret@example.org/v1?key=k"}
     add_step(folder := start_run(tmp_path / "run", model=model), 1, groups_of_two(1))
     (folder / "tokenizer.json").unlink()
     run = described(folder)
     assert run["training"]["groups"][0]["episodes"][0]["turns"][0]["context"] == "task 0"
-    assert run["config"]["model.base_url"] == "https://example.org/v1"
+    assert run["config"]["model.base_url"] == "https://example.org"
+
+
+def test_any_evaluation_can_be_asked_for_beside_the_first(tmp_path):
+    start_run(tmp_path)
+    for step in range(20):
+        add_step(tmp_path, step, groups_of_two(1), held_out=[answer("q", "r", 1.0)])
+    [run] = contents.describe_runs([tmp_path], only_steps=[3])
+    assert [group["step"] for group in run["heldOut"]["groups"]] == [0, 3]

@@ -1,4 +1,7 @@
 import io
+import subprocess
+import sys
+from subprocess import PIPE
 
 from rich.console import Console
 
@@ -32,3 +35,14 @@ def test_a_terminal_also_shows_the_phase(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     bar = [line for line in shown(monkeypatch, terminal=True).splitlines() if "━" in line][-1]
     assert all(part in bar for part in ("train", "1/5", "reward 0.250", "0:02:00 left"))
+
+
+def test_the_run_outlives_the_reader_of_its_output():
+    script = (
+        "import sys; from agentic_rl.report.progress import ConsoleProgress as P; input(); "
+        "P(1, 0).warn('saving'); print('saved', flush=True); sys.exit(5)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdin=PIPE, stdout=PIPE) as run:
+        run.stdout.close()
+        run.stdin.write(b"\n")
+    assert run.returncode == 5

@@ -51,16 +51,15 @@ function cardHead(episode, group) {
     `line\u00a0${episode.line}`,
   ];
   return el("header", {},
-    el("span.status", { className: `status ${episode.status}` }, episode.status),
-    !episode.failure && el("b.reward", {}, `reward ${number(episode.reward)}`),
+    el("b", {}, episode.failure ? "no reward" : `reward ${number(episode.reward)}`),
     group.hasAdvantages && advantageLabel(episode),
-    el("div.faint", {}, facts.filter(Boolean).join(" · ")));
+    el("div.faint", {}, el("span", { className: `status ${episode.status}` }, episode.status), facts.filter(Boolean).join(" · ")));
 }
 
 function advantageLabel(episode) {
   const values = episode.turns.flatMap(advantagesOf).filter((value) => value != null);
   if (!values.length) return el("span.advantage.faint", {}, "not trained");
-  return el("span.advantage", {}, unique(values).length > 1 ? "mean adv. " : "advantage ", change(mean(values)));
+  return el("span.advantage", {}, unique(values).length > 1 ? "mean advantage " : "advantage ", change(mean(values)));
 }
 
 function tokensView(group, scale) {

@@ -95,7 +95,7 @@ class CurvesTab {
 
   #lines(key, title) {
     const runs = this.#shown.filter((run) => run.curves[key]);
-    const smoothing = key.includes("eval") || key.endsWith("/max") ? 0 : +this.smoothing.value;
+    const smoothing = key.split("/").includes("eval") || key.endsWith("/max") ? 0 : +this.smoothing.value;
     const curves = runs.map((run) => run.curves[key]);
     const gaps = curves.flatMap((curve) => curve.y).filter((value) => value == null).length;
     const yaxis = { tickformat: SHARES.test(key) ? ".1~%" : "", ...valueRange(curves, this.#range) };

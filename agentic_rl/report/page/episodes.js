@@ -73,7 +73,8 @@ class EpisodesTab {
     const { groups, isSampled } = this.#run.training;
     const matching = (group) => group.episodes.filter((episode) => this.#matches(episode, group)).length;
     const rank = ORDERS[this.order.value];
-    const found = groups.filter(matching).sort((a, b) => rank(a) - rank(b));
+    const isUnfinished = (group) => group.step > this.#run.steps;
+    const found = groups.filter(matching).sort((a, b) => isUnfinished(a) - isUnfinished(b) || rank(a) - rank(b));
     const items = found.map((group) => ({
       cells: [String(group.step), taskLine(group), number(meanReward(group)), this.#dots(group)],
       open: () => this.#open(group),
@@ -105,12 +106,14 @@ class EpisodesTab {
 
   #open(group) {
     const showsTokens = this.view.value === "tokens" && hasTokens(group);
+    const unmarked = group.step > this.#run.steps ? "This step had not finished, so no token is marked as trained."
+      : "This step has no record of advantages, so its trained tokens are not marked.";
     this.#group = group;
     fill(this.#detail,
       el("h2", {}, `Step ${group.step}, group ${group.id}`),
       taskView(group),
       showsTokens && !this.#run.hasTokenizer && notice("No tokenizer.json was found for this run, so each reply is shown whole."),
-      showsTokens && (group.hasAdvantages ? legend(group) : notice("This step has no record of advantages, so its trained tokens are not marked.")),
+      showsTokens && (group.hasAdvantages ? legend(group) : notice(unmarked)),
       groupView(group, showsTokens, (episode) => !this.#matches(episode, group)));
   }
 }

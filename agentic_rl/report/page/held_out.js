@@ -31,6 +31,9 @@ class HeldOutTab {
     const choices = steps.length > 0 && [field("Before", this.before), field("After", this.after), field("Show", this.view)];
     fill(this.#controls, this.runs.length > 1 && field("Run", this.run), choices);
     update();
+    if (step != null && this.after && !steps.includes(step)) {
+      this.#notices.append(notice(`The evaluation at step ${step} is not on this page. For it, use agentic_rl report --step ${step}.`));
+    }
   }
 
   // By the task itself, as the data may have changed between the two.

@@ -39,6 +39,7 @@ function start({ written, runs }) {
   }
 
   document.title = `${runs.map((run) => run.name).join(", ")} · agentic_rl report`;
+  fill(document.querySelector("#runs"), runs.map(runLabel));
   fill(document.querySelector("#written"), `Written ${new Date(written).toLocaleString()}`);
   fill(main, problemsView(runs));
   addEventListener("hashchange", showTab);
