@@ -10,27 +10,27 @@ from agentic_rl.cli.inputs import Inputs, open_inputs
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.mcore_models import as_hf_folder, export_mcore
 from agentic_rl.cli.messages import warn
-from agentic_rl.cli.run_dir import before_and_after, claimed, save_config, steps_done
+from agentic_rl.cli.run_dir import claimed, save_config, steps_done
 from agentic_rl.cli.samplers import with_backend_chosen
 from agentic_rl.cli.signals import interrupting, stop_requests
 from agentic_rl.cli.stages import Curriculum, Stage, open_curriculum
+from agentic_rl.cli.watching import print_outcome, watching
 from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.cluster.site import Site
 from agentic_rl.config.load import Job
-from agentic_rl.config.schema import ENDLESS, Config
-from agentic_rl.config.unused import unused_keys
+from agentic_rl.config.schema import Config
+from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.errors import ProcessDiedError, UserError
 from agentic_rl.core.progress import Progress
 from agentic_rl.core.restarts import Restarts
 from agentic_rl.devices.packages import first_problem
 from agentic_rl.devices.rendezvous import Rendezvous
-from agentic_rl.report.progress import ConsoleProgress
 
 
 @reaping()
-def train(job: Job) -> None:
+def train_weights(job: Job) -> None:
     check_feed(job.config)
     site = wiring.site(job.config)
     supply = site.supply()
@@ -40,11 +40,10 @@ def train(job: Job) -> None:
     inputs = open_inputs(config, warn)
     layout = fit_layout(config, inputs.model.architecture, supply)
     curriculum = open_curriculum(config, inputs, layout, warn)
-    for key, reason in unused_keys(config, agent_is_plugin=inputs.agent_is_plugin):
-        warn(f"{key} has no effect, as {reason}")
+    warn_of_unused_keys(config, warn, agent_is_plugin=inputs.agent_is_plugin)
     with claimed(config):
         _train_in_directory(config, inputs, curriculum, layout, site)
-    print(f"{before_and_after(config)}The trained model is in {config.run.dir / 'export'}")
+    print_outcome(config, f"The trained model is in {config.run.dir / 'export'}")
 
 
 def _train_in_directory(
@@ -58,7 +57,7 @@ def _train_in_directory(
         folder = as_hf_folder(start, inputs.model.folder, run.dir, is_resuming=bool(done))
         inputs = replace(inputs, model=replace(inputs.model, folder=folder))
     plan = wiring.cluster_plan(config, inputs, layout, site.agent_path, curriculum.teachers)
-    with ConsoleProgress(None if run.steps == ENDLESS else run.steps, done) as progress:
+    with watching(config, done, inputs.model.folder) as progress:
         _run_with_restarts(config, inputs, curriculum.stages, plan, site, progress)
     if run.export_mcore:
         export_mcore(run.dir, run.steps, start, layout.trainer)

@@ -15,12 +15,13 @@ from agentic_rl.algorithms.training_free.stages import ReviewSettings
 from agentic_rl.cli.in_process import Local, in_process
 from agentic_rl.cli.inputs import open_eval_tasks, open_tasks
 from agentic_rl.cli.messages import warn
-from agentic_rl.cli.run_dir import before_and_after, claimed, save_config, steps_done
+from agentic_rl.cli.run_dir import claimed, save_config, steps_done
 from agentic_rl.cli.settings import evaluation_settings, sampling_settings
 from agentic_rl.cli.signals import interrupting
+from agentic_rl.cli.watching import print_outcome, watching
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.schema import Config
-from agentic_rl.config.unused import unused_keys
+from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Task
@@ -38,7 +39,6 @@ from agentic_rl.loop.library import LibraryFolder, library_file, read_library
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.remembered import RememberedRollouts
 from agentic_rl.loop.training import Cadence, Training
-from agentic_rl.report.progress import ConsoleProgress
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ class LibraryInputs:
     @classmethod
     def open(cls, config: Config) -> "LibraryInputs":
         data, start = config.data, config.library.start
-        for key, reason in unused_keys(config, agent_is_plugin=False):
-            warn(f"{key} has no effect, as {reason}")
+        warn_of_unused_keys(config, warn, agent_is_plugin=False)
         tasks = open_tasks(data.train, config, warn)
         order = TaskOrder(tasks, config.run.seed if data.shuffle else None)
         check_epochs(config.shared_dir, order, data.train)
@@ -73,9 +72,9 @@ def train_library(config: Config) -> None:
             start = f"Resuming after step {done}:" if done else "Learning"
             print(f"{start} a library for {config.model.path}, in {run.dir}", flush=True)
             # A signal ends it at once, as all that was paid for is already on disk.
-            with ConsoleProgress(run.steps, done) as progress, interrupting():
+            with watching(config, done) as progress, interrupting():
                 asyncio.run(_loop(config, inputs, local, library, memo, progress))
-    print(f"{before_and_after(config)}The library is {library_file(run.dir)}")
+    print_outcome(config, f"The library is {library_file(run.dir)}")
 
 
 async def _loop(

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from tests.support import reference
 from tests.support.jobs import AGENT, REPOSITORY, load_config, read_lines, run, write_job
+from tests.support.trackers import tensorboard_points
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +45,7 @@ def config(tiny, tmp_path_factory):
         rollout={"tasks_per_step": 4, "workers": 2},
         trainer={"warmup_steps": 2, "lr_schedule": "cosine"},
         run={"steps": STEPS, "eval_every": 6, "save_every": 3, "profile_step": 2},
+        trackers={"use": "tensorboard"},
     )
 
 
@@ -94,10 +96,17 @@ def test_one_step_is_traced(run_dir, role, operator):
     }
 
 
+def test_a_tracker_gets_every_step(run_dir):
+    rows = read_lines(run_dir / "metrics.jsonl")[1:]
+    expected = [(row["step"], pytest.approx(row["reward/mean"])) for row in rows]
+    assert tensorboard_points(run_dir / "trackers/tensorboard", "reward/mean") == expected
+
+
 def test_the_console_gets_plain_lines_and_ends_with_the_result(finished, run_dir):
-    *lines, before_after, where = finished.stdout.splitlines()
+    *lines, before_after, report, where = finished.stdout.splitlines()
     scores = [r["eval/reward"] for r in read_lines(run_dir / "metrics.jsonl") if "eval/reward" in r]
     assert before_after == f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after"
+    assert report == f"The report is {run_dir / 'report.html'}"
     assert where.endswith(str(run_dir / "export"))
     assert sum(line.startswith("step ") for line in lines) == STEPS + 1
     assert "\x1b" not in finished.stdout

@@ -1,0 +1,1 @@
+"""Sending metrics to experiment trackers, each from a process of its own."""

@@ -1,0 +1,127 @@
+"""One tracker, fed by a thread, so that the run never waits for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
+from time import monotonic
+from typing import Any
+
+from agentic_rl.report.trackers.bookmark import Bookmark, Row
+from agentic_rl.report.trackers.process import TrackerError, TrackerProcess
+
+
+@dataclass(frozen=True)
+class TrackerSettings:
+    folder: Path
+    project: str
+    run_name: str
+    config: dict[str, Any]
+    timeout_s: float
+
+
+class Tracker:
+    """Only the constructor raises, with an OSError."""
+
+    def __init__(
+        self, name: str, settings: TrackerSettings, resumes: bool, warn: Callable[[str], None]
+    ) -> None:
+        self._name, self._settings, self._say = name, settings, warn
+        self._folder = settings.folder / name
+        self._log, self._file = map(self._folder.with_suffix, (".log", ".json"))
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if not resumes:
+            self._file.unlink(missing_ok=True)
+        self._at_start = self._bookmark = Bookmark.read(self._file)
+        self._rows: SimpleQueue[Row | None] = SimpleQueue()
+        self._calling_since: float | None = None
+        self._warned: set[str] = set()
+        self._run_failed = self._is_abandoned = False
+        self._process = TrackerProcess(name, self._log)
+        self._thread = Thread(target=self._feed, name=f"tracker {name}", daemon=True)
+        self._thread.start()
+
+    def catch_up(self, rows: list[Row]) -> None:
+        for row in filter(self._at_start.lacks, rows):
+            self.add(row)
+
+    def add(self, row: Row) -> None:
+        if self._thread.is_alive():
+            self._rows.put(row)
+        if self._silent_s() > self._settings.timeout_s:
+            self._warn("has not answered", f"for {self._settings.timeout_s:g} s; its steps wait")
+
+    def finish(self, failed: bool) -> None:
+        self._run_failed = failed
+        self._rows.put(None)
+
+    def wait(self, since: float) -> None:
+        """Time that it has already been silent for counts too."""
+        timeout_s = self._settings.timeout_s
+        self._thread.join(timeout_s - max(monotonic() - since, self._silent_s()))
+        if self._thread.is_alive():
+            self._warn("was stopped", f"as it had not finished after {timeout_s:g} s")
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        self._process.kill()
+
+    def _feed(self) -> None:
+        what = "did not start"
+        if self._bookmark.run_id:
+            what = f"could not continue its run, which deleting {self._file} would give up"
+        try:
+            self._open()
+            what = "stopped"
+            for row in iter(self._rows.get, None):
+                self._send(row)
+            what = "did not finish"
+            self._call("finish", failed=self._run_failed)
+        except (TrackerError, OSError) as error:
+            self._warn(what, f"({error})")
+        finally:
+            self._process.close()
+
+    def _open(self) -> None:
+        settings = self._settings
+        run_id = self._call(
+            "open",
+            folder=self._folder,
+            project=settings.project,
+            run_name=settings.run_name,
+            config=settings.config,
+            run_id=self._bookmark.run_id,
+        )
+        self._mark(run_id=run_id)
+
+    def _send(self, row: Row) -> None:
+        try:
+            self._call("log", step=row["step"], metrics={k: row[k] for k in row if k != "step"})
+        except TrackerError as error:
+            if not self._process.is_alive:
+                raise
+            self._warn("is missing steps", f"from step {row['step']} ({error})")
+        else:
+            self._mark(last_row=row)
+
+    def _call(self, method: str, **arguments: Any) -> str:
+        self._calling_since = monotonic()
+        try:
+            return self._process.call(method, **arguments)
+        finally:
+            self._calling_since = None
+
+    def _silent_s(self) -> float:
+        since = self._calling_since
+        return monotonic() - since if since else 0.0
+
+    def _mark(self, **changes: Any) -> None:
+        self._bookmark = replace(self._bookmark, **changes)
+        self._bookmark.write(self._file)
+
+    def _warn(self, what: str, detail: str) -> None:
+        """Each kind of trouble once."""
+        if what not in self._warned and not self._is_abandoned:
+            self._warned.add(what)
+            self._say(f"the {self._name} tracker {what} {detail}; see {self._log}")

@@ -1,0 +1,66 @@
+"""All of a run's trackers."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from importlib.util import find_spec
+from time import monotonic
+
+from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.errors import UserError
+from agentic_rl.report.trackers.bookmark import Row
+from agentic_rl.report.trackers.tracker import Tracker, TrackerSettings
+
+_PACKAGES = {"mlflow": "mlflow-skinny"}
+
+
+def check_installed(names: Iterable[str]) -> None:
+    # A folder of a tracker's logs in the working directory has a spec too, but with no origin.
+    if missing := [name for name in names if not getattr(find_spec(name), "origin", None)]:
+        packages = " ".join(_PACKAGES.get(name, name) for name in missing)
+        raise UserError(f"trackers.use: {missing[0]} is not installed; run: pip install {packages}")
+
+
+class Tracking:
+    def __init__(
+        self,
+        names: Iterable[str],
+        settings: TrackerSettings,
+        earlier_rows: Callable[[], list[Row]] | None,
+        warn: Callable[[str], None],
+    ) -> None:
+        """`earlier_rows` is for a resumed run: those that it will not run again."""
+        self._names, self._settings, self._warn = dict.fromkeys(names), settings, warn
+        self._earlier_rows = earlier_rows
+        self._trackers: list[Tracker] = []
+
+    def __enter__(self) -> "Tracking":
+        for name in self._names:
+            try:
+                resumes = self._earlier_rows is not None
+                self._trackers.append(Tracker(name, self._settings, resumes, self._warn))
+            except OSError as error:
+                self._warn(f"the {name} tracker did not start ({error})")
+        return self
+
+    def step_done(self, step: int, metrics: Metrics) -> None:
+        self._catch_up()
+        for tracker in self._trackers:
+            tracker.add({"step": step, **metrics})
+
+    def __exit__(self, error: object, *_: object) -> None:
+        with ExitStack() as stack:  # even if Ctrl-C cuts the wait short
+            for tracker in self._trackers:
+                stack.callback(tracker.abandon)
+            self._catch_up()
+            now = monotonic()
+            for tracker in self._trackers:
+                tracker.finish(failed=error is not None)
+            for tracker in self._trackers:
+                tracker.wait(since=now)
+
+    def _catch_up(self) -> None:
+        """Once, and not at the start, as a resuming run may yet add to its last row."""
+        read, self._earlier_rows = self._earlier_rows, None
+        rows = read() if read and self._trackers else []
+        for tracker in self._trackers:
+            tracker.catch_up(rows)
