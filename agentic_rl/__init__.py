@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from agentic_rl.agents.tool_loop import use_tools
     from agentic_rl.algorithms.experience import Experience
     from agentic_rl.algorithms.method import GradientMethod
+    from agentic_rl.cli.from_python.call import Run, train
+    from agentic_rl.core.errors import UserError
     from agentic_rl.core.tool_call import ToolCall
 
 __all__ = [
@@ -24,15 +26,18 @@ __all__ = [
     "Game",
     "GradientMethod",
     "Reply",
+    "Run",
     "Step",
     "StepTrajectory",
     "ToolCall",
     "Trajectory",
+    "UserError",
     "play",
     "play_segment",
     "rewards",
     "run_command",
     "tools",
+    "train",
     "use_tools",
 ]
 
@@ -53,6 +58,9 @@ _HOMES = {
     "run_command": "agents.outsiders",
     "use_tools": "agents.tool_loop",
     "ToolCall": "core.tool_call",
+    "train": "cli.from_python.call",
+    "Run": "cli.from_python.call",
+    "UserError": "core.errors",
 }
 
 

@@ -62,9 +62,13 @@ def eval_parser() -> argparse.ArgumentParser:
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     args = parser.parse_intermixed_args(argv)
-    if words := [word for word in args.overrides if "=" not in word and word[:1] != "~"]:
+    if words := [word for word in args.overrides if not is_override(word)]:
         parser.error(f"unknown command {words[0]!r}; an override is written key=value")
     return args
+
+
+def is_override(word: str) -> bool:
+    return "=" in word or word.startswith("~")
 
 
 def _model_parser(command: str, summary: str) -> argparse.ArgumentParser:

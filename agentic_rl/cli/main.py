@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentic_rl.cli.convert_flags import parse_convert
@@ -11,9 +10,8 @@ from agentic_rl.cli.doctor.command import doctor
 from agentic_rl.cli.flags import config_parser, eval_parser, job_parser, parse, rollout_parser
 from agentic_rl.cli.init import init
 from agentic_rl.cli.messages import warn
-from agentic_rl.cli.signals import interrupting
+from agentic_rl.cli.signals import INTERRUPTED, interrupting
 from agentic_rl.core.errors import UserError
-from agentic_rl.core.imports import heavy_imports
 
 if TYPE_CHECKING:
     from agentic_rl.config.load import Job
@@ -24,7 +22,8 @@ _SERVES = "Serve the model over HTTP, and train it on feedback. The same command
 _PREPROCESSES = "Tokenize tasks from a MindSpeed-RL data config."
 _EXAMPLES = """\
 examples:
-  agentic_rl --config-path configs/quickstart.yaml
+  agentic_rl init my_agent
+  agentic_rl --config-path my_agent/params.yaml
   agentic_rl --config-path params.yaml trainer.lr=2e-6 run.dir=runs/faster
 
 other commands, each with its own --help:
@@ -33,6 +32,7 @@ other commands, each with its own --help:
   agentic_rl rollout      a few episodes in one process, token for token
   agentic_rl eval         the agent's scores, with a checkpoint or a remote model
   agentic_rl serve        the model over HTTP, learning from feedback
+  agentic_rl report       one HTML page with the curves and episodes of one run or several
   agentic_rl convert      between Hugging Face folders and Megatron checkpoints
   agentic_rl preprocess   tasks into MindSpeed-RL's tokenized data set
   agentic_rl doctor       what is installed, and whether it computes correctly
@@ -51,40 +51,34 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"agentic_rl: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("agentic_rl: interrupted; the same command resumes", file=sys.stderr)
+        print(f"agentic_rl: {INTERRUPTED}", file=sys.stderr)
         return 1
     return 0
 
 
 def _train(argv: Sequence[str]) -> None:
-    job = _load(parse(job_parser("", _TRAINS, _EXAMPLES), argv))
-    if job.config.is_training_free:
-        from agentic_rl.cli.training_free import train_library
+    flags = parse(job_parser("", _TRAINS, _EXAMPLES), argv)
+    from agentic_rl.cli.jobs import train_job
 
-        train_library(job.config)
-    else:
-        with heavy_imports():
-            from agentic_rl.cli.train import train
-
-        train(job)
+    train_job(_open(flags))
 
 
 def _check(argv: Sequence[str]) -> None:
-    job = _load(parse(job_parser("check", _CHECKS), argv))
+    job = _open(parse(job_parser("check", _CHECKS), argv))
     from agentic_rl.cli.check.command import check
 
     check(job)
 
 
 def _rollout(argv: Sequence[str]) -> None:
-    job = _load(flags := parse(rollout_parser(), argv))
+    job = _open(flags := parse(rollout_parser(), argv))
     from agentic_rl.cli.rollout import rollout
 
     rollout(job.config, flags)
 
 
 def _eval(argv: Sequence[str]) -> None:
-    job = _load(flags := parse(eval_parser(), argv), usual={"data.train": ""})
+    job = _open(flags := parse(eval_parser(), argv), usual={"data.train": ""})
     from agentic_rl.cli.evaluate import evaluate
 
     evaluate(job.config, flags)
@@ -92,17 +86,21 @@ def _eval(argv: Sequence[str]) -> None:
 
 def _serve(argv: Sequence[str]) -> None:
     flags = parse(config_parser("serve", _SERVES), argv)
+    from agentic_rl.cli.jobs import train_job
     from agentic_rl.config.schema import ENDLESS
 
     usual = {"agent.path": "", "algorithm.name": "reinforce", "run.steps": ENDLESS}
     fixed = {"data.train": "", "gateway.enabled": True, "rollout.replay": None}
-    job = _load(flags, usual=usual, fixed=fixed)
+    job = _open(flags, usual=usual, fixed=fixed)
     if job.config.algorithm.name not in ("reinforce", "reinforce_pp", "ppo"):
         raise UserError("a served completion has no group; set algorithm.name to reinforce or ppo")
-    with heavy_imports():
-        from agentic_rl.cli.train import train
+    train_job(job)
 
-    train(job)
+
+def _report(argv: Sequence[str]) -> None:
+    from agentic_rl.cli.report import report
+
+    report(argv)
 
 
 def _convert(argv: Sequence[str]) -> None:
@@ -128,23 +126,14 @@ _COMMANDS = {
     "rollout": _rollout,
     "eval": _eval,
     "serve": _serve,
+    "report": _report,
     "convert": _convert,
     "preprocess": _preprocess,
     "doctor": doctor,
 }
 
 
-def _load(flags: argparse.Namespace, **values: dict[str, Any]) -> "Job":
-    from agentic_rl.config.load import load_job
-    from agentic_rl.config.profiles import load_dotenv, profile_values
+def _open(flags: argparse.Namespace, **values: dict[str, Any]) -> "Job":
+    from agentic_rl.cli.jobs import open_job
 
-    folders = [flags.config_path.parent, Path.cwd()]
-    if name := getattr(flags, "model", None):
-        load_dotenv(folders, warn)
-        values["fixed"] = values.get("fixed", {}) | profile_values(name, flags.overrides)
-    job = load_job(flags.config_path, flags.overrides, **values)
-    if not name and (job.config.rollout.backend == "remote" or job.config.is_training_free):
-        load_dotenv(folders, warn)
-    for message in job.warnings:
-        warn(message)
-    return job
+    return open_job(flags.config_path, flags.overrides, getattr(flags, "model", None), **values)

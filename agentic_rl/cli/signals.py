@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+INTERRUPTED = "interrupted; the same command resumes"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 

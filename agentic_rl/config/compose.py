@@ -27,12 +27,15 @@ _OTHER_BASE = re.compile(r"0+[1-7][0-7]+|.*:.*")
 _VALUE_OVERRIDE = re.compile(r"\+{0,2}(\w+(?:\.\w+)*)=(.*)", re.DOTALL)
 
 
-def compose(file: Path, overrides: list[str]) -> dict[str, Any]:
-    """Beside each path stands its `origin_key`: the folder that the path is relative to."""
+def compose(file: Path, overrides: list[str], content: str | None = None) -> dict[str, Any]:
+    """Beside each path stands its `origin_key`: the folder that the path is relative to.
+
+    With `content`, the file is not read.
+    """
     choices = [text for text in overrides if not _key_and_value(text, file.parent)]
     values = [pair for text in overrides if (pair := _key_and_value(text, file.parent))]
     try:
-        tree = _with_defaults(file, choices)
+        tree = _with_defaults(file, content, choices)
         for key, value in values:
             _override(tree, key, value)
         result: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
@@ -53,13 +56,13 @@ def _key_and_value(override: str, folder: Path) -> tuple[str, str] | None:
     return (match[1], match[2]) if match and not (folder / match[1]).is_dir() else None
 
 
-def _with_defaults(file: Path, choices: list[str]) -> DictConfig:
+def _with_defaults(file: Path, content: str | None, choices: list[str]) -> DictConfig:
     Plugins.instance().register(_Source)
     searchpath = [f"{_Source.scheme()}://{file.parent}".replace("${", "\\${")]
     # The user's file is an entry of this root, so that it too is read by our source.
     root = {"defaults": [_Source.MAIN, "_self_"], "hydra": {"searchpath": searchpath}}
     ConfigStore.instance().store(_ROOT, root)
-    _Source.main_file = file
+    _Source.main_file, _Source.main_content = file, content
     with initialize(version_base=None):
         tree = hydra_compose(_ROOT, choices)
     OmegaConf.set_struct(tree, False)  # pydantic judges the keys, with better messages
@@ -91,21 +94,25 @@ class _Source(FileConfigSource):
 
     MAIN = "agentic_rl_main"  # stands for the user's file, which Hydra would need to end in .yaml
     main_file: Path
+    main_content: str | None
 
     @staticmethod
     def scheme() -> str:
         return "agentic-rl"
 
     def is_config(self, config_path: str) -> bool:
-        return self._file(config_path).is_file()
+        return bool(self._given(config_path)) or self._file(config_path).is_file()
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._file(config_path)
-        text = _read_text(file)
+        text = self._given(config_path) or _read_text(file)
         tree = _parse(text, file)
         _note_origins(tree, file.parent)
         header = self._get_header_dict(text)
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", tree, header)
+
+    def _given(self, config_path: str) -> str | None:
+        return self.main_content if config_path == self.MAIN else None
 
     def _file(self, config_path: str) -> Path:
         if config_path == self.MAIN:

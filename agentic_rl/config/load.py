@@ -2,7 +2,7 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,13 @@ VERSIONS_KEY = "versions"  # a run's saved config has it, and can still be run
 
 
 @dataclass(frozen=True)
+class ConfigText:
+    """A config that is in no file. Its paths are relative to the working directory."""
+
+    content: str
+
+
+@dataclass(frozen=True)
 class Job:
     config: Config
     warnings: list[str]
@@ -30,8 +37,8 @@ class Job:
 
 
 def load_job(
-    file: Path,
-    overrides: list[str],
+    source: Path | ConfigText,
+    overrides: Sequence[str],
     *,
     usual: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
@@ -40,19 +47,22 @@ def load_job(
 
     An empty path among them stands for one that the command does not need.
     """
-    found = Path(existing(str(file), Path.cwd()))
-    tree = compose(found, list(map(with_absolute_path, overrides)))
+    if isinstance(source, ConfigText):
+        file, found, content = Path("config"), Path.cwd() / "config", source.content
+    else:
+        file, found, content = source, Path(existing(str(source), Path.cwd())), None
+    tree = compose(found, list(map(with_absolute_path, overrides)), content)
     is_saved = bool(tree.pop(VERSIONS_KEY, None))
     for name in Config.model_fields:
         if tree.get(name) is None:
             tree[name] = {}
     translated, warnings = _translate_in_place(tree, found) if is_agentsdk(tree) else ([], [])
     _fill_in(tree, {**_implied(tree), **(usual or {})}, fixed or {})
-    config = _validated(tree, file)
+    config = _validated(tree, file, is_on_disk=not content)
     if config.model.profile and not is_saved:  # a run's saved config is in that folder already
         config = config.with_values({"run.dir": config.run.dir / folder_name(config.model.profile)})
-    sources = (found, split_agent_path(config.agent.path)[0])
-    warnings += writable_by_anyone([Path(source) for source in sources if source])
+    agent_source, _ = split_agent_path(config.agent.path)
+    warnings += writable_by_anyone([found, Path(agent_source)] if agent_source else [found])
     return Job(config, warnings, frozenset(translated))
 
 
@@ -93,12 +103,14 @@ def _own_keys(tree: dict[str, Any]) -> dict[str, Any]:
     return {f"{name}.{key}": value for name, keys in sections for key, value in keys.items()}
 
 
-def _validated(sections: dict[str, Any], file: Path) -> Config:
+def _validated(sections: dict[str, Any], file: Path, *, is_on_disk: bool) -> Config:
     if isinstance(sections["run"], dict):
+        if not is_on_disk and "dir" not in sections["run"]:
+            raise UserError(f"{file}: run.dir is needed, as there is no file to name the run after")
         sections["run"].setdefault("dir", f"runs/{file.stem}")
     try:
         strict = _Security.model_validate(sections).security.strict_paths
-        if strict:
+        if strict and is_on_disk:
             check_strictly(file.absolute())
         resolve_paths(sections, strict=strict)
         return Config.model_validate(sections)

@@ -20,10 +20,11 @@ from agentic_rl.cluster.layout import Supply
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import Job
 from agentic_rl.config.schema import Config
-from agentic_rl.config.unused import unused_keys
+from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.episode import Episode
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.selection import DEVICES, local_device
+from agentic_rl.report.trackers.tracking import check_installed
 from agentic_rl.weights.architecture import read_architecture
 
 _ASSUMED_DEVICES, _ASSUMED_BYTES = 8, 64 * 2**30
@@ -31,6 +32,7 @@ _ASSUMED_DEVICES, _ASSUMED_BYTES = 8, 64 * 2**30
 
 @reaping()
 def check(job: Job) -> None:
+    check_installed(job.config.trackers.use)
     tried, rows = _check_library_job(job.config) if job.config.is_training_free else _check(job)
     print(f"The config and the data are sound. The agent ran on {tried} of {rows:,} rows.")
 
@@ -59,8 +61,7 @@ def _check(job: Job) -> tuple[int, int]:
     config = with_backend_chosen(adapted(job, supply), supply.device, warn, is_here=is_here)
     inputs = open_inputs(config, warn, downloads_weights=False)
     layout = fit_layout(config, inputs.model.architecture, supply)
-    for key, reason in unused_keys(config, agent_is_plugin=inputs.agent_is_plugin):
-        warn(f"{key} has no effect, as {reason}")
+    warn_of_unused_keys(config, warn, agent_is_plugin=inputs.agent_is_plugin)
     done = steps_done(config, warn, len(inputs.train_tasks))
     check_writable(config.run.dir)
     curriculum = open_curriculum(config, inputs, layout, warn, downloads_weights=False)

@@ -1,0 +1,1 @@
+"""`agentic_rl.train`: the training command, called from Python."""
