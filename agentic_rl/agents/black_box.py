@@ -20,7 +20,9 @@ _OURS = str(Path(__file__).parent)
 
 @dataclass(frozen=True)
 class Wreck:
-    episode: EpisodeId | None
+    """What a dead worker's black box says."""
+
+    episode: EpisodeId | None  # the one that was running
     was_blocked: bool
     traceback: str
 
@@ -67,8 +69,9 @@ def recover(file: Path) -> Wreck:
 
 def _agents_frames(dump: str) -> str:
     """Of the thread that crashed, or else of the first that is in an agent. Outermost first."""
-    threads = re.findall(r"(?m)^(Current t|T)hread 0x.*\n((?:  .*\n)*)", dump)
-    crashed = [frames for kind, frames in threads if kind != "T"]
-    frames = next(iter(crashed + [frames for _, frames in threads if _OURS in frames]), "")
+    threads = re.findall(r"(?m)^(Current thread|Thread) 0x.*\n((?:  .*\n)*)", dump)
+    crashed = [frames for title, frames in threads if title == "Current thread"]
+    in_an_agent = [frames for _, frames in threads if _OURS in frames]
+    frames = next(iter(crashed + in_an_agent), "")
     above_ours = [line for line in frames.partition(_OURS)[0].splitlines() if ", line " in line]
     return "\n".join(reversed(above_ours[:_TRACEBACK_LINES]))

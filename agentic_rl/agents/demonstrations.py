@@ -12,7 +12,7 @@ from agentic_rl.core.templates import filled
 
 
 def conversation(task: Task, prompt: str, completion: str, place: str) -> list[Message]:
-    """A row's `messages`, or else the two templates'."""
+    """A row's `messages`, or else a question and a reply made from the two templates."""
     if (messages := task.get("messages")) is None:
         user = filled(prompt, task, f"{place}: sft.prompt")
         reply = filled(completion, task, f"{place}: sft.completion")

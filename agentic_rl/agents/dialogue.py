@@ -30,14 +30,16 @@ class Reply:
     @property
     def message(self) -> Message:
         """The assistant message to append to the conversation."""
-        calls = [call.as_json() for call in self.tool_calls]
-        return {"role": "assistant", "content": self.text} | (
-            {"tool_calls": calls} if calls else {}
-        )
+        message: Message = {"role": "assistant", "content": self.text}
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_json() for call in self.tool_calls]
+        return message
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """A reply, with what the gateway and other callers need to know beside it."""
+
     reply: Reply
     raw_text: str  # as the model wrote it
     turn: int  # in the recording
@@ -58,4 +60,6 @@ class Dialogue(Protocol):
 
 
 class Speaker(Protocol):
+    """A model that agents can talk to: the policy, or one behind an API."""
+
     def dialogue(self, seed: int, group: int) -> Dialogue: ...

@@ -89,7 +89,7 @@ async def play(
 async def play_on(
     chat: Chat, game: Game, messages: list[Message], turns: int, action: Callable[[str], Any]
 ) -> float:
-    """It adds to `messages`."""
+    """As `play`, for a game that has been reset. The turns are appended to `messages`."""
     before = game.reward
     for _ in range(turns):
         if game.moves[-1].is_over:

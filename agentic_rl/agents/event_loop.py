@@ -15,7 +15,11 @@ from agentic_rl.core.rollout import EpisodeId
 
 
 class _ThreadEach(ThreadPoolExecutor):
-    """In a pool, calls would wait on the clock, and a hung one would keep the process alive."""
+    """A new daemon thread for each call.
+
+    In a pool, a queued call would use up its episode's timeout, and a hung one would keep the
+    process alive.
+    """
 
     def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -33,6 +37,8 @@ class _ThreadEach(ThreadPoolExecutor):
 
 @dataclass
 class Account:
+    """How long an episode's tasks have held the loop."""
+
     episode: EpisodeId | None  # None once it has ended: a task that it left may serve others
     held_s: float = 0.0
 
@@ -44,7 +50,7 @@ _ACCOUNT: ContextVar[Account] = ContextVar("account")
 
 
 class SharedLoop:
-    """Make it inside the loop."""
+    """Takes over the running loop's task factory and its default executor."""
 
     def __init__(self, black_box: BlackBox | None) -> None:
         self._black_box = black_box

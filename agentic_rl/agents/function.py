@@ -65,13 +65,15 @@ class FunctionRunner:
         dialogue = self._policy.dialogue(derive_seed(request.seed, member), request.id)
         chat = Chat(dialogue, request.settings)
         async with self._vacancies:  # outside the timeout: waiting for a place is not slowness
-            id, waiting = request.episode_id(member), dialogue.recording.waiting
-            outcome = await self._within_timeout(id, request.task, chat, waiting)
+            outcome = await self._within_timeout(
+                request.episode_id(member), request.task, chat, dialogue.recording.waiting
+            )
         return _recorded(request, dialogue.recording, outcome)
 
     async def _within_timeout(
         self, episode: EpisodeId, task: Task, chat: Chat, waiting: Stopwatch
     ) -> Grade | Failure:
+        """Time does not count while the episode is `waiting`, or others hold the loop."""
         account = Account(episode)
         deadline = self._loop.clock(account) + self._timeout_s
         attempt = self._loop.start(self._attempt(task, chat), account)
@@ -90,7 +92,7 @@ class FunctionRunner:
         try:
             # A copy, so that an agent that edits its task does not disturb the group's others.
             return checked_grade(await self._agent(copy.deepcopy(task), chat))
-        except BaseException as error:  # even an exit: only this episode is the agent's to end
+        except BaseException as error:  # even `sys.exit` ends only this episode
             return failure_from(error)
 
 

@@ -13,7 +13,10 @@ _MARK = "question"
 
 @dataclass(frozen=True)
 class Hinter:
-    """The hint ends the first question that is replied to, or that of a branch without it."""
+    """Adds the hint to the end of the episode's first question, in every branch.
+
+    A branch that lacks that question gets it after its own.
+    """
 
     codec: TextCodec
     template: str
@@ -32,7 +35,9 @@ class Hinter:
         return replace(turn, context_ids=ids[:cut] + hint + ids[cut:])
 
     def _cut(self, ids: list[int]) -> int:
-        if ids[(cut := len(ids) - len(self._closing)) :] != self._closing:
+        """Where the text of a prompt's last message ends."""
+        cut = len(ids) - len(self._closing)
+        if ids[cut:] != self._closing:
             raise UserError(
                 "distillation.hint needs a first prompt that ends with a user's message"
             )

@@ -47,7 +47,7 @@ def failure_from(error: BaseException) -> Failure:
 
 
 def sampler_failure(error: Exception) -> Failure:
-    """A sampler's death is raised instead, so that the episode is redone. So is a refused key."""
+    """A `UserError` is raised: a dead sampler's episodes are redone, and a bad key stops all."""
     if isinstance(error, UserError):
         raise error
     return failure_from(error)

@@ -23,17 +23,19 @@ class Vision:
 
     def separated(self, messages: list[Message]) -> tuple[list[Message], tuple[Picture, ...]]:
         """The messages with a bare mark for each image, and the images in order."""
-        options, pictures, plain = json.dumps(self.options, sort_keys=True), list[Picture](), []
+        options = json.dumps(self.options, sort_keys=True)
+        pictures: list[Picture] = []
+        plain = []
         for message in messages:
             if isinstance(parts := message.get("content"), list):
-                pictures += (Picture(_png(p), options) for p in parts if _is_image(p))
-                message = message | {
-                    "content": [{"type": "image"} if _is_image(p) else p for p in parts]
-                }
+                pictures += (Picture(_png(part), options) for part in parts if _is_image(part))
+                marked = [{"type": "image"} if _is_image(part) else part for part in parts]
+                message = message | {"content": marked}
             plain.append(message)
         return plain, tuple(pictures)
 
     def expanded(self, ids: list[int], pictures: tuple[Picture, ...]) -> list[int]:
+        """With each mark replaced by its picture's tokens."""
         if (marks := ids.count(self.sight.mark_id)) != len(pictures):
             raise ValueError(
                 f"the chat template marks {marks} image(s), and there are {len(pictures)}"
@@ -66,8 +68,8 @@ def _opened(source: Any) -> Image.Image:
         source = base64.b64decode(source.partition(",")[2])
     if isinstance(source, Image.Image):
         return source
-    if isinstance(source, bytes) or (
-        isinstance(source, str | os.PathLike) and "://" not in str(source)
-    ):
-        return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
+    if isinstance(source, bytes):
+        return Image.open(io.BytesIO(source))
+    if isinstance(source, str | os.PathLike) and "://" not in str(source):
+        return Image.open(source)
     raise TypeError(f"an image is a PIL image, a path, bytes or a data URL, not {source!r:.80}")

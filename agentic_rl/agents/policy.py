@@ -33,14 +33,14 @@ class Policy:
 
     @cached_property
     def tool_format(self) -> ToolFormat:
-        chat = [{"role": "user", "content": "Hello"}]
-        tool = tool_schema("greet", "Greets.", {"type": "object", "properties": {}})
         if self.tool_format_name == "tags":
             return FORMATS["tags"]
-        renderings = self.codec.render(chat, [tool]), self.codec.render(chat, None)
+        chat = [{"role": "user", "content": "Hello"}]
+        tool = tool_schema("greet", "Greets.", {"type": "object", "properties": {}})
+        with_tools, without = self.codec.render(chat, [tool]), self.codec.render(chat, None)
         if self.tool_format_name == "auto":
-            return detect_format(*renderings)
-        if len(set(renderings)) == 1:
+            return detect_format(with_tools, without)
+        if with_tools == without:
             raise ValueError("the chat template ignores `tools`; set model.tool_format to tags")
         return FORMATS[self.tool_format_name]
 
@@ -49,7 +49,7 @@ class Policy:
 class _Branch:
     """The conversation up to the end of a turn, as text and as the ids that the model saw."""
 
-    turn: int | None
+    turn: int | None  # None for the empty start, and for a prefix from another episode
     text: str
     ids: list[int]
     pictures: tuple[Picture, ...] = ()
@@ -64,14 +64,19 @@ class _Prompt:
     ids: list[int]
     pictures: tuple[Picture, ...]
 
-    def own(self) -> tuple[list[int], tuple[Picture, ...]]:
-        """What no earlier turn of the episode holds."""
-        if self.branch.turn is None:
-            return self.ids, self.pictures
-        return self.ids[len(self.branch.ids) :], self.pictures[len(self.branch.pictures) :]
+    @property
+    def new_ids(self) -> list[int]:
+        """Those that no earlier turn of the episode holds."""
+        return self.ids if self.branch.turn is None else self.ids[len(self.branch.ids) :]
+
+    @property
+    def new_pictures(self) -> tuple[Picture, ...]:
+        return self.pictures[len(self.branch.pictures) :]
 
 
 class TokenDialogue:
+    """One episode's calls. A prompt reuses the ids of the earlier turn whose text it extends."""
+
     def __init__(self, policy: Policy, seed: int, group: int) -> None:
         self.recording = Recording()
         self._policy, self._codec = policy, policy.codec
@@ -92,19 +97,19 @@ class TokenDialogue:
 
     async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
         history = [{"role": "user", "content": prompt}]
-        return await self._continue(
-            self._prompt(self._codec.with_start(prompt), ()), settings, history, []
-        )
+        text = self._codec.with_start(prompt)
+        return await self._continue(self._prompt(text, ()), settings, history, [])
 
     def demonstrate(self, messages: list[Message], tools: list[ToolSchema], reply: Message) -> None:
         """Record a reply that the model should have given."""
         history, pictures = self._separated(messages)
         text = self._render(history, tools)
-        spelled = self._spelled(reply, text, self._render([*history, reply], tools, asks=False))
+        with_reply = self._render([*history, reply], tools, asks=False)
+        spelled = self._reply_text(reply, text, with_reply)
         ids = self._codec.through_first_end(self._codec.encode(spelled, continues=True))
         prompt, settings = self._prompt(text, pictures), SamplingSettings(len(ids))
         self._require_room(len(prompt.ids) + len(ids) - 1)
-        turn = Turn(prompt.branch.turn, prompt.own()[0], ids, None, None, settings, "stop", reply)
+        turn = Turn(prompt.branch.turn, prompt.new_ids, ids, None, None, settings, "stop", reply)
         self._keep(prompt, turn, history, self._codec.decode_reply(ids))
 
     def prefix(self) -> tuple[str, list[int]]:
@@ -112,6 +117,7 @@ class TokenDialogue:
         return self._branches[-1].text, self._branches[-1].ids
 
     def take_over(self, text: str, ids: list[int]) -> None:
+        """Continue from another episode's `prefix`, whose tokens are only context here."""
         self._branches.append(_Branch(None, text, ids))
 
     async def _continue(
@@ -121,28 +127,33 @@ class TokenDialogue:
         history: list[Message],
         tools: list[ToolSchema],
     ) -> Exchange:
-        sample = await self._sample(prompt, settings, call := next(self._calls))
+        seed = derive_seed(self._seed, next(self._calls))
+        sample = await self._sample(prompt, settings, seed)
         decoded = self._codec.decode_reply(sample.ids)
-        reply = self._parse(Reply(decoded.text, sample.finish_reason), tools, call)
+        reply = self._parse(Reply(decoded.text, sample.finish_reason), tools, seed)
         self._own_replies[_identity(reply.message)] = decoded.escaped
-        turn = Turn.of(sample, prompt.branch.turn, prompt.own()[0], settings, reply.message)
+        turn = Turn.of(sample, prompt.branch.turn, prompt.new_ids, settings, reply.message)
         index = self._keep(prompt, turn, history, decoded)
         return Exchange(reply, decoded.text, index, len(prompt.ids), len(sample.ids))
 
     def _keep(
         self, prompt: _Prompt, turn: Turn, history: list[Message], reply: DecodedReply
     ) -> int:
-        index = self.recording.add(replace(turn, pictures=prompt.own()[1]), history)
+        index = self.recording.add(replace(turn, pictures=prompt.new_pictures), history)
         text, ids = prompt.text + reply.escaped + reply.ending, prompt.ids + turn.sampled_ids
         self._branches.append(_Branch(index, text, ids, prompt.pictures))
         return index
 
-    def _spelled(self, reply: Message, prompt: str, whole: str) -> str:
-        """As the template has it, unless that drops reasoning or does not follow its own prompt."""
+    def _reply_text(self, reply: Message, prompt: str, with_reply: str) -> str:
+        """What the model should write after `prompt`: the template's own text, where it is usable.
+
+        Some templates drop a reply's reasoning, or begin it otherwise than their prompt does.
+        """
         content = self._codec.escape(reply.get("content"))
         is_plain = isinstance(content, str) and not reply.get("tool_calls")
-        if whole.startswith(prompt) and not (is_plain and content not in whole[len(prompt) :]):
-            return whole[len(prompt) :]
+        added = with_reply[len(prompt) :]
+        if with_reply.startswith(prompt) and (not is_plain or content in added):
+            return added
         if not is_plain:
             raise UserError("the chat template does not write a tool call after its own prompt")
         is_thinking = prompt.rstrip().endswith("<think>")
@@ -169,9 +180,8 @@ class TokenDialogue:
                 f"{self._policy.context_tokens} (rollout.max_context_tokens)"
             )
 
-    async def _sample(self, prompt: _Prompt, settings: SamplingSettings, call: int) -> Sample:
+    async def _sample(self, prompt: _Prompt, settings: SamplingSettings, seed: int) -> Sample:
         self._require_room(len(prompt.ids))
-        seed = derive_seed(self._seed, call)
         request = SampleRequest(prompt.ids, settings, seed, self._group, pictures=prompt.pictures)
         try:
             return await self._policy.sampler.sample(request)
@@ -179,12 +189,11 @@ class TokenDialogue:
             self.recording.sampler_error = error  # the episode fails even if the agent goes on
             raise
 
-    def _parse(self, plain: Reply, tools: list[ToolSchema], call: int) -> Reply:
+    def _parse(self, plain: Reply, tools: list[ToolSchema], seed: int) -> Reply:
         if not tools:
             return plain
         # Clients refuse an id that they have seen, and a served conversation is many dialogues.
-        id = f"call_{derive_seed(self._seed, call):x}"
-        text, calls = self._policy.tool_format.parse(plain.text, tools, id)
+        text, calls = self._policy.tool_format.parse(plain.text, tools, f"call_{seed:x}")
         self.recording.count_calls(calls)
         return Reply(text, plain.finish_reason, tuple(calls))
 

@@ -20,7 +20,7 @@ class Recording:
         self.dropped: set[int] = set()  # turns that the agent never got
         self.counts: Counter[str] = Counter()
         self.notes: dict[str, Any] = {}
-        self.waiting = Stopwatch()  # for a turn at an API, which is off the episode's clock
+        self.waiting = Stopwatch()  # in an API's queue, which agent.timeout_s does not count
         self._turns: list[Turn] = []
         self._lock = threading.Lock()
 
@@ -50,7 +50,7 @@ class Recording:
             return [t if t.parent is None else replace(t, parent=places[t.parent]) for t in turns]
 
     def _kept(self) -> list[int]:
-        """A turn that another continues was seen after all."""
+        """All but the dropped turns. One that a kept turn continues was seen, so it stays."""
         kept = set(range(len(self._turns))) - self.dropped
         for index in reversed(range(len(self._turns))):
             if index in kept and (parent := self._turns[index].parent) is not None:

@@ -32,7 +32,7 @@ async def play_segment(
     max_turns: int = 50,
     action: Callable[[str], Any] = str.strip,
 ) -> float:
-    """As `play`, which it is in an evaluation. Only the critic is shown `knowledge`."""
+    """Plays one segment; in an evaluation, the whole game. Only the critic sees `knowledge`."""
     if ORDER_KEY not in task:
         return await play(chat, game, opening, max_turns=max_turns, action=action)
     dialogue = chat._dialogue

@@ -66,7 +66,7 @@ class Tempo(GradientMethod):
         actors = experience.by_group(centred) * (not is_warming_up)
         by_turn = actors[:, None].repeat(1, max(len(episode.turns) for episode in episodes))
         errors: list[float | None] = []
-        for rivals in _rival_verdicts(experience).values():
+        for rivals in _rival_verdicts(experience):
             errors += (found := [error for _, _, error in rivals])
             rewards = [_UNPARSED_REWARD if e is None else -e / self.order.max_return for e in found]
             for (index, turn, _), advantage in zip(rivals, centred(rewards), strict=True):
@@ -91,7 +91,7 @@ class Tempo(GradientMethod):
         return metrics | ({"tempo/critic_error": fmean(parsed)} if parsed else {})
 
 
-def _rival_verdicts(experience: Experience) -> dict[object, list[tuple[int, int, float | None]]]:
+def _rival_verdicts(experience: Experience) -> list[list[tuple[int, int, float | None]]]:
     """Those on each state, as their episode, their turn, and how far off they were."""
     rivals = defaultdict(list)
     means = experience.by_group(lambda rewards: [fmean(rewards)] * len(rewards)).tolist()
@@ -102,7 +102,7 @@ def _rival_verdicts(experience: Experience) -> dict[object, list[tuple[int, int,
             error = None if verdict.value is None else abs(verdict.value - target)
             state = (index, verdict.boundary) if is_own else episode.group
             rivals[state].append((index, verdict.turn, error))
-    return rivals
+    return list(rivals.values())
 
 
 def _report(episode: Episode) -> Report:

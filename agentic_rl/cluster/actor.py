@@ -14,7 +14,7 @@ from agentic_rl.core.errors import ProcessDiedError, UserError
 
 # Ray's default of 1,000 calls at once would queue `sleep` behind a large batch of samples.
 MAX_CALLS = 100_000
-DEATH_NOTICE_S = 5.0  # how late Ray may be in telling of one
+DEATH_NOTICE_S = 5.0  # how late Ray may report an actor's death
 _WATCH_EVERY_S = 1.0
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -68,7 +68,7 @@ class Actor:
 
 
 def _exit_reason(error: Exception) -> str:
-    """Of Ray's many lines, the one that knows something."""
+    """Ray's message has many lines, and only the last gives the cause."""
     reason = str(error).strip().splitlines()[-1].rpartition("exit detail: ")[2]
     return "it crashed or was killed" if "connection error code 2" in reason else reason
 

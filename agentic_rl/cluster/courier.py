@@ -12,14 +12,14 @@ from agentic_rl.weights.transports import Transport
 
 
 class Courier:
-    """Every rank has each bucket, so they share out the telling of the samplers' devices."""
+    """Every rank has each bucket, and announces it to its own share of the samplers' devices."""
 
     def __init__(self, transport: Transport, rank: int, ranks: int, replicas: Team) -> None:
         self._device, self._outlet = transport.device, transport.outlet(rank)
-        size = transport.receivers // len(replicas.actors)
-        places = [divmod(receiver, size) for receiver in range(rank, transport.receivers, ranks)]
-        self._replicas = Team([replicas.actors[replica] for replica, _ in places])
-        self._addresses = [(device, size) for _, device in places]
+        replica_size = transport.receivers // len(replicas.actors)
+        receivers = range(rank, transport.receivers, ranks)
+        self._replicas = Team([replicas.actors[n // replica_size] for n in receivers])
+        self._addresses = [(n % replica_size, replica_size) for n in receivers]
 
     def send(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         """One at a time. If any rank cannot deliver one, all stop there, and that rank raises."""

@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_rl.cluster import sampler
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, Team
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.meters import ClusterMeters
@@ -15,7 +14,7 @@ from agentic_rl.cluster.nodes import Booking
 from agentic_rl.cluster.placement import Colocated, Disaggregated
 from agentic_rl.cluster.probes import require_sound_sleep
 from agentic_rl.cluster.rollouts import RolloutPool, Worker
-from agentic_rl.cluster.sampler import Router, SamplerActor
+from agentic_rl.cluster.sampler import ROLE, Router, SamplerActor
 from agentic_rl.cluster.serving import Serving, Started
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.weight_sync import WeightSync
@@ -121,9 +120,7 @@ class _Models:
         seats = (
             self._booking.seat(layout.replica_devices(r), busy) for r in range(layout.replicas)
         )
-        return Team(
-            [Actor.launch(sampler.ROLE, SamplerActor, s, max_concurrency=MAX_CALLS) for s in seats]
-        )
+        return Team([Actor.launch(ROLE, SamplerActor, s, max_concurrency=MAX_CALLS) for s in seats])
 
     async def _placement(self, samplers: Router) -> Placement:
         settings, replicas = self._plan.sampler, samplers.replicas

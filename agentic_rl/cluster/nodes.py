@@ -86,6 +86,7 @@ def _on_any_device(node: Node, threads: int, *, trains: bool) -> Environment:
 
 
 async def _share_out(layout: Layout) -> dict[str, int]:
+    """How many devices to book on each node."""
     for _ in range(_RELEASE_TIMEOUT_S):  # after a restart, our own last booking may still stand
         if sum(free_devices(layout.device).values()) >= layout.devices:
             break

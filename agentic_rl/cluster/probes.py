@@ -64,7 +64,7 @@ async def _greedy_replies(samplers: Router, context_tokens: int) -> list[Sample]
 
 
 def _drift(first: Sample, second: Sample) -> float:
-    """Up to where they part, as rounding can break a tie either way."""
+    """Up to the first token on which they differ, as rounding can break a tie either way."""
     same = [a == b for a, b in zip(first.ids, second.ids, strict=True)]
     length = [*same, False].index(False) + 1
     return max(abs(a - b) for a, b in zip(first.logprobs[:length], second.logprobs, strict=False))

@@ -42,7 +42,8 @@ class Worker:
             current = self.actor
             actor = await asyncio.shield(current)
             try:
-                groups = await actor.call("run", list(map(self._spare, requests)), samplers())
+                remaining = list(map(self._without_culprits, requests))
+                groups = await actor.call("run", remaining, samplers())
             except ProcessDiedError as death:
                 if death.role != _ROLE:
                     raise
@@ -61,7 +62,7 @@ class Worker:
         return actor
 
     def _account_for(self, death: ProcessDiedError, wreck: Wreck) -> None:
-        """An episode may be running by chance when a process is killed, but not twice."""
+        """Blame the episode that blocked the loop, or that was running at two deaths."""
         where = f". It was in:\n{wreck.traceback}" if wreck.traceback else ""
         if not (episode := wreck.episode):
             self._restarts.allow(death, _REMEDY + where, of=self)
@@ -74,7 +75,7 @@ class Worker:
         but = ", but for the one at fault" if episode in self._culprits else ""
         self._restarts.warn(f"{death}; {_REMEDY}{but}{where}")
 
-    def _spare(self, request: GroupRequest) -> GroupRequest:
+    def _without_culprits(self, request: GroupRequest) -> GroupRequest:
         found = {m: self._culprits.get(request.episode_id(m)) for m in range(request.size)}
         return replace(request, failed_members={m: f for m, f in found.items() if f})
 

@@ -59,7 +59,7 @@ class SamplerActor:
         return {"time/sampler_busy": seconds}
 
     def _watch(self) -> None:
-        """A call that was under way may never return."""
+        """Checking after each call is not enough: one that was under way may never return."""
         self._exit_if_dead()
         asyncio.get_running_loop().call_later(_WATCH_EVERY_S, self._watch)
 
@@ -70,7 +70,7 @@ class SamplerActor:
 
 @dataclass(frozen=True)
 class Router:
-    """Groups are numbered in a row, so each replica gets its share, and keeps each one's prefix."""
+    """Deals groups to the replicas in turn. A group stays on the one that has its prefix."""
 
     replicas: Team
     generation: int = 0  # how many sets of samplers came before

@@ -15,8 +15,11 @@ Started = tuple[Router, Placement]
 
 
 class Serving:
-    """A `Placement`. All replicas go at once, as a survivor may be stuck in a collective with the
-    dead one, or hold half an update. The trainer stays as it is."""
+    """A `Placement` that outlasts the samplers' deaths.
+
+    All replicas are replaced at once, as a survivor may be stuck in a collective with the dead
+    one, or hold half an update. The trainer stays as it is.
+    """
 
     def __init__(
         self, first: Started, start: Callable[[], Awaitable[Started]], restarts: Restarts
@@ -61,7 +64,7 @@ class Serving:
                 await self.replace(samplers, death)
 
     async def replace(self, dead: Router, death: ProcessDiedError) -> None:
-        """For all the episodes that have noticed. Once begun, it is finished whoever gives up."""
+        """All who notice one death share one replacement, which goes on if they are cancelled."""
         if death.role != ROLE:
             raise death
         if dead.generation not in self._replacing:

@@ -40,10 +40,12 @@ class TrainerActor:
         """Only the first rank is given the batch, and only it answers. With no loss, it scores."""
         batch = from_first_rank(given, self._device)
         if loss:
-            # A teacher's distributions are too large to pass through the driver.
-            rows = batch.teacher_rows
-            teacher = rows and self._pass("reference", "predict", Batch(rows, batch.columns))
-            result = self._pass(role, "forward_backward", batch, loss, teacher or None)
+            teacher = None
+            if batch.teacher_rows:  # its distributions are too large to pass through the driver
+                teacher = self._pass(
+                    "reference", "predict", Batch(batch.teacher_rows, batch.columns)
+                )
+            result = self._pass(role, "forward_backward", batch, loss, teacher)
         else:
             result = self._pass(role, "score", batch)
         return None if self._rank else result
@@ -56,8 +58,9 @@ class TrainerActor:
 
     def offload(self, what: Literal["optimizer", "everything"]) -> None:
         """Take it off the device, if the run offloads. Cached memory is given up in any case."""
-        for role, model in self._models.items() if self._settings.offload else ():
-            model.offload(keep_weights=what == "optimizer" and role == "policy")
+        if self._settings.offload:
+            for role, model in self._models.items():
+                model.offload(keep_weights=what == "optimizer" and role == "policy")
         self._device.release_cached_memory()
 
     def restore(self) -> None:
@@ -101,8 +104,9 @@ class RemoteModel:
         await self._use("export", folder)
 
     async def _run_pass(self, batch: Batch, loss: Loss[Any] | None) -> Pass[Any]:
-        batches = [batch, *(None for _ in self.ranks.actors[1:])]
-        return (await self.ranks.call_each("run_pass", [(self.role, b, loss) for b in batches]))[0]
+        others = [(self.role, None, loss)] * (len(self.ranks.actors) - 1)
+        answers = await self.ranks.call_each("run_pass", [(self.role, batch, loss), *others])
+        return answers[0]
 
     async def _use(self, method: str, *args: Any) -> Any:
         answers = await self.ranks.call("use", self.role, method, *args)

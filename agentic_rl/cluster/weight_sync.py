@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from typing import Any
 
 from ray.exceptions import RayTaskError
 
@@ -36,17 +37,17 @@ class WeightSync:
     async def _watched(self, work: Awaitable[object]) -> None:
         """One side's death shows on the other as a broken connection, or as a wait without end."""
         working = asyncio.ensure_future(work)
-        watches = [asyncio.create_task(w) for w in (self.trainer.watch(), self._watch_samplers())]
+        trainer_watch = asyncio.create_task(self.trainer.watch())
+        sampler_watch = asyncio.create_task(self._watch_samplers())
         try:
-            # Not the samplers' watch: ranks must not be left in different collectives.
-            await asyncio.wait([working, watches[0]], return_when=asyncio.FIRST_COMPLETED)
+            # After a sampler's death the ranks must stop by themselves, or they would be left in
+            # different collectives. So only a trainer's death ends this wait early.
+            await asyncio.wait([working, trainer_watch], return_when=asyncio.FIRST_COMPLETED)
             if not working.done() or isinstance(working.exception(), RayTaskError):
-                first = asyncio.FIRST_COMPLETED
-                ended, _ = await asyncio.wait(watches, timeout=DEATH_NOTICE_S, return_when=first)
-                await next((watch for watch in watches if watch in ended), working)
+                await _raise_any_death([trainer_watch, sampler_watch])
             await working
         finally:
-            for task in (working, *watches):
+            for task in (working, trainer_watch, sampler_watch):
                 task.cancel()
 
     async def _watch_samplers(self) -> None:
@@ -60,3 +61,11 @@ class WeightSync:
         await self.samplers.call("use", "begin_update")
         await self.trainer.call("send_weights", self.bucket_bytes)
         await self.samplers.call("use", "finish_update", version)
+
+
+async def _raise_any_death(watches: list[asyncio.Task[Any]]) -> None:
+    """A watch ends only by raising. Of several that have, the first in the list counts."""
+    await asyncio.wait(watches, timeout=DEATH_NOTICE_S, return_when=asyncio.FIRST_COMPLETED)
+    for watch in watches:
+        if watch.done():
+            await watch

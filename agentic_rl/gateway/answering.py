@@ -23,7 +23,7 @@ class GatewaySettings:
 
 @dataclass
 class Attempt:
-    """One request's share of a dialogue."""
+    """The turns that one request adds to a dialogue, to `drop` if its answer never arrives."""
 
     dialogue: Dialogue
     turns: list[int] = field(default_factory=list)

@@ -82,7 +82,11 @@ def _choice(exchange: Exchange, stops: tuple[str, ...]) -> Choice:
 
 
 class Request(BaseModel, ABC):
-    """A request's body. A key that would change the answer, and cannot, is refused by its type."""
+    """A request's body.
+
+    Unknown keys are ignored. One that would change the answer but is not supported is declared
+    with a type that allows only its default, so that validation refuses it.
+    """
 
     model: str = "policy"
     stream: bool | None = False

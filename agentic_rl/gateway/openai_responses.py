@@ -100,7 +100,8 @@ class Response(Request):
 
 
 def _output(answer: Answer) -> list[Json]:
-    [choice], items = answer.choices, list[Json]()
+    [choice] = answer.choices
+    items: list[Json] = []
     if choice.text or not choice.calls:
         part = {"type": "output_text", "text": choice.text, "annotations": []}
         items.append({"type": "message", "role": "assistant", "content": [part]})
@@ -116,7 +117,8 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
     empty: Json = {"content": []} if item["type"] == "message" else {"arguments": ""}
     yield "output_item.added", {"item": item | empty | {"status": "in_progress"}}
     if item["type"] == "message":
-        [part], place = item["content"], {"content_index": 0}
+        [part] = item["content"]
+        place = {"content_index": 0}
         yield "content_part.added", place | {"part": part | {"text": ""}}
         yield "output_text.delta", {**place, "delta": part["text"], "logprobs": []}
         yield "output_text.done", {**place, "text": part["text"], "logprobs": []}

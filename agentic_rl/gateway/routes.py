@@ -54,9 +54,9 @@ async def listen(
     """`sessions` finds the one for a key."""
     posts = {path: partial(_complete, api) for path, api in _APIS.items()} | {**(more_routes or {})}
     routes = {("POST", path): handler for path, handler in posts.items()}
+    routes["GET", "/v1/models"] = _models
     app = web.Application(client_max_size=max_body_bytes)
-    dispatch = partial(_dispatch, routes | {("GET", "/v1/models"): _models}, sessions)
-    app.router.add_route("*", "/{path:.*}", dispatch)
+    app.router.add_route("*", "/{path:.*}", partial(_dispatch, routes, sessions))
     # With cancellation, a client that hangs up stops its sampling.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1.0)
     await runner.setup()

@@ -5,7 +5,7 @@ import json
 import os
 import re
 
-from agentic_rl.rewards.maths import GraderError
+from agentic_rl.rewards.errors import GraderError
 
 _INSTRUCTIONS = """\
 You grade a response to a task by this rubric:

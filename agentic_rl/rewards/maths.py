@@ -11,15 +11,13 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from agentic_rl.rewards.errors import GraderError
+
 _START_TIMEOUT_S = 120.0
 
 # Each of these threads owns one worker process. Threads, unlike asyncio's pipes, serve any loop.
 _threads = ThreadPoolExecutor(max_workers=min(8, os.cpu_count() or 1), thread_name_prefix="grader")
 _own = threading.local()
-
-
-class GraderError(Exception):
-    """The grader could not decide. That is not a wrong answer, so it has no score."""
 
 
 async def grade_math(response: str, answer: str | float, *, timeout_s: float = 10.0) -> float:

@@ -67,7 +67,8 @@ def _outcome(process: subprocess.Popen[bytes], limits: SandboxLimits) -> str:
         said = (first + _read(process.stdout, 1000, 1.0)).decode(errors="replace").strip()
         raise SandboxError(f"the sandbox did not start: {said or 'it said nothing'}")
     deadline = time.monotonic() + limits.time_s
-    output = _read(process.stdout, 4 * limits.output_chars + 1, limits.time_s)  # 4 bytes at most
+    most_bytes = 4 * limits.output_chars + 1  # a character has up to 4
+    output = _read(process.stdout, most_bytes, limits.time_s)
     text = output.decode(errors="replace")
     if len(text) > limits.output_chars:
         return f"{text[: limits.output_chars]}\n[cut at {limits.output_chars} characters]"

@@ -1,6 +1,5 @@
 """Tools that search a corpus or the web. A service's failure is raised, so it is never a reward."""
 
-import asyncio
 import json
 import os
 import re
@@ -10,21 +9,13 @@ from typing import Any
 
 from agentic_rl.data.store import place_of
 from agentic_rl.data.tasks import read_tasks
+from agentic_rl.tools.services import ServiceError, post
 from agentic_rl.tools.tool import Tool, ToolError, as_tool
 
 # Chinese and Japanese have no spaces, so each character is a word.
 _IDEOGRAPH = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = rf"[{_IDEOGRAPH}]|[^\W{_IDEOGRAPH}]+"
-_RETRY_DELAYS_S = (0.5, 2.0, 8.0)
-_TIMEOUT_S = 60.0
-_MAX_RESPONSE_BYTES = 2**24
 _PAGES_FAULT = (400, 422, 451)  # Jina's statuses for a page that cannot be had
-
-
-class ServiceError(Exception):
-    def __init__(self, url: str, status: int, body: str) -> None:
-        super().__init__(f"{url} answered {status}: {body:.300}")
-        self.status = status
 
 
 def bm25_search(corpus: str | Path | Sequence[str], *, results: int = 3) -> Tool:
@@ -58,7 +49,7 @@ def http_search(url: str, *, results: int = 3) -> Tool:
     async def search(query: str) -> str:
         """Find passages about a question."""
         request = {"queries": [query], "topk": results, "return_scores": True}
-        [hits] = json.loads(await _post(url, request, {}))["result"]
+        [hits] = json.loads(await post(url, request, {}))["result"]
         return _listed(_passage(hit["document"], url) for hit in hits)
 
     return as_tool(search)
@@ -73,7 +64,7 @@ def serper_search(*, results: int = 5, url: str = "https://google.serper.dev/sea
         """Search the web."""
         if not query.strip():
             raise ToolError("the query is empty")
-        found = json.loads(await _post(url, {"q": query, "num": results}, {"X-API-KEY": key}))
+        found = json.loads(await post(url, {"q": query, "num": results}, {"X-API-KEY": key}))
         hits = found.get("organic", [])[:results]
         return _listed(f"{h.get('title', '')} ({h['link']})\n{h.get('snippet', '')}" for h in hits)
 
@@ -90,7 +81,7 @@ def jina_reader(*, max_chars: int = 8000, url: str = "https://r.jina.ai/") -> To
         if not re.fullmatch(r"https?://\S+", url):
             raise ToolError("the URL must begin with http:// or https://, and have no spaces")
         try:
-            text = await _post(service, {"url": url}, headers)
+            text = await post(service, {"url": url}, headers)
         except ServiceError as error:
             if error.status in _PAGES_FAULT:
                 raise ToolError("that page cannot be read") from error
@@ -114,32 +105,3 @@ def _passage(row: Mapping[str, Any], place: str) -> str:
 def _listed(passages: Iterable[str]) -> str:
     lines = (f"[{number}] {text.strip()}" for number, text in enumerate(passages, start=1))
     return "\n".join(lines) or "Nothing was found."
-
-
-async def _post(url: str, body: dict[str, Any], headers: dict[str, str]) -> str:
-    """Tries again while the service is busy or away."""
-    import aiohttp
-
-    for delay_s in _RETRY_DELAYS_S:
-        try:
-            return await _post_once(url, body, headers)
-        except (ServiceError, aiohttp.ClientConnectionError, asyncio.TimeoutError) as error:
-            if isinstance(error, ServiceError) and error.status != 429 and error.status < 500:
-                raise
-        await asyncio.sleep(delay_s)
-    return await _post_once(url, body, headers)
-
-
-async def _post_once(url: str, body: dict[str, Any], headers: dict[str, str]) -> str:
-    import aiohttp
-
-    timeout, data = aiohttp.ClientTimeout(_TIMEOUT_S), b""
-    async with (
-        aiohttp.ClientSession(timeout=timeout, trust_env=True) as session,
-        session.post(url, json=body, headers=headers, allow_redirects=False) as response,
-    ):
-        while len(data) < _MAX_RESPONSE_BYTES and (more := await response.content.readany()):
-            data += more
-    if response.status != 200:
-        raise ServiceError(url, response.status, data.decode(errors="replace"))
-    return data.decode(errors="replace")

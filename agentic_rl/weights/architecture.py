@@ -35,7 +35,7 @@ def read_config(folder: Path) -> PreTrainedConfig:
 
 
 def read_architecture(folder: Path) -> PreTrainedConfig:
-    """The model's config, refused if any part of it would be computed differently by Megatron."""
+    """As `read_config`, but refused if Megatron would compute any part differently."""
     config, remedy = read_config(folder), "trainer.backend: hf can train it"
     if config.model_type not in _MODEL_TYPES:
         raise UserError(

@@ -1,7 +1,6 @@
 """Moving weights in pieces of bounded size."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
 from torch import Tensor
 
@@ -11,13 +10,12 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 def in_buckets(tensors: NamedTensors, bucket_bytes: int) -> Iterator[dict[str, Tensor]]:
     """A tensor larger than a bucket travels alone, and a bucket has one dtype."""
     bucket: dict[str, Tensor] = {}
-    size = 0
+    size, dtype = 0, None
     for name, tensor in tensors:
-        is_alike = all(other.dtype == tensor.dtype for other in islice(bucket.values(), 1))
-        if bucket and (size + tensor.nbytes > bucket_bytes or not is_alike):
+        if bucket and (size + tensor.nbytes > bucket_bytes or tensor.dtype != dtype):
             yield bucket
             bucket, size = {}, 0
         bucket[name] = tensor
-        size += tensor.nbytes
+        size, dtype = size + tensor.nbytes, tensor.dtype
     if bucket:
         yield bucket

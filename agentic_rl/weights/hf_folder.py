@@ -79,7 +79,10 @@ def _shards(folder: Path) -> list[Path]:
         return [folder / _SINGLE_FILE]
     if not (folder / _INDEX_FILE).exists():
         raise UserError(f"{folder} has no {_SINGLE_FILE} or {_INDEX_FILE}")
-    weight_map = json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"]
+    try:
+        weight_map = json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"]
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"{folder / _INDEX_FILE} cannot be read as an index: {error!r}") from error
     return [folder / name for name in sorted(set(weight_map.values()))]
 
 
@@ -129,6 +132,7 @@ def copy_model_files(source: Path, folder: Path, dtype: torch.dtype) -> None:
     for file in (file for pattern in MODEL_FILES for file in source.glob(pattern)):
         shutil.copyfile(file, folder / file.name)
     config = json.loads((source / "config.json").read_bytes())
-    for key in config.keys() & {"torch_dtype"} | {"dtype"}:  # transformers 4 reads the former
-        config[key] = str(dtype).removeprefix("torch.")
+    config["dtype"] = str(dtype).removeprefix("torch.")
+    if "torch_dtype" in config:  # which transformers 4 reads
+        config["torch_dtype"] = config["dtype"]
     (folder / "config.json").write_text(json.dumps(config, indent=2))

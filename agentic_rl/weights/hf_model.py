@@ -16,10 +16,9 @@ from agentic_rl.weights.architecture import has_vision, read_config
 
 def load_model(folder: Path, device: Device, dtype: torch.dtype, attention: str | None) -> Any:
     """On the host."""
-    is_seeing = has_vision(read_config(folder))
-    model, report = (
-        AutoModelForImageTextToText if is_seeing else AutoModelForCausalLM
-    ).from_pretrained(
+    is_vision_model = has_vision(read_config(folder))
+    auto_class = AutoModelForImageTextToText if is_vision_model else AutoModelForCausalLM
+    model, report = auto_class.from_pretrained(
         folder,
         dtype=dtype,
         attn_implementation=attention,

@@ -23,7 +23,8 @@ def model_folder(path: str, hub: Hub = "huggingface", *, with_weights: bool = Tr
             return from_modelscope(path, "model", allow_patterns=wanted, ignore_patterns=["*/*"])
         return Path(snapshot_download(path, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client has no common base for its errors
+        first_line = str(error).strip().partition("\n")[0]
         raise UserError(
             f"{path} is not a folder, and the hub did not provide it "
-            f"({type(error).__name__}: {str(error).strip().splitlines()[0]})"
+            f"({type(error).__name__}: {first_line})"
         ) from error

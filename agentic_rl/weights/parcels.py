@@ -31,7 +31,7 @@ class Inlet(Protocol):
 
 @dataclass(frozen=True)
 class Parcel:
-    """The note. It holds no weights, so it may pass through Ray."""
+    """Says what is in the buffer. It holds no weights itself, so it may pass through Ray."""
 
     shapes: dict[str, torch.Size]
     dtype: torch.dtype

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from agentic_rl.tools import ToolError, bm25_search, http_search, jina_reader, serper_search
-from agentic_rl.tools.search import ServiceError
+from agentic_rl.tools.services import ServiceError
 from tests.support.services import service
 
 
@@ -26,7 +26,7 @@ def test_bm25_over_a_file(tmp_path):
 
 
 def test_a_busy_retriever_is_asked_again(monkeypatch):
-    monkeypatch.setattr("agentic_rl.tools.search._RETRY_DELAYS_S", [0])
+    monkeypatch.setattr("agentic_rl.tools.services._RETRY_DELAYS_S", [0])
     found = {"result": [[{"document": {"contents": "a passage"}, "score": 1}]]}
     answers = iter([(429, ""), (200, found), (503, ""), (503, "down")])
     with service(lambda _: next(answers)) as (url, heard):

@@ -18,6 +18,10 @@ def test_shards_load_in_transformers_and_here(tiny, tmp_path):
 def test_missing_or_truncated_weights_are_named(tiny, tmp_path):
     with pytest.raises(UserError, match=r"has no model\.safetensors"):
         WeightFiles(tmp_path)
+    for index in ('{"weight_map": {"a', "{}"):
+        (tmp_path / "model.safetensors.index.json").write_text(index)
+        with pytest.raises(UserError, match=r"index\.json cannot be read"):
+            WeightFiles(tmp_path)
     (tmp_path / "model.safetensors").write_bytes((tiny() / "model.safetensors").read_bytes()[:-9])
     with pytest.raises(UserError, match=r"model\.safetensors cannot be read"):
         WeightFiles(tmp_path)

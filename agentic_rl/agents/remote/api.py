@@ -59,7 +59,7 @@ class _Choice(BaseModel):
     finish_reason: str | None = None
 
     def is_whole(self) -> bool:
-        """Not if the server gave up on it. Scoring that would make an outage a wrong answer."""
+        """False if the server gave up. Grading that would count an outage as a wrong answer."""
         message = self.message or _Message()
         has_reply = message.tool_calls or (message.content, self.text) != (None, None)
         is_excused = self.message and self.finish_reason in ("stop", "length", "content_filter")
@@ -101,6 +101,7 @@ class Api:
         return await self._loop.run(self._remembered(body, draw, waiting))
 
     def masked(self, error: Exception) -> str:
+        """The error's text, without the key."""
         cause = error.__cause__ if isinstance(error, openai.APIConnectionError) else None
         return f"{cause or error}".replace(self._settings.key, "***")[:500]
 
@@ -117,7 +118,8 @@ class Api:
             try:
                 return await self._paced(body, key, waiting)
             except openai.OpenAIError as error:
-                delay_s = self._delay_s(error, attempt := attempt + 1)
+                attempt += 1
+                delay_s = self._delay_s(error, attempt)
             self.usage["retries"] += 1
             with waiting.running():
                 await asyncio.sleep(delay_s)

@@ -65,7 +65,8 @@ class RemoteDialogue:
         body |= {"max_tokens": settings.max_new_tokens, "temperature": settings.temperature}
         body |= {k: v for k in _OPTIONAL if (v := getattr(settings, k)) != getattr(_USUAL, k)}
         # Counted for each body, as an agent's concurrent calls come in no fixed order.
-        self._asked[asked := fingerprint(body)] += 1
+        asked = fingerprint(body)
+        self._asked[asked] += 1
         draw = derive_seed(self._seed, self._asked[asked])
         try:
             return await self._api.complete(body, draw, self.recording.waiting)
@@ -76,6 +77,7 @@ class RemoteDialogue:
             raise
 
     def _noted(self, error: openai.OpenAIError) -> Exception:
+        """As our own error, and recorded, in case the agent catches it."""
         said = self._api.masked(error)
         if errors.is_full_context(error):
             self.recording.ran_out_of_context = True
@@ -90,7 +92,8 @@ class RemoteDialogue:
         if ends := [reply.text.index(s) + len(s) for s in settings.stop if s in reply.text]:
             reply = replace(reply, text=reply.text[: min(ends)], finish_reason="stop")
         turn = Turn(None, [], [], None, None, settings, reply.finish_reason, reply.message)
-        self.recording.counts.update(tokens := answer.tokens())
+        tokens = answer.tokens()
+        self.recording.counts.update(tokens)
         read, written = tokens["prompt_tokens"], tokens["completion_tokens"]
         return Exchange(reply, reply.text, self.recording.add(turn, list(history)), read, written)
 

@@ -49,14 +49,12 @@ class Pacer:
         self.concurrency = min(self.concurrency + 1 / self.concurrency, self._limits.concurrency)
 
     def throttled(self, ticket: Ticket, pause_s: float) -> None:
-        """The calls that were already under way tell nothing new."""
+        """A call that started before the last cut does not cause another."""
         ticket.tokens, now = 0, monotonic()
         self._paused_until = max(self._paused_until, now + pause_s)
         if ticket.started > self._last_cut:
-            self.concurrency, self._last_cut = (
-                max(1.0, min(self.concurrency, self._running) / 2),
-                now,
-            )
+            self.concurrency = max(1.0, min(self.concurrency, self._running) / 2)
+            self._last_cut = now
 
     def end(self) -> None:
         self._running -= 1

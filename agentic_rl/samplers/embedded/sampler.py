@@ -27,6 +27,7 @@ class EmbeddedSampler:
 
     def __init__(self, folder: Path, settings: EmbeddedSettings) -> None:
         self._settings = settings
+        settings.device.choose_kernels()
         kind = ForestDecoder if can_branch(read_config(folder)) else CohortDecoder
         self._decoder = kind(folder, settings)
         self._rules = ReplyRules.read(folder, settings.context_tokens)

@@ -77,6 +77,7 @@ class CheckpointLayout:
 
     @property
     def places(self) -> int:
+        """The layers, counting those that are no-ops."""
         return self.config.num_hidden_layers + len(self.noop_layers)
 
     @cached_property
@@ -120,13 +121,15 @@ class CheckpointLayout:
         here, whole = f"decoder.layers.{local}", f"decoder.layers.{layer}"
         for name in _layer_tensors(self.config):
             yield Entry(model, f"{here}.{name}", (f"{whole}.{name}",))
-        for matrix in "12" if expert_count(self.config) else "":
-            expert = f"mlp.experts.local_experts.{{}}.linear_fc{matrix}.weight".format
-            names = tuple(f"{whole}.{expert(number)}" for number in self._experts(rank))
+        if not expert_count(self.config):
+            return
+        for matrix in (1, 2):
+            names = tuple(_expert_weight(whole, number, matrix) for number in self._experts(rank))
             if self.grouped_experts:
                 yield Entry(model, f"{here}.mlp.experts.weight{matrix}", names, is_grouped=True)
             else:
-                yield from (Entry(model, f"{here}.{expert(i)}", (n,)) for i, n in enumerate(names))
+                for number, name in enumerate(names):
+                    yield Entry(model, _expert_weight(here, number, matrix), (name,))
 
     def _ending(self, model: str) -> Iterator[Entry]:
         norm, head = "decoder.final_layernorm.weight", "output_layer.weight"
@@ -171,6 +174,10 @@ class CheckpointLayout:
         if len(set(noops)) < len(noops) or any(place >= self.places for place in noops):
             return f"no-op layers must be different numbers below {self.places}"
         return None
+
+
+def _expert_weight(layer: str, expert: int, matrix: int) -> str:
+    return f"{layer}.mlp.experts.local_experts.{expert}.linear_fc{matrix}.weight"
 
 
 def _layer_tensors(config: PreTrainedConfig) -> list[str]:
