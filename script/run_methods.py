@@ -10,13 +10,13 @@ import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from plot_curve import Rows, draw_rewards
 
 from agentic_rl.loop.records import Records
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 METHODS = sorted({file.stem for file in CONFIGS.glob("methods/*.yaml")} - {"base"})
 COLUMNS = 5
-Rows = list[dict[str, float]]
 
 
 def train(config: Path, folder: Path, *overrides: str) -> Rows:
@@ -51,9 +51,7 @@ def plot(runs: dict[str, Rows]) -> Figure:
     figure = Figure((2.2 * COLUMNS, 1.8 * height + 0.4), layout="constrained")
     panels = figure.subplots(height, COLUMNS, sharey=True, squeeze=False).flatten()
     for panel, (name, rows) in zip(panels, runs.items(), strict=False):
-        for key, style in (("reward/mean", "C0-"), ("eval/reward", "C1o")):
-            shown = [row for row in rows if key in row]
-            panel.plot([row["step"] for row in shown], [row[key] for row in shown], style)
+        draw_rewards(panel, rows)
         panel.set(title=name, ylim=(-0.05, 1.05))
     for panel in panels[len(runs) :]:
         panel.remove()
