@@ -26,7 +26,7 @@ function firstAndLast(curve, most) {
   const count = Math.min(most, Math.ceil(values.length / 5));
   const [first, last] = [mean(values.slice(0, count)), mean(values.slice(-count))];
   const title = count > 1 ? `Means of the first and the last ${count} points` : "The first and the last";
-  return el("span", { title }, `${number(first)} → ${number(last)} `, change(last - first));
+  return el("span", { title }, `${number(first)} → ${number(last)} `, last !== first && change(last - first));
 }
 
 class ConfigTab {
