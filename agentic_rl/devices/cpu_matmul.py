@@ -1,11 +1,13 @@
 """Float32 matrix products through oneDNN, where torch's own are slow.
 
-torch leaves them to MKL, which uses AVX-512 only on Intel's processors. On AMD's,
-oneDNN, which torch also ships, is twice as fast.
+torch leaves them to MKL, which uses AVX-512 only on Intel's processors. On AMD's from
+Zen 5 on, oneDNN, which torch also ships, is twice as fast. Zen 4 runs AVX-512 at half width, so
+it has nothing to gain.
 """
 
 import functools
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from torch import Tensor
 _MIN_MULTIPLICATIONS = 2**21
 _MIN_MIDDLE_SIZE = 128
 _KEPT_KERNELS = 128  # each takes most of a megabyte, and two caches would keep 1,024
+_ZEN_5_FAMILY = 26
 
 
 def mkl_holds_back() -> bool:
@@ -25,8 +28,13 @@ def mkl_holds_back() -> bool:
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and processor.exists()
-        and "AuthenticAMD" in processor.read_text()
+        and is_zen_5_or_later(processor.read_text())
     )
+
+
+def is_zen_5_or_later(cpuinfo: str) -> bool:
+    family = re.search(r"AuthenticAMD\s+cpu family\s*: (\d+)", cpuinfo)
+    return family is not None and int(family[1]) >= _ZEN_5_FAMILY
 
 
 @functools.cache  # the kernel stays registered for as long as the library lives

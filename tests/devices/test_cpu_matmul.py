@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from agentic_rl.devices.cpu_matmul import product
+from agentic_rl.devices.cpu_matmul import is_zen_5_or_later, product
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -63,6 +63,15 @@ def test_other_products_are_torchs_own(rows, size, dtype):
 def test_shapes_that_do_not_fit_get_torchs_error():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         product(torch.ones(200, 200), torch.ones(201, 200))
+
+
+@pytest.mark.parametrize(
+    ("vendor", "family", "expected"),
+    [("AuthenticAMD", 26, True), ("AuthenticAMD", 25, False), ("GenuineIntel", 26, False)],
+)
+def test_only_processors_that_gain_are_chosen(vendor, family, expected):
+    cpuinfo = f"processor\t: 0\nvendor_id\t: {vendor}\ncpu family\t: {family}\nmodel\t\t: 2\n"
+    assert is_zen_5_or_later(cpuinfo) is expected
 
 
 @pytest.mark.slow
