@@ -147,6 +147,7 @@ def test_ray_contacts_no_other_host_and_leaves_the_users_home_alone(config, fini
     assert not list(config.with_name("users_home").glob("*ray*"))
 
 
+@pytest.mark.extended
 def test_experts_on_four_ranks_reach_the_sampler_and_the_export(tiny, tmp_path):
     layout = {"pipeline_parallel": 2, "expert_parallel": 2}
     run(write_job(tmp_path, tiny("qwen3-moe"), trainer=layout, run={"steps": 3}))

@@ -5,9 +5,11 @@ import sys
 import pytest
 
 from agentic_rl.agents.loading import load_agent
+from agentic_rl.cli.main import main
 from agentic_rl.testing import ScriptedModel
 from tests.support.jobs import REPOSITORY, load_config, read_lines, run
 from tests.support.services import service
+from tests.support.without_ray import run_without_ray
 
 EXAMPLES = REPOSITORY / "examples"
 RECIPES = ["search_r1", "retool", "alfworld", "harness"]
@@ -74,8 +76,10 @@ def test_the_real_models_config_is_valid(recipe):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_each_trains_from_end_to_end(recipe, request, tiny, tmp_path):
+def test_each_trains_from_end_to_end(recipe, request, tiny, tmp_path, monkeypatch):
+    config = EXAMPLES / recipe / "cpu.yaml"
     small = f"model.path={tiny()} run.dir={tmp_path} run.steps=1 data.max_eval_tasks=1"
+    small += " cluster.device=cpu"
     small += " rollout.tasks_per_step=2 rollout.group_size=2 algorithm.entropy_coef=0.01"
     small += " model.tool_format=tags"  # as SmolLM2 gets, whose template has no tools
     if recipe == "retool":
@@ -83,7 +87,11 @@ def test_each_trains_from_end_to_end(recipe, request, tiny, tmp_path):
     if recipe == "alfworld":
         games = request.getfixturevalue("games")
         small += f" data.train={games}/train.jsonl data.eval={games}/test.jsonl"
-    run(EXAMPLES / recipe / "cpu.yaml", *small.split(), "cluster.device=cpu")
+    if recipe == "harness":  # whose gateway only a real worker starts
+        run(config, *small.split())
+    else:
+        run_without_ray(monkeypatch)
+        assert main(["--config-path", str(config), *small.split()]) == 0
     row = read_lines(tmp_path / "metrics.jsonl")[-1]
     assert (row["episodes/failed"], row["eval/failed"]) == (0, 0)
     assert row["logprob_gap/max"] < 1e-3

@@ -23,6 +23,7 @@ def test_it_passes_on_npus_whose_driver_cannot_share_memory(ascend):
 
 
 @pytest.mark.own_process
+@pytest.mark.extended
 def test_it_names_each_fault(monkeypatch, capsys):
     forward_backward = RemoteModel.forward_backward
 
