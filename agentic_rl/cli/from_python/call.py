@@ -102,8 +102,8 @@ def _training_process() -> Iterator[tuple[subprocess.Popen[str], Connection]]:
 
 def _search_path() -> str:
     """The caller's own folders, so that the run can import what the caller can."""
-    libraries = (Path(prefix, sys.platlibdir) for prefix in (sys.prefix, sys.base_prefix))
-    installed = (*libraries, *site.getsitepackages(), site.getusersitepackages())
+    installed = [Path(prefix, sys.platlibdir) for prefix in (sys.prefix, sys.base_prefix)]
+    installed += map(Path, [*site.getsitepackages(), site.getusersitepackages()])
     folders = (Path(entry).absolute() for entry in sys.path)
     return os.pathsep.join(str(f) for f in folders if not any(map(f.is_relative_to, installed)))
 
