@@ -50,7 +50,8 @@ def test_a_script_that_would_train_on_import_is_told_of_the_guard(tiny, tmp_path
 def test_the_run_saves_and_stops_with_its_caller(tiny, tmp_path, number):
     config = write_job(tmp_path, tiny(), run={"steps": 1000, "save_every": 1000})
     caller = [sys.executable, "-c", f"import agentic_rl; agentic_rl.train({str(config)!r})"]
-    with subprocess.Popen(caller, stdout=subprocess.PIPE, text=True) as process:
+    with_signals = ["env", "--default-signal"]  # a shell's background job ignores SIGINT
+    with subprocess.Popen([*with_signals, *caller], stdout=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if line.startswith("step 1"))
         [run] = psutil.Process(process.pid).children()
         process.stdout.close()  # as a dead notebook's is
