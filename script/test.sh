@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing, then runs pytest with these arguments. Quick subset: -m 'not slow'
+# Installs what is missing, then runs pytest with these arguments. Quick subset: -n 2 -m 'not slow'
 set -euo pipefail
 cd "$(dirname "$0")/.."
 script/install.sh dev vllm

@@ -55,6 +55,7 @@ def test_the_library_gains_the_lessons_and_the_evaluation_improves(tmp_path, cap
     assert not any(b"sk-secret" in f.read_bytes() for f in tmp_path.glob("run/**/*.*"))
 
 
+@pytest.mark.slow
 def test_faults_in_30_percent_of_calls_leave_the_same_library(tmp_path):
     rng, faults = random.Random(0), Counter()
 
@@ -138,6 +139,7 @@ def test_unusable_reviews_are_counted_and_leave_the_library_as_it_was(tmp_path, 
     assert "[old] Be kind." in heard[0][1]["messages"][0]["content"]
 
 
+@pytest.mark.slow
 def test_models_share_the_tasks_and_nothing_else(tmp_path, capsys):
     def answer(body):
         return pupil(body) if body["model"] == "bright" else completion("no idea")
@@ -202,6 +204,7 @@ def test_the_examples(domain, mode, tmp_path, request):
 
 
 @pytest.mark.parametrize(("stage", "status"), [("rollout", 503), ("summary", 400)])
+@pytest.mark.slow
 def test_an_outage_or_refused_reviews_stop_the_run_and_change_nothing(stage, status, tmp_path):
     def answer(body):
         return (

@@ -8,7 +8,7 @@ NOT_RUN = {
     "it installs packages, or runs these very tests": [
         "source .venv/bin/activate",
         "script/install.sh vllm",
-        "script/test.sh -m 'not slow'",
+        "script/test.sh -n 2 -m 'not slow'",
         "script/test.sh tests/batching",
         "script/test.sh -m extended",
         ".ci/run",
