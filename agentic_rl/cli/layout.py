@@ -22,7 +22,8 @@ def fit_layout(config: Config, model: PreTrainedConfig, supply: Supply) -> Layou
         tensor=keys.tensor_parallel,
         pipeline=keys.pipeline_parallel,
         virtual_pipeline=keys.virtual_pipeline_parallel,
-        data=ranks // (keys.tensor_parallel * keys.pipeline_parallel),
+        data=ranks // (keys.tensor_parallel * keys.context_parallel * keys.pipeline_parallel),
+        context=keys.context_parallel,
         expert=keys.expert_parallel,
         sequence=keys.sequence_parallel and keys.tensor_parallel > 1,
     )
@@ -42,7 +43,8 @@ def _is_apart(config: Config) -> bool:
 def _trainer_unit(config: Config) -> int:
     """The trainer's devices come in multiples of this."""
     keys = config.trainer
-    return keys.pipeline_parallel * math.lcm(keys.tensor_parallel, keys.expert_parallel)
+    stage = math.lcm(keys.tensor_parallel * keys.context_parallel, keys.expert_parallel)
+    return keys.pipeline_parallel * stage
 
 
 def _devices(config: Config, supply: Supply) -> int:
@@ -125,12 +127,14 @@ def _splits(layout: Layout, model: PreTrainedConfig) -> list[tuple[str, int, int
     trainer, sampler = layout.trainer, layout.replica_size
     key_heads, channels = model.num_key_value_heads, model.intermediate_size
     stages = "trainer.pipeline_parallel x virtual_pipeline_parallel"
+    heads, in_attention = model.num_attention_heads, "trainer.tensor_parallel x context_parallel"
     splits = [
         ("trainer.tensor_parallel", trainer.tensor, key_heads, "key-value heads"),
         ("trainer.tensor_parallel", trainer.tensor, channels, "feed-forward channels"),
+        (in_attention, trainer.tensor * trainer.context, heads, "attention heads"),
         (stages, trainer.pipeline * trainer.virtual_pipeline, model.num_hidden_layers, "layers"),
         ("trainer.expert_parallel", trainer.expert, expert_count(model) or 1, "expert(s)"),
-        ("rollout.tensor_parallel", sampler, model.num_attention_heads, "attention heads"),
+        ("rollout.tensor_parallel", sampler, heads, "attention heads"),
         ("rollout.tensor_parallel", sampler, feed_forward_width(model), "feed-forward channels"),
     ]
     if sampler % key_heads:  # at a multiple of them, vLLM copies each to several devices

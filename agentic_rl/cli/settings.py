@@ -45,7 +45,7 @@ def _compute(config: Config, layout: Layout) -> ComputeSettings:
         micro_batch_tokens=None if budget == "auto" else budget,
         min_shared_tokens=MIN_SHARED_TOKENS if config.trainer.share_prefixes else None,
         parallelism=layout.trainer,
-        recompute=config.trainer.recompute,
+        recompute=None if keys.recompute == "auto" else keys.recompute,
         lora=lora if keys.lora_rank else None,
     )
 

@@ -43,6 +43,7 @@ def _of_the_run(config: "Config") -> Rules:
 def _of_the_trainer(config: "Config") -> Rules:
     keys, is_hf = config.trainer, config.trainer.backend == "hf"
     splits = keys.tensor_parallel * keys.pipeline_parallel * keys.expert_parallel
+    splits *= keys.context_parallel
     return {
         "trainer.lora_rank needs trainer.backend: hf": keys.lora_rank and not is_hf,
         "model.vision needs trainer.backend: hf": config.model.vision and not is_hf,

@@ -134,10 +134,11 @@ class TrainerConfig(Section):
     max_grad_norm: Positive | None = 1.0
     micro_batch_tokens: Size | Auto = "auto"
     share_prefixes: bool = True
-    recompute: bool = False
+    recompute: bool | Auto = "auto"
     offload: bool | Auto = "auto"
     tensor_parallel: Size = 1
     sequence_parallel: bool = True
+    context_parallel: Size = 1
     pipeline_parallel: Size = 1
     virtual_pipeline_parallel: Size = 1
     expert_parallel: Size = 1

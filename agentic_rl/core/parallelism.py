@@ -9,9 +9,10 @@ class Parallelism:
     pipeline: int = 1
     virtual_pipeline: int = 1  # runs of layers on each pipeline stage
     data: int = 1
+    context: int = 1  # ranks that share out a micro-batch's tokens, and in attention its heads
     expert: int = 1  # this many of a stage's ranks share out the experts
     sequence: bool = False  # split activations over the tensor-parallel ranks too
 
     @property
     def ranks(self) -> int:
-        return self.tensor * self.pipeline * self.data
+        return self.tensor * self.context * self.pipeline * self.data

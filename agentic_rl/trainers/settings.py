@@ -26,7 +26,7 @@ class ComputeSettings:
     micro_batch_tokens: int | None = None  # None fits them to the device
     min_shared_tokens: int | None = MIN_SHARED_TOKENS  # None shares no prefix
     parallelism: Parallelism = field(default_factory=Parallelism)
-    recompute: bool = False
+    recompute: bool | None = None  # None decides for each batch
     lora: LoraSettings | None = None
     names_as_in_memory: bool = False  # and not as in a checkpoint, for the weights that are sent
 

@@ -24,7 +24,7 @@ def shard(root: nn.Module, model: Any, settings: ComputeSettings) -> None:
         older_name = model.gradient_checkpointing_enable
         getattr(model, "activation_checkpointing_enable", older_name)({"use_reentrant": False})
     for part in (*layers, root):
-        part.training = settings.recompute  # of this module alone, so that dropout stays off
+        part.training = bool(settings.recompute)  # of this module alone, so that dropout stays off
         for parameter in part.parameters():
             if parameter.requires_grad and not isinstance(parameter, DTensor):
                 parameter.data = parameter.data.float()  # a layer at a time, to spare the host
