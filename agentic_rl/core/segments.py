@@ -1,11 +1,12 @@
 """The layout that lets attention run over sequences that share prefixes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -28,6 +29,17 @@ class Segments:
     query_lengths: list[int]
     key_lengths: list[int]
     key_index: Tensor  # every segment's keys in turn, as positions in the run of tokens
+
+    @classmethod
+    def of_forest(cls, lengths: list[int], starts: list[int]) -> "Segments":
+        """Segment i continues the first `starts[i]` tokens of the previous segment's path."""
+        paths = [torch.arange(0)]
+        for start, own in zip(starts, torch.arange(sum(lengths)).split(lengths), strict=True):
+            paths.append(torch.cat([paths[-1][:start], own]))
+        return cls(lengths, list(map(len, paths[1:])), torch.cat(paths))
+
+    def to(self, device: torch.device) -> "Segments":
+        return replace(self, key_index=self.key_index.to(device))
 
     @cached_property
     def blocks(self) -> list[Block]:
