@@ -155,6 +155,7 @@ NESTED_KEYS: dict[str, Callable[[Any, Path], Any]] = {
 PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "model.path": model_source,
     "model.mcore_weights": existing,
+    "model.chat_template": existing,
     "data.train": tasks_path,
     "data.eval": tasks_path,
     "agent.path": _agent,

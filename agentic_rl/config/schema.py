@@ -44,6 +44,7 @@ class ModelConfig(Section):
     hub: Hub = "huggingface"
     mcore_weights: Path | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    chat_template: Path | None = None
     chat_template_kwargs: dict[str, Any] = {}
     tool_format: Literal["auto", "hermes", "llama", "tags"] = "auto"
     vision: bool = False
