@@ -6,6 +6,7 @@ from functools import cached_property
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.splicing import spliced
 from agentic_rl.core.templates import filled
 
 _MARK = "question"
@@ -24,13 +25,13 @@ class Hinter:
     def __call__(self, episode: Episode) -> Episode:
         text = filled(self.template, episode.task, "distillation.hint")
         hint = self.codec.encode(self.codec.escape(f"\n\n{text}"), continues=True)
-        first = episode.turns[0].context_ids
+        first = list(episode.turns[0].context_ids)
         question = first[: self._cut(first)]
-        turns = [self._hinted(t, hint, question) if t.parent is None else t for t in episode.turns]
-        return replace(episode, turns=turns)
+        turns = (self._hinted(t, hint, question) if t.parent is None else t for t in episode.turns)
+        return replace(episode, turns=spliced(turns))
 
     def _hinted(self, turn: Turn, hint: list[int], question: list[int]) -> Turn:
-        ids = turn.context_ids
+        ids = list(turn.context_ids)
         cut = len(question) if ids[: len(question)] == question else self._cut(ids)
         return replace(turn, context_ids=ids[:cut] + hint + ids[cut:])
 

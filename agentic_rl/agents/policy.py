@@ -5,7 +5,9 @@ import itertools
 import json
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+from agentic_rl.agents.branches import Branches, Prompt
 from agentic_rl.agents.dialogue import ContextFullError, Exchange, Reply
 from agentic_rl.agents.pictures import Vision, has_images
 from agentic_rl.agents.recording import Recording
@@ -17,6 +19,8 @@ from agentic_rl.core.picture import Picture
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest, SamplingSettings
 from agentic_rl.core.seeds import derive_seed
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, tool_schema
+
+_Key = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -45,35 +49,6 @@ class Policy:
         return FORMATS[self.tool_format_name]
 
 
-@dataclass(frozen=True)
-class _Branch:
-    """The conversation up to the end of a turn, as text and as the ids that the model saw."""
-
-    turn: int | None  # None for the empty start, and for a prefix from another episode
-    text: str
-    ids: list[int]
-    pictures: tuple[Picture, ...] = ()
-
-
-@dataclass(frozen=True)
-class _Prompt:
-    """All that the model is to read, and the branch that it continues."""
-
-    branch: _Branch
-    text: str
-    ids: list[int]
-    pictures: tuple[Picture, ...]
-
-    @property
-    def new_ids(self) -> list[int]:
-        """Those that no earlier turn of the episode holds."""
-        return self.ids if self.branch.turn is None else self.ids[len(self.branch.ids) :]
-
-    @property
-    def new_pictures(self) -> tuple[Picture, ...]:
-        return self.pictures[len(self.branch.pictures) :]
-
-
 class TokenDialogue:
     """One episode's calls. A prompt reuses the ids of the earlier turn whose text it extends."""
 
@@ -82,8 +57,8 @@ class TokenDialogue:
         self._policy, self._codec = policy, policy.codec
         self._seed, self._group = seed, group
         self._calls = itertools.count()
-        self._branches = [_Branch(None, "", [])]
-        self._own_replies: dict[str, str] = {}  # by `_identity`, in escaped form
+        self._branches = Branches(policy.codec, policy.vision, self.recording)
+        self._own_replies: dict[_Key, tuple[Message, str]] = {}  # each with its escaped text
 
     async def reply(
         self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
@@ -92,13 +67,13 @@ class TokenDialogue:
         if tools:
             stops = self._policy.tool_format.stops(tools)
             settings = replace(settings, stop=settings.stop + stops)
-        prompt = self._prompt(self._render(history, tools), pictures)
+        prompt = self._branches.prompt(self._render(history, tools), pictures)
         return await self._continue(prompt, settings, history, tools)
 
     async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
         history = [{"role": "user", "content": prompt}]
         text = self._codec.with_start(prompt)
-        return await self._continue(self._prompt(text, ()), settings, history, [])
+        return await self._continue(self._branches.prompt(text, ()), settings, history, [])
 
     def demonstrate(self, messages: list[Message], tools: list[ToolSchema], reply: Message) -> None:
         """Record a reply that the model should have given."""
@@ -107,22 +82,22 @@ class TokenDialogue:
         with_reply = self._render([*history, reply], tools, asks=False)
         spelled = self._reply_text(reply, text, with_reply)
         ids = self._codec.through_first_end(self._codec.encode(spelled, continues=True))
-        prompt, settings = self._prompt(text, pictures), SamplingSettings(len(ids))
+        prompt, settings = self._branches.prompt(text, pictures), SamplingSettings(len(ids))
         self._require_room(len(prompt.ids) + len(ids) - 1)
-        turn = Turn(prompt.branch.turn, prompt.new_ids, ids, None, None, settings, "stop", reply)
+        turn = Turn(prompt.parent, prompt.new_ids, ids, None, None, settings, "stop", reply)
         self._keep(prompt, turn, history, self._codec.decode_reply(ids))
 
     def prefix(self) -> tuple[str, list[int]]:
         """The conversation up to its latest reply, for another episode to `take_over`."""
-        return self._branches[-1].text, self._branches[-1].ids
+        return self._branches.prefix()
 
     def take_over(self, text: str, ids: list[int]) -> None:
         """Continue from another episode's `prefix`, whose tokens are only context here."""
-        self._branches.append(_Branch(None, text, ids))
+        self._branches.take_over(text, ids)
 
     async def _continue(
         self,
-        prompt: _Prompt,
+        prompt: Prompt,
         settings: SamplingSettings,
         history: list[Message],
         tools: list[ToolSchema],
@@ -131,18 +106,13 @@ class TokenDialogue:
         sample = await self._sample(prompt, settings, seed)
         decoded = self._codec.decode_reply(sample.ids)
         reply = self._parse(Reply(decoded.text, sample.finish_reason), tools, seed)
-        self._own_replies[_identity(reply.message)] = decoded.escaped
-        turn = Turn.of(sample, prompt.branch.turn, prompt.new_ids, settings, reply.message)
+        self._own_replies[_key(reply.message)] = reply.message, decoded.escaped
+        turn = Turn.of(sample, prompt.parent, prompt.new_ids, settings, reply.message)
         index = self._keep(prompt, turn, history, decoded)
         return Exchange(reply, decoded.text, index, len(prompt.ids), len(sample.ids))
 
-    def _keep(
-        self, prompt: _Prompt, turn: Turn, history: list[Message], reply: DecodedReply
-    ) -> int:
-        index = self.recording.add(replace(turn, pictures=prompt.new_pictures), history)
-        text, ids = prompt.text + reply.escaped + reply.ending, prompt.ids + turn.sampled_ids
-        self._branches.append(_Branch(index, text, ids, prompt.pictures))
-        return index
+    def _keep(self, prompt: Prompt, turn: Turn, history: list[Message], reply: DecodedReply) -> int:
+        return self._branches.add(prompt, turn, reply.escaped + reply.ending, history)
 
     def _reply_text(self, reply: Message, prompt: str, with_reply: str) -> str:
         """What the model should write after `prompt`: the template's own text, where it is usable.
@@ -163,14 +133,7 @@ class TokenDialogue:
         if not (vision := self._policy.vision) and has_images(messages):
             raise ValueError("a message has an image, and model.vision is false")
         plain, pictures = vision.separated(messages) if vision else (messages, ())
-        return copy.deepcopy(plain), pictures
-
-    def _prompt(self, text: str, pictures: tuple[Picture, ...]) -> _Prompt:
-        branch = self._longest_branch_within(text, pictures)
-        ids = self._codec.encode(text[len(branch.text) :], continues=bool(branch.ids))
-        if vision := self._policy.vision:
-            ids = vision.expanded(ids, pictures[len(branch.pictures) :])
-        return _Prompt(branch, text, branch.ids + ids, pictures)
+        return _copied(plain), pictures
 
     def _require_room(self, tokens: int) -> None:
         if tokens >= self._policy.context_tokens:
@@ -180,7 +143,7 @@ class TokenDialogue:
                 f"{self._policy.context_tokens} (rollout.max_context_tokens)"
             )
 
-    async def _sample(self, prompt: _Prompt, settings: SamplingSettings, seed: int) -> Sample:
+    async def _sample(self, prompt: Prompt, settings: SamplingSettings, seed: int) -> Sample:
         self._require_room(len(prompt.ids))
         request = SampleRequest(prompt.ids, settings, seed, self._group, pictures=prompt.pictures)
         try:
@@ -208,24 +171,33 @@ class TokenDialogue:
 
     def _as_sampled(self, message: Message) -> Message:
         """A template would spell a reply's tool calls in its own way, and so start a branch."""
-        if message["role"] != "assistant" or _identity(message) not in self._own_replies:
+        if message["role"] != "assistant" or not isinstance(message.get("content") or "", str):
+            return message
+        own = self._own_replies.get(_key(message))
+        if not own or not _has_same_calls(message, own[0]):
             return message
         others = {key: value for key, value in message.items() if key != "tool_calls"}
-        return others | {"content": self._own_replies[_identity(message)]}
-
-    def _longest_branch_within(self, text: str, pictures: tuple[Picture, ...]) -> _Branch:
-        """The turn that `text` continues.
-
-        Comparing rendered text covers every template alike. If the template or the agent has
-        rewritten a reply, its branch no longer matches, and the next turn forks before it.
-        """
-        seen = (branch for branch in self._branches if branch.turn not in self.recording.dropped)
-        within = (b for b in seen if len(b.text) < len(text) and text.startswith(b.text))
-        alike = (b for b in within if b.pictures == pictures[: len(b.pictures)])
-        return max(alike, key=lambda branch: len(branch.text))
+        return others | {"content": own[1]}
 
 
-def _identity(message: Message) -> str:
-    """The same for a reply however a client has stored it."""
-    calls = [(call.id, call.name, call.arguments) for call in ToolCall.all_in(message)]
-    return json.dumps([message.get("content") or "", calls], sort_keys=True, default=str)
+def _key(reply: Message) -> _Key:
+    """A reply's text and the ids of its calls, however a client has stored it."""
+    ids = [call.get("id") or "" for call in reply.get("tool_calls") or ()]
+    return (reply.get("content") or "", *ids)
+
+
+def _has_same_calls(one: Message, other: Message) -> bool:
+    """Parsing is the slow way, for a client that spells the arguments differently."""
+    return one.get("tool_calls") == other.get("tool_calls") or _calls(one) == _calls(other)
+
+
+def _calls(reply: Message) -> str:
+    calls = [(call.name, call.arguments) for call in ToolCall.all_in(reply)]
+    return json.dumps(calls, sort_keys=True, default=str)
+
+
+def _copied(value: Any) -> Any:
+    """A deep copy, made several times faster for JSON's types, as every call copies the history."""
+    if type(value) is dict:
+        return {key: item if type(item) is str else _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if type(value) is list else copy.deepcopy(value)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from agentic_rl.core.episode import Message, Turn
+from agentic_rl.core.splicing import Splicer, self_contained
 from agentic_rl.core.stopwatch import Stopwatch
 from agentic_rl.core.tool_call import ToolCall
 
@@ -22,13 +23,23 @@ class Recording:
         self.notes: dict[str, Any] = {}
         self.waiting = Stopwatch()  # in an API's queue, which agent.timeout_s does not count
         self._turns: list[Turn] = []
+        self._splicer = Splicer()
         self._lock = threading.Lock()
 
     def add(self, turn: Turn, history: list[Message]) -> int:
         with self._lock:
-            self._turns.append(turn)
+            self._turns.append(self._splicer.add(turn))
             self.messages = [*history, turn.message]
             return len(self._turns) - 1
+
+    def sequence(self, turn: int) -> list[int]:
+        """The ids of a turn's whole prompt and of its reply. `turn` is as `add` returned it."""
+        return self._splicer.sequence(turn)
+
+    @property
+    def stored_ids(self) -> int:
+        """How many ids the turns hold, without those that they repeat."""
+        return self._splicer.stored_ids
 
     def count_calls(self, calls: list[ToolCall]) -> None:
         malformed = sum(bool(call.error) for call in calls)
@@ -47,7 +58,8 @@ class Recording:
         with self._lock:
             places = {old: new for new, old in enumerate(self._kept())}
             turns = (self._turns[old] for old in places)
-            return [t if t.parent is None else replace(t, parent=places[t.parent]) for t in turns]
+            kept = [t if t.parent is None else replace(t, parent=places[t.parent]) for t in turns]
+            return self_contained(kept)
 
     def _kept(self) -> list[int]:
         """All but the dropped turns. One that a kept turn continues was seen, so it stays."""

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from agentic_rl.core.picture import Picture
 from agentic_rl.core.sampling import FinishReason, Sample, SamplingSettings
+from agentic_rl.core.spans import SplicedIds
 
 Task = dict[str, Any]
 Message = dict[str, Any]
@@ -16,7 +17,7 @@ class Turn:
     """One model call. The model saw all the ids of its ancestors, then `context_ids`."""
 
     parent: int | None  # an index into the episode's turns; None starts a branch
-    context_ids: list[int]
+    context_ids: list[int] | SplicedIds  # spliced if it repeats earlier turns, after a fork
     sampled_ids: list[int]
     logprobs: list[float] | None  # None for tokens that a plugin did not get from the sampler
     version: int | None  # of the weights that sampled it, if known

@@ -51,7 +51,11 @@ def from_json(saved: dict[str, Any]) -> Episode:
 
 def _turn_as_json(turn: Turn) -> dict[str, Any]:
     pictures = [{"png": b64encode(p.png).decode(), "options": p.options} for p in turn.pictures]
-    return vars(turn) | {"settings": vars(turn.settings), "pictures": pictures}
+    return vars(turn) | {
+        "context_ids": list(turn.context_ids),
+        "settings": vars(turn.settings),
+        "pictures": pictures,
+    }
 
 
 def _turn(saved: dict[str, Any]) -> Turn:

@@ -39,7 +39,7 @@ def _add_turns(text: Text, episode: Episode, decode: Callable[[list[int]], str])
         if index and turn.parent != index - 1:
             origin = "the start" if turn.parent is None else f"reply {turn.parent + 1}"
             text.append(f"\n--- a new branch, from {origin}\n", "bold")
-        text.append(_printable(decode(turn.context_ids)), "dim")
+        text.append(_printable(decode(list(turn.context_ids))), "dim")
         text.append(f"{_OPEN}{_printable(decode(turn.sampled_ids))}{_CLOSE}", "bold green")
 
 
