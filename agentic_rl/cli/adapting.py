@@ -9,12 +9,14 @@ from agentic_rl.config.load import Job, describe_errors
 from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
 from agentic_rl.weights.architecture import read_architecture
+from agentic_rl.weights.context import trainable_context
 
 
 def adapted(job: Job, supply: Supply) -> Config:
     if not job.translated_keys:
         return job.config
     model, keys = read_architecture(open_model_folder(job.config)), job.config.flat()
+    model.max_position_embeddings = trainable_context(model)  # YaRN extends it
     accelerators = sum(supply.free or ()) if supply.device.is_accelerator else None
     changes = {
         key: value

@@ -21,14 +21,14 @@ from agentic_rl.data.tasks import read_tasks
 from agentic_rl.data.tokenized import TokenizedTasks, column_files
 from agentic_rl.data.views import viewed
 from agentic_rl.weights.architecture import (
-    context_limit,
     has_vision,
     read_architecture,
     read_config,
     read_tokenizer,
 )
 from agentic_rl.weights.checkpoint.read import McoreCheckpoint
-from agentic_rl.weights.hf_folder import WeightFiles
+from agentic_rl.weights.context import context_limit, trainable_context
+from agentic_rl.weights.hf_folder import WeightFiles, has_weights
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.pictures import PictureProcessor
 
@@ -76,15 +76,17 @@ def open_agent(config: Config) -> Agent | type[BaseEngineWrapper]:
 
 
 def open_model(config: Config, *, is_plugin: bool, downloads_weights: bool) -> ModelInputs:
-    has_weights = downloads_weights or Path(config.model.path).is_absolute()
-    folder = open_model_folder(config, with_weights=has_weights)
+    """Without `downloads_weights`, a config and a tokenizer are enough."""
+    folder = open_model_folder(config, with_weights=downloads_weights)
     architecture = open_architecture(config, folder)
     if config.model.vision:
         _check_vision(folder)
-    is_readable = has_weights or config.model.mcore_weights
-    start = _starting_weights(config, folder, architecture) if is_readable else None
+    is_local = Path(config.model.path).is_absolute()  # a hub's cache may hold half a download
+    is_readable = downloads_weights or (is_local and has_weights(folder))
+    has_start = is_readable or config.model.mcore_weights
+    start = _starting_weights(config, folder, architecture) if has_start else None
     _tokenizer(folder, needs_template=not is_plugin)
-    context = _context_tokens(config, context_limit(architecture))
+    context = _context_tokens(config, architecture)
     limit = "max_prompt_tokens" if config.rollout.max_prompt_tokens else "max_new_tokens"
     if is_plugin and getattr(config.rollout, limit) >= context:
         raise UserError(f"rollout.{limit} takes all of the {context} tokens in context")
@@ -146,10 +148,19 @@ def _tokenizer(folder: Path, *, needs_template: bool) -> Any:
     return tokenizer
 
 
-def _context_tokens(config: Config, model_limit: int) -> int:
+def _context_tokens(config: Config, architecture: PreTrainedConfig) -> int:
     wanted = config.rollout.max_context_tokens
+    limit, trainable = context_limit(architecture), trainable_context(architecture)
     if wanted == "auto":
-        return min(model_limit, _AUTO_CONTEXT_TOKENS)
-    if wanted > model_limit:
-        raise UserError(f"rollout.max_context_tokens is {wanted}; the model allows {model_limit}")
+        return min(trainable, _AUTO_CONTEXT_TOKENS)
+    if wanted > limit:
+        raise UserError(
+            f"rollout.max_context_tokens is {wanted}; the model allows {limit}, by "
+            "max_position_embeddings and any RoPE scaling in its config.json"
+        )
+    if wanted > trainable:
+        raise UserError(
+            f"rollout.max_context_tokens is {wanted}, but past {trainable} tokens this model's "
+            "rotary frequencies change with the batch, so trainer and sampler would disagree"
+        )
     return wanted

@@ -23,12 +23,12 @@ from agentic_rl.core.picture import Picture
 from agentic_rl.core.templates import filled
 from agentic_rl.data.store import place_of
 from agentic_rl.weights.architecture import (
-    context_limit,
     has_vision,
     read_config,
     read_tokenizer,
     reshapes_logits,
 )
+from agentic_rl.weights.context import trainable_context
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.pictures import PictureProcessor
 
@@ -104,9 +104,9 @@ def _check_teacher(folder: Path, config: Config, inputs: Inputs, layout: Layout)
             f"it scores {teacher.vocab_size:,} ids, and the policy can sample "
             f"{student.architecture.vocab_size:,}"
         )
-    if context_limit(teacher) < student.context_tokens:
+    if trainable_context(teacher) < student.context_tokens:
         raise UserError(
-            f"its context has {context_limit(teacher)} tokens; "
+            f"its context has {trainable_context(teacher)} tokens; "
             "lower rollout.max_context_tokens to that"
         )
     if config.model.vision and not _sees_alike(student.folder, folder, config):

@@ -1,6 +1,5 @@
 """Which Hugging Face models can be trained, and the facts about one that every part needs."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +60,6 @@ def has_vision(config: PreTrainedConfig) -> bool:
 def reshapes_logits(config: PreTrainedConfig) -> bool:
     names = ("final_logit_softcapping", "logit_scale", "logits_scaling")
     return any(getattr(config, name, None) not in (None, 1) for name in names)
-
-
-def context_limit(config: PreTrainedConfig) -> int:
-    """A recurrent model may have none."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
 def media_token_ids(config: PreTrainedConfig) -> frozenset[int]:

@@ -22,6 +22,7 @@ MODEL_FILES = (
 )
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.gguf")
 _SHARD_BYTES = 4 * 2**30
 # Some checkpoints store a tied head a second time, or the rotary frequencies.
 _REDUNDANT = re.compile(r"^lm_head\.weight$|\.rotary_emb\.inv_freq$")
@@ -72,6 +73,11 @@ class WeightFiles(Mapping[str, Tensor]):
                     f"{self._files[name]}: {name} has shape {found[name]}, "
                     f"but config.json implies {list(shape)}"
                 )
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether the folder holds weights in any format, whole or not."""
+    return any(file.match(pattern) for file in folder.iterdir() for pattern in _WEIGHT_FILES)
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -10,6 +10,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from agentic_rl.samplers.reply import GrowingReply
 from agentic_rl.samplers.settings import VllmSettings
+from agentic_rl.samplers.vllm.rope import rope_overrides
+from agentic_rl.weights.architecture import read_config
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
 
@@ -19,6 +21,7 @@ def start_engine(folder: Path, settings: VllmSettings) -> AsyncLLM:
         model=str(folder),
         dtype=settings.dtype,
         max_model_len=settings.context_tokens,
+        hf_overrides=rope_overrides(read_config(folder)),
         tensor_parallel_size=settings.tensor_parallel,
         distributed_executor_backend="mp" if settings.tensor_parallel > 1 else "uni",
         worker_extension_cls="agentic_rl.samplers.vllm.worker.WorkerExtension",

@@ -8,6 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from agentic_rl.weights.architecture import expert_count, feed_forward_width, head_size
 from agentic_rl.weights.checkpoint.layout import CheckpointLayout
+from agentic_rl.weights.context import context_limit
 
 
 def model_arguments(config: PreTrainedConfig) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def to_arguments(layout: CheckpointLayout) -> dict[str, Any]:
         "swiglu": True,
         "add_bias_linear": False,
         "position_embedding_type": "rope",
-        "max_position_embeddings": layout.config.max_position_embeddings,
+        "max_position_embeddings": context_limit(layout.config),
         "padded_vocab_size": layout.vocabulary,
         "tensor_model_parallel_size": layout.tensor,
         "pipeline_model_parallel_size": layout.pipeline,
