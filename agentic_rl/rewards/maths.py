@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import math
 import os
 import select
+import signal
 import subprocess
 import sys
 import threading
@@ -11,9 +13,10 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from agentic_rl.rewards.answers import after_thought
 from agentic_rl.rewards.errors import GraderError
 
-_START_TIMEOUT_S = 120.0
+_STALL_S = 120.0  # a worker that is silent for this long, beyond its time limit, is broken
 
 # Each of these threads owns one worker process. Threads, unlike asyncio's pipes, serve any loop.
 _threads = ThreadPoolExecutor(max_workers=min(8, os.cpu_count() or 1), thread_name_prefix="grader")
@@ -24,19 +27,23 @@ async def grade_math(response: str, answer: str | float, *, timeout_s: float = 1
     """1.0 if the response's final answer equals `answer` mathematically, else 0.0.
 
     `answer` is a number, LaTeX, or a worked solution that ends in GSM8K's `#### answer`.
-    The time limit counts from the start of the work, not from the call.
+    A response that takes more than `timeout_s` of processor time to check is wrong.
     """
-    if not isinstance(response, str):
-        raise TypeError(f"response must be a string, such as reply.text, not {response!r:.80}")
+    response = after_thought(response)
     if not isinstance(answer, str | int | float):
         raise TypeError(f"answer must be a string or a number, not {answer!r:.80}")
-    return await asyncio.wrap_future(_threads.submit(_grade, response, answer, timeout_s))
+    if isinstance(answer, bool) or (isinstance(answer, float) and math.isnan(answer)):
+        raise GraderError(f"the reference answer {answer} holds no maths")
+    if not timeout_s > 0:
+        raise ValueError(f"timeout_s must be above 0, not {timeout_s}")
+    return await asyncio.wrap_future(_threads.submit(_grade, response, str(answer), timeout_s))
 
 
-def _grade(response: str, answer: str | float, timeout_s: float) -> float:
+def _grade(response: str, answer: str, timeout_s: float) -> float:
     if not hasattr(_own, "worker") or not _own.worker.is_alive():
         _own.worker = _Worker()
-    verdict = _own.worker.ask({"response": response, "answer": answer}, timeout_s)
+    question = {"response": response, "answer": answer, "timeout_s": timeout_s}
+    verdict = _own.worker.ask(question, timeout_s + _STALL_S)
     if "error" in verdict:
         raise GraderError(verdict["error"])
     return float(verdict["correct"])
@@ -49,7 +56,7 @@ class _Worker:
         command = [sys.executable, "-m", f"{__package__}.maths_worker"]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._stop = weakref.finalize(self, _kill, self._process)
-        self._receive(_START_TIMEOUT_S)
+        self._receive(_STALL_S)
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
@@ -66,6 +73,8 @@ class _Worker:
         if answered and (line := self._process.stdout.readline()):
             return json.loads(line)
         self._stop()
+        if self._process.returncode == -signal.SIGPROF:  # its own time limit, as on 9^9^9^9
+            return {"correct": False}
         problem = "died" if answered else f"gave no answer within {timeout_s:g} s"
         raise GraderError(f"the maths grader {problem}")
 

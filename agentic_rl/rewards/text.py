@@ -6,22 +6,25 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+from agentic_rl.rewards.answers import after_thought
+
 _ARTICLES = {"a", "an", "the"}
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
-_NUMBER_MARK = re.compile(r"(?<!\w)-(?=\d)|(?<=\d)[./](?=\d)")  # -5 is not 5, nor 3.5 35
+# -5 and .5 are not 5, nor is 3.5 35, nor 1e-5 1e5.
+_NUMBER_MARK = re.compile(r"(?:(?<!\w)|(?<=\de))-(?=\.?\d)|(?:(?<=\d)[./^]|(?<![\w.])\.)(?=\d)")
 
 
 def grade_exact(response: str, answers: str | Sequence[str]) -> float:
     """1.0 if it equals any answer but for case, punctuation, articles and spaces.
 
-    That is SQuAD's rule, except that a number keeps its sign, point and slash.
+    That is SQuAD's rule, except that a number keeps its signs, point, slash and exponent.
     """
-    return float(_words(response) in _references(answers))
+    return float(_words(after_thought(response)) in _references(answers))
 
 
 def grade_f1(response: str, answers: str | Sequence[str]) -> float:
     """The best overlap of its words with an answer's."""
-    found = Counter(_words(response))
+    found = Counter(_words(after_thought(response)))
     return max(
         2 * (found & Counter(wanted)).total() / (found.total() + len(wanted))
         for wanted in _references(answers)

@@ -13,6 +13,9 @@ from agentic_rl.rewards import grade_exact, grade_f1, grade_format
         ("the", "A", 0, 0),
         ("", "A", 0, 0),
         ("-5 3.5 1/2", "5 35 12", 0, 0),
+        (".5 1e-5 10^3", "5 1e5 103", 0, 0),
+        ("<think>Rome?</think>\n\nParis", "Paris", 1, 1),
+        ("<think>Paris", "Paris", 0, 0),
         ("1,000.", "1000", 1, 1),
     ],
 )
