@@ -1,5 +1,6 @@
 """The tools of a Model Context Protocol server."""
 
+import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -53,12 +54,23 @@ async def _call(client: Any, name: str, arguments: dict[str, Any]) -> str:
         if error.code == _INVALID_PARAMETERS:
             raise ToolError(error.message) from error
         raise
-    text = "\n".join(map(_text_of, result.content))
+    text = _text_of(result)
     if result.is_error:
         raise ToolError(text)
     return text
 
 
-def _text_of(block: Any) -> str:
+def _text_of(result: Any) -> str:
+    """The result's blocks, then its structured content unless a text block stands for that."""
+    lines = list(map(_block_text, result.content))
+    has_text = any(block.type == "text" and block.text.strip() for block in result.content)
+    if result.structured_content is not None and not has_text:
+        lines.append(json.dumps(result.structured_content, ensure_ascii=False))
+    return "\n".join(filter(None, lines))
+
+
+def _block_text(block: Any) -> str:
+    if block.type == "resource_link":
+        return f"[{block.name}: {block.uri}]"
     source = getattr(block, "resource", block)
     return getattr(source, "text", f"[{block.type}, which cannot be shown]")

@@ -5,7 +5,7 @@ import pytest
 
 from agentic_rl import use_tools
 from agentic_rl.testing import ScriptedModel
-from agentic_rl.tools import mcp_tools
+from agentic_rl.tools import ToolError, mcp_tools
 
 pytest.importorskip("mcp")
 SERVER = """
@@ -15,6 +15,15 @@ server = MCPServer("sums")
 def add(a: int, b: int) -> int:
     "Add two numbers."
     return a + b
+server.run()
+"""
+STRUCTURED = """
+from mcp.server import MCPServer
+from mcp.types import CallToolResult
+server = MCPServer("echo")
+@server.tool()
+def echo(result: dict) -> CallToolResult:
+    return CallToolResult.model_validate(result)
 server.run()
 """
 
@@ -29,3 +38,24 @@ def test_a_real_servers_tools_and_errors_reach_the_model():
     assert asyncio.run(model.run(agent, {})).failure.cause == "KeyError"
     for seen in ("Add two numbers.", "Result: Error:", "Result: 5"):
         assert seen in model.prompts[-1]
+
+
+@pytest.mark.slow
+def test_structured_content_is_shown_unless_text_stands_for_it():
+    link = {"type": "resource_link", "name": "menu", "uri": "file:///menu"}
+    shown = [
+        ([], '{"price": 7}'),
+        ([{"type": "text", "text": ""}], '{"price": 7}'),
+        ([{"type": "text", "text": "It costs 7."}], "It costs 7."),
+        ([link], '[menu: file:///menu]\n{"price": 7}'),
+    ]
+
+    async def run():
+        async with mcp_tools([sys.executable, "-c", STRUCTURED]) as [echo]:
+            for blocks, text in shown:
+                result = {"content": blocks, "structuredContent": {"price": 7}}
+                assert await echo.run({"result": result}) == text
+            with pytest.raises(ToolError, match='"price": 7'):
+                await echo.run({"result": result | {"isError": True}})
+
+    asyncio.run(run())
