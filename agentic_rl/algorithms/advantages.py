@@ -2,9 +2,11 @@
 
 import statistics
 
+from agentic_rl.core.rewards import rewards_differ
+
 
 def centred(rewards: list[float]) -> list[float]:
-    if len(set(rewards)) < 2:
+    if not rewards_differ(rewards):
         return [0.0] * len(rewards)  # exactly: a mean's rounding error must not pass for a signal
     mean = statistics.fmean(rewards)
     return [reward - mean for reward in rewards]

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from agentic_rl.core.episode import Episode, Group
+from agentic_rl.core.rewards import rewards_differ
 
 
 def is_mixed(group: Group) -> bool:
     """By the agent's own rewards: a penalty would make any group seem so."""
-    return len(set(group.rewards)) > 1
+    return rewards_differ(group.rewards)
 
 
 @dataclass(frozen=True)

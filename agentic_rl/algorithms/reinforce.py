@@ -11,6 +11,7 @@ from agentic_rl.algorithms.gae import gae
 from agentic_rl.algorithms.method import GradientMethod
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.model import Roles
+from agentic_rl.core.rewards import rewards_differ
 
 
 class Reinforce(GradientMethod):
@@ -36,6 +37,6 @@ class ReinforcePlusPlus(GradientMethod):
             returns = gae(
                 columns, experience.rewards, self.gamma, torch.ones_like(experience.rewards)
             )
-        if returns.min() == returns.max():
+        if not rewards_differ([returns.min().item(), returns.max().item()]):
             return 0 * returns, {}
         return (returns - returns.mean()) / (returns.var() + 1e-8).sqrt(), {}

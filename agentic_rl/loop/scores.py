@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from agentic_rl.core.episode import Group
+from agentic_rl.core.rewards import rewards_differ
 from agentic_rl.loop.metrics import episodes_of, reward_parts
+from agentic_rl.loop.repeats import rows_by_task
 
 _Z = 1.959964
 _RESAMPLES = 2000
@@ -20,12 +22,17 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 def scores(groups: list[Group], pass_reward: float) -> dict[str, Any]:
-    """Failed episodes are counted, and left out of all else. Each task weighs the same."""
-    episodes, rewards = episodes_of(groups), [group.rewards for group in groups if group.rewards]
+    """Failed episodes are counted, and left out of all else. Each task weighs the same.
+
+    Rows that repeat a task are more samples of it, not more tasks.
+    """
+    episodes, tasks = episodes_of(groups), rows_by_task(groups)
+    rewards = [own for rows in tasks if (own := _pooled(groups, rows))]
     most = max(map(len, rewards), default=0)
-    ks = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
+    of_a_row = max((len(group.rewards) for group in groups), default=0)
+    ks = sorted({2**power for power in range(most.bit_length())} | {most, of_a_row} - {0})
     return {
-        "tasks": len(groups),
+        "tasks": len(tasks),
         "episodes": len(episodes),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
         "failed": dict(Counter(episode.failure.cause for episode in episodes if episode.failure)),
@@ -53,11 +60,11 @@ def paired_difference(before: list[Group], after: list[Group]) -> dict[str, floa
     The interval is Agresti and Min's: half a task is added for each of the four extreme outcomes,
     or a few tasks that all agree would seem certain.
     """
-    pairs = [(b.rewards, a.rewards) for b, a in zip(before, after, strict=True)]
+    pairs = [(_pooled(before, rows), _pooled(after, rows)) for rows in rows_by_task(before)]
     if not (pairs := [pair for pair in pairs if all(pair)]):
         return None
     seen = [reward for old, new in pairs for reward in old + new]
-    span = max(seen) - min(seen) or 1.0
+    span = max(seen) - min(seen) if rewards_differ(seen) else 1.0
     changes = [fmean(new) - fmean(old) for old, new in pairs]
     n = len(changes) + 2
     centre = sum(changes) / n
@@ -67,11 +74,18 @@ def paired_difference(before: list[Group], after: list[Group]) -> dict[str, floa
     return {"mean": fmean(changes), "low": low, "high": high, "tasks": len(changes)}
 
 
+def _pooled(groups: list[Group], rows: list[int]) -> list[float]:
+    return [reward for row in rows for reward in groups[row].rewards]
+
+
 def _pass_rate(rewards: list[list[float]], pass_reward: float, k: int) -> dict[str, float]:
     """Over the tasks that have k graded episodes."""
-    least = pass_reward - 1e-9  # parts of 0.7, 0.2 and 0.1 add up to less than 1
-    counts = [(len(own), sum(reward >= least for reward in own)) for own in rewards]
+    counts = [(len(own), sum(_reaches(reward, pass_reward) for reward in own)) for own in rewards]
     return _proportion([pass_at_k(n, passed, k) for n, passed in counts if n >= k])
+
+
+def _reaches(reward: float, least: float) -> bool:
+    return reward > least or not rewards_differ([reward, least])  # 0.7 + 0.2 + 0.1 is under 1
 
 
 def _proportion(values: list[float]) -> dict[str, float]:
@@ -85,8 +99,9 @@ def _proportion(values: list[float]) -> dict[str, float]:
 
 def _mean(values: list[float]) -> dict[str, float]:
     """By the bootstrap, but for right-or-wrong rewards, where that is too sure near 0 and 1."""
-    if set(values) <= {0.0, 1.0}:
-        return _proportion(values)
+    nearest = [float(value > 0.5) for value in values]
+    if not any(map(rewards_differ, zip(values, nearest, strict=True))):
+        return _proportion(nearest)
     generator, sample = np.random.default_rng(0), np.array(values)
     means = [generator.choice(sample, len(sample)).mean() for _ in range(_RESAMPLES)]
     low, high = np.quantile(means, [0.025, 0.975]).tolist()

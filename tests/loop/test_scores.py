@@ -45,3 +45,40 @@ def test_a_paired_difference_by_hand():
     assert paired_difference(graded(before), graded(after)) == pytest.approx(expected)
     assert paired_difference(graded([0, 0]), graded([1, 1]))["low"] < 0
     assert paired_difference(graded([0]), [Group([])]) is None
+
+
+def asked(task, reward, question="Why?"):
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": reward}]
+    return Group([Episode(task, 0, [], float(reward), messages=messages)])
+
+
+@pytest.mark.parametrize(
+    "numbering", [lambda n: {}, lambda n: {"id": n}, lambda n: {"extra_info": {"index": n}}]
+)
+def test_repeated_rows_do_not_narrow_an_interval(numbering):
+    def rows(copies, every):
+        numbers = enumerate(list(range(30)) * copies)
+        return [asked({"q": q} | numbering(n), q % every == 0) for n, q in numbers]
+
+    once, repeated = scores(rows(1, 3), 1), scores(rows(32, 3), 1)
+    assert (repeated["tasks"], repeated["episodes"]) == (30, 960)
+    assert repeated["reward"] == once["reward"]
+    assert repeated["pass_at"]["1"] == repeated["pass_at"]["32"] == once["pass_at"]["1"]
+    assert paired_difference(rows(32, 3), rows(32, 2)) == paired_difference(rows(1, 3), rows(1, 2))
+
+
+def test_which_rows_are_one_task():
+    def tasks(*groups):
+        return scores(list(groups), 1)["tasks"]
+
+    assert tasks(asked({"q": 1}, 0, "at noon"), asked({"q": 1}, 0, "at one")) == 1
+    assert tasks(asked({"secret": 1}, 0), asked({"secret": 2}, 0)) == 2
+    assert tasks(asked({"id": 1}, 0), asked({"id": 2}, 0), asked({"id": 2}, 0)) == 2
+    assert tasks(*(asked({"id": n, "game": "maze"}, 0, f"Maze {n}") for n in range(2))) == 2
+
+
+def test_rounding_changes_no_interval():
+    nearly = 0.7 + 0.2 + 0.1
+    assert scores(graded([nearly] * 5), 1) == scores(graded([1] * 5), 1)
+    exact = paired_difference(graded([1] * 5), graded([1] * 5))
+    assert paired_difference(graded([1] * 5), graded([nearly] * 5)) == pytest.approx(exact)

@@ -1,0 +1,48 @@
+"""Finding held-out rows that repeat a task, as in files that list each question 32 times."""
+
+import hashlib
+import json
+import pickle
+import re
+from collections import defaultdict
+from itertools import takewhile
+from typing import Any
+
+from agentic_rl.core.episode import Group
+
+# Columns that number the rows. pandas leaves its index unnamed, or calls it __index_level_0__.
+_NUMBERING = re.compile(r"((row|sample)_)?(id|idx|index|uu?id)|__index_level_0__|", re.IGNORECASE)
+
+
+def rows_by_task(groups: list[Group]) -> list[list[int]]:
+    """For each distinct task, the indices of its groups.
+
+    Equal rows are one task. So are rows that differ only in their numbering, if the model was also
+    asked the same: an agent may use the number to look its task up.
+    """
+    task_of_row: dict[bytes, object] = {}
+    rows = defaultdict(list)
+    for index, group in enumerate(groups):
+        row = group.episodes[0].task if group.episodes else {}
+        rest, opening = _unnumbered(row), _opening(group)
+        task = _digest([rest, opening] if rest and opening else row)
+        # An empty row says nothing of its task, which the agent must have made up.
+        rows[task_of_row.setdefault(_digest(row), task) if row else index].append(index)
+    return list(rows.values())
+
+
+def _unnumbered(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {k: _unnumbered(v) for k, v in value.items() if not _NUMBERING.fullmatch(str(k))}
+
+
+def _opening(group: Group) -> list[Any]:
+    """The messages before the model's first reply."""
+    messages = next((episode.messages for episode in group.episodes if episode.messages), [])
+    return list(takewhile(lambda message: message["role"] != "assistant", messages))
+
+
+def _digest(value: Any) -> bytes:
+    text = json.dumps(value, sort_keys=True, default=lambda other: pickle.dumps(other).hex())
+    return hashlib.sha256(text.encode()).digest()
