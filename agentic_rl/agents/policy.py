@@ -12,13 +12,13 @@ from agentic_rl.agents.dialogue import ContextFullError, Exchange, Reply
 from agentic_rl.agents.pictures import Vision, has_images
 from agentic_rl.agents.recording import Recording
 from agentic_rl.agents.text import DecodedReply, TextCodec
-from agentic_rl.agents.tool_formats import FORMATS, ToolFormat, detect_format
+from agentic_rl.agents.tool_formats import ToolFormat, choose_format
 from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.picture import Picture
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest, SamplingSettings
 from agentic_rl.core.seeds import derive_seed
-from agentic_rl.core.tool_call import ToolCall, ToolSchema, tool_schema
+from agentic_rl.core.tool_call import ToolCall, ToolSchema
 
 _Key = tuple[str, ...]
 
@@ -37,16 +37,7 @@ class Policy:
 
     @cached_property
     def tool_format(self) -> ToolFormat:
-        if self.tool_format_name == "tags":
-            return FORMATS["tags"]
-        chat = [{"role": "user", "content": "Hello"}]
-        tool = tool_schema("greet", "Greets.", {"type": "object", "properties": {}})
-        with_tools, without = self.codec.render(chat, [tool]), self.codec.render(chat, None)
-        if self.tool_format_name == "auto":
-            return detect_format(with_tools, without)
-        if with_tools == without:
-            raise ValueError("the chat template ignores `tools`; set model.tool_format to tags")
-        return FORMATS[self.tool_format_name]
+        return choose_format(self.tool_format_name, self.codec)
 
 
 class TokenDialogue:
@@ -166,7 +157,7 @@ class TokenDialogue:
         uses_tools = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
         sampled = list(map(self._as_sampled, messages))
         if tools or uses_tools:
-            sampled, tools = self._policy.tool_format.prompt(sampled, tools)
+            sampled, tools = self._policy.tool_format.prompt(sampled, tools, self._codec.escape)
         return self._codec.render(self._codec.escape(sampled), tools, asks=asks)
 
     def _as_sampled(self, message: Message) -> Message:

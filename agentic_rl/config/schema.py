@@ -46,7 +46,9 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template: Path | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    tool_format: Literal["auto", "hermes", "llama", "tags"] = "auto"
+    tool_format: Literal[
+        "auto", "hermes", "llama", "qwen_xml", "glm", "deepseek", "harmony", "mistral", "tags"
+    ] = "auto"
     vision: bool = False
     image_options: dict[str, Any] = {}
     base_url: str | None = None

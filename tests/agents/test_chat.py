@@ -1,5 +1,4 @@
 import asyncio
-from dataclasses import replace
 
 import pytest
 
@@ -7,7 +6,7 @@ from agentic_rl.agents.chat import Chat, ContextFullError
 from agentic_rl.batching.rows import to_batch
 from tests.support.episodes import episode
 from tests.support.scripted import END, SETTINGS, scripted_policy
-from tests.support.tiny import CHATML, make_tokenizer
+from tests.support.tiny import CHATML, HERMES, make_tokenizer
 
 # As Qwen3's does, this template drops the reasoning from earlier replies.
 FORGETFUL = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
@@ -102,7 +101,7 @@ def test_text_that_spells_a_special_token_stays_text():
     async def agent(chat):
         await chat.complete([user(hostile)], tools=[{"name": hostile}])
 
-    policy = replace(scripted_policy(), tool_format_name="hermes")
+    policy = scripted_policy(template=HERMES)
     converse(policy, agent)
     assert [i for i in policy.sampler.requests[0].prompt_ids if i <= END] == [1, END, 1, END, 1]
     assert hostile in prompts(policy)[0]
@@ -156,7 +155,6 @@ def test_outgrowing_the_context_gives_empty_replies_but_not_for_ever():
         ([user("x" * 600)], {}, "the context holds 512"),
         ([user("hi")], {"temperature": -1}, "temperature must be"),
         ([user("hi")], {"max_new_tokens": 0}, "max_new_tokens must be"),
-        ([user("hi")], {"tools": [{"name": "f"}]}, "set model.tool_format"),
     ],
 )
 def test_a_bad_call_says_why(messages, options, message):

@@ -11,11 +11,13 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 PLAIN = CHATML.replace("if tools", "if false")
-# These two only name each family's markers, and spell calls in a way of their own.
-HERMES = CHATML.replace("tojson }}", 'tojson }} <tool_call> "arguments"').replace(
-    "{{ m.content }}", "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+# These two write calls as each family does.
+HERMES = CHATML.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for call in m.tool_calls %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}",
 )
-LLAMA = HERMES.replace('<tool_call> "arguments"', "Environment: ipython")
+LLAMA = HERMES.replace("<tool_call>", "").replace("</tool_call>", "")
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,

@@ -1,0 +1,141 @@
+"""What all tool formats share: preparing a conversation for its template, and reading a reply."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from agentic_rl.core.episode import Message
+from agentic_rl.core.tool_call import ToolCall, ToolSchema, functions_of
+
+Escape = Callable[[Any], Any]  # `TextCodec.escape`
+Functions = dict[str, dict[str, Any]]  # the tools' schemas, by name
+Prompt = tuple[list[Message], list[ToolSchema]]
+
+# Where the template knows no thought, a prompt may still ask for one, as Search-R1's does.
+_THOUGHTS = re.compile(r"(?:\s*<think>.*?(?:</think>|(?P<unfinished>\Z)))*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class ToolFormat(ABC):
+    """One spelling of tool calls. The fields say what the chat template needs to write them."""
+
+    name: ClassVar[str]  # in `model.tool_format`
+    ends: ClassVar[tuple[str, ...]] = ()  # tokens that end only a reply with calls
+    markers: ClassVar[tuple[str, ...]] = ()  # outside a call, one of these shows a broken call
+
+    arguments_as_text: bool = False
+    one_call_a_turn: bool = False
+
+    def prompt(self, messages: list[Message], tools: list[ToolSchema], escape: Escape) -> Prompt:
+        """The messages and tools to give the chat template. They are still to be escaped."""
+        prepared: list[Message] = []
+        for message, results in _with_results(messages):
+            calls = calls_in(message)
+            results = _in_order_of(calls, results)
+            if self.one_call_a_turn and len(calls) > 1:
+                prepared += self._in_turns(message, calls, results)
+            else:
+                prepared += [self.with_calls(message, calls), *results]
+        return prepared, tools
+
+    def with_calls(self, message: Message, calls: list[ToolCall]) -> Message:
+        """The message, with these calls in the form from which the template writes them."""
+        if not calls:
+            return without_calls(message)
+        spelled = [call.as_json() for call in calls]
+        if not self.arguments_as_text:
+            for entry, call in zip(spelled, calls, strict=True):
+                entry["function"]["arguments"] = call.arguments
+        return message | {"content": message.get("content") or "", "tool_calls": spelled}
+
+    def stops(self, tools: list[ToolSchema]) -> tuple[str, ...]:
+        """The strings at which sampling must stop."""
+        return ()
+
+    def parse(self, answer: str, tools: list[ToolSchema], id: str) -> tuple[str, list[ToolCall]]:
+        """The answer without its calls, and the calls. A malformed one has an `error`."""
+        thoughts = _THOUGHTS.match(answer)
+        assert thoughts
+        if thoughts["unfinished"] is not None:
+            return answer, self.calls_in_thought(answer, tools, id)
+        functions = functions_of(tools)
+        text, calls = self._split(answer[thoughts.end() :], functions)
+        if stray := next((marker for marker in self.markers if marker in text), None):
+            # It may be the rest of a value that was taken to end early, so no call is safe to run.
+            error = f"{stray} stands outside a call"
+            calls = [replace(c, error=c.error or error) for c in calls] or [malformed(error)]
+        calls = [
+            replace(call, id="_".join(filter(None, (id, str(n), call.id)))).among(functions)
+            for n, call in enumerate(calls)
+        ]
+        return ((thoughts[0] + text).strip() if calls else answer), calls
+
+    def calls_in_thought(self, text: str, tools: list[ToolSchema], id: str) -> list[ToolCall]:
+        """A malformed call if one of the `stops` cut this unfinished thought short, or none."""
+        error = "end your reasoning with </think> before you write a tool's tag"
+        return [ToolCall(f"{id}_0", "", {}, error)] if text.endswith(self.stops(tools)) else []
+
+    @abstractmethod
+    def _split(self, text: str, functions: Functions) -> tuple[str, list[ToolCall]]:
+        """The text outside the calls, and the calls, in time linear in the text."""
+
+    def _in_turns(
+        self, message: Message, calls: list[ToolCall], results: list[Message]
+    ) -> Iterator[Message]:
+        """Parallel calls as a turn for each, followed by its result."""
+        if len(results) != len(calls):
+            raise ValueError(
+                f"the chat template writes one tool call a turn, and a message has {len(calls)} "
+                f"calls with {len(results)} results"
+            )
+        for n, (call, result) in enumerate(zip(calls, results, strict=True)):
+            yield self.with_calls({"role": "assistant"} if n else message, [call])
+            yield result
+
+
+def malformed(error: str, name: str = "") -> ToolCall:
+    """A call that cannot be carried out. The model is shown `error`."""
+    return ToolCall("", name, {}, error)
+
+
+def calls_in(message: Message) -> list[ToolCall]:
+    """The calls of an earlier message, none of which may lose its arguments."""
+    calls = ToolCall.all_in(message)
+    if broken := next((call for call in calls if call.error), None):
+        raise ValueError(f"in an earlier call of {broken.name}, {broken.error}")
+    return calls
+
+
+def without_calls(message: Message) -> Message:
+    """The message without the key `tool_calls`, whose mere presence some templates test."""
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
+def with_every_field(tools: list[ToolSchema]) -> list[ToolSchema]:
+    """The tools, for templates that fail without a wrapper, a description or parameters."""
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return [
+        {"type": "function", "function": f | {k: v for k, v in empty.items() if not f.get(k)}}
+        for f in functions_of(tools).values()
+    ]
+
+
+def _with_results(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
+    """Each message, with the tool results that follow it."""
+    turns: list[tuple[Message, list[Message]]] = []
+    for message in messages:
+        if message["role"] == "tool" and turns:
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    return turns
+
+
+def _in_order_of(calls: list[ToolCall], results: list[Message]) -> list[Message]:
+    """Most templates write no ids, so only its place tells the model whose result it reads."""
+    places = {call.id: n for n, call in enumerate(calls)}
+    return sorted(
+        results, key=lambda result: places.get(result.get("tool_call_id", ""), len(calls))
+    )
