@@ -1,14 +1,13 @@
 """From a conversation's text to its ids, reusing those of the earlier turn that it continues."""
 
-import hashlib
 import threading
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from agentic_rl.agents.pictures import Vision
 from agentic_rl.agents.piece_cache import PieceCache
 from agentic_rl.agents.recording import Recording
 from agentic_rl.agents.text import TextCodec
+from agentic_rl.agents.text_index import TextIndex
 from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.picture import Picture
 
@@ -27,7 +26,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class _Branch:
-    """The conversation up to the end of a turn. Its text is known only by length and digest."""
+    """The conversation up to the end of a turn."""
 
     turn: int | None  # None for the empty start, and for a prefix from another episode
     length: int
@@ -40,9 +39,8 @@ class Branches:
 
     def __init__(self, codec: TextCodec, vision: Vision | None, recording: Recording) -> None:
         self._codec, self._vision, self._recording = codec, vision, recording
-        self._by_text: dict[int, dict[bytes, list[_Branch]]] = {}  # by length, then by digest
-        self._pictures: dict[Picture, Picture] = {}  # one copy of each
-        self._pieces = PieceCache(codec)
+        self._by_text = TextIndex[_Branch]()
+        self._pieces = PieceCache(codec.tokenizer, codec.encode)
         self._has_forked = False
         self._lock = threading.Lock()
         self.take_over("", [])
@@ -50,7 +48,6 @@ class Branches:
     def prompt(self, text: str, pictures: tuple[Picture, ...]) -> Prompt:
         """The ids of the longest branch that `text` continues, then the encoding of the rest."""
         with self._lock:
-            pictures = tuple(self._pictures.setdefault(each, each) for each in pictures)
             branch = self._longest_within(text, pictures)
             self._has_forked |= branch is not self._latest
             kept = self._ids_of(branch)
@@ -77,9 +74,8 @@ class Branches:
         self._keep(_Branch(None, len(text), given_ids=tuple(ids)), text, ids)
 
     def _keep(self, branch: _Branch, text: str, ids: list[int]) -> None:
-        digest = hashlib.sha256(_as_bytes(text)).digest()
         with self._lock:
-            self._by_text.setdefault(len(text), defaultdict(list))[digest].append(branch)
+            self._by_text.add(text, branch)
             self._latest, self._latest_text, self._latest_ids = branch, text, ids
 
     def _longest_within(self, text: str, pictures: tuple[Picture, ...]) -> _Branch:
@@ -88,16 +84,8 @@ class Branches:
         Comparing rendered text covers every template alike. If the template or the agent has
         rewritten a reply, its branch no longer matches, and the next turn forks before it.
         """
-        within: list[list[_Branch]] = []
-        digest, read = hashlib.sha256(), 0
-        for length in sorted(self._by_text):
-            if length and length >= len(text):
-                break
-            digest.update(_as_bytes(text[read:length]))
-            within.append(self._by_text[length].get(digest.digest(), []))
-            read = length
-        longest_first = (branch for equals in reversed(within) for branch in equals)
-        seen = (branch for branch in longest_first if branch.turn not in self._recording.dropped)
+        within = self._by_text.prefixes_of(text[:-1])  # a turn needs some context of its own
+        seen = (branch for branch in within if branch.turn not in self._recording.dropped)
         return next(b for b in seen if b.pictures == pictures[: len(b.pictures)])
 
     def _ids_of(self, branch: _Branch) -> list[int]:
@@ -111,7 +99,3 @@ class Branches:
         if not self._has_forked:  # no text comes twice
             return self._codec.encode(text, continues=continues)
         return self._pieces.encode(text, continues=continues, room=self._recording.stored_ids)
-
-
-def _as_bytes(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")

@@ -3,27 +3,29 @@
 import itertools
 import re
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
-from agentic_rl.agents.text import TextCodec
+
+class Encode(Protocol):
+    def __call__(self, text: str, *, continues: bool) -> list[int]: ...
 
 
 class PieceCache:
-    """Gives the same ids as `TextCodec.encode`. A piece runs from one added token to the next."""
+    """Gives the same ids as `encode` does. A piece runs from one added token to the next."""
 
-    def __init__(self, codec: TextCodec) -> None:
-        self._codec = codec
+    def __init__(self, tokenizer: Any, encode: Encode) -> None:
+        self._tokenizer, self._encode = tokenizer, encode
         self._pieces: dict[str, list[int]] = {}
         self._held_ids = 0
 
     def encode(self, text: str, *, continues: bool, room: int) -> list[int]:
         """Beside this text's pieces, it keeps others of about `room` ids."""
-        starts = [found.start() for found in _boundary(self._codec.tokenizer).finditer(text)]
+        starts = [found.start() for found in _boundary(self._tokenizer).finditer(text)]
         first, *rest = (text[a:b] for a, b in itertools.pairwise([0, *starts, len(text)]))
-        ids = self._codec.encode(first, continues=continues)
+        ids = self._encode(first, continues=continues)
         for piece in rest:
             if piece not in self._pieces:
-                self._pieces[piece] = self._codec.encode(piece, continues=True)
+                self._pieces[piece] = self._encode(piece, continues=True)
                 self._held_ids += len(self._pieces[piece])
             ids += self._pieces[piece]
         if self._held_ids > len(ids) + room:

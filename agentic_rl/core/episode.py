@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from agentic_rl.core.picture import Picture
 from agentic_rl.core.sampling import FinishReason, Sample, SamplingSettings
-from agentic_rl.core.spans import SplicedIds
+from agentic_rl.core.spans import Span, SplicedIds, parts_of
 
 Task = dict[str, Any]
 Message = dict[str, Any]
@@ -48,6 +48,12 @@ class Turn:
             message,
             sample.version_changes,
         )
+
+    @property
+    def stored_ids(self) -> list[list[int]]:
+        """The runs of its context and reply that are not spans of earlier turns."""
+        parts = (*parts_of(self.context_ids), self.sampled_ids)
+        return [part for part in parts if not isinstance(part, Span)]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""An episode as it is saved."""
+"""An episode as it is saved. Format 1 spells out each context, and format 2 has spans."""
 
 from base64 import b64decode, b64encode
 from dataclasses import asdict, replace
@@ -9,10 +9,19 @@ from pydantic_core import to_json
 from agentic_rl.core.episode import Episode, Failure, Turn
 from agentic_rl.core.picture import Picture
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.core.spans import Part, Sequences, Span, SplicedIds, parts_of
+from agentic_rl.core.splicing import self_contained
 from agentic_rl.loop.files import json_line
 
+Saved = dict[str, Any]
+_LONGEST_SEQUENCE = 2**24  # spans can nest, so a short line could stand for any number of ids
 
-def as_json(episode: Episode) -> dict[str, Any]:
+
+def as_json(episode: Episode) -> Saved:
+    """In format 1, which more programs read, unless that takes over twice as many ids."""
+    turns = self_contained(episode.turns)
+    spelled = sum(len(turn.context_ids) + len(turn.sampled_ids) for turn in turns)
+    stored = sum(len(ids) for turn in turns for ids in turn.stored_ids)
     return {
         "task": episode.task,
         "group": episode.group,
@@ -22,7 +31,7 @@ def as_json(episode: Episode) -> dict[str, Any]:
         "failure": asdict(episode.failure) if episode.failure else None,
         "messages": episode.messages,
         "metrics": episode.metrics,
-        "turns": list(map(_turn_as_json, episode.turns)),
+        **(_in_format_2(turns) if spelled > 2 * stored else _in_format_1(turns)),
     }
 
 
@@ -35,11 +44,13 @@ def as_line(episode: Episode) -> str:
         return json_line(saved)
 
 
-def from_json(saved: dict[str, Any]) -> Episode:
+def from_json(saved: Saved) -> Episode:
+    if (version := dict(saved).get("format_version", 1)) not in (1, 2):
+        raise ValueError(f"it has format {version}; upgrade agentic_rl to read it")
     return Episode(
         task=saved["task"],
         group=saved["group"],
-        turns=list(map(_turn, saved["turns"])),
+        turns=_from_format_1(saved) if version == 1 else _from_format_2(saved),
         reward=saved["reward"],
         reward_parts=saved.get("reward_parts", {}),
         failure=Failure(**saved["failure"]) if saved.get("failure") else None,
@@ -49,17 +60,73 @@ def from_json(saved: dict[str, Any]) -> Episode:
     )
 
 
-def _turn_as_json(turn: Turn) -> dict[str, Any]:
-    pictures = [{"png": b64encode(p.png).decode(), "options": p.options} for p in turn.pictures]
-    return vars(turn) | {
-        "context_ids": list(turn.context_ids),
-        "settings": vars(turn.settings),
-        "pictures": pictures,
-    }
+def _in_format_1(turns: list[Turn]) -> Saved:
+    def saved(turn: Turn) -> Saved:
+        pictures = list(map(_picture_as_json, turn.pictures))
+        return _fields(turn) | {"context_ids": list(turn.context_ids), "pictures": pictures}
+
+    return {"turns": list(map(saved, turns))}
 
 
-def _turn(saved: dict[str, Any]) -> Turn:
+def _in_format_2(turns: list[Turn]) -> Saved:
+    """No turn has `context_ids`, so a reader of format 1 fails instead of missing the spans."""
+    distinct = dict.fromkeys(picture for turn in turns for picture in turn.pictures)
+    numbers = {picture: number for number, picture in enumerate(distinct)}
+
+    def saved(turn: Turn) -> Saved:
+        context = [p._asdict() if isinstance(p, Span) else p for p in parts_of(turn.context_ids)]
+        fields = {key: value for key, value in _fields(turn).items() if key != "context_ids"}
+        return fields | {"context": context, "pictures": [numbers[p] for p in turn.pictures]}
+
+    pictures = list(map(_picture_as_json, distinct))
+    return {"format_version": 2, "turns": list(map(saved, turns)), "pictures": pictures}
+
+
+def _from_format_1(saved: Saved) -> list[Turn]:
+    return [
+        _turn(t, tuple(map(_picture, t.get("pictures", ())))) for t in map(dict, saved["turns"])
+    ]
+
+
+def _from_format_2(saved: Saved) -> list[Turn]:
+    pictures = dict(enumerate(map(_picture, saved["pictures"])))
+    sequences, turns = Sequences(), []
+    for index, fields in enumerate(map(dict, saved["turns"])):
+        parts = [_part(part, sequences) for part in fields.pop("context")]
+        if fields["parent"] is not None and fields["parent"] not in range(index):
+            raise ValueError("a turn's parent must come before it")
+        sequences.add(fields["parent"], parts, fields["sampled_ids"])
+        if sequences.whole(index).stop > _LONGEST_SEQUENCE:
+            raise ValueError(f"turn {index} has more than {_LONGEST_SEQUENCE} tokens")
+        is_plain = len(parts) == 1 and not isinstance(parts[0], Span)
+        fields["context_ids"] = parts[0] if is_plain else SplicedIds(parts, sequences)
+        turns.append(_turn(fields, tuple(pictures[number] for number in fields["pictures"])))
+    return turns
+
+
+def _part(saved: Any, earlier: Sequences) -> Part:
+    if isinstance(saved, list):
+        return saved
+    span = Span(**saved)
+    is_earlier = all(type(n) is int for n in span) and span.turn in range(len(earlier.parts))
+    if not is_earlier or not 0 <= span.start < span.stop <= earlier.whole(span.turn).stop:
+        raise ValueError(f"{saved} is not a span of an earlier turn")
+    return span
+
+
+def _fields(turn: Turn) -> Saved:
+    return vars(turn) | {"settings": vars(turn.settings)}
+
+
+def _turn(saved: Saved, pictures: tuple[Picture, ...]) -> Turn:
     settings = SamplingSettings(**saved["settings"] | {"stop": tuple(saved["settings"]["stop"])})
     changes = tuple((first, version) for first, version in saved.get("version_changes", ()))
-    pictures = tuple(Picture(b64decode(p["png"]), p["options"]) for p in saved.get("pictures", ()))
     return replace(Turn(**saved), settings=settings, version_changes=changes, pictures=pictures)
+
+
+def _picture_as_json(picture: Picture) -> Saved:
+    return {"png": b64encode(picture.png).decode(), "options": picture.options}
+
+
+def _picture(saved: Saved) -> Picture:
+    return Picture(b64decode(saved["png"]), saved["options"])

@@ -61,7 +61,7 @@ class ReplayFeed:
             return "the reward is not a finite number"
         if any(t.parent is not None and not 0 <= t.parent < n for n, t in enumerate(turns)):
             return "a turn's parent must come before it"
-        ids = [id for turn in turns for id in turn.context_ids + turn.sampled_ids]
+        ids = [id for turn in turns for run in turn.stored_ids for id in run]
         said = turns[0].message.get("content") or ""
         is_ours = 0 <= min(ids) <= max(ids) < self.vocabulary_size and (
             "tool_calls" in turns[0].message or said in self.decode(turns[0].sampled_ids)

@@ -1,12 +1,15 @@
 """A saved episode as the page shows it."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agentic_rl.core.spans import Part, Span, length_of
 from agentic_rl.report.curves import finite
+from agentic_rl.report.episodes import repeat_note
 from agentic_rl.report.spelling import Speller
 
 Saved = dict[str, Any]
@@ -21,7 +24,7 @@ def card(episode: Saved, trained: Trained, speller: Speller | None) -> dict[str,
         "parts": {name: finite(part) for name, part in episode.get("reward_parts", {}).items()},
         "failure": failure and {key: str(failure[key]) for key in ("cause", "detail")},
         "messages": list(map(_message, episode.get("messages", []))),
-        "turns": [_turn(turn, trained.get(n), speller) for n, turn in enumerate(episode["turns"])],
+        "turns": [_turn(turn, trained.get(n), speller) for n, turn in enumerate(_turns(episode))],
     }
 
 
@@ -29,13 +32,27 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _turns(episode: Saved) -> Iterator[Saved]:
+    """Each with its `context` in parts. In format 2, only the first to have a picture shows it."""
+    if (version := episode.get("format_version", 1)) not in (1, 2):
+        raise ValueError(f"it has format {version}; upgrade agentic_rl to read it")
+    unseen = dict(enumerate(episode.get("pictures", ())))
+    for turn in episode["turns"]:
+        if version == 1:
+            yield turn | {"context": [turn["context_ids"]]}
+        else:
+            parts = [Span(**part) if isinstance(part, dict) else part for part in turn["context"]]
+            pictures = [unseen.pop(number) for number in turn["pictures"] if number in unseen]
+            yield turn | {"context": parts, "pictures": pictures}
+
+
 def _turn(turn: Saved, trained: NDArray[np.float32] | None, speller: Speller | None) -> Saved:
-    context, sampled = turn["context_ids"], turn["sampled_ids"]
+    context, sampled = turn["context"], turn["sampled_ids"]
     if trained is not None and len(trained) != len(sampled):
         raise ValueError("the step's advantages are those of other episodes")
     shown = {
         "parent": None if turn["parent"] is None else int(turn["parent"]),
-        "contextLength": len(context),
+        "contextLength": sum(map(length_of, context)),
         "length": len(sampled),
         "isCut": turn.get("finish_reason") == "length",
         "advantages": None if trained is None else _advantages(trained),
@@ -45,11 +62,15 @@ def _turn(turn: Saved, trained: NDArray[np.float32] | None, speller: Speller | N
     if not speller or not sampled:
         return shown | {"text": reply["text"], "calls": reply["calls"]}
     return shown | {
-        "context": speller.text(tuple(context)),
+        "context": "".join(_spelled(part, speller) for part in context),
         "tokens": speller.tokens(sampled),
         "logprobs": _logprobs(turn.get("logprobs")),
         "calls": reply["calls"],
     }
+
+
+def _spelled(part: Part, speller: Speller) -> str:
+    return repeat_note(part) if isinstance(part, Span) else speller.text(tuple(part))
 
 
 def _advantages(values: NDArray[np.float32]) -> float | list[float | None] | None:

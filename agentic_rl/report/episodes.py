@@ -7,9 +7,11 @@ from rich.console import Console
 from rich.text import Text
 
 from agentic_rl.core.episode import Episode
+from agentic_rl.core.spans import Span, SplicedIds, length_of
 
 _OPEN, _CLOSE = "«", "»"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_LONGEST_SPELLED_REPEAT = 256  # tokens
 LEGEND = f"Trained tokens are between {_OPEN} and {_CLOSE}."
 
 
@@ -39,8 +41,25 @@ def _add_turns(text: Text, episode: Episode, decode: Callable[[list[int]], str])
         if index and turn.parent != index - 1:
             origin = "the start" if turn.parent is None else f"reply {turn.parent + 1}"
             text.append(f"\n--- a new branch, from {origin}\n", "bold")
-        text.append(_printable(decode(list(turn.context_ids))), "dim")
+        text.append(_printable(_context(turn.context_ids, decode)), "dim")
         text.append(f"{_OPEN}{_printable(decode(turn.sampled_ids))}{_CLOSE}", "bold green")
+
+
+def _context(ids: list[int] | SplicedIds, decode: Callable[[list[int]], str]) -> str:
+    """A long repeat is only named, or a rewritten history would be printed for every turn."""
+    if not isinstance(ids, SplicedIds):
+        return decode(ids)
+    said, run = "", list[int]()
+    for part in ids.parts:
+        if isinstance(part, Span) and length_of(part) > _LONGEST_SPELLED_REPEAT:
+            said, run = said + decode(run) + repeat_note(part), []
+        else:
+            run += ids.sequences.read(part)
+    return said + decode(run)
+
+
+def repeat_note(span: Span) -> str:
+    return f"[{length_of(span):,} tokens repeated from reply {span.turn + 1} or its prompt]"
 
 
 def _printable(text: str) -> str:

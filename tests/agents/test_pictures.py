@@ -4,12 +4,14 @@ import asyncio
 import base64
 import io
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from agentic_rl.agents import pictures
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.loop.episode_json import as_json, from_json
@@ -76,3 +78,18 @@ def test_any_form_of_image_and_transparency_on_white(tiny, tmp_path):
     [picture] = set(episodes(tiny("vision"), agent, {})[0].turns[0].pictures)
     assert Image.open(io.BytesIO(picture.png)).getcolors() == [(400, (255, 255, 255))]
     assert "model.vision is false" in episodes(tiny("vision"), agent, None)[0].failure.detail
+
+
+def test_an_image_is_converted_once_unless_it_has_changed(tmp_path, monkeypatch):
+    sight = Mock(mark_id=0, ids=Mock(return_value=[5, 6]))
+    vision, drawing, file = pictures.Vision(sight, {}), RED.copy(), tmp_path / "screen.png"
+    monkeypatch.setattr(pictures, "_png", convert := Mock(wraps=pictures._png))
+    RED.save(file)
+    first, again = (vision.separated([showing(drawing), showing(file)])[1] for _ in range(2))
+    assert vision.expanded([0, 0], first) == vision.expanded([0, 0], again) == [5, 6, 5, 6]
+    assert (convert.call_count, sight.ids.call_count) == (2, 1)
+
+    drawing.paste(BLUE)
+    BLUE.save(file)
+    changed = vision.separated([showing(drawing), showing(file)])[1]
+    assert [Image.open(io.BytesIO(p.png)).getpixel((0, 0)) for p in changed] == [(0, 0, 255)] * 2

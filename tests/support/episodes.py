@@ -35,3 +35,24 @@ def random_groups(rng, groups=3, size=3):
     preamble = tokens(0, 24)
     tasks = [preamble + tokens(1, 6) for _ in range(groups)]
     return [Group([random_episode(task) for _ in range(size)]) for task in tasks]
+
+
+def rewritten_turns(rng, count=14, distinct=300):
+    """Each context is new, or an earlier turn's sequence with a few stretches replaced."""
+
+    def tokens(least, most):
+        return [rng.randrange(3, 3 + distinct) for _ in range(rng.randint(least, most))]
+
+    turns, sequences = [], []
+    for _ in range(count):
+        parent = rng.choice([None, None, rng.randrange(len(turns))]) if turns else None
+        inherited = [] if parent is None else sequences[parent]
+        context = list(rng.choice(sequences)) if sequences else tokens(200, 400)
+        if context[: len(inherited)] == inherited:
+            context = context[len(inherited) :]
+        for _ in range(rng.randint(0, 2)):
+            at = rng.choice([0, rng.randint(0, len(context))])
+            context[at : at + rng.randint(0, 50)] = tokens(0, 40)
+        turns.append(turn(context + tokens(1, 40), tokens(1, 20), parent))
+        sequences.append(inherited + turns[-1].context_ids + turns[-1].sampled_ids)
+    return turns

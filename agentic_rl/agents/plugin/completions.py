@@ -1,12 +1,15 @@
 """A plugin's `completions`: text prompts in, responses in vLLM's completion format out."""
 
 import asyncio
+import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
 from agentic_rl.agents.plugin.dual_call import Response
+from agentic_rl.agents.plugin.prompts import PromptEncoder, ids_digest
 from agentic_rl.agents.policy import Policy
+from agentic_rl.agents.text_index import TextIndex, text_digest
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
 from agentic_rl.core.seeds import derive_seed
@@ -26,7 +29,7 @@ _OTHER_KEYS = {"prompt", "n", "seed", "logprobs", "detokenize", "model_name"}
 
 @dataclass(frozen=True)
 class Call:
-    prompt_ids: list[int]
+    prompt_digest: bytes  # of its ids
     settings: SamplingSettings
     sample: Sample
 
@@ -35,11 +38,6 @@ def sampling_params(settings: SamplingSettings) -> dict[str, Any]:
     """The settings as a plugin's request spells them."""
     params = {key: getattr(settings, name) for key, name in _SETTINGS.items()}
     return params | {"top_k": settings.top_k or 0, "logprobs": 1, "detokenize": False}
-
-
-def encode_prompt(tokenizer: Any, prompt: str) -> list[int]:
-    has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
-    return tokenizer.encode(prompt, add_special_tokens=not has_bos)
 
 
 class Completions:
@@ -51,8 +49,10 @@ class Completions:
         self.sampler_error: Exception | None = None
         self._policy = policy
         self._batch = batch
-        self._repeats: Counter[str] = Counter()
-        self._openings: list[str] = []
+        self._repeats: Counter[bytes] = Counter()  # by the prompt's digest
+        self._openings, self._groups = TextIndex[int](), itertools.count()
+        self._encoder = PromptEncoder(policy.codec.tokenizer)
+        self._at_once = self._most_at_once = 0
 
     async def complete(self, request: dict[str, Any]) -> Response:
         settings = self._settings_for(request)
@@ -88,7 +88,7 @@ class Completions:
         return replace(self._batch.settings, **given)
 
     def _encode(self, prompt: str) -> list[int]:
-        ids = encode_prompt(self._policy.codec.tokenizer, prompt)
+        ids = self._encoder.encode(prompt, conversations=self._most_at_once + 1)
         if len(ids) >= self._policy.context_tokens:
             raise ValueError(
                 f"the prompt has {len(ids)} tokens, and the context holds "
@@ -100,24 +100,27 @@ class Completions:
         if given is not None:
             return derive_seed(given, choice)
         # Counted for each prompt, so that the order of a plugin's threads hardly matters.
-        self._repeats[prompt] += 1
-        return derive_seed(self._batch.seed, prompt, self._repeats[prompt])
+        self._repeats[digest := text_digest(prompt)] += 1
+        return derive_seed(self._batch.seed, prompt, self._repeats[digest])
 
     def _group_of(self, prompt: str) -> int:
         """A plugin does not say which task a prompt is for, but a later turn extends the first."""
-        for group, opening in enumerate(self._openings):
-            if prompt.startswith(opening):
-                return group
-        self._openings.append(prompt)
-        return len(self._openings) - 1
+        if groups := self._openings.prefixes_of(prompt):
+            return min(groups)
+        self._openings.add(prompt, group := next(self._groups))
+        return group
 
     async def _sample(self, request: SampleRequest) -> Sample:
+        self._at_once += 1
+        self._most_at_once = max(self._most_at_once, self._at_once)
         try:
             sample = await self._policy.sampler.sample(request)
         except Exception as error:
             self.sampler_error = error  # the batch fails even if the plugin goes on
             raise
-        self.calls.append(Call(request.prompt_ids, request.settings, sample))
+        finally:
+            self._at_once -= 1
+        self.calls.append(Call(ids_digest(request.prompt_ids), request.settings, sample))
         return sample
 
     def _choice(self, index: int, sample: Sample) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From a trajectory's tokens and mask to turns, with the sampler's log-probs where they apply."""
 
 import itertools
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,18 +9,21 @@ from dataclasses import replace
 from torch import Tensor
 
 from agentic_rl.agents.plugin.api import StepTrajectory, Trajectory
-from agentic_rl.agents.plugin.completions import Call, encode_prompt
+from agentic_rl.agents.plugin.completions import Call
+from agentic_rl.agents.plugin.prompts import PromptEncoder, ids_digest
 from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Turn
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.core.splicing import spliced
 
 
 class TurnBuilder:
     def __init__(self, policy: Policy, calls: list[Call], defaults: SamplingSettings) -> None:
         self._policy = policy
-        self._calls: dict[tuple[int, ...], list[Call]] = defaultdict(list)
+        self._encoder = PromptEncoder(policy.codec.tokenizer)
+        self._calls: dict[bytes, list[Call]] = defaultdict(list)
         for call in calls:
-            self._calls[tuple(call.prompt_ids)].append(call)
+            self._calls[call.prompt_digest].append(call)
         # Tokens that match no call were most likely sampled as the batch's others were.
         usual = Counter(call.settings for call in calls).most_common(1)
         self._usual_settings = usual[0][0] if usual else defaults
@@ -28,10 +32,11 @@ class TurnBuilder:
         """A turn for each run of trained tokens."""
         tokens, mask = self._tokens_and_mask(trajectory)
         turns: list[Turn] = []
-        read = 0
+        packed, read = memoryview(array("i", tokens)), 0
         for start, stop in _runs_of_ones(mask):
             parent = len(turns) - 1 if turns else None
-            turns.append(self._turn(parent, tokens[:start], read, tokens[start:stop]))
+            calls = self._calls.get(ids_digest(packed[:start]), [])
+            turns.append(self._turn(parent, tokens[read:start], tokens[start:stop], calls))
             read = stop
         return turns
 
@@ -39,7 +44,7 @@ class TurnBuilder:
         """A branch for each step, as each may have been shown a different history."""
         if not isinstance(trajectory, StepTrajectory):
             raise TypeError("with agent.stepwise, a plugin must return StepTrajectory")
-        return [self._step_turn(step.chat_completions) for step in trajectory.steps]
+        return spliced(self._step_turn(step.chat_completions) for step in trajectory.steps)
 
     def _step_turn(self, messages: list[dict[str, str]]) -> Turn:
         if len(messages) < 2 or messages[-1].get("role") != "assistant":
@@ -49,17 +54,20 @@ class TurnBuilder:
         text = tokenizer.apply_chat_template(
             messages[:-1], add_generation_prompt=True, tokenize=False
         )
-        prompt = encode_prompt(tokenizer, text)
+        prompt = self._encoder.encode(text)
+        calls = self._calls.get(ids_digest(prompt), [])
         # The ids that were sampled, if they can be found: encoding the text may give others.
-        sampled = (call.sample.ids for call in self._calls.get(tuple(prompt), ()))
+        sampled = (call.sample.ids for call in calls)
         ids = next((ids for ids in sampled if codec.decode_reply(ids).text == reply), None)
         ids = ids or [*tokenizer.encode(reply, add_special_tokens=False), tokenizer.eos_token_id]
-        return self._turn(None, prompt, 0, ids)
+        return self._turn(None, prompt, ids, calls)
 
-    def _turn(self, parent: int | None, prompt: list[int], read: int, ids: list[int]) -> Turn:
+    def _turn(
+        self, parent: int | None, context: list[int], ids: list[int], calls: list[Call]
+    ) -> Turn:
+        """`calls` are those that had this turn's whole prompt."""
         message = {"role": "assistant", "content": self._policy.codec.decode_reply(ids).text}
-        context = prompt[read:]
-        for call in self._calls.get(tuple(prompt), ()):
+        for call in calls:
             if call.sample.ids[: len(ids)] == ids:
                 kept = replace(call.sample, ids=ids, logprobs=call.sample.logprobs[: len(ids)])
                 return Turn.of(kept, parent, context, call.settings, message)

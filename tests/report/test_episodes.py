@@ -1,0 +1,35 @@
+"""What the console and the page show of an episode with spans."""
+
+from dataclasses import replace
+
+from agentic_rl.core.picture import Picture
+from agentic_rl.core.splicing import spliced
+from agentic_rl.loop.episode_json import as_json
+from agentic_rl.report.cards import card
+from agentic_rl.report.episodes import show_episode
+from agentic_rl.report.spelling import Speller
+from tests.support.episodes import episode
+from tests.support.reports import said, tokenizer
+
+
+def repeating(digits):
+    text = "".join(map(str, range(1000)))[:digits]
+    return text, episode(*spliced(said(f"{mark}{text}!", mark) for mark in "XYZ"))
+
+
+def test_the_console_spells_a_short_repeat_and_names_a_long_one(capsys):
+    text, short = repeating(200)
+    show_episode(short, "one", tokenizer().decode)
+    assert f"Z{text}!«Z»" in capsys.readouterr().out
+    show_episode(repeating(300)[1], "two", tokenizer().decode)
+    assert "Z[301 tokens repeated from reply 2 or its prompt]«Z»" in capsys.readouterr().out
+
+
+def test_the_page_names_each_repeat_and_shows_a_picture_once():
+    text, made = repeating(200)
+    turns = [replace(turn, pictures=(Picture(b"png", "{}"),)) for turn in made.turns]
+    speller = Speller(tokenizer().backend_tokenizer)
+    first, _, last = card(as_json(episode(*turns)), {}, speller)["turns"]
+    assert (first["context"], first["pictures"]) == (f"X{text}!", ["cG5n"])
+    assert last["context"] == "Z[201 tokens repeated from reply 2 or its prompt]"
+    assert (last["contextLength"], last["pictures"]) == (202, [])
