@@ -1,6 +1,7 @@
 """The formats against the models' own chat templates, as the trl package ships them."""
 
 # ruff: noqa: RUF001
+import asyncio
 import importlib.util
 import json
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Literal, get_args
 
 import pytest
 
+from agentic_rl import use_tools
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.agents.tool_formats import FORMATS, choose_format
 from agentic_rl.agents.tool_formats.tags import Tags
 from agentic_rl.config.schema import ModelConfig
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.tool_call import ToolCall
+from agentic_rl.testing import ScriptedModel
 from agentic_rl.tools.tool import as_tool
 from tests.support.tiny import CHATML, HERMES, make_tokenizer
 
@@ -248,3 +251,25 @@ def test_tags_keep_content_that_is_in_parts():
     assert first == own
     assert "<say>text</say>" in guide["text"]
     assert result["content"] == [{"type": "text", "text": "Result: "}, image]
+
+
+@pytest.mark.parametrize(
+    ("template", "thought"), [("qwen3_5_think", "Hm.\n</think>\n\n"), ("qwen3_coder", "")]
+)
+def test_an_xml_call_runs_and_a_broken_one_is_counted_and_goes_back(template, thought):
+    def double(n: int, unit: str) -> str:
+        return f"{2 * n} of {unit!r}"
+
+    async def agent(task, chat):
+        return float((await use_tools(chat, [QUESTION], [double])).answer.endswith("Done."))
+
+    call = (
+        "<tool_call>\n<function=double>\n<parameter=n>\n21\n</parameter>\n"
+        "<parameter=unit>\n007\n</parameter>\n</function>\n</tool_call>"
+    )
+    replies = [thought + reply for reply in (call.replace("21", "many"), call, "Done.")]
+    model = ScriptedModel(replies, real(template).tokenizer)
+    episode = asyncio.run(model.run(agent, {}))
+    assert (episode.reward, episode.metrics) == (1, {"tool_calls": 2, "malformed_calls": 1})
+    assert "Error: the value of n is not valid JSON" in model.prompts[1]
+    assert "42 of '007'" in model.prompts[2]

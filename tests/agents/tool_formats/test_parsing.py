@@ -250,3 +250,15 @@ def test_harmony_has_thought_answer_and_calls_on_channels(raw, thought, text, ca
     rest, found = parse("Harmony", answer)
     assert (reasoning, rest) == (thought, text)
     assert [(call.arguments, call.error) for call in found] == [({"text": "a"}, None)] * calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", SAY)
+def test_a_reply_that_repeats_one_piece_of_a_call_is_read_in_one_pass(format):
+    """Policies do fall into such loops. A parser that rescans would take minutes."""
+    whole = said(format, "hello")
+    opened = whole[: whole.index("hello")]
+    for piece in (opened, " ", '\\"', "<"):
+        _, calls = parse(format, opened + piece * (300_000 // len(piece)))
+        assert calls
+        assert all(call.error for call in calls)
