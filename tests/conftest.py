@@ -54,6 +54,12 @@ def tiny(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def model_copy(tiny, tmp_path):
+    """The folder of a tiny Llama with a tied head, which the test may change."""
+    return shutil.copytree(tiny(), tmp_path / "model")
+
+
 @pytest.fixture(scope="session")
 def gsm8k():
     beside_checkout = Path(__file__).parents[2] / "shared/data/gsm8k"

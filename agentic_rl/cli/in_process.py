@@ -77,7 +77,8 @@ def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> 
     weights = policy_weights(checkpoint) if checkpoint else None
     model = open_model(config, is_plugin=is_plugin, downloads_weights=not weights)
     layout = Layout(device, Parallelism(), disaggregated=True)  # so that it need not sleep
-    settings = sampler_settings(config, layout, model_dtype(config, device), model.context_tokens)
+    dtype = model_dtype(config, device)
+    settings = sampler_settings(config, layout, dtype, model.context_tokens, model.template)
     environment = device.environment([], trains=False)
     variables = {k: os.environ.get(k, v) for k, v in environment.defaults.items()}
     variables |= environment.required | dict.fromkeys(INTERFACE_VARIABLES, "lo")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedConfig
 
@@ -12,8 +11,10 @@ from agentic_rl.agents.function import Agent
 from agentic_rl.agents.loading import load_agent
 from agentic_rl.agents.outsiders import BlockingAgent, CommandAgent
 from agentic_rl.agents.plugin.api import BaseEngineWrapper
+from agentic_rl.cli import messages
 from agentic_rl.config.paths import task_source
 from agentic_rl.config.schema import Config
+from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
 from agentic_rl.data.store import derived
@@ -25,6 +26,7 @@ from agentic_rl.weights.architecture import (
     read_architecture,
     read_config,
     read_tokenizer,
+    read_turn_ends,
 )
 from agentic_rl.weights.checkpoint.read import McoreCheckpoint
 from agentic_rl.weights.context import context_limit, trainable_context
@@ -41,6 +43,7 @@ class ModelInputs:
     mcore_weights: McoreCheckpoint | None  # to start from, in place of the folder's
     architecture: PreTrainedConfig  # of the language model, where there is also vision
     context_tokens: int
+    template: TemplateChoice
 
 
 @dataclass(frozen=True)
@@ -85,12 +88,13 @@ def open_model(config: Config, *, is_plugin: bool, downloads_weights: bool) -> M
     is_readable = downloads_weights or (is_local and has_weights(folder))
     has_start = is_readable or config.model.mcore_weights
     start = _starting_weights(config, folder, architecture) if has_start else None
-    _tokenizer(folder, needs_template=not is_plugin)
+    template = _template(config, is_plugin=is_plugin)
+    _check_tokenizer(folder, template, architecture.vocab_size, is_plugin=is_plugin)
     context = _context_tokens(config, architecture)
     limit = "max_prompt_tokens" if config.rollout.max_prompt_tokens else "max_new_tokens"
     if is_plugin and getattr(config.rollout, limit) >= context:
         raise UserError(f"rollout.{limit} takes all of the {context} tokens in context")
-    return ModelInputs(folder, start, architecture, context)
+    return ModelInputs(folder, start, architecture, context, template)
 
 
 def open_architecture(config: Config, folder: Path) -> PreTrainedConfig:
@@ -119,7 +123,7 @@ def open_tasks(value: str, config: Config, warn: Callable[[str], None]) -> Seque
     source = task_source(value, config.data.hub)
     if not isinstance(source, Path) or source.is_file() or not column_files(source):
         return viewed(read_tasks(source, warn, config.data.encoding), config.data.view, value)
-    tokenizer = _tokenizer(open_model_folder(config), needs_template=False)
+    tokenizer = read_tokenizer(open_model_folder(config))
     tasks = TokenizedTasks(source, tokenizer, config.rollout.max_prompt_tokens)
     for doubt in tasks.doubts():
         warn(f"{source}: {doubt}")
@@ -136,16 +140,38 @@ def _starting_weights(
     return None
 
 
-def _tokenizer(folder: Path, *, needs_template: bool) -> Any:
-    tokenizer = read_tokenizer(folder)
-    if tokenizer.eos_token is None:
-        raise UserError(f"the tokenizer in {folder} has no end-of-sequence token")
-    if needs_template and not tokenizer.chat_template:
+def _template(config: Config, *, is_plugin: bool) -> TemplateChoice:
+    """A plugin renders its own prompts, without our options."""
+    file, kwargs = config.model.chat_template, config.model.chat_template_kwargs
+    try:
+        text = file.read_text("utf-8-sig") if file else None
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"model.chat_template: {file} cannot be read: {error}") from error
+    if text is not None and not text.strip():
+        raise UserError(f"model.chat_template: {file} is empty")
+    return TemplateChoice(text, {} if is_plugin else kwargs)
+
+
+def _check_tokenizer(
+    folder: Path, template: TemplateChoice, vocabulary: int, *, is_plugin: bool
+) -> None:
+    tokenizer = read_tokenizer(folder, template.text)
+    ends = read_turn_ends(folder, tokenizer, template.kwargs)
+    if (last := max(ends.ids)) >= vocabulary:
+        raise UserError(f"in {folder}, id {last} ends a turn, but the model has {vocabulary} ids")
+    if not is_plugin and not tokenizer.chat_template:
         raise UserError(
             f"the tokenizer in {folder} has no chat template; use an instruction-tuned model, "
-            "or add a chat_template.jinja to the folder"
+            "or give it one with model.chat_template"
         )
-    return tokenizer
+    if ends.missing_token and not is_plugin:
+        problem = (
+            f"the chat template ends a turn with {ends.missing_token}, which is no token in "
+            f"{folder}, so sampling cannot stop there. End its turns with {tokenizer.eos_token}"
+        )
+        if template.text:
+            raise UserError(f"model.chat_template: {problem}")
+        messages.warn(problem)  # the folder's own model may write an EOS after it
 
 
 def _context_tokens(config: Config, architecture: PreTrainedConfig) -> int:

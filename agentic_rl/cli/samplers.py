@@ -6,6 +6,7 @@ import torch
 
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.schema import Config
+from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.packages import first_problem
@@ -31,12 +32,20 @@ def with_backend_chosen(
 
 
 def sampler_settings(
-    config: Config, layout: Layout, dtype: torch.dtype, context_tokens: int
+    config: Config,
+    layout: Layout,
+    dtype: torch.dtype,
+    context_tokens: int,
+    template: TemplateChoice,
 ) -> SamplerSettings:
     rollout = config.rollout
     if rollout.backend == "embedded":
         return EmbeddedSettings(
-            layout.device, dtype, context_tokens, shares_prefixes=rollout.share_prefixes
+            layout.device,
+            dtype,
+            context_tokens,
+            shares_prefixes=rollout.share_prefixes,
+            template=template,
         )
     level = (
         layout.device.trusted_sleep_level if rollout.sleep_level == "auto" else rollout.sleep_level
@@ -50,4 +59,5 @@ def sampler_settings(
         sleep_level=None if layout.disaggregated else level,
         capture_graphs=rollout.capture_graphs,
         shares_prefixes=rollout.share_prefixes,
+        template=template,
     )

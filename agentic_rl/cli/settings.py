@@ -63,6 +63,7 @@ def policy_settings(config: Config, model: ModelInputs) -> PolicySettings:
         keys.chat_template_kwargs,
         keys.tool_format,
         keys.image_options if keys.vision else None,
+        model.template.text,
     )
 
 

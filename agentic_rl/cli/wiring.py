@@ -66,7 +66,11 @@ def cluster_plan(
         run_dir=config.run.dir,
         trainer=trainer,
         sampler=sampler_settings(
-            config, layout, trainer.compute.dtype, inputs.model.context_tokens
+            config,
+            layout,
+            trainer.compute.dtype,
+            inputs.model.context_tokens,
+            inputs.model.template,
         ),
         worker=_worker(config, inputs, agent_path),
         workers=_worker_count(config, inputs),

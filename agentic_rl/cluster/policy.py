@@ -8,7 +8,7 @@ from agentic_rl.agents.pictures import Vision
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.sampling import Sampler
-from agentic_rl.weights.architecture import end_token_ids, read_tokenizer
+from agentic_rl.weights.architecture import read_tokenizer, read_turn_ends
 from agentic_rl.weights.pictures import PictureProcessor
 
 
@@ -19,6 +19,7 @@ class PolicySettings:
     template_kwargs: dict[str, Any]
     tool_format: str
     image_options: dict[str, Any] | None = None  # None takes no images
+    chat_template: str | None = None  # None keeps the folder's own
 
     def open(self, folder: Path, sampler: Sampler) -> Policy:
         codec, options = self.codec(folder), self.image_options
@@ -28,6 +29,6 @@ class PolicySettings:
         )
 
     def codec(self, folder: Path) -> TextCodec:
-        tokenizer = read_tokenizer(folder)
-        ends = end_token_ids(folder, tokenizer.eos_token_id)
+        tokenizer = read_tokenizer(folder, self.chat_template)
+        ends = read_turn_ends(folder, tokenizer, self.template_kwargs).ids
         return TextCodec(tokenizer, ends, self.template_kwargs)

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest
 from agentic_rl.weights.architecture import (
-    end_token_ids,
     media_token_ids,
     read_config,
     read_tokenizer,
+    read_turn_ends,
 )
 
 
@@ -22,9 +23,9 @@ class ReplyRules:
     banned: frozenset[int] = frozenset()  # a reply's would be taken for the place of a picture
 
     @classmethod
-    def read(cls, folder: Path, context_tokens: int) -> "ReplyRules":
-        tokenizer = read_tokenizer(folder)
-        ends = end_token_ids(folder, tokenizer.eos_token_id)
+    def read(cls, folder: Path, context_tokens: int, template: TemplateChoice) -> "ReplyRules":
+        tokenizer = read_tokenizer(folder, template.text)
+        ends = read_turn_ends(folder, tokenizer, template.kwargs).ids
         config = read_config(folder)
         vocabulary_size = config.get_text_config().vocab_size
         return cls(context_tokens, vocabulary_size, ends, tokenizer.decode, media_token_ids(config))

@@ -1,10 +1,11 @@
 """The samplers' settings, which can be imported without their engines."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 
+from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.devices.device import Device
 
 EMBEDDED_CACHE_SHARE = 1 / 8  # of the device's memory
@@ -19,6 +20,7 @@ class EmbeddedSettings:
     step_tokens: int = 1024  # read in one forward pass
     max_running: int = 256
     shares_prefixes: bool = True
+    template: TemplateChoice = field(default_factory=TemplateChoice)  # says where a turn ends
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class VllmSettings:
     sleep_level: Literal[1, 2] | None = 2  # None for an engine that only ever pauses
     capture_graphs: bool = True
     shares_prefixes: bool = True
+    template: TemplateChoice = field(default_factory=TemplateChoice)  # says where a turn ends
 
     @property
     def sleeps_deeper_than_trusted(self) -> bool:

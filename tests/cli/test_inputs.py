@@ -1,20 +1,12 @@
-import json
-import shutil
-
 import pytest
 
 from agentic_rl.cli.inputs import open_model
+from agentic_rl.cli.settings import policy_settings
 from agentic_rl.core.errors import UserError
+from agentic_rl.samplers.reply import ReplyRules
+from tests.support.folders import as_base_model, edit
 from tests.support.jobs import load_config, write_job
-
-
-@pytest.fixture
-def folder(tiny, tmp_path):
-    return shutil.copytree(tiny(), tmp_path / "model")
-
-
-def edit(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+from tests.support.tiny import CHATML
 
 
 def opened(folder, keys=(), downloads_weights=True):
@@ -23,25 +15,70 @@ def opened(folder, keys=(), downloads_weights=True):
     return open_model(config, is_plugin=False, downloads_weights=downloads_weights)
 
 
-def test_yarn_extends_the_context(folder):
-    edit(folder / "config.json", rope_scaling={"type": "yarn", "factor": 4.0})
-    assert opened(folder).context_tokens == 8192
+def test_yarn_extends_the_context(model_copy):
+    edit(model_copy / "config.json", rope_scaling={"type": "yarn", "factor": 4.0})
+    assert opened(model_copy).context_tokens == 8192
     with pytest.raises(UserError, match="is 8193; the model allows 8192"):
-        opened(folder, {"rollout.max_context_tokens": 8193})
+        opened(model_copy, {"rollout.max_context_tokens": 8193})
 
 
-def test_frequencies_that_follow_the_batch_are_not_reached(folder):
-    edit(folder / "config.json", rope_scaling={"type": "dynamic", "factor": 4.0})
-    assert opened(folder, {"trainer.backend": "hf"}).context_tokens == 2048
+def test_frequencies_that_follow_the_batch_are_not_reached(model_copy):
+    edit(model_copy / "config.json", rope_scaling={"type": "dynamic", "factor": 4.0})
+    assert opened(model_copy, {"trainer.backend": "hf"}).context_tokens == 2048
     with pytest.raises(UserError, match=r"past 2048 tokens.*rotary"):
-        opened(folder, {"trainer.backend": "hf", "rollout.max_context_tokens": 2049})
+        opened(model_copy, {"trainer.backend": "hf", "rollout.max_context_tokens": 2049})
 
 
-def test_a_job_can_be_checked_without_weights_but_not_with_damaged_ones(folder):
-    (folder / "model.safetensors").write_text("cut short")
+def test_a_job_can_be_checked_without_weights_but_not_with_damaged_ones(model_copy):
+    (model_copy / "model.safetensors").write_text("cut short")
     with pytest.raises(UserError, match="cannot be read as weights"):
-        opened(folder, downloads_weights=False)
-    (folder / "model.safetensors").unlink()
-    assert opened(folder, downloads_weights=False).context_tokens == 2048
+        opened(model_copy, downloads_weights=False)
+    (model_copy / "model.safetensors").unlink()
+    assert opened(model_copy, downloads_weights=False).context_tokens == 2048
     with pytest.raises(UserError, match=r"has no model\.safetensors"):
-        opened(folder)
+        opened(model_copy)
+
+
+@pytest.mark.parametrize("is_own", [True, False])
+def test_agent_and_sampler_stop_a_base_model_at_its_templates_end(model_copy, tmp_path, is_own):
+    as_base_model(model_copy)
+    file = model_copy / "chat_template.jinja"
+    keys = {} if is_own else {"model.chat_template": file.rename(tmp_path / "template.jinja")}
+    model = opened(model_copy, keys)
+    codec = policy_settings(load_config(tmp_path / "params.yaml", []), model).codec(model_copy)
+    assert codec.tokenizer.chat_template == CHATML
+    assert ReplyRules.read(model_copy, 99, model.template).ends == {0, 2}
+    assert codec.decode_reply([50, 2]).ending == "<|im_end|>"
+
+
+def test_an_end_that_is_no_token_is_named(model_copy, capsys):
+    file = model_copy / "chat_template.jinja"
+    file.write_text(CHATML.replace("im_end", "eot_id"))
+    opened(model_copy)
+    assert "ends a turn with <|eot_id|>" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"model\.chat_template: .* with <\|eot_id\|>"):
+        opened(model_copy, {"model.chat_template": file})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", r"generation_config\.json cannot be read"),
+        ("[2]", "must hold a JSON object"),
+        ('{"eos_token_id": "</s>"}', "eos_token_id must be token ids"),
+        ('{"eos_token_id": [2, 999]}', "id 999 ends a turn, but the model has 330 ids"),
+    ],
+)
+def test_a_bad_generation_config_is_refused(model_copy, text, message):
+    (model_copy / "generation_config.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        opened(model_copy)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b" \n", "is empty"), (b"\xff", "cannot be read")]
+)
+def test_a_bad_template_file_is_refused(model_copy, tmp_path, content, message):
+    (file := tmp_path / "template.jinja").write_bytes(content)
+    with pytest.raises(UserError, match=rf"model\.chat_template: .*template\.jinja {message}"):
+        opened(model_copy, {"model.chat_template": file})

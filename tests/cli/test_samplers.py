@@ -3,6 +3,7 @@ import torch
 
 from agentic_rl.cli.samplers import sampler_settings, with_backend_chosen
 from agentic_rl.cluster.layout import Layout
+from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.selection import DEVICES
@@ -38,5 +39,7 @@ def test_a_missing_or_other_vllm_is_refused(choose, installed, message):
 @pytest.mark.parametrize(("kind", "level"), [("npu", 1), ("cuda", 2)])
 def test_the_default_sleep_level(tiny, tmp_path, kind, level):
     config = load_config(write_job(tmp_path, tiny()), ["rollout.backend=vllm"])
-    settings = sampler_settings(config, Layout(DEVICES[kind], Parallelism()), torch.bfloat16, 64)
+    settings = sampler_settings(
+        config, Layout(DEVICES[kind], Parallelism()), torch.bfloat16, 64, TemplateChoice()
+    )
     assert settings.sleep_level == level

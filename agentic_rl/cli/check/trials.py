@@ -39,7 +39,7 @@ class Trials:
         """Without a model's own tokenizer, a token is a byte, and so no length is judged."""
         self._config, self._model = config, model
         if model:
-            scripted = ScriptedModel(REPLY, read_tokenizer(model.folder))
+            scripted = ScriptedModel(REPLY, read_tokenizer(model.folder, model.template.text))
             policy = policy_settings(config, model).open(model.folder, scripted)
         else:
             policy = replace(ScriptedModel(REPLY)._policy(), context_tokens=sys.maxsize)

@@ -30,7 +30,7 @@ class EmbeddedSampler:
         settings.device.choose_kernels()
         kind = ForestDecoder if can_branch(read_config(folder)) else CohortDecoder
         self._decoder = kind(folder, settings)
-        self._rules = ReplyRules.read(folder, settings.context_tokens)
+        self._rules = ReplyRules.read(folder, settings.context_tokens, settings.template)
         self._stale: dict[str, Tensor] = {}  # still to be replaced in this update
         self._version: int | None = 0  # None while the weights are half loaded
         self._pending: dict[Generation, asyncio.Future[Sample]] = {}

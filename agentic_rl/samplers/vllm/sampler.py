@@ -38,7 +38,7 @@ class VllmSampler:
 
     @classmethod
     async def start(cls, folder: Path, settings: VllmSettings) -> "VllmSampler":
-        rules = ReplyRules.read(folder, settings.context_tokens)
+        rules = ReplyRules.read(folder, settings.context_tokens, settings.template)
         sampler = cls(start_engine(folder, settings), rules, settings.sleep_level)
         await sampler._on_workers("adapt", pickle.dumps(settings.device))
         return sampler
