@@ -16,14 +16,15 @@ from agentic_rl.algorithms.grpo import Grpo
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.algorithms.schedule import LrSchedule
 from agentic_rl.algorithms.updates import PolicyUpdates
-from agentic_rl.batching.shares import deal
+from agentic_rl.batching.micro_batches import Sizing
+from agentic_rl.batching.shares import Share, SharePass
+from agentic_rl.batching.sorted_rows import Cost
 from agentic_rl.cluster.actor import Actor, Seat, Team
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.private_ray import PrivateRay
 from agentic_rl.cluster.trainer import RemoteModel
-from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Episode, Group, Turn
-from agentic_rl.core.model import Pass, Roles, TokenOutputs
+from agentic_rl.core.model import Roles, TokenOutputs
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.restarts import Restarts
 from agentic_rl.core.rollout import GroupRequest
@@ -39,13 +40,14 @@ from agentic_rl.loop.training import Cadence, Training
 GROUP_SIZE, TOKENS, STEPS = 8, 512, 2  # that many tokens in a prompt, and again in a reply
 SETTINGS = SamplingSettings(TOKENS)
 CALLS = 2000
+COST = Cost(token=7e9, pair=3e5, action=6e8)  # of an 8B model
 
 
 class Instant:
-    """An actor that is a rollout worker with its sampler, or a trainer's first rank."""
+    """An actor that is a rollout worker with its sampler, or any of a trainer's ranks."""
 
     def __init__(self) -> None:
-        self._version, self._deal_s = 0, 0.0
+        self._version, self._ranks, self._steps = 0, 1, 0
 
     def run(self, request: GroupRequest) -> Group:
         rng = random.Random(request.seed)
@@ -53,16 +55,21 @@ class Instant:
         turns = (self._turn(prompt, rng) for _ in range(request.size))
         return Group([Episode(request.task, request.id, [turn], rng.random()) for turn in turns])
 
-    def run_pass(self, role: str, batch: Batch, loss: Any) -> Pass[TokenOutputs]:
-        started = time.process_time()
-        deal(batch, 16384, 16, Parallelism(data=512), rank=0)
-        self._deal_s = time.process_time() - started
-        logprobs = batch.columns.sampler_logprobs
-        return Pass(TokenOutputs(logprobs, torch.ones_like(logprobs)), len(logprobs))
+    def run_pass(self, role: str, share: Share, loss: Any) -> SharePass:
+        logprobs = torch.cat([batch.columns.sampler_logprobs for batch in share.micro_batches()])
+        outputs = TokenOutputs(logprobs, torch.ones_like(logprobs))
+        return SharePass(outputs, share.column_index, len(logprobs))
 
-    def use(self, role: str, method: str, *args: Any) -> float:
-        self._version += method == "step"
-        return self._deal_s
+    def stand_for(self, ranks: int) -> None:
+        self._ranks = ranks
+
+    def use(self, role: str, method: str, *args: Any) -> Sizing | float:
+        if method == "sizing":
+            layout = Parallelism(data=self._ranks)
+            return Sizing(layout, COST, 16, False, False, 16384, False, 16384, 131072, None)
+        self._steps += method == "step"
+        self._version = self._steps // self._ranks
+        return 0.0
 
     def _turn(self, prompt: list[int], rng: random.Random) -> Turn:
         ids, logprobs = rng.choices(range(150_000), k=TOKENS), torch.rand(TOKENS).log1p().neg()
@@ -100,21 +107,21 @@ class Unexported(Roles):
         folder.mkdir()
 
 
-async def measure(episodes: int, folder: Path) -> None:
+async def measure(episodes: int, ranks: int, folder: Path) -> None:
     actor = Actor.launch("stand-in", Instant, Seat(ray.get_runtime_context().get_node_id(), {}))
     around = Surroundings(actor)
-    await training(episodes, folder, actor, around).run(folder / "export")
+    await actor.call("stand_for", ranks)
+    await training(episodes, folder, Team([actor] * ranks), around).run(folder / "export")
     phases = {name: around.cpu_s[name] for name in ("rollout", "train", "sync", "record")}
     total = sum(phases.values())
     print(f"{episodes} episodes: {total:.1f} CPU s, or {1e3 * total / episodes:.2f} ms for each")
     print("  " + ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phases.items()))
     started = time.process_time()
-    [deal_s, *_] = await Team([actor] * CALLS).call("use", "policy", "nothing")
+    await Team([actor] * CALLS).call("use", "policy", "nothing")
     print(f"A call to an actor: {1e3 * (time.process_time() - started) / CALLS:.2f} ms")
-    print(f"One of 512 ranks finds and builds its micro-batches in {deal_s:.2f} s")
 
 
-def training(episodes: int, folder: Path, actor: Actor, around: Any) -> Training[Roles]:
+def training(episodes: int, folder: Path, ranks: Team, around: Any) -> Training[Roles]:
     groups = episodes // GROUP_SIZE
     method = Grpo(PolicyUpdates(PolicyLoss()), LrSchedule(1e-6, STEPS))
     tasks = TaskOrder([{"question": "word " * TOKENS}] * groups, shuffle_seed=0)
@@ -122,7 +129,7 @@ def training(episodes: int, folder: Path, actor: Actor, around: Any) -> Training
         cadence=Cadence(STEPS, eval_every=0, save_every=0),
         feed=TaskFeed(tasks, around, method, groups, GROUP_SIZE, SETTINGS, seed=0),
         algorithm=method,
-        roles=Unexported(RemoteModel(Team([actor]), "policy")),
+        roles=Unexported(RemoteModel(ranks, "policy")),
         placement=around,
         evaluation=None,
         guards=Guards(0.5, 1e-3, print),
@@ -137,10 +144,11 @@ def training(episodes: int, folder: Path, actor: Actor, around: Any) -> Training
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=10_000)
-    episodes = parser.parse_args().episodes
+    parser.add_argument("--ranks", type=int, default=64, help="all data parallel")
+    args = parser.parse_args()
     site, layout = PrivateRay("cpu", ""), Layout(DEVICES["cpu"], Parallelism())
     with site.running(layout), tempfile.TemporaryDirectory() as folder:
-        asyncio.run(measure(episodes, Path(folder)))
+        asyncio.run(measure(args.episodes, args.ranks, Path(folder)))
 
 
 if __name__ == "__main__":

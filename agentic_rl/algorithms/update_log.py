@@ -45,7 +45,7 @@ class UpdateLog:
         if batch.rows:
             for name, values in self._loss.diagnostics(outputs, columns).items():
                 self._per_token[f"policy/{name}"].append(values)
-        self._totals["tokens/in_rows"] += sum(len(row.tokens) for row in batch.rows)
+        self._totals["tokens/in_rows"] += sum(row.path.length for row in batch.rows)
         self._totals["tokens/computed"] += result.computed_tokens
         self._totals["tokens/trained"] += len(outputs.logprobs)
 

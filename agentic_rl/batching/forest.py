@@ -1,17 +1,18 @@
 """From rows to a prefix forest, in which a token that several rows share is computed once.
 
-In dictionary order, a row shares its longest prefix with the row before it. So the forest is
+In depth-first order, a row shares its longest prefix with the row before it. So the forest is
 each row's remainder, laid end to end.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from agentic_rl.core.batch import Indices, Row
+from agentic_rl.core.batch import Row
+from agentic_rl.core.prefix import Indices, Prefix
 from agentic_rl.core.segments import Segments
 
 # A shorter prefix saves less than it costs to attend outside a plain causal mask.
@@ -26,78 +27,48 @@ class Forest:
     predictors: Tensor  # for each action token, row after row: the token that predicts it
     targets: Tensor  # and its id
 
-    def padded(self, multiple: int) -> "Forest":
-        """With one more segment, which predicts nothing, to round its length up."""
-        length = len(self.tokens)
-        if not (extra := -length % multiple):
-            return self
-        old, steps = self.segments, torch.arange(extra)
-        segments = Segments(
-            [*old.query_lengths, extra],
-            [*old.key_lengths, extra],
-            torch.cat([old.key_index, length + steps]),
-        )
-        tokens = torch.cat([self.tokens, torch.zeros_like(steps)])
-        positions = torch.cat([self.positions, steps])
-        return replace(self, tokens=tokens, positions=positions, segments=segments)
-
     def to(self, device: torch.device) -> "Forest":
-        return Forest(
-            self.tokens.to(device),
-            self.positions.to(device),
-            replace(self.segments, key_index=self.segments.key_index.to(device)),
-            self.predictors.to(device),
-            self.targets.to(device),
-        )
+        return Forest(**{name: part.to(device) for name, part in vars(self).items()})
 
 
-def row_inputs(row: Row) -> Indices:
-    """The tokens that a model must read: all before the last action, which is only a target."""
-    return row.tokens[: row.actions[-1]]
-
-
-def dictionary_order(rows: Sequence[Row]) -> list[int]:
-    # Big-endian bytes compare as the numbers do.
-    return sorted(range(len(rows)), key=lambda i: row_inputs(rows[i]).astype(">u4").tobytes())
-
-
-def shared_lengths(rows: Sequence[Row], min_shared: int | None) -> list[int]:
-    """How many tokens each row takes from the row before it. `None` turns sharing off."""
+def shared_length(before: Prefix, inputs: Prefix, min_shared: int | None) -> int:
+    """How many tokens a row takes from the row before it. `None` turns sharing off."""
     if min_shared is None:
-        return [0] * len(rows)
-    inputs = [np.empty(0, np.int64), *map(row_inputs, rows)]
-    lengths = map(_common_length, inputs, inputs[1:])
-    return [length if length >= min_shared else 0 for length in lengths]
+        return 0
+    return length if (length := before.shared_length(inputs)) >= min_shared else 0
 
 
-def _common_length(first: Indices, second: Indices) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+def build_forest(rows: Sequence[Row], min_shared: int | None, multiple: int = 1) -> Forest:
+    """Correct for rows in any order, and smallest for rows in depth-first order.
 
-
-def build_forest(rows: Sequence[Row], min_shared: int | None) -> Forest:
-    """Correct for rows in any order, and smallest for rows in dictionary order."""
-    tokens, positions, keys, predictors = [], [], [], []
-    path = np.empty(0, np.int64)  # where the current row's tokens stand in the forest
-    size = 0
-    for row, shared in zip(rows, shared_lengths(rows, min_shared), strict=True):
-        own = row_inputs(row)[shared:]
-        path = np.concatenate([path[:shared], np.arange(size, size + len(own))])
-        size += len(own)
-        predictors.append(path[row.actions - 1])
-        if len(own):
+    A last segment that predicts nothing rounds its length up to a positive `multiple`.
+    """
+    tokens, starts, predictors, targets = [], [], [], []
+    # Where the current row's tokens stand in the forest.
+    places = np.empty(max((row.path.length for row in rows), default=0), np.int64)
+    size, before = 0, None
+    for row in rows:
+        inputs = row.inputs
+        shared = shared_length(before, inputs, min_shared) if before else 0
+        if len(own := inputs.ids(shared)):
+            places[shared : inputs.length] = np.arange(size, size + len(own))
             tokens.append(own)
-            positions.append(np.arange(shared, len(path)))
-            keys.append(path)
+            starts.append(shared)
+        predictors.append(places[row.actions - 1])
+        targets.append(row.targets)
+        size, before = size + len(own), inputs
+    if padding := -size % multiple if size else multiple:
+        tokens.append(np.zeros(padding, np.int64))
+        starts.append(0)
+    lengths = list(map(len, tokens))
     return Forest(
         tokens=join(tokens),
-        positions=join(positions),
-        segments=Segments(list(map(len, tokens)), list(map(len, keys)), join(keys)),
+        positions=join([start + np.arange(n) for start, n in zip(starts, lengths, strict=True)]),
+        segments=Segments.of_forest(lengths, starts),
         predictors=join(predictors),
-        targets=join([row.tokens[row.actions] for row in rows]),
+        targets=join(targets),
     )
 
 
 def join(parts: Sequence[Indices]) -> Tensor:
-    return torch.from_numpy(np.concatenate(parts))
+    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *parts]))

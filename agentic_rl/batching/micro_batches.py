@@ -1,83 +1,115 @@
-"""Cutting a batch into forests that fit a token budget."""
+"""Planning each rank's micro-batches, and whether they need recomputation."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from agentic_rl.batching.forest import (
-    Forest,
-    build_forest,
-    dictionary_order,
-    row_inputs,
-    shared_lengths,
-)
-from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.batching.balance import balance
+from agentic_rl.batching.sorted_rows import Cost, SortedRows
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.core.prefix import Indices
 
-
-@dataclass(frozen=True)
-class MicroBatch:
-    forest: Forest
-    column_index: Tensor  # where its action tokens stand in the whole batch's columns
-    columns: Columns  # of just those tokens
-
-    @classmethod
-    def of(cls, batch: Batch, rows: list[int], min_shared: int | None) -> "MicroBatch":
-        forest = build_forest([batch.rows[row] for row in rows], min_shared)
-        index = batch.column_index(rows)
-        return cls(forest, index, batch.columns[index])
-
-    def to(self, device: torch.device) -> "MicroBatch":
-        """This waits for the device, so move all micro-batches before computing the first."""
-        index, columns = self.column_index.to(device), self.columns.to(device)
-        return MicroBatch(self.forest.to(device), index, columns)
+_IN_TOKENS = Cost(token=1, pair=0, action=0)
+_RECOMPUTED_COST = 1.25  # a second forward pass of the layers, which is a quarter of the whole
+_MOST_ROW_LENGTHS = 2  # the memory that sharing may take, once the user has asked to save some
 
 
 @dataclass(frozen=True)
-class SortedRows:
-    """Rows in dictionary order: enough to plan their forests without building them."""
+class Sizing:
+    """What a model's ranks tell the driver, so that it can plan their micro-batches."""
 
-    numbers: list[int]  # in the batch
-    lengths: list[int]
-    shared: list[int]  # with the row before
+    parallelism: Parallelism
+    cost: Cost
+    min_shared: int | None
+    is_padded: bool  # the model takes rows side by side, and not as a forest
+    is_in_lockstep: bool  # its ranks wait for each other in every layer, as for experts or FSDP
+    budget: int  # tokens of a micro-batch, unless a row or a shared prefix needs more
+    is_users_budget: bool
+    capacity: int  # the tokens that fit into the free memory
+    recomputed_capacity: int  # and with recomputation, or with no backward pass
+    recompute: bool | None  # None decides for each batch
 
-    @classmethod
-    def of(cls, batch: Batch, min_shared: int | None) -> "SortedRows":
-        order = dictionary_order(batch.rows)
-        rows = [batch.rows[index] for index in order]
-        return cls(order, [len(row_inputs(row)) for row in rows], shared_lengths(rows, min_shared))
+    def budget_and_limit(self, longest_row: int, *, keeps_activations: bool) -> tuple[int, int]:
+        """The tokens that a micro-batch should have, and the most that it may have."""
+        capacity = self.capacity if keeps_activations else self.recomputed_capacity
+        if not self.is_users_budget:
+            return min(self.budget, capacity), capacity
+        allowed = max(self.budget, _MOST_ROW_LENGTHS * longest_row) / self.capacity
+        return self.budget, max(self.budget, round(capacity * min(allowed, 1)))
 
-    def __getitem__(self, run: slice) -> "SortedRows":
-        shared = self.shared[run]
-        if shared:
-            shared[0] = 0  # the row before it is left behind
-        return SortedRows(self.numbers[run], self.lengths[run], shared)
 
-    @property
-    def tokens(self) -> int:
-        return sum(self.lengths) - sum(self.shared)
+class Run(NamedTuple):
+    """A micro-batch to be."""
 
-    def split(self, token_budget: int) -> list[list[int]]:
-        """The rows of each micro-batch. One that is longer than the budget stands alone."""
-        runs, start = [], 0
-        while start < len(self.numbers):
-            stop = self._next_cut(start, token_budget)
-            runs.append(self.numbers[start:stop])
-            start = stop
-        return runs
+    cost: float
+    numbers: list[int]  # of its rows, in the batch
 
-    def _next_cut(self, start: int, token_budget: int) -> int:
-        """The row that begins the next micro-batch, and whose shared prefix is computed again.
 
-        Of the cuts that fill at least half of the budget, it is the last that repeats the least.
-        """
-        tokens = self.lengths[start]
-        cuts = []
-        for row in range(start + 1, len(self.lengths)):
-            grown = tokens + self.lengths[row] - self.shared[row]
-            if 2 * tokens >= token_budget or grown > token_budget:
-                cuts.append(row)
-            if grown > token_budget:
-                return min(reversed(cuts), key=self.shared.__getitem__)
-            tokens = grown
-        return len(self.lengths)
+@dataclass(frozen=True)
+class Plan:
+    ranks: list[list[Run]]  # for each, from the costliest down, so that like ones run together
+    recompute: bool
+
+    def cost(self, *, in_lockstep: bool) -> float:
+        """Until the last rank is done."""
+        costs = [[run.cost for run in runs] for runs in self.ranks]
+        rounds = zip_longest(*costs, fillvalue=0.0)
+        total = sum(map(max, rounds)) if in_lockstep else max(map(sum, costs))
+        return total * (_RECOMPUTED_COST if self.recompute else 1)
+
+
+def plan(rows: SortedRows, sizing: Sizing, *, trains: bool) -> Plan:
+    ranks = sizing.parallelism.data
+    by_rank = _cut(balance(rows, sizing.cost, ranks), sizing, trains)
+    if not sizing.is_in_lockstep or ranks == 1:
+        return by_rank
+    # Equal totals are then not enough: each round takes as long as its costliest micro-batch.
+    [runs] = (whole := _cut([rows], sizing, trains)).ranks
+    by_round = replace(whole, ranks=[runs[rank::ranks] for rank in range(ranks)])
+    return min(by_rank, by_round, key=lambda choice: choice.cost(in_lockstep=True))
+
+
+def _cut(parts: list[SortedRows], sizing: Sizing, trains: bool) -> Plan:
+    """Recomputes if a row needs it, or if it costs less than the prefixes that it spares."""
+    longest = max(int(rows.lengths.max(initial=0)) for rows in parts)
+
+    def with_recomputation(recompute: bool) -> Plan:
+        keeps = trains and not recompute
+        budget, limit = sizing.budget_and_limit(longest, keeps_activations=keeps)
+        # The longest row has to fit anyway, and its neighbours add little to it.
+        limit = max(limit, longest + longest // 8)
+        return Plan([_runs(rows, sizing, budget, limit) for rows in parts], recompute)
+
+    if not trains or sizing.recompute is not None:
+        return with_recomputation(trains and bool(sizing.recompute))
+    if longest > sizing.capacity:
+        return with_recomputation(True)
+    plain, least = with_recomputation(False), max(sizing.cost.of(rows.work) for rows in parts)
+    if plain.cost(in_lockstep=False) <= _RECOMPUTED_COST * least:
+        return plain
+    return min(plain, with_recomputation(True), key=lambda one: one.cost(in_lockstep=False))
+
+
+def _runs(rows: SortedRows, sizing: Sizing, budget: int, limit: int) -> list[Run]:
+    if sizing.is_padded:
+        places = _of_like_length(rows, budget)
+    else:
+        # A pipeline's stages idle unless there is a micro-batch for each of them.
+        budget = min(budget, math.ceil(rows.work.tokens / sizing.parallelism.pipeline))
+        places = rows.runs(_IN_TOKENS, budget, limit)
+    runs = (Run(sizing.cost.of(rows[own].work), rows.numbers[own].tolist()) for own in places)
+    return sorted(runs, reverse=True)
+
+
+def _of_like_length(rows: SortedRows, budget: int) -> list[Indices]:
+    """Runs that fit the budget when padded to their longest row. One with pictures is alone."""
+    runs = [np.array([place]) for place in np.flatnonzero(rows.has_pictures)]
+    plain = np.flatnonzero(~rows.has_pictures)
+    plain = plain[np.argsort(-rows.lengths[plain], kind="stable")]
+    while len(plain):
+        run, plain = np.split(plain, [max(1, budget // rows.lengths[plain[0]])])
+        runs.append(np.sort(run))
+    return runs

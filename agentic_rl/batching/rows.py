@@ -9,54 +9,49 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from agentic_rl.batching.tree import PrefixTree
 from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.picture import Picture
+from agentic_rl.core.prefix import Prefix
 
 
 def to_batch(episodes: Sequence[Episode]) -> Batch:
+    tree = PrefixTree()
     rows: list[Row] = []
     owners: list[tuple[int, int]] = []
     trained: list[Turn] = []
     for number, episode in enumerate(episodes):
-        for path, to_train in _branches(episode.turns):
-            rows.append(_row(episode.turns, path, to_train))
+        for row, to_train in _rows(episode.turns, tree):
+            rows.append(row)
             trained += [episode.turns[index] for index in to_train]
             owners += [(number, index) for index in to_train]
     return Batch(rows, _columns(trained, owners))
 
 
-def _branches(turns: list[Turn]) -> Iterator[tuple[list[int], list[int]]]:
-    """For each leaf: the turns that lead to it, and those of them that no earlier branch has."""
+def _rows(turns: list[Turn], tree: PrefixTree) -> Iterator[tuple[Row, list[int]]]:
+    """For each leaf: its row, and the turns that lead to it and that no earlier row trains."""
+    ends: list[Prefix] = []
+    pictures: list[tuple[Picture, ...]] = []
+    for turn in turns:
+        before = tree.empty if turn.parent is None else ends[turn.parent]
+        ends.append(tree.extend(before, _joined([turn.context_ids, turn.sampled_ids], np.int32)))
+        pictures.append((() if turn.parent is None else pictures[turn.parent]) + turn.pictures)
     parents = {turn.parent for turn in turns}
     seen: set[int] = set()
     for leaf in range(len(turns)):
         if leaf not in parents:
-            path = _path_to(leaf, turns)
-            yield path, [index for index in path if index not in seen]
-            seen.update(path)
+            to_train = _path_to(leaf, turns, seen)
+            seen.update(to_train)
+            spans = [ends[i].length + np.arange(-len(turns[i].sampled_ids), 0) for i in to_train]
+            yield Row(ends[leaf], np.concatenate(spans), pictures[leaf]), to_train
 
 
-def _path_to(leaf: int, turns: list[Turn]) -> list[int]:
+def _path_to(leaf: int, turns: list[Turn], seen: set[int]) -> list[int]:
     path = [leaf]
-    while (parent := turns[path[-1]].parent) is not None:
+    while (parent := turns[path[-1]].parent) is not None and parent not in seen:
         path.append(parent)
     return path[::-1]
-
-
-def _row(turns: list[Turn], path: list[int], to_train: list[int]) -> Row:
-    parts: list[list[int]] = []
-    pictures: list[Picture] = []
-    replies, end = {}, 0
-    for index in path:
-        turn = turns[index]
-        parts += (turn.context_ids, turn.sampled_ids)
-        pictures += turn.pictures
-        start = end + len(turn.context_ids)
-        end = start + len(turn.sampled_ids)
-        replies[index] = start, end
-    actions = np.concatenate([np.arange(*replies[index]) for index in to_train])
-    return Row(_joined(parts, np.int64), actions, tuple(pictures))
 
 
 def _columns(trained: list[Turn], owners: list[tuple[int, int]]) -> Columns:

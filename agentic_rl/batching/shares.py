@@ -1,47 +1,74 @@
-"""Dealing a batch's micro-batches to data-parallel ranks."""
+"""Dealing a batch to data-parallel ranks, and putting their results together."""
 
-import math
-from dataclasses import replace
-from itertools import pairwise
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from agentic_rl.batching.forest import build_forest
-from agentic_rl.batching.micro_batches import MicroBatch, SortedRows
-from agentic_rl.core.batch import Batch, Row
-from agentic_rl.core.parallelism import Parallelism
-
-
-def deal(
-    batch: Batch, token_budget: int, min_shared: int | None, parallelism: Parallelism, rank: int
-) -> list[MicroBatch]:
-    """This rank's micro-batches. All ranks get equally many, with about equal tokens."""
-    shares = [
-        # A pipeline's stages idle unless there is a micro-batch for each of them.
-        rows.split(min(token_budget, math.ceil(rows.tokens / parallelism.pipeline)))
-        for rows in _balanced(SortedRows.of(batch, min_shared), parallelism.data)
-    ]
-    # Experts on other ranks wait for every pass, and virtual stages take them in whole rounds.
-    count = max(map(len, shares))
-    count += -count % (parallelism.pipeline if parallelism.virtual_pipeline > 1 else 1)
-    own = [MicroBatch.of(batch, rows, min_shared) for rows in shares[rank]]
-    own += [_filler(batch)] * (count - len(own))
-    multiple = parallelism.tensor if parallelism.sequence else 1
-    return [replace(one, forest=one.forest.padded(multiple)) for one in own]
+from agentic_rl.batching.micro_batches import Sizing, plan
+from agentic_rl.batching.sorted_rows import SortedRows, Work
+from agentic_rl.batching.tree import PackedRows
+from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.core.model import Pass
 
 
-def _balanced(rows: SortedRows, ranks: int) -> list[SortedRows]:
-    """For each rank, a run of neighbouring rows, so that few prefixes are computed twice."""
-    own = np.subtract(rows.lengths, rows.shared)
-    middles = own.cumsum() - own / 2
-    cuts = np.searchsorted(middles, own.sum() * np.arange(1, ranks) / ranks)
-    return [rows[start:stop] for start, stop in pairwise([0, *cuts, len(own)])]
+@dataclass(frozen=True)
+class Share:
+    """All that one data-parallel rank is sent for a pass."""
+
+    rows: PackedRows
+    teacher_rows: PackedRows | None
+    columns: Columns
+    runs: list[list[int]]  # each micro-batch's rows; one without any only keeps ranks in step
+    column_index: Tensor  # where the micro-batches' action tokens stand in the whole batch
+    recompute: bool
+    batch_work: Work  # of all the shares, with every prefix counted once
+
+    def micro_batches(self) -> list[Batch]:
+        teacher_rows = self.teacher_rows.unpacked() if self.teacher_rows else None
+        return list(map(Batch(self.rows.unpacked(), self.columns, teacher_rows).select, self.runs))
 
 
-def _filler(batch: Batch) -> MicroBatch:
-    """One token that predicts nothing."""
-    forest = build_forest([Row(np.zeros(2, np.int64), np.ones(1, np.int64))], None)
-    nothing = torch.empty(0, dtype=torch.long)
-    forest = replace(forest, predictors=nothing, targets=nothing)
-    return MicroBatch(forest, nothing, batch.columns[nothing])
+class SharePass(NamedTuple):
+    """What a model computed for a share."""
+
+    outputs: Any  # a named tuple of tensors
+    column_index: Tensor  # where they stand in the whole batch's columns
+    computed_tokens: int
+
+
+def deal(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
+    """A share for each data-parallel rank, of about equal cost and equally many micro-batches."""
+    layout, rows = sizing.parallelism, SortedRows.of(batch, sizing.min_shared)
+    planned, work, places = plan(rows, sizing, trains=trains), rows.work, rows.numbers.argsort()
+    # Ranks in lockstep wait for every pass, and virtual stages take them in whole rounds.
+    count = max(map(len, planned.ranks))
+    count += -count % (layout.pipeline if layout.virtual_pipeline > 1 else 1)
+    shares = []
+    for runs in planned.ranks:
+        numbers = [number for run in runs for number in run.numbers]
+        depth_first = sorted(numbers, key=places.__getitem__)
+        own, renumbered = batch.select(depth_first), {n: at for at, n in enumerate(depth_first)}
+        share = Share(
+            rows=PackedRows.of(own.rows),
+            teacher_rows=None if own.teacher_rows is None else PackedRows.of(own.teacher_rows),
+            columns=own.columns,
+            runs=[[renumbered[n] for n in run.numbers] for run in runs]
+            + [[]] * (count - len(runs)),
+            column_index=batch.column_index(numbers),
+            recompute=planned.recompute,
+            batch_work=work,
+        )
+        shares.append(share)
+    return shares
+
+
+def assemble(answers: Iterable[SharePass | None]) -> Pass[Any]:
+    """From every rank's answer. One rank answers for each share."""
+    passes = [answer for answer in answers if answer]
+    index = torch.cat([one.column_index for one in passes])
+    columns = map(torch.cat, zip(*(one.outputs for one in passes), strict=True))
+    ordered = (torch.empty_like(column).index_copy_(0, index, column) for column in columns)
+    return Pass(type(passes[0].outputs)(*ordered), sum(one.computed_tokens for one in passes))

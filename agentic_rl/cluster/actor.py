@@ -63,7 +63,7 @@ class Actor:
     def _out_of_memory(self, error: BaseException) -> UserError:
         return UserError(
             f"the {self.name} ran out of memory; lower trainer.micro_batch_tokens or "
-            f"rollout.max_context_tokens, or use a smaller model. {error}"
+            f"rollout.max_context_tokens, or find a layout with `agentic_rl plan`. {error}"
         )
 
 
@@ -95,6 +95,10 @@ class Team:
                 if isinstance(death := call.exception(), ProcessDiedError):
                     raise death from None
             raise
+
+    def put(self, value: Any) -> Any:
+        """Stands for the value as an argument, which is then serialized once for all its actors."""
+        return ray.put(value)
 
     async def watch(self) -> NoReturn:
         """Ends only by raising, when one of them has died."""

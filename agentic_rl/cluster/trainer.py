@@ -1,12 +1,14 @@
 """The trainer's actors, one for each rank, and their models as the driver sees them."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from ray import cloudpickle
 
+from agentic_rl.batching.micro_batches import Sizing
+from agentic_rl.batching.shares import Share, SharePass, assemble, deal
 from agentic_rl.cluster.actor import Team
 from agentic_rl.cluster.courier import Courier
 from agentic_rl.core.algorithm import Metrics
@@ -14,7 +16,6 @@ from agentic_rl.core.batch import Batch
 from agentic_rl.core.model import Loss, Pass
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.trainers.meter import TrainerMeter
-from agentic_rl.trainers.ranks import from_first_rank
 from agentic_rl.trainers.roles import load_roles
 from agentic_rl.trainers.settings import TrainerSettings
 from agentic_rl.weights.buckets import in_buckets
@@ -36,19 +37,16 @@ class TrainerActor:
         with self._meter.busy.running():
             return getattr(self._models[role], method)(*args)
 
-    def run_pass(self, role: str, given: Batch | None, loss: Loss[Any] | None) -> Pass[Any] | None:
-        """Only the first rank is given the batch, and only it answers. With no loss, it scores."""
-        batch = from_first_rank(given, self._device)
-        if loss:
-            teacher = None
-            if batch.teacher_rows:  # its distributions are too large to pass through the driver
-                teacher = self._pass(
-                    "reference", "predict", Batch(batch.teacher_rows, batch.columns)
-                )
-            result = self._pass(role, "forward_backward", batch, loss, teacher)
-        else:
-            result = self._pass(role, "score", batch)
-        return None if self._rank else result
+    def run_pass(self, role: str, share: Share, loss: Loss[Any] | None) -> SharePass | None:
+        """With no loss, it scores."""
+        self._meter.count(role, share.batch_work, trains=bool(loss))
+        if not loss:
+            return self.use(role, "score", share)
+        teacher = None
+        if share.teacher_rows:  # its distributions are too large to pass through the driver
+            teacher = self._models["reference"]
+            self._meter.count("reference", share.batch_work, trains=False)
+        return self.use(role, "forward_backward", share, loss, teacher)
 
     def start_meter(self, traces: Path | None) -> None:
         self._meter.start(traces)
@@ -74,16 +72,12 @@ class TrainerActor:
     def send_weights(self, bucket_bytes: int) -> None:
         self._courier.send(in_buckets(self._models["policy"].weights(), bucket_bytes))
 
-    def _pass(self, role: str, method: str, batch: Batch, *args: Any) -> Any:
-        if not self._rank:
-            self._meter.count(role, batch, trains=method == "forward_backward")
-        return self.use(role, method, batch, *args)
 
-
-@dataclass(frozen=True)
+@dataclass
 class RemoteModel:
     ranks: Team
     role: str
+    _sizing: Sizing | None = field(default=None, init=False)
 
     async def score(self, batch: Batch) -> Pass[Any]:
         return await self._run_pass(batch, None)
@@ -104,9 +98,13 @@ class RemoteModel:
         await self._use("export", folder)
 
     async def _run_pass(self, batch: Batch, loss: Loss[Any] | None) -> Pass[Any]:
-        others = [(self.role, None, loss)] * (len(self.ranks.actors) - 1)
-        answers = await self.ranks.call_each("run_pass", [(self.role, batch, loss), *others])
-        return answers[0]
+        if not self._sizing:  # only now is the device as full as it will be in every pass
+            sizings = await self.ranks.call("use", self.role, "sizing")
+            self._sizing = min(sizings, key=lambda own: (own.recomputed_capacity, own.capacity))
+        layout = self._sizing.parallelism
+        shares = list(map(self.ranks.put, deal(batch, self._sizing, trains=bool(loss))))
+        arguments = [(self.role, shares[layout.data_rank(r)], loss) for r in range(layout.ranks)]
+        return assemble(await self.ranks.call_each("run_pass", arguments))
 
     async def _use(self, method: str, *args: Any) -> Any:
         answers = await self.ranks.call("use", self.role, method, *args)

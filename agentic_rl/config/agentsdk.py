@@ -271,7 +271,7 @@ def _mindspeed(file: _File, group_size: int) -> Keys:
         "rollout.tasks_per_step": tasks,
         "rollout.max_new_tokens": file.whole("max_tokens", 8192),
         "trainer.max_grad_norm": file.number("clip_grad", 1),
-        "trainer.recompute": bool(file.text("mindspeed_rl.recompute_granularity", None)),
+        "trainer.recompute": bool(file.text("mindspeed_rl.recompute_granularity", None)) or "auto",
         "trainer.tensor_parallel": file.whole("mindspeed_rl.tensor_model_parallel_size", 4),
         "trainer.pipeline_parallel": file.whole("mindspeed_rl.pipeline_model_parallel_size", 1),
         "trainer.expert_parallel": file.whole("mindspeed_rl.expert_model_parallel_size", 1),

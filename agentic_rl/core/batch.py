@@ -6,21 +6,33 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from agentic_rl.core.picture import Picture
-
-Indices = NDArray[np.int64]
+from agentic_rl.core.prefix import Indices, Prefix
 
 
 @dataclass(frozen=True)
 class Row:
     """A sequence exactly as the sampler saw it."""
 
-    tokens: Indices
+    path: Prefix  # in a tree that all the rows of a batch share; it ends with an action
     actions: Indices  # the positions of the sampled tokens that this row trains
     pictures: tuple[Picture, ...] = ()
+
+    @property
+    def tokens(self) -> Indices:
+        return self.path.ids()
+
+    @property
+    def inputs(self) -> Prefix:
+        """The tokens that a model must read: all but the last, which is only a target."""
+        return self.path.cut(self.path.length - 1)
+
+    @property
+    def targets(self) -> Indices:
+        """The ids of the action tokens."""
+        return self.path.ids(first := int(self.actions[0]))[self.actions - first]
 
 
 @dataclass(frozen=True)

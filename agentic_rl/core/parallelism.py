@@ -16,3 +16,7 @@ class Parallelism:
     @property
     def ranks(self) -> int:
         return self.tensor * self.context * self.pipeline * self.data
+
+    def data_rank(self, rank: int) -> int:
+        """Which share of a batch a rank works on. This is Megatron's order of ranks."""
+        return rank // (self.tensor * self.context) % self.data

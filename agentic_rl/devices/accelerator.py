@@ -28,6 +28,10 @@ class Accelerator(Device):
     def memory_bytes(self) -> int:
         return self.api.get_device_properties(0).total_memory
 
+    def free_bytes(self) -> int:
+        self.release_cached_memory()
+        return self.api.mem_get_info()[0]
+
     def synchronize(self) -> None:
         self.api.synchronize()
 

@@ -10,7 +10,7 @@ from torch.distributed import Store
 
 from agentic_rl.devices.cpu_matmul import mkl_holds_back, multiply_with_onednn
 from agentic_rl.devices.device import Device, Environment
-from agentic_rl.devices.host import usable_cores, usable_memory_bytes
+from agentic_rl.devices.host import free_memory_bytes, usable_cores, usable_memory_bytes
 from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
 from agentic_rl.devices.quiet import connecting_quietly
 
@@ -30,6 +30,9 @@ class Cpu(Device):
 
     def memory_bytes(self) -> int:
         return usable_memory_bytes()
+
+    def free_bytes(self) -> int:
+        return free_memory_bytes()
 
     def synchronize(self) -> None:
         """Nothing runs ahead."""

@@ -59,6 +59,10 @@ class Device(ABC):
         """The total, not what is free: sizes derived from it must repeat from run to run."""
 
     @abstractmethod
+    def free_bytes(self) -> int:
+        """What this process could still allocate now."""
+
+    @abstractmethod
     def synchronize(self) -> None: ...
 
     @abstractmethod

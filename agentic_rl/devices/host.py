@@ -22,6 +22,15 @@ def usable_memory_bytes() -> int:
     return min([int(psutil.virtual_memory().total), *_cgroup_numbers("memory.max")])
 
 
+def free_memory_bytes() -> int:
+    """A container's count includes the files that it has cached, which give way."""
+    free = int(psutil.virtual_memory().available)
+    for limit in _cgroup_numbers("memory.max"):
+        counts = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        free = min(free, limit - int(counts["anon"]) - int(counts["shmem"]))
+    return free
+
+
 def _cgroup_numbers(name: str) -> list[int]:
     """The numbers in a cgroup v2 file, where an unset limit is the word "max"."""
     file = _CGROUP / name

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from agentic_rl.core.batch import Columns
 from agentic_rl.core.model import DistilledOutputs, TokenOutputs
 from agentic_rl.trainers.head import VocabularyShard, logit_chunks, token_outputs
 
@@ -21,17 +20,14 @@ class Predictions:
     hidden: Tensor  # for each action token
     vocabulary: VocabularyShard
 
-    def __getitem__(self, index: Tensor) -> "Predictions":
-        return Predictions(self.hidden[index], self.vocabulary)
-
 
 def policy_outputs(
-    own: Predictions, targets: Tensor, columns: Columns, teacher: Predictions | None
+    own: Predictions, targets: Tensor, temperature: Tensor, teacher: Predictions | None
 ) -> TokenOutputs | DistilledOutputs:
-    outputs = token_outputs(own.hidden, own.vocabulary, targets, columns.temperature)
+    outputs = token_outputs(own.hidden, own.vocabulary, targets, temperature)
     if teacher is None:
         return outputs
-    return DistilledOutputs(*outputs, js_divergence(own, teacher, columns.temperature))
+    return DistilledOutputs(*outputs, js_divergence(own, teacher, temperature))
 
 
 def js_divergence(student: Predictions, teacher: Predictions, temperature: Tensor) -> Tensor:

@@ -82,6 +82,11 @@ class _ChunkedHead(torch.autograd.Function):
         return d_hidden.to(hidden.dtype), d_weight, None, None, None
 
 
+def working_bytes(*, is_cpu: bool) -> int:
+    """The most that its chunks take at once: about four copies of one, in float32."""
+    return 16 * (CHUNK_LOGITS if is_cpu else _ACCELERATOR_CHUNK_LOGITS)
+
+
 def logit_chunks(
     hidden: Tensor, weight: Tensor, temperature: Tensor
 ) -> Iterator[tuple[slice, Tensor]]:

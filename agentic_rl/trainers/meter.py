@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from agentic_rl.batching.sorted_rows import Work
 from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.batch import Batch
 from agentic_rl.core.stopwatch import Stopwatch
 from agentic_rl.devices.peak import measure_peak_flops
 from agentic_rl.devices.tracing import Tracer
-from agentic_rl.trainers.flops import Flops
+from agentic_rl.trainers.flops import flops_of_pass, read_cost
 from agentic_rl.trainers.roles import teacher_role
 from agentic_rl.trainers.settings import TrainerSettings
 
@@ -17,9 +17,8 @@ class TrainerMeter:
         self._compute, self._peak = settings.compute, settings.peak_flops
         folders = {"policy": folder, "reference": folder, "critic": folder}
         folders |= {teacher_role(name): path for name, path in settings.teachers.items()}
-        self._models = {
-            role: Flops.of(path, self._compute, critic=role == "critic")
-            for role, path in folders.items()
+        self._costs = {
+            role: read_cost(path, critic=role == "critic") for role, path in folders.items()
         }
         self._tracer = Tracer(self._compute.device, "trainer")
         self.start(None)
@@ -28,8 +27,9 @@ class TrainerMeter:
         self.busy, self._flops = Stopwatch(), 0.0
         self._tracer.switch(traces)
 
-    def count(self, role: str, batch: Batch, *, trains: bool) -> None:
-        self._flops += self._models[role].of_pass(batch, trains=trains)
+    def count(self, role: str, work: Work, *, trains: bool) -> None:
+        cost, has_adapters = self._costs[role], bool(self._compute.lora)
+        self._flops += flops_of_pass(cost, work, trains=trains, has_frozen_weights=has_adapters)
 
     def stop(self) -> Metrics:
         self._tracer.switch(None)

@@ -10,6 +10,8 @@ from agentic_rl.batching.forest import MIN_SHARED_TOKENS
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 
+Backend = Literal["megatron", "hf"]
+
 
 @dataclass(frozen=True)
 class LoraSettings:
@@ -46,6 +48,6 @@ class TrainerSettings:
     with_reference: bool
     with_critic: bool
     offload: bool
-    backend: Literal["megatron", "hf"] = "megatron"
+    backend: Backend = "megatron"
     teachers: dict[str, Path] = field(default_factory=dict)
     peak_flops: float | None = None  # of one device; None measures it

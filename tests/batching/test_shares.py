@@ -1,30 +1,78 @@
-from agentic_rl.batching.rows import to_batch
+import pickle
+
+import numpy as np
+import pytest
+
+from agentic_rl.batching.forest import build_forest
 from agentic_rl.batching.shares import deal
 from agentic_rl.core.parallelism import Parallelism
-from tests.support.episodes import episode, turn
+from tests.support.workloads import QWEN_7B, Workload, sizing
 
 
-def deal_to_all(batch, layout):
-    return [deal(batch, 1000, 1, layout, rank) for rank in range(layout.data)]
+def dealt(workload, ranks, **changes):
+    return deal(workload.batch(), sizing(Parallelism(data=ranks), **changes), trains=True)
 
 
-def lengths(shares):
-    return [[len(micro_batch.forest.tokens) for micro_batch in share] for share in shares]
+def costs(shares):
+    """[ranks, micro-batches], counted on the forests themselves."""
+
+    def cost(rows):
+        forest = build_forest(rows, 16)
+        tokens, pairs = len(forest.tokens), int((forest.positions + 1).sum())
+        return np.dot(QWEN_7B, [tokens, pairs, len(forest.targets)])
+
+    return np.array([[cost(part.rows) for part in share.micro_batches()] for share in shares])
 
 
-def batch_of(*contexts):
-    return to_batch([episode(turn([3 + i] * length, [9])) for i, length in enumerate(contexts)])
+def tokens(shares):
+    return [[len(build_forest(b.rows, 1).tokens) for b in s.micro_batches()] for s in shares]
 
 
-def test_ranks_are_balanced_by_tokens_and_not_by_rows():
-    shares = deal_to_all(batch_of(60, 20, 20, 20), Parallelism(data=2))
-    assert lengths(shares) == [[60], [60]]
-    assert [share[0].column_index.tolist() for share in shares] == [[0], [1, 2, 3]]
+def long_tailed(seed, group_size, longest=65000):
+    """512 rows with a median of 16k tokens, of which some tasks draw longer ones than others."""
+    workload = Workload(system=200, seed=seed)
+    for _ in range(512 // group_size):
+        lengths = 16000 * workload.random.lognormal(workload.random.normal(0, 0.5), 0.5, group_size)
+        workload.group(500, lengths.clip(100, longest).astype(int))
+    return workload
 
 
-def test_every_rank_gets_whole_rounds_of_evenly_divisible_micro_batches():
-    layout = Parallelism(tensor=2, sequence=True, pipeline=2, virtual_pipeline=2, data=2)
-    assert lengths(deal_to_all(batch_of(61, 20, 20, 20), layout)) == [
-        [62, 2, 2, 2],
-        [20, 20, 20, 2],
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "group_size"), [(32, 1), (32, 8), (8, 8)])
+def test_ranks_are_balanced_by_cost(ranks, group_size):
+    table = costs(dealt(long_tailed(ranks + group_size, group_size), ranks, cost=QWEN_7B))
+    assert table.sum(1).max() <= 1.1 * table.sum() / ranks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [8, 32])
+def test_ranks_in_lockstep_get_like_micro_batches(ranks):
+    table = costs(dealt(long_tailed(0, 8, 32000), ranks, cost=QWEN_7B, is_in_lockstep=True))
+    assert table.max(0).sum() <= 1.1 * table.sum() / ranks
+
+
+def test_a_long_prompt_is_not_repeated_just_to_occupy_idle_ranks():
+    shares = dealt(Workload().group(20000, [501] * 8).group(8000, [501] * 8), 8)
+    assert sorted(tokens(shares))[-3:] == [[1], [12000], [24000]]
+
+
+def test_long_replies_under_a_system_prompt_occupy_every_rank():
+    assert tokens(dealt(Workload(system=4000).group(0, [8001] * 8), 8)) == [[12000]] * 8
+
+
+def test_a_rank_is_sent_only_its_share_and_each_prefix_once():
+    workload = Workload()
+    for _ in range(16):
+        workload.thinking_agent(50, kept=640, thought=60)
+    sent = {n: max(len(pickle.dumps(share)) for share in dealt(workload, n)) for n in (1, 16)}
+    assert sent[16] < 1.1 * sent[1] / 16
+    assert sent[16] < 50 * (4 * 700 + 60 * 60)  # 4 bytes a token, and 60 an action
+
+
+def test_every_rank_gets_whole_rounds_of_micro_batches():
+    layout = Parallelism(pipeline=2, virtual_pipeline=2, data=2)
+    batch = Workload().group(1, [61]).group(1, [20]).group(1, [20]).group(1, [20]).batch()
+    assert sorted(tokens(deal(batch, sizing(layout), trains=True))) == [
+        [20, 20, 20, 1],
+        [61, 1, 1, 1],
     ]

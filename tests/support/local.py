@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from agentic_rl.batching.shares import assemble, deal
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.devices.selection import DEVICES
@@ -36,16 +37,49 @@ def make_trainer(
     if backend == "hf":
         compute["names_as_in_memory"] = not can_branch(read_config(folder))
     settings = ComputeSettings(CPU, dtype, **compute)
-    return (HfTrainer if backend == "hf" else MegatronTrainer)(
-        folder, settings, adam or AdamSettings(), critic=critic
-    )
+    build = HfTrainer if backend == "hf" else MegatronTrainer
+    return Dealing(build(folder, settings, adam or AdamSettings(), critic=critic))
 
 
 def make_frozen(folder):
     start_alone()
     from agentic_rl.trainers.megatron.model import MegatronModel
 
-    return MegatronModel(folder, ComputeSettings(CPU, torch.float32))
+    return Dealing(MegatronModel(folder, ComputeSettings(CPU, torch.float32)))
+
+
+class Dealing:
+    """Gives a rank's model whole batches, by doing the driver's part on every rank."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+    def score(self, batch):
+        return self._run(batch, self.model.score, trains=False)
+
+    def forward_backward(self, batch, loss, teacher=None):
+        def run(share):
+            return self.model.forward_backward(share, loss, teacher and teacher.model)
+
+        return self._run(batch, run, trains=True)
+
+    def without_adapters(self):
+        return Dealing(self.model.without_adapters())
+
+    def _run(self, batch, run, trains):
+        sizing = _from_every_rank(self.model.sizing())[0]
+        own = sizing.parallelism.data_rank(torch.distributed.get_rank())
+        self.share = deal(batch, sizing, trains=trains)[own]
+        return assemble(_from_every_rank(run(self.share)))
+
+
+def _from_every_rank(value):
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
 
 
 def make_sampler(folder, dtype=torch.float32, context_tokens=2048, **settings):

@@ -50,6 +50,9 @@ class _Here:
     async def call_each(self, method, arguments):
         return await self.call(method, *arguments[0])
 
+    def put(self, value):
+        return value
+
     def start(self, requests):
         async def group(request):
             return (await self._runner.run([request]))[0]

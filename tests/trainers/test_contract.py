@@ -15,7 +15,7 @@ from agentic_rl.core.errors import UserError
 from agentic_rl.core.sampling import SampleRequest, SamplingSettings
 from agentic_rl.trainers.settings import AdamSettings
 from tests.support import local, reference
-from tests.support.batches import LOSS, random_batch, train, trainable
+from tests.support.batches import LOSS, long_batch, random_batch, train, trainable
 from tests.support.episodes import episode, turn
 from tests.support.local import gradients, load_weights, make_sampler
 from tests.support.tiny import FAMILIES, OTHERS
@@ -67,6 +67,25 @@ def test_a_shared_prefix_is_computed_once(make_trainer, tiny):
     batch = to_batch([episode(turn(prefix, [50 + i, 9, 9])) for i in range(4)])
     assert make_trainer(tiny()).score(batch).computed_tokens == 40 + 4 * 2
     assert make_trainer(tiny(), min_shared_tokens=None).score(batch).computed_tokens == 4 * 42
+
+
+@pytest.mark.parametrize("free_bytes", [2**33, 0], ids=["plain", "recomputed"])
+@each_backend
+def test_rows_above_the_budget_share_their_prefix_and_keep_their_gradient(
+    make_trainer, tiny, monkeypatch, free_bytes
+):
+    episodes, advantages, batch = long_batch()
+    model = reference.load(tiny("qwen3"))
+    reference.grpo_loss(model, episodes, advantages, old=model, entropy_coef=0.05).backward()
+    monkeypatch.setattr(type(local.CPU), "free_bytes", lambda _: free_bytes)
+
+    trainer = make_trainer(tiny("qwen3"), micro_batch_tokens=16)
+    computed = trainer.forward_backward(batch, LOSS).computed_tokens
+
+    torch.testing.assert_close(gradients(trainer), reference.gradients(model), atol=1e-5, rtol=0)
+    assert trainer.share.recompute == (not free_bytes)
+    if free_bytes:
+        assert computed == 150 + (4 + 5 + 6 + 7) + 121 + 6 * 5
 
 
 @each_backend

@@ -6,7 +6,6 @@ import torch
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.algorithms.objectives import Divergence
 from agentic_rl.batching.rows import to_batch
-from agentic_rl.core.batch import Batch
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers import head
 from tests.support import reference
@@ -23,10 +22,9 @@ def distil(student, teacher, **options):
     head.CHUNK_LOGITS, usual = 500, head.CHUNK_LOGITS
     batch = trainable([episode(turn(a, b, temperature=0.7)) for a, b in ROWS], [1.0] * 3)
     rows = to_batch([episode(turn(a + HINT, b)) for a, b in ROWS]).rows
-    predictions = make_trainer(teacher, **options).predict(Batch(rows, batch.columns))
-    trainer = make_trainer(student, **options)
+    trainer, teacher = (make_trainer(folder, **options) for folder in (student, teacher))
     result = trainer.forward_backward(
-        replace(batch, teacher_rows=rows), PolicyLoss(Divergence()), predictions
+        replace(batch, teacher_rows=rows), PolicyLoss(Divergence()), teacher
     )
     head.CHUNK_LOGITS = usual
     return result.outputs.divergence, gradients(trainer)
@@ -40,6 +38,7 @@ def distil(student, teacher, **options):
         pytest.param(
             "megatron", Parallelism(tensor=2, pipeline=2, sequence=True), marks=pytest.mark.slow
         ),
+        pytest.param("megatron", Parallelism(context=2, data=2), marks=pytest.mark.slow),
         pytest.param("hf", Parallelism(data=2), marks=pytest.mark.slow),
     ],
 )
@@ -56,7 +55,8 @@ def test_value_and_gradient_equal_the_definition(tiny, backend, split):
     expected.mean().backward()
 
     def work():
-        return distil(*folders, backend=backend, parallelism=split or Parallelism())
+        layout = {"parallelism": split or Parallelism(), "micro_batch_tokens": 6}
+        return distil(*folders, backend=backend, **layout)
 
     values, found = on_ranks(split, work) if split else work()
     torch.testing.assert_close(values, expected.detach(), atol=1e-5, rtol=0)

@@ -4,13 +4,16 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from agentic_rl.batching.rows import to_batch
-from agentic_rl.trainers.flops import Flops
-from agentic_rl.trainers.settings import ComputeSettings
+from agentic_rl.batching.sorted_rows import SortedRows
+from agentic_rl.trainers.flops import flops_of_pass, read_cost
 from tests.support.episodes import episode, turn
-from tests.support.local import CPU
 
 LENGTH = 40
-SETTINGS = ComputeSettings(CPU, torch.float32)
+
+
+def flops_of(folder, batch, trains=False):
+    work = SortedRows.of(batch, 16).work
+    return flops_of_pass(read_cost(folder), work, trains=trains, has_frozen_weights=False)
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -30,14 +33,14 @@ def test_a_row_costs_what_torch_counts(tiny, family, trains):
     masked = attention * (LENGTH - 1) / (2 * LENGTH)
 
     batch = to_batch([episode(turn(range(LENGTH - 9), range(10)))])
-    counted = Flops.of(tiny(family), SETTINGS).of_pass(batch, trains=trains)
+    counted = flops_of(tiny(family), batch, trains)
     assert counted == pytest.approx(counter.get_total_flops() - masked - rotary)
 
 
 def test_a_shared_prefix_counts_once(tiny):
     def flops(*replies):
         batch = to_batch([episode(turn([3] * LENGTH, reply)) for reply in replies])
-        return Flops.of(tiny(), SETTINGS).of_pass(batch, trains=False)
+        return flops_of(tiny(), batch)
 
-    prefix = flops([4]) - 2 * Flops.of(tiny(), SETTINGS).head
+    prefix = flops([4]) - 2 * read_cost(tiny()).action
     assert flops([4, 5, 6], [7, 8]) == flops([4, 5, 6]) + flops([7, 8]) - prefix

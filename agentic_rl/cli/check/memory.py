@@ -12,7 +12,7 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Episode
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE
-from agentic_rl.trainers.budget import activation_bytes_per_token, fitting_token_budget
+from agentic_rl.trainers.budget import bytes_per_token
 from agentic_rl.trainers.settings import TrainerSettings
 from agentic_rl.weights.architecture import head_size
 from agentic_rl.weights.shapes import hf_shapes
@@ -107,10 +107,13 @@ def _passes(
 ) -> float:
     """A micro-batch's activations, and the head's and embedding's gradients as they are made."""
     compute = settings.compute
-    budget = compute.micro_batch_tokens or fitting_token_budget(model, compute, device_bytes)
+    budget = compute.micro_batch_tokens or 2048
     tokens = max(work.row, min(budget, work.step / compute.parallelism.data))
     tables = 2 * _table(model) * compute.dtype.itemsize / compute.parallelism.tensor
-    return tokens * activation_bytes_per_token(model, compute) + tables
+    return (
+        tokens * bytes_per_token(model, compute, "megatron", recompute=bool(compute.recompute))
+        + tables
+    )
 
 
 def _awake_sampler(

@@ -1,6 +1,5 @@
-"""A transformers model that scores batches. Every rank makes the same calls with the same batch."""
+"""A transformers model that scores batches. Every rank makes the same calls, with its share."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -14,26 +13,21 @@ from torch.distributions import Categorical
 from transformers import AttentionInterface
 from transformers.core_model_loading import revert_weight_conversion
 
-from agentic_rl.batching.micro_batches import MicroBatch
-from agentic_rl.batching.padded import Block, deal_blocks
-from agentic_rl.batching.shares import deal
-from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.batching.forest import build_forest
+from agentic_rl.batching.micro_batches import Sizing
+from agentic_rl.batching.padded import build_block
+from agentic_rl.batching.shares import Share, SharePass
+from agentic_rl.core.batch import Row
 from agentic_rl.core.errors import UserError
-from agentic_rl.core.model import (
-    DistilledOutputs,
-    Loss,
-    Pass,
-    TokenOutputs,
-    ValueOutputs,
-    total_loss,
-)
+from agentic_rl.core.model import DistilledOutputs, Loss, TokenOutputs, ValueOutputs, total_loss
 from agentic_rl.devices.offload import Offload
-from agentic_rl.trainers.budget import fitting_token_budget
+from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
 from agentic_rl.trainers.hf import sharding
 from agentic_rl.trainers.hf.lora import Lora
-from agentic_rl.trainers.hf.scorer import FOREST_ATTENTION, Scorer, attend_in_forest
+from agentic_rl.trainers.hf.recomputation import Recomputation
+from agentic_rl.trainers.hf.scorer import FOREST_ATTENTION, Finish, Scorer, attend_in_forest
 from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.trainers.writing import write_gathered
 from agentic_rl.weights.architecture import can_branch, has_vision, read_config
@@ -44,14 +38,12 @@ from agentic_rl.weights.pictures import PictureProcessor
 
 
 @dataclass(frozen=True)
-class _Piece:
-    """A micro-batch of either layout, on the device."""
+class _MicroBatch:
+    """A forest or a padded block, on the device."""
 
     inputs: dict[str, Any]
     predictors: Tensor
     targets: Tensor
-    column_index: Tensor
-    columns: Columns
 
 
 class HfModel:
@@ -63,9 +55,6 @@ class HfModel:
         self._device, self._memory = device.torch_device, Offload()
         self._pictures = PictureProcessor(folder)
         self._branches = can_branch(config)
-        self._token_budget = settings.micro_batch_tokens or fitting_token_budget(
-            config.get_text_config(), settings, device.memory_bytes()
-        )
         AttentionInterface.register(FOREST_ATTENTION, attend_in_forest)
         attention = FOREST_ATTENTION if self._branches else None
         self._model = load_model(folder, device, settings.dtype, attention)
@@ -73,23 +62,28 @@ class HfModel:
         self._lora = self._choose_what_learns()
         reuse_last_encoding(self._model)
         self._scorer = Scorer(self._model, critic=critic)
+        self._recomputation = Recomputation(sharding.decoder_layers(self._model))
         sharding.shard(self._scorer, self._model, settings)
         self._has_plain_head = critic or self._branches or self._head_is_one_product()
 
-    @torch.no_grad()
-    def score(self, batch: Batch) -> Pass[Any]:
-        return self._run(batch, None, None)
+    def sizing(self) -> Sizing:
+        return measure_sizing(self._source, self._settings, "hf", critic=self._is_critic)
 
     @torch.no_grad()
-    def predict(self, batch: Batch) -> Predictions:
-        """As a teacher."""
+    def score(self, share: Share) -> SharePass:
+        return self._run(share, None, None)
+
+    def vocabulary(self) -> VocabularyShard:
+        """As a teacher: the whole head."""
         if not self._has_plain_head:
             raise UserError("algorithm.loss: jsd needs a model whose head is one matrix product")
-        weight = self._whole(self._model.get_output_embeddings().weight).to(self._settings.dtype)
-        table, _ = self._table(
-            batch, weight.shape[1], lambda piece: self._forward(piece, lambda h, _: (h.T,))[0]
-        )
-        return Predictions(table.T.to(weight.dtype), VocabularyShard(weight))
+        weight = self._whole(self._model.get_output_embeddings().weight)
+        return VocabularyShard(weight.to(self._settings.dtype))
+
+    @torch.no_grad()
+    def predict(self, rows: list[Row]) -> Tensor:
+        """As a teacher: [action tokens, hidden size]."""
+        return self._forward(self._micro_batch(rows), lambda hidden, _: (hidden,))[0]
 
     def weights(self) -> NamedTensors:
         """Every parameter once and whole, under the name that the sampler knows it by."""
@@ -152,75 +146,59 @@ class HfModel:
             self._scorer({"input_ids": ids[None]}, ids - 1, compare, wants_logits=True)[0].all()
         )
 
-    def _run(self, batch: Batch, loss: Loss[Any] | None, teacher: Predictions | None) -> Pass[Any]:
+    def _run(self, share: Share, loss: Loss[Any] | None, teacher: "Teacher | None") -> SharePass:
         kind = ValueOutputs if self._is_critic else DistilledOutputs if teacher else TokenOutputs
-
-        def work(piece: _Piece) -> Tensor:
-            theirs = teacher and teacher[piece.column_index]
-            outputs = kind(*self._forward(piece, partial(self._head, piece, theirs)))
+        self._recomputation.is_on = share.recompute
+        tables, tokens = [torch.empty(len(kind._fields), 0)], 0
+        vocabulary = teacher.vocabulary() if teacher else None
+        for batch in share.micro_batches():
+            theirs = None
+            if teacher and vocabulary:
+                theirs = Predictions(teacher.predict(batch.teacher_rows or []), vocabulary)
+            own, columns = self._micro_batch(batch.rows), batch.columns.to(self._device)
+            head = partial(self._head, own.targets, columns.temperature, theirs)
+            outputs = kind(*self._forward(own, head))
             if loss:  # FSDP averages over the ranks, and the weights already hold the denominator
-                (total_loss(loss, outputs, piece.columns) * dist.get_world_size()).backward()
-            return torch.stack(outputs).detach()
+                (total_loss(loss, outputs, columns) * dist.get_world_size()).backward()
+            tables.append(torch.stack(outputs).detach().cpu())
+            tokens += own.inputs["input_ids"].numel()
+        return SharePass(kind(*torch.cat(tables, 1)), share.column_index, tokens)
 
-        table, tokens = self._table(batch, len(kind._fields), work)
-        return Pass(kind(*table.cpu()), tokens)
-
-    def _forward(
-        self, piece: _Piece, finish: Callable[..., tuple[Tensor, ...]]
-    ) -> tuple[Tensor, ...]:
+    def _forward(self, batch: _MicroBatch, finish: Finish) -> tuple[Tensor, ...]:
         return self._scorer(
-            piece.inputs, piece.predictors, finish, wants_logits=not self._has_plain_head
+            batch.inputs, batch.predictors, finish, wants_logits=not self._has_plain_head
         )
 
     def _head(
-        self, piece: _Piece, teacher: Predictions | None, hidden: Tensor, logits: Tensor
+        self,
+        targets: Tensor,
+        temperature: Tensor,
+        teacher: Predictions | None,
+        hidden: Tensor,
+        logits: Tensor,
     ) -> tuple[Tensor, ...]:
-        columns = piece.columns
         if self._is_critic:
             return (hidden.float() @ self._scorer.score.weight.float().squeeze(0),)
         if self._has_plain_head:
-            vocabulary = VocabularyShard(self._model.get_output_embeddings().weight)
-            return tuple(
-                policy_outputs(Predictions(hidden, vocabulary), piece.targets, columns, teacher)
-            )
-        scaled = logits.float() / columns.temperature[:, None]
+            own = Predictions(hidden, VocabularyShard(self._model.get_output_embeddings().weight))
+            return tuple(policy_outputs(own, targets, temperature, teacher))
+        scaled = logits.float() / temperature[:, None]
         distribution = Categorical(logits=scaled, validate_args=False)
-        logprobs = distribution.log_prob(piece.targets).clone()  # FSDP wants no view
+        logprobs = distribution.log_prob(targets).clone()  # FSDP wants no view
         return logprobs, distribution.entropy()
 
-    def _table(
-        self, batch: Batch, width: int, work: Callable[[_Piece], Tensor]
-    ) -> tuple[Tensor, int]:
-        """`width` values for each action token, on every rank; and the tokens computed."""
-        table = torch.zeros(width, len(batch.columns.episode), device=self._device)
-        tokens = torch.zeros((), dtype=torch.int32, device=self._device)
-        for piece in self._pieces(batch):
-            table[:, piece.column_index] = work(piece).float()
-            tokens += piece.inputs["input_ids"].numel()
-        dist.all_reduce(table)
-        dist.all_reduce(tokens)
-        return table, int(tokens)
-
-    def _pieces(self, batch: Batch) -> Iterator[_Piece]:
-        settings, rank, budget = self._settings, dist.get_rank(), self._token_budget
+    def _micro_batch(self, rows: list[Row]) -> _MicroBatch:
         if self._branches:
-            dealt = deal(batch, budget, settings.min_shared_tokens, settings.parallelism, rank)
-            return map(self._of_forest, [micro_batch.to(self._device) for micro_batch in dealt])
-        blocks = deal_blocks(batch, budget, settings.parallelism.data)[rank]
-        return (self._of_block(block, batch.columns[block.column_index]) for block in blocks)
-
-    def _of_forest(self, own: MicroBatch) -> _Piece:
-        forest = own.forest
-        inputs = {"input_ids": forest.tokens[None], "position_ids": forest.positions[None]}
-        and_layout = {**inputs, "segments": forest.segments}
-        return _Piece(and_layout, forest.predictors, forest.targets, own.column_index, own.columns)
-
-    def _of_block(self, block: Block, columns: Columns) -> _Piece:
+            forest = build_forest(rows, self._settings.min_shared_tokens).to(self._device)
+            inputs = {"input_ids": forest.tokens[None], "position_ids": forest.positions[None]}
+            with_layout = {**inputs, "segments": forest.segments}
+            return _MicroBatch(with_layout, forest.predictors, forest.targets)
+        block = build_block(rows)
         ids, predictors, targets = (
             t.to(self._device) for t in (block.tokens, block.predictors, block.targets)
         )
         inputs = {"input_ids": ids, **self._pictures.inputs(block.pictures, ids)}
-        return _Piece(inputs, predictors, targets, block.column_index, columns.to(self._device))
+        return _MicroBatch(inputs, predictors, targets)
 
 
 @dataclass(frozen=True)
@@ -230,16 +208,25 @@ class BaseWeights:
     policy: HfModel
     lora: Lora
 
-    def score(self, batch: Batch) -> Pass[Any]:
-        with self.lora.switched_off():
-            return self.policy.score(batch)
+    def sizing(self) -> Sizing:
+        return self.policy.sizing()
 
-    def predict(self, batch: Batch) -> Predictions:
+    def score(self, share: Share) -> SharePass:
         with self.lora.switched_off():
-            return self.policy.predict(batch)
+            return self.policy.score(share)
+
+    def vocabulary(self) -> VocabularyShard:
+        return self.policy.vocabulary()
+
+    def predict(self, rows: list[Row]) -> Tensor:
+        with self.lora.switched_off():
+            return self.policy.predict(rows)
 
     def offload(self, *, keep_weights: bool) -> None:
         """It has nothing of its own."""
 
     def restore(self) -> None:
         """It has nothing of its own."""
+
+
+Teacher = HfModel | BaseWeights

@@ -14,17 +14,16 @@ from agentic_rl.devices.offload import Offload
 from agentic_rl.trainers.settings import ComputeSettings
 
 
+def decoder_layers(model: Any) -> list[nn.Module]:
+    return [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
+
+
 def shard(root: nn.Module, model: Any, settings: ComputeSettings) -> None:
     """A vision encoder stays in the root's part: not every rank has a picture to run it on."""
     mesh = init_device_mesh(settings.device.kind, (dist.get_world_size(),))
     # Inputs stay as they are, or a temperature would be rounded.
     precision = MixedPrecisionPolicy(settings.dtype, torch.float32, cast_forward_inputs=False)
-    layers = [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
-    if settings.recompute:
-        older_name = model.gradient_checkpointing_enable
-        getattr(model, "activation_checkpointing_enable", older_name)({"use_reentrant": False})
-    for part in (*layers, root):
-        part.training = bool(settings.recompute)  # of this module alone, so that dropout stays off
+    for part in (*decoder_layers(model), root):
         for parameter in part.parameters():
             if parameter.requires_grad and not isinstance(parameter, DTensor):
                 parameter.data = parameter.data.float()  # a layer at a time, to spare the host

@@ -9,11 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from agentic_rl.core.batch import Batch
-from agentic_rl.core.model import Loss, Pass
-from agentic_rl.trainers.divergence import Predictions
+from agentic_rl.batching.shares import Share, SharePass
+from agentic_rl.core.model import Loss
 from agentic_rl.trainers.gradient import clipping_factor
-from agentic_rl.trainers.hf.model import HfModel
+from agentic_rl.trainers.hf.model import HfModel, Teacher
 from agentic_rl.trainers.hf.sharding import fill, local
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 from agentic_rl.trainers.writing import ADAM_FILE, MOMENTS, write_gathered
@@ -43,20 +42,19 @@ class HfTrainer(HfModel):
         for parameter in self._learning:
             moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
             self._adam.state[parameter] = moments | {"step": torch.zeros((), device=self._device)}
+            # Held from the start, it counts when free memory is measured. Adam would also skip a
+            # parameter without one, where a zero moves it by its momentum.
+            parameter.grad = torch.zeros_like(parameter)
 
     def forward_backward(
-        self, batch: Batch, loss: Loss[Any], teacher: Predictions | None = None
-    ) -> Pass[Any]:
-        self._adam.zero_grad()
-        result = self._run(batch, loss, teacher)
-        for parameter in self._learning:
-            if parameter.grad is None:  # Adam would skip it, where a zero moves it by its momentum
-                parameter.grad = torch.zeros_like(parameter)
-        return result
+        self, share: Share, loss: Loss[Any], teacher: Teacher | None = None
+    ) -> SharePass:
+        self._adam.zero_grad(set_to_none=False)
+        return self._run(share, loss, teacher)
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        gradients = [local(p.grad) for p in self._learning if p.grad is not None]
+        gradients = self._gradients()
         square = torch.nn.utils.get_total_norm(gradients).square()
         dist.all_reduce(square)
         norm = float(square.sqrt())
@@ -69,7 +67,7 @@ class HfTrainer(HfModel):
         return norm
 
     def offload(self, *, keep_weights: bool) -> None:
-        self._adam.zero_grad()
+        self._memory.discard(self._gradients())
         states = self._adam.state.values()
         self._memory.move_to_host(local(state[moment]) for state in states for moment in MOMENTS)
         super().offload(keep_weights=keep_weights)
@@ -95,6 +93,9 @@ class HfTrainer(HfModel):
         updates = json.loads((folder / ADAM_FILE).read_bytes())["updates"]
         for state in self._adam.state.values():
             state["step"].fill_(updates)
+
+    def _gradients(self) -> list[Tensor]:
+        return [local(p.grad) for p in self._learning if p.grad is not None]
 
     def _state(self) -> dict[str, dict[str, Tensor]]:
         learning: dict[str, Tensor] = {n: p for n, p in self._named.items() if p.requires_grad}

@@ -17,7 +17,9 @@ def transformer_config(
         **_architecture(hf, rope_scaling),
         **(_experts(hf) if expert_count(hf) else {}),
         **_parallelism(settings),
-        **(_RECOMPUTE if settings.recompute else {}),
+        # They count only while `ForestGPT.set_recomputation` has it on.
+        recompute_method="uniform",
+        recompute_num_layers=1,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=settings.dtype,
@@ -27,13 +29,6 @@ def transformer_config(
         # Megatron then divides by no count of its own: the loss weights hold the denominators.
         calculate_per_token_loss=True,
     )
-
-
-_RECOMPUTE = {
-    "recompute_granularity": "full",
-    "recompute_method": "uniform",
-    "recompute_num_layers": 1,
-}
 
 
 def _architecture(hf: PreTrainedConfig, rope_scaling: float) -> dict[str, Any]:
@@ -74,6 +69,7 @@ def _parallelism(settings: ComputeSettings) -> dict[str, Any]:
     return {
         "tensor_model_parallel_size": parallelism.tensor,
         "sequence_parallel": parallelism.sequence,
+        "context_parallel_size": parallelism.context,
         "pipeline_model_parallel_size": parallelism.pipeline,
         "virtual_pipeline_model_parallel_size": runs if runs > 1 else None,
         "expert_model_parallel_size": parallelism.expert,

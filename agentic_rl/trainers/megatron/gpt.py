@@ -12,7 +12,6 @@ from transformers import PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from agentic_rl.batching.forest import Forest
-from agentic_rl.core.batch import Columns
 from agentic_rl.core.model import DistilledOutputs, TokenOutputs, ValueOutputs
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
@@ -43,6 +42,9 @@ class ForestGPT(GPTModel):
             vp_stage=vp_stage,
         )
         self.register_buffer("frequencies", rope.inv_freq.repeat(2), persistent=False)
+
+    def set_recomputation(self, is_on: bool) -> None:
+        self.config.recompute_granularity = "full" if is_on else None
 
     def forward(self, forest: Forest, longest: int) -> Tensor:
         """Hidden states. GPTModel's own forward ignores positions, and computes all the logits.
@@ -89,9 +91,10 @@ class PolicyGPT(ForestGPT):
         self._real_vocabulary = hf.vocab_size
 
     def head(
-        self, hidden: Tensor, forest: Forest, columns: Columns, teacher: Predictions | None
+        self, hidden: Tensor, forest: Forest, temperature: Tensor, teacher: Predictions | None
     ) -> TokenOutputs | DistilledOutputs:
-        return policy_outputs(self.predictions(hidden, forest), forest.targets, columns, teacher)
+        own = self.predictions(hidden, forest)
+        return policy_outputs(own, forest.targets, temperature, teacher)
 
     def predictions(self, hidden: Tensor, forest: Forest) -> Predictions:
         # Each rank's part of the vocabulary gives a part of the gradient; both of these sum it.
@@ -124,7 +127,7 @@ class CriticGPT(ForestGPT):
             spread = 1 / (hf.hidden_size + 1)
             nn.init.normal_(self.value_head.weight, std=spread, generator=same_on_all_ranks)
 
-    def head(self, hidden: Tensor, forest: Forest, columns: Columns, _: None) -> ValueOutputs:
+    def head(self, hidden: Tensor, forest: Forest, *_: object) -> ValueOutputs:
         if self.config.sequence_parallel:
             # Every rank computes the whole head, so each already has the whole gradient.
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False)

@@ -15,8 +15,8 @@ from megatron.core.transformer.transformer_block import (
 from torch import Tensor, nn
 
 from agentic_rl.core.segments import Segments
-from agentic_rl.devices.attention import forest_attention
 from agentic_rl.devices.kernels import rms_norm, swiglu
+from agentic_rl.trainers.megatron.context_parallel import attention_across_ranks
 from agentic_rl.trainers.megatron.rederiving import rederivable
 
 
@@ -41,15 +41,16 @@ def block_spec(config: TransformerConfig, vp_stage: int | None) -> TransformerBl
 
 
 class _ForestAttention(nn.Module):
-    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
         super().__init__()
-        self._scale = config.softmax_scale
+        self._scale, self._group = config.softmax_scale, pg_collection.cp
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, _mask: None, packed_seq_params: Any, **_: Any
     ) -> Tensor:
         q, k, v = q.squeeze(1), k.squeeze(1), v.squeeze(1)
-        output = forest_attention(q, k, v, packed_seq_params.segments, self._scale)
+        segments = packed_seq_params.segments
+        output = attention_across_ranks(q, k, v, segments, self._scale, self._group)
         return output.flatten(1).unsqueeze(1)
 
 

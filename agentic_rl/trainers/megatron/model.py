@@ -1,4 +1,4 @@
-"""A Megatron model that scores batches. Every rank makes the same calls with the same batch."""
+"""A Megatron model that scores batches. Every rank makes the same calls, with its own share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,13 +10,15 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from agentic_rl.batching.micro_batches import MicroBatch
-from agentic_rl.batching.shares import deal
-from agentic_rl.core.batch import Batch
-from agentic_rl.core.model import DistilledOutputs, Loss, Pass, total_loss
+from agentic_rl.batching.forest import build_forest
+from agentic_rl.batching.micro_batches import Sizing
+from agentic_rl.batching.shares import Share, SharePass
+from agentic_rl.core.batch import Batch, Row
+from agentic_rl.core.model import DistilledOutputs, Loss, total_loss
 from agentic_rl.devices.offload import Offload
-from agentic_rl.trainers.budget import fitting_token_budget
+from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.divergence import Predictions
+from agentic_rl.trainers.megatron.context_parallel import ForestPart
 from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
 from agentic_rl.trainers.megatron.shards import Shards
 from agentic_rl.trainers.settings import ComputeSettings
@@ -26,19 +28,18 @@ from agentic_rl.weights.buckets import NamedTensors
 from agentic_rl.weights.hf_folder import copy_model_files
 from agentic_rl.weights.mcore_names import McoreLayout
 
-# From the last hidden states to a loss, and a column of values for each action token.
-_Finish = Callable[[Tensor, MicroBatch], tuple[Tensor, Tensor]]
+# From a micro-batch's last hidden states and its number, to a loss and a result on the host.
+_Finish = Callable[[Tensor, ForestPart, int], tuple[Tensor, Tensor]]
+# A teacher runs this many micro-batches a stage ahead, so that a pipeline is mostly full.
+_TEACHERS_LEAD = 8
 
 
 class MegatronModel:
     def __init__(self, folder: Path, settings: ComputeSettings, *, critic: bool = False) -> None:
         hf_config, parallelism = read_architecture(folder), settings.parallelism
-        self._source = folder
+        self._source, self._is_critic = folder, critic
         self._settings = settings
         self._memory = Offload()
-        self._token_budget = settings.micro_batch_tokens or fitting_token_budget(
-            hf_config, settings, settings.device.memory_bytes()
-        )
         stages = range(runs) if (runs := parallelism.virtual_pipeline) > 1 else [None]
         build = CriticGPT if critic else PolicyGPT
         self._chunks = [build(hf_config, settings, stage).to(self._device) for stage in stages]
@@ -46,21 +47,23 @@ class MegatronModel:
         self._shards = Shards(parameters, McoreLayout(hf_config, parallelism.tensor))
         self._shards.read(folder, self._set_weight, skip={"value_head.weight"})
 
-    @torch.no_grad()
-    def score(self, batch: Batch) -> Pass[Any]:
-        return self._run_schedule(self._chunks, batch, loss=None)
+    def sizing(self) -> Sizing:
+        return measure_sizing(self._source, self._settings, "megatron", critic=self._is_critic)
 
     @torch.no_grad()
-    def predict(self, batch: Batch) -> Predictions | None:
-        """As a teacher. None on a pipeline stage that has no head."""
-        last = self._chunks[-1]
+    def score(self, share: Share) -> SharePass | None:
+        return self._run(self._chunks, share, loss=None, teacher=None)
 
-        def finish(hidden: Tensor, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
-            return hidden.new_zeros(()), last.predictions(hidden, micro_batch.forest).hidden.T
+    @torch.no_grad()
+    def predict(self, micro_batches: list[Batch]) -> list[Tensor]:
+        """As a teacher: [action tokens, hidden size] for each, on the last stage's host."""
 
-        table, _ = self._run(self._chunks, batch, finish, last.config.hidden_size, trains=False)
-        dtype = self._settings.dtype
-        return Predictions(table.T.to(dtype), last.vocabulary()) if last.post_process else None
+        def finish(hidden: Tensor, part: ForestPart, _: int) -> tuple[Tensor, Tensor]:
+            own = self._chunks[-1].predictions(hidden, part.forest).hidden
+            return hidden.new_zeros(()), part.joined(own).cpu()
+
+        parts = [self._own_part(batch.teacher_rows or []) for batch in micro_batches]
+        return self._run_schedule(self._chunks, parts, finish, trains=False)
 
     def weights(self) -> NamedTensors:
         """Every parameter once, whole and under its Hugging Face name."""
@@ -87,79 +90,85 @@ class MegatronModel:
     def _set_weight(self, name: str, shard: Tensor) -> None:
         self._shards.parameters[name].copy_(shard)
 
-    def _run_schedule(
-        self,
-        modules: Sequence[nn.Module],
-        batch: Batch,
-        loss: Loss[Any] | None,
-        teacher: Predictions | None = None,
-    ) -> Pass[Any]:
-        def finish(hidden: Tensor, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
-            columns, theirs = micro_batch.columns, teacher and teacher[micro_batch.column_index]
-            outputs = self._chunks[-1].head(hidden, micro_batch.forest, columns, theirs)
-            total = total_loss(loss, outputs, columns) if loss else hidden.new_zeros(())
-            return total, torch.stack(outputs).detach()
-
-        kind = DistilledOutputs if loss and batch.teacher_rows else self._chunks[-1].outputs_type
-        table, tokens = self._run(modules, batch, finish, len(kind._fields), trains=bool(loss))
-        return Pass(kind(*table.cpu()), tokens)
+    def _own_part(self, rows: list[Row]) -> ForestPart:
+        layout = self._settings.parallelism
+        multiple = layout.context * (layout.tensor if layout.sequence else 1)
+        forest = build_forest(rows, self._settings.min_shared_tokens, multiple)
+        return ForestPart.of(forest, parallel_state.get_context_parallel_group())
 
     def _run(
         self,
         modules: Sequence[nn.Module],
-        batch: Batch,
-        finish: _Finish,
-        width: int,
-        *,
-        trains: bool,
-    ) -> tuple[Tensor, int]:
-        """`width` values for each action token, on every rank; and the tokens computed."""
-        settings, rank = self._settings, parallel_state.get_data_parallel_rank()
-        dealt = deal(
-            batch, self._token_budget, settings.min_shared_tokens, settings.parallelism, rank
-        )
-        mine = [micro_batch.to(self._device) for micro_batch in dealt]
-        results = self._run_micro_batches(modules, mine, finish, trains=trains) if mine else []
+        share: Share,
+        loss: Loss[Any] | None,
+        teacher: "MegatronModel | None",
+    ) -> SharePass | None:
+        """None on all but one of the share's ranks."""
+        layout, batches = self._settings.parallelism, share.micro_batches()
         for chunk in self._chunks:
-            chunk.set_input_tensor(None)  # or a pipeline stage keeps its last one on the device
-        # One rank of each data-parallel replica fills in its tokens, and the sum has them all.
-        table = torch.zeros(width, len(batch.columns.episode), device=self._device)
-        if results and parallel_state.get_tensor_model_parallel_rank() == 0:
-            for micro_batch, result in zip(mine, results, strict=True):
-                table[:, micro_batch.column_index] = result.float()
-        dist.all_reduce(table)
-        tokens = torch.tensor(sum(len(m.forest.tokens) for m in mine), dtype=torch.int32)
-        dist.all_reduce(
-            tokens := tokens.to(self._device), group=parallel_state.get_data_parallel_group()
-        )
-        return table, int(tokens)
+            chunk.set_recomputation(share.recompute)
+        kind = DistilledOutputs if teacher else self._chunks[-1].outputs_type
+        tables, tokens = [torch.empty(len(kind._fields), 0)], 0
+        lead = _TEACHERS_LEAD * layout.pipeline if layout.pipeline > 1 else 1
+        at_once = lead if teacher else max(1, len(batches))
+        for start in range(0, len(batches), at_once):
+            some = batches[start : start + at_once]
+            parts = [self._own_part(batch.rows) for batch in some]
+            finish = self._finish_with_head(some, loss, teacher)
+            tables += self._run_schedule(modules, parts, finish, trains=bool(loss))
+            tokens += layout.context * sum(len(part.forest.tokens) for part in parts)
+        groups = self._chunks[-1].pg_collection
+        if not self._chunks[-1].post_process or groups.tp.rank() or groups.cp.rank():
+            return None
+        return SharePass(kind(*torch.cat(tables, 1)), share.column_index, tokens)
 
-    def _run_micro_batches(
+    def _finish_with_head(
+        self, batches: list[Batch], loss: Loss[Any] | None, teacher: "MegatronModel | None"
+    ) -> _Finish:
+        predicted = teacher.predict(batches) if teacher else []
+
+        def finish(hidden: Tensor, part: ForestPart, number: int) -> tuple[Tensor, Tensor]:
+            columns, theirs = batches[number].columns.to(self._device), None
+            if teacher:
+                states = predicted[number].to(self._device)[part.actions]
+                theirs = Predictions(states, teacher._chunks[-1].vocabulary())
+            temperature = columns.temperature[part.actions]
+            own = self._chunks[-1].head(hidden, part.forest, temperature, theirs)
+            outputs = type(own)(*map(part.joined, own))
+            total = total_loss(loss, outputs, columns) if loss else hidden.new_zeros(())
+            return total, torch.stack(outputs).detach().cpu()
+
+        return finish
+
+    def _run_schedule(
         self,
         modules: Sequence[nn.Module],
-        micro_batches: list[MicroBatch],
+        parts: list[ForestPart],
         finish: _Finish,
         *,
         trains: bool,
     ) -> list[Tensor]:
-        """Each micro-batch's values on the last pipeline stage, and none on the others."""
-        longest = max(len(micro_batch.forest.tokens) for micro_batch in micro_batches)
+        """Each micro-batch's result on the last pipeline stage, and none on the others."""
+        longest = max(len(part.forest.tokens) for part in parts)
 
-        def forward_step(source: Iterator[MicroBatch], module: nn.Module) -> tuple[Tensor, Any]:
-            micro_batch = next(source)
+        def forward_step(numbers: Iterator[int], module: nn.Module) -> tuple[Tensor, Any]:
+            part = parts[number := next(numbers)].to(self._device)
 
             def loss_function(hidden: Tensor) -> tuple[Tensor, int, Tensor]:
-                total, values = finish(hidden, micro_batch)
-                return total, 0, values
+                total, result = finish(hidden, part, number)
+                return total, 0, result
 
-            return module(micro_batch.forest, longest), loss_function
+            return module(part.forest, longest), loss_function
 
-        return get_forward_backward_func()(
+        results = get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=[iter(micro_batches) for _ in modules],
+            data_iterator=[iter(range(len(parts))) for _ in modules],
             model=list(modules),
-            num_microbatches=len(micro_batches),
-            seq_length=longest,
+            num_microbatches=len(parts),
+            seq_length=longest * self._settings.parallelism.context,
             micro_batch_size=1,
             forward_only=not trains,
         )
+        for chunk in self._chunks:
+            chunk.set_input_tensor(None)  # or a pipeline stage keeps its last one on the device
+        return results

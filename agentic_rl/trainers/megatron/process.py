@@ -42,6 +42,7 @@ def _join_groups(
     runs = parallelism.virtual_pipeline
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=parallelism.tensor,
+        context_parallel_size=parallelism.context,
         pipeline_model_parallel_size=parallelism.pipeline,
         virtual_pipeline_model_parallel_size=runs if runs > 1 else None,
         expert_model_parallel_size=parallelism.expert,

@@ -70,10 +70,10 @@ class Shards:
 
 
 def replica_group(name: str) -> Any:
-    """The data-parallel ranks that hold the same shard of this tensor."""
+    """The data- and context-parallel ranks that hold the same shard of this tensor."""
     if is_expert(name):
         return parallel_state.get_expert_data_parallel_group()
-    return parallel_state.get_data_parallel_group()
+    return parallel_state.get_data_parallel_group(with_context_parallel=True)
 
 
 def _marks(name: str) -> dict[str, bool]:

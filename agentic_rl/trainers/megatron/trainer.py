@@ -13,9 +13,8 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 
-from agentic_rl.core.batch import Batch
-from agentic_rl.core.model import Loss, Pass
-from agentic_rl.trainers.divergence import Predictions
+from agentic_rl.batching.shares import Share, SharePass
+from agentic_rl.core.model import Loss
 from agentic_rl.trainers.gradient import clipping_factor
 from agentic_rl.trainers.megatron.adam import KINDS, AdamState, make_optimizer
 from agentic_rl.trainers.megatron.model import MegatronModel
@@ -37,12 +36,12 @@ class MegatronTrainer(MegatronModel):
         self._state = AdamState(self._optimizer, self._shards.parameters, self._memory)
 
     def forward_backward(
-        self, batch: Batch, loss: Loss[Any], teacher: Predictions | None = None
-    ) -> Pass[Any]:
+        self, share: Share, loss: Loss[Any], teacher: MegatronModel | None = None
+    ) -> SharePass | None:
         for chunk in self._wrapped:
             chunk.zero_grad_buffer()
         self._optimizer.zero_grad()
-        result = self._run_schedule(self._wrapped, batch, loss, teacher)
+        result = self._run(self._wrapped, share, loss, teacher)
         finalize_model_grads(self._wrapped)
         return result
 

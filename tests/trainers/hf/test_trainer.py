@@ -58,6 +58,15 @@ def test_recomputation_changes_nothing(tiny, family):
     torch.testing.assert_close(*map(gradients, both), atol=1e-6, rtol=0)
 
 
+def test_dropout_stays_off_under_recomputation(tmp_path):
+    sizes = {"ffn_dim": 48, "word_embed_proj_dim": 32}
+    folder = save_model(tmp_path, model_type="opt", dropout=0.5, attention_dropout=0.5, **sizes)
+    trainer = make_trainer(folder, backend="hf", recompute=True)
+    found = trainer.forward_backward(trainable([SAMPLE], [1.0]), LOSS).outputs.logprobs
+    expected = reference.score_episode(reference.load(folder), SAMPLE)[0]
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
 def test_a_recurrent_critic_equals_plain_transformers(tiny):
     critic, batch = (
         make_trainer(tiny("qwen3.5"), backend="hf", critic=True),

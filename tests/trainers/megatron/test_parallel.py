@@ -1,13 +1,17 @@
 """Every layout against one process, which test_trainer.py checks against transformers."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
 
+from agentic_rl.algorithms.losses import PolicyLoss
+from agentic_rl.algorithms.objectives import SequenceClipped
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers.settings import AdamSettings
-from tests.support.batches import LOSS, random_batch, train
+from tests.support import reference
+from tests.support.batches import LOSS, long_batch, random_batch, train
 from tests.support.local import gradients, make_trainer
 from tests.support.ranks import on_ranks
 from tests.support.tiny import save_model
@@ -22,6 +26,7 @@ DENSE = {
     "tp2-pp2-sp": Parallelism(tensor=2, pipeline=2, sequence=True),
     "pp2-vp2": Parallelism(pipeline=2, virtual_pipeline=2),
     "pp2-dp2": Parallelism(pipeline=2, data=2),
+    "cp2": Parallelism(context=2),
 }
 EXPERTS = {
     "ep2": Parallelism(data=2, expert=2),
@@ -30,6 +35,13 @@ EXPERTS = {
     "ep2-over-tp2": Parallelism(tensor=2, expert=2, sequence=True),
     "experts-tp2": Parallelism(tensor=2, sequence=True),
     "ep2-pp2": Parallelism(pipeline=2, data=2, expert=2),
+}
+CONTEXT = {
+    "cp2": ("qwen2", Parallelism(context=2)),
+    "cp2-tp2": ("qwen3", Parallelism(context=2, tensor=2)),  # more ranks than key-value heads
+    "cp2-tp2-sp": ("qwen2", Parallelism(context=2, tensor=2, sequence=True)),
+    "cp2-pp2": ("qwen3", Parallelism(context=2, pipeline=2)),
+    "cp2-ep2-dp2": ("qwen3-moe", Parallelism(context=2, data=2, expert=2)),
 }
 
 
@@ -75,6 +87,42 @@ def test_expert_layouts(tmp_path, layout, tied):
     assert_same_as_one_process(folder, EXPERTS[layout])
 
 
+@pytest.mark.parametrize("layout", CONTEXT)
+def test_context_parallel_gradients_equal_plain_transformers(tmp_path, layout):
+    (family, parallelism), (episodes, advantages, batch) = CONTEXT[layout], long_batch()
+    plain = reference.load(folder := model(tmp_path, family))
+    reference.grpo_loss(plain, episodes, advantages, old=plain, entropy_coef=0.05).backward()
+
+    def work():
+        found, options = [], {"parallelism": parallelism, "micro_batch_tokens": 16}
+        for recompute in (False, True):
+            trainer = make_trainer(folder, recompute=recompute, **options)
+            computed = trainer.forward_backward(batch, LOSS).computed_tokens
+            found.append((gradients(trainer), computed, trainer.step(1e-2)))
+        return found
+
+    expected = reference.gradients(plain)
+    for found, computed, norm in on_ranks(parallelism, work):
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+        assert norm == pytest.approx(float(torch.nn.utils.get_total_norm(expected.values())), 1e-5)
+        assert computed < 1.02 * 323
+
+
+def test_under_context_parallelism_a_loss_sees_whole_episodes(tmp_path):
+    def loss(outputs, columns):
+        old = -5.0 - columns.advantages
+        return PolicyLoss(SequenceClipped(9, 9))(outputs, replace(columns, old_logprobs=old))
+
+    def work(**options):
+        trainer, batch = make_trainer(folder, **options), long_batch()[2].select(range(4))
+        trainer.forward_backward(batch, loss)
+        return gradients(trainer)
+
+    folder, layout = model(tmp_path, "qwen3"), Parallelism(context=2)
+    split = on_ranks(layout, lambda: work(parallelism=layout))
+    torch.testing.assert_close(split, work(), atol=1e-5, rtol=0)
+
+
 def test_recomputation(tmp_path):
     assert_same_as_one_process(model(tmp_path, "qwen3"), DENSE["tp2-pp2-sp"], recompute=True)
 
@@ -117,7 +165,7 @@ def test_bfloat16_on_several_ranks_resumes_exactly_and_stays_near_float32(tmp_pa
     assert torch.cosine_similarity(*flat, dim=0) > 0.99
 
 
-@pytest.mark.parametrize("layout", ["tp2", "tp2-pp2-sp"])
+@pytest.mark.parametrize("layout", ["tp2", "tp2-pp2-sp", "cp2"])
 def test_a_critic(tmp_path, layout):
     folder = model(tmp_path, "qwen3")
     assert_same_as_one_process(folder, DENSE[layout], loss=value_loss, critic=True)
@@ -128,6 +176,7 @@ def test_a_critic(tmp_path, layout):
     [
         ("qwen3", "tp2", "pp2-dp2"),
         ("qwen3", "pp2-dp2", "tp2"),
+        ("qwen3", "cp2", "dp2"),
         ("qwen3-moe", "ep2-dp4", "ep2-pp2"),
         ("qwen3-moe", "experts-tp2", "ep2"),
     ],

@@ -37,6 +37,10 @@ def get_device_properties(device=None):
     return SimpleNamespace(total_memory=2**28)
 
 
+def mem_get_info(device=None):
+    return 2**35, 2**36
+
+
 def get_rng_state(device=None):
     return torch.zeros(16, dtype=torch.uint8)
 
