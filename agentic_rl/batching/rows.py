@@ -70,7 +70,7 @@ def _columns(trained: list[Turn], owners: list[tuple[int, int]]) -> Columns:
     )
 
 
-def _joined(parts: list[list[Any]], dtype: type) -> NDArray[Any]:
+def _joined(parts: Sequence[Sequence[Any]], dtype: type) -> NDArray[Any]:
     """Faster than making an array of each part."""
     return np.fromiter(chain.from_iterable(parts), dtype, sum(map(len, parts)))
 

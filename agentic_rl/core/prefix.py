@@ -1,7 +1,7 @@
 """Token sequences that are stored as paths in a tree, so that a shared beginning is held once."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +33,8 @@ class Prefix(NamedTuple):
 
     def ids(self, start: int = 0) -> Indices:
         """Its tokens from position `start` on."""
-        parts, branch, stop = [np.empty(0, np.int64)], self.branch, self.length
+        parts: list[NDArray[np.integer[Any]]] = [np.empty(0, np.int64)]
+        branch, stop = self
         while branch.parent and stop > start:
             parts.append(branch.ids[max(0, start - branch.start) : stop - branch.start])
             branch, stop = branch.parent, branch.start
