@@ -67,6 +67,11 @@ class Guards:
             )
         if 2 * metrics["episodes/truncated"] > metrics["episodes/total"]:
             self._warn_once("most of a step's episodes were cut off; see rollout.max_new_tokens")
+        if 2 * metrics.get("agent/malformed_calls", 0) > metrics.get("agent/tool_calls", 0):
+            self._warn_once(
+                "most of a step's tool calls were malformed, and so did not run; read some with "
+                "`agentic_rl rollout`, and see model.tool_format"
+            )
         if metrics.get("agent/refused_calls"):
             self._warn_once(
                 "the gateway refused some of the agent's calls, and the agent went on; "

@@ -33,6 +33,7 @@ def test_a_gap_between_sampler_and_trainer_stops_the_run(gap):
     [
         ({"tokens/trained": 0}, 5, "nothing is being learned"),
         ({"episodes/truncated": 3}, 1, "cut off"),
+        ({"agent/malformed_calls": 1.1}, 1, "malformed"),
         ({"tokens/unchecked": 1}, 1, "cannot be checked"),
     ],
 )
@@ -42,6 +43,8 @@ def test_signs_of_a_wasted_run_draw_one_warning(change, steps, warning):
         "tokens/unchecked": 0,
         "episodes/truncated": 2,
         "episodes/total": 4,
+        "agent/tool_calls": 2,
+        "agent/malformed_calls": 1,
     }
     warnings = []
     guards = Guards(0.5, 0.1, warnings.append)
