@@ -1,6 +1,7 @@
 """PPO with a critic, with VAPO's decoupled and length-adaptive lambda (arXiv 2504.05118)."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Columns
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
+from agentic_rl.core.rewards import rewards_differ
 
 
 @dataclass(kw_only=True)
@@ -43,11 +45,12 @@ class Ppo(GradientMethod):
 
 def _has_signal(experience: Experience) -> Tensor:
     """False where a group's rewards are all equal: its advantages are only the critic's errors."""
-    differ = experience.by_group(lambda rewards: [len(set(rewards)) != 1] * len(rewards)).bool()
+    differ = experience.by_group(lambda rewards: [rewards_differ(rewards)] * len(rewards)).bool()
     return differ | torch.tensor([_differs(g) for g in experience.groups for _ in g.episodes])
 
 
 def _differs(group: Group) -> bool:
     """In when its rewards were earned. A lone episode has only the critic to be measured by."""
-    earned = {tuple((n, t.reward) for n, t in enumerate(e.turns) if t.reward) for e in group.graded}
-    return len(earned) > 1 or len(group.episodes) == 1
+    earned = ([turn.reward for turn in episode.turns] for episode in group.graded)
+    by_turn = zip_longest(*earned, fillvalue=0.0)
+    return any(map(rewards_differ, by_turn)) or len(group.episodes) == 1

@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
@@ -62,3 +63,13 @@ def test_warm_up_fits_the_critic_and_leaves_the_policy(roles):
     assert {call[0] for call in roles.policy.calls} == {"score"}
     asyncio.run(method.learn(GROUPS, roles))
     assert roles.policy.calls[-1] == ("step", 5e-4)
+
+
+@pytest.mark.parametrize(("second", "trained"), [((0.3, 0.3), 0), ((0.3, 0.1), 4), ((0.4, 0.3), 4)])
+def test_rewards_that_differ_by_rounding_leave_the_policy(roles, second, trained):
+    earned = [(0.1 + 0.2, 0.1 + 0.2), second]  # in all, and at the turn
+    episodes = [
+        episode(replace(turn(*row), reward=early), reward=total)
+        for row, (total, early) in zip(ROWS, earned, strict=False)
+    ]
+    assert asyncio.run(ppo().learn([Group(episodes)], roles)).metrics["tokens/trained"] == trained

@@ -1,12 +1,20 @@
+from types import SimpleNamespace
+
 import pytest
 
 from agentic_rl.algorithms.advantages import centred, leave_one_out, standardised
 from agentic_rl.algorithms.dapo import is_mixed
+from agentic_rl.algorithms.training_free.stages import Stages
 from agentic_rl.core.episode import Episode, Group
 
 
 def group(rewards):
     return Group([Episode({}, 0, [], reward) for reward in rewards])
+
+
+def is_instructive(group):
+    stages = SimpleNamespace(settings=SimpleNamespace(graded=True))
+    return Stages.is_instructive(stages, group.episodes, group)
 
 
 @pytest.mark.parametrize(
@@ -16,9 +24,11 @@ def test_rounding_is_no_signal(rewards):
     assert rewards[0] != rewards[1]
     assert centred(rewards) == standardised(rewards) == leave_one_out(rewards) == [0, 0]
     assert not is_mixed(group(rewards))
+    assert not is_instructive(group(rewards))
 
 
 @pytest.mark.parametrize("rewards", [[1e-9, 2e-9], [1.0, 1.00000001], [1e9, 1e9 + 1]])
 def test_a_small_difference_is_a_signal(rewards):
     assert standardised(rewards)[0] < 0 < standardised(rewards)[1]
     assert is_mixed(group(rewards))
+    assert is_instructive(group(rewards))

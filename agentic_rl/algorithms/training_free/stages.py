@@ -16,6 +16,7 @@ from agentic_rl.algorithms.training_free.edits import (
 )
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.library import Lessons, Reviewer
+from agentic_rl.core.rewards import rewards_differ
 from agentic_rl.core.seeds import derive_seed
 
 _Result = TypeVar("_Result")
@@ -50,7 +51,7 @@ class Stages:
         """Better and worse attempts, unless there can be no such thing."""
         if not self.settings.graded or len(group.episodes) == 1:
             return bool(episodes)
-        return len({episode.reward for episode in episodes}) > 1
+        return rewards_differ(Group(episodes).rewards)
 
     async def critique(self, group: Group) -> Critique:
         first = group.episodes[0]
