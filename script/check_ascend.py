@@ -31,6 +31,7 @@ Finding = tuple[str, str | None]  # what was checked, and what is wrong with it
 # Code for any accelerator reaches `torch_npu.npu` in these ways.
 DEVICE_MODULE = re.compile(r"^(self\.api|torch\.get_device_module\([\w.]+\))")
 OPERATORS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
+MANUAL = "torch_npu/_op_plugin_docs.py"
 READ_BY_CANN_ALONE = {"HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE"}
 # Behaviour that we rely on, the file that has it, and a pattern that shows it.
 FACTS = [
@@ -42,6 +43,17 @@ FACTS = [
         "the device's place in an IPC handle",
         "torch_npu/multiprocessing/reductions.py",
         rf"def rebuild_npu_tensor\((\s*\w+,){{{_DEVICE_INDEX}}}\s*storage_device",
+    ),
+    ("attention's statistics in token order", MANUAL, r"softmax_layout: .*传入TND时.*为TND排布"),
+    ("attention's maximum and sum", MANUAL, r"第2个输出为Tensor, Softmax计算的Max.*\n第3个.*的Sum"),
+    ("attention without a mask", MANUAL, r"atten_mask输入为None时.*固定为全计算"),
+    ("attention's causal mask", MANUAL, r"sparse_mode为3时.*rightDownCausal.*2048\*2048"),
+    ("attention's most sequences", MANUAL, r"varlen场景下长度最大支持1K"),
+    ("attention's most tokens", MANUAL, r"T\(B\*S\)取值范围1~1M"),
+    (
+        "attention's 8 copies of a statistic",
+        "torch_npu/distributed/tensor/experimental/_context_parallel/_npu_attention.py",
+        r"softmax_max/sum \[B,N,S,8\]",
     ),
     ("CANN's and the driver's version", "torch_npu/npu/utils.py", r"CANN.*DRIVER"),
     ("the graph mode", "vllm_ascend/platform.py", r"CUDAGraphMode\.FULL_DECODE_ONLY"),

@@ -11,7 +11,7 @@ from tests.support.jobs import REPOSITORY
 def test_only_the_planted_mistakes_fail_against_the_real_wheels(tmp_path, needs_vllm):
     devices = shutil.copytree(REPOSITORY / "agentic_rl/devices", tmp_path / "devices")
     for file, right, wrong in [
-        ("npu/kernels.py", "atten_mask=", "attn_mask="),
+        ("npu/attention.py", "scale_value=", "scale="),
         ("npu/device.py", "rank, size, options)", "rank, options)"),
         ("accelerator.py", "ipc_collect", "collect_ipc"),
     ]:
@@ -23,7 +23,5 @@ def test_only_the_planted_mistakes_fail_against_the_real_wheels(tmp_path, needs_
     failures = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
     assert result.returncode == 1
     assert len(failures) == 3, result.stdout + result.stderr
-    for failure, word in zip(
-        failures, ["collect_ipc", "ProcessGroupHCCL", "attn_mask"], strict=True
-    ):
+    for failure, word in zip(failures, ["collect_ipc", "ProcessGroupHCCL", "'scale'"], strict=True):
         assert word in failure

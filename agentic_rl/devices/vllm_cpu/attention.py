@@ -34,7 +34,8 @@ class _StepBuilder(AttentionMetadataBuilder):
         positions = torch.cat([torch.arange(length) for length in key_lengths.tolist()])
         block_size = self.kv_cache_spec.block_size
         slots = cache_slots(batch.block_table_tensor, block_size, requests, positions)
-        segments = Segments(query_lengths, key_lengths.tolist(), slots)
+        paths = [path.numpy() for path in slots.split(key_lengths.tolist())]
+        segments = Segments.of_cache(query_lengths, paths)
         return _Step(batch.slot_mapping[: batch.num_actual_tokens], segments)
 
 

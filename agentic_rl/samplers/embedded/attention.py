@@ -61,8 +61,8 @@ class CachePass:
 
     def __init__(self, chunks: list[Chunk], cache: Tensor, heads: int) -> None:
         """`cache` is [layers, slots, key or value, key heads, head size]."""
+        chunks = sorted(chunks, key=lambda c: c.generation.tokens)  # relatives become neighbours
         singles = [chunk for chunk in chunks if chunk.length == 1]
-        singles.sort(key=lambda chunk: chunk.generation.tokens)  # relatives become neighbours
         runs = [chunk for chunk in chunks if chunk.length > 1]
         places = [(c.generation, position) for c in singles + runs for position in c.positions]
         self.tokens, self.positions, self.slots = torch.tensor(
@@ -90,9 +90,8 @@ class CachePass:
 
 
 def _segments(runs: list[Chunk], device: torch.device) -> Segments:
-    paths = [chunk.generation.slots for chunk in runs]
-    key_index = torch.from_numpy(np.concatenate(paths)).to(device)
-    return Segments([chunk.length for chunk in runs], list(map(len, paths)), key_index)
+    paths = [np.array(chunk.generation.slots) for chunk in runs]
+    return Segments.of_cache([chunk.length for chunk in runs], paths).to(device)
 
 
 def cached_attention(

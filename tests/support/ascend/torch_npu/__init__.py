@@ -4,7 +4,12 @@ import torch
 
 from torch_npu import npu
 from torch_npu._C import _distributed_c10d
-from torch_npu.operators import npu_fusion_attention, npu_rms_norm, npu_swiglu  # noqa: F401
+from torch_npu.operators import (  # noqa: F401
+    npu_fusion_attention,
+    npu_fusion_attention_grad,
+    npu_rms_norm,
+    npu_swiglu,
+)
 from torch_npu.sharing import reduce_tensor
 
 torch.utils.rename_privateuse1_backend("npu")
