@@ -25,6 +25,7 @@ from agentic_rl.weights.hf_folder import (
 )
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.mcore_names import padded_vocabulary
+from agentic_rl.weights.places import check_weights
 from agentic_rl.weights.shapes import hf_shapes
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -80,9 +81,10 @@ def _open(flags: Namespace) -> _Model:
     source, dtype = Path(flags.load_dir), _DTYPES.get(flags.params_dtype)
     kind = flags.load_model_type or ("mg" if (source / TRACKER_FILE).exists() else "hf")
     if kind == "hf":
-        folder = _hf_folder("--load-dir", flags.load_dir)
+        folder = _hf_folder("--load-dir", flags.load_dir, with_weights=True)
         config, tensors = read_architecture(folder), WeightFiles(folder)
         tensors.require_shapes(hf_shapes(config))
+        check_weights(tensors)
         return _Model(tensors, config, folder, dtype)
     files = _original_files(flags)
     checkpoint = McoreCheckpoint(source, read_architecture(files) if files else None)
@@ -91,14 +93,14 @@ def _open(flags: Namespace) -> _Model:
 
 def _original_files(flags: Namespace) -> Path | None:
     if flags.hf_cfg_dir:
-        return _hf_folder("--hf-cfg-dir", flags.hf_cfg_dir)
+        return _hf_folder("--hf-cfg-dir", flags.hf_cfg_dir, with_weights=False)
     # convert_ckpt.py is given the original as its --save-dir.
     return next(filter(_is_hf_folder, [flags.save_dir, Path(flags.load_dir, _KEPT_FILES)]), None)
 
 
-def _hf_folder(flag: str, value: str) -> Path:
+def _hf_folder(flag: str, value: str, *, with_weights: bool) -> Path:
     try:
-        return model_folder(model_source(value, Path.cwd()))
+        return model_folder(model_source(value, Path.cwd()), with_weights=with_weights)
     except UserError as error:
         raise UserError(f"{flag}: {error}") from error
 

@@ -30,7 +30,7 @@ from agentic_rl.devices.selection import local_device
 from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.loop.checkpoints import policy_weights
 from agentic_rl.samplers.hosted import open_sampler
-from agentic_rl.weights.hf_folder import MODEL_FILES
+from agentic_rl.weights.hf_folder import model_files
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,8 @@ def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> 
 
 def _joined(model_folder: Path, weights: Path, into: Path) -> Path:
     """A checkpoint has no config and no tokenizer of its own."""
-    described = (file for pattern in MODEL_FILES for file in model_folder.glob(pattern))
-    for name, file in {file.name: file for file in (*described, *weights.iterdir())}.items():
+    described = {name.parts[0]: model_folder / name.parts[0] for name in model_files(model_folder)}
+    for name, file in (described | {file.name: file for file in weights.iterdir()}).items():
         (into / name).symlink_to(file.resolve())
     return into
 

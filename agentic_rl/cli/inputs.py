@@ -33,6 +33,8 @@ from agentic_rl.weights.context import context_limit, trainable_context
 from agentic_rl.weights.hf_folder import WeightFiles, has_weights
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.pictures import PictureProcessor
+from agentic_rl.weights.places import check_weights
+from agentic_rl.weights.shapes import hf_shapes
 
 _AUTO_CONTEXT_TOKENS = 32768  # the sampler's cache always has room for one whole context
 
@@ -84,10 +86,11 @@ def open_model(config: Config, *, is_plugin: bool, downloads_weights: bool) -> M
     architecture = open_architecture(config, folder)
     if config.model.vision:
         _check_vision(folder)
-    is_local = Path(config.model.path).is_absolute()  # a hub's cache may hold half a download
-    is_readable = downloads_weights or (is_local and has_weights(folder))
-    has_start = is_readable or config.model.mcore_weights
-    start = _starting_weights(config, folder, architecture) if has_start else None
+    start = None
+    if config.model.mcore_weights:
+        start = McoreCheckpoint(config.model.mcore_weights, architecture)
+    else:
+        check_folder_weights(config, config.model.path, folder, is_needed=downloads_weights)
     template = _template(config, is_plugin=is_plugin)
     _check_tokenizer(folder, template, architecture.vocab_size, is_plugin=is_plugin)
     context = _context_tokens(config, architecture)
@@ -98,8 +101,7 @@ def open_model(config: Config, *, is_plugin: bool, downloads_weights: bool) -> M
 
 
 def open_architecture(config: Config, folder: Path) -> PreTrainedConfig:
-    needs_megatron = config.trainer.backend == "megatron" and not config.is_training_free
-    return (read_architecture if needs_megatron else read_config)(folder).get_text_config()
+    return (read_architecture if _needs_megatron(config) else read_config)(folder).get_text_config()
 
 
 def _check_vision(folder: Path) -> None:
@@ -130,14 +132,24 @@ def open_tasks(value: str, config: Config, warn: Callable[[str], None]) -> Seque
     return tasks
 
 
-def _starting_weights(
-    config: Config, folder: Path, architecture: PreTrainedConfig
-) -> McoreCheckpoint | None:
-    """None for the folder's own. Either way, every file's header is read."""
-    if config.model.mcore_weights:
-        return McoreCheckpoint(config.model.mcore_weights, architecture)
-    WeightFiles(folder)
-    return None
+def check_folder_weights(config: Config, path: str, folder: Path, *, is_needed: bool) -> None:
+    """From the files' headers. Weights that are not needed yet are checked if they are there."""
+    is_local = Path(path).is_absolute()  # a hub's cache may hold half a download
+    if not (is_needed or (is_local and has_weights(folder))):
+        return
+    files = WeightFiles(folder)
+    check_weights(files)
+    if _needs_megatron(config):  # which has no place for a tensor that transformers would skip
+        files.require_exactly(set(hf_shapes(read_config(folder))))
+    if config.rollout.backend == "vllm" and (strays := files.strays()):
+        raise UserError(
+            f"vLLM would load {strays[0]}, which transformers takes for no part of the model; "
+            "remove it, and any index that lists it"
+        )
+
+
+def _needs_megatron(config: Config) -> bool:
+    return config.trainer.backend == "megatron" and not config.is_training_free
 
 
 def _template(config: Config, *, is_plugin: bool) -> TemplateChoice:

@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from agentic_rl.cli.messages import warn
 from agentic_rl.config.preprocess import PreprocessConfig
 from agentic_rl.core.episode import Task
@@ -16,6 +14,8 @@ from agentic_rl.data.prompt_templates import PromptTemplate, prompt_template
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.data.tokenized import column_files, index_file
 from agentic_rl.loop.files import replacing
+from agentic_rl.weights.architecture import read_tokenizer
+from agentic_rl.weights.hub import download
 
 Row = dict[str, list[int]]
 
@@ -58,9 +58,10 @@ def _sources(config: PreprocessConfig) -> dict[str, str | None]:
 
 def _tokenizer(name: str) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"tokenizer_name_or_path: {name} cannot be read: {error}") from error
+        is_local = Path(name).is_dir()
+        return read_tokenizer(Path(name) if is_local else download(name, with_weights=False))
+    except UserError as error:
+        raise UserError(f"tokenizer_name_or_path: {error}") from error
 
 
 def _tokenize(

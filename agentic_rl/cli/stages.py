@@ -11,7 +11,7 @@ from PIL import Image
 from agentic_rl.agents.demonstrations import conversation
 from agentic_rl.algorithms.method import GradientMethod
 from agentic_rl.cli.algorithms import build_method
-from agentic_rl.cli.inputs import Inputs, open_architecture, open_tasks
+from agentic_rl.cli.inputs import Inputs, check_folder_weights, open_architecture, open_tasks
 from agentic_rl.cli.layout import check_trainer_split
 from agentic_rl.cli.settings import policy_settings
 from agentic_rl.cluster.layout import Layout
@@ -61,6 +61,7 @@ def open_curriculum(
             path, hub = config.distillation.teachers[name], config.model.hub
             teachers[name] = model_folder(path, hub, with_weights=downloads_weights)
             _check_teacher(teachers[name], config, inputs, layout)
+            check_folder_weights(config, path, teachers[name], is_needed=downloads_weights)
         except UserError as error:
             raise UserError(f"distillation.teachers.{name}: {error}") from error
     return Curriculum(stages, teachers)

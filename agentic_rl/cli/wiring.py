@@ -57,9 +57,11 @@ def site(config: Config) -> Site:
 def cluster_plan(
     config: Config, inputs: Inputs, layout: Layout, agent_path: str, teachers: dict[str, Path]
 ) -> ClusterPlan:
-    trainer = replace(trainer_settings(config, layout), teachers=teachers)
+    trainer = trainer_settings(config, layout)
+    compute = replace(trainer.compute, template=inputs.model.template)
     if config.rollout.backend == "embedded" and not can_branch(read_config(inputs.model.folder)):
-        trainer = replace(trainer, compute=replace(trainer.compute, names_as_in_memory=True))
+        compute = replace(compute, names_as_in_memory=True)
+    trainer = replace(trainer, compute=compute, teachers=teachers)
     return ClusterPlan(
         layout=layout,
         model_folder=inputs.model.folder,

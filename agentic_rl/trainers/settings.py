@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from agentic_rl.batching.forest import MIN_SHARED_TOKENS
+from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 
@@ -31,6 +32,7 @@ class ComputeSettings:
     recompute: bool | None = None  # None decides for each batch
     lora: LoraSettings | None = None
     names_as_in_memory: bool = False  # and not as in a checkpoint, for the weights that are sent
+    template: TemplateChoice = field(default_factory=TemplateChoice)  # for the export
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.weights.buckets import NamedTensors
+from agentic_rl.weights.export import with_rest_of, write_policy_files
 from agentic_rl.weights.hf_folder import write_weights
 
 ADAM_FILE = "adam.json"
@@ -18,3 +20,13 @@ def write_gathered(tensors: NamedTensors, folder: Path) -> None:
         write_weights(tensors, folder)
     else:
         deque(tensors, maxlen=0)
+
+
+def write_export(
+    tensors: NamedTensors, source: Path, folder: Path, settings: ComputeSettings
+) -> None:
+    """The model folder `source`, with these weights."""
+    is_writer = dist.get_rank() == 0
+    write_gathered(with_rest_of(source, tensors) if is_writer else tensors, folder)
+    if is_writer:
+        write_policy_files(source, folder, settings.dtype, settings.template)

@@ -17,13 +17,14 @@ from agentic_rl.weights.tokenizer import load_tokenizer
 _MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 # The others change their frequencies with the length of the batch.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_SCORING_HEADS = ("Classification", "RewardModel", "QuestionAnswering")
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
     """Of any language model."""
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a bad value may raise anything, in a config class's own code
         raise UserError(f"{folder / 'config.json'} cannot be read: {error}") from error
     if config.is_encoder_decoder or not (config.model_type in _CAUSAL or has_vision(config)):
         raise UserError(
@@ -31,8 +32,15 @@ def read_config(folder: Path) -> PreTrainedConfig:
         )
     if config.model_type == "mllama":  # a rank without a picture would skip layers, and hang FSDP
         raise UserError(f"{folder} uses cross-attention, which cannot be trained here")
-    if getattr(config, "quantization_config", None):
+    if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
         raise UserError(f"{folder} uses quantized weights, which cannot be trained here")
+    if heads := [name for name in config.architectures or () if name.endswith(_SCORING_HEADS)]:
+        raise UserError(f"{folder} holds a {heads[0]}, which scores text and writes none")
+    if getattr(config, "transformers_weights", None):
+        raise UserError(
+            f"{folder / 'config.json'} names its weights in transformers_weights, which only "
+            "transformers reads; save the model again with save_pretrained"
+        )
     return config
 
 

@@ -3,9 +3,10 @@
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,15 +15,17 @@ from torch import Tensor
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.weights.buckets import NamedTensors, in_buckets
+from agentic_rl.weights.json_files import read_object, write_object
 
-MODEL_FILES = (
-    *("config.json", "generation_config.json", "chat_template.*", "tokenizer*.*"),
-    *("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    "*processor_config.json",
-)
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.gguf")
+# What new weights outdate: the old ones in any format, and a trainer's state for them.
+_WEIGHT_FILES = (
+    *("model*.safetensors", "*.safetensors.index.json", "pytorch_model*", "consolidated*"),
+    *("tf_model*", "flax_model*", "rust_model*", "*.gguf", "*.onnx", "*.onnx_data", "*.tflite"),
+    *("optimizer.*", "scheduler.pt", "rng_state*.pth", "latest_checkpointed_iteration.txt"),
+)
+_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".gguf", ".onnx")
 _SHARD_BYTES = 4 * 2**30
 # Some checkpoints store a tied head a second time, or the rotary frequencies.
 _REDUNDANT = re.compile(r"^lm_head\.weight$|\.rotary_emb\.inv_freq$")
@@ -39,6 +42,9 @@ class WeightFiles(Mapping[str, Tensor]):
         with safe_open(self._files[name], framework="pt") as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
@@ -57,11 +63,23 @@ class WeightFiles(Mapping[str, Tensor]):
                     f"{min(found)}: its weights do not match its config.json"
                 )
 
+    def strays(self) -> list[Path]:
+        """Files that transformers skips and vLLM loads: it takes the index's, or else all."""
+        loaded = _indexed(self.folder) or self.folder.glob("*.safetensors")
+        return sorted(set(loaded) - set(self._files.values()))
+
     def shapes(self) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
+        return self._from_headers(lambda tensor: tensor.get_shape())
+
+    def eight_bit(self) -> set[str]:
+        types = self._from_headers(lambda tensor: tensor.get_dtype())
+        return {name for name, kind in types.items() if kind.startswith(("F8", "I8", "U8"))}
+
+    def _from_headers(self, read: Callable[[Any], Any]) -> dict[str, Any]:
+        found = {}
         for path in set(self._files.values()):
             with safe_open(path, framework="pt") as file:
-                found |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+                found |= {name: read(file.get_slice(name)) for name in file.keys()}  # noqa: SIM118
         return found
 
     def require_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -76,8 +94,12 @@ class WeightFiles(Mapping[str, Tensor]):
 
 
 def has_weights(folder: Path) -> bool:
-    """Whether the folder holds weights in any format, whole or not."""
-    return any(file.match(pattern) for file in folder.iterdir() for pattern in _WEIGHT_FILES)
+    """Whether the folder holds weights in any format, whole or not. An index alone is none."""
+    return any(_is_weights(file) and file.suffix != ".json" for file in folder.iterdir())
+
+
+def _is_weights(file: Path) -> bool:
+    return any(map(file.match, _WEIGHT_FILES))
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -85,11 +107,18 @@ def _shards(folder: Path) -> list[Path]:
         return [folder / _SINGLE_FILE]
     if not (folder / _INDEX_FILE).exists():
         raise UserError(f"{folder} has no {_SINGLE_FILE} or {_INDEX_FILE}")
+    return _indexed(folder)
+
+
+def _indexed(folder: Path) -> list[Path]:
+    """The files that the folder's index lists; none without an index."""
+    if not (index := folder / _INDEX_FILE).exists():
+        return []
     try:
-        weight_map = json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"]
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"{folder / _INDEX_FILE} cannot be read as an index: {error!r}") from error
-    return [folder / name for name in sorted(set(weight_map.values()))]
+        names = json.loads(index.read_bytes())["weight_map"].values()
+        return sorted({folder / name for name in names})
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{index} cannot be read as an index: {error!r}") from error
 
 
 def _names_in(path: Path) -> list[str]:
@@ -132,13 +161,34 @@ def _on_host(tensors: NamedTensors) -> Iterable[tuple[str, Tensor]]:
     return ((name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in tensors)
 
 
+def model_files(source: Path) -> list[Path]:
+    """The paths, within a model folder, of all that stays true when its weights change.
+
+    A subfolder with tensors is another copy of the model, an adapter or a run, and is left out.
+    """
+    weights = set(_indexed(source))
+    found = []
+    for entry in _visible(source.iterdir(), source):
+        inside = _visible(entry.rglob("*"), source) if entry.is_dir() else [entry]
+        if not (entry.is_dir() and any(file.suffix in _TENSOR_SUFFIXES for file in inside)):
+            found += [f for f in inside if f.is_file() and not _is_weights(f) and f not in weights]
+    return [file.relative_to(source) for file in found]
+
+
+def _visible(paths: Iterable[Path], root: Path) -> list[Path]:
+    """Hidden files are caches, version control or secrets."""
+    return sorted(p for p in paths if not any(n.startswith(".") for n in p.relative_to(root).parts))
+
+
 def copy_model_files(source: Path, folder: Path, dtype: torch.dtype) -> None:
     """All that a model folder holds beside its weights, unchanged but for the config's dtype."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in (file for pattern in MODEL_FILES for file in source.glob(pattern)):
-        shutil.copyfile(file, folder / file.name)
-    config = json.loads((source / "config.json").read_bytes())
-    config["dtype"] = str(dtype).removeprefix("torch.")
-    if "torch_dtype" in config:  # which transformers 4 reads
-        config["torch_dtype"] = config["dtype"]
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    holder = folder.resolve().parents  # the target may lie inside the source, as a run's does
+    for name in model_files(source):
+        if (source / name.parts[0]).resolve() not in holder:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, folder / name)
+    config, name_of_type = read_object(source / "config.json"), str(dtype).removeprefix("torch.")
+    for part in (config, *(part for key, part in config.items() if key.endswith("_config"))):
+        if isinstance(part, dict):  # transformers 4 reads torch_dtype
+            part |= {key: name_of_type for key in ("dtype", "torch_dtype") if key in part}
+    write_object(folder / "config.json", config | {"dtype": name_of_type})

@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.device import Device
 from agentic_rl.weights.architecture import has_vision, read_config
 
 
+def auto_class(config: PreTrainedConfig) -> Any:
+    return AutoModelForImageTextToText if has_vision(config) else AutoModelForCausalLM
+
+
 def load_model(folder: Path, device: Device, dtype: torch.dtype, attention: str | None) -> Any:
     """On the host."""
-    is_vision_model = has_vision(read_config(folder))
-    auto_class = AutoModelForImageTextToText if is_vision_model else AutoModelForCausalLM
-    model, report = auto_class.from_pretrained(
+    model, report = auto_class(read_config(folder)).from_pretrained(
         folder,
         dtype=dtype,
         attn_implementation=attention,

@@ -6,22 +6,42 @@ from huggingface_hub import snapshot_download
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.hub import Hub, from_modelscope
-from agentic_rl.weights.hf_folder import MODEL_FILES
 
-_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+_ADAPTER = "adapter_config.json"
+_DESCRIPTION = (
+    *("config.json", "generation_config.json", _ADAPTER, "tokenizer*.*", "spiece.model"),
+    *("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+)
+_WEIGHTS = ("model*.safetensors", "mtp*.safetensors", "model.safetensors.index.json")
+_OTHER_COPIES = ["model*/*", "tokenizer*/*"]  # a hub's `*` also matches a slash
 
 
 def model_folder(path: str, hub: Hub = "huggingface", *, with_weights: bool = True) -> Path:
     """A folder is itself. A hub name is downloaded once, by the driver alone."""
-    if Path(path).is_absolute():
-        if not Path(path, "config.json").is_file():
-            raise UserError(f"{path} is not a model folder: it has no config.json")
-        return Path(path)
-    wanted = [*MODEL_FILES, *(_WEIGHTS if with_weights else ())]
+    folder = (
+        Path(path) if Path(path).is_absolute() else download(path, hub, with_weights=with_weights)
+    )
+    if (folder / _ADAPTER).exists():  # transformers would apply it, and vLLM and Megatron would not
+        raise UserError(
+            f"{path} holds a PEFT adapter ({_ADAPTER}). Merge it into its base model with peft's "
+            "merge_and_unload(), and save that and the tokenizer in a new folder"
+        )
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{path} is not a model folder: it has no config.json")
+    return folder
+
+
+def download(path: str, hub: Hub = "huggingface", *, with_weights: bool) -> Path:
+    """The files of a hub's repository that we use. None of them is code."""
+    wanted = [*_DESCRIPTION, *(_WEIGHTS if with_weights else ())]
     try:
         if hub == "modelscope":
-            return from_modelscope(path, "model", allow_patterns=wanted, ignore_patterns=["*/*"])
-        return Path(snapshot_download(path, allow_patterns=wanted, ignore_patterns=["*/*"]))
+            return from_modelscope(
+                path, "model", allow_patterns=wanted, ignore_patterns=_OTHER_COPIES
+            )
+        return Path(snapshot_download(path, allow_patterns=wanted, ignore_patterns=_OTHER_COPIES))
     except Exception as error:  # the hub's client has no common base for its errors
         first_line = str(error).strip().partition("\n")[0]
         raise UserError(

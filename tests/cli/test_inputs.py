@@ -1,10 +1,11 @@
 import pytest
+import torch
 
 from agentic_rl.cli.inputs import open_model
 from agentic_rl.cli.settings import policy_settings
 from agentic_rl.core.errors import UserError
 from agentic_rl.samplers.reply import ReplyRules
-from tests.support.folders import as_base_model, edit
+from tests.support.folders import as_base_model, edit, edit_weights
 from tests.support.jobs import load_config, write_job
 from tests.support.tiny import CHATML
 
@@ -82,3 +83,43 @@ def test_a_bad_template_file_is_refused(model_copy, tmp_path, content, message):
     (file := tmp_path / "template.jinja").write_bytes(content)
     with pytest.raises(UserError, match=rf"model\.chat_template: .*template\.jinja {message}"):
         opened(model_copy, {"model.chat_template": file})
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_an_adapter_is_refused_with_the_remedy(model_copy, is_alone):
+    (model_copy / "adapter_config.json").write_text("{}")
+    if is_alone:
+        (model_copy / "config.json").unlink()
+    with pytest.raises(UserError, match=r"holds a PEFT adapter.*merge_and_unload"):
+        opened(model_copy, downloads_weights=False)
+
+
+def test_only_the_hf_trainer_takes_tensors_that_the_model_does_not_use(model_copy):
+    edit_weights(model_copy, {"v_head.weight": torch.zeros(3)})
+    assert opened(model_copy, {"trainer.backend": "hf"}).folder == model_copy
+    with pytest.raises(UserError, match=r"has no place for 1 tensor.*v_head"):
+        opened(model_copy, downloads_weights=False)
+
+
+def test_a_file_that_only_vllm_would_load_is_refused(model_copy):
+    (model_copy / "old.safetensors").write_bytes((model_copy / "model.safetensors").read_bytes())
+    assert opened(model_copy, {"rollout.backend": "embedded"}).folder == model_copy
+    with pytest.raises(UserError, match=r"vLLM would load .*old\.safetensors"):
+        opened(model_copy, {"rollout.backend": "vllm"})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"architectures": ["LlamaForSequenceClassification"]}, "scores text and writes none"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantized weights"),
+        ({"hidden_size": "wide"}, r"config\.json cannot be read"),
+        ({"rope_scaling": {"type": "yarn"}}, r"config\.json cannot be read"),
+        ({"num_hidden_layers": 3}, r"lacks 9 tensor.*layers\.2"),
+    ],
+)
+def test_a_config_that_cannot_be_trained_is_refused(model_copy, keys, message):
+    edit(model_copy / "config.json", **keys)
+    with pytest.raises(UserError, match=message):
+        opened(model_copy, {"trainer.backend": "hf"})

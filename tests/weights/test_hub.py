@@ -26,3 +26,10 @@ def test_a_hub_error_without_a_message_is_still_reported(monkeypatch):
     monkeypatch.setattr("agentic_rl.weights.hub.snapshot_download", time_out)
     with pytest.raises(UserError, match=r"owner/name is not a folder.*TimeoutError"):
         model_folder("owner/name")
+
+
+def test_named_templates_are_downloaded(tmp_path, monkeypatch):
+    names = ["additional_chat_templates/tool_use.jinja", "config.json", "model_q4/a.safetensors"]
+    with modelscope(dict.fromkeys(names, "{}"), tmp_path, monkeypatch):
+        folder = model_folder("owner/name", "modelscope")
+    assert [(folder / name).exists() for name in names] == [True, True, False]

@@ -19,6 +19,8 @@ _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
 def start_engine(folder: Path, settings: VllmSettings) -> AsyncLLM:
     arguments = AsyncEngineArgs(
         model=str(folder),
+        config_format="hf",  # a Mistral folder has a second config, and second weights
+        load_format="safetensors",
         dtype=settings.dtype,
         max_model_len=settings.context_tokens,
         hf_overrides=rope_overrides(read_config(folder)),

@@ -29,10 +29,9 @@ from agentic_rl.trainers.hf.lora import Lora
 from agentic_rl.trainers.hf.recomputation import Recomputation
 from agentic_rl.trainers.hf.scorer import FOREST_ATTENTION, Finish, Scorer, attend_in_forest
 from agentic_rl.trainers.settings import ComputeSettings
-from agentic_rl.trainers.writing import write_gathered
+from agentic_rl.trainers.writing import write_export
 from agentic_rl.weights.architecture import can_branch, has_vision, read_config
 from agentic_rl.weights.buckets import NamedTensors
-from agentic_rl.weights.hf_folder import copy_model_files
 from agentic_rl.weights.hf_model import load_model, reuse_last_encoding
 from agentic_rl.weights.pictures import PictureProcessor
 
@@ -97,9 +96,7 @@ class HfModel:
         self._memory.restore()
 
     def export(self, folder: Path) -> None:
-        write_gathered(self._as_stored(), folder)
-        if dist.get_rank() == 0:
-            copy_model_files(self._source, folder, self._settings.dtype)
+        write_export(self._as_stored(), self._source, folder, self._settings)
         if self._lora:
             self._lora.export(folder / "adapter", self._whole)
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
@@ -22,10 +21,9 @@ from agentic_rl.trainers.megatron.context_parallel import ForestPart
 from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
 from agentic_rl.trainers.megatron.shards import Shards
 from agentic_rl.trainers.settings import ComputeSettings
-from agentic_rl.trainers.writing import write_gathered
+from agentic_rl.trainers.writing import write_export
 from agentic_rl.weights.architecture import read_architecture
 from agentic_rl.weights.buckets import NamedTensors
-from agentic_rl.weights.hf_folder import copy_model_files
 from agentic_rl.weights.mcore_names import McoreLayout
 
 # From a micro-batch's last hidden states and its number, to a loss and a result on the host.
@@ -79,9 +77,7 @@ class MegatronModel:
         self._memory.restore()
 
     def export(self, folder: Path) -> None:
-        write_gathered(self.weights(), folder)
-        if dist.get_rank() == 0:
-            copy_model_files(self._source, folder, self._settings.dtype)
+        write_export(self.weights(), self._source, folder, self._settings)
 
     @property
     def _device(self) -> torch.device:
