@@ -5,6 +5,7 @@ from statistics import fmean, pstdev
 
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode, Group
+from agentic_rl.core.rewards import rewards_differ
 
 
 def episodes_of(groups: list[Group]) -> list[Episode]:
@@ -27,7 +28,7 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
         **{f"episodes/failed/{cause}": count for cause, count in causes.items()},
         "episodes/turns": fmean(len(episode.turns) for episode in graded),
         "episodes/forked": sum(map(_is_forked, graded)),
-        "groups/without_signal": sum(len(set(group.rewards)) < 2 for group in groups),
+        "groups/without_signal": sum(not rewards_differ(group.rewards) for group in groups),
         "tokens/total": sum(
             len(turn.context_ids) + len(turn.sampled_ids) for e in episodes for turn in e.turns
         ),

@@ -24,6 +24,11 @@ def test_failures_are_counted_and_left_out_of_the_means():
     assert {key: metrics[key] for key in expected} == expected
 
 
+def test_rounding_is_no_signal():
+    group = Group([episode(reward=0.1 + 0.2), episode(reward=0.3)])
+    assert rollout_metrics([group])["groups/without_signal"] == 1
+
+
 def test_reward_parts_add_up_to_the_mean():
     parts = [{"correct": 1.0}, {"format": -0.5}]
     episodes = [episode(reward=sum(own.values()), reward_parts=own) for own in parts]

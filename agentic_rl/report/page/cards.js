@@ -36,7 +36,8 @@ function groupView(group, wantsTokens, isDimmed = () => false) {
 function inContrast(episodes) {
   const ranked = episodes.filter((episode) => episode.reward != null).sort((a, b) => b.reward - a.reward);
   const paired = ranked.map((_, n) => ranked.at(n % 2 ? -(n + 1) / 2 : n / 2));
-  const isEven = ranked[0]?.reward === ranked.at(-1)?.reward;
+  const [first, last] = [ranked[0]?.reward ?? 0, ranked.at(-1)?.reward ?? 0];
+  const isEven = Math.abs(first - last) <= Math.max(1e-12, 1e-10 * Math.max(Math.abs(first), Math.abs(last))); // as in core/rewards.py
   return [...(isEven ? ranked : paired), ...episodes.filter((episode) => episode.reward == null)];
 }
 
