@@ -14,6 +14,8 @@ from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.picture import Picture
 from agentic_rl.core.prefix import Prefix
+from agentic_rl.core.spans import Span, parts_of
+from agentic_rl.core.splicing import self_contained
 
 
 def to_batch(episodes: Sequence[Episode]) -> Batch:
@@ -22,7 +24,7 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
     owners: list[tuple[int, int]] = []
     trained: list[Turn] = []
     for number, episode in enumerate(episodes):
-        for row, to_train in _rows(episode.turns, tree):
+        for row, to_train in _rows(self_contained(episode.turns), tree):
             rows.append(row)
             trained += [episode.turns[index] for index in to_train]
             owners += [(number, index) for index in to_train]
@@ -34,8 +36,7 @@ def _rows(turns: list[Turn], tree: PrefixTree) -> Iterator[tuple[Row, list[int]]
     ends: list[Prefix] = []
     pictures: list[tuple[Picture, ...]] = []
     for turn in turns:
-        before = tree.empty if turn.parent is None else ends[turn.parent]
-        ends.append(tree.extend(before, _joined([turn.context_ids, turn.sampled_ids], np.int32)))
+        ends.append(_sequence(turn, ends, tree))
         pictures.append((() if turn.parent is None else pictures[turn.parent]) + turn.pictures)
     parents = {turn.parent for turn in turns}
     seen: set[int] = set()
@@ -45,6 +46,22 @@ def _rows(turns: list[Turn], tree: PrefixTree) -> Iterator[tuple[Row, list[int]]
             seen.update(to_train)
             spans = [ends[i].length + np.arange(-len(turns[i].sampled_ids), 0) for i in to_train]
             yield Row(ends[leaf], np.concatenate(spans), pictures[leaf]), to_train
+
+
+def _sequence(turn: Turn, earlier: list[Prefix], tree: PrefixTree) -> Prefix:
+    """The turn's prompt and reply. A span that continues a shared prefix is not spelled out."""
+    prefix = tree.empty if turn.parent is None else earlier[turn.parent]
+    rest: list[list[int]] = []
+    for part in parts_of(turn.context_ids):
+        if not isinstance(part, Span):
+            rest.append(part)
+            continue
+        prefix, rest = tree.extend(prefix, _joined(rest, np.int32)), []
+        source = earlier[part.turn].cut(part.stop)
+        shared = source.shared_length(prefix) if prefix.length else 0
+        is_shared = part.start == prefix.length == shared
+        prefix = source if is_shared else tree.extend(prefix, source.ids(part.start))
+    return tree.extend(prefix, _joined([*rest, turn.sampled_ids], np.int32))
 
 
 def _path_to(leaf: int, turns: list[Turn], seen: set[int]) -> list[int]:

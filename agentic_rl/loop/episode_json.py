@@ -46,7 +46,7 @@ def as_line(episode: Episode) -> str:
 
 def from_json(saved: Saved) -> Episode:
     if (version := dict(saved).get("format_version", 1)) not in (1, 2):
-        raise ValueError(f"it has format {version}; upgrade agentic_rl to read it")
+        raise ValueError(f"it has format {version!r}; upgrade agentic_rl to read it")
     return Episode(
         task=saved["task"],
         group=saved["group"],

@@ -35,7 +35,7 @@ def as_text(value: Any) -> str:
 def _turns(episode: Saved) -> Iterator[Saved]:
     """Each with its `context` in parts. In format 2, only the first to have a picture shows it."""
     if (version := episode.get("format_version", 1)) not in (1, 2):
-        raise ValueError(f"it has format {version}; upgrade agentic_rl to read it")
+        raise ValueError(f"it has format {version!r}; upgrade agentic_rl to read it")
     unseen = dict(enumerate(episode.get("pictures", ())))
     for turn in episode["turns"]:
         if version == 1:

@@ -1,9 +1,13 @@
 import math
+import random
 
 import pytest
 
 from agentic_rl.batching.rows import to_batch
-from tests.support.episodes import episode, turn
+from agentic_rl.batching.tree import PrefixTree
+from agentic_rl.core.splicing import spliced
+from tests.support.episodes import episode, rewritten_turns, turn
+from tests.support.reference import prompt_of
 
 
 def test_each_sampled_token_trains_once_in_the_context_that_produced_it():
@@ -27,3 +31,37 @@ def test_each_sampled_token_trains_once_in_the_context_that_produced_it():
     assert batch.columns.temperature.tolist() == [1, 1, 0.5, 1, 1, 1]
     expected = [-0.1, -0.2, -0.3, math.nan, -0.4, -0.5]
     assert batch.columns.sampler_logprobs.tolist() == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize("distinct", [2, 300])
+def test_turns_with_spans_train_after_their_whole_prompts(distinct):
+    for seed in range(20):
+        plain = rewritten_turns(random.Random(seed), distinct=distinct)
+        rows = to_batch([episode(*spliced(plain))]).rows
+        trained = [row.tokens[: at + 1].tolist() for row in rows for at in row.actions]
+        expected = [
+            prompt_of(plain, index) + each.sampled_ids[: n + 1]
+            for index, each in enumerate(plain)
+            for n in range(len(each.sampled_ids))
+        ]
+        assert sorted(trained) == sorted(expected)
+
+
+def test_spans_are_right_after_a_turn_is_taken_out():
+    ids = list(range(3, 203))
+    turns = spliced(turn([*ids[: 100 + 20 * n], n], [4]) for n in range(4))
+    rows = to_batch([episode(*turns[1:])]).rows
+    assert [row.tokens.tolist() for row in rows] == [[*t.context_ids, 4] for t in turns[1:]]
+
+
+@pytest.mark.parametrize("parent", [None, 0])
+def test_a_prefix_that_rewritten_turns_share_is_read_once(parent, monkeypatch):
+    history, read, extend = random.Random(0).choices(range(3, 300), k=5000), [], PrefixTree.extend
+    start = 0 if parent is None else 101
+    later = (turn(history[start:stop], [1], parent) for stop in range(200, 5001, 100))
+    turns = spliced([turn(history[:100], history[100:101]), *later])
+    monkeypatch.setattr(
+        PrefixTree, "extend", lambda *given: read.append(len(given[2])) or extend(*given)
+    )
+    assert to_batch([episode(*turns)]).rows[-1].tokens.tolist() == [*history, 1]
+    assert sum(read) < 5200
