@@ -1,6 +1,7 @@
 """The arguments of the commands that read a config."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,6 +26,14 @@ def config_parser(command: str, summary: str, epilog: str = "") -> argparse.Argu
 def job_parser(command: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
     parser = config_parser(command, summary, epilog)
     add_model_flag(parser)
+    return parser
+
+
+def sizing_parser(command: str, summary: str) -> argparse.ArgumentParser:
+    parser = job_parser(command, summary)
+    parser.add_argument("--nodes", type=_count, metavar="N", help="of the cluster to size for")
+    parser.add_argument("--devices-per-node", type=_count, metavar="N", help="on each node")
+    parser.add_argument("--device-gib", type=_amount, metavar="GIB", help="a device's memory")
     return parser
 
 
@@ -86,6 +95,12 @@ def _model_parser(command: str, summary: str) -> argparse.ArgumentParser:
         help="weights for model.path: a checkpoint's folder, or a run's for its newest",
     )
     return parser
+
+
+def _amount(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a number above 0")
+    return float(text)
 
 
 def _count(text: str) -> int:

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from agentic_rl.cli.convert_flags import parse_convert
 from agentic_rl.cli.doctor.command import doctor
-from agentic_rl.cli.flags import config_parser, eval_parser, job_parser, parse, rollout_parser
+from agentic_rl.cli.flags import (
+    config_parser,
+    eval_parser,
+    job_parser,
+    parse,
+    rollout_parser,
+    sizing_parser,
+)
 from agentic_rl.cli.init import init
 from agentic_rl.cli.messages import warn
 from agentic_rl.cli.signals import INTERRUPTED, interrupting
@@ -18,6 +25,7 @@ if TYPE_CHECKING:
 
 _TRAINS = "Train an LLM agent with reinforcement learning. The same command resumes."
 _CHECKS = "Check the config, the data, the chat template and the agent, and print the plan."
+_PLANS = "Find the best layout that fits a cluster, and print its memory and its overrides."
 _SERVES = "Serve the model over HTTP, and train it on feedback. The same command resumes."
 _PREPROCESSES = "Tokenize tasks from a MindSpeed-RL data config."
 _EXAMPLES = """\
@@ -29,6 +37,7 @@ examples:
 other commands, each with its own --help:
   agentic_rl init         a new project: an agent, its tasks and a config
   agentic_rl check        a config, its data and its agent, with no device
+  agentic_rl plan         the best parallel layout that fits a cluster
   agentic_rl rollout      a few episodes in one process, token for token
   agentic_rl eval         the agent's scores, with a checkpoint or a remote model
   agentic_rl serve        the model over HTTP, learning from feedback
@@ -64,10 +73,28 @@ def _train(argv: Sequence[str]) -> None:
 
 
 def _check(argv: Sequence[str]) -> None:
-    job = _open(parse(job_parser("check", _CHECKS), argv))
+    job = _open(flags := parse(sizing_parser("check", _CHECKS), argv))
+    _start_dry_runs(job)
     from agentic_rl.cli.check.command import check
 
-    check(job)
+    check(job, flags)
+
+
+def _plan(argv: Sequence[str]) -> None:
+    flags = parse(sizing_parser("plan", _PLANS), argv)
+    job = _open(flags, usual={"data.train": "", "agent.path": ""})
+    _start_dry_runs(job)
+    from agentic_rl.cli.plan.command import plan
+
+    plan(job, flags)
+
+
+def _start_dry_runs(job: "Job") -> None:
+    """Their process then imports the trainers while this one imports the command."""
+    if not job.config.is_training_free:
+        from agentic_rl.trainers.dry_run.process import warm_up
+
+        warm_up()
 
 
 def _rollout(argv: Sequence[str]) -> None:
@@ -123,6 +150,7 @@ def _preprocess(argv: Sequence[str]) -> None:
 _COMMANDS = {
     "init": init,
     "check": _check,
+    "plan": _plan,
     "rollout": _rollout,
     "eval": _eval,
     "serve": _serve,

@@ -16,9 +16,9 @@ import torch
 
 
 @functools.cache
-def patch_megatron_for_cpu() -> None:
-    """Call after importing Megatron."""
-    stand_in = _torch_without_cuda()
+def patch_megatron_for_cpu(kind: str = "cpu") -> None:
+    """Call after importing Megatron. A dry run's kind of device is "meta"."""
+    stand_in = _torch_without_cuda(torch.device(kind))
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
@@ -29,15 +29,15 @@ def patch_megatron_for_cpu() -> None:
     # Its optimizers sort parameters by comparing type() with "torch.cuda.FloatTensor".
     torch.Tensor.type = _with_cuda_names(torch.Tensor.type)  # type: ignore[method-assign]
     # It calls this on an embedding that is tied across pipeline stages.
-    torch.Tensor.cuda = torch.Tensor.cpu  # type: ignore[method-assign, assignment]
+    torch.Tensor.cuda = lambda tensor: tensor.to(kind)  # type: ignore[method-assign, assignment]
 
 
-def _torch_without_cuda() -> "_Overlay":
+def _torch_without_cuda(device: torch.device) -> "_Overlay":
     # The experts' dispatcher copies its token counts to the host on a side stream.
     stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=_do_nothing))
     cuda = _Overlay(
         torch.cuda,
-        current_device=lambda: torch.device("cpu"),  # passed as the `device` of its buffers
+        current_device=lambda: device,  # passed as the `device` of its buffers
         synchronize=_do_nothing,
         Stream=lambda: stream,
         current_stream=lambda: stream,
@@ -48,8 +48,8 @@ def _torch_without_cuda() -> "_Overlay":
         cuda=cuda,
         distributed=_Overlay(torch.distributed, all_to_all_single=_all_to_all_single),
         # Its schedules and optimizers make small tensors with a literal device="cuda".
-        zeros=_on_cpu(torch.zeros),
-        tensor=_on_cpu(torch.tensor),
+        zeros=_on(device, torch.zeros),
+        tensor=_on(device, torch.tensor),
     )
 
 
@@ -83,10 +83,10 @@ class _Overlay:
         return getattr(self._module, name)
 
 
-def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _on(device: torch.device, factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def make(*args: Any, **kwargs: Any) -> torch.Tensor:
         if kwargs.get("device") == "cuda":
-            kwargs["device"] = "cpu"
+            kwargs["device"] = device
         return factory(*args, **kwargs)
 
     return make
@@ -97,7 +97,7 @@ def _with_cuda_names(original: Callable[..., Any]) -> Callable[..., Any]:
         result = original(tensor, *args, **kwargs)
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if isinstance(result, str) and caller.startswith("megatron."):
-            return result.replace("torch.", "torch.cuda.")
+            return "torch.cuda." + result.rpartition(".")[2]
         return result
 
     return tensor_type

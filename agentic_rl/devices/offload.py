@@ -21,7 +21,8 @@ class Offload:
         for tensor in tensors:
             if (storage := tensor.untyped_storage()) not in self._absent_bytes:
                 if storage not in self._on_host:
-                    self._on_host[storage] = UntypedStorage(storage.nbytes())
+                    on_host = torch.empty(storage.nbytes(), dtype=torch.uint8)
+                    self._on_host[storage] = on_host.untyped_storage()
                 self._on_host[storage].copy_(storage)
                 self._free(storage)
 

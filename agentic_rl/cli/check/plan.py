@@ -1,11 +1,9 @@
 """The plan of a run, in words."""
 
-from collections.abc import Callable
-
-from agentic_rl.cli.check.memory import Phase, Workload
 from agentic_rl.cli.inputs import Inputs
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.schema import Config
+from agentic_rl.core.parallelism import Parallelism
 
 
 def describe_plan(config: Config, inputs: Inputs, layout: Layout, done: int) -> str:
@@ -17,11 +15,23 @@ def describe_plan(config: Config, inputs: Inputs, layout: Layout, done: int) -> 
         "run": f"{steps} steps, {passes:.3g} pass(es) over the tasks, in {config.run.dir}"
         + (f"; it resumes after step {done}" if done else ""),
         **_steps(config),
-        "placement": f"{config.cluster.placement}, on {layout.devices} x {layout.device.kind}",
-        "trainer": _trainer(layout),
-        "samplers": f"{layout.replicas} x {rollout.backend}, tensor {layout.replica_size}",
     }
-    return "\n".join(f"{name:<11}{text}" for name, text in rows.items())
+    return f"{_table(rows)}\n{describe_layout(config, layout)}"
+
+
+def describe_layout(config: Config, layout: Layout) -> str:
+    rows = {
+        "placement": f"{config.cluster.placement}, on {layout.devices} x {layout.device.kind}",
+        "trainer": describe_split(layout.trainer),
+        "samplers": f"{layout.replicas} x {config.rollout.backend}, tensor {layout.replica_size}",
+    }
+    return _table(rows)
+
+
+def describe_split(split: Parallelism) -> str:
+    context = f" x context {split.context}" if split.context > 1 else ""
+    sizes = f"tensor {split.tensor}{context} x pipeline {split.pipeline} x data {split.data}"
+    return sizes + (f", with experts over {split.expert}" if split.expert > 1 else "")
 
 
 def describe_library_plan(config: Config, tasks: int, done: int) -> str:
@@ -33,27 +43,6 @@ def describe_library_plan(config: Config, tasks: int, done: int) -> str:
         f"in {config.run.dir}. Still to run: {episodes:,} episodes, and at most "
         f"{episodes + groups + steps - done:,} reviews, beside evaluations and retries."
     )
-
-
-def describe_memory(
-    phases: list[Phase],
-    layout: Layout,
-    work: Workload,
-    device_bytes: int,
-    warn: Callable[[str], None],
-) -> str:
-    title = f"GiB of the fullest device, if episodes have {work.row} tokens (an estimate)"
-    where = "device" if layout.device.is_accelerator else "machine"
-    lines = [f"\n{title}", f"{'':<11}{'trainer':>9}{'sampler':>9}{where:>9}"]
-    for phase in phases:
-        sizes = (phase.trainer, phase.sampler, total := _total(phase, layout))
-        lines.append(f"{phase.name:<11}" + "".join(f"{size / 2**30:>9.1f}" for size in sizes))
-        if total > device_bytes:
-            warn(
-                f"{phase.name} may need {total / 2**30:.0f} GiB, and the {where} has "
-                f"{device_bytes / 2**30:.0f}; see docs/scaling.md"
-            )
-    return "\n".join(lines) + "\n"
 
 
 def _steps(config: Config) -> dict[str, str]:
@@ -77,13 +66,5 @@ def _step(config: Config) -> str:
     )
 
 
-def _total(phase: Phase, layout: Layout) -> float:
-    if not layout.device.is_accelerator:  # whose devices share one memory
-        return layout.trainer.ranks * phase.trainer + len(layout.sampler_devices) * phase.sampler
-    return (max if layout.disaggregated else sum)([phase.trainer, phase.sampler])
-
-
-def _trainer(layout: Layout) -> str:
-    split = layout.trainer
-    sizes = f"tensor {split.tensor} x pipeline {split.pipeline} x data {split.data}"
-    return sizes + (f", with experts over {split.expert}" if split.expert > 1 else "")
+def _table(rows: dict[str, str]) -> str:
+    return "\n".join(f"{name:<11}{text}" for name, text in rows.items())

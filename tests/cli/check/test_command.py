@@ -90,3 +90,13 @@ def test_an_agent_that_blocks_for_too_long(check, tmp_path):
 
 def test_a_run_dir_that_cannot_be_made(check, tmp_path):
     assert "not a folder that you" in check(f"run.dir={tmp_path}/train.jsonl/a", status=1).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gib", "status"), [(1.4, 0), (1, 1)])
+def test_a_cpu_must_hold_only_episodes_like_those_tried(check, tmp_path, monkeypatch, gib, status):
+    monkeypatch.setattr("agentic_rl.devices.cpu.usable_memory_bytes", lambda: int(gib * 2**30))
+    config = json.loads((file := tmp_path / "model/config.json").read_text())
+    file.write_text(json.dumps(config | {"max_position_embeddings": 2**18}))
+    errors = check(f"rollout.max_context_tokens={2**18}", status=status).err
+    assert ("does not fit" if status else "episodes like those tried fit, but") in errors

@@ -1,0 +1,108 @@
+"""From a config and a layout to a dry run, and from its reports to a footprint."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from agentic_rl.algorithms.critic import ClippedValueLoss
+from agentic_rl.algorithms.losses import PolicyLoss
+from agentic_rl.algorithms.objectives import Clipped, Divergence
+from agentic_rl.cli.inputs import ModelInputs
+from agentic_rl.cli.plan.footprint import Footprint, process_bytes, sampler_bytes
+from agentic_rl.cli.plan.hardware import Hardware
+from agentic_rl.cli.plan.sampler import SamplerMemory, sampler_memory
+from agentic_rl.cli.settings import model_dtype, trainer_settings
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.config.schema import Config
+from agentic_rl.core.batch import Row
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.trainers.dry_run.job import DryJob, RankReport
+from agentic_rl.trainers.dry_run.process import dry_run
+from agentic_rl.trainers.dry_run.sample import as_batch, groups
+from agentic_rl.trainers.empty_model import parameter_shapes
+
+_EXPERT_LOAD = 1.5  # assumed for the rank whose experts are the busiest
+_LARGE_MICRO_BATCH = 2**17  # tokens
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """For configs that differ only in their layouts."""
+
+    model: ModelInputs
+    teachers: dict[str, Path]
+    hardware: Hardware
+    episode_tokens: int
+    stops_when_full: bool = False  # with torch.OutOfMemoryError
+    _reports: dict[tuple[Parallelism, int], list[RankReport]] = field(
+        default_factory=dict, init=False
+    )
+
+    def footprint(self, config: Config, layout: Layout) -> Footprint:
+        key = layout.trainer, self.room_bytes(config, layout)
+        if key not in self._reports:
+            self._reports[key] = dry_run(self._job(config, layout))
+        sampler = self.sampler(config, layout)
+        return Footprint(layout, self.hardware, self.episode_tokens, self._reports[key], sampler)
+
+    def sampler(self, config: Config, layout: Layout) -> SamplerMemory:
+        model, size = self.model.architecture, self.hardware.device_bytes
+        parameters = sum(self._parameters)
+        return sampler_memory(config, layout, model, parameters, size, self.episode_tokens)
+
+    def room_bytes(self, config: Config, layout: Layout) -> int:
+        """What a trainer rank's tensors may take while it trains."""
+        idle, room = process_bytes(layout.device), float(self.hardware.device_bytes)
+        sampler = idle + sampler_bytes(self.sampler(config, layout), layout, "train")
+        if self.hardware.is_one_memory:
+            room = (room - len(layout.sampler_devices) * sampler) / layout.trainer.ranks
+        elif not layout.disaggregated:
+            room -= sampler
+        return int(room - idle)
+
+    def least_bytes(self, config: Config, layout: Layout) -> float:
+        """A lower bound for the fullest rank, which spares a hopeless layout its dry run."""
+        split, model = layout.trainer, self.model.architecture
+        if config.trainer.backend != "megatron":
+            return 0
+        (dense, experts), width = self._parameters, model_dtype(config, layout.device).itemsize
+        held = (dense / split.tensor + experts / split.expert) / split.pipeline
+        adam = (dense + experts) / split.ranks * (8 if width == 4 else 12)
+        inputs = model.num_hidden_layers * model.hidden_size * self.episode_tokens * width
+        return held * (width + 4) + adam + inputs / (split.tensor * split.context)
+
+    @cached_property
+    def _parameters(self) -> tuple[int, int]:
+        """Outside the experts, and in them."""
+        sizes = {n: math.prod(shape) for n, shape in parameter_shapes(self.model.folder).items()}
+        experts = sum(size for name, size in sizes.items() if ".experts." in name)
+        return sum(sizes.values()) - experts, experts
+
+    def _job(self, config: Config, layout: Layout) -> DryJob:
+        settings = replace(trainer_settings(config, layout), teachers=self.teachers)
+        if layout.disaggregated:  # such a run never offloads
+            settings = replace(settings, offload=False)
+        distils = any(stage.algorithm.loss == "jsd" for stage in config.stage_configs())
+        critic = {"critic": ClippedValueLoss()} if settings.with_critic else {}
+        return DryJob(
+            folder=self.model.folder,
+            settings=settings,
+            batch=as_batch(self._rows(config, layout.trainer), with_teacher=distils),
+            losses={"policy": PolicyLoss(Divergence() if distils else Clipped()), **critic},
+            room_bytes=self.room_bytes(config, layout),
+            bucket_bytes=int(config.cluster.sync_bucket_mib * 2**20),
+            expert_load=_EXPERT_LOAD,
+            is_sample=True,
+            stops_when_full=self.stops_when_full,
+        )
+
+    def _rows(self, config: Config, split: Parallelism) -> list[Row]:
+        """Of one data-parallel rank, if every episode is as long as it may be."""
+        tokens, tasks = max(2, self.episode_tokens), config.rollout.tasks_per_step
+        size = max(1, config.episodes_per_step // tasks)
+        reply = min(config.rollout.max_new_tokens, tokens // 2)
+        least = 2 * split.pipeline  # which fill a pipeline
+        enough = least * _LARGE_MICRO_BATCH // (tokens + (size - 1) * reply)
+        count = max(least, min(enough, math.ceil(tasks / split.data)))
+        return groups(count, size, tokens - reply, reply)

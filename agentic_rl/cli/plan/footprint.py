@@ -1,0 +1,105 @@
+"""The memory that a job needs in each phase of a step, and why it does not fit."""
+
+from dataclasses import dataclass
+
+from agentic_rl.cli.plan.hardware import GIB, Hardware
+from agentic_rl.cli.plan.sampler import SamplerMemory
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.devices.device import Device
+from agentic_rl.trainers.dry_run.job import RankReport
+
+_SAMPLER_REMEDY = (
+    "raise rollout.tensor_parallel or rollout.memory_fraction, or lower rollout.max_context_tokens"
+)
+_AWAKE_REMEDY = "lower rollout.memory_fraction, or turn on trainer.offload"
+_REMEDIES = {
+    "train": "split the model over more devices, use LoRA, or lower rollout.max_context_tokens",
+    "sync": "raise rollout.tensor_parallel, or split the trainer's model over more devices",
+    "rollout": _AWAKE_REMEDY,
+    "save": _AWAKE_REMEDY,
+}
+
+
+def process_bytes(device: Device) -> float:
+    """Beside its tensors: measured on a CPU, and assumed for an accelerator's runtime."""
+    return (2 if device.is_accelerator else 0.6) * GIB
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Bytes on the fullest device of each side, and on the fullest of all."""
+
+    trainer: float
+    sampler: float
+    total: float
+
+
+@dataclass(frozen=True)
+class Footprint:
+    layout: Layout
+    hardware: Hardware
+    episode_tokens: int
+    stages: list[RankReport]  # the first is of the rank that writes
+    sampler: SamplerMemory
+
+    @property
+    def phases(self) -> dict[str, Phase]:
+        return {name: self._phase(name) for name in _REMEDIES}
+
+    @property
+    def host_bytes(self) -> float:
+        """Of the tensors on the node that writes checkpoints."""
+        first, node = self.stages[0].phases, self.hardware.node_size
+        most = max(stage.phases["rollout"].host_bytes for stage in self.stages)
+        writing = first["save"].host_bytes - first["rollout"].host_bytes
+        ranks = min(node, self.layout.trainer.ranks)
+        return ranks * most + max(writing, node * self.sampler.asleep_on_host)
+
+    def problem(self) -> str | None:
+        """The first reason why it cannot run, with the remedy."""
+        if cramped := cache_problem(self.sampler, self.episode_tokens):
+            return cramped
+        most = self.hardware.device_bytes
+        where = "the machine" if self.hardware.is_one_memory else "a device"
+        for name, phase in self.phases.items():
+            if phase.total > most:
+                return (
+                    f"with episodes of {self.episode_tokens:,} tokens, the {name} phase needs "
+                    f"{phase.total / GIB:.1f} GiB, and {where} has {most / GIB:.4g}; "
+                    f"{_REMEDIES[name]}"
+                )
+        return None
+
+    def _phase(self, name: str) -> Phase:
+        layout, idle = self.layout, process_bytes(self.layout.device)
+        trainer = idle + max(self._trainer_bytes(stage, name) for stage in self.stages)
+        sampler = idle + sampler_bytes(self.sampler, layout, name)
+        if self.hardware.is_one_memory:
+            total = layout.trainer.ranks * trainer + len(layout.sampler_devices) * sampler
+        else:
+            total = max(trainer, sampler) if layout.disaggregated else trainer + sampler
+        return Phase(trainer, sampler, total)
+
+    def _trainer_bytes(self, stage: RankReport, name: str) -> int:
+        phases = stage.phases
+        if self.layout.device.is_accelerator:
+            return phases[name].device_bytes
+        # A CPU's trainer keeps what it has freed, and its offloaded state is in the same memory.
+        return max(phases[name].device_bytes, phases["train"].device_bytes) + (
+            phases["rollout"].host_bytes
+        )
+
+
+def sampler_bytes(sampler: SamplerMemory, layout: Layout, phase: str) -> float:
+    resting = {} if layout.disaggregated else {"train": sampler.asleep, "sync": sampler.weights}
+    return resting.get(phase, sampler.awake)
+
+
+def cache_problem(sampler: SamplerMemory, episode_tokens: int) -> str | None:
+    if sampler.cache_tokens is None or sampler.cache_tokens >= episode_tokens:
+        return None
+    return (
+        f"beside {sampler.weights / GIB:.1f} GiB of weights on each device, vLLM's cache holds "
+        f"{sampler.cache_tokens:,} tokens, and an episode may have {episode_tokens:,}; "
+        f"{_SAMPLER_REMEDY}"
+    )

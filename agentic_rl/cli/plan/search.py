@@ -1,0 +1,160 @@
+"""Trying layouts from the best down, until one fits."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from itertools import groupby, product
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from agentic_rl.cli.check.plan import describe_split
+from agentic_rl.cli.layout import fit_layout
+from agentic_rl.cli.plan.estimator import Estimator
+from agentic_rl.cli.plan.footprint import Footprint, cache_problem, process_bytes
+from agentic_rl.cli.plan.hardware import GIB
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.config.load import describe_errors
+from agentic_rl.config.schema import Config
+from agentic_rl.core.errors import UserError
+from agentic_rl.weights.architecture import expert_count
+
+RANKING = (
+    "The best layout is the one that fits with the fewest devices for each copy of the model.\n"
+    "Among equals, tensor parallelism within a node comes first, then pipeline, then context."
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    values: dict[str, Any]  # by dotted key
+    config: Config  # with those values
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Search:
+    config: Config
+    fixed: Collection[str]  # keys that keep the config's value
+    estimator: Estimator
+    say: Callable[[str], None]
+
+    def best(self) -> tuple[Candidate, Footprint]:
+        problem, candidates = None, self._with_room_to_sample(self._ranked())
+        for split, alike in groupby(candidates, lambda one: one.layout.trainer):
+            for candidate in alike:
+                if problem := self._hopeless(candidate):
+                    continue
+                try:
+                    candidate, footprint = self._with_room_to_save(candidate)
+                except torch.OutOfMemoryError as error:
+                    problem = f"in training, {error}"
+                    self.say(f"{describe_split(split)} does not fit: {problem}")
+                    break
+                if not (problem := footprint.problem()):
+                    return candidate, footprint
+                self.say(f"{describe_split(split)} does not fit: {problem.partition(';')[0]}")
+        raise UserError(
+            f"no layout fits episodes of {self.estimator.episode_tokens:,} tokens. Use more "
+            "devices, LoRA or a smaller model, or lower rollout.max_context_tokens. "
+            f"In the last layout, {problem}"
+        )
+
+    def _hopeless(self, candidate: Candidate) -> str | None:
+        job, estimator = (candidate.config, candidate.layout), self.estimator
+        least, room = estimator.least_bytes(*job), estimator.room_bytes(*job)
+        if least > room:
+            return f"training needs over {least / GIB:.1f} GiB, and has {max(0, room) / GIB:.1f}"
+        return None
+
+    def _with_room_to_sample(self, candidates: list[Candidate]) -> list[Candidate]:
+        def problem(candidate: Candidate) -> str | None:
+            sampler = self.estimator.sampler(candidate.config, candidate.layout)
+            return cache_problem(sampler, self.estimator.episode_tokens)
+
+        if roomy := [candidate for candidate in candidates if not problem(candidate)]:
+            return roomy
+        largest = max(candidates, key=lambda candidate: candidate.layout.replica_size)
+        raise UserError(
+            f"no layout fits. With rollout.tensor_parallel={largest.layout.replica_size}, "
+            f"{problem(largest)}"
+        )
+
+    def _with_room_to_save(self, candidate: Candidate) -> tuple[Candidate, Footprint]:
+        """vLLM is awake while the trainer saves, so it may have to take less."""
+        config, layout, key = candidate.config, candidate.layout, "rollout.memory_fraction"
+        footprint = self.estimator.footprint(config, layout)
+        trainer = max(footprint.phases[name].trainer for name in ("rollout", "save"))
+        taken = (trainer + process_bytes(layout.device)) / self.estimator.hardware.device_bytes
+        fraction = math.floor(100 * (1 - taken)) / 100
+        shares = layout.device.is_accelerator and not layout.disaggregated
+        is_free = shares and config.rollout.backend == "vllm" and key not in self.fixed
+        if not is_free or not 0 < fraction < config.rollout.memory_fraction:
+            return candidate, footprint
+        config = config.with_values({key: fraction})
+        lowered = Candidate(candidate.values | {key: fraction}, config, layout)
+        return lowered, self.estimator.footprint(config, layout)
+
+    def _ranked(self) -> list[Candidate]:
+        """Every layout that a run would accept."""
+        model, hardware = self.estimator.model.architecture, self.estimator.hardware
+        candidates, refusals = [], []
+        for values in self._combinations():
+            try:
+                config = self.config.with_values(values)
+                layout = fit_layout(config, model, hardware.supply)
+                candidates.append(Candidate(values, config, layout))
+            except ValidationError as error:
+                refusals.append(describe_errors(error.errors()))
+            except UserError as error:
+                refusals.append(str(error))
+        if not candidates:
+            raise UserError(f"no layout suits the model and the devices: {refusals[0]}")
+        return sorted(candidates, key=self._rank)
+
+    def _combinations(self) -> Iterator[dict[str, Any]]:
+        config, hardware = self.config, self.estimator.hardware
+        model, nodes = self.estimator.model.architecture, hardware.supply.free or (1,)
+        devices, own = sum(nodes), config.flat()
+        is_megatron = config.trainer.backend == "megatron"
+        in_a_node = _divisors(hardware.node_size)
+        # A disaggregated trainer has only some of the devices.
+        up_to_all = _divisors(devices) if config.cluster.placement == "colocated" else None
+        splits = (up_to_all or range(1, devices)) if is_megatron else [1]
+        choices: dict[str, Any] = {
+            "trainer.tensor_parallel": in_a_node if is_megatron else [1],
+            "trainer.context_parallel": _dividing(splits, model, "num_attention_heads"),
+            "trainer.pipeline_parallel": _dividing(splits, model, "num_hidden_layers"),
+            "trainer.expert_parallel": [n for n in splits if (expert_count(model) or 1) % n == 0],
+            "rollout.tensor_parallel": in_a_node if config.rollout.backend == "vllm" else [1],
+        }
+        if not hardware.is_one_memory:
+            choices["cluster.devices"] = [devices]
+        if len(nodes) > 1 and not config.cluster.address:
+            choices["cluster.address"] = ["auto"]
+        if config.trainer.virtual_pipeline_parallel > 1:
+            choices["trainer.virtual_pipeline_parallel"] = [1]
+        choices |= {key: [own[key]] for key in choices if key in self.fixed}
+        return (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
+
+    def _rank(self, candidate: Candidate) -> tuple[float, ...]:
+        """The lowest is the best."""
+        split, replica = candidate.layout.trainer, candidate.layout.replica_size
+        node = self.estimator.hardware.node_size
+        # Experts are spread over a whole node, and further only if they have to be.
+        experts = (split.expert > node, abs(split.expert - node))
+        # The smallest replica whose cache holds a whole group, or else the largest.
+        cache = self.estimator.sampler(candidate.config, candidate.layout).cache_tokens
+        group = self.config.rollout.group_size * self.estimator.episode_tokens
+        sampler = (0, replica) if cache is None or cache >= group else (1, -replica)
+        copy = split.tensor * split.context * split.pipeline
+        return copy, -split.tensor, split.context, *experts, *sampler
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _dividing(numbers: Any, model: Any, size: str) -> list[int]:
+    return [n for n in numbers if getattr(model, size, 1) % n == 0]

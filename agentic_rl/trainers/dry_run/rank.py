@@ -1,0 +1,123 @@
+"""One step of one rank, in the order of a colocated run's phases."""
+
+import gc
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from agentic_rl.batching.shares import Share, deal
+from agentic_rl.batching.sorted_rows import SortedRows
+from agentic_rl.core.batch import Batch
+from agentic_rl.devices.rendezvous import FileRendezvous
+from agentic_rl.trainers.dry_run import stand_ins
+from agentic_rl.trainers.dry_run.device import DryDevice
+from agentic_rl.trainers.dry_run.job import DryJob, RankReport, Usage
+from agentic_rl.trainers.dry_run.ledger import Ledger
+from agentic_rl.trainers.dry_run.mode import DryMode
+from agentic_rl.trainers.roles import load_roles
+from agentic_rl.weights.buckets import in_buckets
+from agentic_rl.weights.parcels import Parcel
+from agentic_rl.weights.transports import SharedMemory
+
+
+def run_stage(job: DryJob, stage: int) -> RankReport:
+    """As the first rank of a pipeline stage. The process is of no other use afterwards."""
+    torch.set_num_threads(1)
+    ledger, layout = Ledger(), job.settings.compute.parallelism
+    stand_ins.install(job.settings, ledger)
+    mode = DryMode(ledger, job.expert_load if layout.expert > 1 else 1.0)
+    with tempfile.TemporaryDirectory() as scratch, mode:
+        return _Rank(job, stage, ledger, Path(scratch)).step()
+
+
+class _Rank:
+    def __init__(self, job: DryJob, stage: int, ledger: Ledger, scratch: Path) -> None:
+        self._job, self._stage, self._ledger, self._scratch = job, stage, ledger, scratch
+        compute = job.settings.compute
+        self._layout = layout = compute.parallelism
+        self._device = DryDevice(compute.device, ledger.device, job.room_bytes, layout.ranks)
+        settings = replace(job.settings, compute=replace(compute, device=self._device))
+        rank = stage * layout.ranks // layout.pipeline
+        self._models = load_roles(job.folder, settings, rank, FileRendezvous(scratch))
+        gc.collect()  # of what only the loading needed
+
+    def step(self) -> RankReport:
+        ledger, written = self._ledger, stand_ins.count_written_bytes()
+        shares, state = {role: self._deal(role) for role in self._models}, ledger.device.live
+        if self._job.stops_when_full:
+            ledger.device.limit = self._job.room_bytes
+        phases = {"train": self._measured(lambda: self._train(shares))}
+        self._offload(keeps_policy=True)
+        phases["sync"] = self._measured(self._sync)
+        self._offload(keeps_policy=False)
+        phases["rollout"] = self._measured(lambda: None)
+        phases["save"] = self._measured(self._save)
+        sizes = [size for share in shares["policy"] for size in self._sizes(share)]
+        return RankReport(
+            phases=phases,
+            state_bytes=state,
+            checkpoint_bytes=sum(written),
+            recompute=shares["policy"][0].recompute,
+            micro_batch_tokens=max(sizes),
+            computed_tokens=sum(sizes),
+        )
+
+    def _measured(self, work: Callable[[], None]) -> Usage:
+        self._ledger.start_phase()
+        work()
+        return self._ledger.usage()
+
+    def _deal(self, role: str) -> list[Share]:
+        job, sizing = self._job, self._models[role].sizing()
+        if job.is_sample:
+            sizing = replace(sizing, parallelism=replace(self._layout, data=1))
+        return deal(job.batch, sizing, trains=role in job.losses)
+
+    def _train(self, shares: dict[str, list[Share]]) -> None:
+        has_teacher = self._job.batch.teacher_rows is not None
+        for role, model in self._models.items():
+            share, loss = self._fullest(shares[role]), self._job.losses.get(role)
+            if loss:
+                teacher = self._models["reference"] if has_teacher and role == "policy" else None
+                model.forward_backward(share, loss, teacher)
+                model.step(0.0)
+            else:
+                model.score(share)
+
+    def _fullest(self, shares: list[Share]) -> Share:
+        """The share with the largest micro-batch. Of a sample, only its largest ones."""
+        share = max(shares, key=lambda one: max(self._sizes(one)))
+        if not self._job.is_sample:
+            return share
+        by_size = sorted(zip(self._sizes(share), share.runs, strict=True), reverse=True)
+        return replace(share, runs=[run for _, run in by_size[: self._micro_batches_to_peak()]])
+
+    def _micro_batches_to_peak(self) -> int:
+        if self._job.settings.backend == "hf":
+            return 2  # the second finds the first's gradients in memory
+        stages = self._layout.pipeline
+        return 2 * stages if self._layout.virtual_pipeline > 1 else stages - self._stage
+
+    def _sizes(self, share: Share) -> list[int]:
+        return list(map(self._tokens, share.micro_batches()))
+
+    def _tokens(self, batch: Batch) -> int:
+        min_shared = self._job.settings.compute.min_shared_tokens
+        return int(SortedRows.of(batch, min_shared).work.tokens) if batch.rows else 0
+
+    def _offload(self, *, keeps_policy: bool) -> None:
+        for role, model in self._models.items() if self._job.settings.offload else ():
+            model.offload(keep_weights=keeps_policy and role == "policy")
+
+    def _sync(self) -> None:
+        outlet: Any = SharedMemory(self._device, receivers=1).outlet(0)
+        for bucket in in_buckets(self._models["policy"].weights(), self._job.bucket_bytes):
+            Parcel.send(bucket, outlet)
+
+    def _save(self) -> None:
+        for role in self._job.losses:
+            self._models[role].save(self._scratch / role)

@@ -1,0 +1,133 @@
+"""What stands in for weight files, other ranks and a device's runtime. It patches for good."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_map_only
+
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.trainers.dry_run.device import register_backend
+from agentic_rl.trainers.dry_run.ledger import Ledger
+from agentic_rl.trainers.empty_model import empty_model
+from agentic_rl.trainers.hf.scorer import Scorer
+from agentic_rl.trainers.settings import TrainerSettings
+from agentic_rl.weights.architecture import (
+    expert_count,
+    reshapes_logits,
+)
+from agentic_rl.weights.mcore_names import McoreLayout, padded_vocabulary, split_dimension
+
+
+def install(settings: TrainerSettings, ledger: Ledger) -> None:
+    register_backend()
+    _count_resizes(ledger)
+    _make_tensors_on_host()
+    if not settings.compute.device.is_accelerator:  # attention and the head choose by this
+        _replace("torch.Tensor.is_cpu", True)
+    if settings.backend == "hf":
+        _for_hf()
+    else:
+        _for_megatron(settings.compute.parallelism)
+
+
+def count_written_bytes() -> list[int]:
+    """From now on a weight file is left empty, and its size is appended to this list."""
+    sizes: list[int] = []
+
+    def save_file(tensors: Mapping[str, Tensor], file: Path, **_: Any) -> None:
+        sizes.append(sum(tensor.nbytes for tensor in tensors.values()))
+        file.touch()
+
+    _replace("agentic_rl.weights.hf_folder.save_file", save_file)
+    return sizes
+
+
+def _replace(name: str, value: object) -> None:
+    """It fails if there is no such name."""
+    patch(name, value).start()
+
+
+def _count_resizes(ledger: Ledger) -> None:
+    """Offloading and FSDP resize storages, which no dispatch mode sees."""
+    resize = UntypedStorage.resize_
+
+    def counted(storage: UntypedStorage, size: int) -> None:
+        resize(storage, size)
+        ledger.note(storage)
+
+    _replace("torch.UntypedStorage.resize_", counted)
+
+
+def _make_tensors_on_host() -> None:
+    """`torch.tensor` hides from dispatch modes what it reads, and what it puts on the device."""
+    make = torch.tensor
+
+    def tensor(data: Any, *, device: Any = None, **options: Any) -> Tensor:
+        on_host = make(tree_map_only(Tensor, Tensor.tolist, data), device="cpu", **options)
+        return on_host.to(device or make(()).device)
+
+    _replace("torch.tensor", tensor)
+
+
+def _for_hf() -> None:
+    vars(torch)["meta"] = torch.cpu  # FSDP takes streams and events from the device's module
+    fsdp = "torch.distributed.fsdp._fully_shard"
+    _replace(f"{fsdp}._fsdp_param_group.FSDPParamGroup._validate_no_meta_params", lambda _: None)
+    _replace(f"{fsdp}._fsdp_init._get_device_from_mesh", lambda _: torch.device("meta"))
+    _replace(f"{fsdp}._fully_shard._get_device_from_mesh", lambda _: torch.device("meta"))
+    _replace("agentic_rl.trainers.hf.model.load_model", empty_model)
+    _replace("agentic_rl.trainers.hf.model.Scorer", lambda *a, **k: Scorer(*a, **k).to("meta"))
+    _replace(
+        "agentic_rl.trainers.hf.model.HfModel._head_is_one_product",  # which compares values
+        lambda own: not reshapes_logits(own._model.config.get_text_config()),
+    )
+
+
+def _for_megatron(parallelism: Parallelism) -> None:
+    from agentic_rl.trainers.megatron.shards import Shards
+
+    class UnreadShards(Shards):
+        def __init__(self, parameters: dict[str, torch.nn.Parameter], layout: McoreLayout) -> None:
+            shapes = _shard_shapes(parameters, layout)
+
+            def gather(everyone: list[Any], own: dict[str, torch.Size]) -> None:
+                everyone[:] = _every_ranks_shards(own, shapes, parallelism)
+
+            with patch.object(dist, "all_gather_object", gather):
+                super().__init__(parameters, layout)
+
+        def read(self, *_: Any, **__: Any) -> None:
+            """There are no weights."""
+
+    _replace("agentic_rl.trainers.megatron.model.Shards", UnreadShards)
+
+
+def _shard_shapes(own: Mapping[str, Tensor], layout: McoreLayout) -> dict[str, torch.Size]:
+    """For every tensor of the model, from this rank's: all layers are alike, and all experts."""
+    config, ranks = layout.config, layout.tensor_parallel
+    table = torch.Size([padded_vocabulary(config, ranks) // ranks, config.hidden_size])
+    patterns = {re.sub(r"\.\d+\.", ".{}.", name): tensor.shape for name, tensor in own.items()}
+    shapes = {"embedding.word_embeddings.weight": table}
+    for layer in range(config.num_hidden_layers):
+        for expert in range(expert_count(config) or 1):
+            shapes |= {p.format(layer, expert): s for p, s in patterns.items() if "{}" in p}
+    shapes["decoder.final_layernorm.weight"] = table[1:]
+    return shapes if config.tie_word_embeddings else shapes | {"output_layer.weight": table}
+
+
+def _every_ranks_shards(
+    own: dict[str, torch.Size], shapes: dict[str, torch.Size], parallelism: Parallelism
+) -> list[dict[str, torch.Size]]:
+    """Which other rank sends a shard makes no difference to this one."""
+    others: list[dict[str, torch.Size]] = [{} for _ in range(parallelism.ranks - 1)]
+    for name, shape in shapes.items():
+        count = 1 if split_dimension(name) is None else parallelism.tensor
+        for theirs in others[: count - (name in own)]:
+            theirs[name] = shape
+    return [*others[: dist.get_rank()], own, *others[dist.get_rank() :]]

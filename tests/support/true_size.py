@@ -1,0 +1,58 @@
+"""The sizes of published models, as folders with a config and no weights, and dry runs of them."""
+
+from transformers import AutoConfig
+
+from agentic_rl.algorithms.losses import PolicyLoss
+from agentic_rl.devices.selection import DEVICES
+from agentic_rl.trainers.dry_run.job import DryJob
+from agentic_rl.trainers.settings import AdamSettings, ComputeSettings, TrainerSettings
+from tests.support.tiny import make_tokenizer
+
+GIB = 2**30
+_NAMES = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads"),
+)
+_QWEN2 = {"model_type": "qwen2", "vocab_size": 152064, "max_position_embeddings": 32768}
+_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "head_dim": 128,
+}
+_A3B = _QWEN3 | {
+    "model_type": "qwen3_moe",
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+MODELS = {
+    "qwen2.5-7b": (_QWEN2, (3584, 18944, 28, 28, 4)),
+    "qwen2.5-32b": (_QWEN2, (5120, 27648, 64, 40, 8)),
+    "qwen3-8b": (_QWEN3, (4096, 12288, 36, 32, 8)),
+    "qwen3-32b": (_QWEN3, (5120, 25600, 64, 64, 8)),
+    "qwen3-30b-a3b": (_A3B, (2048, 6144, 48, 32, 4)),
+}
+
+
+def save_config(folder, name, **changes):
+    family, sizes = MODELS[name]
+    values = family | dict(zip(_NAMES, sizes, strict=True)) | changes
+    AutoConfig.for_model(**values).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def make_job(folder, batch, device="npu", backend="megatron", trainer=None, job=None, **compute):
+    """With default settings, on 64 GiB of which two processes take 2 each."""
+    device = DEVICES[device]
+    roles = {"with_reference": False, "with_critic": False, "offload": device.is_accelerator}
+    settings = TrainerSettings(
+        ComputeSettings(device, **{"dtype": device.default_dtype} | compute),
+        AdamSettings(),
+        backend=backend,
+        **roles | (trainer or {}),
+    )
+    usual = {"losses": {"policy": PolicyLoss()}, "room_bytes": 60 * GIB}
+    return DryJob(folder, settings, batch, **usual | (job or {}))

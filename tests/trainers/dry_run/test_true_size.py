@@ -1,0 +1,69 @@
+"""What the real trainers do with published models and long episodes."""
+
+import numpy as np
+import pytest
+
+from agentic_rl.algorithms.losses import PolicyLoss
+from agentic_rl.algorithms.objectives import Divergence
+from agentic_rl.batching.tree import PrefixTree
+from agentic_rl.core.batch import Row
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.trainers.dry_run.process import dry_run
+from agentic_rl.trainers.dry_run.sample import as_batch, groups
+from tests.support.true_size import GIB, make_job, save_config
+
+pytestmark = pytest.mark.slow
+ONE_NODE = Parallelism(tensor=2, data=4, sequence=True)  # as in configs/ascend/qwen2.5-7b.yaml
+
+
+def thinking_episodes(count, turns=50, kept=640, reasoning=460):
+    """The template drops each turn's reasoning from the history, so each turn is a branch."""
+    tree, rows = PrefixTree(), []
+    for episode in range(count):
+        history = tree.empty
+        for _ in range(turns):
+            history = tree.extend(history, np.full(kept, episode))
+            path = tree.extend(history, np.full(reasoning, count))
+            rows.append(Row(path, np.arange(history.length, path.length)))
+    return rows
+
+
+# The rows for four data-parallel ranks, and the tokens of their forest.
+WORKLOADS = {
+    "8k prompt": (lambda: groups(4, 8, 8000, 500), 4 * (8000 + 8 * 499)),
+    "20k prompt": (lambda: groups(4, 8, 20000, 500), 4 * (20000 + 8 * 499)),
+    "50 turns": (lambda: thinking_episodes(4), 4 * 50 * (640 + 459)),
+}
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("model", ["qwen2.5-7b", "qwen3-8b"])
+def test_long_episodes_share_their_prefixes_and_fit(tmp_path, model, workload):
+    rows, forest = WORKLOADS[workload]
+    job = make_job(save_config(tmp_path, model), as_batch(rows()), parallelism=ONE_NODE)
+    [report] = dry_run(job)
+    peak = report.phases["train"].device_bytes
+    print(f"{model}, {workload}: {report.computed_tokens / forest:.2f}x, {peak / GIB:.1f} GiB")
+    assert forest <= report.computed_tokens <= 1.3 * forest
+    assert peak <= job.room_bytes
+
+
+@pytest.mark.parametrize("backend", ["megatron", "hf"])
+def test_a_teachers_memory_does_not_grow_with_the_batch(tmp_path, backend):
+    folder = save_config(tmp_path, "qwen2.5-7b", num_hidden_layers=1, vocab_size=8192)
+
+    def peaks(count):
+        job = make_job(
+            folder,
+            as_batch(groups(count, 4, 100, 2000), with_teacher=True),
+            backend=backend,
+            trainer={"with_reference": True},
+            job={"losses": {"policy": PolicyLoss(Divergence())}},
+        )
+        train = dry_run(job)[0].phases["train"]
+        return train.device_bytes, train.host_bytes
+
+    (device, host), (more_device, more_host) = peaks(4), peaks(24)
+    hidden_states = 20 * 4 * 2000 * 3584 * 2  # of the rows that were added
+    assert more_device - device < hidden_states / 1000
+    assert more_host - host < hidden_states / 20  # the batch's own columns do grow
