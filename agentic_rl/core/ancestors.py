@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Branch(NamedTuple):
-    """Tokens that continue the first `start` tokens of the previous branch's path."""
+class Segment(NamedTuple):
+    """Tokens that continue the first `start` tokens of the previous segment's path."""
 
     start: int
-    keys: range  # after those of all earlier branches
+    keys: range  # after those of all earlier segments
     queries: range  # empty for tokens that are only read
 
 
@@ -29,13 +29,13 @@ class Block(NamedTuple):
 class _Stretch:
     keys: range
     parent: "_Stretch | None"
-    queries: list[range]  # of the branches that begin at its end
+    queries: list[range]  # of the segments that begin at its end
     weight: int = 0
 
 
-def ancestor_rounds(branches: list[Branch]) -> Iterator[list[Block]]:
+def ancestor_rounds(segments: list[Segment]) -> Iterator[list[Block]]:
     """The blocks of each round. No query and no key is in two blocks of a round."""
-    stretches = _stretches(branches)
+    stretches = _stretches(segments)
     for tree in _trees(stretches):
         # Half the weight goes by keys, so that a long prompt is read once for all its queries.
         # The other half goes by count, which bounds the rounds whatever the lengths.
@@ -49,26 +49,26 @@ def ancestor_rounds(branches: list[Branch]) -> Iterator[list[Block]]:
         stretches = [stretch for stretch in stretches if stretch not in centroids]
 
 
-def _stretches(branches: list[Branch]) -> list[_Stretch]:
+def _stretches(segments: list[Segment]) -> list[_Stretch]:
     """Parents come before their children."""
-    path: list[Branch] = []
-    forks: dict[Branch, dict[int, list[Branch]]] = defaultdict(lambda: defaultdict(list))
-    for branch in branches:
-        if branch.start > (path[-1].start + len(path[-1].keys) if path else 0):
-            raise ValueError(f"{branch} starts beyond the end of the path before it")
-        while path and path[-1].start >= branch.start:
+    path: list[Segment] = []
+    forks: dict[Segment, dict[int, list[Segment]]] = defaultdict(lambda: defaultdict(list))
+    for segment in segments:
+        if segment.start > (path[-1].start + len(path[-1].keys) if path else 0):
+            raise ValueError(f"{segment} starts beyond the end of the path before it")
+        while path and path[-1].start >= segment.start:
             path.pop()
         if path:
-            forks[path[-1]][branch.start - path[-1].start].append(branch)
-        path.append(branch)
+            forks[path[-1]][segment.start - path[-1].start].append(segment)
+        path.append(segment)
 
     stretches: list[_Stretch] = []
-    parents: dict[Branch, _Stretch] = {}
-    for branch in branches:
-        parent, begin = parents.get(branch), 0
-        for end, children in sorted(forks.get(branch, {}).items()):
+    parents: dict[Segment, _Stretch] = {}
+    for segment in segments:
+        parent, begin = parents.get(segment), 0
+        for end, children in sorted(forks.get(segment, {}).items()):
             queries = [child.queries for child in children if child.queries]
-            parent, begin = _Stretch(branch.keys[begin:end], parent, queries), end
+            parent, begin = _Stretch(segment.keys[begin:end], parent, queries), end
             parents.update(dict.fromkeys(children, parent))
             stretches.append(parent)
     return stretches

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentic_rl.core.ancestors import Block, Branch, ancestor_rounds
-from agentic_rl.core.batch import Indices
+from agentic_rl.core.ancestors import Block, Segment, ancestor_rounds
+from agentic_rl.core.prefix import Indices
 
 
 @dataclass(frozen=True)
@@ -105,24 +105,24 @@ class Segments:
     def of_forest(cls, lengths: list[int], starts: list[int]) -> "Segments":
         """Segment i continues the first `starts[i]` tokens of the previous segment's path."""
         spans = (range(*ends) for ends in pairwise([0, *accumulate(lengths)]))
-        branches = [Branch(start, span, span) for start, span in zip(starts, spans, strict=True)]
-        return cls(lengths, starts, _rounds(branches))
+        segments = [Segment(start, span, span) for start, span in zip(starts, spans, strict=True)]
+        return cls(lengths, starts, _rounds(segments))
 
     @classmethod
     def of_cache(cls, lengths: list[int], paths: Sequence[Indices]) -> "Segments":
         """Segment i's keys are in the cache slots `paths[i]`, which end with its own tokens'."""
         starts = [len(path) - length for path, length in zip(paths, lengths, strict=True)]
-        branches, key, query = [], 0, 0
+        segments, key, query = [], 0, 0
         for before, path, start in zip([paths[0][:0], *paths], paths, starts, strict=False):
             shared = _common_length(before, path[:start])
             own, queries = (
                 range(key + start, key + len(path)),
                 range(query, query + len(path) - start),
             )
-            branches.append(Branch(shared, range(key + shared, own.start), range(0)))
-            branches.append(Branch(start, own, queries))
+            segments.append(Segment(shared, range(key + shared, own.start), range(0)))
+            segments.append(Segment(start, own, queries))
             key, query = own.stop, queries.stop
-        return cls(lengths, starts, _rounds(branches, np.concatenate(paths)))
+        return cls(lengths, starts, _rounds(segments, np.concatenate(paths)))
 
     def to(self, device: torch.device) -> "Segments":
         rounds = [Round(q.to(device), k.to(device), is_causal) for q, k, is_causal in self.rounds]
@@ -135,15 +135,15 @@ class Segments:
         return self._calls[limits]
 
 
-def _rounds(branches: list[Branch], slots: Indices | None = None) -> list[Round]:
-    own = [Block([branch.queries], [branch.keys]) for branch in branches if branch.queries]
+def _rounds(segments: list[Segment], slots: Indices | None = None) -> list[Round]:
+    own = [Block([segment.queries], [segment.keys]) for segment in segments if segment.queries]
     return [
         Round(
             Packed.of([block.queries for block in blocks]),
             Packed.of([block.keys for block in blocks], slots),
             is_causal=blocks is own,
         )
-        for blocks in (own, *ancestor_rounds(branches))
+        for blocks in (own, *ancestor_rounds(segments))
     ]
 
 
