@@ -35,23 +35,24 @@ def main() -> None:
                 compare_with_no_sharing(workload, job)
                 continue
             ours, limit = run_ours(workload, job, model)
-            if sizes := args.trl_micro_batches:
-                compare_with_trl(ours, limit, job, args.trl_python or install_trl(), sizes)
-    with tempfile.TemporaryDirectory() as scratch:
-        job = WORKLOADS["zero-shot"].write_job(Path(scratch), model, rows, steps=1)
-        print(f"From the command to its first token: {start_up_seconds(job):.1f} s")
+            if not args.without_trl:
+                compare_with_trl(workload, ours, limit, job, args.trl_python or install_trl())
+    if "zero-shot" in args.workloads:
+        with tempfile.TemporaryDirectory() as scratch:
+            job = WORKLOADS["zero-shot"].write_job(Path(scratch), model, rows, steps=0)
+            print(f"From the command to its first token: {start_up_seconds(job):.1f} s")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="openai/gsm8k:main:train", help="GSM8K's training rows")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=4, help="the first is not counted")
-    parser.add_argument("--trl-micro-batches", nargs="*", type=int, default=[2, 4, 8])
+    parser.add_argument("--steps", type=int, default=3, help="that count, after any warm-up")
+    parser.add_argument("--without-trl", action="store_true")
     parser.add_argument("--trl-python", type=Path, help="an interpreter that already has TRL")
     args = parser.parse_args()
-    if args.steps < 2:
-        parser.error("--steps must be at least 2")
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
     return args
 
 
@@ -67,37 +68,43 @@ def install_trl() -> Path:
 
 def run_ours(workload: Workload, job: Path, model: Path) -> tuple[Result, float]:
     rates = [sgemm_flops()]
-    ours = train(job, run_dir := job.with_name("ours"))
+    ours = train(job, run_dir := job.with_name("ours"), warm_up_steps=workload.warm_up_steps)
     rate = statistics.fmean([*rates, sgemm_flops()])
-    limit = limit_seconds(run_dir, model, rate)
+    limit = limit_seconds(run_dir, model, rate, workload.warm_up_steps)
     print(f"{workload.name}: the limit is {limit:.1f} s a step, at {rate / 1e9:.0f} GFLOP/s")
     report("agentic_rl", ours, limit)
     sampling, training = (ours.median(f"time/{role}_busy") for role in ("sampler", "trainer"))
     print(f"    sampling {sampling:.1f} s, training {training:.1f} s, all else {ours.overhead:.1%}")
+    print(f"    the trainer computed {ours.median('tokens/computed'):.0f} tokens")
     return ours, limit
 
 
-def compare_with_trl(ours: Result, limit: float, job: Path, python: Path, sizes: list[int]) -> None:
+def compare_with_trl(
+    workload: Workload, ours: Result, limit: float, job: Path, python: Path
+) -> None:
     theirs = []
-    for size in sizes:
+    for size in workload.trl_micro_batches:
         run_dir = job.with_name(f"trl-{size}")
         command = [python, HERE / "benchmarks/trl_baseline.py", job, run_dir, str(size)]
-        theirs.append(measure(command, run_dir))
+        theirs.append(measure(command, run_dir, workload.warm_up_steps))
         report(f"TRL, micro-batch {size}", theirs[-1], limit)
     best = min(result.step_s for result in theirs)
     print(f"  {best / ours.step_s:.2f}x the speed of TRL at its best", flush=True)
 
 
 def compare_with_no_sharing(workload: Workload, job: Path) -> None:
-    shared = train(job, job.with_name("shared"))
+    shared = train(job, job.with_name("shared"), warm_up_steps=workload.warm_up_steps)
     off = ("rollout.share_prefixes=false", "trainer.share_prefixes=false")
-    unshared = train(job, job.with_name("unshared"), *off)
+    unshared = train(job, job.with_name("unshared"), *off, warm_up_steps=workload.warm_up_steps)
     print(
         f"{workload.name}: {shared.step_s:.1f} s a step, and {unshared.step_s:.1f} s with no "
         f"sharing: {unshared.step_s / shared.step_s:.2f}x"
     )
     for key in ("time/rollout", "time/train"):
-        print(f"  {key}: {shared.median(key):.1f} s and {unshared.median(key):.1f} s", flush=True)
+        print(f"  {key}: {shared.median(key):.1f} s and {unshared.median(key):.1f} s")
+    computed = (f"{result.median('tokens/computed'):.0f}" for result in (shared, unshared))
+    print(f"  tokens/computed: {' and '.join(computed)}")
+    print(f"  at peak: {shared.peak_gb:.1f} GB and {unshared.peak_gb:.1f} GB", flush=True)
 
 
 def start_up_seconds(job: Path) -> float:

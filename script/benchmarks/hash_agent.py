@@ -6,6 +6,8 @@ import zlib
 from typing import Any
 
 SHORTEST, LONGEST = 4, 20  # a turn's reply in tokens, and its tool's output in words
+TOOL_TOKENS = 150
+WORDS = ("file", "line", "test", "error", "value", "result", "table", "name")  # a token each
 
 
 def hash_reward(text: str) -> float:
@@ -25,6 +27,17 @@ async def converse(task: dict[str, Any], chat: Any) -> float:
         messages.append((await chat.complete(messages, max_new_tokens=length)).message)
         rng = random.Random(str(messages))
         output = rng.choices(words, k=rng.randint(SHORTEST, LONGEST))
+        messages.append({"role": "user", "content": " ".join(output)})
+    return hash_reward(str(messages))
+
+
+async def think(task: dict[str, Any], chat: Any) -> float:
+    """Keeps only the end of each reply, as a thinking model's template drops earlier thoughts."""
+    messages = list(task["prompt"])
+    for _ in range(task["turns"]):
+        reply = await chat.complete(messages)
+        messages.append({"role": "assistant", "content": reply.text[-len(reply.text) // 4 :]})
+        output = random.Random(str(messages)).choices(WORDS, k=TOOL_TOKENS)
         messages.append({"role": "user", "content": " ".join(output)})
     return hash_reward(str(messages))
 

@@ -14,7 +14,7 @@ import psutil
 
 @dataclass(frozen=True)
 class Result:
-    steps: list[dict[str, float]]  # without the first, which warms caches up
+    steps: list[dict[str, float]]  # without those that warm caches up
     peak_gb: float
 
     def median(self, key: str) -> float:
@@ -33,12 +33,12 @@ class Result:
         )
 
 
-def train(job: Path, run_dir: Path, *overrides: str) -> Result:
+def train(job: Path, run_dir: Path, *overrides: str, warm_up_steps: int = 1) -> Result:
     words = ["--config-path", job, f"run.dir={run_dir}", *overrides]
-    return measure([sys.executable, "-m", "agentic_rl", *words], run_dir)
+    return measure([sys.executable, "-m", "agentic_rl", *words], run_dir, warm_up_steps)
 
 
-def measure(command: list[str | Path], run_dir: Path) -> Result:
+def measure(command: list[str | Path], run_dir: Path, warm_up_steps: int) -> Result:
     peak = most_resident = 0
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
@@ -50,7 +50,7 @@ def measure(command: list[str | Path], run_dir: Path) -> Result:
         if process.returncode:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read()}")
-    steps = (run_dir / "metrics.jsonl").read_text().splitlines()[1:]
+    steps = (run_dir / "metrics.jsonl").read_text().splitlines()[warm_up_steps:]
     return Result(list(map(json.loads, steps)), peak / 1e9)
 
 

@@ -17,7 +17,6 @@ from agentic_rl.weights.hf_folder import WeightFiles
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AGENTS = Path(__file__).resolve().with_name("hash_agent.py")
 FIRST_TASK = 100
-TASKS_PER_STEP = 4
 
 
 @dataclass(frozen=True)
@@ -26,12 +25,17 @@ class Workload:
     worked_examples: int
     new_tokens: int
     turns: int = 1
+    agent: str = "solve"
+    tasks_per_step: int = 4
+    group_size: int = 8
+    warm_up_steps: int = 1  # not counted; none where the other side's step takes minutes
+    trl_micro_batches: tuple[int, ...] = (2, 4, 8)
 
     def write_job(self, folder: Path, model: Path, rows: Sequence[Task], steps: int) -> Path:
         """The config, as JSON: it is also YAML, and TRL's side needs no parser for it."""
-        tasks = folder / "tasks.jsonl"
+        tasks, steps = folder / "tasks.jsonl", self.warm_up_steps + steps
         with tasks.open("w") as file:
-            for index in range(FIRST_TASK, FIRST_TASK + steps * TASKS_PER_STEP):
+            for index in range(FIRST_TASK, FIRST_TASK + steps * self.tasks_per_step):
                 print(
                     json.dumps({"prompt": self._prompt(rows, index), "turns": self.turns}),
                     file=file,
@@ -39,10 +43,10 @@ class Workload:
         job = {
             "model": {"path": str(model), "dtype": "float32"},
             "data": {"train": str(tasks), "shuffle": False},
-            "agent": {"path": f"{AGENTS}:{'converse' if self.turns > 1 else 'solve'}"},
+            "agent": {"path": f"{AGENTS}:{self.agent}"},
             "rollout": {
-                "tasks_per_step": TASKS_PER_STEP,
-                "group_size": 8,
+                "tasks_per_step": self.tasks_per_step,
+                "group_size": self.group_size,
                 "max_new_tokens": self.new_tokens,
                 "min_new_tokens": self.new_tokens,
                 "temperature": 1.0,
@@ -67,7 +71,11 @@ WORKLOADS = {
     for w in (
         Workload("few-shot", 2, 64),
         Workload("zero-shot", 0, 128),
-        Workload("multi-turn", 2, LONGEST, turns=6),
+        Workload("multi-turn", 2, LONGEST, turns=6, agent="converse"),
+        Workload("long-prompt", 16, 64, tasks_per_step=1, warm_up_steps=0, trl_micro_batches=(1,)),
+        Workload(
+            "thinking-agent", 0, 20, 20, "think", tasks_per_step=1, group_size=2, warm_up_steps=0
+        ),
     )
 }
 
@@ -84,13 +92,13 @@ def sgemm_flops(size: int = 2048) -> float:
     return 2 * size**3 / statistics.median(times)
 
 
-def limit_seconds(run_dir: Path, model: Path, flops: float) -> float:
+def limit_seconds(run_dir: Path, model: Path, flops: float, warm_up_steps: int) -> float:
     """8 FLOPs per parameter per token (2 to sample, 6 to train), for the steps that count."""
     sizes = {name: tensor.numel() for name, tensor in WeightFiles(model).items()}
     layers = sum(size for name, size in sizes.items() if ".layers." in name)
     head = sizes["model.embed_tokens.weight"]
     work = []
-    for file in sorted((run_dir / "episodes").iterdir())[1:]:
+    for file in sorted((run_dir / "episodes").iterdir())[warm_up_steps:]:
         turns = [json.loads(line)["turns"][0] for line in file.read_bytes().splitlines()]
         rows = [turn["context_ids"] + turn["sampled_ids"] for turn in turns]
         distinct = len({tuple(row[: n + 1]) for row in rows for n in range(len(row))})

@@ -41,6 +41,7 @@ _ON_ONE = [
 _ON_TWO = [
     _Scenario("Trainer and sampler apart", tiny_job.QWEN3, "cluster.placement=disaggregated"),
     _Scenario("Data parallel, with two samplers", tiny_job.QWEN2, "rollout.replicas=2"),
+    _Scenario("Context parallel", tiny_job.QWEN3, "trainer.context_parallel=2"),
     _Scenario("A pipeline", tiny_job.QWEN3, "trainer.pipeline_parallel=2 trainer.recompute=true"),
     _Scenario(
         "Tensor and expert parallel",
