@@ -16,6 +16,7 @@ from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.episode import Episode, Task
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
+from agentic_rl.core.turn_ends import find_turn_ends
 from agentic_rl.gateway.answering import GatewaySettings
 from agentic_rl.gateway.episodes import with_gateway
 
@@ -42,7 +43,7 @@ class ScriptedModel:
         script = itertools.cycle(() if callable(replies) else _as_list(replies))
         self._reply = replies if callable(replies) else lambda _: next(script)
         tokenizer = tokenizer or _byte_tokenizer()
-        self._codec = TextCodec(tokenizer, frozenset({tokenizer.eos_token_id}))
+        self._codec = TextCodec(tokenizer, find_turn_ends(tokenizer).ids)
 
     async def run(
         self, agent: Callable[..., Any], task: Task, *, timeout_s: float = 60.0
@@ -62,7 +63,7 @@ class ScriptedModel:
         text, settings = self._reply(prompt), request.settings
         stops = [text.index(stop) + len(stop) for stop in settings.stop if stop in text]
         ids = self._codec.encode(text[: min(stops, default=None)], continues=True)
-        ids += [] if stops else [self._codec.tokenizer.eos_token_id]
+        ids += [] if stops else [self._codec.turn_ends.after_reply]
         kept = ids[: settings.max_new_tokens]
         return Sample(kept, [0.0] * len(kept), "stop" if kept == ids else "length", version=0)
 

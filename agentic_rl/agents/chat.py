@@ -31,16 +31,20 @@ class Chat:
         max_new_tokens: int | None = None,
         temperature: float | None = None,
         stop: str | Sequence[str] = (),
+        prefill: str = "",
     ) -> Reply:
         """Sample the assistant's reply to the whole conversation so far.
 
-        The reply keeps the `stop` string that ended it. When a conversation outgrows the context,
-        the reply is empty, with finish reason "length".
+        The reply begins with `prefill`, which is not trained, and keeps the `stop` string that
+        ended it. When a conversation outgrows the context, the reply is empty, with finish reason
+        "length".
         """
+        begun = [{"role": "assistant", "content": prefill}] if prefill else []
+        messages = [*_checked(messages), *begun]
         settings = self._settings_for(max_new_tokens, temperature, stop)
         schemas = [tool if isinstance(tool, dict) else as_tool(tool).schema for tool in tools or ()]
         try:
-            return (await self._dialogue.reply(_checked(messages), schemas, settings)).reply
+            return (await self._dialogue.reply(messages, schemas, settings)).reply
         except ContextFullError:
             self._overflows += 1
             if self._overflows > _MAX_EMPTY_REPLIES or not self._dialogue.recording.turns:
@@ -88,4 +92,9 @@ def _checked(messages: Sequence[Message]) -> list[Message]:
                 f"messages[{index}] must be a dict with a role, such as reply.message, "
                 f"not {message!r:.80}"
             )
+    if messages[-1]["role"] == "assistant":
+        raise ValueError(
+            "the last message is the assistant's, so there is nothing to reply to; add a message, "
+            "or pass its text as prefill= for the model to go on with it"
+        )
     return list(messages)

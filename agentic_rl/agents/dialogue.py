@@ -23,14 +23,18 @@ class ApiDownError(Exception):
 
 @dataclass(frozen=True)
 class Reply:
-    text: str  # without its tool calls
+    text: str  # the answer, without the thought and the tool calls
     finish_reason: FinishReason  # "length" if it was cut off
     tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""  # the thought, where the model's chat template knows one
+    raw_text: str = ""  # all of it, as the model wrote it
 
     @property
     def message(self) -> Message:
         """The assistant message to append to the conversation."""
         message: Message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
         if self.tool_calls:
             message["tool_calls"] = [call.as_json() for call in self.tool_calls]
         return message
@@ -41,10 +45,11 @@ class Exchange:
     """A reply, with what the gateway and other callers need to know beside it."""
 
     reply: Reply
-    raw_text: str  # as the model wrote it
+    answer: str  # with its tool calls as the model wrote them
     turn: int  # in the recording
     prompt_tokens: int
     sampled_tokens: int
+    prefill: str = ""  # the start of `answer` that the caller gave
 
 
 class Dialogue(Protocol):
@@ -52,7 +57,9 @@ class Dialogue(Protocol):
 
     async def reply(
         self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
-    ) -> Exchange: ...
+    ) -> Exchange:
+        """A last message of the assistant's is a prefill: the reply begins with it."""
+        ...
 
     async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
         """For a caller that applies the template itself."""

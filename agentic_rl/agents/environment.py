@@ -77,7 +77,7 @@ async def play(
     max_turns: int = 50,
     action: Callable[[str], Any] = str.strip,
 ) -> float:
-    """Observations are the user's messages, and `action` reads each reply. Returns what it earned.
+    """Observations are the user's messages, and `action` reads each answer. Returns what it earned.
 
     A game that is under way, such as a restored one, goes on from its last observation.
     """
@@ -96,7 +96,7 @@ async def play_on(
             break
         messages.append({"role": "user", "content": game.moves[-1].observation})
         reply = await chat.complete(messages)
-        if not reply.text and reply.finish_reason == "length":  # the context is full
+        if not reply.raw_text and reply.finish_reason == "length":  # the context is full
             break
         messages.append(reply.message)
         chat.credit((await game.step(action(reply.text))).reward)

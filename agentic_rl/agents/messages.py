@@ -20,6 +20,7 @@ def normalised(messages: Sequence[Message]) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(f"messages must be a non-empty list of messages, not {messages!r:.80}")
     plain = [normalised_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    _order_results(plain)
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", plain))
     if len(leading) < 2:
         return plain
@@ -73,6 +74,18 @@ def is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _IMAGE_PARTS
 
 
+def _order_results(messages: list[Message]) -> None:
+    """Most templates write no ids, so only its place tells the model whose result it reads."""
+    for start, message in enumerate(messages, 1):
+        if len(calls := message.get("tool_calls", ())) > 1:
+            places = {call.get("id"): place for place, call in enumerate(calls) if call.get("id")}
+            following = messages[start : start + len(calls)]
+            results = list(itertools.takewhile(lambda m: m["role"] == "tool", following))
+            if len(places) == len(calls) and all(m.get("tool_call_id") in places for m in results):
+                results.sort(key=lambda result: places[result["tool_call_id"]])
+                messages[start : start + len(results)] = results
+
+
 def _content(message: Message, place: str) -> tuple[str | list[Any], list[Any]]:
     """A message's content, and the thoughts that were among its parts."""
     role, content = message["role"], message.get("content")
@@ -105,7 +118,7 @@ def _from_parts(content: Sequence[Any], role: str, place: str) -> tuple[str | li
         elif kind in THOUGHT_KEYS and role == "assistant":
             thoughts.append(part.get(kind) or part.get("text", ""))
         else:
-            raise ValueError(f"{place}: a part must be text or an image, not {part!r:.80}")
+            raise ValueError(f"{place}: only text and images are supported, not {part!r:.80}")
     return _merged(parts, "\n"), thoughts
 
 

@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from PIL import ExifTags, Image, ImageOps
 
+from agentic_rl.agents.messages import is_image
 from agentic_rl.core.episode import Message
 from agentic_rl.core.picture import Picture, Sight
 
-_KINDS = ("image", "image_url")
-_SOURCES = (*_KINDS, "url", "bytes", "path")
+_SOURCES = ("image", "image_url", "url", "bytes", "path")
 _Source = Image.Image | bytes | str  # the text is a data URL
 
 
@@ -34,8 +34,8 @@ class Vision:
         plain = []
         for message in messages:
             if isinstance(parts := message.get("content"), list):
-                pictures += (self._picture(part) for part in parts if _is_image(part))
-                marked = [{"type": "image"} if _is_image(part) else part for part in parts]
+                pictures += (self._picture(part) for part in parts if is_image(part))
+                marked = [{"type": "image"} if is_image(part) else part for part in parts]
                 message = message | {"content": marked}
             plain.append(message)
         return plain, tuple(pictures)
@@ -72,11 +72,7 @@ class Vision:
 
 def has_images(messages: list[Message]) -> bool:
     lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
-    return any(_is_image(part) for parts in lists for part in parts)
-
-
-def _is_image(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in _KINDS
+    return any(is_image(part) for parts in lists for part in parts)
 
 
 def _png(source: _Source) -> bytes:

@@ -9,14 +9,16 @@ from typing import Any
 
 from agentic_rl.agents.branches import Branches, Prompt
 from agentic_rl.agents.dialogue import ContextFullError, Exchange, Reply
+from agentic_rl.agents.messages import normalised, normalised_message
 from agentic_rl.agents.pictures import Vision, has_images
 from agentic_rl.agents.recording import Recording
-from agentic_rl.agents.text import DecodedReply, TextCodec
-from agentic_rl.agents.tool_formats import ToolFormat, choose_format
+from agentic_rl.agents.spelling import Speller
+from agentic_rl.agents.template import ChatTemplate
+from agentic_rl.agents.text import DecodedReply, TextCodec, unescaped
+from agentic_rl.agents.thinking import Split
 from agentic_rl.core.episode import Message, Turn
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.picture import Picture
-from agentic_rl.core.sampling import Sample, Sampler, SampleRequest, SamplingSettings
+from agentic_rl.core.sampling import FinishReason, Sample, Sampler, SampleRequest, SamplingSettings
 from agentic_rl.core.seeds import derive_seed
 from agentic_rl.core.tool_call import ToolCall, ToolSchema
 
@@ -36,8 +38,24 @@ class Policy:
         return TokenDialogue(self, seed, group)
 
     @cached_property
-    def tool_format(self) -> ToolFormat:
-        return choose_format(self.tool_format_name, self.codec)
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.codec, self.tool_format_name)
+
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller(self.template)
+
+    def with_template_options(self, options: dict[str, Any]) -> "Policy":
+        """The same model, with these arguments for its template over `chat_template_kwargs`."""
+        if (key := json.dumps(options, sort_keys=True, default=str)) not in self._variants:
+            codec = copy.copy(self.codec)
+            codec.template_kwargs = self.codec.template_kwargs | options
+            self._variants[key] = replace(self, codec=codec)
+        return self._variants[key]
+
+    @cached_property
+    def _variants(self) -> dict[str, "Policy"]:
+        return {"{}": self}
 
 
 class TokenDialogue:
@@ -46,37 +64,64 @@ class TokenDialogue:
     def __init__(self, policy: Policy, seed: int, group: int) -> None:
         self.recording = Recording()
         self._policy, self._codec = policy, policy.codec
+        self._template, self._speller = policy.template, policy.speller
         self._seed, self._group = seed, group
         self._calls = itertools.count()
         self._branches = Branches(policy.codec, policy.vision, self.recording)
-        self._own_replies: dict[_Key, tuple[Message, str]] = {}  # each with its escaped text
+        self._own_replies: dict[_Key, tuple[Message, Message]] = {}  # as given out, and as sampled
 
     async def reply(
         self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
     ) -> Exchange:
         history, pictures = self._separated(messages)
+        begun = history.pop() if history[-1]["role"] == "assistant" else None
+        asked = self._render(history, tools)
+        prefill = self._speller.prefill(begun, tools, asked) if begun else ""
         if tools:
-            stops = self._policy.tool_format.stops(tools)
+            stops = self._template.tool_format.stops(tools)
             settings = replace(settings, stop=settings.stop + stops)
-        prompt = self._branches.prompt(self._render(history, tools), pictures)
-        return await self._continue(prompt, settings, history, tools)
+        prompt = self._branches.prompt(asked + prefill, pictures)
+        seed = derive_seed(self._seed, next(self._calls))
+        sample = await self._sample(prompt, settings, seed)
+        decoded = self._codec.decode_reply(sample.ids)
+        text = prefill + decoded.escaped
+        split = self._speller.read(text, asked)
+        # Clients refuse an id that they have seen, and a served conversation is many dialogues.
+        reply = self._parsed(text, split, sample.finish_reason, tools, f"call_{seed:x}")
+        if tools:
+            self.recording.count_calls(list(reply.tool_calls))
+        self._remember(reply, text, asked)
+        turn = Turn.of(sample, prompt.parent, prompt.new_ids, settings, reply.message)
+        index = self._keep(prompt, turn, history, decoded)
+        answers = unescaped(split.answer), unescaped(self._speller.read(prefill, asked).answer)
+        return Exchange(reply, answers[0], index, len(prompt.ids), len(sample.ids), answers[1])
 
     async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
-        history = [{"role": "user", "content": prompt}]
-        text = self._codec.with_start(prompt)
-        return await self._continue(self._branches.prompt(text, ()), settings, history, [])
+        encoded = self._branches.prompt(self._codec.with_start(prompt), ())
+        sample = await self._sample(encoded, settings, derive_seed(self._seed, next(self._calls)))
+        decoded = self._codec.decode_reply(sample.ids)
+        reply = Reply(decoded.text, sample.finish_reason, raw_text=decoded.text)
+        turn = Turn.of(sample, encoded.parent, encoded.new_ids, settings, reply.message)
+        index = self._keep(encoded, turn, [{"role": "user", "content": prompt}], decoded)
+        return Exchange(reply, reply.text, index, len(encoded.ids), len(sample.ids))
 
     def demonstrate(self, messages: list[Message], tools: list[ToolSchema], reply: Message) -> None:
-        """Record a reply that the model should have given."""
+        """Record a reply that the model should have given. A ValueError says why it could not."""
         history, pictures = self._separated(messages)
-        text = self._render(history, tools)
-        with_reply = self._render([*history, reply], tools, asks=False)
-        spelled = self._reply_text(reply, text, with_reply)
-        ids = self._codec.through_first_end(self._codec.encode(spelled, continues=True))
-        prompt, settings = self._branches.prompt(text, pictures), SamplingSettings(len(ids))
-        self._require_room(len(prompt.ids) + len(ids) - 1)
-        turn = Turn(prompt.parent, prompt.new_ids, ids, None, None, settings, "stop", reply)
-        self._keep(prompt, turn, history, self._codec.decode_reply(ids))
+        reply = normalised_message(reply, "a reply")
+        asked = self._render(history, tools)
+        ids = self._speller.ids(reply, tools, asked)
+        self._keep_given(self._branches.prompt(asked, pictures), ids, history, reply)
+
+    def demonstrate_text(self, prompt: str, completion: str) -> None:
+        """Record a text that should follow `prompt`, with no chat template, and then end."""
+        tokenizer, escape = self._codec.tokenizer, self._template.escape_reply
+        # The first token needs one before it. Models are pretrained on texts with this between.
+        start = self._codec.with_start(escape(prompt)) or tokenizer.bos_token or tokenizer.eos_token
+        ids = [*self._codec.encode(escape(completion), continues=True), tokenizer.eos_token_id]
+        history = [{"role": "user", "content": prompt}]
+        reply = {"role": "assistant", "content": completion}
+        self._keep_given(self._branches.prompt(start, ()), ids, history, reply)
 
     def prefix(self) -> tuple[str, list[int]]:
         """The conversation up to its latest reply, for another episode to `take_over`."""
@@ -86,53 +131,17 @@ class TokenDialogue:
         """Continue from another episode's `prefix`, whose tokens are only context here."""
         self._branches.take_over(text, ids)
 
-    async def _continue(
-        self,
-        prompt: Prompt,
-        settings: SamplingSettings,
-        history: list[Message],
-        tools: list[ToolSchema],
-    ) -> Exchange:
-        seed = derive_seed(self._seed, next(self._calls))
-        sample = await self._sample(prompt, settings, seed)
-        decoded = self._codec.decode_reply(sample.ids)
-        reply = self._parse(Reply(decoded.text, sample.finish_reason), tools, seed)
-        self._own_replies[_key(reply.message)] = reply.message, decoded.escaped
-        turn = Turn.of(sample, prompt.parent, prompt.new_ids, settings, reply.message)
-        index = self._keep(prompt, turn, history, decoded)
-        return Exchange(reply, decoded.text, index, len(prompt.ids), len(sample.ids))
-
-    def _keep(self, prompt: Prompt, turn: Turn, history: list[Message], reply: DecodedReply) -> int:
-        return self._branches.add(prompt, turn, reply.escaped + reply.ending, history)
-
-    def _reply_text(self, reply: Message, prompt: str, with_reply: str) -> str:
-        """What the model should write after `prompt`: the template's own text, where it is usable.
-
-        Some templates drop a reply's reasoning, or begin it otherwise than their prompt does.
-        """
-        content = self._codec.escape(reply.get("content"))
-        is_plain = isinstance(content, str) and not reply.get("tool_calls")
-        added = with_reply[len(prompt) :]
-        if with_reply.startswith(prompt) and (not is_plain or content in added):
-            return added
-        if not is_plain:
-            raise UserError("the chat template does not write a tool call after its own prompt")
-        is_thinking = prompt.rstrip().endswith("<think>")
-        return content.removeprefix("<think>").lstrip("\n") if is_thinking else content
-
     def _separated(self, messages: list[Message]) -> tuple[list[Message], tuple[Picture, ...]]:
+        messages = normalised(messages)
         if not (vision := self._policy.vision) and has_images(messages):
             raise ValueError("a message has an image, and model.vision is false")
         plain, pictures = vision.separated(messages) if vision else (messages, ())
         return _copied(plain), pictures
 
-    def _require_room(self, tokens: int) -> None:
-        if tokens >= self._policy.context_tokens:
-            self.recording.ran_out_of_context = True
-            raise ContextFullError(
-                f"the prompt has {tokens} tokens, and the context holds "
-                f"{self._policy.context_tokens} (rollout.max_context_tokens)"
-            )
+    def _render(self, messages: list[Message], tools: list[ToolSchema]) -> str:
+        if not messages:
+            raise ValueError("a prefill needs a message before it")
+        return self._template.render(list(map(self._as_sampled, messages)), tools)
 
     async def _sample(self, prompt: Prompt, settings: SamplingSettings, seed: int) -> Sample:
         self._require_room(len(prompt.ids))
@@ -143,38 +152,56 @@ class TokenDialogue:
             self.recording.sampler_error = error  # the episode fails even if the agent goes on
             raise
 
-    def _parse(self, plain: Reply, tools: list[ToolSchema], seed: int) -> Reply:
-        if not tools:
-            return plain
-        # Clients refuse an id that they have seen, and a served conversation is many dialogues.
-        text, calls = self._policy.tool_format.parse(plain.text, tools, f"call_{seed:x}")
-        self.recording.count_calls(calls)
-        return Reply(text, plain.finish_reason, tuple(calls))
+    def _require_room(self, tokens: int) -> None:
+        if tokens >= self._policy.context_tokens:
+            self.recording.ran_out_of_context = True
+            raise ContextFullError(
+                f"the prompt has {tokens} tokens, and the context holds "
+                f"{self._policy.context_tokens} (rollout.max_context_tokens)"
+            )
 
-    def _render(
-        self, messages: list[Message], tools: list[ToolSchema], *, asks: bool = True
-    ) -> str:
-        uses_tools = any(m["role"] == "tool" or "tool_calls" in m for m in messages)
-        sampled = list(map(self._as_sampled, messages))
-        if tools or uses_tools:
-            sampled, tools = self._policy.tool_format.prompt(sampled, tools, self._codec.escape)
-        return self._codec.render(self._codec.escape(sampled), tools, asks=asks)
+    def _parsed(
+        self, text: str, split: Split, ending: FinishReason, tools: list[ToolSchema], id: str
+    ) -> Reply:
+        """Only the answer can call a tool."""
+        raw_text, thought, answer = map(unescaped, (text, *split))
+        calls: list[ToolCall] = []
+        if tools and answer:
+            answer, calls = self._template.tool_format.parse(answer, tools, id)
+        elif tools:
+            calls = self._template.tool_format.calls_in_thought(thought, tools, id)
+        return Reply(answer, ending, tuple(calls), thought, raw_text)
+
+    def _keep(self, prompt: Prompt, turn: Turn, history: list[Message], reply: DecodedReply) -> int:
+        return self._branches.add(prompt, turn, reply.escaped + reply.ending, history)
+
+    def _keep_given(
+        self, prompt: Prompt, ids: list[int], history: list[Message], reply: Message
+    ) -> None:
+        self._require_room(len(prompt.ids) + len(ids) - 1)
+        settings = SamplingSettings(len(ids))
+        turn = Turn(prompt.parent, prompt.new_ids, ids, None, None, settings, "stop", reply)
+        self._keep(prompt, turn, history, self._codec.decode_reply(ids))
+
+    def _remember(self, reply: Reply, text: str, prompt: str) -> None:
+        """So that the reply is known when it comes back, even from a client that drops thoughts."""
+        for message in (replace(reply, reasoning="").message, reply.message):
+            sampled = self._speller.as_sampled(message, text, prompt)
+            self._own_replies[_key(message)] = message, sampled
 
     def _as_sampled(self, message: Message) -> Message:
-        """A template would spell a reply's tool calls in its own way, and so start a branch."""
-        if message["role"] != "assistant" or not isinstance(message.get("content") or "", str):
+        if message["role"] != "assistant" or not isinstance(message["content"], str):
             return message
         own = self._own_replies.get(_key(message))
         if not own or not _has_same_calls(message, own[0]):
             return message
-        others = {key: value for key, value in message.items() if key != "tool_calls"}
-        return others | {"content": own[1]}
+        return {key: value for key, value in message.items() if key not in own[0]} | own[1]
 
 
 def _key(reply: Message) -> _Key:
-    """A reply's text and the ids of its calls, however a client has stored it."""
+    """A reply's text, its thought and the ids of its calls, however a client has stored it."""
     ids = [call.get("id") or "" for call in reply.get("tool_calls") or ()]
-    return (reply.get("content") or "", *ids)
+    return (reply["content"], reply.get("reasoning_content", ""), *ids)
 
 
 def _has_same_calls(one: Message, other: Message) -> bool:

@@ -1,19 +1,29 @@
-"""Between messages, text and ids, such that no text can pass for a special token."""
+"""Between messages, text and ids, such that no text can pass for an added token."""
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from agentic_rl.core.episode import Message
+from agentic_rl.core.turn_ends import TurnEnds, find_turn_ends
 
 # Two Unicode noncharacters, which no text is meant to hold. They mark where to cut the spelling
-# of a special token in two, so that the tokenizer sees plain text on both sides.
+# of an added token in two, so that the tokenizer sees plain text on both sides.
 _CUT = "\ufdd0\ufdef"
+_QUOTED_CUT = ascii(_CUT).strip("'")  # as a template writes it in JSON, or in a printed list
+# Tokenizers also add runs of blanks, words and (Gemma's) HTML tags. Those are how they spell text.
+_TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]")
+_HTML_TAG = re.compile(
+    r"</?(a|b|i|s|u|em|strong|su[bp]|code|h[1-6]|t[dhr]|thead|tbody|tfoot|table|caption"
+    r"|blockquote|html|body|img|span|div|ul|li|iframe|footer)>"
+)
 
 
 class Escaped(str):
-    """Text in which a special token stands only where the model really sampled one."""
+    """Text in which an added token stands only where the model really sampled one."""
 
 
 class DecodedReply(NamedTuple):
@@ -30,32 +40,36 @@ class TextCodec:
     ) -> None:
         self.tokenizer = tokenizer
         self.ends = ends
-        self._template_kwargs = template_kwargs or {}
-        self._special = {
-            i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special
-        }
-        spellings = "|".join(map(re.escape, self._special.values()))
-        self._special_start = re.compile(f"(?={spellings})(.)", re.DOTALL)
+        self.template_kwargs = template_kwargs or {}
+        added, source = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
+        self.markup = {id: token for id, token in added.items() if _is_markup(token, source)}
+        self._escape = escaper(token.content for token in self.markup.values())
         self._anchor = tokenizer.eos_token
+
+    @cached_property
+    def turn_ends(self) -> TurnEnds:
+        """Which of the `ends` the template writes after a reply, and which after a call."""
+        return find_turn_ends(self.tokenizer, self.ends, self.template_kwargs)
 
     def render(
         self, escaped_messages: list[Message], tools: Sequence[Any] | None, *, asks: bool = True
     ) -> str:
         """With `asks`, it ends where the assistant's reply begins."""
-        return self.tokenizer.apply_chat_template(
+        text = self.tokenizer.apply_chat_template(
             escaped_messages,
             tools=self.escape(list(tools)) if tools else None,
             add_generation_prompt=asks,
             tokenize=False,
-            **self._template_kwargs,
+            **self.template_kwargs,
         )
+        return text.replace(_QUOTED_CUT, _CUT)
 
     def escape(self, value: Any) -> Any:
-        """A copy of a JSON-like value in which no string spells a special token."""
+        """A copy of a JSON-like value in which no string spells a token of `markup`."""
         if isinstance(value, Escaped):
             return value
         if isinstance(value, str):
-            return self._special_start.sub(rf"\1{_CUT}", value)
+            return self._escape(value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -68,10 +82,11 @@ class TextCodec:
         ids = self._encode_continuation(first) if continues else self._encode(first)
         return ids + [token for piece in rest for token in self._encode_continuation(piece)]
 
-    def through_first_end(self, ids: list[int]) -> list[int]:
+    def through_first_end(self, ids: list[int], *, has_calls: bool) -> list[int]:
         """A reply as it would be sampled, without what a template adds after it."""
         end = next((at for at, id in enumerate(ids) if id in self.ends), None)
-        return [*ids, self.tokenizer.eos_token_id] if end is None else ids[: end + 1]
+        usual = self.turn_ends.after_call if has_calls else self.turn_ends.after_reply
+        return [*ids, usual] if end is None else ids[: end + 1]
 
     def with_start(self, prompt: str) -> str:
         """A raw prompt, after the token that this tokenizer begins every text with, if any."""
@@ -84,11 +99,16 @@ class TextCodec:
 
     def decode_reply(self, ids: list[int]) -> DecodedReply:
         end = len(ids) - (ids[-1] in self.ends)
-        text = self.decode(ids[:end])
-        runs = itertools.groupby(ids[:end], self._special.__contains__)
-        pieces = ((special, self.decode(list(run))) for special, run in runs)
-        escaped = "".join(piece if special else self.escape(piece) for special, piece in pieces)
-        return DecodedReply(text, Escaped(escaped), self.decode(ids[end:]))
+        pieces: list[str] = []
+        before: list[int] = []  # SentencePiece drops the space that begins a text
+        for is_markup, group in itertools.groupby(ids[:end], self.markup.__contains__):
+            run = list(group)
+            piece = self.decode(before + run).removeprefix(self.decode(before))
+            pieces.append(piece if is_markup else self._escape(piece))
+            before = run[-1:] if is_markup else []
+        return DecodedReply(
+            self.decode(ids[:end]), Escaped("".join(pieces)), self.decode(ids[end:])
+        )
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -96,3 +116,25 @@ class TextCodec:
     def _encode_continuation(self, text: str) -> list[int]:
         # SentencePiece tokenizers put a space before the start of a text, but not after a token.
         return self._encode(self._anchor + text)[len(self._encode(self._anchor)) :]
+
+
+def escaper(spellings: Iterable[str]) -> Callable[[str], str]:
+    """A function that cuts each of these spellings in a text after its first character."""
+    rests = defaultdict(list)  # grouped, so that a character which begins none costs one test
+    for spelling in (*spellings, _QUOTED_CUT):  # or a text that quotes the cut would become one
+        rests[re.escape(spelling[0])].append(re.escape(spelling[1:]))
+    starts = (f"{first}(?={'|'.join(rest)})" for first, rest in rests.items())
+    pattern = re.compile("|".join(starts) or "(?!)")
+    return lambda text: pattern.sub(lambda start: start[0] + _CUT, text)
+
+
+def unescaped(text: str) -> str:
+    return text.replace(_CUT, "")
+
+
+def _is_markup(token: Any, template: str) -> bool:
+    """Whether an added token has a meaning beyond its spelling. Many that do are not `special`."""
+    spelling = token.content
+    is_tag = _TAG.fullmatch(spelling) and not _HTML_TAG.fullmatch(spelling)
+    is_named = re.match(r"[^\w\s]+\w", spelling) and spelling in template  # as GLM's /nothink
+    return bool(token.special or is_tag or is_named)

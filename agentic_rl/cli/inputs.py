@@ -7,10 +7,12 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
+from agentic_rl.agents.conformance import prove_template, prove_tokenizer
 from agentic_rl.agents.function import Agent
 from agentic_rl.agents.loading import load_agent
 from agentic_rl.agents.outsiders import BlockingAgent, CommandAgent
 from agentic_rl.agents.plugin.api import BaseEngineWrapper
+from agentic_rl.agents.text import TextCodec
 from agentic_rl.cli import messages
 from agentic_rl.config.paths import task_source
 from agentic_rl.config.schema import Config
@@ -92,7 +94,10 @@ def open_model(config: Config, *, is_plugin: bool, downloads_weights: bool) -> M
     else:
         check_folder_weights(config, config.model.path, folder, is_needed=downloads_weights)
     template = _template(config, is_plugin=is_plugin)
-    _check_tokenizer(folder, template, architecture.vocab_size, is_plugin=is_plugin)
+    codec = _open_codec(folder, template, architecture.vocab_size, is_plugin=is_plugin)
+    prove_tokenizer(codec)
+    if not is_plugin:
+        prove_template(codec, config.model.tool_format)
     context = _context_tokens(config, architecture)
     limit = "max_prompt_tokens" if config.rollout.max_prompt_tokens else "max_new_tokens"
     if is_plugin and getattr(config.rollout, limit) >= context:
@@ -164,9 +169,9 @@ def _template(config: Config, *, is_plugin: bool) -> TemplateChoice:
     return TemplateChoice(text, {} if is_plugin else kwargs)
 
 
-def _check_tokenizer(
+def _open_codec(
     folder: Path, template: TemplateChoice, vocabulary: int, *, is_plugin: bool
-) -> None:
+) -> TextCodec:
     tokenizer = read_tokenizer(folder, template.text)
     ends = read_turn_ends(folder, tokenizer, template.kwargs)
     if (last := max(ends.ids)) >= vocabulary:
@@ -184,6 +189,7 @@ def _check_tokenizer(
         if template.text:
             raise UserError(f"model.chat_template: {problem}")
         messages.warn(problem)  # the folder's own model may write an EOS after it
+    return TextCodec(tokenizer, ends.ids, template.kwargs)
 
 
 def _context_tokens(config: Config, architecture: PreTrainedConfig) -> int:

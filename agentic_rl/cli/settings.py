@@ -60,7 +60,7 @@ def policy_settings(config: Config, model: ModelInputs) -> PolicySettings:
     return PolicySettings(
         model.context_tokens,
         vocabulary,
-        keys.chat_template_kwargs,
+        model.template.kwargs,
         keys.tool_format,
         keys.image_options if keys.vision else None,
         model.template.text,

@@ -58,6 +58,8 @@ class Attempt:
             if reply.finish_reason == "length" or not any(c.error for c in reply.tool_calls):
                 break
             errors = (c.result(f"Error: {c.error or _NOT_RUN}") for c in reply.tool_calls)
+            if messages[-1]["role"] == "assistant":  # a prefill, which the reply includes
+                messages.pop()
             messages += [reply.message, *errors]
         return exchange
 

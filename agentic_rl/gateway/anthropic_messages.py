@@ -34,8 +34,9 @@ class _OutputConfig(BaseModel):
 
 
 class _Block(BaseModel):
-    type: Literal["text", "tool_use", "tool_result"]
+    type: Literal["text", "thinking", "tool_use", "tool_result"]
     text: str = ""
+    thinking: str = ""
     id: str = ""
     name: str = ""
     input: Json = {}
@@ -59,9 +60,10 @@ class _Message(BaseModel):
         for result in results:
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": result.content}
         calls = [ToolCall(use.id, use.name, use.input).as_json() for use in uses]
-        if texts or not results:
+        thought = "\n".join(block.thinking for block in self.content if block.type == "thinking")
+        if texts or thought or calls or not results:
             message: Message = {"role": self.role, "content": "\n".join(texts)}
-            yield message | {"tool_calls": calls} if calls else message
+            yield message | {"reasoning_content": thought, "tool_calls": calls}
 
 
 class Messages(Request):
@@ -74,8 +76,6 @@ class Messages(Request):
     output_config: _OutputConfig | None = None
 
     def call(self) -> Call:
-        if self.messages[-1].role == "assistant":
-            raise ValueError("the last message must not be the assistant's: there is no prefill")
         messages = [{"role": "system", "content": self.system}] if self.system else []
         messages += (plain for message in self.messages for plain in message.plain())
         offered = [] if self.tool_choice and self.tool_choice.type == "none" else self.tools or []
@@ -85,6 +85,8 @@ class Messages(Request):
     def response(self, answer: Answer) -> Json:
         [choice] = answer.choices
         text = [{"type": "text", "text": choice.text}] if choice.text or not choice.calls else []
+        # Clients drop a thought that has no signature, and it is theirs to send back.
+        thought = {"type": "thinking", "thinking": choice.reasoning, "signature": answer.id}
         uses = [
             {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
             for call in choice.calls
@@ -94,7 +96,7 @@ class Messages(Request):
             "type": "message",
             "role": "assistant",
             "model": self.model,
-            "content": [*text, *uses],
+            "content": [*([thought] if choice.reasoning else []), *text, *uses],
             "stop_reason": "stop_sequence" if choice.stop else _STOP_REASONS[choice.ending],
             "stop_sequence": choice.stop,
             "usage": {"input_tokens": answer.prompt_tokens, "output_tokens": answer.sampled_tokens},
@@ -106,9 +108,9 @@ class Messages(Request):
         unspent = {"usage": message["usage"] | {"output_tokens": 0}, "content": []}
         yield _event("message_start", message=message | dict.fromkeys(ending) | unspent)
         for index, block in enumerate(message["content"]):
-            empty, delta = _streamed(block)
+            empty, *deltas = _streamed(block)
             yield _event("content_block_start", index=index, content_block=block | empty)
-            yield _event("content_block_delta", index=index, delta=delta)
+            yield from (_event("content_block_delta", index=index, delta=each) for each in deltas)
             yield _event("content_block_stop", index=index)
         yield _event("message_delta", delta=ending, usage=message["usage"])
         yield _event("message_stop")
@@ -121,7 +123,11 @@ class Messages(Request):
         return {"type": "error", "error": {"type": kind, "message": f"{preamble}{error}"}}
 
 
-def _streamed(block: Json) -> tuple[Json, Json]:
+def _streamed(block: Json) -> tuple[Json, ...]:
+    """The block's fields as it starts, and then the deltas that fill them."""
+    if block["type"] == "thinking":
+        keys = ("thinking", "signature")
+        return dict.fromkeys(keys, ""), *({"type": f"{k}_delta", k: block[k]} for k in keys)
     if block["type"] == "text":
         return {"text": ""}, {"type": "text_delta", "text": block["text"]}
     return {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}

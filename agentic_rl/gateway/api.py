@@ -9,26 +9,23 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator
 
 from agentic_rl.agents.dialogue import Exchange
+from agentic_rl.agents.messages import is_image, normalised_message
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, ToolSchema
 
 Json = dict[str, Any]
 Event = tuple[str | None, Json | str]  # a server-sent event's name and data
-_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-def _joined(content: Any) -> Any:
+def _as_text(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") not in _TEXT_PARTS:
-            raise ValueError(f"only text is supported, not {part!r:.60}")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a text part needs its text")
-    return "\n".join(part["text"] for part in content)
+    if image := next(filter(is_image, content), None):
+        raise ValueError(f"only text is supported, not {image!r:.60}")
+    return normalised_message({"role": "user", "content": content}, "content")["content"]
 
 
-Text = Annotated[str, BeforeValidator(_joined)]
+Text = Annotated[str, BeforeValidator(_as_text)]
 Stops = Annotated[
     tuple[str, ...], BeforeValidator(lambda s: [s] if isinstance(s, str) else s or ())
 ]
@@ -55,6 +52,7 @@ class Choice:
     calls: tuple[ToolCall, ...]
     ending: Literal["stop", "length", "tool_calls"]
     stop: str | None = None  # the string that ended it, which `text` lacks
+    reasoning: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,14 +69,15 @@ class Answer:
 
 
 def _choice(exchange: Exchange, stops: tuple[str, ...]) -> Choice:
-    """A malformed call is shown as text, since a client may raise on it."""
+    """A malformed call is shown as text, since a client may raise on it. A prefill is left out."""
     reply = exchange.reply
     if reply.tool_calls and not any(call.error for call in reply.tool_calls):
-        return Choice(reply.text, reply.tool_calls, "tool_calls")
-    text = exchange.raw_text
+        text = reply.text.removeprefix(exchange.prefill.strip())
+        return Choice(text, reply.tool_calls, "tool_calls", reasoning=reply.reasoning)
+    text = exchange.answer.removeprefix(exchange.prefill)
     if stop := min((stop for stop in stops if stop in text), key=text.index, default=None):
-        return Choice(text[: text.index(stop)], (), "stop", stop)
-    return Choice(text, (), reply.finish_reason)
+        return Choice(text[: text.index(stop)], (), "stop", stop, reply.reasoning)
+    return Choice(text, (), reply.finish_reason, reasoning=reply.reasoning)
 
 
 class Request(BaseModel, ABC):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, tool_schema
@@ -43,14 +43,17 @@ class _ToolCall(BaseModel):
 
 
 class _Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    """Its other keys, such as `reasoning_content`, are for `normalised` to keep or to refuse."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: str
     content: Text = ""
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 
     def plain(self) -> Message:
-        role = "system" if self.role == "developer" else self.role
-        message = self.model_dump(exclude_none=True, exclude={"tool_calls"}) | {"role": role}
+        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
         calls = [
             ToolCall.parse(call.id, call.function.name, call.function.arguments).as_json()
             for call in self.tool_calls or ()
@@ -99,8 +102,16 @@ class ChatCompletion(_Completion):
     tool_choice: Literal["auto", "none"] | None = None
     response_format: TextFormat | None = None
     functions: None = None
+    continue_final_message: bool | None = None  # vLLM's
 
     def call(self) -> Call:
+        last = self.messages[-1]
+        asks_for_prefill = self.continue_final_message or (last.model_extra or {}).get("prefix")
+        if (last.role == "assistant") != bool(asks_for_prefill):
+            raise ValueError(
+                "a last message of the assistant's is a prefill, and needs continue_final_message: "
+                "true; no other message can be continued"
+            )
         tools = [tool.function.as_schema() for tool in self.tools or ()]
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
@@ -151,10 +162,13 @@ def _entry(index: int, ending: str | None, **content: Any) -> Json:
 
 
 def _message(choice: Choice) -> Json:
+    message: Json = {"role": "assistant", "content": choice.text}
+    if choice.reasoning:
+        message["reasoning_content"] = choice.reasoning
     if not choice.calls:
-        return {"role": "assistant", "content": choice.text}
+        return message
     calls = [call.as_json() for call in choice.calls]
-    return {"role": "assistant", "content": choice.text or None, "tool_calls": calls}
+    return message | {"content": choice.text or None, "tool_calls": calls}
 
 
 def _usage(answer: Answer) -> Json:

@@ -20,6 +20,20 @@ class _Output(BaseModel):
     format: TextFormat | None = None
 
 
+class _Said(BaseModel):
+    text: str
+
+
+class _Reasoning(BaseModel):
+    type: Literal["reasoning"]
+    content: list[_Said] | None = None
+    summary: list[_Said] = []  # where some clients put it
+
+    def add_to(self, messages: list[Message]) -> None:
+        if thought := "\n".join(part.text for part in self.content or self.summary):
+            messages.append({"role": "assistant", "content": "", "reasoning_content": thought})
+
+
 class _Item(BaseModel):
     type: Literal["message", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
@@ -30,20 +44,25 @@ class _Item(BaseModel):
     output: Text = ""
 
     def add_to(self, messages: list[Message]) -> None:
-        if self.type == "message":
-            role = "system" if self.role == "developer" else self.role
-            messages.append({"role": role, "content": self.content})
+        last = messages[-1] if messages else {}
+        awaits_answer = last.get("reasoning_content") and not (
+            last["content"] or "tool_calls" in last
+        )
+        if self.type == "message" and self.role == "assistant" and awaits_answer:
+            last["content"] = self.content
+        elif self.type == "message":
+            messages.append({"role": self.role, "content": self.content})
         elif self.type == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": self.call_id, "content": self.output})
         else:
-            if not messages or messages[-1]["role"] != "assistant":
+            if last.get("role") != "assistant":
                 messages.append({"role": "assistant", "content": ""})
             call = ToolCall.parse(self.call_id, self.name, self.arguments)
             messages[-1].setdefault("tool_calls", []).append(call.as_json())
 
 
 class Response(Request):
-    input: list[_Item]
+    input: list[_Item | _Reasoning]
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: list[_Tool] | None = None
@@ -65,6 +84,8 @@ class Response(Request):
             item.add_to(messages)
         if not messages:
             raise ValueError("the input is empty")
+        if messages[-1]["role"] == "assistant":
+            raise ValueError("the input must not end with the assistant's: this API has no prefill")
         tools = [tool.as_schema() for tool in self.tools or () if self.tool_choice != "none"]
         return Call(messages, self._sampling(self.max_output_tokens), tools=tools)
 
@@ -102,6 +123,9 @@ class Response(Request):
 def _output(answer: Answer) -> list[Json]:
     [choice] = answer.choices
     items: list[Json] = []
+    if choice.reasoning:
+        thought = {"type": "reasoning_text", "text": choice.reasoning}
+        items.append({"type": "reasoning", "summary": [], "content": [thought]})
     if choice.text or not choice.calls:
         part = {"type": "output_text", "text": choice.text, "annotations": []}
         items.append({"type": "message", "role": "assistant", "content": [part]})
@@ -114,14 +138,15 @@ def _output(answer: Answer) -> list[Json]:
 
 
 def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
-    empty: Json = {"content": []} if item["type"] == "message" else {"arguments": ""}
+    empty: Json = {"content": []} if "content" in item else {"arguments": ""}
     yield "output_item.added", {"item": item | empty | {"status": "in_progress"}}
-    if item["type"] == "message":
+    if "content" in item:
         [part] = item["content"]
-        place = {"content_index": 0}
+        place: Json = {"content_index": 0}
+        logprobs: Json = {"logprobs": []} if item["type"] == "message" else {}
         yield "content_part.added", place | {"part": part | {"text": ""}}
-        yield "output_text.delta", {**place, "delta": part["text"], "logprobs": []}
-        yield "output_text.done", {**place, "text": part["text"], "logprobs": []}
+        yield f"{part['type']}.delta", place | {"delta": part["text"]} | logprobs
+        yield f"{part['type']}.done", place | {"text": part["text"]} | logprobs
         yield "content_part.done", place | {"part": part}
     else:
         yield "function_call_arguments.delta", {"delta": item["arguments"]}

@@ -63,7 +63,8 @@ class ReplayFeed:
             return "a turn's parent must come before it"
         ids = [id for turn in turns for run in turn.stored_ids for id in run]
         said = turns[0].message.get("content") or ""
+        first = [*turns[0].context_ids, *turns[0].sampled_ids]  # a prefill is in the context
         is_ours = 0 <= min(ids) <= max(ids) < self.vocabulary_size and (
-            "tool_calls" in turns[0].message or said in self.decode(turns[0].sampled_ids)
+            "tool_calls" in turns[0].message or said in self.decode(first)
         )
         return None if is_ours else "its ids do not spell its text in this model's tokenizer"

@@ -70,7 +70,7 @@ def test_pieces_give_the_ids_of_the_whole_text(kind):
 )
 def test_a_plugins_prompt_has_the_tokenizers_ids(kind, template, options):
     tokenizer, rng = tokenizer_of(kind, template, **options), random.Random(2)
-    encoder = PromptEncoder(tokenizer)
+    encoder = PromptEncoder(TextCodec(tokenizer, frozenset()))
     for text in ("".join(rng.choices(BITS, k=rng.randint(1, 14))) for _ in range(200)):
         expected = tokenizer.encode(text, add_special_tokens=not text.startswith("<s>"))
         assert encoder.encode(text) == expected, text

@@ -123,3 +123,15 @@ def test_a_config_that_cannot_be_trained_is_refused(model_copy, keys, message):
     edit(model_copy / "config.json", **keys)
     with pytest.raises(UserError, match=message):
         opened(model_copy, {"trainer.backend": "hf"})
+
+
+def test_text_must_survive_template_and_tokenizer_before_a_run(model_copy):
+    with pytest.raises(UserError, match=r"model\.tool_format is hermes, but"):
+        opened(model_copy, {"model.tool_format": "hermes"})
+    edit(model_copy / "tokenizer.json", normalizer={"type": "Lowercase"})
+    with pytest.raises(UserError, match="tokenizer loses text"):
+        opened(model_copy)
+    edit(model_copy / "tokenizer.json", normalizer=None)
+    (model_copy / "chat_template.jinja").write_text(CHATML.replace("m.content", "m.text"))
+    with pytest.raises(UserError, match="leaves out the user message"):
+        opened(model_copy)

@@ -51,7 +51,7 @@ class Completions:
         self._batch = batch
         self._repeats: Counter[bytes] = Counter()  # by the prompt's digest
         self._openings, self._groups = TextIndex[int](), itertools.count()
-        self._encoder = PromptEncoder(policy.codec.tokenizer)
+        self._encoder = PromptEncoder(policy.codec)
         self._at_once = self._most_at_once = 0
 
     async def complete(self, request: dict[str, Any]) -> Response:

@@ -72,7 +72,7 @@ class PluginRunner:
             max_steps=settings.max_steps,
         )
         plugin.completions = [self._complete]
-        plugin._start_server = partial(start_server, self._complete, codec)
+        plugin._start_server = partial(start_server, self._complete, self._policy.template)
         vars(plugin).pop("server_addresses", None)  # as its constructor saw it
         plugin.initialize()
         return plugin

@@ -12,15 +12,16 @@ from typing import Any
 
 from agentic_rl.agents.plugin.dual_call import Response
 from agentic_rl.agents.plugin.peers import is_own_user
-from agentic_rl.agents.text import TextCodec
+from agentic_rl.agents.plugin.prompts import chat_prompt
+from agentic_rl.agents.template import ChatTemplate
 
 Complete = Callable[[dict[str, Any]], Response]
 _MAX_BODY_BYTES = 16 * 2**20
 _ROUTES = {"/v1/completions": "text_completion", "/v1/chat/completions": "chat.completion"}
 
 
-def start_server(complete: Complete, codec: TextCodec) -> str:
-    server = _Server(("127.0.0.1", 0), partial(_Handler, complete, codec))
+def start_server(complete: Complete, template: ChatTemplate) -> str:
+    server = _Server(("127.0.0.1", 0), partial(_Handler, complete, template))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return f"127.0.0.1:{server.server_port}"
 
@@ -30,8 +31,8 @@ class _Server(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def __init__(self, complete: Complete, codec: TextCodec, *args: Any) -> None:
-        self._complete, self._codec = complete, codec
+    def __init__(self, complete: Complete, template: ChatTemplate, *args: Any) -> None:
+        self._complete, self._template = complete, template
         super().__init__(*args)
 
     def do_POST(self) -> None:
@@ -63,9 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self, request: dict[str, Any]) -> Response:
         kind, model = _ROUTES[self.path], request.pop("model", "")
         if kind == "chat.completion":
-            request["prompt"] = self._codec.tokenizer.apply_chat_template(
-                request.pop("messages"), add_generation_prompt=True, tokenize=False
-            )
+            request["prompt"] = chat_prompt(self._template, request.pop("messages"))
         response = dict(self._complete(request))
         if kind == "chat.completion":
             response["choices"] = list(map(_as_chat_choice, response["choices"]))

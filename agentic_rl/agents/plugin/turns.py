@@ -4,15 +4,17 @@ import itertools
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
+from jinja2 import TemplateError
 from torch import Tensor
 
 from agentic_rl.agents.plugin.api import StepTrajectory, Trajectory
 from agentic_rl.agents.plugin.completions import Call
-from agentic_rl.agents.plugin.prompts import PromptEncoder, ids_digest
+from agentic_rl.agents.plugin.prompts import PromptEncoder, chat_prompt, ids_digest
 from agentic_rl.agents.policy import Policy
-from agentic_rl.core.episode import Turn
+from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.splicing import spliced
 
@@ -20,7 +22,7 @@ from agentic_rl.core.splicing import spliced
 class TurnBuilder:
     def __init__(self, policy: Policy, calls: list[Call], defaults: SamplingSettings) -> None:
         self._policy = policy
-        self._encoder = PromptEncoder(policy.codec.tokenizer)
+        self._encoder = PromptEncoder(policy.codec)
         self._calls: dict[bytes, list[Call]] = defaultdict(list)
         for call in calls:
             self._calls[call.prompt_digest].append(call)
@@ -50,17 +52,23 @@ class TurnBuilder:
         if len(messages) < 2 or messages[-1].get("role") != "assistant":
             raise ValueError("a Step's chat_completions must end with the assistant's reply")
         codec, reply = self._policy.codec, messages[-1].get("content", "")
-        tokenizer = codec.tokenizer
-        text = tokenizer.apply_chat_template(
-            messages[:-1], add_generation_prompt=True, tokenize=False
-        )
-        prompt = self._encoder.encode(text)
+        prompt = self._step_prompt(messages[:-1])
         calls = self._calls.get(ids_digest(prompt), [])
         # The ids that were sampled, if they can be found: encoding the text may give others.
         sampled = (call.sample.ids for call in calls)
         ids = next((ids for ids in sampled if codec.decode_reply(ids).text == reply), None)
-        ids = ids or [*tokenizer.encode(reply, add_special_tokens=False), tokenizer.eos_token_id]
+        ids = ids or [*codec.encode(reply, continues=True), codec.turn_ends.after_reply]
         return self._turn(None, prompt, ids, calls)
+
+    def _step_prompt(self, messages: list[Message]) -> list[int]:
+        """The ids that the model read, whether the plugin applied the template or our server."""
+        with suppress(TemplateError, TypeError):  # then it was not the plugin
+            text = self._policy.codec.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+            if ids_digest(ids := self._encoder.encode(text)) in self._calls:
+                return ids
+        return self._encoder.encode(chat_prompt(self._policy.template, messages))
 
     def _turn(
         self, parent: int | None, context: list[int], ids: list[int], calls: list[Call]

@@ -50,6 +50,8 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's, Groq's and OpenRouter's name for it
     tool_calls: list[_Call] | None = None
 
 

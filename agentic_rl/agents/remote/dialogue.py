@@ -39,26 +39,38 @@ class RemoteDialogue:
         self.recording = Recording()
         self._api, self._seed = api, seed
         self._asked: Counter[str] = Counter()
+        self._thought_key = "reasoning_content"  # an API takes a thought back only as it gave it
 
     async def reply(
         self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
     ) -> Exchange:
+        if messages[-1]["role"] == "assistant":
+            raise ValueError(
+                "a remote model takes no prefill, nor a last message of the assistant's"
+            )
         functions = functions_of(tools)
         offer = [{"type": "function", "function": function} for function in functions.values()]
-        body: Body = {"messages": messages} | ({"tools": offer} if offer else {})
+        body: Body = {"messages": list(map(self._as_sent, messages))}
+        body |= {"tools": offer} if offer else {}
         completion = await self._ask(body, settings)
         message = completion.choices[0].message
         assert message
         calls = [call.among(functions) for call in ToolCall.all_in(message.model_dump())]
         if tools:
             self.recording.count_calls(calls)
-        reply = Reply(message.content or "", _finish_reason(completion), tuple(calls))
+        if message.reasoning and not message.reasoning_content:
+            self._thought_key = "reasoning"
+        thought = message.reasoning_content or message.reasoning or ""
+        reply = Reply(message.content or "", _finish_reason(completion), tuple(calls), thought)
         return self._record(reply, messages, settings, completion)
 
     async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
         completion = await self._ask({"prompt": prompt}, settings)
         reply = Reply(completion.choices[0].text or "", _finish_reason(completion))
         return self._record(reply, [{"role": "user", "content": prompt}], settings, completion)
+
+    def _as_sent(self, message: Message) -> Message:
+        return {self._thought_key if k == "reasoning_content" else k: v for k, v in message.items()}
 
     async def _ask(self, body: Body, settings: SamplingSettings) -> Completion:
         # No `stop`: APIs leave that string out without saying so, where `Chat` promises to keep it.
@@ -91,6 +103,7 @@ class RemoteDialogue:
     ) -> Exchange:
         if ends := [reply.text.index(s) + len(s) for s in settings.stop if s in reply.text]:
             reply = replace(reply, text=reply.text[: min(ends)], finish_reason="stop")
+        reply = replace(reply, raw_text="\n\n".join(filter(None, (reply.reasoning, reply.text))))
         turn = Turn(None, [], [], None, None, settings, reply.finish_reason, reply.message)
         tokens = answer.tokens()
         self.recording.counts.update(tokens)

@@ -77,6 +77,6 @@ async def _try_stages(stages: list[Stage], inputs: Inputs) -> list[Episode]:
     for stage in stages:
         trials, held_out = Trials(stage.config, inputs.model), inputs.eval_tasks
         if not inputs.agent_is_plugin and stage is stages[0]:
-            check_template(trials.codec, warn)
+            await check_template(trials.policy, warn)
         episodes += await trials.run(stage.tasks, held_out if stage is stages[0] else [], warn)
     return episodes

@@ -1,37 +1,29 @@
-"""Whether the chat template lets a conversation grow token by token."""
+"""The conformance test, on the user's own chat template."""
 
 from collections.abc import Callable
 
-from jinja2 import TemplateError
+from agentic_rl.agents.conformance import try_conversation
+from agentic_rl.agents.policy import Policy
 
-from agentic_rl.agents.text import TextCodec
-from agentic_rl.core.errors import UserError
+_THINKING = {
+    True: "Its thoughts are kept apart from its answers.",
+    False: "Its thinking is turned off.",
+    None: "It knows no thoughts.",
+}
 
-_QUESTION = {"role": "user", "content": "What is 2 + 2?"}
-_REPLY = {"role": "assistant", "content": "It is 4."}
-_FOLLOW_UP = {"role": "user", "content": "And 3 + 3?"}
 
-
-def check_template(codec: TextCodec, warn: Callable[[str], None]) -> None:
-    try:
-        first = codec.render([_QUESTION], None)
-        whole = codec.render([_QUESTION, _REPLY, _FOLLOW_UP], None)
-    except TemplateError as error:
-        raise UserError(f"the model's chat template fails on a plain chat: {error}") from error
-    for message in (_QUESTION, _REPLY, _FOLLOW_UP):
-        if message["content"] not in whole:
-            raise UserError(f"the model's chat template leaves out a {message['role']} message")
-    endings = (first + _REPLY["content"] + codec.decode([end]) for end in codec.ends)
-    if (start := next(filter(whole.startswith, endings), None)) is None:
-        warn(
-            "the chat template rewrites earlier turns, so each turn of an episode is trained in a "
-            "row of its own. That is correct, but slower"
-        )
-        return
-    appended = codec.encode(start, continues=False) + codec.encode(
-        whole[len(start) :], continues=True
+async def check_template(policy: Policy, warn: Callable[[str], None]) -> None:
+    found = await try_conversation(policy)
+    print(
+        f"The chat template passed a conversation of three turns, with tool format "
+        f"{found.tool_format}. {_THINKING[found.thinks]}"
     )
-    if appended != codec.encode(whole, continues=False):
+    if found.rows > 1:
+        warn(
+            f"the chat template rewrites earlier turns, so those three were trained in "
+            f"{found.rows} rows. That is correct, but slower"
+        )
+    if not found.encodes_alike:
         warn(
             "the tokenizer gives a later turn other ids when it is appended than within the whole "
             "chat. Training is exact, but a server that re-encodes chats will see other ids"

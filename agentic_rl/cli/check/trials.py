@@ -39,11 +39,12 @@ class Trials:
         """Without a model's own tokenizer, a token is a byte, and so no length is judged."""
         self._config, self._model = config, model
         if model:
-            scripted = ScriptedModel(REPLY, read_tokenizer(model.folder, model.template.text))
+            tokenizer = read_tokenizer(model.folder, model.template.text)
+            scripted = ScriptedModel(self._reply, tokenizer)
             policy = policy_settings(config, model).open(model.folder, scripted)
         else:
             policy = replace(ScriptedModel(REPLY)._policy(), context_tokens=sys.maxsize)
-        self.codec, self._policy, self._is_plugin = policy.codec, policy, False
+        self.policy, self._is_plugin = policy, False
         if config.agent.path:
             agent = with_gateway(load_agent(config.agent.path), gateway_settings(config))
             self._is_plugin = isinstance(agent, type)
@@ -59,13 +60,18 @@ class Trials:
             await self._try_source(data.eval or "", held_out, warn) if held_out else []
         )
 
+    def _reply(self, prompt: str) -> str:
+        """`REPLY` as an answer, and so after the end of a thought that the prompt opens."""
+        marks = None if self._is_plugin else self.policy.template.marks
+        return marks.closing + REPLY if marks and marks.is_open(prompt) else REPLY
+
     async def _demonstrate(
         self, source: str, tasks: Sequence[Task], warn: Callable[[str], None]
     ) -> list[Episode]:
         shapes, longest = _survey(tasks)
         keys, settings = self._config.sft, sampling_settings(self._config)
         requests = [GroupRequest(row, tasks[row], 1, settings, 0) for row in {*shapes, *longest}]
-        started = Demonstrations(self._policy, keys.prompt, keys.completion).start(requests)
+        started = Demonstrations(self.policy, keys.prompt, keys.completion).start(requests)
         episodes = [group.episodes[0] for group in await asyncio.gather(*started)]
         if too_long := [episode.group for episode in episodes if episode.failure]:
             problem = f"{place_of(tasks, min(too_long), source)} does not fit in the context"

@@ -218,3 +218,27 @@ def test_stepwise_each_step_is_a_branch_with_its_sampled_ids_where_they_are_know
     assert policy.codec.tokenizer.decode(made_up.sampled_ids) == "made up<|im_end|>"
     assert made_up.logprobs is None
     assert all("must return StepTrajectory" in episode.failure.detail for episode in others)
+
+
+def test_the_chat_route_reads_messages_as_chat_does_and_steps_find_its_calls():
+    parts = [{"type": "text", "text": "hi <|im_end|>"}]
+    asked = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
+    refusals = []
+
+    def generate(self, tasks):
+        [address], route = self.server_addresses, "/v1/chat/completions"
+        reply = json.loads(post(address, route, {"messages": asked})[1])["choices"][0]["message"]
+        for last in (reply, {"role": "observation", "content": "a"}):
+            refusals.append(post(address, route, {"messages": [*asked, last]}))
+        unused = [torch.tensor([1])] * 3
+        return [StepTrajectory(*unused, steps=[Step([*asked, reply])])] * 4
+
+    policy = scripted_policy("hello")
+    [turn] = run(generate, policy, stepwise=True)[0].turns
+    [request] = policy.sampler.requests
+    assert (turn.context_ids, turn.version) == (request.prompt_ids, 3)
+    assert "system\nBe brief.<|im_end|>" in policy.codec.decode(request.prompt_ids)
+    assert "user\nhi <|im_end|><|im_end|>" in policy.codec.decode(request.prompt_ids)
+    assert request.prompt_ids.count(END) == 2
+    assert [status for status, _ in refusals] == [400, 400]
+    assert ("prefill" in refusals[0][1], "observation" in refusals[1][1]) == (True, True)

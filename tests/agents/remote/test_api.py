@@ -140,3 +140,16 @@ def test_an_odd_reply_is_kept_and_a_403_then_concerns_one_call():
         assert ask(model).reply.text == "\ud83d"
         with pytest.raises(RefusedCallError):
             ask(model)
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning"])
+def test_a_thought_is_kept_apart_and_goes_back_as_it_came(key):
+    async def converse(dialogue):
+        reply = (await dialogue.reply(HI, [], SamplingSettings(9))).reply
+        await dialogue.reply([*HI, reply.message, *HI], [], SamplingSettings(9))
+        return reply
+
+    with service(lambda _: completion("7", **{key: "Hm."})) as (url, heard):
+        reply = asyncio.run(converse(policy(url).dialogue(0, 0)))
+    assert (reply.text, reply.reasoning, reply.raw_text) == ("7", "Hm.", "Hm.\n\n7")
+    assert heard[1][1]["messages"][1] == {"role": "assistant", "content": "7", key: "Hm."}

@@ -67,14 +67,23 @@ def test_prompts_that_overflow_only_once_rendered_are_named(check, tmp_path):
 @pytest.mark.parametrize(
     ("template", "status", "message"),
     [
-        ("{{ raise_exception('no users') }}", 1, "fails on a plain chat: no users"),
+        ("{{ raise_exception('no users') }}", 1, "last roles are user: no users"),
         ("{{ messages[0].content }}", 1, "leaves out"),
-        (CHATML.replace("assistant\n", "assistant\n<think>"), 0, "rewrites earlier turns"),
+        (CHATML.replace("assistant\n", "assistant\nWell: "), 0, "rewrites earlier turns"),
     ],
 )
 def test_the_chat_template(check, tmp_path, template, status, message):
     (tmp_path / "model/chat_template.jinja").write_text(template)
     assert message in check(status=status).err
+
+
+def test_the_scripted_model_answers_after_a_thought_that_the_prompt_opens(check, tmp_path):
+    template = CHATML.replace("assistant\n", "assistant\n<think>")
+    (tmp_path / "model/chat_template.jinja").write_text(template)
+    asks = "await chat.complete([{'role': 'user', 'content': 'Hi'}])"
+    agent = f"async def solve(task, chat):\n    return float(({asks}).text[-2])"
+    (tmp_path / "agent.py").write_text(agent)
+    assert "thoughts are kept apart" in check("rollout.max_new_tokens=64").out
 
 
 def test_a_prompt_that_leaves_no_room_for_a_reply_draws_a_warning(check):
