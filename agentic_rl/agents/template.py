@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from agentic_rl.agents.messages import THOUGHT_KEYS, as_parts, is_image, joined
-from agentic_rl.agents.text import Escaped, TextCodec, escaper
+from agentic_rl.agents.text import NO_TEXT, Escaped, TextCodec, escaper
 from agentic_rl.agents.thinking import Split, ThoughtChannel, ThoughtMarks, find_marks
 from agentic_rl.agents.tool_formats import ToolFormat, choose_format
 from agentic_rl.core.episode import Message
@@ -104,12 +104,15 @@ class ChatTemplate:
 
     def _reply(self, message: Message) -> Message:
         """With its thought under every key that some template reads."""
-        if self.keeps_thoughts_in_content and message.keys() == {"role", "content"}:
+        is_bare = message["content"] and message.keys() == {"role", "content"}
+        if is_bare and self.keeps_thoughts_in_content:
             return message | {"content": self.escape_reply(message["content"])}
         thought, content = self.split(message)
         reply = {key: value for key, value in message.items() if key != "reasoning_content"}
         if thought:
             reply |= dict.fromkeys(THOUGHT_KEYS, self.escape_part(thought))
+        elif not content and "tool_calls" not in reply and self._refuses_empty_replies:
+            content = NO_TEXT  # or a model could fail its episode, and so escape a low reward
         return reply | {"content": self.escape_part(content)}
 
     def _with_thought_in_content(self, message: Message, marks: ThoughtMarks) -> Message:
@@ -168,6 +171,10 @@ class ChatTemplate:
     @cached_property
     def _has_system_role(self) -> bool:
         return ANSWER in self.tried({"role": "system", "content": ANSWER}, ASKED)
+
+    @cached_property
+    def _refuses_empty_replies(self) -> bool:
+        return not self.tried(ASKED, ANSWERED | {"content": ""}, ASKED)
 
     @cached_property
     def _escape_frame(self) -> Callable[[str], str]:

@@ -26,6 +26,9 @@ class Escaped(str):
     """Text in which an added token stands only where the model really sampled one."""
 
 
+NO_TEXT = Escaped(_CUT)  # not empty to a template, yet it has no ids
+
+
 class DecodedReply(NamedTuple):
     text: str
     escaped: Escaped

@@ -143,6 +143,15 @@ def test_a_text_that_quotes_our_escaping_is_read_whole():
     assert quote in prompt("qwen3", [said("user", quote)])
 
 
+@pytest.mark.parametrize("name", ["mistral_v2", "mistral_medium_3_5"])
+def test_an_empty_reply_does_not_fail_its_episode(name):
+    empty, whole = (
+        prompt(name, [said("user", "a"), said("assistant", text), said("user", "c")])
+        for text in ("", "§")
+    )
+    assert empty == whole.replace("§", "")
+
+
 def test_a_template_for_one_question_serves_one_question():
     policy = scripted_policy(template="Question: {{ messages[0].content }}\nAnswer:")
     chat, asked = Chat(policy.dialogue(0, 0), SETTINGS), [said("user", "Why?")]

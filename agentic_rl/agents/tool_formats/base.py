@@ -33,7 +33,6 @@ class ToolFormat(ABC):
         prepared: list[Message] = []
         for message, results in _with_results(messages):
             calls = calls_in(message)
-            results = _in_order_of(calls, results)
             if self.one_call_a_turn and len(calls) > 1:
                 prepared += self._in_turns(message, calls, results)
             else:
@@ -131,11 +130,3 @@ def _with_results(messages: list[Message]) -> list[tuple[Message, list[Message]]
         else:
             turns.append((message, []))
     return turns
-
-
-def _in_order_of(calls: list[ToolCall], results: list[Message]) -> list[Message]:
-    """Most templates write no ids, so only its place tells the model whose result it reads."""
-    places = {call.id: n for n, call in enumerate(calls)}
-    return sorted(
-        results, key=lambda result: places.get(result.get("tool_call_id", ""), len(calls))
-    )

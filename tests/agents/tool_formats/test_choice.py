@@ -10,6 +10,7 @@ from typing import Literal, get_args
 import pytest
 
 from agentic_rl import use_tools
+from agentic_rl.agents.messages import normalised
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.agents.tool_formats import FORMATS, choose_format
 from agentic_rl.agents.tool_formats.tags import Tags
@@ -159,7 +160,7 @@ def test_two_rounds_of_calls_reach_the_prompt_whole_and_in_order(template):
         *(calling(a, b, content="Looking."), b.result("TideB"), a.result("TideA")),
         *(calling(c), c.result("TideC"), calling(nameless), nameless.result("Error: broken")),
     ]
-    text = rendered(real(template), messages)
+    text = rendered(real(template), normalised(messages))
     assert all(word in text for word in ("Be brief.", "Gives the tide.", "moons", "Error: broken"))
     for order in ("Looking. PortA PortB PortC", "PortA TideA TideB PortC TideC"):
         places = [text.index(word) for word in order.split()]
