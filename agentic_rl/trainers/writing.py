@@ -8,7 +8,7 @@ import torch.distributed as dist
 from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.weights.buckets import NamedTensors
 from agentic_rl.weights.export import with_rest_of, write_policy_files
-from agentic_rl.weights.hf_folder import write_weights
+from agentic_rl.weights.hf_folder import write_weights, writing_weights
 
 ADAM_FILE = "adam.json"
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -29,4 +29,5 @@ def write_export(
     is_writer = dist.get_rank() == 0
     write_gathered(with_rest_of(source, tensors) if is_writer else tensors, folder)
     if is_writer:
-        write_policy_files(source, folder, settings.dtype, settings.template)
+        with writing_weights(folder):
+            write_policy_files(source, folder, settings.dtype, settings.template)

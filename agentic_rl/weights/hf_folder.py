@@ -76,7 +76,7 @@ class WeightFiles(Mapping[str, Tensor]):
         return {name for name, kind in types.items() if kind.startswith(("F8", "I8", "U8"))}
 
     def _from_headers(self, read: Callable[[Any], Any]) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for path in set(self._files.values()):
             with safe_open(path, framework="pt") as file:
                 found |= {name: read(file.get_slice(name)) for name in file.keys()}  # noqa: SIM118

@@ -1,9 +1,14 @@
 import pytest
 import torch
 
-from agentic_rl.cli.inputs import open_model
+from agentic_rl.cli.inputs import open_inputs, open_model
 from agentic_rl.cli.settings import policy_settings
+from agentic_rl.cli.wiring import cluster_plan
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.devices.selection import DEVICES
 from agentic_rl.samplers.reply import ReplyRules
 from tests.support.folders import as_base_model, edit, edit_weights
 from tests.support.jobs import load_config, write_job
@@ -135,3 +140,16 @@ def test_text_must_survive_template_and_tokenizer_before_a_run(model_copy):
     (model_copy / "chat_template.jinja").write_text(CHATML.replace("m.content", "m.text"))
     with pytest.raises(UserError, match="leaves out the user message"):
         opened(model_copy)
+
+
+def test_the_sampler_and_the_exporting_trainer_get_the_jobs_template(tiny, tmp_path):
+    (tmp_path / "template.jinja").write_text(CHATML)
+    keys = [
+        f"model.chat_template={tmp_path}/template.jinja",
+        "model.chat_template_kwargs={think: false}",
+    ]
+    config = load_config(write_job(tmp_path, tiny()), keys)
+    layout = Layout(DEVICES["cpu"], Parallelism())
+    plan = cluster_plan(config, open_inputs(config, print), layout, config.agent.path, {})
+    expected = TemplateChoice(CHATML, {"think": False})
+    assert plan.sampler.template == plan.trainer.compute.template == expected
