@@ -1,6 +1,9 @@
 #!/usr/bin/env python3
 """Runs a job on the CPU, and prints its peak memory beside `agentic_rl check`'s estimate.
 
+The estimate is for episodes that fill the context, so set rollout.max_context_tokens to about
+their real length. It covers a whole process, where the dry run's own tests cover only tensors.
+
 Usage: script/measure_memory.py CONFIG [key=value ...]
 """
 
@@ -21,7 +24,7 @@ ACTORS = {"trainer": "TrainerActor", "sampler": "SamplerActor"}
 
 def estimated(job: list[str]) -> dict[str, float]:
     output = subprocess.check_output([*COMMAND, "check", *job], text=True)
-    rows = re.findall(r"^(?:rollout|train|sync) +([\d.]+) +([\d.]+)", output, re.MULTILINE)
+    rows = re.findall(r"^(?:train|sync|rollout|save) +([\d.]+) +([\d.]+)", output, re.MULTILINE)
     return {role: max(float(row[column]) for row in rows) for column, role in enumerate(ACTORS)}
 
 

@@ -1,10 +1,13 @@
 """How many tokens a micro-batch may have, from the memory that a device has free."""
 
+import math
 from pathlib import Path
+from typing import NamedTuple
 
 from transformers import PreTrainedConfig
 
 from agentic_rl.batching.micro_batches import Sizing
+from agentic_rl.trainers.empty_model import parameter_shapes
 from agentic_rl.trainers.flops import read_cost
 from agentic_rl.trainers.head import working_bytes
 from agentic_rl.trainers.settings import Backend, ComputeSettings
@@ -20,6 +23,14 @@ _USABLE_SHARE = 0.85  # the rest is for fragments, workspaces and the collective
 # Larger micro-batches are no faster.
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 2048, 16384
 _BUSIEST_EXPERTS = 1.5  # the tokens that one rank's experts may get, over the mean
+_BYTES_PER_LOGIT = 34  # of a model that computes them whole, with their copies and gradients
+
+
+class Peak(NamedTuple):
+    """The bytes that one rank needs at one moment of a training pass, beside the models' state."""
+
+    fixed: float
+    per_token: float  # of the whole micro-batch
 
 
 def measure_sizing(
@@ -27,13 +38,13 @@ def measure_sizing(
 ) -> Sizing:
     """Call it when all the models are on the device, and the samplers have left it."""
     whole, device, layout = read_config(folder), settings.device, settings.parallelism
-    config = whole.get_text_config()
     free = device.free_bytes() // (1 if device.is_accelerator else layout.ranks)
-    room = _USABLE_SHARE * free - _fixed_bytes(config, settings, backend)
-    capacity, recomputed_capacity = (
-        _rounded_down(room / bytes_per_token(config, settings, backend, recompute=recompute))
-        for recompute in (False, True)
-    )
+
+    def fitting(*, recompute: bool) -> int:
+        peaks = peaks_of_a_pass(folder, settings, backend, recompute=recompute)
+        return _rounded_down(min((_USABLE_SHARE * free - p.fixed) / p.per_token for p in peaks))
+
+    capacity, recomputed_capacity = fitting(recompute=False), fitting(recompute=True)
     usual = _ACCELERATOR_BUDGET if device.is_accelerator else _CPU_BUDGET
     return Sizing(
         parallelism=layout,
@@ -49,55 +60,76 @@ def measure_sizing(
     )
 
 
-def bytes_per_token(
-    config: PreTrainedConfig, settings: ComputeSettings, backend: Backend, *, recompute: bool
-) -> float:
-    """At the peak of a training pass, on one rank, for each token of the whole micro-batch.
+def peaks_of_a_pass(
+    folder: Path, settings: ComputeSettings, backend: Backend, *, recompute: bool
+) -> tuple[Peak, Peak]:
+    """In the head's backward pass, and in the last layer's. Either may be the higher.
 
-    A pipeline does not lower it: its first stage holds a micro-batch for every stage.
+    A pipeline does not lower them: its first stage holds a micro-batch for every stage. The
+    scores of a model that has no fused attention, such as Gemma 2, are left out.
     """
-    layout = settings.parallelism
-    stream = config.hidden_size / (layout.tensor if layout.sequence else 1)
-    layer = _kept_by_a_layer(config, settings, backend, stream)
-    rounds = layout.virtual_pipeline
+    config, layout = read_config(folder).get_text_config(), settings.parallelism
+    hidden, width, rounds = config.hidden_size, settings.dtype.itemsize, layout.virtual_pipeline
+    stream = hidden / (layout.tensor if layout.sequence else 1)
+    layer, backward = _values_of_a_layer(config, settings, backend, stream)
     layers = config.num_hidden_layers * (1 + (rounds > 1) / rounds)
-    # The layer whose backward pass is running also holds gradients, and whole gathered inputs.
-    values = layers * (stream if recompute else layer) + (1 + recompute) * layer
-    values += 4 * config.hidden_size
-    logits = 16 * config.vocab_size if reshapes_logits(config) else 0  # four copies in float32
-    return (values * settings.dtype.itemsize + logits) / layout.context
+    in_transit = 2 * rounds * (layout.pipeline - 1) * stream
+    kept = (layers * (stream if recompute else layer) + in_transit) * width
+    held, of_a_layer = _fsdp_bytes(folder, config, settings) if backend == "hf" else (0.0, 0.0)
+    table_gradient = config.vocab_size * hidden / layout.tensor * width
+    chunks, logits = working_bytes(is_cpu=not settings.device.is_accelerator), 0
+    if reshapes_logits(config):
+        chunks, logits = 0, _BYTES_PER_LOGIT * config.vocab_size
+    in_head, in_layer = 6 * hidden * width + logits, (recompute * layer + backward) * width
+    return (
+        Peak(held + table_gradient + chunks, (kept + in_head) / layout.context),
+        Peak(held + table_gradient + of_a_layer, (kept + in_layer) / layout.context),
+    )
 
 
-def _kept_by_a_layer(
+def _values_of_a_layer(
     config: PreTrainedConfig, settings: ComputeSettings, backend: Backend, stream: float
-) -> float:
-    """The values that autograd keeps for a token. `stream` is a rank's part of a hidden state."""
-    hidden, layout = config.hidden_size, settings.parallelism
+) -> tuple[float, float]:
+    """For a token: the values that autograd keeps, and those that the backward pass adds.
+
+    `stream` is a rank's part of a hidden state. The factors were fitted to dry runs.
+    """
+    hidden, layout, is_megatron = config.hidden_size, settings.parallelism, backend == "megatron"
     heads = getattr(config, "num_attention_heads", None)
     size = head_size(config) if heads else hidden
     queries, keys = size * (heads or 1), size * (getattr(config, "num_key_value_heads", heads) or 1)
     # Megatron's layers derive the results of norms and of SwiGLU again; transformers' keep them.
-    norm, gated = (1, 2) if backend == "megatron" else (4, 4)
+    norm, gated = (1, 2) if is_megatron else (4, 4)
     attention = 2 * (queries + keys)
     if config.model_type.startswith("qwen3"):  # which normalises queries and keys
-        attention += norm * (queries + 2 * keys)
-    width = getattr(config, "intermediate_size", None) or 4 * hidden
-    feed_forward: float = gated * width
+        attention += norm * (queries + keys) + keys
+    if layout.context > 1:  # the output before and after its exchange, and copies of key heads
+        attention += queries + 2 * max(keys, size * layout.tensor * layout.context)
+    widest: float = getattr(config, "intermediate_size", None) or 4 * hidden
+    feed_forward = gated * widest
     if expert_count(config):
-        expert = 2 * hidden + (gated + 1) * getattr(config, "moe_intermediate_size", width)
         busiest = _BUSIEST_EXPERTS if layout.expert > 1 else 1
-        feed_forward = busiest * getattr(config, "num_experts_per_tok", 1) * expert
+        routes = busiest * getattr(config, "num_experts_per_tok", 1)
+        expert = hidden + 3 * getattr(config, "moe_intermediate_size", widest)
+        feed_forward, widest = routes * expert * (1 if is_megatron else 2) + hidden, routes * hidden
     rotary = 4 * size
-    return 2 * norm * stream + (attention + feed_forward) / layout.tensor + rotary
+    kept = 2 * norm * stream + (attention + feed_forward) / layout.tensor + rotary
+    if is_megatron:
+        return kept, 4 * widest / layout.tensor + 3 * stream + 2 * hidden
+    return kept, 2 * widest + 6 * hidden
 
 
-def _fixed_bytes(config: PreTrainedConfig, settings: ComputeSettings, backend: Backend) -> float:
-    """What a pass of any length needs: the head's chunks, and gradients as they are made."""
-    table = config.vocab_size * config.hidden_size / settings.parallelism.tensor
-    tables = 2 * table * settings.dtype.itemsize
-    if backend == "hf":  # FSDP gathers embedding and head, and reduces their gradients in float32
-        tables = 2 * tables + 2 * table * 4
-    return tables + working_bytes(is_cpu=not settings.device.is_accelerator)
+def _fsdp_bytes(
+    folder: Path, config: PreTrainedConfig, settings: ComputeSettings
+) -> tuple[float, float]:
+    """What FSDP holds throughout a pass and not before it, and what it adds for a layer."""
+    parameters = sum(map(math.prod, parameter_shapes(folder).values()))
+    is_tied = getattr(config, "tie_word_embeddings", False)
+    tables = config.vocab_size * config.hidden_size * (1 if is_tied else 2)
+    layer, width = (parameters - tables) / config.num_hidden_layers, settings.dtype.itemsize
+    gradients = 0 if settings.lora else 4 * parameters / settings.parallelism.ranks
+    # The layer's weights and the next one's are gathered, and its gradient is whole.
+    return tables * width + gradients, layer * width * (2 if settings.lora else 3)
 
 
 def _rounded_down(tokens: float) -> int:

@@ -1,28 +1,32 @@
 import pytest
-from transformers import AutoConfig
 
+from agentic_rl.cli.inputs import open_model
 from agentic_rl.cli.layout import fit_layout
+from agentic_rl.cli.plan.estimator import Estimator
+from agentic_rl.cli.plan.hardware import Hardware
+from agentic_rl.cli.plan.table import describe_footprint
 from agentic_rl.cluster.layout import Supply
 from agentic_rl.config.unused import unused_keys
 from agentic_rl.devices.selection import DEVICES
 from tests.support.jobs import REPOSITORY, load_config
-
-NAMES = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "intermediate_size")
-EXPERTS = {"num_experts": 128, "moe_intermediate_size": 768}
+from tests.support.true_size import GIB, save_config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "family", "sizes", "nodes", "data_parallel", "replicas"),
-    [
-        ("qwen2.5-7b", "qwen2", (28, 28, 4, 18944), (8,), 4, 8),
-        ("qwen2.5-32b", "qwen2", (64, 40, 8, 27648), (8, 8), 1, 4),
-        ("qwen3-30b-a3b", "qwen3_moe", (48, 32, 4, 6144), (8, 8), 8, 4),
-    ],
+    ("name", "nodes", "data_parallel", "replicas"),
+    [("qwen2.5-7b", (8,), 4, 8), ("qwen2.5-32b", (8, 8), 1, 4), ("qwen3-30b-a3b", (8, 8), 8, 4)],
 )
-def test_each_fits_its_model_and_nodes(name, family, sizes, nodes, data_parallel, replicas):
-    config = load_config(REPOSITORY / f"configs/ascend/{name}.yaml", [])
-    experts = EXPERTS if "moe" in family else {}
-    model = AutoConfig.for_model(family, **dict(zip(NAMES, sizes, strict=True)), **experts)
-    layout = fit_layout(config, model, Supply(DEVICES["npu"], nodes))
-    assert (layout.trainer.data, layout.replicas) == (data_parallel, replicas)
+def test_each_fits_its_model_and_nodes(tmp_path, name, nodes, data_parallel, replicas):
+    overrides = [f"model.path={save_config(tmp_path, name)}"]
+    config = load_config(REPOSITORY / f"configs/ascend/{name}.yaml", overrides)
     assert unused_keys(config, agent_is_plugin=False) == []
+    config = config.with_values({"rollout.backend": "vllm"})
+    model = open_model(config, is_plugin=False, downloads_weights=False)
+    hardware = Hardware(Supply(DEVICES["npu"], nodes), 64 * GIB, is_here=False)
+    layout = fit_layout(config, model.architecture, hardware.supply)
+    assert (layout.trainer.data, layout.replicas) == (data_parallel, replicas)
+    footprint = Estimator(model, {}, hardware, model.context_tokens).footprint(config, layout)
+    print(describe_footprint(footprint))
+    assert footprint.problem() is None
+    assert footprint.repetition <= 1.3

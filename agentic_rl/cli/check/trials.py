@@ -73,6 +73,10 @@ class Trials:
         requests = [GroupRequest(row, tasks[row], 1, settings, 0) for row in {*shapes, *longest}]
         started = Demonstrations(self.policy, keys.prompt, keys.completion).start(requests)
         episodes = [group.episodes[0] for group in await asyncio.gather(*started)]
+        for episode in episodes:
+            if episode.failure and episode.failure.cause != "too_long":
+                place = place_of(tasks, episode.group, source)
+                raise UserError(f"{place}: {episode.failure.detail}")
         if too_long := [episode.group for episode in episodes if episode.failure]:
             problem = f"{place_of(tasks, min(too_long), source)} does not fit in the context"
             if len(too_long) == len(episodes):

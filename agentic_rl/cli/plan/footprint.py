@@ -47,6 +47,11 @@ class Footprint:
         return {name: self._phase(name) for name in _REMEDIES}
 
     @property
+    def repetition(self) -> float:
+        """The tokens that the trainer computes, over those of the forest."""
+        return max(stage.computed_tokens / stage.forest_tokens for stage in self.stages)
+
+    @property
     def host_bytes(self) -> float:
         """Of the tensors on the node that writes checkpoints."""
         first, node = self.stages[0].phases, self.hardware.node_size
@@ -64,8 +69,8 @@ class Footprint:
         for name, phase in self.phases.items():
             if phase.total > most:
                 return (
-                    f"with episodes of {self.episode_tokens:,} tokens, the {name} phase needs "
-                    f"{phase.total / GIB:.1f} GiB, and {where} has {most / GIB:.4g}; "
+                    f"the {name} phase needs {phase.total / GIB:.1f} GiB, and {where} has "
+                    f"{most / GIB:.4g}, if episodes have {self.episode_tokens:,} tokens; "
                     f"{_REMEDIES[name]}"
                 )
         return None

@@ -20,9 +20,11 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.errors import UserError
 from agentic_rl.weights.architecture import expert_count
 
+_MOST_REPETITION = 1.3
 RANKING = (
-    "The best layout is the one that fits with the fewest devices for each copy of the model.\n"
-    "Among equals, tensor parallelism within a node comes first, then pipeline, then context."
+    "The best layout has the fewest devices for each copy of the model, of those that fit and\n"
+    f"compute at most {_MOST_REPETITION}x the prefix forest's tokens. Among equals, tensor "
+    "parallelism within\na node comes first, then pipeline, then context."
 )
 
 
@@ -41,32 +43,41 @@ class Search:
     say: Callable[[str], None]
 
     def best(self) -> tuple[Candidate, Footprint]:
-        problem, candidates = None, self._with_room_to_sample(self._ranked())
+        wasteful, problem = [], None
+        candidates = self._with_room_to_sample(self._ranked())
         for split, alike in groupby(candidates, lambda one: one.layout.trainer):
-            for candidate in alike:
-                if problem := self._hopeless(candidate):
-                    continue
-                try:
-                    candidate, footprint = self._with_room_to_save(candidate)
-                except torch.OutOfMemoryError as error:
-                    problem = f"in training, {error}"
-                    self.say(f"{describe_split(split)} does not fit: {problem}")
-                    break
-                if not (problem := footprint.problem()):
-                    return candidate, footprint
-                self.say(f"{describe_split(split)} does not fit: {problem.partition(';')[0]}")
+            if isinstance(found := self._first_to_fit(list(alike)), str):
+                problem = found
+            elif (repetition := found[1].repetition) <= _MOST_REPETITION:
+                return found
+            else:
+                self.say(f"{describe_split(split)} fits, but computes {repetition:.1f}x the tokens")
+                wasteful.append(found)
+        if wasteful:
+            return min(wasteful, key=lambda found: round(found[1].repetition, 1))
         raise UserError(
             f"no layout fits episodes of {self.estimator.episode_tokens:,} tokens. Use more "
             "devices, LoRA or a smaller model, or lower rollout.max_context_tokens. "
             f"In the last layout, {problem}"
         )
 
-    def _hopeless(self, candidate: Candidate) -> str | None:
-        job, estimator = (candidate.config, candidate.layout), self.estimator
+    def _first_to_fit(self, alike: list[Candidate]) -> tuple[Candidate, Footprint] | str:
+        """Of candidates that differ only in their samplers; or else why none fits."""
+        job, estimator = (alike[0].config, alike[0].layout), self.estimator
         least, room = estimator.least_bytes(*job), estimator.room_bytes(*job)
         if least > room:
             return f"training needs over {least / GIB:.1f} GiB, and has {max(0, room) / GIB:.1f}"
-        return None
+        try:
+            for candidate in alike:
+                found = self._with_room_to_save(candidate)
+                if not (problem := found[1].problem()):
+                    return found
+        except torch.OutOfMemoryError as error:
+            problem = f"training runs out of memory: {error}"
+        assert problem
+        split = describe_split(alike[0].layout.trainer)
+        self.say(f"{split} does not fit, as {problem.partition(';')[0]}")
+        return problem
 
     def _with_room_to_sample(self, candidates: list[Candidate]) -> list[Candidate]:
         def problem(candidate: Candidate) -> str | None:

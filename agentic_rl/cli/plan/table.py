@@ -19,6 +19,7 @@ def describe_footprint(footprint: Footprint) -> str:
     recomputes = "with" if any(stage.recompute for stage in stages) else "without"
     rows = {
         "training": f"micro-batches of up to {largest:,} tokens, {recomputes} recomputation",
+        "sharing": f"the trainer computes {footprint.repetition:.2f}x the prefix forest's tokens",
         "cache": _cache(footprint.sampler.cache_tokens, tokens),
         "host": f"{footprint.host_bytes / GIB:,.1f} GiB of tensors on a node",
         "checkpoint": f"{stages[0].checkpoint_bytes / GIB:,.1f} GiB",

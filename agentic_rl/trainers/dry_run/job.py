@@ -45,6 +45,7 @@ class RankReport:
     recompute: bool
     micro_batch_tokens: int  # of the policy's largest
     computed_tokens: int  # by the policy, on all data-parallel ranks
+    forest_tokens: int  # of the whole batch, with every shared prefix counted once
 
 
 class NeedsDataError(Exception):

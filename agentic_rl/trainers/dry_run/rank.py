@@ -44,6 +44,7 @@ class _Rank:
         rank = stage * layout.ranks // layout.pipeline
         self._models = load_roles(job.folder, settings, rank, FileRendezvous(scratch))
         gc.collect()  # of what only the loading needed
+        self._sizings = {role: model.sizing() for role, model in self._models.items()}
 
     def step(self) -> RankReport:
         ledger, written = self._ledger, stand_ins.count_written_bytes()
@@ -64,6 +65,7 @@ class _Rank:
             recompute=shares["policy"][0].recompute,
             micro_batch_tokens=max(sizes),
             computed_tokens=sum(sizes),
+            forest_tokens=self._tokens(self._job.batch),
         )
 
     def _measured(self, work: Callable[[], None]) -> Usage:
@@ -72,7 +74,7 @@ class _Rank:
         return self._ledger.usage()
 
     def _deal(self, role: str) -> list[Share]:
-        job, sizing = self._job, self._models[role].sizing()
+        job, sizing = self._job, self._sizings[role]
         if job.is_sample:
             sizing = replace(sizing, parallelism=replace(self._layout, data=1))
         return deal(job.batch, sizing, trains=role in job.losses)
@@ -106,7 +108,7 @@ class _Rank:
         return list(map(self._tokens, share.micro_batches()))
 
     def _tokens(self, batch: Batch) -> int:
-        min_shared = self._job.settings.compute.min_shared_tokens
+        min_shared = self._sizings["policy"].min_shared
         return int(SortedRows.of(batch, min_shared).work.tokens) if batch.rows else 0
 
     def _offload(self, *, keeps_policy: bool) -> None:

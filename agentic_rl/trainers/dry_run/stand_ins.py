@@ -81,12 +81,24 @@ def _for_hf() -> None:
     _replace(f"{fsdp}._fsdp_param_group.FSDPParamGroup._validate_no_meta_params", lambda _: None)
     _replace(f"{fsdp}._fsdp_init._get_device_from_mesh", lambda _: torch.device("meta"))
     _replace(f"{fsdp}._fully_shard._get_device_from_mesh", lambda _: torch.device("meta"))
+    _replace("torch.nn.functional.scaled_dot_product_attention", _fused_attention)
     _replace("agentic_rl.trainers.hf.model.load_model", empty_model)
     _replace("agentic_rl.trainers.hf.model.Scorer", lambda *a, **k: Scorer(*a, **k).to("meta"))
     _replace(
         "agentic_rl.trainers.hf.model.HfModel._head_is_one_product",  # which compares values
         lambda own: not reshapes_logits(own._model.config.get_text_config()),
     )
+
+
+def _fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any
+) -> Tensor:
+    """On the meta device torch would choose the plain formula, which keeps all the scores."""
+    if (copies := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
+    bias = None if attn_mask is None else attn_mask.to(q.dtype).expand(*q.shape[:3], -1)
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    return attend(q, k, v, bias, True, is_causal=options.get("is_causal", False))[0]
 
 
 def _for_megatron(parallelism: Parallelism) -> None:

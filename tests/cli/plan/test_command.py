@@ -63,7 +63,8 @@ def test_plan_says_why_nothing_fits(command, words, message):
 
 @pytest.mark.parametrize("fixed", ["trainer.tensor_parallel=1", "trainer={tensor_parallel: 1}"])
 def test_plan_keeps_what_the_command_line_fixes(command, fixed):
-    output = command("plan", "qwen3-8b", *cluster(1, 2, 24), fixed, num_hidden_layers=2)
+    words = [*cluster(1, 2, 24), fixed, "rollout.max_context_tokens=8192", "rollout.group_size=2"]
+    output = command("plan", "qwen3-8b", *words, num_hidden_layers=2)
     assert overrides(output)["trainer.tensor_parallel"] == "1"
     assert overrides(output)["trainer.pipeline_parallel"] == "2"
     assert "tensor 1 x pipeline 1 x data 2 does not fit" in output.out
@@ -87,3 +88,11 @@ def test_lora_fits_where_the_whole_model_does_not(command):
     )
     output = command("plan", "qwen3-8b", *words, "trainer.lora_rank=16", num_hidden_layers=4)
     assert "checkpoint 0.1 GiB" in output.out
+
+
+def test_plan_passes_over_a_layout_that_repeats_prefixes(command):
+    words = [*cluster(1, 2, 32), "rollout.group_size=16", "rollout.memory_fraction=0.5"]
+    output = command("plan", "qwen3-8b", *words, num_hidden_layers=2)
+    assert re.search(r"tensor 1 x pipeline 1 x data 2 fits, but computes \d", output.out)
+    assert overrides(output)["trainer.tensor_parallel"] == "2"
+    assert float(re.search(r"sharing +the trainer computes ([\d.]+)x", output.out)[1]) <= 1.3
