@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from fnmatch import fnmatch
 
 import pytest
@@ -15,6 +16,7 @@ from tests.support.templates import (
     conformance,
     conformance_table,
     needs_trl,
+    real_policy,
     real_tokenizer,
     sources,
 )
@@ -37,6 +39,7 @@ MUST_WORK = {
     "gptoss": ("harmony", True),
     "mistral_large* mistral_medium*": ("mistral", True),
 }
+SWITCH = re.compile("enable_thinking|not thinking is defined")
 SYSTEM = "You advise sailors.\n\nGive times as words."
 QUESTION = "When is the tide high in Dover?\nI leave in 2 days."
 
@@ -100,6 +103,15 @@ def test_the_main_families_think_and_call_in_their_own_way(patterns):
     for pattern in patterns.split():
         found = [conformance(name) for name in sources() if fnmatch(name, pattern)]
         assert {(each.tool_format, each.thinks) for each in found} == {MUST_WORK[patterns]}, pattern
+
+
+@needs_trl
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n, source in sources().items() if SWITCH.search(source)])
+def test_a_template_also_passes_with_its_thinking_switched(name):
+    is_on = not conformance(name).thinks
+    switched = real_policy(name, enable_thinking=is_on, thinking=is_on)
+    assert asyncio.run(try_conversation(switched)).thinks or not is_on
 
 
 @needs_trl

@@ -48,7 +48,10 @@ def _check_library_job(config: Config) -> tuple[int, int]:
         model = open_model(config, is_plugin=False, downloads_weights=False)
     if isinstance(open_agent(config), type):
         raise UserError("a plugin works in tokens, so it can use no library")
-    episodes = asyncio.run(Trials(config, model).run(inputs.tasks, inputs.eval_tasks, warn))
+    trials = Trials(config, model)
+    if model:  # its warnings are about training
+        asyncio.run(check_template(trials.policy, warn=lambda _: None))
+    episodes = asyncio.run(trials.run(inputs.tasks, inputs.eval_tasks, warn))
     print(describe_library_plan(config, len(inputs.tasks), done))
     return len(episodes), len(inputs.tasks) + len(inputs.eval_tasks)
 
