@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from agentic_rl.core.errors import UserError
-from agentic_rl.data.store import MAX_ROW_BYTES, Numbered
+from agentic_rl.data.store import MAX_ROW_BYTES, Numbered, too_large
 
 # Files joined with `cat` keep each part's byte-order mark.
 _BLANKS = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder()
+_CHUNK_CHARS = 2**20
+_MAX_ROW_CHARS = 3 * MAX_ROW_BYTES  # JSON's escapes take up to three characters a byte
 
 
 def read_json(file: TextIO, path: Path, warn: Callable[[str], None]) -> Iterator[Numbered]:
@@ -38,13 +40,13 @@ def _doubt_a_wrapper(only: dict[str, Any], path: Path, warn: Callable[[str], Non
 
 
 def _tasks(file: TextIO, path: Path) -> Iterator[Numbered]:
-    """Line by line for as long as each holds one object. The rest is read whole."""
+    """Line by line for as long as each holds one object. The rest is read in chunks."""
     lines = iter(lambda: file.readline(MAX_ROW_BYTES), "")
     for number, line in enumerate(lines, start=1):
         if isinstance(task := _whole_value(line), dict):
             yield number, task
         elif not line.isspace():
-            yield from _Text(line + file.read(), path, number).tasks()
+            yield from _Text(line, file, path, number).tasks()
 
 
 def _whole_value(line: str) -> Any:
@@ -55,9 +57,12 @@ def _whole_value(line: str) -> Any:
 
 
 class _Text:
-    def __init__(self, text: str, path: Path, first_line: int) -> None:
-        self._text, self._path = text, path
+    """A window on the rest of a file, which grows only until it holds the next task."""
+
+    def __init__(self, text: str, file: TextIO, path: Path, first_line: int) -> None:
+        self._text, self._file, self._path = text, file, path
         self._position, self._line = 0, first_line
+        self._columns_before = 0  # of the window's first line
 
     def tasks(self) -> Iterator[Numbered]:
         had_array = False
@@ -79,11 +84,12 @@ class _Text:
     def _task(self) -> Numbered:
         self._next_character()
         try:
-            value, end = _DECODER.raw_decode(self._text, self._position)
+            value, end = self._decode()
         except json.JSONDecodeError as error:
             line = self._line + self._text.count("\n", self._position, error.pos)
+            column = error.colno + self._columns_before * (error.lineno == 1)
             raise UserError(
-                f"{self._path}, line {line}, column {error.colno}: invalid JSON in the value "
+                f"{self._path}, line {line}, column {column}: invalid JSON in the value "
                 f"that starts on line {self._line}: {error.msg}"
             ) from error
         except RecursionError:
@@ -96,11 +102,35 @@ class _Text:
         self._move_to(end)
         return line, value
 
+    def _decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                return _DECODER.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                # No token spans lines, so a fault before the window's last line is the file's own.
+                if self._text.find("\n", error.pos) >= 0:
+                    raise
+                if len(self._text) - self._position > _MAX_ROW_CHARS:
+                    place = f"{self._path}, line {self._line}"
+                    raise UserError(f"{too_large(place)}, and this one has no valid end") from error
+                if not self._read_more():
+                    raise
+
+    def _read_more(self) -> bool:
+        if not (more := self._file.read(max(_CHUNK_CHARS, len(self._text) - self._position))):
+            return False
+        line_start = self._text.rfind("\n", 0, self._position) + 1
+        self._columns_before = self._position - line_start + self._columns_before * (not line_start)
+        self._text, self._position = self._text[self._position :] + more, 0
+        return True
+
     def _next_character(self) -> str:
-        blanks = _BLANKS.match(self._text, self._position)
-        assert blanks
-        self._move_to(blanks.end())
-        return self._text[self._position : self._position + 1]
+        while True:
+            blanks = _BLANKS.match(self._text, self._position)
+            assert blanks
+            self._move_to(blanks.end())
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
 
     def _takes(self, character: str) -> bool:
         found = self._next_character() == character
