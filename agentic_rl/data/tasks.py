@@ -1,8 +1,9 @@
-"""Reading tasks from a file or a hub data set. A row reaches the agent unchanged."""
+"""Reading tasks from a file or a hub data set. A row reaches the agent as it was written."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +65,15 @@ def _read_file(path: Path, warn: Callable[[str], None], encoding: str | None) ->
 def _read_parquet(path: Path) -> Iterator[Numbered]:
     import pyarrow.parquet
 
+    from agentic_rl.data.arrow_nulls import without_added_nulls
+
+    def rows(batch: pyarrow.RecordBatch) -> Iterator[Task]:
+        columns = without_added_nulls(batch.to_pydict(), batch.schema)
+        return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_BATCH_ROWS)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+        yield from enumerate((row for batch in batches for row in rows(batch)), start=1)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a Parquet file: {error}") from error
 
@@ -74,14 +81,17 @@ def _read_parquet(path: Path) -> Iterator[Numbered]:
 def _read_hub(source: HubDataset) -> Any:
     import datasets
 
+    from agentic_rl.data.arrow_nulls import without_added_nulls
+
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request that downloads nothing
     try:
         name = source.name
         if source.hub == "modelscope":
             name = str(from_modelscope(name, "dataset", ignore_patterns=_NOT_DATA))
-        return datasets.load_dataset(name, source.subset, split=source.split)
+        rows = datasets.load_dataset(name, source.subset, split=source.split)
     except Exception as error:  # the hubs' clients have no common base for their errors
         raise UserError(
             f"the data set {source} cannot be loaded ({type(error).__name__}: {error}). "
             "Without access to the hub, give the path of a local file"
         ) from error
+    return rows.with_transform(partial(without_added_nulls, schema=rows.features.arrow_schema))

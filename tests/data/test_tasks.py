@@ -118,3 +118,55 @@ def test_modelscope(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     with modelscope(files, tmp_path, monkeypatch):
         assert list(read_tasks(HubDataset("owner/name", "main", "test", "modelscope"))) == ROWS
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch, indent):
+    rows = [{"q": 'a"\u4e00' * n, "more": [True, None, -1.5e-7, {}]} for n in range(20)]
+    text = json.dumps(rows, indent=indent)
+    broken = text[:-200] + text[-200:].replace("null", "nil")
+    with pytest.raises(json.JSONDecodeError) as fault:
+        json.loads(broken)
+    monkeypatch.setattr("agentic_rl.data.json_files.MAX_ROW_BYTES", 5)
+    for chunk in range(1, 40, 3):
+        monkeypatch.setattr("agentic_rl.data.json_files._CHUNK_CHARS", chunk)
+        (file := tmp_path / "tasks.json").write_text(text)
+        assert list(read_tasks(file)) == rows
+        file.write_text(broken)
+        place = f"line {fault.value.lineno}, column {fault.value.colno}:"
+        with pytest.raises(UserError, match=place):
+            read_tasks(file)
+
+
+@pytest.mark.parametrize("cut", ['{"q": "x', '{"q": ', '{"q": [1,'])
+def test_a_cut_row_does_not_load_the_rest(tmp_path, cut):
+    row = json.dumps({"q": "x" * 10_000}) + "\n"
+    (file := tmp_path / "tasks.jsonl").write_text(f"{row}{cut}\n" + row * 2000)
+    tracemalloc.start()
+    with pytest.raises(UserError, match="starts on line 2"):
+        read_tasks(file)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8_000_000
+
+
+def calling(name, **arguments):
+    call = {"function": {"name": name, "arguments": arguments}}
+    schema = {
+        "name": name,
+        "parameters": {"properties": {k: {"type": "string"} for k in arguments}},
+    }
+    messages = [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    return {"messages": messages, "tools": [schema], "extra": {"note": None, "name": name}}
+
+
+def test_arrow_adds_no_keys_to_calls_or_tools(tmp_path, monkeypatch):
+    rows = [calling("search", query="x"), calling("write", content="y"), calling("wait")]
+    (repository := tmp_path / "owner/name").mkdir(parents=True)
+    pyarrow.parquet.write_table(pa.Table.from_pylist(rows), repository / "train.parquet")
+    assert list(read_tasks(repository / "train.parquet")) == rows
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    from_hub = read_tasks(HubDataset("owner/name", None, "train"))
+    assert (list(from_hub), from_hub[1]) == (rows, rows[1])
