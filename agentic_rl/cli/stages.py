@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from agentic_rl.agents.demonstrations import conversation
+from agentic_rl.agents.demonstrations import Demonstrations
 from agentic_rl.algorithms.method import GradientMethod
 from agentic_rl.cli.algorithms import build_method
 from agentic_rl.cli.inputs import Inputs, check_folder_weights, open_architecture, open_tasks
@@ -22,6 +22,7 @@ from agentic_rl.core.errors import UserError
 from agentic_rl.core.picture import Picture
 from agentic_rl.core.templates import filled
 from agentic_rl.data.store import place_of
+from agentic_rl.testing import ScriptedModel
 from agentic_rl.weights.architecture import (
     has_vision,
     read_config,
@@ -74,19 +75,19 @@ def _open_stage(own: Config, config: Config, inputs: Inputs, warn: Callable[[str
         raise UserError(f"a plugin takes whole batches of tokens, so it cannot go with {name}")
     if own.algorithm.loss == "jsd" and reshapes_logits(inputs.model.architecture):
         raise UserError("algorithm.loss: jsd cannot go with a model that caps or scales its logits")
-    _check_rows(own, tasks)
+    _check_rows(own, tasks, inputs)
     codec = policy_settings(config, inputs.model).codec(inputs.model.folder)
     build_method(own, codec)  # so that a fault in the user's code shows now
     return Stage(own, tasks, lambda: build_method(own, codec))
 
 
-def _check_rows(config: Config, tasks: Sequence[Task]) -> None:
+def _check_rows(config: Config, tasks: Sequence[Task], inputs: Inputs) -> None:
     name, source, hint = config.algorithm.name, config.data.train, config.distillation.hint
-    if name == "sft" and not config.rollout.replay:
-        for row, task in enumerate(tasks):
-            conversation(
-                task, config.sft.prompt, config.sft.completion, place_of(tasks, row, source)
-            )
+    if config.is_given:
+        never_asked = ScriptedModel("")
+        policy = policy_settings(config, inputs.model).open(inputs.model.folder, never_asked)
+        demonstrations = Demonstrations(policy, config.sft.prompt, config.sft.completion)
+        demonstrations.check(tasks, lambda row: place_of(tasks, row, source))
     elif hint and name in (*NEED_HINTS, "opd"):
         for row, task in enumerate(tasks):
             filled(hint, task, f"{place_of(tasks, row, source)}: distillation.hint")

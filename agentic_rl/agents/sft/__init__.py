@@ -1,0 +1,1 @@
+"""Reading what a row of SFT data means, in the forms of TRL, OpenAI, ShareGPT and ms-swift."""
