@@ -55,6 +55,9 @@ async def _call(client: Any, name: str, arguments: dict[str, Any]) -> str:
             raise ToolError(error.message) from error
         raise
     text = _text_of(result)
+    # The Python SDK's words for a crash. An error that is meant for the model adds its cause.
+    if result.is_error and text == f"Error executing tool {name}":
+        raise RuntimeError(f"the MCP server's tool {name} crashed; its log has the cause")
     if result.is_error:
         raise ToolError(text)
     return text

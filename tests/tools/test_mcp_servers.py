@@ -41,7 +41,7 @@ def test_a_real_servers_tools_and_errors_reach_the_model():
 
 
 @pytest.mark.slow
-def test_structured_content_is_shown_unless_text_stands_for_it():
+def test_structured_content_reaches_the_model_and_a_crash_does_not():
     link = {"type": "resource_link", "name": "menu", "uri": "file:///menu"}
     shown = [
         ([], '{"price": 7}'),
@@ -57,5 +57,7 @@ def test_structured_content_is_shown_unless_text_stands_for_it():
                 assert await echo.run({"result": result}) == text
             with pytest.raises(ToolError, match='"price": 7'):
                 await echo.run({"result": result | {"isError": True}})
+            with pytest.raises(RuntimeError, match="echo crashed"):  # an outage, not a result
+                await echo.run({"result": {"content": 7}})
 
     asyncio.run(run())
