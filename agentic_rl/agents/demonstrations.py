@@ -30,9 +30,9 @@ class Demonstrations:
             meant = conversation(task, self.prompt, self.completion, place_of_row(row))
             if (kinds := _kinds(meant)) <= written:
                 continue
-            written |= kinds
-            failure = self._episode(task, row, meant).failure
-            if failure and failure.cause != "too_long":
+            if not (failure := self._episode(task, row, meant).failure):
+                written |= kinds
+            elif failure.cause != "too_long":
                 raise UserError(f"{place_of_row(row)}: {failure.detail}")
 
     async def _group(self, request: GroupRequest) -> Group:

@@ -245,7 +245,7 @@ def replying(**keys):
         (replying(content=None), "has no content"),
         (replying(refusal="No."), "cannot honour `refusal`"),
         (replying(content=[{"type": "text", "text": "5", "weight": 0}]), "`weight` in a part"),
-        (replying(content=[{"type": "audio"}]), "must be text or an image"),
+        (replying(content=[{"type": "audio"}]), "only text and images"),
         (calling([{"name": "read", "arguments": "{url"}]), "arguments of read is text"),
         (calling([{"name": "read", "arguments": {"url": b""}}]), "store them as JSON text"),
         (calling([{"name": "read", "params": {"url": "y"}}]), "not `params`"),
