@@ -25,7 +25,7 @@ class Demonstrations:
 
     def check(self, tasks: Iterable[Task], place_of_row: Callable[[int], str]) -> None:
         """Read every row, and write one of each kind with the model's template, or raise."""
-        written = set()
+        written: set[Hashable] = set()
         for row, task in enumerate(tasks):
             meant = conversation(task, self.prompt, self.completion, place_of_row(row))
             if (kinds := _kinds(meant)) <= written:

@@ -85,7 +85,7 @@ def _weight(raw: dict[str, Any], place: str) -> bool | None:
 def _messages(raw: dict[str, Any], role: str, place: str) -> Iterator[Message]:
     if len(given(raw, "content", "value")) > 1:
         raise ValueError(f"{place} has both `content` and `value`")
-    content = raw.get("value") if raw.get("content") is None else raw["content"]
+    content: Any = raw.get("value") if raw.get("content") is None else raw["content"]
     calls = [
         call for key in given(raw, *_CALL_KEYS) for call in objects(raw[key], f"{place}.{key}")
     ]
