@@ -29,7 +29,7 @@ def patch_megatron_for_cpu(kind: str = "cpu") -> None:
     # Its optimizers sort parameters by comparing type() with "torch.cuda.FloatTensor".
     torch.Tensor.type = _with_cuda_names(torch.Tensor.type)  # type: ignore[method-assign]
     # It calls this on an embedding that is tied across pipeline stages.
-    torch.Tensor.cuda = lambda tensor: tensor.to(kind)  # type: ignore[method-assign, assignment]
+    torch.Tensor.cuda = functools.partialmethod(torch.Tensor.to, kind)  # type: ignore[method-assign, assignment]
 
 
 def _torch_without_cuda(device: torch.device) -> "_Overlay":

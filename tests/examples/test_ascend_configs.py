@@ -15,7 +15,11 @@ from tests.support.true_size import GIB, save_config
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "nodes", "data_parallel", "replicas"),
-    [("qwen2.5-7b", (8,), 4, 8), ("qwen2.5-32b", (8, 8), 1, 4), ("qwen3-30b-a3b", (8, 8), 8, 4)],
+    [
+        ("qwen2.5-7b", (8,), 4, 8),
+        ("qwen2.5-32b", (8, 8), 1, 4),
+        pytest.param("qwen3-30b-a3b", (8, 8), 8, 4, marks=pytest.mark.extended),
+    ],
 )
 def test_each_fits_its_model_and_nodes(tmp_path, name, nodes, data_parallel, replicas):
     overrides = [f"model.path={save_config(tmp_path, name)}"]

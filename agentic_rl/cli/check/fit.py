@@ -9,7 +9,7 @@ from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Episode
 from agentic_rl.core.errors import UserError
-from agentic_rl.trainers.dry_run.job import NeedsDataError
+from agentic_rl.trainers.dry_run.job import CannotRunDryError
 
 
 def check_fit(config: Config, layout: Layout, estimator: Estimator, trials: list[Episode]) -> None:
@@ -22,8 +22,8 @@ def check_fit(config: Config, layout: Layout, estimator: Estimator, trials: list
             footprint = replace(estimator, episode_tokens=tried).footprint(config, layout)
             if not footprint.problem():
                 warn(f"episodes like those tried fit, but {problem}")
-    except NeedsDataError as error:
-        warn(f"the memory is not estimated, as the model cannot run without data: {error}")
+    except CannotRunDryError as error:
+        warn(f"the memory is not estimated, as the model cannot take a dry run: {error}")
         return
     print(describe_footprint(footprint))
     if problem := footprint.problem():

@@ -15,7 +15,7 @@ from agentic_rl.cli.samplers import with_backend_chosen
 from agentic_rl.config.load import Job
 from agentic_rl.config.schema import defaults
 from agentic_rl.core.errors import UserError
-from agentic_rl.trainers.dry_run.job import NeedsDataError
+from agentic_rl.trainers.dry_run.job import CannotRunDryError
 from agentic_rl.weights.hub import model_folder
 
 
@@ -35,8 +35,8 @@ def plan(job: Job, flags: argparse.Namespace) -> None:
     search = Search(config, _fixed_keys(flags.overrides), estimator, _say)
     try:
         best, footprint = search.best()
-    except NeedsDataError as error:
-        raise UserError(f"{config.model.path} cannot be planned without data: {error}") from None
+    except CannotRunDryError as error:
+        raise UserError(f"{config.model.path} cannot take a dry run: {error}") from None
     print(describe_layout(best.config, best.layout))
     print(describe_footprint(footprint))
     print(" ".join(f"{key}={'null' if v is None else v}" for key, v in best.values.items()))

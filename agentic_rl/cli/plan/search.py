@@ -10,7 +10,8 @@ import torch
 from pydantic import ValidationError
 
 from agentic_rl.cli.check.plan import describe_split
-from agentic_rl.cli.layout import fit_layout
+from agentic_rl.cli.inputs import open_architecture
+from agentic_rl.cli.layout import check_trainer_split, fit_layout
 from agentic_rl.cli.plan.estimator import Estimator
 from agentic_rl.cli.plan.footprint import Footprint, cache_problem, process_bytes
 from agentic_rl.cli.plan.hardware import GIB
@@ -110,11 +111,14 @@ class Search:
     def _ranked(self) -> list[Candidate]:
         """Every layout that a run would accept."""
         model, hardware = self.estimator.model.architecture, self.estimator.hardware
+        teachers = [open_architecture(self.config, f) for f in self.estimator.teachers.values()]
         candidates, refusals = [], []
         for values in self._combinations():
             try:
                 config = self.config.with_values(values)
                 layout = fit_layout(config, model, hardware.supply)
+                for teacher in teachers:
+                    check_trainer_split(layout, teacher)
                 candidates.append(Candidate(values, config, layout))
             except ValidationError as error:
                 refusals.append(describe_errors(error.errors()))

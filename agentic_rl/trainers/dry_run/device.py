@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FakeProcessGroup
+from torch.testing._internal.distributed.fake_pg import _create_fake_pg
 
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
@@ -76,9 +76,9 @@ class _Buffer:
 def register_backend() -> None:
     """Torch's fake process group, which returns at once, for meta tensors too."""
 
-    def create(group: Any, options: Any) -> Any:
-        return FakeProcessGroup._create_internal(group.group_rank, group.group_size, options)
-
     dist.Backend.register_backend(
-        DryDevice.collective_backend, create, extended_api=True, devices=["cpu", DryDevice.kind]
+        DryDevice.collective_backend,
+        _create_fake_pg,
+        extended_api=True,
+        devices=["cpu", DryDevice.kind],
     )

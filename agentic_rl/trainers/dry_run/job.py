@@ -48,5 +48,5 @@ class RankReport:
     forest_tokens: int  # of the whole batch, with every shared prefix counted once
 
 
-class NeedsDataError(Exception):
-    """What the model does next depends on values that a dry run does not have."""
+class CannotRunDryError(Exception):
+    """The model needs what a dry run does not have, such as the values that it computes."""

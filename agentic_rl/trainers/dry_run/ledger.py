@@ -7,7 +7,9 @@ from collections import Counter
 import torch
 from torch import UntypedStorage
 
-from agentic_rl.trainers.dry_run.job import Usage
+from agentic_rl.trainers.dry_run.job import CannotRunDryError, Usage
+
+_MOST_OPERATORS = 4_000_000  # in a phase; they take some minutes
 
 
 class Memory:
@@ -45,11 +47,17 @@ class Ledger:
     def note(self, storage: UntypedStorage) -> None:
         (self.device if storage.device.type == "meta" else self.host).note(storage)
 
+    def count_operator(self, name: str) -> None:
+        self.operators[name] += 1
+        self._operator_count += 1
+        if self._operator_count > _MOST_OPERATORS:  # a recurrent layer may loop over the tokens
+            raise CannotRunDryError(f"a step takes over {_MOST_OPERATORS:,} operators")
+
     def start_phase(self) -> None:
         self.device.peak, self.host.peak = self.device.live, self.host.live
         self.operators: Counter[str] = Counter()
         self.collectives: Counter[str] = Counter()
-        self.host_reads = 0
+        self.host_reads = self._operator_count = 0
 
     def usage(self) -> Usage:
         """Since the phase started."""

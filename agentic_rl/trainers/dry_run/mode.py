@@ -14,21 +14,22 @@ from torch._C._distributed_c10d import FakeWork
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from agentic_rl.trainers.dry_run.job import NeedsDataError
+from agentic_rl.trainers.dry_run.job import CannotRunDryError
 from agentic_rl.trainers.dry_run.ledger import Ledger
 from agentic_rl.trainers.dry_run.shapes import ShapeCache, tensors_in
 from agentic_rl.trainers.dry_run.values import Call, Geometry, Values
 
 aten = torch.ops.aten
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_COPIED_BY_GLOO = ("allgather", "reduce_scatter")  # which works on a copy of the whole tensor
 _MAP_NORESERVE = 0x4000  # Linux's, which Python names only from 3.13 on
 _MAPPED_BYTES = 2**16  # and more
 
 
 class DryMode(TorchDispatchMode):
-    def __init__(self, ledger: Ledger, expert_load: float = 1.0) -> None:
+    def __init__(self, ledger: Ledger, expert_load: float = 1.0, *, is_gloo: bool = False) -> None:
         super().__init__()
-        self._ledger, self._expert_load = ledger, expert_load
+        self._ledger, self._expert_load, self._is_gloo = ledger, expert_load, is_gloo
         self._shapes, self._values = ShapeCache(), Values()
         self._sized_by_data: dict[Call, Geometry] = {}
 
@@ -77,10 +78,13 @@ class DryMode(TorchDispatchMode):
             return operator(*args, **kwargs)
         if _is_sized_by_data(operator, args, kwargs):
             result = self._size_from_values(operator, args, kwargs, inputs)
+        elif operator is aten._grouped_mm.default:  # whose meta kernel takes only bfloat16
+            factors = (factor.bfloat16() for factor in args[:2])
+            result = operator(*factors, *args[2:], **kwargs).to(args[0].dtype)
         else:
             result = self._shapes.run(operator, args, kwargs, inputs)
         if "empty" not in _name(operator):
-            self._ledger.operators[_name(operator)] += 1
+            self._ledger.count_operator(_name(operator))
             self._follow_values(operator, args, kwargs, inputs, tensors_in(result))
         return result
 
@@ -110,7 +114,7 @@ class DryMode(TorchDispatchMode):
     ) -> Tensor:
         self._ledger.host_reads += 1
         if not self._values.knows(inputs[-1]):  # the mask or the counts
-            raise NeedsDataError(f"the size of {_name(operator)}'s result depends on the data")
+            raise CannotRunDryError(f"the size of {_name(operator)}'s result depends on the data")
         if (call := self._values.call(operator, args, kwargs)) not in self._sized_by_data:
             self._sized_by_data[call] = Geometry.of(call.result())
         return self._sized_by_data[call].empty()
@@ -129,7 +133,7 @@ class DryMode(TorchDispatchMode):
             return self._values.read(tensor).to(dtype, copy=True)
         for frame, line in traceback.walk_stack(inspect.currentframe()):
             if (module := frame.f_globals.get("__name__", "")).startswith("transformers."):
-                raise NeedsDataError(f"{module}, line {line}, reads a computed value")
+                raise CannotRunDryError(f"{module}, line {line}, reads a computed value")
         return _untouched(tensor.shape, dtype)
 
     def _communicate(self, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -138,6 +142,11 @@ class DryMode(TorchDispatchMode):
             self._ledger.collectives[_name(operator)] += 1
         if operator.namespace != "c10d":  # the functional ones have meta kernels
             return args[0] if _name(operator) == "wait_tensor" else operator(*args, **kwargs)
+        if self._is_gloo and _name(operator).lstrip("_").startswith(_COPIED_BY_GLOO):
+            whole = max(sum(t.nbytes for t in tensors_in(side)) for side in args[:2])
+            self._ledger.note(
+                torch.empty(whole, dtype=torch.uint8, device="meta").untyped_storage()
+            )
         for tensor in tensors_in(args[0]):
             self._values.forget(tensor)
         if operator is torch.ops.c10d._allgather_base_.default and self._values.knows(args[1]):

@@ -4,7 +4,11 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import pickle
+import sys
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from types import ModuleType
 from unittest.mock import patch
 
 from agentic_rl.devices.cpu import Cpu
@@ -27,8 +31,20 @@ def dry_run(job: DryJob) -> list[RankReport]:
     reports, pickled = [], pickle.dumps(job)  # or its tensors would go through shared memory
     for stage in sorted({0, job.settings.compute.parallelism.pipeline - 1}):
         with ProcessPoolExecutor(1, _CONTEXT) as child:
-            reports.append(child.submit(_run_stage, pickled, stage).result())
+            with _without_main_module():
+                report = child.submit(_run_stage, pickled, stage)
+            reports.append(report.result())
     return reports
+
+
+@contextmanager
+def _without_main_module() -> Iterator[None]:
+    """A child that starts inside this does not run the caller's script again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _run_stage(job: bytes, stage: int) -> RankReport:

@@ -15,10 +15,11 @@ from agentic_rl.core.batch import Batch
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.trainers.dry_run import stand_ins
 from agentic_rl.trainers.dry_run.device import DryDevice
-from agentic_rl.trainers.dry_run.job import DryJob, RankReport, Usage
+from agentic_rl.trainers.dry_run.job import CannotRunDryError, DryJob, RankReport, Usage
 from agentic_rl.trainers.dry_run.ledger import Ledger
 from agentic_rl.trainers.dry_run.mode import DryMode
 from agentic_rl.trainers.roles import load_roles
+from agentic_rl.weights.architecture import can_branch, read_config
 from agentic_rl.weights.buckets import in_buckets
 from agentic_rl.weights.parcels import Parcel
 from agentic_rl.weights.transports import SharedMemory
@@ -29,9 +30,16 @@ def run_stage(job: DryJob, stage: int) -> RankReport:
     torch.set_num_threads(1)
     ledger, layout = Ledger(), job.settings.compute.parallelism
     stand_ins.install(job.settings, ledger)
-    mode = DryMode(ledger, job.expert_load if layout.expert > 1 else 1.0)
-    with tempfile.TemporaryDirectory() as scratch, mode:
-        return _Rank(job, stage, ledger, Path(scratch)).step()
+    is_gloo = job.settings.compute.device.collective_backend == "gloo"
+    mode = DryMode(ledger, job.expert_load if layout.expert > 1 else 1.0, is_gloo=is_gloo)
+    try:
+        with tempfile.TemporaryDirectory() as scratch, mode:
+            return _Rank(job, stage, ledger, Path(scratch)).step()
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or can_branch(read_config(job.folder)):
+            raise
+        # The layers of other families may call operators that have no meta kernel.
+        raise CannotRunDryError(str(error).strip().partition("\n")[0]) from error
 
 
 class _Rank:

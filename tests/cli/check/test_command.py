@@ -42,10 +42,11 @@ def test_it_plans_for_devices_that_are_elsewhere(check):
 
 
 @pytest.mark.slow
-def test_it_loads_no_ray(tiny, tmp_path):
+def test_it_loads_no_ray_and_runs_from_a_script_without_a_main_guard(tiny, tmp_path):
     code = "import sys, agentic_rl.cli.main as m; assert not m.main() and 'ray' not in sys.modules"
     job = write_job(tmp_path, tiny())
-    assert not subprocess.call([sys.executable, "-c", code, "check", "--config-path", job])
+    (script := tmp_path / "script.py").write_text(code)
+    assert not subprocess.call([sys.executable, script, "check", "--config-path", job])
 
 
 def test_one_row_without_a_column_among_many_is_found(check, tmp_path):
@@ -109,3 +110,14 @@ def test_a_cpu_must_hold_only_episodes_like_those_tried(check, tmp_path, monkeyp
     file.write_text(json.dumps(config | {"max_position_embeddings": 2**18}))
     errors = check(f"rollout.max_context_tokens={2**18}", status=status).err
     assert ("does not fit" if status else "episodes like those tried fit, but") in errors
+
+
+@pytest.mark.slow
+def test_a_model_that_needs_real_values_is_not_sized_and_not_refused(check, tmp_path):
+    (tmp_path / "model/model.safetensors").unlink()
+    sizes = {"n_embd": 32, "n_head": 2, "n_layer": 1, "vocab_size": 330}
+    config = {"model_type": "gpt2", "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    (tmp_path / "model/config.json").write_text(json.dumps(config | sizes))
+    output = check("trainer.backend=hf")  # it looks for padding among the ids
+    assert "cannot take a dry run: transformers." in output.err
+    assert "GiB" not in output.out

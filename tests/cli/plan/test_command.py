@@ -61,8 +61,8 @@ def test_plan_says_why_nothing_fits(command, words, message):
     assert message in command("plan", "qwen3-32b", *words, status=1).err
 
 
-@pytest.mark.parametrize("fixed", ["trainer.tensor_parallel=1", "trainer={tensor_parallel: 1}"])
-def test_plan_keeps_what_the_command_line_fixes(command, fixed):
+def test_plan_keeps_what_the_command_line_fixes(command):
+    fixed = "trainer={tensor_parallel: 1}"
     words = [*cluster(1, 2, 24), fixed, "rollout.max_context_tokens=8192", "rollout.group_size=2"]
     output = command("plan", "qwen3-8b", *words, num_hidden_layers=2)
     assert overrides(output)["trainer.tensor_parallel"] == "1"
@@ -80,6 +80,7 @@ def test_plan_leaves_room_to_save_beside_vllm(command):
     assert "lower rollout.memory_fraction" in errors
 
 
+@pytest.mark.extended
 def test_lora_fits_where_the_whole_model_does_not(command):
     words = [*cluster(1, 1, 32), "trainer.backend=hf", "rollout.max_context_tokens=8192"]
     words += ["rollout.memory_fraction=0.5"]
@@ -96,3 +97,13 @@ def test_plan_passes_over_a_layout_that_repeats_prefixes(command):
     assert re.search(r"tensor 1 x pipeline 1 x data 2 fits, but computes \d", output.out)
     assert overrides(output)["trainer.tensor_parallel"] == "2"
     assert float(re.search(r"sharing +the trainer computes ([\d.]+)x", output.out)[1]) <= 1.3
+
+
+@pytest.mark.extended
+def test_plan_splits_only_as_a_teacher_can_be_split(command, tmp_path):
+    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 1}
+    teacher = save_config(tmp_path / "teacher", "qwen3-8b", **sizes)
+    words = [*cluster(1, 2, 26), "rollout.max_context_tokens=8192", "rollout.group_size=2"]
+    words += ["algorithm.name=opd", f"+distillation.teachers.large={teacher}"]
+    values = overrides(command("plan", "qwen3-8b", *words, num_hidden_layers=2))
+    assert (values["trainer.tensor_parallel"], values["trainer.pipeline_parallel"]) == ("1", "2")

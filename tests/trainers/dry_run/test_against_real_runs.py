@@ -1,7 +1,5 @@
 """The dry run's memory against what torch's allocator reports in real runs on the CPU."""
 
-from itertools import accumulate
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,8 +19,8 @@ SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "
 EXPERTS = {"moe_intermediate_size": 256, "num_experts": 4}
 LAYOUTS = {
     "tensor": ("qwen2", {"parallelism": Parallelism(tensor=2, sequence=True)}),
-    "pipeline": ("qwen3", {"parallelism": Parallelism(pipeline=2)}),
-    "context": ("qwen3", {"parallelism": Parallelism(context=2), "recompute": True}),
+    "pipeline": ("qwen3", {"parallelism": Parallelism(pipeline=2), "recompute": True}),
+    "context": ("qwen3", {"parallelism": Parallelism(context=2)}),
     "experts": ("qwen3-moe", {"parallelism": Parallelism(data=2, expert=2)}),
     "fsdp": ("qwen3", {"parallelism": Parallelism(data=2), "backend": "hf"}),
     "lora": ("qwen2", {"parallelism": Parallelism(), "backend": "hf", "lora": LoraSettings(8, 8)}),
@@ -33,14 +31,31 @@ def make_batch():
     return as_batch(groups(count=2, size=4, prompt_tokens=512, reply_tokens=128))
 
 
+def allocations(events):
+    for event in events:
+        if event.name == "[memory]":
+            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
+        yield from allocations(event.children)
+
+
+def live_bytes(events):
+    """The profiler misses what gloo's threads free, until the same memory is handed out again."""
+    blocks = {}
+    for _, start, size in sorted(allocations(events)):
+        blocks.pop(start, None)
+        if size > 0:
+            blocks = {at: n for at, n in blocks.items() if at + n <= start or at >= start + size}
+            blocks[start] = size
+        yield sum(blocks.values())
+
+
 def allocated_bytes(folder, options):
     """On each rank: the most during a step, and what is left after it."""
     with torch.profiler.profile(profile_memory=True) as profiler:
         trainer = make_trainer(folder, **options)
         trainer.forward_backward(make_batch(), PolicyLoss())
         trainer.step(0.0)
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    live = list(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    live = list(live_bytes(profiler.profiler.kineto_results.experimental_event_tree()))
     everyone = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, (max(live), live[-1]))
     return everyone
@@ -67,5 +82,5 @@ def test_the_checkpoint_is_as_large_as_a_real_one(tmp_path, backend):
     real = sum(file.stat().st_size for file in (tmp_path / "saved").rglob("*.safetensors"))
     split = Parallelism(tensor=2, pipeline=2, data=2, expert=2, sequence=True)
     split = split if backend == "megatron" else Parallelism(data=8)
-    first, *_ = dry_run(make_job(folder, make_batch(), "cuda", backend, parallelism=split))
+    first, *_ = dry_run(make_job(folder, make_batch(), "cpu", backend, parallelism=split))
     assert first.checkpoint_bytes == pytest.approx(real, rel=1e-3)

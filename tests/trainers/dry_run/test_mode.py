@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from agentic_rl.trainers.dry_run.job import NeedsDataError
+from agentic_rl.trainers.dry_run.job import CannotRunDryError
 from agentic_rl.trainers.dry_run.ledger import Ledger
 from agentic_rl.trainers.dry_run.mode import DryMode
 
@@ -39,12 +39,12 @@ def test_values_that_follow_from_the_batch_can_be_read(ledger):
 
 def test_no_size_is_guessed_from_computed_values(ledger):
     mask = torch.ones(4, device="meta").mul_(weights(4)) > 0
-    with pytest.raises(NeedsDataError, match="nonzero"):
+    with pytest.raises(CannotRunDryError, match="nonzero"):
         mask.nonzero()
 
 
 def test_a_models_own_code_gets_no_made_up_value(ledger):
-    with pytest.raises(NeedsDataError, match=r"transformers\.models\.new"):
+    with pytest.raises(CannotRunDryError, match=r"transformers\.models\.new"):
         eval("bool(x.sum())", {"__name__": "transformers.models.new", "x": weights(4)})
 
 

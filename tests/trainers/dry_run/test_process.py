@@ -34,7 +34,7 @@ def test_offloading_moves_every_roles_state_to_the_host(tmp_path):
     assert report.checkpoint_bytes == pytest.approx(12 * (policy + critic), rel=1e-3)
 
 
-@pytest.mark.parametrize("virtual", [1, 2])
+@pytest.mark.parametrize("virtual", [1, pytest.param(2, marks=pytest.mark.extended)])
 def test_a_sample_reaches_the_peak_of_the_whole_batch(tmp_path, virtual):
     folder = save_config(tmp_path, "qwen3-8b", num_hidden_layers=4, vocab_size=1024)
     split = Parallelism(pipeline=2, virtual_pipeline=virtual)
