@@ -63,10 +63,11 @@ class Instant:
     def stand_for(self, ranks: int) -> None:
         self._ranks = ranks
 
-    def use(self, role: str, method: str, *args: Any) -> Sizing | float:
-        if method == "sizing":
-            layout = Parallelism(data=self._ranks)
-            return Sizing(layout, COST, 16, False, False, 16384, False, 16384, 131072, None)
+    def sizing(self, role: str) -> Sizing:
+        layout = Parallelism(data=self._ranks)
+        return Sizing(layout, COST, 16, False, False, 16384, False, 16384, 131072, None)
+
+    def use(self, role: str, method: str, *args: Any) -> float:
         self._steps += method == "step"
         self._version = self._steps // self._ranks
         return 0.0

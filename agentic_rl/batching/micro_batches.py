@@ -37,14 +37,18 @@ class Sizing:
         capacity = self.capacity if keeps_activations else self.recomputed_capacity
         if not self.is_users_budget:
             return min(self.budget, capacity), capacity
-        allowed = max(self.budget, _MOST_ROW_LENGTHS * longest_row) / self.capacity
-        return self.budget, max(self.budget, round(capacity * min(allowed, 1)))
+        allowed = max(self.budget, _MOST_ROW_LENGTHS * longest_row)
+        if not keeps_activations and not self.recompute and longest_row <= self.capacity:
+            # The memory that those tokens would have taken holds more without their activations.
+            allowed = allowed * capacity // self.capacity
+        return self.budget, max(self.budget, min(allowed, capacity))
 
 
 class Run(NamedTuple):
     """A micro-batch to be."""
 
     cost: float
+    tokens: float
     numbers: list[int]  # of its rows, in the batch
 
 
@@ -73,7 +77,7 @@ def plan(rows: SortedRows, sizing: Sizing, *, trains: bool) -> Plan:
 
 
 def _cut(parts: list[SortedRows], sizing: Sizing, trains: bool) -> Plan:
-    """Recomputes if a row needs it, or if it costs less than the prefixes that it spares."""
+    """Recomputes if a micro-batch needs it, or if that costs less than the prefixes it spares."""
     longest = max(int(rows.lengths.max(initial=0)) for rows in parts)
 
     def with_recomputation(recompute: bool) -> Plan:
@@ -85,9 +89,9 @@ def _cut(parts: list[SortedRows], sizing: Sizing, trains: bool) -> Plan:
 
     if not trains or sizing.recompute is not None:
         return with_recomputation(trains and bool(sizing.recompute))
-    if longest > sizing.capacity:
-        return with_recomputation(True)
     plain, least = with_recomputation(False), max(sizing.cost.of(rows.work) for rows in parts)
+    if any(run.tokens > sizing.capacity for runs in plain.ranks for run in runs):
+        return with_recomputation(True)
     if plain.cost(in_lockstep=False) <= _RECOMPUTED_COST * least:
         return plain
     return min(plain, with_recomputation(True), key=lambda one: one.cost(in_lockstep=False))
@@ -100,7 +104,8 @@ def _runs(rows: SortedRows, sizing: Sizing, budget: int, limit: int) -> list[Run
         # A pipeline's stages idle unless there is a micro-batch for each of them.
         budget = min(budget, math.ceil(rows.work.tokens / sizing.parallelism.pipeline))
         places = rows.runs(_IN_TOKENS, budget, limit)
-    runs = (Run(sizing.cost.of(rows[own].work), rows.numbers[own].tolist()) for own in places)
+    works = ((rows[own].work, rows.numbers[own].tolist()) for own in places)
+    runs = (Run(sizing.cost.of(work), work.tokens, numbers) for work, numbers in works)
     return sorted(runs, reverse=True)
 
 

@@ -25,6 +25,7 @@ class Share:
     column_index: Tensor  # where the micro-batches' action tokens stand in the whole batch
     recompute: bool
     batch_work: Work  # of all the shares, with every prefix counted once
+    teachers_work: Work | None
 
     def micro_batches(self) -> list[Batch]:
         teacher_rows = self.teacher_rows.unpacked() if self.teacher_rows else None
@@ -42,7 +43,11 @@ class SharePass(NamedTuple):
 def deal(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
     """A share for each data-parallel rank, of about equal cost and equally many micro-batches."""
     layout, rows = sizing.parallelism, SortedRows.of(batch, sizing.min_shared)
-    planned, work, places = plan(rows, sizing, trains=trains), rows.work, rows.numbers.argsort()
+    work, teachers_work = rows.work, None
+    if batch.teacher_rows:  # they add a hint to the policy's, so what fits them fits both
+        rows = SortedRows.of(Batch(batch.teacher_rows, batch.columns), sizing.min_shared)
+        teachers_work = rows.work
+    planned, places = plan(rows, sizing, trains=trains), rows.numbers.argsort()
     # Ranks in lockstep wait for every pass, and virtual stages take them in whole rounds.
     count = max(map(len, planned.ranks))
     count += -count % (layout.pipeline if layout.virtual_pipeline > 1 else 1)
@@ -60,6 +65,7 @@ def deal(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
             column_index=batch.column_index(numbers),
             recompute=planned.recompute,
             batch_work=work,
+            teachers_work=teachers_work,
         )
         shares.append(share)
     return shares

@@ -32,10 +32,17 @@ class TrainerActor:
         self._device = settings.compute.device
         self._models = load_roles(folder, settings, rank, rendezvous)
         self._meter = TrainerMeter(folder, settings)
+        self._sizings: dict[str, Sizing] = {}
 
     def use(self, role: str, method: str, *args: Any) -> Any:
         with self._meter.busy.running():
             return getattr(self._models[role], method)(*args)
+
+    def sizing(self, role: str) -> Sizing:
+        """Measured once, as memory that a pass has freed may not count as free afterwards."""
+        if role not in self._sizings:
+            self._sizings[role] = self._models[role].sizing()
+        return self._sizings[role]
 
     def run_pass(self, role: str, share: Share, loss: Loss[Any] | None) -> SharePass | None:
         """With no loss, it scores."""
@@ -43,9 +50,9 @@ class TrainerActor:
         if not loss:
             return self.use(role, "score", share)
         teacher = None
-        if share.teacher_rows:  # its distributions are too large to pass through the driver
+        if share.teachers_work:  # its distributions are too large to pass through the driver
             teacher = self._models["reference"]
-            self._meter.count("reference", share.batch_work, trains=False)
+            self._meter.count("reference", share.teachers_work, trains=False)
         return self.use(role, "forward_backward", share, loss, teacher)
 
     def start_meter(self, traces: Path | None) -> None:
@@ -99,7 +106,7 @@ class RemoteModel:
 
     async def _run_pass(self, batch: Batch, loss: Loss[Any] | None) -> Pass[Any]:
         if not self._sizing:  # only now is the device as full as it will be in every pass
-            sizings = await self.ranks.call("use", self.role, "sizing")
+            sizings = await self.ranks.call("sizing", self.role)
             self._sizing = min(sizings, key=lambda own: (own.recomputed_capacity, own.capacity))
         layout = self._sizing.parallelism
         shares = list(map(self.ranks.put, deal(batch, self._sizing, trains=bool(loss))))

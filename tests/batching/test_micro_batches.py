@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -112,6 +113,31 @@ def test_a_small_budget_keeps_the_memory_of_two_rows():
     lengths, recompute = planned(wide, **small)
     assert recompute
     assert sum(lengths) < 1.15 * (2000 + 32 * 500)
+
+
+@pytest.mark.parametrize("recompute", [None, True])
+def test_a_small_budget_saves_memory_under_recomputation_too(recompute):
+    thinker = Workload().thinking_agent(50, kept=640, thought=1400)
+    memory = {"capacity": 12288, "recomputed_capacity": 98304, "recompute": recompute}
+    assert max(planned(thinker, **memory)[0]) > 90000
+    assert max(planned(thinker, budget=4096, is_users_budget=True, **memory)[0]) <= 2 * 33400
+
+
+def test_a_budget_above_the_memory_turns_recomputation_on():
+    rows, large = Workload().group(1, [1200] * 30), {"budget": 32768, "is_users_budget": True}
+    assert planned(rows, capacity=12288, **large)[1]
+    assert not planned(rows, capacity=40000, **large)[1]
+
+
+def test_a_teachers_longer_rows_fit_the_budget_too():
+    plain, hinted = Workload(), Workload()
+    for _ in range(64):
+        plain.group(200, [56])
+        hinted.group(4200, [56])
+    batch = replace(plain.batch(), teacher_rows=hinted.batch().rows)
+    [share] = deal(batch, sizing(), trains=True)
+    assert max(len(build_forest(b.teacher_rows, 1).tokens) for b in share.micro_batches()) <= 16384
+    assert (share.batch_work.tokens, share.teachers_work.tokens) == (64 * 255, 64 * 4255)
 
 
 def test_padded_rows_go_with_those_of_like_length():
