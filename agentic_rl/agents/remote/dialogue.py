@@ -12,6 +12,7 @@ from agentic_rl.agents.dialogue import (
     RefusedCallError,
     Reply,
 )
+from agentic_rl.agents.messages import normalised
 from agentic_rl.agents.recording import Recording
 from agentic_rl.agents.remote import errors
 from agentic_rl.agents.remote.api import Api, Body, Completion
@@ -44,6 +45,7 @@ class RemoteDialogue:
     async def reply(
         self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
     ) -> Exchange:
+        messages = normalised(messages)
         if messages[-1]["role"] == "assistant":
             raise ValueError(
                 "a remote model takes no prefill, nor a last message of the assistant's"

@@ -15,6 +15,8 @@ from agentic_rl.agents.remote.pacing import Limits
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.memo import Memo
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.gateway.anthropic_messages import Messages
+from agentic_rl.gateway.openai_completions import ChatCompletion
 from tests.support.scripted import group_request
 from tests.support.services import completion, service
 
@@ -153,3 +155,17 @@ def test_a_thought_is_kept_apart_and_goes_back_as_it_came(key):
         reply = asyncio.run(converse(policy(url).dialogue(0, 0)))
     assert (reply.text, reply.reasoning, reply.raw_text) == ("7", "Hm.", "Hm.\n\n7")
     assert heard[1][1]["messages"][1] == {"role": "assistant", "content": "7", key: "Hm."}
+
+
+def test_the_api_gets_messages_in_the_form_that_all_apis_take():
+    said = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Yes?"}, *HI]
+    rules = {"role": "developer", "content": "Be brief."}
+    with service(lambda _: completion("7")) as (url, heard):
+        for request in (
+            Messages(system="Be brief.", messages=said),
+            ChatCompletion(messages=[rules, *said]),
+        ):
+            asyncio.run(
+                policy(url).dialogue(0, 0).reply(request.call().prompt, [], SamplingSettings(9))
+            )
+    assert [body["messages"] for _, body, *_ in heard] == [[rules | {"role": "system"}, *said]] * 2
