@@ -74,7 +74,8 @@ class ToolFormat(ABC):
     def calls_in_thought(self, text: str, tools: list[ToolSchema], id: str) -> list[ToolCall]:
         """A malformed call if one of the `stops` cut this unfinished thought short, or none."""
         error = "end your reasoning with </think> before you write a tool's tag"
-        return [ToolCall(f"{id}_0", "", {}, error)] if text.endswith(self.stops(tools)) else []
+        is_cut = any(stop in text for stop in self.stops(tools))  # its last token may run past it
+        return [ToolCall(f"{id}_0", "", {}, error)] if is_cut else []
 
     @abstractmethod
     def _split(self, text: str, functions: Functions) -> tuple[str, list[ToolCall]]:

@@ -141,6 +141,7 @@ def test_a_call_that_is_cut_off_is_malformed_and_is_never_text(format):
         ("Tags", "<say>open", "must end with </say>"),
         ("Tags", "<say text='a'></say>", "must begin with <say>"),
         ("Tags", "<think>I could <say>a</say>", "end your reasoning"),
+        ("Tags", "<think>I could `<say>a</say>`", "end your reasoning"),  # >` is one token
     ],
     ids=lambda value: value[:30],
 )
