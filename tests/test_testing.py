@@ -1,8 +1,11 @@
 import asyncio
 
+import pytest
+
 from agentic_rl.agents.loading import load_agent
 from agentic_rl.testing import ScriptedModel
 from tests.support.jobs import REPOSITORY
+from tests.support.templates import needs_trl, real_tokenizer
 
 
 async def two_turns(task, chat):
@@ -35,3 +38,13 @@ def test_a_plugin():
     plugin = load_agent(str(REPOSITORY / "examples/gsm8k/plugin.py"))
     task = {"question": "2 + 2?", "answer": "#### 4"}
     assert asyncio.run(ScriptedModel("\\boxed{4}").run(plugin, task)).reward == 1
+
+
+@needs_trl
+@pytest.mark.parametrize(
+    ("reply", "reward"), [("Maybe \\boxed{4}", 0), ("Hm.</think>\\boxed{4}", 1)]
+)
+def test_the_example_plugin_grades_no_thought_that_the_prompt_opened(reply, reward):
+    plugin = load_agent(str(REPOSITORY / "examples/gsm8k/plugin.py"))
+    model = ScriptedModel(reply, real_tokenizer("deepseek_r1_distill"))
+    assert asyncio.run(model.run(plugin, {"question": "2 + 2?", "answer": "4"})).reward == reward

@@ -3,6 +3,9 @@
 import re
 from itertools import pairwise
 
+# Most models' marks, then Mistral's and gpt-oss's.
+_THOUGHT_START = re.compile(r"<think>|\[THINK\]|<\|channel\|>analysis")
+_THOUGHT_END = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>")
 _BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]", re.DOTALL)
 # What stands between the boxes of one list, as in "$\boxed{1}$ and $y = \boxed{2}$".
 _SEPARATOR = re.compile(r"[,;\uff0c\u3001\u548c\u6216]|\b(?:and|or)\b")
@@ -11,11 +14,11 @@ _CONCLUSION = re.compile(r"final answer is:?\s*(?=[$\d-]|\\[(\[])", re.IGNORECAS
 
 
 def after_thought(response: str) -> str:
-    """The text after the last `</think>`, or nothing if a thought is left unfinished."""
+    """The text after the last thought, or nothing if one is left unfinished."""
     if not isinstance(response, str):
         raise TypeError(f"response must be a string, such as reply.text, not {response!r:.80}")
-    answer = response.rpartition("</think>")[2]
-    return "" if "<think>" in answer else answer
+    answer = _THOUGHT_END.split(response)[-1]
+    return "" if _THOUGHT_START.search(answer) else answer
 
 
 def from_last_conclusion(text: str) -> str:

@@ -24,8 +24,10 @@ class MathEngine(BaseEngineWrapper):
         choice = response["choices"][0]
         # The sampled ids: encoding the text again could give different ones.
         ids = [int(token.removeprefix("token_id:")) for token in choice["logprobs"]["tokens"]]
+        # The grader skips a thought, if it is shown where one began.
+        opening = "<think>" if prompt.rstrip().endswith("<think>") else ""
         try:
-            reward, trained = await grade_math(choice["text"], task["answer"]), 1
+            reward, trained = await grade_math(opening + choice["text"], task["answer"]), 1
         except GraderError as error:
             # Raising would fail the whole batch. With nothing to train, only this episode fails.
             print(f"task {task['id']} was not graded: {error}")

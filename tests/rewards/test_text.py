@@ -16,6 +16,15 @@ from agentic_rl.rewards import grade_exact, grade_f1, grade_format
         (".5 1e-5 10^3", "5 1e5 103", 0, 0),
         ("<think>Rome?</think>\n\nParis", "Paris", 1, 1),
         ("<think>Paris", "Paris", 0, 0),
+        ("[THINK]Rome?[/THINK]Paris", "Paris", 1, 1),
+        ("[THINK]It is Paris", "Paris", 0, 0),
+        (
+            "<|channel|>analysis<|message|>Rome?<|end|><|channel|>final<|message|>Paris",
+            "Paris",
+            1,
+            1,
+        ),
+        ("<|channel|>analysis<|message|>It is Paris", "Paris", 0, 0),
         ("1,000.", "1000", 1, 1),
     ],
 )
