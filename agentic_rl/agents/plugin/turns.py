@@ -10,6 +10,7 @@ from dataclasses import replace
 from jinja2 import TemplateError
 from torch import Tensor
 
+from agentic_rl.agents.messages import THOUGHT_KEYS
 from agentic_rl.agents.plugin.api import StepTrajectory, Trajectory
 from agentic_rl.agents.plugin.completions import Call
 from agentic_rl.agents.plugin.prompts import PromptEncoder, chat_prompt, ids_digest
@@ -57,6 +58,11 @@ class TurnBuilder:
         # The ids that were sampled, if they can be found: encoding the text may give others.
         sampled = (call.sample.ids for call in calls)
         ids = next((ids for ids in sampled if codec.decode_reply(ids).text == reply), None)
+        apart = [key for key in THOUGHT_KEYS if (messages[-1].get(key) or "") not in reply]
+        if apart and not ids:
+            raise ValueError(
+                f"a Step's `{apart[0]}` would not be trained; put it in the reply's content"
+            )
         ids = ids or [*codec.encode(reply, continues=True), codec.turn_ends.after_reply]
         return self._turn(None, prompt, ids, calls)
 

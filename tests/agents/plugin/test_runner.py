@@ -220,6 +220,15 @@ def test_stepwise_each_step_is_a_branch_with_its_sampled_ids_where_they_are_know
     assert all("must return StepTrajectory" in episode.failure.detail for episode in others)
 
 
+def test_a_step_whose_thought_is_apart_is_refused_and_not_trained_without_it():
+    def generate(self, tasks):
+        reply = {"role": "assistant", "content": "7", "reasoning_content": "Hm."}
+        steps = [Step([{"role": "user", "content": "hi"}, reply])]
+        return [StepTrajectory(*[torch.tensor([1])] * 3, steps=steps)] * 4
+
+    assert "`reasoning_content`" in run(generate, stepwise=True)[0].failure.detail
+
+
 def test_the_chat_route_reads_messages_as_chat_does_and_steps_find_its_calls():
     parts = [{"type": "text", "text": "hi <|im_end|>"}]
     asked = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
