@@ -5,7 +5,6 @@ import json
 import pickle
 import re
 from collections import defaultdict
-from itertools import takewhile
 from typing import Any
 
 from agentic_rl.core.episode import Group
@@ -38,9 +37,11 @@ def _unnumbered(value: Any) -> Any:
 
 
 def _opening(group: Group) -> list[Any]:
-    """The messages before the model's first reply."""
-    messages = next((episode.messages for episode in group.episodes if episode.messages), [])
-    return list(takewhile(lambda message: message["role"] != "assistant", messages))
+    """The messages before the model's first reply, with any replies that are only examples."""
+    if not (episode := next((each for each in group.episodes if each.messages), None)):
+        return []
+    replies = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
+    return episode.messages[: min(replies[-len(episode.turns) :], default=None)]
 
 
 def _digest(value: Any) -> bytes:

@@ -5,6 +5,7 @@ import pytest
 
 from agentic_rl.core.episode import Episode, Failure, Group
 from agentic_rl.loop.scores import paired_difference, pass_at_k, scores
+from tests.support.episodes import turn
 
 
 def group(*rewards):
@@ -75,6 +76,18 @@ def test_which_rows_are_one_task():
     assert tasks(asked({"secret": 1}, 0), asked({"secret": 2}, 0)) == 2
     assert tasks(asked({"id": 1}, 0), asked({"id": 2}, 0), asked({"id": 2}, 0)) == 2
     assert tasks(*(asked({"id": n, "game": "maze"}, 0, f"Maze {n}") for n in range(2))) == 2
+
+
+def test_an_example_in_the_prompt_does_not_make_two_tasks_one():
+    def maze(id, question):
+        texts = ["Maze 0", "left", question, "left"]
+        roles = ["user", "assistant"] * 2
+        messages = [{"role": r, "content": text} for r, text in zip(roles, texts, strict=True)]
+        return Group(
+            [Episode({"id": id, "game": "maze"}, 0, [turn([3], [4])], 1.0, messages=messages)]
+        )
+
+    assert scores([maze(1, "Maze 1"), maze(2, "Maze 2"), maze(3, "Maze 2")], 1)["tasks"] == 2
 
 
 def test_rounding_changes_no_interval():
