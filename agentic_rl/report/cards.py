@@ -60,7 +60,8 @@ def _turn(turn: Saved, trained: NDArray[np.float32] | None, speller: Speller | N
     }
     reply = _message({"role": "assistant"} | turn.get("message", {}))
     if not speller or not sampled:
-        return shown | {"text": reply["text"], "calls": reply["calls"]}
+        whole = "\n\n".join(filter(None, (reply["reasoning"], reply["text"])))
+        return shown | {"text": whole, "calls": reply["calls"]}
     return shown | {
         "context": "".join(_spelled(part, speller) for part in context),
         "tokens": speller.tokens(sampled),

@@ -22,6 +22,8 @@ def show_episode(episode: Episode, title: str, decode: Callable[[list[int]], str
         _add_turns(text, episode, decode)
     else:
         for message in episode.messages:
+            if thought := message.get("reasoning_content"):
+                text.append(_printable(f"[thought] {thought}\n"), "dim")
             said = f"{message.get('content') or ''}{message.get('tool_calls') or ''}"
             text.append(_printable(f"[{message['role']}] {said}\n"))
     if episode.failure:

@@ -8,7 +8,7 @@ from agentic_rl.loop.episode_json import as_json
 from agentic_rl.report.cards import card
 from agentic_rl.report.episodes import show_episode
 from agentic_rl.report.spelling import Speller
-from tests.support.episodes import episode
+from tests.support.episodes import episode, turn
 from tests.support.reports import said, tokenizer
 
 
@@ -27,9 +27,17 @@ def test_the_console_spells_a_short_repeat_and_names_a_long_one(capsys):
 
 def test_the_page_names_each_repeat_and_shows_a_picture_once():
     text, made = repeating(200)
-    turns = [replace(turn, pictures=(Picture(b"png", "{}"),)) for turn in made.turns]
+    turns = [replace(each, pictures=(Picture(b"png", "{}"),)) for each in made.turns]
     speller = Speller(tokenizer().backend_tokenizer)
     first, _, last = card(as_json(episode(*turns)), {}, speller)["turns"]
     assert (first["context"], first["pictures"]) == (f"X{text}!", ["cG5n"])
     assert last["context"] == "Z[201 tokens repeated from reply 2 or its prompt]"
     assert (last["contextLength"], last["pictures"]) == (202, [])
+
+
+def test_a_thought_is_shown_where_there_are_no_tokens_to_spell(capsys):
+    reply = {"role": "assistant", "content": "7", "reasoning_content": "PONDER"}
+    remote = episode(replace(turn([], []), message=reply), messages=[reply])
+    show_episode(remote, "one", None)
+    assert "[thought] PONDER\n[assistant] 7" in capsys.readouterr().out
+    assert card(as_json(remote), {}, None)["turns"][0]["text"] == "PONDER\n\n7"
