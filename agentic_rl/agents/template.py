@@ -63,9 +63,14 @@ class ChatTemplate:
     def split(self, reply: Message) -> Split:
         """A message's thought and answer, whether the thought has a key or begins the content."""
         thought, content = reply.get("reasoning_content", ""), reply["content"]
-        if thought or not self.marks or not isinstance(content, str):
+        if (
+            thought
+            or not self.marks
+            or not isinstance(content, str)
+            or isinstance(content, Escaped)
+        ):
             return Split(thought, content)
-        return Split("", content) if isinstance(content, Escaped) else self.marks.split(content)
+        return self.marks.split_given(content)
 
     def escape_reply(self, text: Any) -> Any:
         """An assistant's text keeps the added tokens that a reply can hold, such as <tool_call>."""

@@ -32,6 +32,16 @@ class ThoughtMarks:
         thoughts = (closed.replace(self.opening, "", 1).strip(), unfinished.strip())
         return Split("\n".join(filter(None, thoughts)), answer.lstrip())
 
+    def split_given(self, content: str) -> Split:
+        """As `split`, for a message that was not sampled, in which an answer may quote a mark."""
+        before, opening, _ = content.partition(self.opening)
+        if opening and before.strip() and self.closing not in before:
+            return Split("", content)
+        closed, closing, answer = content.rpartition(self.closing)
+        if not closing:
+            return self.split(content)
+        return Split(self.split(closed + closing).thought, answer.lstrip())
+
     def cue(self, prompt: str) -> str:
         """The marks with which a prompt ends, to open a thought or to forbid one, with blanks."""
         head = prompt.rstrip().removesuffix(self.closing).rstrip().removesuffix(self.opening)
@@ -56,6 +66,9 @@ class ThoughtChannel(ThoughtMarks):
         others = (m for m in messages if not m.startswith(self.opening))
         answers = (message.removeprefix(self.answer_header) for message in others)
         return Split("\n".join(thoughts).strip(), "\n".join(filter(None, answers)))
+
+    def split_given(self, content: str) -> Split:
+        return self.split(content)
 
     def cue(self, prompt: str) -> str:
         return ""
