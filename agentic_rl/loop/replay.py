@@ -65,6 +65,11 @@ class ReplayFeed:
         said = turns[0].message.get("content") or ""
         first = [*turns[0].context_ids, *turns[0].sampled_ids]  # a prefill is in the context
         is_ours = 0 <= min(ids) <= max(ids) < self.vocabulary_size and (
-            "tool_calls" in turns[0].message or said in self.decode(first)
+            "tool_calls" in turns[0].message or _is_within(said, self.decode(first))
         )
         return None if is_ours else "its ids do not spell its text in this model's tokenizer"
+
+
+def _is_within(answer: str, written: str) -> bool:
+    """gpt-oss writes an answer in several messages, which the answer joins by line breaks."""
+    return answer in written or all(line in written for line in answer.splitlines())

@@ -7,7 +7,10 @@ import pytest
 
 from agentic_rl import Game, play, use_tools
 from agentic_rl.agents.chat import Chat
+from agentic_rl.loop.episode_json import as_line
+from agentic_rl.loop.replay import ReplayFeed
 from agentic_rl.rewards import grade_math
+from tests.support.episodes import episode
 from tests.support.scripted import SETTINGS
 from tests.support.templates import needs_trl, real_policy
 
@@ -173,6 +176,16 @@ def test_a_thought_stays_in_the_context_while_its_call_runs(name, calling, paren
     assert "SEVEN is a number" in policy.sampler.prompts[2]
 
 
+def test_an_answer_in_two_channels_can_be_replayed(tmp_path):
+    preamble = "<|channel|>commentary<|message|>One moment.<|end|>"
+    policy = real_policy("gptoss", f"{preamble}{FINAL}7<|return|>")
+    dialogue = policy.dialogue(0, 0)
+    assert asyncio.run(dialogue.reply(ASKED, [], SETTINGS)).reply.text == "One moment.\n7"
+    (file := tmp_path / "step.jsonl").write_text(as_line(episode(*dialogue.recording.turns)))
+    [group] = asyncio.run(ReplayFeed([file], policy.codec.decode, policy.vocabulary_size).take())
+    assert group.episodes[0].turns[0].sampled_ids == dialogue.recording.turns[0].sampled_ids
+
+
 def test_the_model_reads_no_thought_that_the_agent_took_out():
     async def agent(chat):
         reply = await chat.complete(ASKED)
@@ -210,6 +223,20 @@ def test_a_mark_that_a_demonstration_quotes_is_taught_as_text(name):
     ids = policy.speller.ids(reply, [], policy.template.render(ASKED, []))
     assert policy.codec.decode(ids) == writes(name, "a </think> b", "c </think> d")
     assert ids.count(policy.codec.tokenizer.convert_tokens_to_ids("</think>")) == 1
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "deepseek_r1_distill", "glm4moe"])
+@pytest.mark.parametrize("answer", ["Open it with <think> first.", "Write <think>x</think> first."])
+def test_a_mark_inside_a_given_answer_begins_no_thought(name, answer):
+    assert answer in learned(name, {"content": answer})
+    policy = real_policy(name, "7")
+    reply_of(policy, [*ASKED, {"role": "assistant", "content": answer}, *ASKED])
+    assert answer in policy.sampler.prompts[0]
+
+
+def test_an_opening_mark_after_a_given_thought_stays_in_the_answer():
+    inline = {"content": "<think>\nPONDER\n</think>\n\nOpen it with <think> first."}
+    assert learned("qwen3", inline) == writes("qwen3", "PONDER", "Open it with <think> first.")
 
 
 @pytest.mark.parametrize("name", ["qwen3_6", "deepseek_r1_distill", "glm4_7", "nemotron_3_nano"])
