@@ -55,7 +55,7 @@ class Demonstrations:
                 raise ValueError(f"chat_template_kwargs has `{option}`, which the template lacks")
         dialogue = self.policy.with_template_options(meant.template_options).dialogue(0, group)
         if meant.is_plain_text:
-            dialogue.demonstrate_text("", meant.messages[0]["content"])
+            dialogue.demonstrate_text(meant.messages[0]["content"])
         else:
             for index in meant.learned:
                 dialogue.demonstrate(meant.messages[:index], meant.tools, meant.messages[index])

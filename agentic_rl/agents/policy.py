@@ -113,14 +113,21 @@ class TokenDialogue:
         ids = self._speller.ids(reply, tools, asked)
         self._keep_given(self._branches.prompt(asked, pictures), ids, history, reply)
 
-    def demonstrate_text(self, prompt: str, completion: str) -> None:
-        """Record a text that should follow `prompt`, with no chat template, and then end."""
+    def demonstrate_text(self, text: str) -> None:
+        """Record a whole text, with no chat template, and then its end."""
         tokenizer, escape = self._codec.tokenizer, self._template.escape_reply
+        text = text.removesuffix(tokenizer.eos_token)
+        if escape(text) != text:  # the model would learn to spell the token in pieces
+            tokens = (token.content for token in self._codec.markup.values())
+            spelled = next((t for t in tokens if t in text and escape(t) != t), "a token")
+            raise ValueError(
+                f"its text holds {spelled}, which would not be learned as that token; remove it, "
+                "or give the conversation as `messages`"
+            )
         # The first token needs one before it. Models are pretrained on texts with this between.
-        start = self._codec.with_start(escape(prompt)) or tokenizer.bos_token or tokenizer.eos_token
-        ids = [*self._codec.encode(escape(completion), continues=True), tokenizer.eos_token_id]
-        history = [{"role": "user", "content": prompt}]
-        reply = {"role": "assistant", "content": completion}
+        start = tokenizer.bos_token or tokenizer.eos_token
+        ids = [*self._codec.encode(text, continues=True), tokenizer.eos_token_id]
+        history, reply = [{"role": "user", "content": ""}], {"role": "assistant", "content": text}
         self._keep_given(self._branches.prompt(start, ()), ids, history, reply)
 
     def prefix(self) -> tuple[str, list[int]]:

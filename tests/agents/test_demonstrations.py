@@ -64,9 +64,11 @@ def test_a_prompt_of_messages_and_a_reply_of_no_weight_are_only_context():
         assert list(to_batch([demonstrated(task, policy)]).rows[0].tokens) == list(whole.tokens)
 
 
-def test_plain_text_is_learned_whole_with_no_template():
+@pytest.mark.parametrize("has_end", [False, True])
+def test_plain_text_is_learned_whole_with_no_template(has_end):
     policy = scripted_policy()
-    [turn] = demonstrated({"text": "the answer"}, policy).turns
+    end = policy.codec.tokenizer.eos_token if has_end else ""
+    [turn] = demonstrated({"text": f"the answer{end}"}, policy).turns
     assert len(turn.context_ids) == 1
     assert policy.codec.decode(turn.sampled_ids) == "the answer" + policy.codec.tokenizer.eos_token
 
@@ -79,6 +81,7 @@ THINKING = {"messages": [MESSAGES[1], MESSAGES[2] | {"reasoning_content": "Hm."}
     [
         ({"messages": "hi"}, "not valid JSON"),
         (THINKING, "a reply has a thought"),
+        ({"text": "<|im_start|>user\nhello<|im_end|>\n"}, "give the conversation as `messages`"),
         ({"messages": MESSAGES, "images": ["cat.png"]}, "model.vision is false"),
         ({"messages": MESSAGES, "chat_template_kwargs": {"max_pixels": 9}}, "`max_pixels`"),
     ],
