@@ -13,7 +13,6 @@ from agentic_rl.trainers.head import working_bytes
 from agentic_rl.trainers.settings import Backend, ComputeSettings
 from agentic_rl.weights.architecture import (
     can_branch,
-    expert_count,
     head_size,
     read_config,
     reshapes_logits,
@@ -24,6 +23,9 @@ _USABLE_SHARE = 0.85  # the rest is for fragments, workspaces and the collective
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 2048, 16384
 _BUSIEST_EXPERTS = 1.5  # the tokens that one rank's experts may get, over the mean
 _BYTES_PER_LOGIT = 34  # of a model that computes them whole, with their copies and gradients
+# Other families' layers are not ours to know, and gain nothing from large micro-batches. So they
+# are taken to keep this many times as much, and every attention score in several copies.
+_UNKNOWN_LAYERS, _BYTES_PER_SCORE = 3, 12
 
 
 class Peak(NamedTuple):
@@ -31,6 +33,14 @@ class Peak(NamedTuple):
 
     fixed: float
     per_token: float  # of the whole micro-batch
+    per_pair: float = 0  # of a query and a key, if the micro-batch is one row
+
+    def bytes_at(self, tokens: float) -> float:
+        return self.fixed + tokens * (self.per_token + tokens * self.per_pair)
+
+    def tokens_within(self, room: float) -> float:
+        left = max(0, room - self.fixed)
+        return 2 * left / (self.per_token + math.sqrt(self.per_token**2 + 4 * self.per_pair * left))
 
 
 def measure_sizing(
@@ -42,7 +52,7 @@ def measure_sizing(
 
     def fitting(*, recompute: bool) -> int:
         peaks = peaks_of_a_pass(folder, settings, backend, recompute=recompute)
-        return _rounded_down(min((_USABLE_SHARE * free - p.fixed) / p.per_token for p in peaks))
+        return _rounded_down(min(peak.tokens_within(_USABLE_SHARE * free) for peak in peaks))
 
     capacity, recomputed_capacity = fitting(recompute=False), fitting(recompute=True)
     usual = _ACCELERATOR_BUDGET if device.is_accelerator else _CPU_BUDGET
@@ -62,29 +72,36 @@ def measure_sizing(
 
 def peaks_of_a_pass(
     folder: Path, settings: ComputeSettings, backend: Backend, *, recompute: bool
-) -> tuple[Peak, Peak]:
-    """In the head's backward pass, and in the last layer's. Either may be the higher.
+) -> list[Peak]:
+    """In the backward pass of the head, of the last layer and of the embedding.
 
-    A pipeline does not lower them: its first stage holds a micro-batch for every stage. The
-    scores of a model that has no fused attention, such as Gemma 2, are left out.
+    A pipeline does not lower them: its first stage holds a micro-batch for every stage.
     """
-    config, layout = read_config(folder).get_text_config(), settings.parallelism
+    whole, layout = read_config(folder), settings.parallelism
+    config, scores = whole.get_text_config(), 0
     hidden, width, rounds = config.hidden_size, settings.dtype.itemsize, layout.virtual_pipeline
     stream = hidden / (layout.tensor if layout.sequence else 1)
     layer, backward = _values_of_a_layer(config, settings, backend, stream)
+    if not can_branch(whole):
+        layer, backward = _UNKNOWN_LAYERS * layer, _UNKNOWN_LAYERS * backward
+        scores = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 0)
     layers = config.num_hidden_layers * (1 + (rounds > 1) / rounds)
     in_transit = 2 * rounds * (layout.pipeline - 1) * stream
     kept = (layers * (stream if recompute else layer) + in_transit) * width
-    held, of_a_layer = _fsdp_bytes(folder, config, settings) if backend == "hf" else (0.0, 0.0)
+    kept_scores = 0 if recompute else layers * scores
+    fsdp = _fsdp_bytes(folder, config, settings) if backend == "hf" else (0.0, 0.0, 0.0)
+    held, of_a_layer, at_the_end = fsdp
     table_gradient = config.vocab_size * hidden / layout.tensor * width
     chunks, logits = working_bytes(is_cpu=not settings.device.is_accelerator), 0
     if reshapes_logits(config):
         chunks, logits = 0, _BYTES_PER_LOGIT * config.vocab_size
     in_head, in_layer = 6 * hidden * width + logits, (recompute * layer + backward) * width
-    return (
-        Peak(held + table_gradient + chunks, (kept + in_head) / layout.context),
-        Peak(held + table_gradient + of_a_layer, (kept + in_layer) / layout.context),
-    )
+    held += table_gradient
+    return [
+        Peak(held + chunks, (kept + in_head) / layout.context, kept_scores),
+        Peak(held + of_a_layer, (kept + in_layer) / layout.context, kept_scores + 2 * scores),
+        Peak(at_the_end, hidden * width / layout.context),
+    ]
 
 
 def _values_of_a_layer(
@@ -107,9 +124,9 @@ def _values_of_a_layer(
         attention += queries + 2 * max(keys, size * layout.tensor * layout.context)
     widest: float = getattr(config, "intermediate_size", None) or 4 * hidden
     feed_forward = gated * widest
-    if expert_count(config):
+    if chosen := getattr(config, "num_experts_per_tok", None):
         busiest = _BUSIEST_EXPERTS if layout.expert > 1 else 1
-        routes = busiest * getattr(config, "num_experts_per_tok", 1)
+        routes = busiest * chosen
         expert = hidden + 3 * getattr(config, "moe_intermediate_size", widest)
         feed_forward, widest = routes * expert * (1 if is_megatron else 2) + hidden, routes * hidden
     rotary = 4 * size
@@ -121,15 +138,17 @@ def _values_of_a_layer(
 
 def _fsdp_bytes(
     folder: Path, config: PreTrainedConfig, settings: ComputeSettings
-) -> tuple[float, float]:
-    """What FSDP holds throughout a pass and not before it, and what it adds for a layer."""
+) -> tuple[float, float, float]:
+    """What FSDP gathers for a whole pass and for a layer, and what it needs as the pass ends."""
     parameters = sum(map(math.prod, parameter_shapes(folder).values()))
     is_tied = getattr(config, "tie_word_embeddings", False)
     tables = config.vocab_size * config.hidden_size * (1 if is_tied else 2)
     layer, width = (parameters - tables) / config.num_hidden_layers, settings.dtype.itemsize
-    gradients = 0 if settings.lora else 4 * parameters / settings.parallelism.ranks
-    # The layer's weights and the next one's are gathered, and its gradient is whole.
-    return tables * width + gradients, layer * width * (2 if settings.lora else 3)
+    if settings.lora:
+        return tables * width, 2 * layer * width, 0
+    # The layer's weights and the next one's are gathered, and its gradient is whole. At the end,
+    # the gradients of embedding and head are copied to float32, to be reduced.
+    return tables * width, 3 * layer * width, tables * (width + 4)
 
 
 def _rounded_down(tokens: float) -> int:

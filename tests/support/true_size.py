@@ -27,9 +27,7 @@ _A3B = _QWEN3 | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
-_GEMMA2 = {"model_type": "gemma2", "vocab_size": 256000, "head_dim": 256}
 MODELS = {
-    "gemma2-2b": (_GEMMA2, (2304, 9216, 26, 8, 4)),
     "qwen2.5-7b": (_QWEN2, (3584, 18944, 28, 28, 4)),
     "qwen2.5-32b": (_QWEN2, (5120, 27648, 64, 40, 8)),
     "qwen3-8b": (_QWEN3, (4096, 12288, 36, 32, 8)),

@@ -15,11 +15,10 @@ from agentic_rl.cli.plan.sampler import SamplerMemory, sampler_memory
 from agentic_rl.cli.settings import model_dtype, trainer_settings
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.schema import Config
-from agentic_rl.core.batch import Row
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers.dry_run.job import DryJob, RankReport
 from agentic_rl.trainers.dry_run.process import dry_run
-from agentic_rl.trainers.dry_run.sample import as_batch, groups
+from agentic_rl.trainers.dry_run.sample import as_batch, groups_of
 from agentic_rl.trainers.empty_model import parameter_shapes
 
 _EXPERT_LOAD = 1.5  # assumed for the rank whose experts are the busiest
@@ -44,7 +43,10 @@ class Estimator:
         if key not in self._reports:
             self._reports[key] = dry_run(self._job(config, layout))
         sampler = self.sampler(config, layout)
-        return Footprint(layout, self.hardware, self.episode_tokens, self._reports[key], sampler)
+        stages, groups = self._reports[key], self._groups(config, layout.trainer)
+        repeated = max(stage.computed_tokens - stage.forest_tokens for stage in stages)
+        repetition = 1 + repeated / sum(prompt + size * reply for size, prompt, reply in groups)
+        return Footprint(layout, self.hardware, self.episode_tokens, stages, sampler, repetition)
 
     def sampler(self, config: Config, layout: Layout) -> SamplerMemory:
         model, size = self.model.architecture, self.hardware.device_bytes
@@ -85,10 +87,11 @@ class Estimator:
             settings = replace(settings, offload=False)
         distils = any(stage.algorithm.loss == "jsd" for stage in config.stage_configs())
         critic = {"critic": ClippedValueLoss()} if settings.with_critic else {}
+        shapes = self._groups(config, layout.trainer) + self._forks(layout.trainer)
         return DryJob(
             folder=self.model.folder,
             settings=settings,
-            batch=as_batch(self._rows(config, layout.trainer), with_teacher=distils),
+            batch=as_batch(groups_of(shapes), with_teacher=distils),
             losses={"policy": PolicyLoss(Divergence() if distils else Clipped()), **critic},
             room_bytes=self.room_bytes(config, layout),
             bucket_bytes=int(config.cluster.sync_bucket_mib * 2**20),
@@ -97,12 +100,17 @@ class Estimator:
             stops_when_full=self.stops_when_full,
         )
 
-    def _rows(self, config: Config, split: Parallelism) -> list[Row]:
-        """Of one data-parallel rank, if every episode is as long as it may be."""
+    def _groups(self, config: Config, split: Parallelism) -> list[tuple[int, int, int]]:
+        """The shapes of one data-parallel rank's, if every episode is as long as it may be."""
         tokens, tasks = max(2, self.episode_tokens), config.rollout.tasks_per_step
         size = max(1, config.episodes_per_step // tasks)
         reply = min(config.rollout.max_new_tokens, tokens // 2)
         least = 2 * split.pipeline  # which fill a pipeline
         enough = least * _LARGE_MICRO_BATCH // (tokens + (size - 1) * reply)
         count = max(least, min(enough, math.ceil(tasks / split.data)))
-        return groups(count, size, tokens - reply, reply)
+        return [(size, tokens - reply, reply)] * count
+
+    def _forks(self, split: Parallelism) -> list[tuple[int, int, int]]:
+        """However short memory is, a micro-batch may outgrow its longest row by an eighth."""
+        reply = self.episode_tokens // 8
+        return [(2, self.episode_tokens - reply, reply)] * (2 * split.pipeline if reply else 0)

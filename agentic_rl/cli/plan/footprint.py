@@ -41,15 +41,11 @@ class Footprint:
     episode_tokens: int
     stages: list[RankReport]  # the first is of the rank that writes
     sampler: SamplerMemory
+    repetition: float  # the tokens that the trainer computes for groups, over their forest's
 
     @property
     def phases(self) -> dict[str, Phase]:
         return {name: self._phase(name) for name in _REMEDIES}
-
-    @property
-    def repetition(self) -> float:
-        """The tokens that the trainer computes, over those of the forest."""
-        return max(stage.computed_tokens / stage.forest_tokens for stage in self.stages)
 
     @property
     def host_bytes(self) -> float:

@@ -12,9 +12,16 @@ _INDEX_COLUMNS = ("episode", "turn", "sampler_version")
 
 
 def groups(count: int, size: int, prompt_tokens: int, reply_tokens: int) -> list[Row]:
-    """Groups of rows that share a prompt. Each group's first row trains on the prompt too."""
+    return groups_of([(size, prompt_tokens, reply_tokens)] * count)
+
+
+def groups_of(shapes: list[tuple[int, int, int]]) -> list[Row]:
+    """Groups of rows that share a prompt. Each group's first row trains on the prompt too.
+
+    A shape is the number of rows, the tokens of the prompt, and those of a reply.
+    """
     tree, rows = PrefixTree(), []
-    for group in range(count):
+    for group, (size, prompt_tokens, reply_tokens) in enumerate(shapes):
         prompt = tree.extend(tree.empty, np.full(prompt_tokens, group))
         for member in range(size):
             path = tree.extend(prompt, np.full(reply_tokens, member))

@@ -42,7 +42,9 @@ def test_check_accepts_the_plan_for_32b_at_32k_on_32_devices(command):
 
 
 def test_check_refuses_a_job_that_needs_far_more_than_the_device_has(command):
-    errors = command("check", "qwen3-8b", *cluster(1, 1), status=1).err
+    output = command("check", "qwen3-8b", *cluster(1, 1), "rollout.max_new_tokens=8192", status=1)
+    errors = output.err
+    assert "micro-batches of up to 36,862 tokens" in output.out  # a whole row, and an eighth
     assert (
         int(re.search(r"the train phase needs (\d+)\.\d GiB, and a device has 64", errors)[1]) > 137
     )
