@@ -49,6 +49,10 @@ def multiply_with_onednn() -> torch.library.Library:
     return library
 
 
+def uses_onednn() -> bool:
+    return bool(multiply_with_onednn.cache_info().currsize)
+
+
 def product(left: Tensor, right: Tensor) -> Tensor:
     if not _suits_onednn(left, right):
         return torch.mm(left, right, out=left.new_empty(0))  # this overload is still the stock one

@@ -1,0 +1,61 @@
+"""Attention from plain matrix products, for a CPU on which those are oneDNN's.
+
+torch's fused kernel multiplies with MKL, and so takes twice as long there on a long block.
+Only a tile of queries has scores at a time, so memory stays linear in the keys.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+_TILE = 256  # queries
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The output [queries, heads, head size], and the scores' log-sum-exp [queries, heads]."""
+    output, log_sum_exp = q.new_empty(q.shape), q.new_empty(q.shape[:2])
+    for head in range(k.shape[1]):
+        values = v[:, head].contiguous()
+        for tile, _, scores in _tiles(q, k, head, is_causal, scale):
+            largest = scores.amax(1, keepdim=True)
+            total = scores.sub_(largest).exp_().sum(1, keepdim=True)
+            output[tile] = (scores @ values[: scores.shape[1]]).div_(total).view_as(output[tile])
+            log_sum_exp[tile] = (largest + total.log()).view_as(log_sum_exp[tile])
+    return output, log_sum_exp
+
+
+def backward(*tensors: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v, from q, k, v, output, log-sum-exp and output's gradient."""
+    q, k, v, output, log_sum_exp, d_output = tensors
+    mean = (d_output * output).sum(2)  # of the probabilities' gradients, weighted by them
+    # [heads, head size, keys], so that no product has to transpose the scores.
+    d_q, (d_k, d_v) = q.new_empty(q.shape), k.new_zeros(2, *k.shape[1:], len(k))
+    for head in range(k.shape[1]):
+        keys, values = k[:, head].contiguous(), v[:, head].contiguous()
+        for tile, queries, scores in _tiles(q, k, head, is_causal, scale):
+            seen, d_own = scores.shape[1], d_output[tile].flatten(0, 1)
+            probabilities = scores.sub_(log_sum_exp[tile].reshape(-1, 1)).exp_()
+            d_scores = (d_own @ values[:seen].T).sub_(mean[tile].reshape(-1, 1)).mul_(probabilities)
+            d_q[tile] = (d_scores @ keys[:seen]).mul_(scale).view_as(d_q[tile])
+            d_k[head, :, :seen] += queries.T @ d_scores
+            d_v[head, :, :seen] += d_own.T @ probabilities
+    return d_q, d_k.permute(2, 0, 1), d_v.permute(2, 0, 1)
+
+
+def _tiles(
+    q: Tensor, k: Tensor, head: int, is_causal: bool, scale: float
+) -> Iterator[tuple[tuple[slice, slice], Tensor, Tensor]]:
+    """For one key head: each tile's place in `q`, its scaled queries as rows, and their scores."""
+    group, keys = q.shape[1] // k.shape[1], k[:, head].contiguous()
+    later = torch.full((_TILE, _TILE), -torch.inf).triu(1).repeat_interleave(group, 0)
+    for start in range(0, len(q), _TILE):
+        stop = min(start + _TILE, len(q))
+        tile = slice(start, stop), slice(head * group, (head + 1) * group)
+        queries = (q[tile] * scale).flatten(0, 1)
+        scores = queries @ keys[: stop if is_causal else None].T
+        if is_causal:
+            scores[:, start:] += later[: len(scores), : stop - start]
+        yield tile, queries, scores
