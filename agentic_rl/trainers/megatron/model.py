@@ -70,6 +70,8 @@ class MegatronModel:
 
     def offload(self, *, keep_weights: bool) -> None:
         """Until `restore`, the model can only be read: by `weights`, `export` and `save`."""
+        # Sequence parallelism keeps this at the size of the largest micro-batch so far.
+        parallel_state.get_global_memory_buffer().buffer.clear()
         if not keep_weights:
             self._memory.move_to_host(self._shards.parameters.values())
 

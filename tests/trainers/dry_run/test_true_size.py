@@ -69,7 +69,9 @@ def test_a_teachers_memory_does_not_grow_with_the_batch(tmp_path, backend):
     assert more_host - host < hidden_states / 20  # the batch's own columns do grow
 
 
-def test_no_activation_of_the_experts_outlives_a_step(tmp_path):
+@pytest.mark.parametrize("layout", [Parallelism(), Parallelism(tensor=2, sequence=True)])
+def test_no_activation_outlives_a_step(tmp_path, layout):
     folder = save_config(tmp_path, "qwen3-30b-a3b", num_hidden_layers=2, num_experts=8)
-    [report] = dry_run(make_job(folder, as_batch(groups(1, 1, 32000, 1)), recompute=True))
+    batch = as_batch(groups(1, 1, 32000, 1))
+    [report] = dry_run(make_job(folder, batch, parallelism=layout, recompute=True))
     assert report.phases["rollout"].device_bytes < 2**20
