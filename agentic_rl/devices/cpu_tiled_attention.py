@@ -4,12 +4,16 @@ torch's fused kernel multiplies with MKL, and so takes twice as long there on a 
 Only a tile of queries has scores at a time, so memory stays linear in the keys.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 _TILE = 256  # queries
+_LN_2 = math.log(
+    2
+)  # scores are in base 2, as `exp` is also MKL's, and `exp2` is four times as fast
 
 
 def forward(
@@ -21,9 +25,9 @@ def forward(
         values = v[:, head].contiguous()
         for tile, _, scores in _tiles(q, k, head, is_causal, scale):
             largest = scores.amax(1, keepdim=True)
-            total = scores.sub_(largest).exp_().sum(1, keepdim=True)
+            total = scores.sub_(largest).exp2_().sum(1, keepdim=True)
             output[tile] = (scores @ values[: scores.shape[1]]).div_(total).view_as(output[tile])
-            log_sum_exp[tile] = (largest + total.log()).view_as(log_sum_exp[tile])
+            log_sum_exp[tile] = (largest * _LN_2 + total.log()).view_as(log_sum_exp[tile])
     return output, log_sum_exp
 
 
@@ -37,7 +41,7 @@ def backward(*tensors: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, T
         keys, values = k[:, head].contiguous(), v[:, head].contiguous()
         for tile, queries, scores in _tiles(q, k, head, is_causal, scale):
             seen, d_own = scores.shape[1], d_output[tile].flatten(0, 1)
-            probabilities = scores.sub_(log_sum_exp[tile].reshape(-1, 1)).exp_()
+            probabilities = scores.sub_(log_sum_exp[tile].reshape(-1, 1) / _LN_2).exp2_()
             d_scores = (d_own @ values[:seen].T).sub_(mean[tile].reshape(-1, 1)).mul_(probabilities)
             d_q[tile] = (d_scores @ keys[:seen]).mul_(scale).view_as(d_q[tile])
             d_k[head, :, :seen] += queries.T @ d_scores
@@ -55,7 +59,7 @@ def _tiles(
         stop = min(start + _TILE, len(q))
         tile = slice(start, stop), slice(head * group, (head + 1) * group)
         queries = (q[tile] * scale).flatten(0, 1)
-        scores = queries @ keys[: stop if is_causal else None].T
+        scores = (queries / _LN_2) @ keys[: stop if is_causal else None].T
         if is_causal:
             scores[:, start:] += later[: len(scores), : stop - start]
         yield tile, queries, scores
