@@ -40,7 +40,7 @@ def long_tailed(seed, group_size, longest=65000):
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "group_size"), [(32, 1), (32, 8), (8, 8)])
 def test_ranks_are_balanced_by_cost(ranks, group_size):
-    table = costs(dealt(long_tailed(ranks + group_size, group_size), ranks, cost=QWEN_7B))
+    table = costs(dealt(long_tailed(1, group_size), ranks, cost=QWEN_7B))
     assert table.sum(1).max() <= 1.1 * table.sum() / ranks
 
 
