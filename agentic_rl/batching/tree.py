@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from agentic_rl.core.batch import Row
 from agentic_rl.core.picture import Picture
-from agentic_rl.core.prefix import Branch, Indices, Prefix
+from agentic_rl.core.prefix import Branch, Indices, Prefix, common_length
 
 
 class PrefixTree:
@@ -22,7 +22,7 @@ class PrefixTree:
     def extend(self, prefix: Prefix, tokens: ArrayLike) -> Prefix:
         (branch, length), ids = prefix, np.asarray(tokens, np.int32)
         while len(ids):
-            if same := _common_length(branch.ids[length - branch.start :], ids):
+            if same := common_length(branch.ids[length - branch.start :], ids):
                 length, ids = length + same, ids[same:]
                 continue
             key = branch, length, int(ids[0])
@@ -31,13 +31,6 @@ class PrefixTree:
                 return Prefix(self._children[key], length + len(ids))
             branch = self._children[key]
         return Prefix(branch, length)
-
-
-def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
-    if not len(first) or first[0] != second[0]:
-        return 0
-    length = min(len(first), len(second))
-    return int((first[:length] != second[:length]).argmax()) or length
 
 
 def depth_first_order(prefixes: Sequence[Prefix]) -> list[int]:

@@ -50,3 +50,14 @@ class Prefix(NamedTuple):
                 assert second.parent
                 second, second_stop = second.parent, second.start
         return min(first_stop, second_stop)
+
+
+def common_length(one: NDArray[Any], other: NDArray[Any]) -> int:
+    """How many ids both begin with. It compares ever longer chunks, so a short match is cheap."""
+    start, most = 0, min(len(one), len(other))
+    while start < most:
+        stop = min(8 * start + 512, most)
+        if len(differing := np.flatnonzero(one[start:stop] != other[start:stop])):
+            return start + int(differing[0])
+        start = stop
+    return most

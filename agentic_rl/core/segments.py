@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from agentic_rl.core.ancestors import Block, Segment, ancestor_rounds
-from agentic_rl.core.prefix import Indices
+from agentic_rl.core.prefix import Indices, common_length
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Segments:
         starts = [len(path) - length for path, length in zip(paths, lengths, strict=True)]
         segments, key, query = [], 0, 0
         for before, path, start in zip([paths[0][:0], *paths], paths, starts, strict=False):
-            shared = _common_length(before, path[:start])
+            shared = common_length(before, path[:start])
             own, queries = (
                 range(key + start, key + len(path)),
                 range(query, query + len(path) - start),
@@ -145,9 +145,3 @@ def _rounds(segments: list[Segment], slots: Indices | None = None) -> list[Round
         )
         for blocks in (own, *ancestor_rounds(segments))
     ]
-
-
-def _common_length(first: Indices, second: Indices) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentic_rl.core.episode import Turn
+from agentic_rl.core.prefix import common_length
 from agentic_rl.core.spans import Part, Sequences, Span, SplicedIds, parts_of, sliced
 
 _Ids = NDArray[np.int32]
@@ -62,8 +63,8 @@ class Splicer:
                 continue
             turn, there = match
             source = self._recent[turn]
-            first = at - _common_length(prompt[:at][::-1], source[:there][::-1])
-            after = _common_length(prompt[at:], source[there:])
+            first = at - common_length(prompt[:at][::-1], source[:there][::-1])
+            after = common_length(prompt[at:], source[there:])
             while found and found[-1][0] >= first:  # this match covers that one
                 found.pop()
             if found:
@@ -113,17 +114,6 @@ def _array(ids: list[int]) -> _Ids:
 
 def _blocks(ids: _Ids) -> list[bytes]:
     return ids[: len(ids) - len(ids) % _BLOCK].view(f"V{_BLOCK_BYTES}").tolist()
-
-
-def _common_length(one: _Ids, other: _Ids) -> int:
-    """How many ids both begin with. It compares ever longer chunks, so a short match is cheap."""
-    start, most = 0, min(len(one), len(other))
-    while start < most:
-        stop = min(8 * start + 512, most)
-        if len(differing := np.flatnonzero(one[start:stop] != other[start:stop])):
-            return start + int(differing[0])
-        start = stop
-    return most
 
 
 def _end(position: int, span: Span) -> int:
