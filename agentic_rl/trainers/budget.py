@@ -21,7 +21,7 @@ from agentic_rl.weights.architecture import (
 _USABLE_SHARE = 0.85  # the rest is for fragments, workspaces and the collectives' buffers
 # Larger micro-batches are no faster.
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 2048, 16384
-_BUSIEST_EXPERTS = 1.5  # the tokens that one rank's experts may get, over the mean
+BUSIEST_EXPERTS = 1.5  # the tokens that one rank's experts may get, over the mean
 _BYTES_PER_LOGIT = 34  # of a model that computes them whole, with their copies and gradients
 # Other families' layers are not ours to know, and gain nothing from large micro-batches. So they
 # are taken to keep this many times as much, and every attention score in several copies.
@@ -125,7 +125,7 @@ def _values_of_a_layer(
     widest: float = getattr(config, "intermediate_size", None) or 4 * hidden
     feed_forward = gated * widest
     if chosen := getattr(config, "num_experts_per_tok", None):
-        busiest = _BUSIEST_EXPERTS if layout.expert > 1 else 1
+        busiest = BUSIEST_EXPERTS if layout.expert > 1 else 1
         routes = busiest * chosen
         expert = hidden + 3 * getattr(config, "moe_intermediate_size", widest)
         feed_forward, widest = routes * expert * (1 if is_megatron else 2) + hidden, routes * hidden

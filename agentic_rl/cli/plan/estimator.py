@@ -16,12 +16,12 @@ from agentic_rl.cli.settings import model_dtype, trainer_settings
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.schema import Config
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.trainers.budget import BUSIEST_EXPERTS
 from agentic_rl.trainers.dry_run.job import DryJob, RankReport
 from agentic_rl.trainers.dry_run.process import dry_run
 from agentic_rl.trainers.dry_run.sample import as_batch, groups_of
 from agentic_rl.trainers.empty_model import parameter_shapes
 
-_EXPERT_LOAD = 1.5  # assumed for the rank whose experts are the busiest
 _LARGE_MICRO_BATCH = 2**17  # tokens
 
 
@@ -95,7 +95,7 @@ class Estimator:
             losses={"policy": PolicyLoss(Divergence() if distils else Clipped()), **critic},
             room_bytes=self.room_bytes(config, layout),
             bucket_bytes=int(config.cluster.sync_bucket_mib * 2**20),
-            expert_load=_EXPERT_LOAD,
+            expert_load=BUSIEST_EXPERTS,
             is_sample=True,
             stops_when_full=self.stops_when_full,
         )
