@@ -6,14 +6,14 @@ import numpy as np
 
 from agentic_rl.batching.sorted_rows import Cost, Work
 from agentic_rl.trainers.empty_model import parameter_shapes
-from agentic_rl.weights.architecture import expert_count, read_config
+from agentic_rl.weights.architecture import active_expert_count, expert_count, read_config
 
 _NOT_LAYERS = ("embed", "lm_head", "wte", "wpe", "vis", "connector", "mtp.")
 
 
 def read_cost(folder: Path, *, critic: bool = False) -> Cost:
     config, layers, attention = read_config(folder).get_text_config(), 0.0, 0
-    used = config.num_experts_per_tok / expert_count(config) if expert_count(config) else 1
+    used = active_expert_count(config) / expert_count(config) if expert_count(config) else 1
     for name, shape in parameter_shapes(folder).items():
         if len(shape) > 1 and not any(word in name for word in _NOT_LAYERS):
             layers += np.prod(shape) * (used if ".experts." in name else 1)

@@ -108,12 +108,23 @@ def head_size(config: PreTrainedConfig) -> int:
 
 def expert_count(config: PreTrainedConfig) -> int:
     """For each layer; 0 in a dense model."""
-    return getattr(config, "num_experts", 0)
+    return _first_of(config, "num_experts", "n_routed_experts", "num_local_experts")
+
+
+def active_expert_count(config: PreTrainedConfig) -> int:
+    """How many of a layer's experts each token uses."""
+    return _first_of(config, "num_experts_per_tok", "top_k_experts")
+
+
+def _first_of(config: PreTrainedConfig, *keys: str) -> int:
+    """Families name the same size differently. 0 if the config has none of these."""
+    return next(filter(None, (getattr(config, key, 0) for key in keys)), 0)
 
 
 def feed_forward_width(config: PreTrainedConfig) -> int:
     """Of the dense block, or of one expert."""
-    return config.moe_intermediate_size if expert_count(config) else config.intermediate_size
+    of_expert = expert_count(config) and _first_of(config, "moe_intermediate_size")
+    return of_expert or config.intermediate_size
 
 
 def read_turn_ends(

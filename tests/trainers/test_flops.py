@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.batching.sorted_rows import SortedRows
@@ -44,3 +44,22 @@ def test_a_shared_prefix_counts_once(tiny):
 
     prefix = flops([4]) - 2 * read_cost(tiny()).action
     assert flops([4, 5, 6], [7, 8]) == flops([4, 5, 6]) + flops([7, 8]) - prefix
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key"),
+    [
+        ("glm4_moe", "n_routed_experts"),
+        ("deepseek_v3", "n_routed_experts"),
+        ("gpt_oss", "num_local_experts"),
+    ],
+)
+def test_only_the_experts_that_a_token_uses_count(tmp_path, model_type, key):
+    def layers(experts):
+        sizes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_experts_per_tok": 2}
+        config = AutoConfig.for_model(model_type, **sizes, **{key: experts})
+        config.save_pretrained(folder := tmp_path / str(experts))
+        return read_cost(folder).token, config.hidden_size
+
+    (few, hidden), (many, _) = layers(8), layers(64)
+    assert many - few == pytest.approx(56 * hidden)  # only the router grows
