@@ -171,6 +171,7 @@ class RunConfig(Section):
     keep_checkpoints: Size = 2
     eval_every: Count = 10
     max_restarts: Count = 3
+    stall_timeout_s: Positive = 600.0
     export_mcore: bool = False
     profile_step: Size | None = None
 
