@@ -21,11 +21,12 @@ from agentic_rl.core.model import Roles
 class GradientMethod(Algorithm[Roles]):
     updates: PolicyUpdates
     schedule: LrSchedule
-    idle_steps: int = 0  # before the policy's first update, which is where its schedule starts
+    idle_steps: int = 0  # its own, before it first updates the policy; the schedule skips them
     kl: KlControl = field(default_factory=KlControl)
     overlong: OverlongPenalty | None = None
     only_mixed_groups: bool = False
     steps_done: int = 0  # also the version of the policy's weights
+    steps_of_other_stages: int = 0  # among those
 
     @abstractmethod
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
@@ -76,7 +77,7 @@ class GradientMethod(Algorithm[Roles]):
         batch = self._for_update(experience).with_columns(advantages=advantages.detach().float())
         if advantages.shape != batch.columns.episode.shape:
             raise ValueError(f"{type(self).__name__}.estimate must give one advantage a token")
-        if self.steps_done < self.idle_steps:
+        if self.steps_done - self.steps_of_other_stages < self.idle_steps:
             idle = await self.updates.compare_only(batch, roles, self.steps_done)
             return idle.with_metrics(metrics | own)
         lr = self.schedule.at(self.steps_done + 1 - self.idle_steps)

@@ -1,7 +1,6 @@
 """Several methods that take turns at the same policy."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 from agentic_rl.algorithms.method import GradientMethod
@@ -17,14 +16,10 @@ class Staged(Algorithm[Roles]):
     rota: Rota
     steps_done: int = 0
 
-    def __post_init__(self) -> None:
-        for method, start in zip(self.methods, accumulate([0, *self.rota.steps]), strict=False):
-            if method.idle_steps:  # a critic's warm-up begins with its stage
-                method.idle_steps += start
-
     async def learn(self, groups: list[Group], roles: Roles) -> Learned:
         method = self.methods[stage := self.rota.stage_after(self.steps_done)]
         method.steps_done = self.steps_done
+        method.steps_of_other_stages = self.steps_done - self.rota.steps_of(stage, self.steps_done)
         learned = await method.learn(groups, roles)
         self.steps_done += 1
         return learned.with_metrics({"stage": stage})
