@@ -1,5 +1,6 @@
 """Fitting the critic to a batch's returns."""
 
+import math
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -41,13 +42,15 @@ class CriticUpdates:
         losses, norms = [], []
         for part in parts * self.epochs_per_batch:
             result = await critic.forward_backward(part, self.loss)
-            losses.append(float(total_loss(self.loss, result.outputs, part.columns)))
-            norms.append(await critic.step(self.lr))
-        return {
-            "critic/loss": fmean(losses),
-            "critic/grad_norm": fmean(norms),
-            **_fit(batch.columns),
-        }
+            if math.isfinite(norm := await critic.step(self.lr)):
+                losses.append(float(total_loss(self.loss, result.outputs, part.columns)))
+                norms.append(norm)
+        metrics = _fit(batch.columns)
+        if norms:
+            metrics |= {"critic/loss": fmean(losses), "critic/grad_norm": fmean(norms)}
+        if skipped := len(parts) * self.epochs_per_batch - len(norms):
+            metrics["critic/skipped_updates"] = skipped
+        return metrics
 
 
 def _fit(columns: Columns) -> Metrics:
@@ -55,6 +58,7 @@ def _fit(columns: Columns) -> Metrics:
     values, returns = columns.old_values, columns.returns
     assert values is not None
     assert returns is not None
+    values, returns = values.double(), returns.double()
     metrics = {"critic/value": float(values.mean())}
     if (variance := float(returns.var(correction=0))) > 1e-10:
         unexplained = float((returns - values).var(correction=0))

@@ -1,5 +1,6 @@
 """Holding the policy near the model that it began as."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,6 +37,6 @@ class KlControl:
 
     def adapt(self, kl: float, episodes: int) -> None:
         """The controller of arXiv 1909.08593. A huge step counts as one horizon."""
-        if self.target:
+        if self.target and math.isfinite(kl):
             error = max(-_MAX_ERROR, min(kl / self.target - 1, _MAX_ERROR))
             self.coef *= 1 + error * min(1, episodes / self.horizon)

@@ -32,7 +32,7 @@ class Ppo(GradientMethod):
         lambdas = torch.full_like(rewards, self.critic_lambda)
         returns = values + gae(batch.columns, rewards, self.gamma, lambdas)
         metrics = await self.critic_updates.run(batch.with_columns(returns=returns), roles.critic)
-        raw = gae(batch.columns, rewards, self.gamma, self._policy_lambdas(batch.columns))
+        raw = gae(batch.columns, rewards, self.gamma, self._policy_lambdas(batch.columns)).double()
         advantages = (raw - raw.mean()) / (raw.std(correction=0) + 1e-8)
         return advantages * experience.on_tokens(_has_signal(experience)), metrics
 

@@ -39,4 +39,5 @@ class ReinforcePlusPlus(GradientMethod):
             )
         if not rewards_differ([returns.min().item(), returns.max().item()]):
             return 0 * returns, {}
+        returns = returns.double()  # the square of a large reward overflows float32
         return (returns - returns.mean()) / (returns.var() + 1e-8).sqrt(), {}

@@ -1,5 +1,6 @@
 """One step's metrics, gathered over its updates of the policy."""
 
+import math
 from collections import Counter, defaultdict
 from statistics import fmean
 
@@ -19,7 +20,7 @@ class UpdateLog:
         self._version = version
         self._per_update: dict[str, list[float]] = defaultdict(list)
         self._per_token: dict[str, list[Tensor]] = defaultdict(list)
-        self._totals: Counter[str] = Counter()
+        self._totals: Counter[str] = Counter({"tokens/trained": 0})
         self._differences: list[Tensor] = []
 
     def compare(self, columns: Columns, trainer_logprobs: Tensor) -> None:
@@ -40,13 +41,16 @@ class UpdateLog:
         old = columns.old_logprobs
         if columns.importance is None:
             self.compare(columns, outputs.logprobs if old is None else old)
+        self._totals["tokens/in_rows"] += sum(row.path.length for row in batch.rows)
+        self._totals["tokens/computed"] += result.computed_tokens
+        if not math.isfinite(grad_norm):
+            self._totals["policy/skipped_updates"] += 1
+            return
         self._per_update["policy/loss"].append(float(total_loss(self._loss, outputs, columns)))
         self._per_update["policy/grad_norm"].append(grad_norm)
         if batch.rows:
             for name, values in self._loss.diagnostics(outputs, columns).items():
                 self._per_token[f"policy/{name}"].append(values)
-        self._totals["tokens/in_rows"] += sum(row.path.length for row in batch.rows)
-        self._totals["tokens/computed"] += result.computed_tokens
         self._totals["tokens/trained"] += len(outputs.logprobs)
 
     def metrics(self) -> Metrics:

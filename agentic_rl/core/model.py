@@ -83,7 +83,10 @@ class TrainableModel(Model[Outputs], Stored, Protocol):
         ...
 
     async def step(self, lr: float) -> float:
-        """Apply the gradient, and return its norm before clipping."""
+        """Apply the gradient, and return its norm before clipping.
+
+        If that is not finite, the weights and the optimizer stay as they were.
+        """
         ...
 
     async def export(self, folder: Path) -> None:

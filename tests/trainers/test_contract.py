@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentic_rl.batching.rows import to_batch
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.sampling import SampleRequest, SamplingSettings
 from agentic_rl.trainers.settings import AdamSettings
 from tests.support import local, reference
@@ -141,9 +140,13 @@ def test_a_gradient_that_is_not_finite_is_not_applied(make_trainer, tiny):
     trainer = make_trainer(tiny())
     before = copy.deepcopy(dict(trainer.weights()))
     trainer.forward_backward(trainable([episode()], [math.inf]), LOSS)
-    with pytest.raises(UserError, match="was not applied"):
-        trainer.step(1e-2)
+    assert not math.isfinite(trainer.step(1e-2))
     torch.testing.assert_close(dict(trainer.weights()), before, atol=0, rtol=0)
+    fresh = make_trainer(tiny())  # Adam's moments and its count of updates are untouched too
+    for each in (trainer, fresh):
+        each.forward_backward(trainable([episode()], [1.0]), LOSS)
+        each.step(1e-2)
+    torch.testing.assert_close(dict(trainer.weights()), dict(fresh.weights()), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

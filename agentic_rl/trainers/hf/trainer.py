@@ -1,6 +1,7 @@
 """A transformers model that also learns."""
 
 import json
+import math
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,8 @@ class HfTrainer(HfModel):
         square = torch.nn.utils.get_total_norm(gradients).square()
         dist.all_reduce(square)
         norm = float(square.sqrt())
+        if not math.isfinite(norm):
+            return norm
         if (factor := clipping_factor(norm, self._max_grad_norm)) < 1:
             for gradient in gradients:
                 gradient.mul_(factor)

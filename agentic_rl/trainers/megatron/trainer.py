@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,8 @@ class MegatronTrainer(MegatronModel):
         """The stages of Megatron's own `step`, which would apply a gradient that is not finite."""
         self._optimizer.prepare_grads()
         norm = float(self._optimizer.get_grad_norm())
+        if not math.isfinite(norm):
+            return norm
         if (factor := clipping_factor(norm, self._max_grad_norm)) < 1:
             for chunk in self._wrapped:  # the optimizer's gradients are views of these buffers
                 chunk.scale_gradients(factor)
