@@ -52,7 +52,8 @@ class ModelConfig(Section):
     vision: bool = False
     image_options: dict[str, Any] = {}
     base_url: str | None = None
-    api_key_env: VariableName = "OPENAI_API_KEY"
+    api_key_env: VariableName | None = None
+    extra_body: dict[str, Any] = {}
     profile: str | None = None
 
 
@@ -93,7 +94,7 @@ class ApiConfig(Section):
     max_concurrency: Size = 16
     requests_per_minute: Size | None = None
     tokens_per_minute: Size | None = None
-    timeout_s: Positive = 240.0
+    timeout_s: Positive | Auto = "auto"
     max_attempts: Size = 10
 
 

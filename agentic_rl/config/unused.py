@@ -107,7 +107,7 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
         (
             config.rollout.backend != "remote",
             "the model is not remote",
-            "model.base_url model.api* api.*",
+            "model.base_url model.extra_body model.api* api.*",
         ),
         (
             config.rollout.backend == "remote",
