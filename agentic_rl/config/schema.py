@@ -162,6 +162,7 @@ class ClusterConfig(Section):
 class GuardsConfig(Section):
     max_failure_rate: BelowOne = 0.5
     max_mean_logprob_gap: Positive | Auto = "auto"
+    max_skipped_steps: Count = 5
 
 
 class RunConfig(Section):
