@@ -17,7 +17,10 @@ _MAX_EMPTY_REPLIES = 100
 class Chat:
     """One episode's access to the model."""
 
-    def __init__(self, dialogue: Dialogue, settings: SamplingSettings) -> None:
+    def __init__(
+        self, dialogue: Dialogue, settings: SamplingSettings, *, evaluating: bool = False
+    ) -> None:
+        self.evaluating = evaluating  # whether the episode is held out, and so never trained
         self._dialogue = dialogue
         self._settings = settings
         self._overflows = 0
@@ -32,24 +35,28 @@ class Chat:
         temperature: float | None = None,
         stop: str | Sequence[str] = (),
         prefill: str = "",
+        train: bool = True,
     ) -> Reply:
         """Sample the assistant's reply to the whole conversation so far.
 
         The reply begins with `prefill`, which is not trained, and keeps the `stop` string that
         ended it. When a conversation outgrows the context, the reply is empty, with finish reason
-        "length".
+        "length". A greedy reply, or one with `train=False`, is recorded but not trained.
         """
         begun = [{"role": "assistant", "content": prefill}] if prefill else []
         messages = [*_checked(messages), *begun]
         settings = self._settings_for(max_new_tokens, temperature, stop)
         schemas = [tool if isinstance(tool, dict) else as_tool(tool).schema for tool in tools or ()]
         try:
-            return (await self._dialogue.reply(messages, schemas, settings)).reply
+            exchange = await self._dialogue.reply(messages, schemas, settings)
         except ContextFullError:
             self._overflows += 1
             if self._overflows > _MAX_EMPTY_REPLIES or not self._dialogue.recording.turns:
                 raise
             return Reply("", "length")
+        if not train:
+            self._dialogue.recording.leave_untrained(exchange.turn)
+        return exchange.reply
 
     def credit(self, reward: float) -> None:
         """Say that the latest reply earned this much of the reward that the agent will return."""

@@ -14,6 +14,7 @@ from agentic_rl.agents.outcome import (
     Grade,
     checked_grade,
     failure_from,
+    overflow_failure,
     sampler_failure,
     timeout_failure,
 )
@@ -21,9 +22,10 @@ from agentic_rl.agents.recording import Recording
 from agentic_rl.core.episode import Episode, Failure, Group, Task
 from agentic_rl.core.rollout import EpisodeId, GroupRequest
 from agentic_rl.core.seeds import derive_seed
-from agentic_rl.core.stopwatch import Stopwatch
+from agentic_rl.core.service_calls import ServiceCalls
 
 _LEAST_WAIT_S = 0.01  # while the clock stands still
+_MOST_WAIT_S = 1.0  # as calls can bring the deadline forward
 
 Agent = Callable[[Task, Chat], Awaitable[Any]]
 
@@ -62,26 +64,26 @@ class FunctionRunner:
     async def episode(self, request: GroupRequest, member: int) -> Episode:
         if failure := request.failed_members.get(member):
             return Episode(request.task, request.id, [], failure=failure)
-        dialogue = self._policy.dialogue(derive_seed(request.seed, member), request.id)
-        chat = Chat(dialogue, request.settings)
+        id = request.episode_id(member)
+        dialogue = self._policy.dialogue(derive_seed(request.seed, id.member), request.id)
+        chat = Chat(dialogue, request.settings, evaluating=request.evaluation)
         async with self._vacancies:  # outside the timeout: waiting for a place is not slowness
-            outcome = await self._within_timeout(
-                request.episode_id(member), request.task, chat, dialogue.recording.waiting
-            )
+            outcome = await self._within_timeout(id, request.task, chat, dialogue.recording)
         return _recorded(request, dialogue.recording, outcome)
 
     async def _within_timeout(
-        self, episode: EpisodeId, task: Task, chat: Chat, waiting: Stopwatch
+        self, episode: EpisodeId, task: Task, chat: Chat, calls: ServiceCalls
     ) -> Grade | Failure:
-        """Time does not count while the episode is `waiting`, or others hold the loop."""
+        """Time does not count while the episode waits for its `calls`, or others hold the loop."""
         account = Account(episode)
         deadline = self._loop.clock(account) + self._timeout_s
-        attempt = self._loop.start(self._attempt(task, chat), account)
+        with calls.as_current():
+            attempt = self._loop.start(self._attempt(task, chat), account)
         try:
-            while not attempt.done():
-                if (left := deadline + waiting.seconds - self._loop.clock(account)) <= 0:
+            while not attempt.done() and account.held_s <= self._timeout_s:
+                if (left := deadline + calls.excused_s - self._loop.clock(account)) <= 0:
                     break
-                await asyncio.wait([attempt], timeout=max(left, _LEAST_WAIT_S))
+                await asyncio.wait([attempt], timeout=min(max(left, _LEAST_WAIT_S), _MOST_WAIT_S))
             in_time = attempt.done() and account.held_s <= self._timeout_s
             return attempt.result() if in_time else timeout_failure(self._timeout_s)
         finally:
@@ -98,8 +100,10 @@ class FunctionRunner:
 
 def _recorded(request: GroupRequest, recording: Recording, outcome: Grade | Failure) -> Episode:
     turns = recording.turns
-    if recording.sampler_error:
-        outcome = sampler_failure(recording.sampler_error)
+    if error := recording.sampler_error or recording.outage:
+        outcome = sampler_failure(error)
+    elif turns and recording.ran_out_of_context and isinstance(outcome, Failure):
+        outcome = overflow_failure(outcome)
     elif not turns and isinstance(outcome, Grade):
         outcome = Failure("no_model_call", "the agent returned without a reply from the model")
     return Episode(

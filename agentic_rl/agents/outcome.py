@@ -1,17 +1,24 @@
 """Telling a reward from a failure, at the boundary with the user's code."""
 
-import math
 import numbers
+import re
 import traceback
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from agentic_rl.core.episode import Failure
+from agentic_rl.core.episode import OVERFLOW, Failure
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.rewards import REWARD_RULE, is_trainable_reward
+from agentic_rl.core.service_calls import FREE_CALLS
 
 _OUR_FOLDER = str(Path(__file__).parents[1]) + "/"
+# What other frameworks call the whole reward, in a dict whose other keys they only log.
+_TOTAL = re.compile(
+    r"(total|overall|final|combined)?[_ -]?(score|reward)s?|total|overall|sum|(score|reward)_total",
+    re.IGNORECASE,
+)
 
 
 class Grade(NamedTuple):
@@ -24,14 +31,20 @@ class InvalidRewardError(Exception):
 
 
 def checked_reward(value: object) -> float:
-    if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
-        raise InvalidRewardError(f"a reward must be a finite number, not {value!r:.80}")
+    if not isinstance(value, numbers.Real | np.bool_) or not is_trainable_reward(value):
+        raise InvalidRewardError(f"{REWARD_RULE}, not {value!r:.80}")
     return float(value)
 
 
 def checked_grade(value: object) -> Grade:
     """An agent returns a reward, or a dict of its named parts."""
     if isinstance(value, dict) and value:
+        if len(value) > 1 and (total := next(filter(_TOTAL.fullmatch, map(str, value)), None)):
+            raise InvalidRewardError(
+                f"the reward {value!r:.200} is ambiguous: a dict's values are added up, but "
+                f"{total!r} looks like their total. Return that value alone. If it is only one "
+                "part, give it another name, such as 'correct'"
+            )
         parts = {str(name): checked_reward(part) for name, part in value.items()}
         return Grade(checked_reward(sum(parts.values())), parts)
     return Grade(checked_reward(value), {})
@@ -46,7 +59,7 @@ def failure_from(error: BaseException) -> Failure:
     return Failure(type(error).__name__, detail.rstrip())
 
 
-def sampler_failure(error: Exception) -> Failure:
+def sampler_failure(error: BaseException) -> Failure:
     """A `UserError` is raised: a dead sampler's episodes are redone, and a bad key stops all."""
     if isinstance(error, UserError):
         raise error
@@ -54,4 +67,14 @@ def sampler_failure(error: Exception) -> Failure:
 
 
 def timeout_failure(timeout_s: float) -> Failure:
-    return Failure("timeout", f"the agent did not finish within {timeout_s:g} s (agent.timeout_s)")
+    return Failure(
+        "timeout",
+        f"the agent did not finish within {timeout_s:g} s (agent.timeout_s). Waiting for the "
+        "model, a grader or the sandbox is not counted, but each call after the first "
+        f"{FREE_CALLS} counts as 1 s",
+    )
+
+
+def overflow_failure(failure: Failure) -> Failure:
+    """The failure of an agent whose context had filled up, which `grade_overflows` will grade."""
+    return Failure(OVERFLOW, f"the context filled up, and the agent then failed:\n{failure.detail}")

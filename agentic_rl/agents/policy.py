@@ -154,10 +154,14 @@ class TokenDialogue:
         self._require_room(len(prompt.ids))
         request = SampleRequest(prompt.ids, settings, seed, self._group, pictures=prompt.pictures)
         try:
-            return await self._policy.sampler.sample(request)
+            with self.recording.waiting.running():
+                sample = await self._policy.sampler.sample(request)
         except Exception as error:
             self.recording.sampler_error = error  # the episode fails even if the agent goes on
             raise
+        is_full = len(prompt.ids) + len(sample.ids) >= self._policy.context_tokens
+        self.recording.ran_out_of_context |= is_full and sample.finish_reason == "length"
+        return sample
 
     def _require_room(self, tokens: int) -> None:
         if tokens >= self._policy.context_tokens:

@@ -6,22 +6,22 @@ from dataclasses import replace
 from typing import Any
 
 from agentic_rl.core.episode import Message, Turn
+from agentic_rl.core.service_calls import ServiceCalls
 from agentic_rl.core.splicing import Splicer, self_contained
-from agentic_rl.core.stopwatch import Stopwatch
 from agentic_rl.core.tool_call import ToolCall
 
 
-class Recording:
+class Recording(ServiceCalls):
     """The gateway adds to it from a thread of its own."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.messages: list[Message] = []  # of the latest call, with its reply
         self.ran_out_of_context = False
         self.sampler_error: Exception | None = None
         self.dropped: set[int] = set()  # turns that the agent never got
         self.counts: Counter[str] = Counter()
         self.notes: dict[str, Any] = {}
-        self.waiting = Stopwatch()  # in an API's queue, which agent.timeout_s does not count
         self._turns: list[Turn] = []
         self._splicer = Splicer()
         self._lock = threading.Lock()
@@ -45,6 +45,11 @@ class Recording:
         malformed = sum(bool(call.error) for call in calls)
         with self._lock:
             self.counts.update(tool_calls=len(calls), malformed_calls=malformed)
+
+    def leave_untrained(self, turn: int) -> None:
+        """Keep the turn in the episode, but train none of its tokens."""
+        with self._lock:
+            self._turns[turn] = replace(self._turns[turn], train=False)
 
     def credit(self, reward: float) -> None:
         with self._lock:

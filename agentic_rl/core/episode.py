@@ -1,5 +1,6 @@
 """The record of what an agent did: turns of exact tokens, in episodes, in groups."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from agentic_rl.core.spans import Span, SplicedIds, parts_of
 Task = dict[str, Any]
 Message = dict[str, Any]
 Status = Literal["ok", "truncated", "failed"]
+OVERFLOW = "context_overflow"  # the cause, if the context filled up and the agent then failed
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Turn:
     version_changes: tuple[tuple[int, int], ...] = ()  # as in `Sample`
     reward: float = 0.0  # the part of the episode's that was earned here
     pictures: tuple[Picture, ...] = ()  # those that `context_ids` has tokens for
+    train: bool = True  # if not, its reply is only context for later turns
 
     @classmethod
     def of(
@@ -48,6 +51,11 @@ class Turn:
             message,
             sample.version_changes,
         )
+
+    @property
+    def is_trainable(self) -> bool:
+        """Whether a policy gradient may use it. That holds only for tokens that were sampled."""
+        return self.train and not self.settings.is_greedy
 
     @property
     def stored_ids(self) -> list[list[int]]:
@@ -77,6 +85,7 @@ class Episode:
     reward_parts: dict[str, float] = field(default_factory=dict)  # they add up to the reward
     notes: dict[str, Any] = field(default_factory=dict)  # for the algorithm; not saved
     is_given: bool = False  # by the data: nothing was sampled, and the reward means nothing
+    overflowed: bool = False  # and so could not grade itself: `grade_overflows` gave the reward
 
     def __post_init__(self) -> None:
         if (self.reward is None) == (self.failure is None):
@@ -88,6 +97,16 @@ class Episode:
             return "failed"
         cut_short = any(turn.finish_reason == "length" for turn in self.turns)
         return "truncated" if cut_short or self.ran_out_of_context else "ok"
+
+    @property
+    def failed_by_overflow(self) -> bool:
+        """Whether its failure is the model's own doing, and so no reason to retry or to stop."""
+        return self.failure is not None and self.failure.cause == OVERFLOW
+
+    def graded_as(self, other: "Episode | None") -> "Episode":
+        """This failed episode with the other's reward, or with 0."""
+        reward, parts = (other.reward, other.reward_parts) if other else (0.0, {})
+        return replace(self, reward=reward, reward_parts=parts, failure=None)
 
     def without_versions(self) -> "Episode":
         """For an episode from another run, whose version numbers mean nothing in this one."""
@@ -113,3 +132,43 @@ class Group:
     def rewards(self) -> list[float]:
         """The rewards of `graded`, in order."""
         return [episode.reward for episode in self.episodes if episode.reward is not None]
+
+    def for_training(self, *, with_greedy: bool) -> "Group":
+        """The group with `Turn.train` set only on the turns that a method is to train.
+
+        An episode that has none counts as failed, so that its reward is in no baseline either.
+        """
+        return Group([_for_training(episode, with_greedy) for episode in self.episodes])
+
+
+def _for_training(episode: Episode, with_greedy: bool) -> Episode:
+    turns = [t if with_greedy or t.is_trainable else replace(t, train=False) for t in episode.turns]
+    if episode.failure or any(turn.train for turn in turns):
+        return replace(episode, turns=turns)
+    return replace(episode, reward=None, failure=Failure("untrained", "it has no reply to train"))
+
+
+def lowest_graded(groups: list[Group], *, below: float = math.inf) -> Episode | None:
+    """The episode with the lowest reward, if that is under `below`."""
+    graded = (pair for group in groups for pair in zip(group.rewards, group.graded, strict=True))
+    reward, episode = min(graded, key=lambda pair: pair[0], default=(below, None))
+    return episode if reward < below else None
+
+
+def grade_overflows(groups: list[Group]) -> list[Group]:
+    """The training groups, with its group's lowest reward for each episode that overflowed.
+
+    In a group that has no reward, they get 0, or the lowest of all the groups if that is lower.
+    """
+    miss = lowest_graded(groups, below=0.0)
+
+    def graded(episode: Episode, lowest: Episode | None) -> Episode:
+        if not episode.failed_by_overflow:
+            return episode
+        return replace(episode.graded_as(lowest), overflowed=True)
+
+    lowest = (lowest_graded([group]) or miss for group in groups)
+    return [
+        Group([graded(episode, own) for episode in group.episodes])
+        for group, own in zip(groups, lowest, strict=True)
+    ]

@@ -23,9 +23,10 @@ class GroupRequest:
     seed: int
     evaluation: bool = False
     failed_members: dict[int, Failure] = field(default_factory=dict)  # not to be run again
+    first_member: int = 0  # above 0 to run a later member again, with its own seed
 
     def episode_id(self, member: int) -> EpisodeId:
-        return EpisodeId(self.evaluation, self.id, member)
+        return EpisodeId(self.evaluation, self.id, self.first_member + member)
 
 
 class Rollouts(Protocol):

@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 from agentic_rl.core.picture import Picture
 
 FinishReason = Literal["stop", "length"]
+_NEARLY_ZERO = 0.01  # clients send such a temperature or top_p where 0 is not allowed
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class SamplingSettings:
         for name, (holds, expected) in rules.items():
             if not holds:
                 raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether the likeliest token is always chosen, so that a reply is not a sample."""
+        is_one_left = self.top_k == 1 or self.top_p <= _NEARLY_ZERO or self.min_p == 1
+        return is_one_left or self.temperature < _NEARLY_ZERO
 
     @property
     def logprob_temperature(self) -> float:

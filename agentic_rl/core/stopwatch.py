@@ -9,6 +9,7 @@ from time import monotonic
 class Stopwatch:
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self.starts = 0  # how many things have begun
         self._users = 0
         self._since = 0.0  # when their number last changed
         self._before_s = 0.0  # counted until then
@@ -36,4 +37,5 @@ class Stopwatch:
             if self._users:
                 self._before_s += now - self._since
             self._users += change
+            self.starts += change > 0
             self._since = now

@@ -31,6 +31,7 @@ def as_json(episode: Episode) -> Saved:
         "failure": asdict(episode.failure) if episode.failure else None,
         "messages": episode.messages,
         "metrics": episode.metrics,
+        **({"overflowed": True} if episode.overflowed else {}),
         **(_in_format_2(turns) if spelled > 2 * stored else _in_format_1(turns)),
     }
 
@@ -57,6 +58,7 @@ def from_json(saved: Saved) -> Episode:
         messages=saved.get("messages", []),
         metrics=saved.get("metrics", {}),
         ran_out_of_context=saved.get("status") == "truncated",
+        overflowed=saved.get("overflowed", False),
     )
 
 
@@ -115,7 +117,9 @@ def _part(saved: Any, earlier: Sequences) -> Part:
 
 
 def _fields(turn: Turn) -> Saved:
-    return vars(turn) | {"settings": vars(turn.settings)}
+    """`train` is saved only if false. A reader that predates it then refuses just those turns."""
+    fields = vars(turn) | {"settings": vars(turn.settings)}
+    return {key: value for key, value in fields.items() if key != "train" or not value}
 
 
 def _turn(saved: Saved, pictures: tuple[Picture, ...]) -> Turn:

@@ -1,8 +1,8 @@
 """Running the agent on held-out tasks."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 
 from agentic_rl.core.episode import Group, Task
 from agentic_rl.core.rollout import GroupRequest, Rollouts
@@ -16,7 +16,27 @@ class Evaluation:
     rollouts: Rollouts
 
     async def run(self) -> list[Group]:
-        return await asyncio.gather(*self.rollouts.start(self.requests))
+        return await run_held_out(self.requests, lambda r: asyncio.gather(*self.rollouts.start(r)))
+
+
+async def run_held_out(
+    requests: list[GroupRequest], run: Callable[[list[GroupRequest]], Awaitable[list[Group]]]
+) -> list[Group]:
+    """Run the requests, and then each failed episode once more, unless it overflowed.
+
+    It keeps its seed, so that an outage is made good but a bad reply gets no second chance.
+    """
+    episodes = [list(group.episodes) for group in await run(requests)]
+    failed = [
+        (row, member)
+        for row, group in enumerate(episodes)
+        for member, episode in enumerate(group)
+        if episode.failure and not episode.failed_by_overflow
+    ]
+    if again := [replace(requests[row], size=1, first_member=member) for row, member in failed]:
+        for (row, member), retried in zip(failed, await run(again), strict=True):
+            [episodes[row][member]] = retried.episodes
+    return list(map(Group, episodes))
 
 
 def evaluation_requests(

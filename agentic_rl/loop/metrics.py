@@ -1,10 +1,11 @@
 """The figures that describe a set of episodes."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from statistics import fmean, pstdev
 
 from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.episode import Episode, Group
+from agentic_rl.core.episode import Episode, Group, lowest_graded
 from agentic_rl.core.rewards import rewards_differ
 
 
@@ -24,6 +25,7 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
         **reward_parts(graded, "reward/parts/"),
         "episodes/total": len(episodes),
         "episodes/truncated": sum(episode.status == "truncated" for episode in episodes),
+        "episodes/overflowed": sum(episode.overflowed for episode in episodes),
         "episodes/failed": causes.total(),
         **{f"episodes/failed/{cause}": count for cause, count in causes.items()},
         "episodes/turns": fmean(len(episode.turns) for episode in graded),
@@ -47,15 +49,34 @@ def staleness(groups: list[Group], step: int) -> Metrics:
     return {"episodes/staleness": step - 1 - oldest}
 
 
-def evaluation_metrics(groups: list[Group]) -> Metrics:
-    metrics = rollout_metrics(groups)
+def evaluation_metrics(groups: list[Group], earlier: Iterable[Metrics] = ()) -> Metrics:
+    """A failed episode counts as a miss, which is no higher than in the run's `earlier` rows."""
+    episodes, graded = episodes_of(groups), [r for group in groups for r in group.rewards]
+    miss = min([miss_reward(groups), *(row.get("eval/miss_reward", 0.0) for row in earlier)])
+    causes = Counter(episode.failure.cause for episode in episodes if episode.failure)
     return {
-        "eval/reward": metrics["reward/mean"],
-        **reward_parts([episode for group in groups for episode in group.graded], "eval/parts/"),
-        "eval/episodes": metrics["episodes/total"],
-        "eval/truncated": metrics["episodes/truncated"],
-        "eval/failed": metrics["episodes/failed"],
+        "eval/reward": fmean(graded + [miss] * causes.total()),
+        **({"eval/graded_reward": fmean(graded)} if graded else {}),
+        "eval/miss_reward": miss,
+        **held_out_parts(groups, "eval/parts/"),
+        "eval/episodes": len(episodes),
+        "eval/truncated": sum(episode.status == "truncated" for episode in episodes),
+        "eval/failed": causes.total(),
+        **{f"eval/failed/{cause}": count for cause, count in causes.items()},
     }
+
+
+def miss_reward(groups: list[Group]) -> float:
+    """What a failed held-out episode counts as: 0, or the lowest reward if that is lower."""
+    return min([0.0, *(reward for group in groups for reward in group.rewards)])
+
+
+def held_out_parts(groups: list[Group], prefix: str = "") -> Metrics:
+    """The mean of each reward part, where a failed episode has those of a miss."""
+    miss = lowest_graded(groups, below=0.0)
+    return reward_parts(
+        [e.graded_as(miss) if e.failure else e for e in episodes_of(groups)], prefix
+    )
 
 
 def reward_parts(graded: list[Episode], prefix: str = "") -> Metrics:

@@ -31,7 +31,7 @@ class RememberedRollouts:
         )
 
     async def _episode(self, request: GroupRequest, member: int) -> Episode:
-        asked = (request.task, vars(request.settings), request.seed, member)
+        asked = (request.task, vars(request.settings), request.seed, request.first_member + member)
         key = ("episode", self.circumstances(), asked)
         if saved := self.memo.get(key):
             self.reused += 1

@@ -1,7 +1,6 @@
 """Saved episodes as a feed: each file is one step."""
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.rewards import REWARD_RULE, is_trainable_reward
 from agentic_rl.loop.episode_json import from_json
 
 
@@ -57,8 +57,8 @@ class ReplayFeed:
         turns = episode.turns
         if not turns or not all(turn.sampled_ids for turn in turns):
             return "the episode has no sampled tokens"
-        if episode.reward is None or not math.isfinite(episode.reward):
-            return "the reward is not a finite number"
+        if episode.reward is None or not is_trainable_reward(episode.reward):
+            return REWARD_RULE
         if any(t.parent is not None and not 0 <= t.parent < n for n, t in enumerate(turns)):
             return "a turn's parent must come before it"
         ids = [id for turn in turns for run in turn.stored_ids for id in run]
