@@ -25,6 +25,8 @@ class Chat:
         self._settings = settings
         self._overflows = 0
         self._address: tuple[str, str] | None = None  # the gateway sets it
+        self._has_completed = False  # then a model name at the gateway may be a second model's
+        self._passed_variables: dict[str, str] = {}  # the gateway sets them, for `run_command`
 
     async def complete(
         self,
@@ -43,6 +45,7 @@ class Chat:
         ended it. When a conversation outgrows the context, the reply is empty, with finish reason
         "length". A greedy reply, or one with `train=False`, is recorded but not trained.
         """
+        self._has_completed = True
         begun = [{"role": "assistant", "content": prefill}] if prefill else []
         messages = [*_checked(messages), *begun]
         settings = self._settings_for(max_new_tokens, temperature, stop)

@@ -102,7 +102,7 @@ def _recorded(request: GroupRequest, recording: Recording, outcome: Grade | Fail
     turns = recording.turns
     if error := recording.sampler_error or recording.outage:
         outcome = sampler_failure(error)
-    elif turns and recording.ran_out_of_context and isinstance(outcome, Failure):
+    elif turns and recording.is_full and isinstance(outcome, Failure):
         outcome = overflow_failure(outcome)
     elif not turns and isinstance(outcome, Grade):
         outcome = Failure("no_model_call", "the agent returned without a reply from the model")

@@ -155,17 +155,14 @@ class TokenDialogue:
         request = SampleRequest(prompt.ids, settings, seed, self._group, pictures=prompt.pictures)
         try:
             with self.recording.waiting.running():
-                sample = await self._policy.sampler.sample(request)
+                return await self._policy.sampler.sample(request)
         except Exception as error:
             self.recording.sampler_error = error  # the episode fails even if the agent goes on
             raise
-        is_full = len(prompt.ids) + len(sample.ids) >= self._policy.context_tokens
-        self.recording.ran_out_of_context |= is_full and sample.finish_reason == "length"
-        return sample
 
     def _require_room(self, tokens: int) -> None:
         if tokens >= self._policy.context_tokens:
-            self.recording.ran_out_of_context = True
+            self.recording.note_full_context()
             raise ContextFullError(
                 f"the prompt has {tokens} tokens, and the context holds "
                 f"{self._policy.context_tokens} (rollout.max_context_tokens)"
@@ -184,7 +181,11 @@ class TokenDialogue:
         return Reply(answer, ending, tuple(calls), thought, raw_text)
 
     def _keep(self, prompt: Prompt, turn: Turn, history: list[Message], reply: DecodedReply) -> int:
-        return self._branches.add(prompt, turn, reply.escaped + reply.ending, history)
+        index = self._branches.add(prompt, turn, reply.escaped + reply.ending, history)
+        room = self._policy.context_tokens - len(prompt.ids)
+        if turn.finish_reason == "length" and len(turn.sampled_ids) >= room:
+            self.recording.note_full_context()
+        return index
 
     def _keep_given(
         self, prompt: Prompt, ids: list[int], history: list[Message], reply: Message

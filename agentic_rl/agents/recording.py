@@ -17,7 +17,8 @@ class Recording(ServiceCalls):
     def __init__(self) -> None:
         super().__init__()
         self.messages: list[Message] = []  # of the latest call, with its reply
-        self.ran_out_of_context = False
+        self.ran_out_of_context = False  # at any call
+        self.is_full = False  # at the latest: an agent may shorten its history and go on
         self.sampler_error: Exception | None = None
         self.dropped: set[int] = set()  # turns that the agent never got
         self.counts: Counter[str] = Counter()
@@ -30,7 +31,12 @@ class Recording(ServiceCalls):
         with self._lock:
             self._turns.append(self._splicer.add(turn))
             self.messages = [*history, turn.message]
+            self.is_full = False
             return len(self._turns) - 1
+
+    def note_full_context(self) -> None:
+        """Say that the latest call had no room for a reply, or for the end of one."""
+        self.ran_out_of_context = self.is_full = True
 
     def sequence(self, turn: int) -> list[int]:
         """The ids of a turn's whole prompt and of its reply. `turn` is as `add` returned it."""
