@@ -17,6 +17,7 @@ from agentic_rl.agents.outcome import InvalidRewardError
 from agentic_rl.core.episode import Task
 
 _MAX_OUTPUT_BYTES, _SHOWN_ERROR_BYTES = 2**24, 2000
+_NO_PROXY = ("no_proxy", "NO_PROXY")
 
 
 class CommandError(Exception):
@@ -88,14 +89,24 @@ class BlockingAgent:
         return await asyncio.to_thread(self.function, task, chat)
 
 
+def keep_episodes_local() -> None:
+    """Set the variables that keep clients from sending an episode to a proxy or a tracing service.
+
+    Clients in this process read them when they are made, and programs inherit them.
+    """
+    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # it is on by default
+    listed = (host.strip() for name in _NO_PROXY for host in os.getenv(name, "").split(","))
+    hosts = dict.fromkeys([*filter(None, listed), "127.0.0.1"])
+    # urllib and curl read a star as every host only if it stands alone.
+    os.environ.update(dict.fromkeys(_NO_PROXY, "*" if "*" in hosts else ",".join(hosts)))
+
+
 def _client_variables(chat: Chat) -> dict[str, str]:
-    direct = ",".join(filter(None, ["127.0.0.1", os.getenv("no_proxy") or os.getenv("NO_PROXY")]))
     return {
         **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), chat.base_url),
         "ANTHROPIC_BASE_URL": chat.base_url.removesuffix("/v1"),
         **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), chat.api_key),
         "ANTHROPIC_AUTH_TOKEN": chat.api_key,
-        **dict.fromkeys(("no_proxy", "NO_PROXY"), direct),
     }
 
 

@@ -19,6 +19,9 @@ class GatewaySettings:
     max_body_bytes: int = 2**24
     ignore_sampling: bool = False
     empty_reply_when_full: bool = False
+    models: tuple[str, ...] = ()  # patterns for the policy's names
+    pass_env: tuple[str, ...] = ()
+    repairs: int = 2
 
 
 @dataclass

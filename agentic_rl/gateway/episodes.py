@@ -14,6 +14,7 @@ from typing import Any
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.dialogue import ContextFullError
 from agentic_rl.agents.function import Agent
+from agentic_rl.agents.outsiders import keep_episodes_local
 from agentic_rl.agents.plugin.api import BaseEngineWrapper
 from agentic_rl.core.episode import Task
 from agentic_rl.core.side_loop import SideLoop
@@ -27,6 +28,7 @@ _UNSUPPORTED = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 def with_gateway(
     agent: Agent | type[BaseEngineWrapper], settings: GatewaySettings | None
 ) -> Agent | type[BaseEngineWrapper]:
+    keep_episodes_local()
     return _Served(agent, settings) if settings and not isinstance(agent, type) else agent
 
 

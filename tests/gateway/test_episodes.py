@@ -1,7 +1,9 @@
 import asyncio
 import json
 import re
+import select
 import socket
+import urllib.request
 from dataclasses import replace
 from urllib.parse import urlsplit
 
@@ -9,6 +11,8 @@ import aiohttp
 import anthropic
 import openai
 import pytest
+from agents.tracing.provider import DefaultTraceProvider
+from agents.tracing.traces import NoOpTrace
 
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.loading import as_agent
@@ -270,3 +274,32 @@ def test_an_outgrown_context_can_be_graded():
 
     done = episode(agent, scripted_policy("a"), empty_reply_when_full=True)
     assert (done.status, done.reward, len(done.turns)) == ("truncated", 1, 1)
+
+
+@pytest.mark.parametrize("exempt", ["", "example.com", "*"])
+@pytest.mark.parametrize("kind", [openai.OpenAI, anthropic.Anthropic])
+def test_a_client_reaches_the_gateway_and_not_the_proxy(kind, exempt, monkeypatch):
+    def agent(task, chat):
+        api = client(chat, kind, timeout=5, max_retries=0)
+        create = api.chat.completions.create if kind is openai.OpenAI else api.messages.create
+        create(model="m", messages=HI, max_tokens=9)
+        return float(bool(urllib.request.proxy_bypass("example.com")))
+
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("NO_PROXY", exempt)
+        assert episode(agent, scripted_policy()).reward == bool(exempt)
+        assert select.select([proxy], [], [], 0)[0] == []
+
+
+@pytest.mark.parametrize(("given", "traces"), [(None, False), ("0", True)])
+def test_the_agents_sdk_traces_an_episode_only_if_the_user_asks(given, traces, monkeypatch):
+    def agent(task, chat):
+        ask(chat)
+        return not isinstance(DefaultTraceProvider().create_trace("episode"), NoOpTrace)
+
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", given or "")
+    if given is None:
+        monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING")
+    assert episode(agent, scripted_policy()).reward == traces
