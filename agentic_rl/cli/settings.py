@@ -70,7 +70,7 @@ def policy_settings(config: Config, model: ModelInputs) -> PolicySettings:
 def gateway_settings(config: Config) -> GatewaySettings | None:
     keys = config.gateway
     most_bytes = int(keys.max_body_mib * 2**20)
-    settings = GatewaySettings(most_bytes, keys.ignore_sampling, keys.empty_reply_when_full)
+    settings = GatewaySettings(most_bytes, **keys.model_dump(exclude={"enabled", "max_body_mib"}))
     return settings if keys.enabled else None
 
 

@@ -80,6 +80,9 @@ class GatewayConfig(Section):
     max_body_mib: Positive = 16.0
     ignore_sampling: bool = False
     empty_reply_when_full: bool = False
+    models: Annotated[tuple[Label, ...], OneOrSeveral] = ()
+    pass_env: Annotated[tuple[str, ...], OneOrSeveral] = ()
+    repairs: Count = 2
 
 
 class ServeConfig(Section):
