@@ -1,7 +1,7 @@
 """Opening all that a config names, so that a bad input is found before Ray starts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.run_record import recorded_revision
 from agentic_rl.data.store import derived
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.data.tokenized import TokenizedTasks, column_files
@@ -115,8 +116,10 @@ def _check_vision(folder: Path) -> None:
 
 
 def open_model_folder(config: Config, *, with_weights: bool = False) -> Path:
+    path, hub = config.model.path, config.model.hub
+    revision = recorded_revision(config.run.dir, path)
     try:
-        return model_folder(config.model.path, config.model.hub, with_weights=with_weights)
+        return model_folder(path, hub, with_weights=with_weights, revision=revision)
     except UserError as error:
         raise UserError(f"model.path: {error}") from error
 
@@ -128,6 +131,8 @@ def open_eval_tasks(value: str, config: Config, warn: Callable[[str], None]) -> 
 
 def open_tasks(value: str, config: Config, warn: Callable[[str], None]) -> Sequence[Task]:
     source = task_source(value, config.data.hub)
+    if not isinstance(source, Path):
+        source = replace(source, revision=recorded_revision(config.run.dir, value))
     if not isinstance(source, Path) or source.is_file() or not column_files(source):
         return viewed(read_tasks(source, warn, config.data.encoding), config.data.view, value)
     tokenizer = read_tokenizer(open_model_folder(config))

@@ -1,12 +1,18 @@
-"""Downloading from the hub that the user chose."""
+"""Downloading from the hub that the user chose, and telling which commit that gave."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 from agentic_rl.core.errors import UserError
 
 Hub = Literal["huggingface", "modelscope"]
+
+
+def commit_of(cached: Path) -> str | None:
+    """The commit of a model or data set in Hugging Face's cache, whose folder is named after it."""
+    return cached.name if re.fullmatch(r"[0-9a-f]{40}", cached.name) else None
 
 
 def from_modelscope(name: str, kind: Literal["model", "dataset"], **patterns: Any) -> Path:

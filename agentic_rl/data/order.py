@@ -1,6 +1,7 @@
 """The order in which a run meets its tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -10,21 +11,74 @@ from agentic_rl.core.episode import Task
 from agentic_rl.core.seeds import derive_seed
 
 
-class TaskOrder:
-    """An endless sequence, epoch after epoch. A position in it is all that a resume needs."""
+@dataclass(frozen=True)
+class Epoch:
+    """One pass over the first `size` tasks, which takes the positions from `start` on."""
 
-    def __init__(self, tasks: Sequence[Task], shuffle_seed: int | None) -> None:
-        self._tasks = tasks
-        self._seed = shuffle_seed
+    number: int
+    start: int
+    size: int
+    # For each time that tasks were appended during it: how many it had met, and its size till then.
+    growth: tuple[tuple[int, int], ...] = ()
+
+    def later(self, position: int) -> "Epoch":
+        """The epoch that has this position, if no more tasks are appended."""
+        if (passes := (position - self.start) // self.size) < 1:
+            return self
+        return Epoch(self.number + passes, self.start + passes * self.size, self.size)
+
+
+class TaskOrder:
+    """An endless sequence, epoch after epoch. A position in it is all that a resume needs.
+
+    `appended` has each position at which tasks were added, with their count before that. They are
+    shuffled into the rest of the epoch under way, so that it still meets every task once.
+    """
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        shuffle_seed: int | None,
+        appended: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        self._tasks, self._seed = tasks, shuffle_seed
         self.per_epoch = len(tasks)
+        sizes = [*(count for _, count in appended), len(tasks)]
+        self._from = {0: (epoch := Epoch(0, 0, sizes[0]))}
+        for (position, before), size in zip(appended, sizes[1:], strict=True):
+            epoch = epoch.later(position - 1)  # one that has just ended goes on to the new tasks
+            growth = (*epoch.growth, (position - epoch.start, before))
+            self._from[position] = epoch = Epoch(epoch.number, epoch.start, size, growth)
 
     def __getitem__(self, position: int) -> Task:
-        epoch, index = divmod(position, len(self._tasks))
+        epoch = self._epoch_at(position)
+        index = position - epoch.start
         if self._seed is not None:
-            index = int(_permutation(len(self._tasks), self._seed, epoch)[index])
+            index = int(_permutation(epoch, self._seed)[index])
         return self._tasks[index]
 
+    def epochs(self, positions: int) -> Iterator[Epoch]:
+        """Those that begin within so many positions, each at its final size."""
+        grown = {epoch.number: epoch for epoch in self._from.values()}
+        start = 0
+        while start < positions:
+            epoch = self._epoch_at(start)
+            yield (epoch := grown.get(epoch.number, epoch))
+            start += epoch.size
 
-@lru_cache(maxsize=1)
-def _permutation(length: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng(derive_seed(seed, "shuffle", epoch)).permutation(length)
+    def first(self, count: int) -> "TaskOrder":
+        """The order that the first `count` tasks would have alone."""
+        return TaskOrder([self._tasks[index] for index in range(count)], self._seed)
+
+    def _epoch_at(self, position: int) -> Epoch:
+        return self._from[max(first for first in self._from if first <= position)].later(position)
+
+
+@lru_cache(maxsize=8)  # stages take turns
+def _permutation(epoch: Epoch, seed: int) -> NDArray[np.int64]:
+    sizes = [*(before for _, before in epoch.growth), epoch.size]
+    order = np.random.default_rng(derive_seed(seed, "shuffle", epoch.number)).permutation(sizes[0])
+    for (met, before), size in zip(epoch.growth, sizes[1:], strict=True):
+        order = np.concatenate([order, np.arange(before, size)])
+        np.random.default_rng(derive_seed(seed, "appended", size)).shuffle(order[met:])
+    return order

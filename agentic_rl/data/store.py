@@ -20,6 +20,7 @@ class TaskStore(Sequence[Task]):
 
     def __init__(self, rows: Iterable[Numbered], source: str, unit: str) -> None:
         self._source, self._unit = source, unit
+        self.original: Sequence[Task] | None = None  # a hub's data set that these were made from
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._ends, self._numbers = array("q", [0]), array("q")
@@ -68,5 +69,9 @@ def place_of(tasks: Sequence[Task], index: int, source: str) -> str:
 def derived(original: Sequence[Task], rows: Iterable[Task], source: str) -> TaskStore:
     """A store of `rows`, made one for one from `original`, whose line numbers they keep."""
     if isinstance(original, TaskStore):
-        return TaskStore(zip(original._numbers, rows, strict=False), source, original._unit)
-    return TaskStore(enumerate(rows, start=1), source, "row")
+        store = TaskStore(zip(original._numbers, rows, strict=False), source, original._unit)
+        store.original = original.original
+    else:
+        store = TaskStore(enumerate(rows, start=1), source, "row")
+        store.original = original
+    return store

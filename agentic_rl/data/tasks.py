@@ -1,5 +1,7 @@
 """Reading tasks from a file or a hub data set. A row reaches the agent as it was written."""
 
+import hashlib
+import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from typing import Any
 from agentic_rl.core.encoding import find_encoding
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
-from agentic_rl.core.hub import Hub, from_modelscope
+from agentic_rl.core.hub import Hub, commit_of, from_modelscope
 from agentic_rl.data.csv_files import read_csv
 from agentic_rl.data.json_files import read_json
 from agentic_rl.data.store import Numbered, TaskStore
@@ -27,6 +29,7 @@ class HubDataset:
     subset: str | None
     split: str
     hub: Hub = "huggingface"
+    revision: str | None = None  # a commit on Hugging Face
 
     def __str__(self) -> str:
         return ":".join(part for part in (self.name, self.subset, self.split) if part)
@@ -49,6 +52,30 @@ def read_tasks(
     return tasks
 
 
+def canonical_rows(tasks: Sequence[Task]) -> Iterator[bytes]:
+    """Each task in one spelling, whatever its file's format and the order of its keys."""
+    encode = json.JSONEncoder(sort_keys=True, default=_as_text).encode
+    rows: Iterator[Task] = iter(tasks)
+    if with_format := getattr(tasks, "with_format", None):  # a hub's, whose images need no decoding
+        batches = with_format("arrow").iter(_PARQUET_BATCH_ROWS)
+        rows = (row for batch in batches for row in _rows_of(batch))
+    return (encode(row).encode() for row in rows)
+
+
+def _as_text(value: Any) -> str:
+    """An image's or an array's `str` has its address, or leaves out its middle."""
+    data = value.tobytes() if hasattr(value, "tobytes") else value
+    return hashlib.sha256(data).hexdigest() if isinstance(data, bytes) else str(data)
+
+
+def revision_of(tasks: Sequence[Task]) -> str | None:
+    """The commit that the tasks came from, if they are a Hugging Face data set's."""
+    if isinstance(tasks, TaskStore):
+        return None if tasks.original is None else revision_of(tasks.original)
+    files = getattr(tasks, "cache_files", None)
+    return commit_of(Path(files[0]["filename"]).parent) if files else None
+
+
 def _read_file(path: Path, warn: Callable[[str], None], encoding: str | None) -> Sequence[Task]:
     suffix = path.suffix.lower()
     if suffix == _PARQUET:
@@ -65,17 +92,18 @@ def _read_file(path: Path, warn: Callable[[str], None], encoding: str | None) ->
 def _read_parquet(path: Path) -> Iterator[Numbered]:
     import pyarrow.parquet
 
-    from agentic_rl.data.arrow_nulls import without_added_nulls
-
-    def rows(batch: pyarrow.RecordBatch) -> Iterator[Task]:
-        columns = without_added_nulls(batch.to_pydict(), batch.schema)
-        return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_BATCH_ROWS)
-        yield from enumerate((row for batch in batches for row in rows(batch)), start=1)
+        yield from enumerate((row for batch in batches for row in _rows_of(batch)), start=1)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a Parquet file: {error}") from error
+
+
+def _rows_of(batch: Any) -> Iterator[Task]:
+    from agentic_rl.data.arrow_nulls import without_added_nulls
+
+    columns = without_added_nulls(batch.to_pydict(), batch.schema)
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
 def _read_hub(source: HubDataset) -> Any:
@@ -85,10 +113,10 @@ def _read_hub(source: HubDataset) -> Any:
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request that downloads nothing
     try:
-        name = source.name
+        name, revision = source.name, source.revision
         if source.hub == "modelscope":
-            name = str(from_modelscope(name, "dataset", ignore_patterns=_NOT_DATA))
-        rows = datasets.load_dataset(name, source.subset, split=source.split)
+            name, revision = str(from_modelscope(name, "dataset", ignore_patterns=_NOT_DATA)), None
+        rows = datasets.load_dataset(name, source.subset, split=source.split, revision=revision)
     except Exception as error:  # the hubs' clients have no common base for their errors
         raise UserError(
             f"the data set {source} cannot be loaded ({type(error).__name__}: {error}). "

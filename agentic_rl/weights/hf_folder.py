@@ -36,7 +36,7 @@ class WeightFiles(Mapping[str, Tensor]):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._files = {name: file for file in _shards(folder) for name in _names_in(file)}
+        self._files = {name: file for file in shard_files(folder) for name in _names_in(file)}
 
     def __getitem__(self, name: str) -> Tensor:
         with safe_open(self._files[name], framework="pt") as file:
@@ -102,7 +102,7 @@ def _is_weights(file: Path) -> bool:
     return any(map(file.match, _WEIGHT_FILES))
 
 
-def _shards(folder: Path) -> list[Path]:
+def shard_files(folder: Path) -> list[Path]:
     if (folder / _SINGLE_FILE).exists():
         return [folder / _SINGLE_FILE]
     if not (folder / _INDEX_FILE).exists():

@@ -18,11 +18,13 @@ _WEIGHTS = ("model*.safetensors", "mtp*.safetensors", "model.safetensors.index.j
 _OTHER_COPIES = ["model*/*", "tokenizer*/*"]  # a hub's `*` also matches a slash
 
 
-def model_folder(path: str, hub: Hub = "huggingface", *, with_weights: bool = True) -> Path:
+def model_folder(
+    path: str, hub: Hub = "huggingface", *, with_weights: bool = True, revision: str | None = None
+) -> Path:
     """A folder is itself. A hub name is downloaded once, by the driver alone."""
-    folder = (
-        Path(path) if Path(path).is_absolute() else download(path, hub, with_weights=with_weights)
-    )
+    folder = Path(path)
+    if not folder.is_absolute():
+        folder = download(path, hub, with_weights=with_weights, revision=revision)
     if (folder / _ADAPTER).exists():  # transformers would apply it, and vLLM and Megatron would not
         raise UserError(
             f"{path} holds a PEFT adapter ({_ADAPTER}). Merge it into its base model with peft's "
@@ -33,18 +35,22 @@ def model_folder(path: str, hub: Hub = "huggingface", *, with_weights: bool = Tr
     return folder
 
 
-def download(path: str, hub: Hub = "huggingface", *, with_weights: bool) -> Path:
-    """The files of a hub's repository that we use. None of them is code."""
+def download(path: str, hub: Hub = "huggingface", *, with_weights: bool, revision: str | None = None) -> Path:
+    """The files of a hub's repository that we use. None of them is code.
+
+    `revision` is a commit on Hugging Face.
+    """
     wanted = [*_DESCRIPTION, *(_WEIGHTS if with_weights else ())]
     try:
         if hub == "modelscope":
             return from_modelscope(
                 path, "model", allow_patterns=wanted, ignore_patterns=_OTHER_COPIES
             )
-        return Path(snapshot_download(path, allow_patterns=wanted, ignore_patterns=_OTHER_COPIES))
+        return Path(snapshot_download(path, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_COPIES))
     except Exception as error:  # the hub's client has no common base for its errors
         first_line = str(error).strip().partition("\n")[0]
+        what = f"its revision {revision}, with which the run began" if revision else "it"
         raise UserError(
-            f"{path} is not a folder, and the hub did not provide it "
+            f"{path} is not a folder, and the hub did not provide {what} "
             f"({type(error).__name__}: {first_line})"
         ) from error

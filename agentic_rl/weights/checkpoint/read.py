@@ -28,8 +28,8 @@ class McoreCheckpoint(Mapping[str, Tensor]):
     """Every file is checked at once. A tensor is put together only when it is asked for."""
 
     def __init__(self, folder: Path, config: PreTrainedConfig | None = None) -> None:
-        self._folder = _latest_iteration(folder)
-        self.layout = _read_layout(self._folder, config)
+        self.folder = _latest_iteration(folder)
+        self.layout = _read_layout(self.folder, config)
         self._shapes = hf_shapes(self.layout.config)
         self._blanks = {n: torch.empty(shape, device="meta") for n, shape in self._shapes.items()}
         # For each mcore tensor and each part of it: the first file that has it, and its view there.
@@ -50,7 +50,7 @@ class McoreCheckpoint(Mapping[str, Tensor]):
         return len(self._shapes)
 
     def _add(self, rank: Rank) -> None:
-        path = self.layout.file(self._folder, rank)
+        path = self.layout.file(self.folder, rank)
         tensors = _tensors_in(read_rank_file(path))
         for entry in self.layout.entries(rank):
             found = tensors.pop((entry.model, entry.key), None)
