@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from agentic_rl.agents.function import Agent
-from agentic_rl.agents.outsiders import BlockingAgent, CommandAgent
+from agentic_rl.agents.outsiders import BlockingAgent, CommandAgent, keep_episodes_local
 from agentic_rl.agents.plugin.api import BaseEngineWrapper
 from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.errors import UserError
@@ -16,6 +16,7 @@ from agentic_rl.core.importing import load_module, load_named
 
 def load_agent(path: str) -> Agent | type[BaseEngineWrapper]:
     """`path` is `file.py:name`, `module:name`, a file that holds one plugin class, or a program."""
+    keep_episodes_local()  # before the agent's module makes a client
     source, name = split_agent_path(path)
     if not name and not source.endswith(".py"):
         return _program(Path(source).absolute())

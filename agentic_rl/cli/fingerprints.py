@@ -47,7 +47,9 @@ def take_fingerprints(
         if config.rollout.replay:
             found.append(_episodes(config.rollout.replay, config.run.steps, earlier))
         elif tasks:
-            found.append(_tasks(data_key(config, number), "tasks", stage.data.train, tasks, earlier))
+            found.append(
+                _tasks(data_key(config, number), "tasks", stage.data.train, tasks, earlier)
+            )
     if config.data.eval:
         found.append(_tasks("data.eval", "held-out tasks", config.data.eval, eval_tasks, earlier))
     if config.library.start:

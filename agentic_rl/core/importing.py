@@ -44,6 +44,7 @@ def _search_last(folder: Path) -> None:
 
 def _run_file(file: Path) -> ModuleType:
     _search_last(file.parent)
+    _search_last(Path.cwd())  # as AgentSDK's examples import each other from there
     name = file.stem
     taken = importlib.util.find_spec(name) if name.isidentifier() else None
     if not taken or taken.origin != str(file):

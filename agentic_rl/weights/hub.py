@@ -35,7 +35,9 @@ def model_folder(
     return folder
 
 
-def download(path: str, hub: Hub = "huggingface", *, with_weights: bool, revision: str | None = None) -> Path:
+def download(
+    path: str, hub: Hub = "huggingface", *, with_weights: bool, revision: str | None = None
+) -> Path:
     """The files of a hub's repository that we use. None of them is code.
 
     `revision` is a commit on Hugging Face.
@@ -46,7 +48,11 @@ def download(path: str, hub: Hub = "huggingface", *, with_weights: bool, revisio
             return from_modelscope(
                 path, "model", allow_patterns=wanted, ignore_patterns=_OTHER_COPIES
             )
-        return Path(snapshot_download(path, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_COPIES))
+        return Path(
+            snapshot_download(
+                path, revision=revision, allow_patterns=wanted, ignore_patterns=_OTHER_COPIES
+            )
+        )
     except Exception as error:  # the hub's client has no common base for its errors
         first_line = str(error).strip().partition("\n")[0]
         what = f"its revision {revision}, with which the run began" if revision else "it"
