@@ -45,9 +45,9 @@ class AgentOpsd(GradientMethod):
         advantages = experience.by_group(_standardised)
         priors = [_success_rate(group) for group in experience.groups for _ in group.episodes]
         lengths = columns.episode.bincount().tolist()
-        episodes = zip(
-            advantages, priors, columns.turn.split(lengths), gains.split(lengths), strict=True
-        )
+        # Numbered without the untrained turns, which would count as turns without evidence.
+        turns = (own.unique(return_inverse=True)[1] for own in columns.turn.split(lengths))
+        episodes = zip(advantages, priors, turns, gains.split(lengths), strict=True)
         parts = [
             self.credit(float(advantage), float(prior), turn.bincount(gain).tolist())[turn]
             for advantage, prior, turn, gain in episodes

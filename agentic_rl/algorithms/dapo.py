@@ -16,11 +16,12 @@ def is_mixed(group: Group) -> bool:
 
 @dataclass(frozen=True)
 class OverlongPenalty:
-    """From 0 to -1, as an episode's longest reply runs through its last `tokens`."""
+    """From 0 to -1, as an episode's longest trained reply runs through its last `tokens`."""
 
     tokens: int
     limit: int
 
     def of(self, episodes: list[Episode]) -> Tensor:
-        lengths = torch.tensor([max(len(t.sampled_ids) for t in e.turns) for e in episodes])
+        replies = ([len(t.sampled_ids) for t in e.turns if t.train] for e in episodes)
+        lengths = torch.tensor(list(map(max, replies)))
         return -((lengths - self.limit + self.tokens).double() / self.tokens).clamp(0, 1)

@@ -21,6 +21,7 @@ class Sft(GradientMethod):
     """Every token counts alike."""
 
     loss_name = "sft/loss"
+    trains_greedy = True
 
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
         return torch.ones(len(experience.batch.columns.episode)), {}

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from agentic_rl.algorithms.experience import Experience
 from agentic_rl.algorithms.kl import KlControl, kl_estimate
 from agentic_rl.algorithms.schedule import LrSchedule
 from agentic_rl.algorithms.updates import PolicyUpdates
+from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.algorithm import Algorithm, Learned, Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Group
@@ -19,6 +20,8 @@ from agentic_rl.core.model import Roles
 
 @dataclass
 class GradientMethod(Algorithm[Roles]):
+    trains_greedy: ClassVar[bool] = False  # a policy gradient holds only for sampled tokens
+
     updates: PolicyUpdates
     schedule: LrSchedule
     idle_steps: int = 0  # its own, before it first updates the policy; the schedule skips them
@@ -39,14 +42,19 @@ class GradientMethod(Algorithm[Roles]):
         return is_mixed(group) or not self.only_mixed_groups
 
     async def learn(self, groups: list[Group], roles: Roles) -> Learned:
-        if wanted := list(filter(self.wants, groups)):
+        graded = sum(len(group.graded) for group in groups)
+        groups = [group.for_training(with_greedy=self.trains_greedy) for group in groups]
+        untrained = graded - sum(len(group.graded) for group in groups)
+        if wanted := [group for group in groups if group.graded and self.wants(group)]:
             learned = await self._learn_from(Experience.of(wanted), roles)
         else:
             learned = await self._leave_as_it_is(Experience.of(groups).batch, roles)
         self.steps_done += 1
         assert learned.advantages
         return Learned(
-            learned.metrics | ({"groups/kept": len(wanted)} if self.only_mixed_groups else {}),
+            learned.metrics
+            | {"episodes/untrained": untrained}
+            | ({"groups/kept": len(wanted)} if self.only_mixed_groups else {}),
             learned.advantages.renumbered(self._places_of_wanted(groups)),
         )
 
@@ -89,6 +97,8 @@ class GradientMethod(Algorithm[Roles]):
         return learned.with_metrics(metrics)
 
     async def _leave_as_it_is(self, batch: Batch, roles: Roles) -> Learned:
+        if not batch.rows:
+            return Learned({"tokens/trained": 0}, Advantages.none())
         idle = await self.updates.compare_only(batch, roles, self.steps_done)
         return idle.with_metrics({"tokens/trained": 0})
 

@@ -107,6 +107,8 @@ def _rival_verdicts(experience: Experience) -> list[list[tuple[int, int, float |
 
 def _report(episode: Episode) -> Report:
     if not (notes := episode.notes.get(ORDER_KEY)):
+        if episode.overflowed:
+            return Report()
         raise UserError("with tempo, the agent must return `await agentic_rl.play_segment(...)`")
     return Report([Verdict(**verdict) for verdict in notes["verdicts"]], notes["end"])
 

@@ -1,4 +1,4 @@
-"""From episodes to rows: one for each branch, with every sampled token trained exactly once."""
+"""From episodes to rows: one for each branch, with each token that is to be trained in just one."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -38,14 +38,21 @@ def _rows(turns: list[Turn], tree: PrefixTree) -> Iterator[tuple[Row, list[int]]
     for turn in turns:
         ends.append(_sequence(turn, ends, tree))
         pictures.append((() if turn.parent is None else pictures[turn.parent]) + turn.pictures)
-    parents = {turn.parent for turn in turns}
     seen: set[int] = set()
-    for leaf in range(len(turns)):
-        if leaf not in parents:
-            to_train = _path_to(leaf, turns, seen)
-            seen.update(to_train)
-            spans = [ends[i].length + np.arange(-len(turns[i].sampled_ids), 0) for i in to_train]
-            yield Row(ends[leaf], np.concatenate(spans), pictures[leaf]), to_train
+    for leaf in _leaves(turns):
+        seen.update(path := _path_to(leaf, turns, seen))
+        to_train = [index for index in path if turns[index].train]
+        spans = [ends[i].length + np.arange(-len(turns[i].sampled_ids), 0) for i in to_train]
+        yield Row(ends[leaf], np.concatenate(spans), pictures[leaf]), to_train
+
+
+def _leaves(turns: list[Turn]) -> list[int]:
+    """The turns to train that no other such turn continues. What follows them needs no row."""
+    continued: set[int | None] = set()
+    for index, turn in reversed(list(enumerate(turns))):
+        if turn.train or index in continued:
+            continued.add(turn.parent)
+    return [index for index, turn in enumerate(turns) if turn.train and index not in continued]
 
 
 def _sequence(turn: Turn, earlier: list[Prefix], tree: PrefixTree) -> Prefix:

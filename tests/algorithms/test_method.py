@@ -2,12 +2,13 @@
 
 import asyncio
 import math
+from dataclasses import replace
 from itertools import cycle
 
 import pytest
 
 from agentic_rl.algorithms.advantages import centred
-from agentic_rl.algorithms.distillation import Opd
+from agentic_rl.algorithms.distillation import Opd, Sft
 from agentic_rl.algorithms.grpo import Grpo
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.algorithms.reinforce import ReinforcePlusPlus
@@ -43,6 +44,24 @@ def test_each_token_of_a_forked_episode_has_its_own():
     parents, logprobs = [None, 0, None, 1], [[-1.0, -2.0], [-3.0], [-4.0], [-5.0]]
     turns = (turn([3], [4] * len(p), n, logprobs=p) for n, p in zip(parents, logprobs, strict=True))
     assert trained(Opd, [episode(*turns)]) == [{0: [1, 2], 1: [3], 2: [4], 3: [5]}]
+
+
+def test_greedy_replies_are_only_imitated_and_an_episode_of_them_is_in_no_baseline():
+    greedy, aside = turn([3], [4], temperature=0), replace(turn([3], [5], 0), train=False)
+    group = [
+        episode(greedy, aside, reward=9.0),
+        episode(greedy, aside, turn([3], [6], 1), reward=1.0),
+        episode(turn([3], [6]), aside, reward=0.0),
+    ]
+    assert trained(Grpo, group, advantage=centred) == [{}, {2: [0.5]}, {0: [-0.5]}]
+    assert trained(Sft, group) == [{0: [1]}, {0: [1], 2: [1]}, {0: [1]}]
+
+
+def test_a_step_with_nothing_to_train_makes_no_update_and_says_so():
+    method, policy = Grpo(PolicyUpdates(PolicyLoss()), LrSchedule(1, 9)), Stepping(1.0)
+    group = Group([episode(turn([3], [4], temperature=0), reward=r) for r in (0.0, 1.0)])
+    metrics = asyncio.run(method.learn([group], Roles(policy))).metrics
+    assert (metrics, policy.rates) == ({"tokens/trained": 0, "episodes/untrained": 2}, [])
 
 
 def test_nothing_is_trained_while_the_policy_waits():

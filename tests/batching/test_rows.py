@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -65,3 +66,20 @@ def test_a_prefix_that_rewritten_turns_share_is_read_once(parent, monkeypatch):
     )
     assert to_batch([episode(*turns)]).rows[-1].tokens.tolist() == [*history, 1]
     assert sum(read) < 5200
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_untrained_turn_is_only_context(seed):
+    rng = random.Random(seed)
+    turns = [replace(each, train=rng.random() < 0.5) for each in rewritten_turns(rng)]
+    batch = to_batch([episode(*spliced(turns))])
+    owners = iter(batch.columns.turn.tolist())
+    found = [
+        (next(owners), row.tokens[: at + 1].tolist()) for row in batch.rows for at in row.actions
+    ]
+    assert sorted(found) == sorted(
+        (index, prompt_of(turns, index) + each.sampled_ids[: at + 1])
+        for index, each in enumerate(turns)
+        for at in range(len(each.sampled_ids) * each.train)
+    )
+    assert all(row.actions[-1] == len(row.tokens) - 1 for row in batch.rows)
