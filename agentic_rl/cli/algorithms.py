@@ -60,7 +60,7 @@ def _kind(config: Config, hint: Hinter) -> tuple[type[GradientMethod], Keys]:
 
 
 def _common(config: Config) -> Keys:
-    keys, trainer, limit = config.algorithm, config.trainer, config.rollout.max_new_tokens
+    keys, trainer, limit = config.algorithm, config.trainer, config.rollout.reply_tokens
     idle_steps = config.critic.warmup_steps if keys.name == "ppo" else 0
     steps, in_reward = config.run.steps - idle_steps, keys.kl_in == "reward"
     estimator = ("k1" if in_reward else "k3") if keys.kl_estimator == "auto" else keys.kl_estimator

@@ -71,6 +71,7 @@ class _Evaluator:
         memo = Memo(config.run.dir / MEMO_FILE) if config.rollout.backend == "remote" else None
         lessons = (lambda: self.libraries[self.library]) if any(self.libraries) else None
         with in_process(config, self.flags.checkpoint, lessons=lessons, memo=memo) as local:
+            self.config = local.config
             asyncio.run(self._score_each(local, data))
 
     async def _score_each(self, local: Local, data: dict[str, Sequence[Task]]) -> None:

@@ -11,6 +11,7 @@ from agentic_rl.agents.dialogue import Speaker
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.lessons import Taught
 from agentic_rl.agents.plugin.runner import PluginRunner
+from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.runners import make_runner
 from agentic_rl.cli.inputs import open_agent, open_model
 from agentic_rl.cli.mcore_models import as_hf_folder
@@ -37,6 +38,7 @@ from agentic_rl.weights.hf_folder import model_files
 class Local:
     runner: FunctionRunner | PluginRunner
     untaught: Speaker  # the model without any library
+    config: Config  # with the reply limit that suits the model
 
 
 @contextmanager
@@ -48,17 +50,17 @@ def in_process(
     memo: Memo | None = None,
 ) -> Iterator[Local]:
     agent = with_gateway(open_agent(config), gateway_settings(config))
-    settings, is_plugin = runner_settings(config), isinstance(agent, type)
-    is_remote = config.rollout.backend == "remote"
+    is_plugin, is_remote = isinstance(agent, type), config.rollout.backend == "remote"
     if is_plugin and (is_remote or lessons):
         raise UserError("a plugin works in tokens, so it can use no remote model and no library")
     if is_remote and checkpoint:
         raise UserError("with rollout.backend: remote, there can be no --checkpoint")
     own = _own_policy(config, checkpoint, is_plugin=is_plugin)
     with _remote_policy(config, memo) if is_remote else own as model:
-        yield Local(
-            make_runner(agent, Taught(model, lessons) if lessons else model, settings), model
-        )
+        if isinstance(model, Policy):
+            config = config.with_reply_limit(model.context_tokens)
+        speaker = Taught(model, lessons) if lessons else model
+        yield Local(make_runner(agent, speaker, runner_settings(config)), model, config)
 
 
 @contextmanager

@@ -101,7 +101,7 @@ def open_model(config: Config, *, is_plugin: bool, downloads_weights: bool) -> M
         prove_template(codec, config.model.tool_format)
     context = _context_tokens(config, architecture)
     limit = "max_prompt_tokens" if config.rollout.max_prompt_tokens else "max_new_tokens"
-    if is_plugin and getattr(config.rollout, limit) >= context:
+    if is_plugin and getattr(config.with_reply_limit(context).rollout, limit) >= context:
         raise UserError(f"rollout.{limit} takes all of the {context} tokens in context")
     return ModelInputs(folder, start, architecture, context, template)
 

@@ -33,7 +33,7 @@ def rollout(config: Config, flags: Namespace) -> None:
     with in_process(config, flags.checkpoint, lessons=library.copy if library else None) as local:
         if isinstance(local.untaught, Policy):
             print(LEGEND)
-        episodes = asyncio.run(_run(local, config, tasks, flags))
+        episodes = asyncio.run(_run(local, local.config, tasks, flags))
     if flags.save:
         write_episodes(flags.save, episodes)
     if failed := sum(bool(episode.failure) for episode in episodes):

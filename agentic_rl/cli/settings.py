@@ -90,7 +90,7 @@ def runner_settings(config: Config) -> RunnerSettings:
 def sampling_settings(config: Config) -> SamplingSettings:
     rollout = config.rollout
     return SamplingSettings(
-        max_new_tokens=rollout.max_new_tokens,
+        max_new_tokens=rollout.reply_tokens,
         min_new_tokens=rollout.min_new_tokens,
         temperature=rollout.temperature,
         top_k=rollout.top_k,

@@ -38,6 +38,7 @@ def train_weights(job: Job) -> None:
         raise UserError(f"to train on {supply.device.kind}, {lacking}")
     config = with_backend_chosen(adapted(job, supply), supply.device, warn)
     inputs = open_inputs(config, warn)
+    config = config.with_reply_limit(inputs.model.context_tokens)
     layout = fit_layout(config, inputs.model.architecture, supply)
     curriculum = open_curriculum(config, inputs, layout, warn)
     warn_of_unused_keys(config, warn, agent_is_plugin=inputs.agent_is_plugin)

@@ -73,7 +73,7 @@ def train_library(config: Config) -> None:
             print(f"{start} a library for {config.model.path}, in {run.dir}", flush=True)
             # A signal ends it at once, as all that was paid for is already on disk.
             with watching(config, done) as progress, interrupting():
-                asyncio.run(_loop(config, inputs, local, library, memo, progress))
+                asyncio.run(_loop(local.config, inputs, local, library, memo, progress))
     print_outcome(config, f"The library is {library_file(run.dir)}")
 
 

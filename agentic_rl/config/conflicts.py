@@ -21,7 +21,7 @@ def _of_the_run(config: "Config") -> Rules:
     rollout, trainer, correction = config.rollout, config.trainer, config.correction
     return {
         "rollout.min_new_tokens is more than rollout.max_new_tokens": (
-            rollout.min_new_tokens > rollout.max_new_tokens
+            rollout.min_new_tokens > rollout.reply_tokens
         ),
         "cluster.address must be auto or HOST:PORT, with this command run on a node": (
             "://" in (config.cluster.address or "") or config.cluster.address in ("", "local")

@@ -127,7 +127,7 @@ class LibraryConfig(Section):
     graded: bool = True
     max_words: Size = 32
     max_edits: Size = 1
-    max_new_tokens: Size = 4096
+    max_new_tokens: Size = 32768
     retries: Count = 3
 
 

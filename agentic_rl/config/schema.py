@@ -36,6 +36,7 @@ from agentic_rl.core.hub import Hub
 from agentic_rl.core.rota import Rota
 
 ENDLESS = 10**9  # steps
+_AUTO_REPLY_TOKENS = 32768  # a thinking model may need that many
 TrackerName = Literal["tensorboard", "swanlab", "wandb", "mlflow"]
 
 
@@ -106,7 +107,7 @@ class RolloutConfig(Section):
     replay: Path | None = None
     tasks_per_step: Size = 4
     group_size: Size = 8
-    max_new_tokens: Size = 256
+    max_new_tokens: Size | Auto = "auto"
     min_new_tokens: Count = 0
     max_context_tokens: Size | Auto = "auto"
     max_prompt_tokens: Size | None = None
@@ -124,6 +125,11 @@ class RolloutConfig(Section):
     memory_fraction: Annotated[float, Field(gt=0, le=1), NotAFlag] = 0.8
     capture_graphs: bool = True
     share_prefixes: bool = True
+
+    @property
+    def reply_tokens(self) -> int:
+        """`max_new_tokens` as a number. `Config.with_reply_limit` fits `auto` to a local model."""
+        return _AUTO_REPLY_TOKENS if self.max_new_tokens == "auto" else self.max_new_tokens
 
 
 class TrainerConfig(Section):
@@ -288,6 +294,13 @@ class Config(Section):
         """Merged into bfloat16 weights, much of a small update is lost to the samplers."""
         dtype = self.model.dtype
         return dtype == "bfloat16" or (dtype == "auto" and self.cluster.device != "cpu")
+
+    def with_reply_limit(self, context_tokens: int) -> "Config":
+        """With a number for a `rollout.max_new_tokens` of `auto`, which leaves half for prompts."""
+        if (rollout := self.rollout).max_new_tokens != "auto":
+            return self
+        limit = max(min(rollout.reply_tokens, context_tokens // 2), rollout.min_new_tokens, 1)
+        return self.with_values({"rollout.max_new_tokens": limit})
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """By dotted key."""

@@ -3,7 +3,7 @@ import runpy
 import pytest
 
 from agentic_rl.config.schema import defaults
-from tests.support.jobs import REPOSITORY
+from tests.support.jobs import REPOSITORY, load_config, write_job
 
 SCRIPT = runpy.run_path(str(REPOSITORY / "script/generate_configuration.py"))
 PAGE = SCRIPT["PAGE"].read_text()
@@ -24,3 +24,13 @@ def test_it_gives_every_key_a_meaning():
 def test_a_new_key_or_section_gets_a_row(lost):
     page = "".join(line for line in PAGE.splitlines(True) if not line.startswith(lost))
     assert lost in SCRIPT["generate"](page)
+
+
+@pytest.mark.parametrize(
+    ("given", "context", "limit"),
+    [("auto", 2048, 1024), ("auto", 262144, 32768), (9000, 2048, 9000)],
+)
+def test_the_default_reply_limit_leaves_room_for_a_thought(tmp_path, given, context, limit):
+    config = load_config(write_job(tmp_path, tmp_path, rollout={"max_new_tokens": given}), [])
+    assert config.with_reply_limit(context).rollout.max_new_tokens == limit
+    assert defaults()["rollout.max_new_tokens"] == "auto"

@@ -63,6 +63,7 @@ def _check(job: Job, flags: argparse.Namespace) -> tuple[int, int]:
     supply, is_here = hardware.supply, hardware.is_here
     config = with_backend_chosen(adapted(job, supply), supply.device, warn, is_here=is_here)
     inputs = open_inputs(config, warn, downloads_weights=False)
+    config = config.with_reply_limit(inputs.model.context_tokens)
     layout = fit_layout(config, inputs.model.architecture, supply)
     warn_of_unused_keys(config, warn, agent_is_plugin=inputs.agent_is_plugin)
     done = steps_done(config, warn, len(inputs.train_tasks))

@@ -32,7 +32,7 @@ def check_fit(config: Config, layout: Layout, estimator: Estimator, trials: list
 
 def _most_tokens(episode: Episode, config: Config) -> int:
     """Of its longest branch, if no reply ended early."""
-    most = 0 if episode.is_given else config.rollout.max_new_tokens
+    most = 0 if episode.is_given else config.rollout.reply_tokens
     ends: list[int] = []
     for turn in episode.turns:
         before = 0 if turn.parent is None else ends[turn.parent]

@@ -37,6 +37,7 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 class Trials:
     def __init__(self, config: Config, model: ModelInputs | None) -> None:
         """Without a model's own tokenizer, a token is a byte, and so no length is judged."""
+        config = config.with_reply_limit(model.context_tokens) if model else config
         self._config, self._model = config, model
         if model:
             tokenizer = read_tokenizer(model.folder, model.template.text)
@@ -116,7 +117,7 @@ class Trials:
         if not self._model:
             return False
         room = self._model.context_tokens - len(episode.turns[0].context_ids)
-        return episode.ran_out_of_context or room < self._config.rollout.max_new_tokens
+        return episode.ran_out_of_context or room < self._config.rollout.reply_tokens
 
     async def _try(self, tasks: Sequence[Task], rows: list[int]) -> dict[int, Episode]:
         """A plugin may count on whole groups, and one bad row fails all that it was given."""

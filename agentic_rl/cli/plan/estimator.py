@@ -104,7 +104,7 @@ class Estimator:
         """The shapes of one data-parallel rank's, if every episode is as long as it may be."""
         tokens, tasks = max(2, self.episode_tokens), config.rollout.tasks_per_step
         size = max(1, config.episodes_per_step // tasks)
-        reply = min(config.rollout.max_new_tokens, tokens // 2)
+        reply = min(config.rollout.reply_tokens, tokens // 2)
         least = 2 * split.pipeline  # which fill a pipeline
         enough = least * _LARGE_MICRO_BATCH // (tokens + (size - 1) * reply)
         count = max(least, min(enough, math.ceil(tasks / split.data)))
