@@ -38,7 +38,7 @@ def evaluate(config: Config, flags: Namespace) -> None:
     data = {source: open_eval_tasks(source, config, warn) for source in sources}
     if not data:
         raise UserError("there are no tasks to evaluate on; set data.eval, or give --data")
-    if config.rollout.eval_samples > 1 and not config.rollout.eval_temperature:
+    if config.rollout.eval_samples > 1 and config.rollout.eval_temperature == 0:
         warn("rollout.eval_temperature is 0, so a task's samples will all be alike")
     check_writable(config.run.dir)
     evaluator = _Evaluator(config, flags, _libraries(config, flags))

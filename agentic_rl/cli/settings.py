@@ -100,4 +100,7 @@ def sampling_settings(config: Config) -> SamplingSettings:
 
 
 def evaluation_settings(config: Config) -> SamplingSettings:
-    return replace(sampling_settings(config), temperature=config.rollout.eval_temperature)
+    rollout, temperature = config.rollout, config.rollout.eval_temperature
+    if temperature == "auto":  # greedy samples of one task would all be alike
+        temperature = rollout.temperature if rollout.eval_samples > 1 else 0.0
+    return replace(sampling_settings(config), temperature=temperature)

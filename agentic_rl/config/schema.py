@@ -115,7 +115,7 @@ class RolloutConfig(Section):
     top_k: Size | None = None
     top_p: Fraction = 1.0
     min_p: Fraction = 0.0
-    eval_temperature: Amount = 0.0
+    eval_temperature: Amount | Auto = "auto"
     eval_samples: Size = 1
     workers: Size = 1
     max_episodes_per_worker: Size = 256
