@@ -20,6 +20,7 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.picture import Picture
+from agentic_rl.core.run_record import recorded_revision
 from agentic_rl.core.templates import filled
 from agentic_rl.data.store import place_of
 from agentic_rl.testing import ScriptedModel
@@ -60,7 +61,10 @@ def open_curriculum(
     for name in config.teachers_in_use:
         try:
             path, hub = config.distillation.teachers[name], config.model.hub
-            teachers[name] = model_folder(path, hub, with_weights=downloads_weights)
+            revision = recorded_revision(config.run.dir, path)
+            teachers[name] = model_folder(
+                path, hub, with_weights=downloads_weights, revision=revision
+            )
             _check_teacher(teachers[name], config, inputs, layout)
             check_folder_weights(config, path, teachers[name], is_needed=downloads_weights)
         except UserError as error:

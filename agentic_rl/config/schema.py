@@ -304,7 +304,7 @@ class Config(Section):
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """By dotted key."""
-        sections = self.model_dump()
+        sections = self.model_dump(exclude_unset=True)
         for key, value in values.items():
             section, name = key.split(".")
             sections[section][name] = value
