@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentic_rl.core.episode import Message
+from agentic_rl.core.redaction import redacted_prompt, secrets_in
 
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")  # ours is the first
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -16,10 +17,15 @@ _UNREAD_KEYS = ("function_call", "refusal", "audio", "images", "videos")
 
 
 def normalised(messages: Sequence[Message]) -> list[Message]:
-    """The conversation in the form of `normalised_message`, with one leading system message."""
+    """The conversation in the form of `normalised_message`, with one leading system message.
+
+    Secrets are hidden here, before any model reads them, so no token id ever spells one.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(f"messages must be a non-empty list of messages, not {messages!r:.80}")
     plain = [normalised_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    if secrets_in("\n".join(map(_all_text, plain))):  # one search is far faster than one for each
+        plain = redacted_prompt(plain)
     _order_results(plain)
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", plain))
     if len(leading) < 2:
@@ -72,6 +78,13 @@ def as_parts(content: str | list[Any]) -> list[Any]:
 
 def is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in _IMAGE_PARTS
+
+
+def _all_text(message: Message) -> str:
+    text = message["content"]
+    if not isinstance(text, str):
+        text = "\n".join(part["text"] for part in text if not is_image(part))
+    return f"{text}\n{message.get('reasoning_content', '')}\n{message.get('tool_calls', '')}"
 
 
 def _order_results(messages: list[Message]) -> None:

@@ -19,6 +19,7 @@ from agentic_rl.cli.init import init
 from agentic_rl.cli.messages import warn
 from agentic_rl.cli.signals import INTERRUPTED, interrupting
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.redaction import redact_console
 
 if TYPE_CHECKING:
     from agentic_rl.config.load import Job
@@ -50,6 +51,7 @@ other commands, each with its own --help:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    redact_console()
     try:
         with interrupting():
             if words and words[0] in _COMMANDS:

@@ -20,6 +20,7 @@ from agentic_rl.config.limits import check_shape, check_size
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS, model_source, origin_key
 from agentic_rl.core.encoding import find_encoding
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.redaction import declare_secrets
 
 _ROOT = "agentic_rl_root"
 _PATH_NAMES = {key.partition(".")[2] for key in PATH_KEYS | NESTED_KEYS}
@@ -38,6 +39,7 @@ def compose(file: Path, overrides: list[str], content: str | None = None) -> dic
         tree = _with_defaults(file, content, choices)
         for key, value in values:
             _override(tree, key, value)
+        declare_secrets(OmegaConf.to_container(tree))
         result: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except MissingConfigException as error:
         raise UserError(f"{file}: defaults: cannot find {error.missing_cfg_file}") from error

@@ -12,9 +12,11 @@ from agentic_rl.cli.jobs import open_job, train_job
 from agentic_rl.cli.signals import INTERRUPTED, interrupting
 from agentic_rl.config.load import ConfigText
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.redaction import redact_console, redacted_error
 
 
 def _answer(caller: Connection) -> None:
+    redact_console()
     os.set_inheritable(caller.fileno(), False)
     request, is_over = caller.recv(), Event()
     Thread(target=_stop_without, args=(caller, is_over), daemon=True).start()
@@ -23,7 +25,7 @@ def _answer(caller: Connection) -> None:
         with interrupting():
             outcome = _train(*request)
     except UserError as error:
-        outcome = UserError(str(error))
+        outcome = UserError(redacted_error(str(error)))
     except KeyboardInterrupt:
         outcome = UserError(INTERRUPTED)
     is_over.set()
