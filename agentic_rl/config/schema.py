@@ -163,6 +163,8 @@ class ClusterConfig(Section):
     placement: Literal["colocated", "disaggregated"] = "colocated"
     max_staleness: Count = 0
     address: str | None = None
+    send_variables: Annotated[tuple[VariableName, ...], OneOrSeveral] = ()
+    send_files: Annotated[tuple[str, ...], OneOrSeveral] = ()
     sync_bucket_mib: Positive = 128.0
     sync_via_host: bool = False
     peak_tflops: Positive | Auto = "auto"

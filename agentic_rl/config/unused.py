@@ -126,6 +126,7 @@ def _rules(config: Config, agent_is_plugin: bool) -> list[tuple[bool, str, str]]
             "the run ends before that step",
             "run.profile_step",
         ),
+        (not config.cluster.address, "there is no cluster.address", "cluster.send_*"),
         (not config.trackers.use, "trackers.use is empty", "trackers.*"),
         (not config.is_served, "the command is not `serve`", "serve.*"),
         (

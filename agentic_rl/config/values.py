@@ -34,7 +34,8 @@ def _variable_name(name: str) -> str:
     """Not a ValueError, whose message would show the value, which is probably a key."""
     if not re.fullmatch(r"[A-Za-z_]\w*", name) or (len(name) > 32 and not name.isupper()):
         raise UserError(
-            "api_key_env must be the name of a variable that holds the key, not the key"
+            "api_key_env and send_variables take the name of a variable that holds the key, "
+            "not the key"
         )
     return name
 
