@@ -1,16 +1,32 @@
-"""Saving a run's state between steps, and finding it again."""
+"""Saving a run's state between steps, and finding the newest sound copy of it."""
 
+import asyncio
+import functools
 import json
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
+from agentic_rl.core.checksums import (
+    CHECKSUMS_FILE,
+    first_mismatch,
+    read_checksums,
+    write_checksums,
+)
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.model import Learners
-from agentic_rl.loop.files import remove, replacing
+from agentic_rl.loop.files import flush, remove, replacing, writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 has no checksums
+_STATE_FILE = "state.json"
+_SET_ASIDE = ".damaged"
+_MALFORMED = (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, SafetensorError)
+_Stamp = tuple[tuple[Path, int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -19,69 +35,189 @@ class RunState:
     groups_taken: Any  # the feed's position
     algorithm: dict[str, Any]
     tasks: int | None = None  # in the data that `groups_taken` is a position in
+    skipped_steps: list[int] = field(default_factory=list)  # that count towards the guard's limit
 
 
 class Checkpoints:
     def __init__(self, run_dir: Path, keep: int) -> None:
         self._root = run_dir / "checkpoints"
         self._keep = keep
+        self._written: dict[Path, _Stamp] = {}
 
     def latest(self) -> RunState | None:
-        if not (folders := self._folders()):
-            return None
-        return _read_state(folders[-1])
+        """Returns the state of the newest sound checkpoint, and changes nothing."""
+        problems = []
+        for folder in reversed(self._folders()):
+            if not (damage := _damage(folder)):
+                return _read_state(folder)
+            problems.append(f"\n  {folder.name}: {damage}")
+        if problems:
+            raise UserError(
+                f"every checkpoint in {self._root} is damaged, and nothing was changed. Restore "
+                f"one from a copy, or choose another run.dir:{''.join(problems)}"
+            )
+        return None
+
+    def set_aside_after(self, step: int, warn: Callable[[str], None]) -> None:
+        """Renames the damaged checkpoints that `latest` passed over to find this step's."""
+        for folder in self._folders():
+            if _step_of(folder) > step:
+                damage, aside = _damage(folder), folder.with_suffix(_SET_ASIDE)
+                with writing(aside):
+                    remove(aside)
+                    folder.rename(aside)
+                warn(
+                    f"the checkpoint {folder} is damaged ({damage}), so the run resumes after "
+                    f"step {step}. It is kept as {aside.name} until the run is past it"
+                )
+
+    def states(self) -> Iterator[RunState]:
+        """Yields the state of each checkpoint that may be sound, oldest first, unverified."""
+        for folder in self._folders():
+            with suppress(*_MALFORMED):
+                yield _read_state(folder)
 
     async def save(self, state: RunState, roles: Learners) -> None:
-        for leftover in self._root.glob(".step_*"):  # of a run that was killed as it saved
-            remove(leftover)
-        with replacing(self._folder(state.step)) as scratch:
+        folder = self._folder(state.step)
+        await asyncio.to_thread(self._remove_leftovers)
+        with replacing(folder) as scratch:
             for role, model in roles.trainable().items():
                 await model.save(scratch / role)
-            record = {"format_version": FORMAT_VERSION, **asdict(state)}
-            (scratch / "state.json").write_text(json.dumps(record, indent=2, default=str))
-        for folder in self._folders()[: -self._keep]:
-            # Renamed first, so that half a checkpoint never passes for one.
-            remove(folder.rename(folder.with_name(f".{folder.name}.old")))
+            await asyncio.to_thread(self._finish, scratch, state)
+        self._written[folder] = _stamp(folder)
+        with writing(self._root):
+            await asyncio.to_thread(self._rotate, state.step)
 
     async def load(self, state: RunState, roles: Learners) -> None:
         for role, model in roles.trainable().items():
             await model.load(self._folder(state.step) / role)
 
+    def _finish(self, scratch: Path, state: RunState) -> None:
+        record = {"format_version": FORMAT_VERSION, **asdict(state)}
+        (scratch / _STATE_FILE).write_text(json.dumps(record, indent=2, default=str))
+        write_checksums(scratch, {})
+        flush(scratch)
+        # With no older one to fall back to, this one must prove itself before it replaces that.
+        if self._keep == 1 and self._folders() and (damage := _damage(scratch)):
+            raise OSError(f"when it was read back, {damage}")
+
+    def _rotate(self, step: int) -> None:
+        """Removes all but the newest sound checkpoints. A damaged one takes no sound one's place."""
+        folders, kept = self._folders(), 0
+        for folder in reversed(folders) if len(folders) > self._keep else ():
+            if kept < self._keep and self._is_sound(folder):
+                kept += 1
+            else:  # renamed first, so that half a checkpoint never passes for one
+                folder.rename(folder.with_name(f".{folder.name}.old"))
+                self._written.pop(folder, None)
+        for folder in self._folders(_SET_ASIDE):
+            if _step_of(folder) <= step:
+                remove(folder)
+        self._remove_leftovers()
+
+    def _is_sound(self, folder: Path) -> bool:
+        """One that is untouched since it was written here is not read, as it may be terabytes."""
+        return self._written.get(folder) == _stamp(folder) or not _damage(folder)
+
+    def _remove_leftovers(self) -> None:
+        for leftover in self._root.glob(".step_*"):
+            remove(leftover)
+
     def _folder(self, step: int) -> Path:
         return self._root / f"step_{step:06d}"
 
-    def _folders(self) -> list[Path]:
-        found = (p for p in self._root.glob("step_*") if re.fullmatch(r"step_\d+", p.name))
-        return sorted(found, key=lambda folder: int(folder.name.removeprefix("step_")))
+    def _folders(self, suffix: str = "") -> list[Path]:
+        found = (p for p in self._root.glob("step_*") if re.fullmatch(rf"step_\d+{suffix}", p.name))
+        return sorted(found, key=_step_of)
 
 
 def policy_weights(folder: Path) -> Path:
-    """Of a checkpoint, or of a run's newest."""
-    checkpoint = [folder, *Checkpoints(folder, keep=1)._folders()][-1]
-    if not (checkpoint / "state.json").is_file():
+    """Returns the verified folder of the policy's weights in a checkpoint, or in a run's newest."""
+    checkpoint, part = [folder, *Checkpoints(folder, keep=1)._folders()][-1], "policy/weights"
+    if not any((checkpoint / name).exists() for name in (_STATE_FILE, CHECKSUMS_FILE)):
         raise UserError(
             f"{folder} is not a checkpoint, nor a run that has one; a model folder such as "
             "export/ goes in model.path"
         )
-    _read_state(checkpoint)
     if (checkpoint / "policy/adapters").exists():
         raise UserError(
             f"{checkpoint} holds only LoRA's adapters; put the run's export/ in model.path"
         )
-    return checkpoint / "policy/weights"
+    if damage := _damage(checkpoint, part):
+        raise UserError(f"the checkpoint {checkpoint} is damaged ({damage}); name an older one")
+    return checkpoint / part
+
+
+def _step_of(folder: Path) -> int:
+    return int(folder.stem.removeprefix("step_"))
 
 
 def _read_state(folder: Path) -> RunState:
-    file = folder / "state.json"
-    try:
-        state = json.loads(file.read_bytes())
-        if (version := state.pop("format_version")) != FORMAT_VERSION:
-            raise UserError(
-                f"{file} has format {version}, and this agentic_rl reads format "
-                f"{FORMAT_VERSION}; upgrade it to resume"
-            )
-        return RunState(**state)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    return _parsed_state(folder)[1]
+
+
+def _parsed_state(folder: Path) -> tuple[int, RunState]:
+    """Returns the checkpoint's format and its state."""
+    state = json.loads((folder / _STATE_FILE).read_bytes())
+    if (version := state.pop("format_version")) > FORMAT_VERSION:
         raise UserError(
-            f"{file} is damaged ({error!r}); move its folder away to resume from an older one"
-        ) from error
+            f"{folder / _STATE_FILE} has format {version}, and this agentic_rl reads up to format "
+            f"{FORMAT_VERSION}; upgrade it to resume"
+        )
+    return version, RunState(**state)
+
+
+def _stamp(folder: Path) -> _Stamp:
+    """Returns a value that changes when any of the folder's files does."""
+    files = ((file, file.stat()) for file in sorted(folder.rglob("*")) if file.is_file())
+    return tuple((file, stat.st_size, stat.st_ctime_ns) for file, stat in files)
+
+
+def _damage(folder: Path, part: str = "") -> str | None:
+    """Says what is wrong with a checkpoint, or with its state and one of its subfolders."""
+    try:
+        return _verify(folder, part, _stamp(folder))
+    except OSError as error:  # it may well be sound, so no step is given up for it
+        raise UserError(f"cannot read the checkpoint {folder}: {error}") from error
+
+
+@functools.lru_cache(maxsize=16)
+def _verify(folder: Path, part: str, _stamp: _Stamp) -> str | None:
+    """Cached, as a command asks more than once before it loads a checkpoint."""
+    name = CHECKSUMS_FILE
+    try:
+        if has_checksums := (folder / CHECKSUMS_FILE).exists():
+            listed = read_checksums(folder)
+            wanted = {name: value for name, value in listed.items() if name.startswith(part)}
+            if mismatch := first_mismatch(folder, {_STATE_FILE: listed[_STATE_FILE]} | wanted):
+                return mismatch
+        name = _STATE_FILE
+        if _parsed_state(folder)[0] > 1:
+            return None if has_checksums else f"{CHECKSUMS_FILE} is missing"
+        for file in _files_of_format_1(folder, part):
+            name = str(file.relative_to(folder))
+            if file.suffix == ".json":
+                json.loads(file.read_bytes())
+            else:
+                safe_open(file, framework="numpy")  # compares its header with its size
+    except _MALFORMED as error:
+        return f"{name} is {'missing' if isinstance(error, FileNotFoundError) else 'malformed'}"
+    return None
+
+
+def _files_of_format_1(folder: Path, part: str) -> Iterator[Path]:
+    """Yields the files that a checkpoint without a list of them must have."""
+    if (folder / "library").exists():
+        yield folder / "library/experiences.json"
+        return
+    for role in [folder / "policy", *folder.glob("critic")]:
+        kinds = ["adapters" if (role / "adapters").exists() else "weights", "exp_avg", "exp_avg_sq"]
+        if not part:
+            yield role / "adam.json"
+        for tensors in [folder / part] if part else [role / kind for kind in kinds]:
+            if (index := tensors / "model.safetensors.index.json").exists():
+                yield index
+                shards = json.loads(index.read_bytes())["weight_map"].values()
+                yield from (tensors / shard for shard in sorted(set(shards)))
+            else:
+                yield tensors / "model.safetensors"

@@ -1,6 +1,8 @@
 """The run directory's history: metrics, episodes and their advantages."""
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from agentic_rl.core.advantages import Advantages
@@ -23,7 +25,8 @@ class Records:
 
     def flush(self) -> None:
         """Before a checkpoint, so that a power cut cannot leave it without its steps' metrics."""
-        flush(self._metrics)
+        with writing(self._metrics):
+            flush(self._metrics)
 
     def add_episodes(self, step: int, episodes: list[Episode], *, evaluation: bool = False) -> None:
         folder = self._evaluations if evaluation else self._episodes
@@ -34,16 +37,25 @@ class Records:
             advantages.save(scratch)
 
     def metrics(self) -> list[dict[str, float]]:
-        """A last line that a crash cut short is not yet a record."""
-        text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        """Returns the rows that can be read. A power cut may have cut or zeroed others."""
+        content, rows = self._metrics.read_bytes() if self._metrics.exists() else b"", []
+        for line in re.split(rb"[\n\0]+", content):
+            with suppress(ValueError, LookupError, TypeError, RecursionError):
+                if isinstance((row := json.loads(line))["step"], int):
+                    rows.append(row)
+        return rows
+
+    def steps_without_metrics(self, last: int) -> list[int]:
+        return sorted(set(range(1, last + 1)) - {row["step"] for row in self.metrics()})
 
     def has(self, step: int, key: str) -> bool:
         return any(row["step"] == step and key in row for row in self.metrics())
 
     def amend(self, step: int, metrics: Metrics) -> None:
-        rows = [row | metrics if row["step"] == step else row for row in self.metrics()]
-        write_lines(self._metrics, rows)
+        """Adds to a step's row, or begins it anew if it was lost."""
+        rows = {row["step"]: row for row in self.metrics()}
+        rows[step] = rows.get(step, {"step": step}) | metrics
+        write_lines(self._metrics, rows.values())
 
     def forget_from(self, step: int) -> None:
         """Drop the steps that are about to be run again."""

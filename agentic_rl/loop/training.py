@@ -21,7 +21,7 @@ from agentic_rl.core.restarts import Restarts
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.evaluation import Evaluation
 from agentic_rl.loop.feed import Feed
-from agentic_rl.loop.files import replacing
+from agentic_rl.loop.files import flush, replacing
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.metrics import episodes_of, evaluation_metrics, rollout_metrics, staleness
 from agentic_rl.loop.records import Records
@@ -68,13 +68,14 @@ class Training(Generic[_Roles]):
     _unsaved: RunState | None = field(default=None, init=False)
 
     async def run(self, export_dir: Path) -> None:
-        state = self.checkpoints.latest()
+        state = await asyncio.to_thread(self.checkpoints.latest)
         await (self._resume(state) if state else self._begin())
         async with self._saving_on_error():
             for step in range(state.step + 1 if state else 1, self.cadence.steps + 1):
                 await self._step(step)
-        with self._phase("export"), replacing(export_dir) as scratch:
-            await self.roles.export(scratch)
+            with self._phase("export"), replacing(export_dir) as scratch:
+                await self.roles.export(scratch)
+                await asyncio.to_thread(flush, scratch)
 
     async def _step(self, step: int) -> None:
         groups = await self._rollout(step)
@@ -118,8 +119,13 @@ class Training(Generic[_Roles]):
                 yield
         except ProcessDiedError:
             raise  # the trainer is dead, or may be waiting for the dead
-        except UserError:
-            await self._save()
+        except Exception as error:
+            try:
+                await self._save()
+            except ProcessDiedError:
+                raise
+            except UserError as failure:
+                raise UserError(f"{error}\nThe last step could not be saved: {failure}") from error
             raise
 
     async def _begin(self) -> None:
@@ -129,16 +135,25 @@ class Training(Generic[_Roles]):
 
     async def _resume(self, state: RunState) -> None:
         self.progress.phase("resume")
+        self.feed.taken = state.groups_taken
         async with self.placement.training():
             await self.checkpoints.load(state, self.roles)
         await self.placement.publish(version=state.step)
         self.algorithm.load_state_dict(state.algorithm)
-        self.feed.taken = state.groups_taken
-        self.records.forget_from(state.step + 1)
+        self._roll_back_to(state.step)
         due = self.cadence.evaluates(state.step) and not self.records.has(state.step, "eval/reward")
         if self.evaluation and due:  # the run stopped during this evaluation
             self.records.amend(state.step, await self._evaluate(state.step, self.evaluation))
             self._times.clear()
+
+    def _roll_back_to(self, step: int) -> None:
+        self.checkpoints.set_aside_after(step, self.progress.warn)
+        if lost := self.records.steps_without_metrics(step):
+            self.progress.warn(
+                f"metrics.jsonl has lost the rows of {len(lost)} step(s), the first being step "
+                f"{lost[0]}; training is not affected"
+            )
+        self.records.forget_from(step + 1)
 
     def _accept(self, step: int, groups: list[Group]) -> None:
         self.guards.check_failures(episodes_of(groups), f"step {step}")

@@ -15,7 +15,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def write_gathered(tensors: NamedTensors, folder: Path) -> None:
-    """The first rank writes, and the others keep step with it."""
+    """Writes a part of a checkpoint on the first rank, while the others keep step with it."""
     if dist.get_rank() == 0:
         write_weights(tensors, folder)
     else:
@@ -25,9 +25,12 @@ def write_gathered(tensors: NamedTensors, folder: Path) -> None:
 def write_export(
     tensors: NamedTensors, source: Path, folder: Path, settings: ComputeSettings
 ) -> None:
-    """The model folder `source`, with these weights."""
-    is_writer = dist.get_rank() == 0
-    write_gathered(with_rest_of(source, tensors) if is_writer else tensors, folder)
-    if is_writer:
-        with writing_weights(folder):
-            write_policy_files(source, folder, settings.dtype, settings.template)
+    """Writes the model folder `source` with these weights, on the first rank."""
+    gathering = iter(tensors)
+    try:
+        if dist.get_rank() == 0:
+            write_weights(with_rest_of(source, gathering), folder)
+            with writing_weights(folder):
+                write_policy_files(source, folder, settings.dtype, settings.template)
+    finally:  # the ranks stay in step even if the disk fills, so that they can still save
+        deque(gathering, maxlen=0)

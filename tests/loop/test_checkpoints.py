@@ -33,7 +33,7 @@ def test_the_old_checkpoint_goes_only_once_the_new_one_is_whole(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("state", "message"), [('{"format_version": 2}', "has format 2"), ("{", "is damaged")]
+    ("state", "message"), [('{"format_version": 3}', "has format 3"), ("{", "is damaged")]
 )
 def test_an_unreadable_checkpoint_is_refused(tmp_path, state, message):
     (folder := tmp_path / "checkpoints/step_000001").mkdir(parents=True)

@@ -39,3 +39,16 @@ def test_a_line_holds_exactly_the_episode(text, tmp_path):
     odd = episode(replace(first, message={"content": text}), turn([], [7], parent=0))
     Records(tmp_path).add_episodes(1, [odd])
     assert list(map(from_json, read_lines(tmp_path / "episodes/step_000001.jsonl"))) == [odd]
+
+
+@pytest.mark.parametrize("damaged", [bytes(20), b"\xff\xfe\n", b"[]\n", b'{"st\n', b"{}\n", b"3\n"])
+def test_a_damaged_row_of_metrics_costs_only_itself(tmp_path, damaged):
+    (tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1}\n' + damaged + b'{"step": 3}\n')
+    records = Records(tmp_path)
+    assert records.steps_without_metrics(4) == [2, 4]
+    records.amend(4, {"a": 0.5})
+    assert read_lines(tmp_path / "metrics.jsonl") == [
+        {"step": 1},
+        {"step": 3},
+        {"step": 4, "a": 0.5},
+    ]

@@ -1,0 +1,51 @@
+"""The loop under faults, with the real trainer and sampler."""
+
+import pytest
+
+from agentic_rl.cli.main import main
+from tests.support.jobs import read_lines, write_job
+from tests.support.without_ray import run_without_ray
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _without_ray(monkeypatch):
+    run_without_ray(monkeypatch)
+
+
+def train(job, *overrides):
+    return main(["--config-path", str(job), *overrides])
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def checkpoints(run):
+    return sorted(folder.name for folder in run.glob("checkpoints/*"))
+
+
+def test_a_run_with_every_kind_of_file_damaged_ends_as_the_unbroken_one(tiny, tmp_path, capsys):
+    job, run = write_job(tmp_path, tiny(), run={"steps": 4, "save_every": 2}), tmp_path / "run"
+    assert train(job) == 0
+    unbroken, rows = weights(run / "export"), read_lines(run / "metrics.jsonl")
+    moments = run / "checkpoints/step_000004/policy/exp_avg/model.safetensors"
+    moments.write_bytes(moments.read_bytes()[:-64] + bytes(64))
+    lines = (run / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    lines[1], lines[3] = bytes(len(lines[1])), b"\xff" + lines[3][1:]
+    (run / "metrics.jsonl").write_bytes(b"".join(lines))
+    for file in (*run.glob("episodes/*"), *run.glob("eval/*"), *run.glob("advantages/*")):
+        file.write_bytes(bytes(99))
+
+    assert train(job) == 0
+
+    said = "".join(capsys.readouterr())
+    assert "Resuming after step 2" in said
+    assert "does not match its checksum" in said
+    assert "lost the rows of 1 step(s), the first being step 1" in said
+    assert weights(run / "export") == unbroken
+    assert checkpoints(run) == ["step_000002", "step_000004"]
+    again = [(row["step"], row.get("reward/mean")) for row in read_lines(run / "metrics.jsonl")]
+    assert again == [(row["step"], row.get("reward/mean")) for row in rows if row["step"] != 1]
+    assert len(read_lines(run / "episodes/step_000003.jsonl")) == 8
