@@ -12,6 +12,7 @@ from agentic_rl.cli.settings import gateway_settings, policy_settings, sampling_
 from agentic_rl.cli.stages import Stage
 from agentic_rl.cluster.launch import Cluster
 from agentic_rl.config.schema import Config
+from agentic_rl.core.run_record import read_record
 from agentic_rl.core.seeds import derive_seed
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.gateway.online import OnlineService
@@ -49,7 +50,8 @@ def _task_feed(
     if config.is_given:
         policy = _policy(config, inputs, cluster)
         rollouts = Demonstrations(policy, config.sft.prompt, config.sft.completion)
-    tasks = TaskOrder(stage.tasks, seed if config.data.shuffle else None)
+    appended = read_record(config.run.dir).appended.get(number, [])
+    tasks = TaskOrder(stage.tasks, seed if config.data.shuffle else None, appended)
     sizes, settings = (
         (config.rollout.tasks_per_step, config.rollout.group_size),
         sampling_settings(config),

@@ -120,7 +120,10 @@ def _guards(config: Config, layout: Layout, progress: Progress) -> Guards:
     gap = config.guards.max_mean_logprob_gap
     if gap == "auto":
         gap = 1e-3 if trainer_settings(config, layout).compute.dtype == torch.float32 else 0.1
-    return Guards(config.guards.max_failure_rate, gap, progress.warn)
+    keys = config.guards
+    return Guards(
+        keys.max_failure_rate, gap, progress.warn, keys.max_skipped_steps, config.is_served
+    )
 
 
 def _worker(config: Config, inputs: Inputs, agent_path: str) -> WorkerSettings:

@@ -1,22 +1,45 @@
 """How far the trainer's log-probs are from the sampler's, where both had the same weights."""
 
+import math
+
+import torch
 from torch import Tensor
 
 from agentic_rl.core.algorithm import Metrics
 
 MAX, MEAN, TOKENS = "logprob_gap/max", "logprob_gap/mean", "logprob_gap/tokens"
+GUARDED = "logprob_gap/guarded"  # the figure that has a limit
+_ENOUGH_TOKENS = 64  # fewer count for less, as one rounded logit could decide their mean
+_LOW_TEMPERATURE = 0.5
 
 
-def gap_metrics(differences: Tensor) -> Metrics:
+def gap_metrics(differences: Tensor, temperatures: Tensor | None = None) -> Metrics:
+    """Returns the gap's metrics, given each token's difference and temperature (both `[tokens]`).
+
+    A low temperature magnifies the logits' rounding, so such tokens' gaps are multiplied by it.
+    They are judged apart from the others, whose gap they would otherwise dilute.
+    """
     if not len(gaps := differences.abs()):
         return {}
-    return {MAX: float(gaps.max()), MEAN: float(gaps.mean()), TOKENS: len(gaps)}
+    temperatures = torch.ones_like(gaps) if temperatures is None else temperatures
+    # A few NaNs are the batch's doing, and skip its update. Mostly NaNs are the weights'.
+    if 2 * (is_number := ~gaps.isnan()).sum() > len(gaps):
+        gaps, temperatures = gaps[is_number], temperatures[is_number]
+    is_low = temperatures < _LOW_TEMPERATURE
+    guarded = max(_guarded(gaps[~is_low]), _guarded((gaps * temperatures)[is_low]))
+    return {MAX: float(gaps.max()), MEAN: float(gaps.mean()), TOKENS: len(gaps), GUARDED: guarded}
+
+
+def _guarded(gaps: Tensor) -> float:
+    total = float(gaps.sum())
+    return math.inf if math.isnan(total) else total / max(len(gaps), _ENOUGH_TOKENS)
 
 
 def pool(first: Metrics, second: Metrics) -> Metrics:
-    """All the metrics of both, with the gap taken over the tokens of both."""
+    """Returns the metrics of both, with the gap over all their tokens. The worse one is guarded."""
     if TOKENS not in first or TOKENS not in second:
         return first | second
     tokens = first[TOKENS] + second[TOKENS]
     mean = (first[MEAN] * first[TOKENS] + second[MEAN] * second[TOKENS]) / tokens
-    return first | second | {MAX: max(first[MAX], second[MAX]), MEAN: mean, TOKENS: tokens}
+    larger = {key: max(first[key], second[key]) for key in (MAX, GUARDED)}
+    return first | second | larger | {MEAN: mean, TOKENS: tokens}

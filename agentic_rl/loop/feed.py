@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from agentic_rl.core.algorithm import Algorithm
-from agentic_rl.core.episode import Group
+from agentic_rl.core.episode import Group, grade_overflows
 from agentic_rl.core.rollout import GroupRequest, Rollouts
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.seeds import derive_seed
@@ -69,7 +69,8 @@ class TaskFeed:
         finally:
             for group in pending:
                 group.cancel()
-        return [self.algorithm.review(group.result()) for group in drawn]
+        groups = grade_overflows([group.result() for group in drawn])
+        return list(map(self.algorithm.review, groups))
 
     def close(self) -> None:
         while self._started:

@@ -1,5 +1,6 @@
 """Checks that stop a run before it trains on garbage, or warn that it may not be learning."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,7 +10,12 @@ from agentic_rl.core.episode import Episode
 from agentic_rl.core.errors import UserError
 
 _IDLE_STEPS = 5
-_GAP_TOKENS = 64  # fewer count for less, as one rounded logit could decide their mean
+_SKIP_WINDOW = 100  # steps, so that a long run may skip now and then
+_SKIPPED_UPDATES = ("policy/skipped_updates", "critic/skipped_updates")
+
+
+class BeforeUpdateError(UserError):
+    """A guard's stop within a step that has changed no model, so the step before can be saved."""
 
 
 @dataclass
@@ -17,11 +23,14 @@ class Guards:
     max_failure_rate: float
     max_mean_logprob_gap: float
     warn: Callable[[str], None]
+    max_skipped_steps: int = 0
+    is_served: bool = False
+    skipped_steps: list[int] = field(default_factory=list, init=False)  # within the window
     _warned: set[str] = field(default_factory=set, init=False)
     _idle_steps: int = field(default=0, init=False)
 
     def check_failures(self, episodes: list[Episode], where: str) -> None:
-        failures = [episode.failure for episode in episodes if episode.failure]
+        failures = [e.failure for e in episodes if e.failure and not e.failed_by_overflow]
         if len(failures) > self.max_failure_rate * len(episodes):
             raise UserError(
                 f"{len(failures)} of {len(episodes)} episodes failed in {where}, more than "
@@ -29,7 +38,8 @@ class Guards:
             )
         for failure in failures:
             self._warn_once(
-                f"an episode failed ({failure.cause}) and is left out; more will only be counted",
+                f"an episode failed ({failure.cause}). It is not trained, or is a miss in an "
+                "evaluation; more will only be counted",
                 f":\n{failure.detail}",
             )
 
@@ -49,17 +59,69 @@ class Guards:
                 f"is {bound}: a sampler has missed an update"
             )
 
-    def check_logprob_gap(self, metrics: Metrics, where: str) -> None:
-        mean, tokens = metrics.get(gap.MEAN, 0.0), metrics.get(gap.TOKENS, 0)
-        if not mean * min(1, tokens / _GAP_TOKENS) <= self.max_mean_logprob_gap:  # true of NaN
+    def check_before_update(self, metrics: Metrics, step: int) -> None:
+        """Checks the gap for an algorithm that has not yet updated any model in this step."""
+        self.check_finite(metrics, step)
+        try:
+            self.check_logprob_gap(metrics, step)
+        except UserError as error:
+            raise BeforeUpdateError(*error.args) from None
+
+    def check_finite(self, metrics: Metrics, step: int) -> None:
+        """The weights that fail this must not be saved."""
+        if math.isinf(metrics.get(gap.GUARDED, 0)):
             raise UserError(
-                f"in {where}, sampler and trainer log-probs differ by {mean:.3g} on average, more "
-                "than guards.max_mean_logprob_gap allows. They are not computing the same model: "
-                "the likely causes are stale sampler weights or too low a precision (model.dtype)"
+                f"in step {step}, the trainer's log-probs are not finite. Its weights have "
+                "diverged, so they were not saved; lower trainer.lr, and resume from a "
+                "checkpoint of an earlier step"
+            )
+
+    def check_logprob_gap(self, metrics: Metrics, step: int) -> None:
+        if metrics.get(gap.GUARDED, 0) > self.max_mean_logprob_gap:
+            raise UserError(
+                f"in step {step}, sampler and trainer log-probs differ by "
+                f"{metrics[gap.GUARDED]:.3g} on average, more than guards.max_mean_logprob_gap "
+                "allows. They are not computing the same model: the likely causes are stale "
+                "sampler weights or too low a precision (model.dtype)"
+            )
+
+    def count_skips(self, metrics: Metrics, step: int) -> None:
+        """A step counts once, however many of its updates were skipped."""
+        self.skipped_steps = [s for s in self.skipped_steps if s > step - _SKIP_WINDOW]
+        if skipped := _skipped_updates(metrics):
+            self.skipped_steps.append(step)
+            self.warn(f"step {step} skipped {skipped:.0f} update(s) whose gradient was not finite")
+
+    def check_skips(self) -> None:
+        if len(self.skipped_steps) > self.max_skipped_steps:
+            raise UserError(
+                f"since step {self.skipped_steps[0]}, {len(self.skipped_steps)} steps have skipped "
+                "an update, more than guards.max_skipped_steps allows. Check the scale of the "
+                "rewards, or lower trainer.lr. The same command resumes after their batches"
+            )
+
+    def resume_skips(self, skipped_steps: list[int]) -> None:
+        """A run that was stopped for its skips counts anew, and any other counts on."""
+        self.skipped_steps = (
+            list(skipped_steps) if len(skipped_steps) <= self.max_skipped_steps else []
+        )
+
+    def check_trainable(self, metrics: Metrics, step: int) -> None:
+        problem = (
+            "have no reply to train: each was greedy, as at temperature 0 or top_k 1, or had "
+            "train=False"
+        )
+        if step == 1 and _is_all_untrained(metrics) and not self.is_served:
+            raise UserError(f"all the episodes of step 1 {problem}")
+        if metrics.get("episodes/untrained"):
+            self._warn_once(
+                f"some episodes {problem}. They are left out; episodes/untrained counts them"
             )
 
     def check_health(self, metrics: Metrics) -> None:
-        self._idle_steps = self._idle_steps + 1 if metrics.get("tokens/trained") == 0 else 0
+        is_explained = _skipped_updates(metrics) or _is_all_untrained(metrics)
+        is_idle = metrics.get("tokens/trained") == 0 and not is_explained
+        self._idle_steps = self._idle_steps + 1 if is_idle else 0
         if self._idle_steps >= _IDLE_STEPS:
             self._warn_once(
                 f"no group's rewards have differed for {_IDLE_STEPS} steps, so nothing is being "
@@ -87,3 +149,12 @@ class Guards:
         if message not in self._warned:
             self._warned.add(message)
             self.warn(message + detail)
+
+
+def _skipped_updates(metrics: Metrics) -> float:
+    return sum(metrics.get(key, 0) for key in _SKIPPED_UPDATES)
+
+
+def _is_all_untrained(metrics: Metrics) -> bool:
+    graded = metrics["episodes/total"] - metrics.get("episodes/failed", 0)
+    return metrics.get("episodes/untrained") == graded

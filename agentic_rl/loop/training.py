@@ -22,7 +22,7 @@ from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.evaluation import Evaluation
 from agentic_rl.loop.feed import Feed
 from agentic_rl.loop.files import flush, replacing
-from agentic_rl.loop.guards import Guards
+from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from agentic_rl.loop.metrics import episodes_of, evaluation_metrics, rollout_metrics, staleness
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.stopping import unless_stopped
@@ -99,8 +99,16 @@ class Training(Generic[_Roles]):
         async with self.meters.during("train", step):
             with self._phase("train"):
                 async with self.placement.training():
-                    self._unsaved = None
-                    return await self.algorithm.learn(groups, self.roles)
+                    before, self._unsaved = self._unsaved, None
+                    try:
+                        learned = await self.algorithm.learn(groups, self.roles)
+                    except BeforeUpdateError:
+                        self._unsaved = before
+                        raise
+        # If an algorithm did not check the gap before it updated, nothing is fit to be saved.
+        self.guards.check_finite(learned.metrics, step)
+        self.guards.check_logprob_gap(learned.metrics, step)
+        return learned
 
     @asynccontextmanager
     async def _recording(self) -> AsyncIterator[Callable[[Callable[[], None]], None]]:
@@ -140,6 +148,7 @@ class Training(Generic[_Roles]):
             await self.checkpoints.load(state, self.roles)
         await self.placement.publish(version=state.step)
         self.algorithm.load_state_dict(state.algorithm)
+        self.guards.resume_skips(state.skipped_steps)
         self._roll_back_to(state.step)
         due = self.cadence.evaluates(state.step) and not self.records.has(state.step, "eval/reward")
         if self.evaluation and due:  # the run stopped during this evaluation
@@ -157,19 +166,25 @@ class Training(Generic[_Roles]):
 
     def _accept(self, step: int, groups: list[Group]) -> None:
         self.guards.check_failures(episodes_of(groups), f"step {step}")
+        self.guards.check_staleness(staleness(groups, step), self.cadence.max_staleness)
         if self.cadence.max_staleness:
             self.guards.check_correctable(episodes_of(groups))
 
     async def _after_step(self, step: int, metrics: Metrics) -> None:
+        guards, feed = self.guards, self.feed
         metrics["time/step"] = sum(self._times.values())
         metrics |= self.meters.read(metrics["tokens/total"] / metrics["time/step"])
-        self.guards.check_staleness(metrics, self.cadence.max_staleness)
-        self.guards.check_logprob_gap(metrics, f"step {step}")
-        self.guards.check_health(metrics)
-        feed = self.feed
-        self._unsaved = RunState(step, feed.taken, self.algorithm.state_dict(), feed.task_count)
+        guards.check_finite(metrics, step)
+        guards.check_trainable(metrics, step)
+        guards.count_skips(metrics, step)
+        # The step is good. What stops the run from here on is no fault of its weights.
+        algorithm, skipped = self.algorithm.state_dict(), list(guards.skipped_steps)
+        self._unsaved = RunState(step, feed.taken, algorithm, feed.task_count, skipped)
         self.restarts.reached(step)
         try:
+            guards.check_logprob_gap(metrics, step)  # of the probe that followed the sync
+            guards.check_skips()
+            guards.check_health(metrics)
             if self.evaluation and self.cadence.evaluates(step):
                 metrics |= await self._evaluate(step, self.evaluation)
         finally:
@@ -182,7 +197,7 @@ class Training(Generic[_Roles]):
             groups = await unless_stopped(evaluation.run(), self.stop)
         self.records.add_episodes(step, episodes_of(groups), evaluation=True)
         self.guards.check_failures(episodes_of(groups), f"the evaluation at step {step}")
-        return evaluation_metrics(groups)
+        return evaluation_metrics(groups, self.records.metrics())
 
     async def _save(self) -> None:
         state, self._unsaved = self._unsaved, None

@@ -1,9 +1,12 @@
 import math
 
 import pytest
+import torch
 
+from agentic_rl.core.episode import OVERFLOW
 from agentic_rl.core.errors import UserError
-from agentic_rl.loop.guards import Guards
+from agentic_rl.core.gap import gap_metrics
+from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from tests.support.episodes import episode, failed
 
 
@@ -19,13 +22,47 @@ def test_half_may_fail_and_each_cause_is_shown_once():
         guards.check_failures([episode(), failed("A"), failed("B")], "step 3")
 
 
-@pytest.mark.parametrize("gap", [0.11, math.nan])
-def test_a_gap_between_sampler_and_trainer_stops_the_run(gap):
+def test_an_overflow_is_the_models_doing_and_stops_nothing():
+    warnings = []
+    Guards(0.5, 0.1, warnings.append).check_failures([failed(OVERFLOW)], "step 1")
+    assert warnings == []
+
+
+def test_a_gap_stops_the_run_and_only_weights_that_give_numbers_may_be_saved():
     guards = Guards(0.5, 0.1, print)
-    guards.check_logprob_gap({"logprob_gap/mean": 0.1, "logprob_gap/tokens": 500}, "step 1")
-    guards.check_logprob_gap({"logprob_gap/mean": 0.2, "logprob_gap/tokens": 2}, "step 1")
-    with pytest.raises(UserError, match="in step 2, sampler and trainer"):
-        guards.check_logprob_gap({"logprob_gap/mean": gap, "logprob_gap/tokens": 64}, "step 2")
+    guards.check_before_update(gap_metrics(torch.full([500], 0.099)), 1)
+    guards.check_before_update(gap_metrics(torch.full([2], 0.2)), 1)
+    with pytest.raises(BeforeUpdateError, match="in step 2, sampler and trainer"):
+        guards.check_before_update(gap_metrics(torch.full([64], 0.11)), 2)
+    with pytest.raises(UserError, match="not finite") as raised:
+        guards.check_before_update(gap_metrics(torch.full([2], math.nan)), 2)
+    assert not isinstance(raised.value, BeforeUpdateError)
+
+
+def skip(guards, step, role="policy"):
+    guards.count_skips({f"{role}/skipped_updates": 8}, step)
+    guards.check_skips()
+
+
+def test_skips_are_bounded_by_steps_within_a_window_even_across_a_resume():
+    guards, resumed = (Guards(0.5, 0.1, print, max_skipped_steps=2) for _ in range(2))
+    for step in range(1, 1000, 50):
+        skip(guards, step)
+    resumed.resume_skips(guards.skipped_steps)
+    with pytest.raises(UserError, match="since step 901, 3 steps have skipped"):
+        skip(resumed, 953, "critic")
+    guards.resume_skips(resumed.skipped_steps)
+    skip(guards, 954)
+    assert guards.skipped_steps == [954]
+
+
+def test_a_first_step_with_nothing_to_train_stops_any_run_but_a_server():
+    metrics, warnings = {"episodes/total": 4, "episodes/failed": 1, "episodes/untrained": 3}, []
+    Guards(0.5, 0.1, warnings.append, is_served=True).check_trainable(metrics, 1)
+    Guards(0.5, 0.1, warnings.append).check_trainable(metrics, 2)
+    assert len(warnings) == 2
+    with pytest.raises(UserError, match="all the episodes of step 1"):
+        Guards(0.5, 0.1, print).check_trainable(metrics, 1)
 
 
 @pytest.mark.parametrize(

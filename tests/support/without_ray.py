@@ -41,8 +41,11 @@ class _Here:
             EmbeddedSampler(plan.model_folder, plan.sampler),
         )
         self._trainer.start(plan.model_folder, plan.trainer, 0, None)
-        policy = plan.worker.policy.open(plan.model_folder, self._sampler)
-        self._runner = make_runner(load_agent(plan.worker.agent_path), policy, plan.worker.runner)
+        self.sample = self._sampler.sample
+        if plan.workers:
+            policy = plan.worker.policy.open(plan.model_folder, self._sampler)
+            agent = load_agent(plan.worker.agent_path)
+            self._runner = make_runner(agent, policy, plan.worker.runner)
 
     async def call(self, method, *args):
         return [getattr(self._trainer, method)(*args)]
