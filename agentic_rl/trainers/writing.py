@@ -17,7 +17,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 def write_gathered(tensors: NamedTensors, folder: Path) -> None:
     """Writes a part of a checkpoint on the first rank, while the others keep step with it."""
     if dist.get_rank() == 0:
-        write_weights(tensors, folder)
+        write_weights(tensors, folder, checksums=True)
     else:
         deque(tensors, maxlen=0)
 
