@@ -33,10 +33,15 @@ class GradientMethod(Algorithm[Roles]):
 
     @abstractmethod
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
-        """An advantage for each action token, and figures to log.
+        """An advantage for each action token, and figures to log."""
 
-        A method whose baseline is learned also updates it here.
-        """
+    async def add_columns(self, experience: Experience, roles: Roles) -> dict[str, Tensor]:
+        """Further values for each action token, by name, for `estimate` and the losses to read."""
+        return {}
+
+    async def update_others(self, experience: Experience, roles: Roles) -> Metrics:
+        """Update any model beside the policy, such as a critic. It follows the policy's update."""
+        return {}
 
     def wants(self, group: Group) -> bool:
         return is_mixed(group) or not self.only_mixed_groups
@@ -81,19 +86,24 @@ class GradientMethod(Algorithm[Roles]):
 
     async def _learn_from(self, experience: Experience, roles: Roles) -> Learned:
         experience, metrics = await self._penalised(experience, roles)
+        experience = experience.with_columns(**await self.add_columns(experience, roles))
         advantages, own = await self.estimate(experience, roles)
         batch = self._for_update(experience).with_columns(advantages=advantages.detach().float())
         if advantages.shape != batch.columns.episode.shape:
             raise ValueError(f"{type(self).__name__}.estimate must give one advantage a token")
+        learned = await self._update_policy(batch, roles, metrics | own)
+        return learned.with_metrics(await self.update_others(experience, roles))
+
+    async def _update_policy(self, batch: Batch, roles: Roles, metrics: Metrics) -> Learned:
         if self.steps_done - self.steps_of_other_stages < self.idle_steps:
             idle = await self.updates.compare_only(batch, roles, self.steps_done)
-            return idle.with_metrics(metrics | own)
+            return idle.with_metrics(metrics)
         lr = self.schedule.at(self.steps_done + 1 - self.idle_steps)
         learned = await self._updates_with_kl().run(batch, roles, lr, self.steps_done)
-        metrics |= own | learned.metrics
+        metrics |= learned.metrics
         if self.kl.target and "policy/kl" in metrics:
             metrics["policy/kl_coef"] = self.kl.coef
-            self.kl.adapt(metrics["policy/kl"], len(experience.rewards))
+            self.kl.adapt(metrics["policy/kl"], len(batch.columns.episode.unique()))
         return learned.with_metrics(metrics)
 
     async def _leave_as_it_is(self, batch: Batch, roles: Roles) -> Learned:

@@ -25,16 +25,23 @@ class Ppo(GradientMethod):
     critic_lambda: float = 1.0
     adaptive_lambda_alpha: float | None = None
 
-    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
+    async def add_columns(self, experience: Experience, roles: Roles) -> dict[str, Tensor]:
         assert roles.critic
         values = (await roles.critic.score(experience.batch)).outputs.values
         batch, rewards = experience.batch.with_columns(old_values=values), experience.rewards
         lambdas = torch.full_like(rewards, self.critic_lambda)
         returns = values + gae(batch.columns, rewards, self.gamma, lambdas)
-        metrics = await self.critic_updates.run(batch.with_columns(returns=returns), roles.critic)
+        return {"old_values": values, "returns": returns}
+
+    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
+        batch, rewards = experience.batch, experience.rewards
         raw = gae(batch.columns, rewards, self.gamma, self._policy_lambdas(batch.columns)).double()
         advantages = (raw - raw.mean()) / (raw.std(correction=0) + 1e-8)
-        return advantages * experience.on_tokens(_has_signal(experience)), metrics
+        return advantages * experience.on_tokens(_has_signal(experience)), {}
+
+    async def update_others(self, experience: Experience, roles: Roles) -> Metrics:
+        assert roles.critic
+        return await self.critic_updates.run(experience.batch, roles.critic)
 
     def _policy_lambdas(self, columns: Columns) -> Tensor:
         lengths = columns.episode.bincount()

@@ -22,11 +22,16 @@ class UpdateLog:
         self._per_token: dict[str, list[Tensor]] = defaultdict(list)
         self._totals: Counter[str] = Counter({"tokens/trained": 0})
         self._differences: list[Tensor] = []
+        self._temperatures: list[Tensor] = []
 
     def compare(self, columns: Columns, trainer_logprobs: Tensor) -> None:
         """Like with like: only tokens that these very weights sampled."""
         fresh = (columns.sampler_version == self._version) & ~columns.sampler_logprobs.isnan()
         self._differences.append((trainer_logprobs - columns.sampler_logprobs)[fresh])
+        self._temperatures.append(columns.temperature[fresh])
+
+    def gap(self) -> Metrics:
+        return gap_metrics(torch.cat(self._differences), torch.cat(self._temperatures))
 
     def corrected(self, columns: Columns) -> None:
         """Compares the whole batch now: the tokens that will be dropped are those furthest off."""
@@ -38,9 +43,6 @@ class UpdateLog:
 
     def update(self, batch: Batch, result: Pass[TokenOutputs], grad_norm: float) -> None:
         columns, outputs = batch.columns, result.outputs
-        old = columns.old_logprobs
-        if columns.importance is None:
-            self.compare(columns, outputs.logprobs if old is None else old)
         self._totals["tokens/in_rows"] += sum(row.path.length for row in batch.rows)
         self._totals["tokens/computed"] += result.computed_tokens
         if not math.isfinite(grad_norm):
@@ -58,7 +60,7 @@ class UpdateLog:
         return {
             **{name: fmean(values) for name, values in self._per_update.items()},
             **{name: float(torch.cat(values).mean()) for name, values in self._per_token.items()},
-            **gap_metrics(torch.cat(self._differences)),
+            **self.gap(),
             **self._totals,
             "tokens/sharing": self._totals["tokens/in_rows"] / computed if computed else 1.0,
         }

@@ -1,5 +1,6 @@
 """The optimizer updates that a policy-gradient method makes from one batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,7 @@ from agentic_rl.algorithms.objectives import SequenceClipped, episode_mean, log_
 from agentic_rl.algorithms.partition import partition
 from agentic_rl.algorithms.update_log import UpdateLog
 from agentic_rl.core.advantages import Advantages
-from agentic_rl.core.algorithm import Learned
+from agentic_rl.core.algorithm import Learned, Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.model import Model, Roles, TokenOutputs
 
@@ -24,6 +25,8 @@ class PolicyUpdates:
     epochs_per_batch: int = 1
     correction: Correction | None = None
     nominal_length: int = 1
+    # Given a step's gap and number before any weight changes, so that it may stop the run cleanly.
+    check_gap: Callable[[Metrics, int], None] = lambda metrics, step: None
 
     async def run(self, batch: Batch, roles: Roles, lr: float, version: int) -> Learned:
         """Update the policy, whose weights have this version, from a batch with advantages."""
@@ -35,9 +38,14 @@ class PolicyUpdates:
         parts = await self._ready_parts(batch, roles)
         if not self.correction and not any(part.rows for part in parts):
             await _compare_one_row(batch, roles, log)
-        for ready in parts * self.epochs_per_batch:
+        for number, ready in enumerate(parts * self.epochs_per_batch):
             part = await self._with_episode_ratios(ready, roles)
             result = await roles.policy.forward_backward(part, self.loss)
+            if number == 0:
+                for columns in () if self.correction else (each.columns for each in parts):
+                    old = columns.old_logprobs  # None if this update is the only one
+                    log.compare(columns, result.outputs.logprobs if old is None else old)
+                self.check_gap(log.gap(), version + 1)
             log.update(part, result, grad_norm=await roles.policy.step(lr))
         return Learned({"policy/lr": lr, **log.metrics()}, _trained(parts))
 
@@ -45,6 +53,7 @@ class PolicyUpdates:
         """For a step that leaves the policy as it is."""
         log = UpdateLog(self.loss, version)
         await _compare_one_row(batch, roles, log)
+        self.check_gap(log.gap(), version + 1)
         return Learned(log.metrics(), Advantages.none())
 
     async def _ready_parts(self, batch: Batch, roles: Roles) -> list[Batch]:
