@@ -13,8 +13,13 @@ _MARKUP = re.compile(r"\\(?:text|q?quad|[()\[\], ])|[\s${}*]|\b[a-zA-Z](?:_\{?\w
 _CONCLUSION = re.compile(r"final answer is:?\s*(?=[$\d-]|\\[(\[])", re.IGNORECASE)
 
 
-def after_thought(response: str) -> str:
-    """The text after the last thought, or nothing if one is left unfinished."""
+def after_thought(response: str | None) -> str:
+    """The text after the last thought, or nothing if one is left unfinished.
+
+    None is `use_tools`' answer if the model gave none. That is a wrong answer, not a fault.
+    """
+    if response is None:
+        return ""
     if not isinstance(response, str):
         raise TypeError(f"response must be a string, such as reply.text, not {response!r:.80}")
     answer = _THOUGHT_END.split(response)[-1]

@@ -28,6 +28,8 @@ def is_correct(response: str, answer: str, timeout_s: float) -> bool:
     try:
         pairs = dict.fromkeys(zip(references, readings(response), strict=True))
         return any(verify(_expected(a), _found(r), timeout_seconds=None) for a, r in pairs)
+    except (ArithmeticError, MemoryError, RecursionError, ValueError):  # too large or deep to read
+        return False
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 

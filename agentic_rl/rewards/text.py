@@ -14,7 +14,7 @@ _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff
 _NUMBER_MARK = re.compile(r"(?:(?<!\w)|(?<=\de))-(?=\.?\d)|(?:(?<=\d)[./^]|(?<![\w.])\.)(?=\d)")
 
 
-def grade_exact(response: str, answers: str | Sequence[str]) -> float:
+def grade_exact(response: str | None, answers: str | Sequence[str]) -> float:
     """1.0 if it equals any answer but for case, punctuation, articles and spaces.
 
     That is SQuAD's rule, except that a number keeps its signs, point, slash and exponent.
@@ -22,7 +22,7 @@ def grade_exact(response: str, answers: str | Sequence[str]) -> float:
     return float(_words(after_thought(response)) in _references(answers))
 
 
-def grade_f1(response: str, answers: str | Sequence[str]) -> float:
+def grade_f1(response: str | None, answers: str | Sequence[str]) -> float:
     """The best overlap of its words with an answer's."""
     found = Counter(_words(after_thought(response)))
     return max(
@@ -31,9 +31,9 @@ def grade_f1(response: str, answers: str | Sequence[str]) -> float:
     )
 
 
-def grade_format(response: str, pattern: str) -> float:
+def grade_format(response: str | None, pattern: str) -> float:
     """1.0 if the whole response, without outer blanks, fits the regular expression."""
-    return float(bool(re.fullmatch(pattern, response.strip(), re.DOTALL)))
+    return float(response is not None and bool(re.fullmatch(pattern, response.strip(), re.DOTALL)))
 
 
 def _references(answers: str | Sequence[str]) -> list[list[str]]:

@@ -5,6 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from agentic_rl.core.service_calls import noted_outage, waiting
 from agentic_rl.tools.sandbox import SandboxError, SandboxLimits, run_python
 from agentic_rl.tools.tool import Tool, as_tool
 
@@ -28,6 +29,11 @@ def python_tool(
     async def python(code: str) -> str:
         """Run Python code in a new process, and get what it prints."""
         work = _TURNS.submit(run_python, code, chosen, isolated=isolated)
-        return (await asyncio.wrap_future(work)).strip() or "[it printed nothing]"
+        try:
+            with waiting():  # the run too: slow code is the model's doing, so it is to be graded
+                return (await asyncio.wrap_future(work)).strip() or "[it printed nothing]"
+        except (SandboxError, OSError) as error:
+            noted_outage(error)
+            raise
 
     return replace(as_tool(python), name=name)

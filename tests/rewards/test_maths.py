@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from agentic_rl.core.service_calls import ServiceCalls
 from agentic_rl.rewards import GraderError, grade_math, maths
 
 
@@ -144,8 +145,41 @@ def test_a_worker_that_gets_no_processor_gives_no_wrong_score(one_worker, monkey
     assert asyncio.run(grade_after_a_pause()) == 1.0
     monkeypatch.setattr(maths, "_STALL_S", 0.1)
     os.kill(one_worker, signal.SIGSTOP)
-    with pytest.raises(GraderError, match="gave no answer"):
+    with (calls := ServiceCalls()).as_current(), pytest.raises(GraderError, match="gave no answer"):
         grade("7", "7", timeout_s=0.1)
+    assert isinstance(calls.outage, GraderError)
+    assert calls.excused_s > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("deaths", "score"), [(1, 1.0), (2, 0.0)])
+def test_only_a_response_that_kills_two_workers_is_wrong(one_worker, monkeypatch, deaths, score):
+    receive, left = maths._Worker._receive, [None] * deaths
+
+    def dying(worker, timeout_s):
+        if left and timeout_s > maths._STALL_S:  # a question, not its start
+            left.pop()
+            worker._process.kill()
+        return receive(worker, timeout_s)
+
+    monkeypatch.setattr(maths._Worker, "_receive", dying)
+    assert grade("1 + " * 50 + "\\boxed{\\frac{14}{2}}", "7") == score
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "response",
+    [
+        None,
+        "\\boxed{" + "9" * 5000 + "}",
+        "\\boxed{" + "(" * 3000 + "}",
+        "\\boxed{" * 2000,
+        "\ud800\0",
+    ],
+    ids=["none", "long", "deep", "boxes", "not text"],
+)
+def test_an_unreadable_answer_is_wrong(response):
+    assert grade(response, "7", timeout_s=1) == 0.0
 
 
 def test_an_unusable_reference_is_an_error():

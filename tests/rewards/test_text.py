@@ -42,3 +42,7 @@ def test_no_reference_is_an_error(answers):
 def test_format():
     assert grade_format(" <a>1\n2</a>\n", "<a>.*</a>") == 1
     assert grade_format("<a>1</a> more", "<a>.*</a>") == 0
+
+
+def test_no_answer_is_a_wrong_answer():
+    assert [grade(None, "a*") for grade in (grade_exact, grade_f1, grade_format)] == [0, 0, 0]

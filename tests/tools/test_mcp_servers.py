@@ -1,5 +1,6 @@
 import asyncio
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -57,7 +58,63 @@ def test_structured_content_reaches_the_model_and_a_crash_does_not():
                 assert await echo.run({"result": result}) == text
             with pytest.raises(ToolError, match='"price": 7'):
                 await echo.run({"result": result | {"isError": True}})
+            for words in ("Error calling tool 'echo': refused", "MCP error -32603: fetch failed"):
+                crash = {"content": [{"type": "text", "text": words}], "isError": True}
+                with pytest.raises(RuntimeError, match="echo crashed"):
+                    await echo.run({"result": crash})
             with pytest.raises(RuntimeError, match="echo crashed"):  # an outage, not a result
                 await echo.run({"result": {"content": 7}})
 
     asyncio.run(run())
+
+
+FAULTY = """
+import asyncio, os
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+server = MCPServer("faulty")
+@server.tool()
+async def fault(kind: str) -> str:
+    if kind == "mistake":
+        raise ToolError("no such city")
+    if kind == "exit":
+        os._exit(1)
+    await asyncio.sleep(600 if kind == "hang" else 0)
+    raise ConnectionError
+server.run()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "options", "patience_s", "cause"),
+    [
+        ("mistake", {}, None, None),
+        ("crash", {}, None, "RuntimeError"),
+        ("exit", {}, None, "ConnectionClosedError"),
+        ("hang", {"timeout_s": 3}, None, "RequestTimeoutError"),
+        ("hang", {}, 0.1, "TimeoutError"),
+    ],
+)
+def test_an_outage_is_no_reward_even_if_the_agent_swallows_it(kind, options, patience_s, cause):
+    async def agent(task, chat):
+        await chat.complete([{"role": "user", "content": "hi"}])
+        with suppress(Exception):
+            async with mcp_tools([sys.executable, "-c", FAULTY], **options) as [fault]:
+                await asyncio.wait_for(fault.run({"kind": kind}), patience_s)
+        return 0.0
+
+    failure = asyncio.run(ScriptedModel("hello").run(agent, {})).failure
+    assert (failure and failure.cause) == cause
+
+
+@pytest.mark.slow
+def test_a_server_that_does_not_start_is_an_outage_too():
+    async def agent(task, chat):
+        await chat.complete([{"role": "user", "content": "hi"}])
+        with suppress(Exception):
+            async with mcp_tools([sys.executable, "-c", ""]):
+                pass
+        return 0.0
+
+    assert asyncio.run(ScriptedModel("hello").run(agent, {})).status == "failed"

@@ -5,6 +5,7 @@ import uuid
 import psutil
 import pytest
 
+from agentic_rl.core.service_calls import ServiceCalls
 from agentic_rl.tools import SandboxError, SandboxLimits, python_tool
 
 
@@ -72,3 +73,16 @@ def test_without_a_sandbox_it_says_so(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SandboxError, match=r"not installed.*unsafe_no_sandbox=True"):
         python_tool()
+
+
+def test_a_run_is_off_the_episodes_clock_and_a_broken_sandbox_is_an_outage(
+    needs_bubblewrap, monkeypatch
+):
+    tool, calls = python_tool(), ServiceCalls()
+    with calls.as_current():
+        asyncio.run(tool.run({"code": "1 / 0"}))
+        assert (calls.excused_s > 0, calls.outage) == (True, None)
+        monkeypatch.setenv("PATH", "")
+        with pytest.raises(SandboxError):
+            asyncio.run(tool.run({"code": "1"}))
+    assert isinstance(calls.outage, SandboxError)
