@@ -22,7 +22,7 @@ from agentic_rl.core.episode import Group, Task
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.library import Lessons
 from agentic_rl.core.memo import MEMO_FILE, Memo
-from agentic_rl.loop.evaluation import evaluation_requests
+from agentic_rl.loop.evaluation import evaluation_requests, run_held_out
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.history import add_to_history
 from agentic_rl.loop.library import library_file, read_library
@@ -95,7 +95,7 @@ class _Evaluator:
             tasks, config.rollout.eval_samples, settings, config.run.seed
         )
         with Console(stderr=True).status(f"evaluating {len(tasks)} tasks"):
-            return await local.runner.run(requests)
+            return await run_held_out(requests, local.runner.run)
 
     def _record(self, source: str, groups: list[Group]) -> dict[str, Any]:
         config, flags = self.config, self.flags

@@ -11,7 +11,7 @@ from agentic_rl.cli.messages import warn
 from agentic_rl.cli.settings import sampling_settings
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.schema import Config
-from agentic_rl.core.episode import Episode, Task
+from agentic_rl.core.episode import Episode, Task, grade_overflows
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.seeds import derive_seed
@@ -48,7 +48,7 @@ async def _run(
     for row in range(min(flags.tasks, len(tasks))):
         seed = derive_seed(config.run.seed, "train", row)
         request = GroupRequest(row, tasks[row], flags.samples, settings, seed)
-        [group] = await local.runner.run([request])
+        [group] = grade_overflows(await local.runner.run([request]))
         place = place_of(tasks, row, config.data.train)
         for episode in group.episodes:
             show_episode(episode, place, decode)

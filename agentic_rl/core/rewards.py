@@ -25,9 +25,10 @@ def with_misses_counted(row: Mapping[str, float]) -> dict[str, float]:
 
     A row that has no `eval/miss_reward` left them out, and its mean is the lowest reward it shows.
     """
-    if "eval/reward" not in row or "eval/miss_reward" in row or not row.get("eval/failed"):
+    needed = ("eval/reward", "eval/failed", "eval/episodes")
+    if "eval/miss_reward" in row or any(key not in row for key in needed) or not row["eval/failed"]:
         return dict(row)
-    graded, failed = row["eval/reward"], row["eval/failed"] / row["eval/episodes"]
+    graded, failed = row["eval/reward"], row["eval/failed"] / max(1, row["eval/episodes"])
     reward = (1 - failed) * graded + failed * min(0.0, graded)
     return {**row, "eval/reward": reward, "eval/graded_reward": graded}
 

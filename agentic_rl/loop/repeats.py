@@ -17,14 +17,25 @@ def rows_by_task(groups: list[Group]) -> list[list[int]]:
     """For each distinct task, the indices of its groups.
 
     Equal rows are one task. So are rows that differ only in their numbering, if the model was also
-    asked the same: an agent may use the number to look its task up.
+    asked the same: an agent may use the number to look its task up. A row that failed before it
+    asked anything goes by the other rows, so that a failure adds no task.
     """
+    tasks = [group.episodes[0].task for group in groups]
+    rests = [_digest(rest) if (rest := _unnumbered(row)) else None for row in tasks]
+    openings = [_digest(opening) if (opening := _opening(group)) else None for group in groups]
+    asked: dict[bytes, set[bytes]] = defaultdict(set)
+    for rest, opening in zip(rests, openings, strict=True):
+        if rest and opening:
+            asked[rest].add(opening)
+    numbers_are_unused = set(map(len, asked.values())) == {1}
     task_of_row: dict[bytes, object] = {}
     rows = defaultdict(list)
-    for index, group in enumerate(groups):
-        row = group.episodes[0].task if group.episodes else {}
-        rest, opening = _unnumbered(row), _opening(group)
-        task = _digest([rest, opening] if rest and opening else row)
+    for index, (row, rest, opening) in enumerate(zip(tasks, rests, openings, strict=True)):
+        task: object = _digest(row)
+        if rest and (len(asked[rest]) == 1 or numbers_are_unused):
+            task = rest
+        elif rest and opening:
+            task = rest, opening
         # An empty row says nothing of its task, which the agent must have made up.
         rows[task_of_row.setdefault(_digest(row), task) if row else index].append(index)
     return list(rows.values())

@@ -9,11 +9,12 @@ import numpy as np
 
 from agentic_rl.core.episode import Group
 from agentic_rl.core.rewards import rewards_differ
-from agentic_rl.loop.metrics import episodes_of, reward_parts
+from agentic_rl.loop.metrics import episodes_of, held_out_parts, miss_reward
 from agentic_rl.loop.repeats import rows_by_task
 
 _Z = 1.959964
 _RESAMPLES = 2000
+_Outcomes = list[float | None]  # a task's rewards, with None for a failed episode
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
@@ -22,23 +23,26 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 def scores(groups: list[Group], pass_reward: float) -> dict[str, Any]:
-    """Failed episodes are counted, and left out of all else. Each task weighs the same.
+    """A failed episode is a miss in all but `graded_reward`. Each task weighs the same.
 
     Rows that repeat a task are more samples of it, not more tasks.
     """
     episodes, tasks = episodes_of(groups), rows_by_task(groups)
-    rewards = [own for rows in tasks if (own := _pooled(groups, rows))]
-    most = max(map(len, rewards), default=0)
-    of_a_row = max((len(group.rewards) for group in groups), default=0)
-    ks = sorted({2**power for power in range(most.bit_length())} | {most, of_a_row} - {0})
+    miss, outcomes = miss_reward(groups), [_pooled(groups, rows) for rows in tasks]
+    graded = [own for of_task in outcomes if (own := [r for r in of_task if r is not None])]
+    most = max(map(len, outcomes))
+    of_a_row = max(len(group.episodes) for group in groups)
+    ks = sorted({2**power for power in range(most.bit_length())} | {most, of_a_row})
     return {
         "tasks": len(tasks),
         "episodes": len(episodes),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
         "failed": dict(Counter(episode.failure.cause for episode in episodes if episode.failure)),
-        "reward": _mean(list(map(fmean, rewards))) if rewards else None,
-        "reward_parts": reward_parts([episode for episode in episodes if not episode.failure]),
-        "pass_at": {str(k): _pass_rate(rewards, pass_reward, k) for k in ks},
+        "reward": _mean([fmean(_filled(own, miss)) for own in outcomes]),
+        "graded_reward": fmean(map(fmean, graded)) if graded else None,
+        "miss_reward": miss,
+        "reward_parts": held_out_parts(groups),
+        "pass_at": {str(k): _pass_rate(outcomes, pass_reward, k) for k in ks},
     }
 
 
@@ -46,23 +50,26 @@ def headline(groups: list[Group], figures: dict[str, Any], samples: int) -> dict
     """Under the names that Training-Free GRPO's users know."""
     graded = [episode for group in groups for episode in group.graded]
     calls = [episode.metrics.get("tool_calls", 0) for episode in graded]
+    rewards = [episode.reward for episode in episodes_of(groups)]
     return {
         "pass_k": samples,
-        "avg_reward": fmean(r for group in groups for r in group.rewards) if graded else None,
-        "Pass@k": figures["pass_at"].get(str(samples), {}).get("mean"),
+        "avg_reward": fmean(_filled(rewards, figures["miss_reward"])),
+        "Pass@k": figures["pass_at"][str(samples)]["mean"],
         "avg_tool_call": fmean(calls) if graded else None,
     }
 
 
-def paired_difference(before: list[Group], after: list[Group]) -> dict[str, float] | None:
-    """Of mean rewards, over the tasks that both have graded.
+def paired_difference(before: list[Group], after: list[Group]) -> dict[str, float]:
+    """The change in each task's mean reward, averaged. A miss counts the same on both sides.
 
     The interval is Agresti and Min's: half a task is added for each of the four extreme outcomes,
     or a few tasks that all agree would seem certain.
     """
-    pairs = [(_pooled(before, rows), _pooled(after, rows)) for rows in rows_by_task(before)]
-    if not (pairs := [pair for pair in pairs if all(pair)]):
-        return None
+    miss = miss_reward(before + after)
+    pairs = [
+        (_filled(_pooled(before, rows), miss), _filled(_pooled(after, rows), miss))
+        for rows in rows_by_task(before)
+    ]
     seen = [reward for old, new in pairs for reward in old + new]
     span = max(seen) - min(seen) if rewards_differ(seen) else 1.0
     changes = [fmean(new) - fmean(old) for old, new in pairs]
@@ -74,17 +81,23 @@ def paired_difference(before: list[Group], after: list[Group]) -> dict[str, floa
     return {"mean": fmean(changes), "low": low, "high": high, "tasks": len(changes)}
 
 
-def _pooled(groups: list[Group], rows: list[int]) -> list[float]:
-    return [reward for row in rows for reward in groups[row].rewards]
+def _pooled(groups: list[Group], rows: list[int]) -> _Outcomes:
+    return [episode.reward for row in rows for episode in groups[row].episodes]
 
 
-def _pass_rate(rewards: list[list[float]], pass_reward: float, k: int) -> dict[str, float]:
-    """Over the tasks that have k graded episodes."""
-    counts = [(len(own), sum(_reaches(reward, pass_reward) for reward in own)) for own in rewards]
+def _filled(outcomes: _Outcomes, miss: float) -> list[float]:
+    return [miss if reward is None else reward for reward in outcomes]
+
+
+def _pass_rate(outcomes: list[_Outcomes], pass_reward: float, k: int) -> dict[str, float]:
+    """Over the tasks that have k episodes. A failed one does not pass."""
+    counts = [(len(own), sum(_reaches(reward, pass_reward) for reward in own)) for own in outcomes]
     return _proportion([pass_at_k(n, passed, k) for n, passed in counts if n >= k])
 
 
-def _reaches(reward: float, least: float) -> bool:
+def _reaches(reward: float | None, least: float) -> bool:
+    if reward is None:
+        return False
     return reward > least or not rewards_differ([reward, least])  # 0.7 + 0.2 + 0.1 is under 1
 
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
+from agentic_rl.core.rewards import with_misses_counted
+
 Row = dict[str, Any]
 
 _MOST_POINTS = 2000
@@ -21,7 +23,7 @@ def curves(rows: list[Row]) -> dict[str, dict[str, Any]]:
     causes = {key for row in rows for key in row if key.startswith(_CAUSE)}
     points = defaultdict(list)
     for row in rows:
-        for key, value in (row | _per_episode(row, causes)).items():
+        for key, value in (with_misses_counted(row) | _per_episode(row, causes)).items():
             points[key].append((row["step"], value))
     return {key: _curve(key, own) for key, own in points.items() if key != "step"}
 

@@ -34,6 +34,8 @@ def show_episode(episode: Episode, title: str, decode: Callable[[list[int]], str
 def _outcome(episode: Episode) -> str:
     if episode.failure:
         return f"failed ({episode.failure.cause}), so nothing is trained"
+    if episode.overflowed:
+        return f"the context filled up, so it has its group's lowest reward, {episode.reward:g}"
     parts = ", ".join(f"{name} {value:g}" for name, value in episode.reward_parts.items())
     return f"{episode.status}, reward {episode.reward:g}" + (f" ({parts})" if parts else "")
 
@@ -44,7 +46,11 @@ def _add_turns(text: Text, episode: Episode, decode: Callable[[list[int]], str])
             origin = "the start" if turn.parent is None else f"reply {turn.parent + 1}"
             text.append(f"\n--- a new branch, from {origin}\n", "bold")
         text.append(_printable(_context(turn.context_ids, decode)), "dim")
-        text.append(f"{_OPEN}{_printable(decode(turn.sampled_ids))}{_CLOSE}", "bold green")
+        reply = _printable(decode(turn.sampled_ids))
+        if turn.is_trainable:
+            text.append(f"{_OPEN}{reply}{_CLOSE}", "bold green")
+        else:
+            text.append(reply)
 
 
 def _context(ids: list[int] | SplicedIds, decode: Callable[[list[int]], str]) -> str:

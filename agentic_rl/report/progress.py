@@ -15,12 +15,15 @@ _SHOWN = {
     "reward/mean": "reward {:.3f}",
     "sft/loss": "loss {:.3f}",
     "eval/reward": "eval {:.3f}",
-    "eval/failed": "(without {:d} failed)",
+    "eval/failed": "({:d} failed, counted as misses)",
     "logprob_gap/max": "gap {:.0e}",
     "library/lessons": "lessons {:d}",
     "episodes/failed": "failed {:d}",
+    "episodes/overflowed": "overflowed {:d}",
+    "episodes/untrained": "untrained {:d}",
     "time/step": "{:.1f} s",
 }
+_ONLY_IF_ANY = ("/failed", "/overflowed", "/untrained")
 _RECENT_STEPS = 10
 
 
@@ -63,12 +66,14 @@ class ConsoleProgress:
         self._bar.update(self._task, description=name)
 
     def step_done(self, step: int, metrics: Metrics) -> None:
-        worth_showing = {k: v for k, v in metrics.items() if v or not k.endswith("/failed")}
+        worth_showing = {k: v for k, v in metrics.items() if v or not k.endswith(_ONLY_IF_ANY)}
         shown = {k: form.format(metrics[k]) for k, form in _SHOWN.items() if k in worth_showing}
         left = self._time_left(step)
         count = f"step {step}/{self._steps}" if self._steps else f"step {step}"
         self._print("  ".join([count, *shown.values(), left]).rstrip())
-        status = f"{shown.get('reward/mean', '')}  {left}"
+        status = "  ".join(
+            filter(None, (*map(shown.get, ("reward/mean", "episodes/failed")), left))
+        )
         self._bar.update(self._task, completed=step, status=status)
 
     def warn(self, message: str) -> None:

@@ -49,12 +49,15 @@ def test_a_remote_model_on_two_data_sets(remote, tmp_path, capsys):
     with service(answer) as (url, heard):
         test, train = evaluate(remote, f"model.base_url={url}", "rollout.eval_samples=2", *data)
     assert (test["failed"], train["failed"], train["episodes"]) == ({"KeyError": 2}, {}, 14)
-    assert test["reward"]["mean"] == test["avg_reward"] == 1.25
-    assert [test[k] for k in ("pass_k", "Pass@k", "avg_tool_call")] == [2, 1, 1]
-    assert test["reward_parts"] == {"right": 1, "calls": 0.25}
+    assert test["reward"]["mean"] == test["avg_reward"] == pytest.approx(1.25 * 2 / 3)
+    assert test["graded_reward"] == 1.25
+    assert [test[k] for k in ("pass_k", "Pass@k", "avg_tool_call")] == [2, 2 / 3, 1]
+    assert test["reward_parts"] == {"right": 2 / 3, "calls": 1 / 6}
     assert len(read_lines(tmp_path / "run/evaluations" / test["episodes_file"])) == 6
     assert heard[0][1]["model"] == "api-model"
-    assert "pass@2    1.000  (95%: 0.342 to 1.000, over 2 tasks)" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "failed, so counted as 0: 2 KeyError" in output
+    assert "pass@2    0.667  (95%: 0.208 to 0.939, over 3 tasks)" in output
 
 
 def test_a_refused_key_stops_it_and_is_not_shown(remote, capsys):

@@ -6,6 +6,7 @@ from agentic_rl.algorithms.advantages import centred, leave_one_out, standardise
 from agentic_rl.algorithms.dapo import is_mixed
 from agentic_rl.algorithms.training_free.stages import Stages
 from agentic_rl.core.episode import Episode, Group
+from agentic_rl.core.rewards import describe_reward
 
 
 def group(rewards):
@@ -32,3 +33,13 @@ def test_a_small_difference_is_a_signal(rewards):
     assert standardised(rewards)[0] < 0 < standardised(rewards)[1]
     assert is_mixed(group(rewards))
     assert is_instructive(group(rewards))
+
+
+def test_a_printed_score_shows_its_failures_and_an_older_run_counts_them():
+    old = {"eval/reward": 1.0, "eval/episodes": 4, "eval/failed": 1}
+    new = old | {"eval/reward": 0.75, "eval/miss_reward": 0.0}
+    for row in (old, new):
+        assert describe_reward(row, "eval/reward") == "0.750 (1 of 4 failed, counted as misses)"
+    assert describe_reward(old | {"eval/failed": 0}, "eval/reward") == "1.000"
+    step = {"reward/mean": 0.5, "episodes/total": 8, "episodes/failed": 2}
+    assert describe_reward(step, "reward/mean") == "0.500 (2 of 8 failed, left out)"

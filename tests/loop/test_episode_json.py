@@ -101,3 +101,16 @@ def test_spans_that_multiply_are_refused(tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     with pytest.raises(UserError, match="has format 3; upgrade"):
         replayed(as_json(counted(3)) | {"format_version": 3}, tmp_path)
+
+
+@pytest.mark.parametrize("steps", [1, 9], ids=["format 1", "format 2"])
+def test_an_untrained_turn_and_an_overflow_are_saved_only_where_they_occur(steps):
+    plain = counted(steps)
+    marked = replace(plain, turns=[replace(t, train=False) for t in plain.turns], overflowed=True)
+    assert from_json(json.loads(as_line(marked))) == marked
+    assert not re.search("train|overflowed", as_line(plain))
+
+
+def test_a_replayed_reward_must_fit_an_advantage(tmp_path):
+    with pytest.raises(UserError, match="line 1: a reward must be a finite number, at most"):
+        replayed(as_json(episode(reward=1e308)), tmp_path)

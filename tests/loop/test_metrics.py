@@ -1,5 +1,5 @@
 from agentic_rl.core.episode import Group
-from agentic_rl.loop.metrics import rollout_metrics
+from agentic_rl.loop.metrics import evaluation_metrics, rollout_metrics
 from tests.support.episodes import episode, failed, turn
 
 
@@ -34,3 +34,17 @@ def test_reward_parts_add_up_to_the_mean():
     episodes = [episode(reward=sum(own.values()), reward_parts=own) for own in parts]
     metrics = rollout_metrics([Group([*episodes, failed()])])
     assert (metrics["reward/parts/correct"], metrics["reward/parts/format"]) == (0.5, -0.25)
+
+
+def test_a_failed_held_out_episode_is_a_miss():
+    def held_out(*rewards, earlier=()):
+        made = [
+            failed() if r is None else episode(reward=r, reward_parts={"a": r}) for r in rewards
+        ]
+        return evaluation_metrics([Group([each]) for each in made], earlier)
+
+    keys = ("eval/reward", "eval/parts/a", "eval/graded_reward", "eval/failed/ValueError")
+    assert [held_out(1, None)[key] for key in keys] == [0.5, 0.5, 1, 1]
+    assert [held_out(2, -4, None)[key] for key in keys] == [-2, -2, -1, 1]
+    assert held_out(0, None, earlier=[{}, held_out(0, -1)])["eval/reward"] == -0.5
+    assert (held_out(None)["eval/reward"], "eval/graded_reward" in held_out(None)) == (0, False)

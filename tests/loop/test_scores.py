@@ -20,11 +20,19 @@ def test_pass_at_k_is_the_mean_over_all_draws(passed, k):
     assert pass_at_k(6, passed, k) == pytest.approx(fmean(map(any, draws)))
 
 
-def test_a_failure_is_not_a_wrong_answer():
+def test_a_failure_is_a_miss_in_every_score():
     result = scores([group(1, None), group(0, 1), group(None, None)], pass_reward=1)
-    assert (result["reward"]["mean"], result["failed"]) == (0.75, {"timeout": 3})
-    assert [(v["mean"], v["tasks"]) for v in result["pass_at"].values()] == [(0.75, 2), (1, 1)]
-    assert scores([group(None)], 1)["reward"] is None
+    assert (result["reward"]["mean"], result["failed"]) == (pytest.approx(1 / 3), {"timeout": 3})
+    assert result["graded_reward"] == 0.75
+    assert [v["mean"] for v in result["pass_at"].values()] == pytest.approx([1 / 3, 2 / 3])
+    assert scores([group(-2), group(None), group(1)], 1)["reward"]["mean"] == -1
+    lost = scores([group(None)], pass_reward=0)
+    assert (lost["reward"]["mean"], lost["pass_at"]["1"]["mean"]) == (0, 0)
+
+
+def test_failing_where_it_did_badly_is_no_gain():
+    assert paired_difference([group(-1), group(1)], [group(None), group(1)])["mean"] == 0
+    assert paired_difference([group(1), group(1)], [group(None), group(1)])["mean"] == -0.5
 
 
 def test_the_intervals():
@@ -45,7 +53,6 @@ def test_a_paired_difference_by_hand():
     expected = {"mean": 0.25, "low": 5 / 22 - reach, "high": 5 / 22 + reach, "tasks": 20}
     assert paired_difference(graded(before), graded(after)) == pytest.approx(expected)
     assert paired_difference(graded([0, 0]), graded([1, 1]))["low"] < 0
-    assert paired_difference(graded([0]), [Group([])]) is None
 
 
 def asked(task, reward, question="Why?"):
@@ -78,6 +85,18 @@ def test_which_rows_are_one_task():
     assert tasks(*(asked({"id": n, "game": "maze"}, 0, f"Maze {n}") for n in range(2))) == 2
 
 
+def test_repeats_that_failed_before_they_asked_anything_are_no_new_tasks():
+    def lost(task):
+        return Group([Episode(task, 0, [], failure=Failure("timeout", ""))])
+
+    rows = [
+        asked({"q": 1, "id": 0}, 1),
+        *(lost({"q": q, "id": n}) for n, q in enumerate([1, 2, 2], 1)),
+    ]
+    result = scores(rows, 1)
+    assert (result["tasks"], result["reward"]["mean"]) == (2, 0.25)
+
+
 def test_an_example_in_the_prompt_does_not_make_two_tasks_one():
     def maze(id, question):
         texts = ["Maze 0", "left", question, "left"]
@@ -92,6 +111,7 @@ def test_an_example_in_the_prompt_does_not_make_two_tasks_one():
 
 def test_rounding_changes_no_interval():
     nearly = 0.7 + 0.2 + 0.1
-    assert scores(graded([nearly] * 5), 1) == scores(graded([1] * 5), 1)
+    expected = scores(graded([1] * 5), 1) | {"graded_reward": pytest.approx(1)}
+    assert scores(graded([nearly] * 5), 1) == expected
     exact = paired_difference(graded([1] * 5), graded([1] * 5))
     assert paired_difference(graded([1] * 5), graded([nearly] * 5)) == pytest.approx(exact)

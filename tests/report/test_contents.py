@@ -102,3 +102,10 @@ def test_any_evaluation_can_be_asked_for_beside_the_first(tmp_path):
         add_step(tmp_path, step, groups_of_two(1), held_out=[answer("q", "r", 1.0)])
     [run] = contents.describe_runs([tmp_path], only_steps=[3])
     assert [group["step"] for group in run["heldOut"]["groups"]] == [0, 3]
+
+
+def test_an_older_runs_held_out_reward_counts_its_failures(tmp_path):
+    row = {"eval/reward": 1.0, "eval/episodes": 4, "eval/truncated": 0, "eval/failed": 1}
+    add_step(start_run(tmp_path), 0, metrics=row)
+    curves = described(tmp_path)["curves"]
+    assert (curves["eval/reward"]["y"], curves["eval/graded_reward"]["y"]) == ([0.75], [1])

@@ -41,3 +41,9 @@ def test_a_thought_is_shown_where_there_are_no_tokens_to_spell(capsys):
     show_episode(remote, "one", None)
     assert "[thought] PONDER\n[assistant] 7" in capsys.readouterr().out
     assert card(as_json(remote), {}, None)["turns"][0]["text"] == "PONDER\n\n7"
+
+
+def test_the_console_marks_only_trained_replies_and_names_an_overflow(capsys):
+    turns = [replace(said("a", "1"), train=False), said("b", "2", 0)]
+    show_episode(episode(*turns, reward=0.5, overflowed=True), "one", tokenizer().decode)
+    assert "its group's lowest reward, 0.5\na1b«2»" in capsys.readouterr().out

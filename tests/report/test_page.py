@@ -202,3 +202,17 @@ def test_a_task_before_and_after_and_the_settings_that_differ(visit):
     page.get_by_role("link", name="Config").click()
     differences = page.locator(".config").first
     expect(differences.locator("tr", has_text="lr").locator("td")).to_contain_text(["0.1", "0.2"])
+
+
+def test_a_failed_held_out_episode_is_shown_as_a_miss(browser, tmp_path):
+    run = start_run(tmp_path / "run")
+    add_step(run, 0, held_out=[answer("q", "right", 1.0), answer("q", "wrong", -1.0)])
+    add_step(run, 1, held_out=[answer("q", "right", 1.0), failed()])
+    write_report([run], file := tmp_path / "report.html")
+    page = browser.new_page()
+    page.goto(f"{file.as_uri()}#held-out")
+    expect(page.locator(".count")).to_have_text("1 task: 0 better, 0 worse")
+    expect(page.locator(".picker")).to_contain_text("0 → 0 (1 failed)")
+    page.get_by_role("link", name="Curves").click()
+    expect(page.locator(".summary td").last).to_have_text("0 → 1")
+    page.close()

@@ -4,6 +4,7 @@ const FOLDED_FROM = 700; // characters
 const LEAST_TINT = 0.12;
 
 const meanReward = (group) => mean(group.episodes.map((episode) => episode.reward));
+const failures = (group) => group.episodes.filter((episode) => episode.failure).length;
 const taskLine = (group) => group.task.map(([, value]) => value).join(" · ").slice(0, 200);
 const hasTokens = (group) => group.episodes.some((episode) => episode.turns.some((turn) => turn.length));
 const advantagesOf = (turn) => (Array.isArray(turn.advantages) ? turn.advantages : Array(turn.length).fill(turn.advantages));
@@ -45,6 +46,7 @@ function cardHead(episode, group) {
   const calls = sum(episode.turns.map((turn) => turn.calls.length));
   const tokens = sum(episode.turns.map((turn) => turn.length));
   const facts = [
+    episode.overflowed && "overflowed, so it has its group's lowest reward",
     counted(episode.turns.length, "turn"),
     tokens && counted(tokens, "token"),
     calls && counted(calls, "tool call"),

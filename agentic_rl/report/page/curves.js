@@ -5,6 +5,8 @@ const SECTIONS = {
   Reward: {
     "reward/mean": "Training reward",
     "eval/reward": "Held-out reward",
+    "eval/graded_reward": "Held-out reward, without failed episodes",
+    "eval/failed": "Failed held-out episodes",
     "reward/std": "Spread of rewards",
     "groups/without_signal": "Groups with equal rewards",
   },

@@ -1,5 +1,9 @@
 // The same held-out task in two evaluations.
 
+function scoresOf(pair) {
+  return [pair.before, pair.after].map((group, n) => number(pair.rewards[n]) + (failures(group) ? ` (${failures(group)} failed)` : ""));
+}
+
 class HeldOutTab {
   #controls = el("div.controls");
   #notices = el("div");
@@ -36,9 +40,17 @@ class HeldOutTab {
     }
   }
 
+  // What a failed episode counts as, on both sides. The page may lack the run's lowest reward.
+  #miss() {
+    const shown = this.#run.heldOut.groups.flatMap((group) => group.episodes.map((episode) => episode.reward));
+    return [...shown, ...(this.#run.curves["eval/miss_reward"]?.y ?? [])].reduce((least, value) => Math.min(least, value ?? 0), 0);
+  }
+
   // By the task itself, as the data may have changed between the two.
   #pairs() {
     const at = (choice) => this.#run.heldOut.groups.filter((group) => group.step === +choice.value);
+    const miss = this.#miss();
+    const score = (group) => mean(group.episodes.map((episode) => (episode.failure ? miss : episode.reward)));
     const earlier = new Map();
     for (const group of at(this.before)) {
       const key = JSON.stringify(group.task);
@@ -47,7 +59,7 @@ class HeldOutTab {
     return at(this.after).flatMap((after) => {
       const before = earlier.get(JSON.stringify(after.task))?.shift();
       if (!before) return [];
-      const rewards = [before, after].map(meanReward);
+      const rewards = [before, after].map(score);
       return [{ before, after, rewards, gain: rewards.includes(null) ? null : rewards[1] - rewards[0] }];
     });
   }
@@ -56,7 +68,7 @@ class HeldOutTab {
     const { groups, isSampled } = this.#run.heldOut;
     const pairs = this.#pairs().sort((a, b) => b.gain - a.gain);
     const items = pairs.map((pair) => ({
-      cells: [String(pair.after.id), taskLine(pair.after), pair.rewards.map(number).join(" → "), change(pair.gain)],
+      cells: [String(pair.after.id), taskLine(pair.after), scoresOf(pair).join(" → "), change(pair.gain)],
       open: () => this.#open(pair),
     }));
     const [better, worse] = [1, -1].map((sign) => pairs.filter((pair) => Math.sign(pair.gain) === sign).length);
@@ -70,11 +82,12 @@ class HeldOutTab {
   }
 
   #open(pair) {
-    const side = (name, group) => el("div.side", {},
-      el("h2", {}, `${name}: step ${group.step} `, el("span.faint", {}, `reward ${number(meanReward(group))}`)),
+    const [before, after] = scoresOf(pair);
+    const side = (name, group, score) => el("div.side", {},
+      el("h2", {}, `${name}: step ${group.step} `, el("span.faint", {}, `reward ${score}`)),
       groupView(group, this.view.value === "tokens"));
     this.#pair = pair;
     fill(this.#detail, el("h2", {}, `Task ${pair.after.id}`), taskView(pair.after),
-      el("div.sides", {}, side("Before", pair.before), pair.after !== pair.before && side("After", pair.after)));
+      el("div.sides", {}, side("Before", pair.before, before), pair.after !== pair.before && side("After", pair.after, after)));
   }
 }

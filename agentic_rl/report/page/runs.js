@@ -3,7 +3,7 @@
 const STEPS_AT_EACH_END = 10;
 
 function summaryTable(runs, toggle) {
-  const heads = ["Run", "Model", "Method", "Steps", "Episodes", "Failed", "Training reward", "Held-out reward"];
+  const heads = ["Run", "Model", "Method", "Steps", "Episodes", "Failed", "Training reward", "Held-out reward", "Held-out failed"];
   const rows = runs.map((run) => {
     const onchange = (event) => toggle(run, event.target.checked);
     return tableRow([
@@ -15,9 +15,15 @@ function summaryTable(runs, toggle) {
       number(run.totals["episodes/failed"]),
       firstAndLast(run.curves["reward/mean"], STEPS_AT_EACH_END),
       firstAndLast(run.curves["eval/reward"], 1),
+      failedFirstAndLast(run.curves["eval/failed"]),
     ]);
   });
   return el("div.panel.summary", {}, table(heads, rows));
+}
+
+function failedFirstAndLast(curve) {
+  const counts = curve?.y.filter((value) => value != null) ?? [];
+  return counts.length < 2 ? number(counts[0]) : `${number(counts[0])} → ${number(counts.at(-1))}`;
 }
 
 function firstAndLast(curve, most) {
