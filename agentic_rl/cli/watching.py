@@ -9,7 +9,7 @@ from agentic_rl.cli.run_dir import before_and_after
 from agentic_rl.config.schema import ENDLESS, Config
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.progress import Progress
-from agentic_rl.core.redaction import without_secrets
+from agentic_rl.core.redaction import redacted, without_secrets
 from agentic_rl.loop.records import Records
 from agentic_rl.report.keeper import REPORT_FILE, ReportKeeper
 from agentic_rl.report.progress import ConsoleProgress
@@ -39,7 +39,7 @@ def _tracking(config: Config, done: int, console: Progress) -> Tracking:
     settings = TrackerSettings(
         folder=run_dir / "trackers",
         project=keys.project,
-        run_name=keys.run_name or run_dir.name,
+        run_name=redacted(keys.run_name or run_dir.name),
         config=without_secrets(config.flat()),
         timeout_s=keys.timeout_s,
     )

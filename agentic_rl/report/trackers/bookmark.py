@@ -12,6 +12,7 @@ Row = dict[str, float]  # a step's metrics, with `step`
 class Bookmark:
     run_id: str | None = None
     last_row: Row | None = None
+    missed: tuple[float, ...] = ()  # steps that it failed to take
 
     @classmethod
     def read(cls, file: Path) -> "Bookmark":
@@ -21,7 +22,7 @@ class Bookmark:
             saved = json.loads(file.read_bytes())
             if saved["format"] != FORMAT_VERSION:
                 raise ValueError(f"it has format {saved['format']}")
-            return cls(saved["run_id"], saved["last_row"])
+            return cls(saved["run_id"], saved["last_row"], tuple(saved.get("missed", ())))
         except (ValueError, KeyError, TypeError) as error:
             raise OSError(f"cannot read {file} ({error}); delete it to start anew") from error
 
@@ -33,6 +34,6 @@ class Bookmark:
     def lacks(self, row: Row) -> bool:
         """The last row grows when a resumed run makes up for its evaluation."""
         last = self.last_row
-        if not last or row["step"] > last["step"]:
+        if not last or row["step"] > last["step"] or row["step"] in self.missed:
             return True
         return row["step"] == last["step"] and row.keys() != last.keys()

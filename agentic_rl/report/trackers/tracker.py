@@ -11,6 +11,8 @@ from typing import Any
 from agentic_rl.report.trackers.bookmark import Bookmark, Row
 from agentic_rl.report.trackers.process import TrackerError, TrackerProcess
 
+_STARTS = 3  # of its process, in one run
+
 
 @dataclass(frozen=True)
 class TrackerSettings:
@@ -35,9 +37,11 @@ class Tracker:
             self._file.unlink(missing_ok=True)
         self._at_start = self._bookmark = Bookmark.read(self._file)
         self._rows: SimpleQueue[Row | None] = SimpleQueue()
+        self._unsent: dict[float, Row] = {}  # by step, in order
+        self._refused: dict[float, Row] = {}  # while it took others; tried again at the end
         self._calling_since: float | None = None
         self._warned: set[str] = set()
-        self._run_failed = self._is_abandoned = False
+        self._run_failed = self._is_abandoned = self._is_ending = False
         self._process = TrackerProcess(name, self._log)
         self._thread = Thread(target=self._feed, name=f"tracker {name}", daemon=True)
         self._thread.start()
@@ -68,20 +72,61 @@ class Tracker:
         self._process.kill()
 
     def _feed(self) -> None:
+        """A process that dies or cannot open its run is started again with the next step."""
+        for _ in range(_STARTS - 1):
+            if self._use_process() or self._is_ending:
+                return
+            self._take()
+            if self._is_abandoned:
+                return
+            try:
+                self._process = TrackerProcess(self._name, self._log)
+            except OSError as error:
+                self._warn("did not start", f"({error})")
+                return
+        self._use_process()
+
+    def _use_process(self) -> bool:
+        """Sends all the steps. Returns whether it got to the run's end."""
         what = "did not start"
         if self._bookmark.run_id:
             what = f"could not continue its run, which deleting {self._file} would give up"
         try:
             self._open()
             what = "stopped"
-            for row in iter(self._rows.get, None):
+            self._send_unsent()
+            while not self._is_ending:
+                self._take()
+                self._send_unsent()
+            for row in list(self._refused.values()):
                 self._send(row)
+            if missed := self._bookmark.missed:
+                self._warn("is missing steps", f"from step {min(missed)}, {len(missed)} in all")
             what = "did not finish"
             self._call("finish", failed=self._run_failed)
+            return True
         except (TrackerError, OSError) as error:
             self._warn(what, f"({error})")
+            return False
         finally:
             self._process.close()
+
+    def _take(self) -> None:
+        """Waits for the next step, or for the run's end."""
+        if row := self._rows.get():
+            self._unsent[row["step"]] = row
+        self._is_ending = row is None
+
+    def _send_unsent(self) -> None:
+        """In order, so that an outage costs two calls a step and leaves no gap."""
+        rows = list(self._unsent.values())
+        if all(map(self._send, rows)) or len(self._unsent) < 2 or not self._send(rows[-1]):
+            return
+        # The tracker works, so a step that fails again must not hold up the others.
+        for row in list(self._unsent.values()):
+            self._send(row)
+        self._refused |= self._unsent
+        self._unsent.clear()
 
     def _open(self) -> None:
         settings = self._settings
@@ -95,15 +140,22 @@ class Tracker:
         )
         self._mark(run_id=run_id)
 
-    def _send(self, row: Row) -> None:
+    def _send(self, row: Row) -> bool:
+        step, last = row["step"], self._bookmark.last_row
+        others = tuple(missed for missed in self._bookmark.missed if missed != step)
         try:
-            self._call("log", step=row["step"], metrics={k: row[k] for k in row if k != "step"})
+            self._call("log", step=step, metrics={k: row[k] for k in row if k != "step"})
         except TrackerError as error:
             if not self._process.is_alive:
                 raise
-            self._warn("is missing steps", f"from step {row['step']} ({error})")
-        else:
-            self._mark(last_row=row)
+            self._warn("failed to take a step", f"and gets it again later (step {step}: {error})")
+            self._mark(missed=(*others, step))
+            return False
+        self._unsent.pop(step, None)
+        self._refused.pop(step, None)
+        is_late = step in self._bookmark.missed and last and last["step"] > step
+        self._mark(last_row=last if is_late else row, missed=others)
+        return True
 
     def _call(self, method: str, **arguments: Any) -> str:
         self._calling_since = monotonic()

@@ -1,6 +1,7 @@
 """All of a run's trackers."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from importlib.util import find_spec
 from time import monotonic
@@ -11,6 +12,20 @@ from agentic_rl.report.trackers.bookmark import Row
 from agentic_rl.report.trackers.tracker import Tracker, TrackerSettings
 
 _PACKAGES = {"mlflow": "mlflow-skinny"}
+
+# Each library's own rule, which it would apply only once the run had begun.
+_PROJECT_NAMES = {
+    "swanlab": (r"[0-9a-zA-Z_\-+.]{1,100}", "at most 100 ASCII letters, digits and _ - + ."),
+    "wandb": (r"[^/\\#?%:]{1,128}", "at most 128 characters, and none of / \\ # ? % :"),
+}
+
+
+def check_trackers(names: Collection[str], project: str) -> None:
+    """Raises for what would keep a tracker from starting, as far as that is known offline."""
+    check_installed(names)
+    for name, (pattern, rule) in _PROJECT_NAMES.items():
+        if name in names and not re.fullmatch(pattern, project):
+            raise UserError(f"trackers.project: {name} refuses {project!r}; it takes {rule}")
 
 
 def check_installed(names: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.report.trackers.tracker import TrackerSettings
-from agentic_rl.report.trackers.tracking import Tracking, check_installed
+from agentic_rl.report.trackers.tracking import Tracking, check_installed, check_trackers
 from tests.support.jobs import read_lines
 
 FAULTY = """
@@ -26,9 +26,11 @@ class init:
         print("its own chatter")
 
     def log(self, row):
-        if "raise" in row:
+        self.calls = getattr(self, "calls", 0) + 1
+        if "raise" in row or self.calls <= row.get("down_for", 0):
             raise ConnectionError("no\\nroute")
-        if "crash" in row:
+        if "crash" in row or ("crash_once" in row and not self.file.exists()):
+            self.file.touch()
             os._exit(7)
         if "hang" in row:
             time.sleep(600)
@@ -97,11 +99,40 @@ def test_a_tracker_run_that_cannot_be_continued_comes_with_a_way_out(runs):
     assert f"deleting {runs.settings.folder / 'wandb.json'}" in warning
 
 
-def test_steps_that_are_refused_draw_one_warning_and_later_ones_arrive(runs):
-    runs.track({"step": 1, "raise": 1}, {"step": 2, "raise": 1}, *steps(3))
+@pytest.mark.parametrize("calls", [1, 3, 7])
+def test_steps_that_met_an_outage_are_sent_again_in_order(runs, calls):
+    runs.track(*({"step": step, "down_for": calls} for step in (1, 2, 3, 4)))
     [warning] = runs.warnings
-    assert "is missing steps from step 1 (ConnectionError: no route)" in warning
-    assert runs.got("step") == [3]
+    assert "gets it again later (step 1: ConnectionError: no route)" in warning
+    assert runs.got("step") == [1, 2, 3, 4]
+
+
+def test_a_step_that_failed_while_others_arrived_is_sent_at_the_end(runs):
+    runs.track({"step": 1, "down_for": 4}, *steps(2, 3))
+    assert runs.got("step") == [2, 3, 1]
+
+
+def test_steps_that_are_always_refused_hold_up_no_other_and_wait_for_a_resume(runs):
+    runs.track({"step": 1, "raise": 1}, {"step": 2, "raise": 1}, *steps(3, 4))
+    assert "is missing steps from step 1, 2 in all" in runs.warnings[-1]
+    runs.track(earlier=steps(1, 2, 3, 4))
+    runs.track(*steps(5), earlier=steps(1, 2, 3, 4))
+    assert runs.got("step") == [3, 4, 1, 2, 5]
+
+
+def test_a_process_that_died_is_replaced_and_gets_the_step(runs):
+    runs.track({"step": 1, "crash_once": 1}, *steps(2))
+    assert (runs.got("step"), len(set(runs.got("id"))), runs.got("exit_code")) == ([1, 2], 1, [0])
+
+
+@pytest.mark.parametrize(
+    ("name", "project"), [("swanlab", "项目"), ("swanlab", "a b"), ("wandb", "team/a")]
+)
+def test_a_project_name_that_a_library_would_refuse(name, project):
+    check_trackers([name], "My-run_1.0")
+    check_trackers(["mlflow"], project)
+    with pytest.raises(UserError, match=f"trackers.project: {name} refuses"):
+        check_trackers([name], project)
 
 
 def test_after_a_crash_the_resumed_run_sends_what_is_missing(runs):
