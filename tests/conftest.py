@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -97,3 +98,14 @@ def mindspeed_files():
     if not folder.is_dir():
         pytest.skip("the files that MindSpeed's tools wrote are not part of the repository")
     return folder
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    monkeypatch.setattr("agentic_rl.services.http.FIRST_DELAY_S", 0.0001)
+
+
+@pytest.fixture
+def no_variables():
+    with mock.patch.dict(os.environ, clear=True):
+        yield

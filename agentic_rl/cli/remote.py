@@ -1,31 +1,36 @@
 """From a config's keys to the API that they describe."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import urlsplit
 
-from agentic_rl.agents.remote.api import Api, ApiSettings
-from agentic_rl.agents.remote.pacing import Limits
 from agentic_rl.cli.messages import warn
 from agentic_rl.config.schema import ApiConfig, ModelConfig
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.memo import Memo
+from agentic_rl.services.api import Api, ApiSettings
+from agentic_rl.services.pacing import Limits
+from agentic_rl.services.providers import Endpoint
+
+# Fields that would silently override a config key.
+_KEYS = {
+    "temperature": "rollout.temperature and rollout.eval_temperature",
+    "max_tokens": "rollout.max_new_tokens",
+    "max_completion_tokens": "rollout.max_new_tokens",
+}
 
 
 def api_settings(model: ModelConfig, api: ApiConfig) -> ApiSettings:
-    key = os.environ.get(name := model.api_key_env, "").strip()
-    if not key:
-        raise UserError(f"the variable {name} holds no key; export it, or put it in a .env file")
-    if not (key.isascii() and key.isprintable()):
-        raise UserError(f"the key in {name} has a character that no key has; copy it again")
-    if model.base_url and not model.base_url.startswith(("http://", "https://")):
-        raise UserError(f"the URL {model.base_url} must begin with http:// or https://")
-    if "@" in urlsplit(model.base_url or "").netloc:
-        raise UserError("the API's URL holds a password, which would be saved with the config")
-    limits = Limits(api.max_concurrency, api.requests_per_minute, api.tokens_per_minute)
-    return ApiSettings(model.path, model.base_url, key, limits, api.timeout_s, api.max_attempts)
+    if name := next(filter(_KEYS.get, model.extra_body), None):
+        raise UserError(f"model.extra_body cannot set `{name}`; use {_KEYS[name]}")
+    return ApiSettings(
+        model.path,
+        Endpoint.find(model.base_url, model.api_key_env),
+        model.extra_body,
+        Limits(api.max_concurrency, api.requests_per_minute, api.tokens_per_minute),
+        None if api.timeout_s == "auto" else api.timeout_s,
+        api.max_attempts,
+    )
 
 
 @contextmanager

@@ -5,38 +5,23 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dotenv.parser import parse_stream
 
 from agentic_rl.core.encoding import find_encoding
 from agentic_rl.core.errors import UserError
+from agentic_rl.services.providers import PROVIDERS, Provider
 
-
-class _Provider(NamedTuple):
-    base_url: str | None = None
-    model: str | None = None
-    usual_key: str | None = None  # the variable that its own documentation names
-
-
-_PROVIDERS = {
-    "deepseek": _Provider("https://api.deepseek.com", "deepseek-chat"),
-    "qwen": _Provider(
-        "https://dashscope.aliyuncs.com/compatible-mode/v1", "qwen-plus", "DASHSCOPE_API_KEY"
-    ),
-    "gemini": _Provider(
-        "https://generativelanguage.googleapis.com/v1beta/openai", "gemini-2.5-flash"
-    ),
-    "openai": _Provider("https://api.openai.com/v1", "gpt-4.1-mini"),
-}
+_PROVIDERS = {provider.name: provider for provider in PROVIDERS}
 
 
 def profile_values(name: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """The config's keys for `PROFILE` or `PROFILE:MODEL`."""
     profile, _, model = name.partition(":")
-    prefix = re.sub(r"\W", "_", profile).upper()
-    provider = _PROVIDERS.get(profile.lower(), _Provider())
-    if not (url := os.environ.get(f"{prefix}_BASE_URL") or provider.base_url):
+    provider = _PROVIDERS.get(profile.lower(), Provider(profile))
+    prefix = provider.prefix
+    if not (url := provider.url):
         close = difflib.get_close_matches(profile.lower(), _PROVIDERS, n=1, cutoff=0.5)
         hint = f"did you mean {close[0]}, or {close[0]}:{name}? " if close else ""
         raise UserError(
@@ -45,12 +30,11 @@ def profile_values(name: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
         )
     if not (model := model or os.environ.get(f"{prefix}_MODEL") or provider.model or ""):
         raise UserError(f"--model: write {profile}:MODEL, or set {prefix}_MODEL")
-    names = list(filter(None, [f"{prefix}_API_KEY", provider.usual_key]))
     values = {
         "rollout.backend": "remote",
         "model.path": model,
         "model.base_url": url,
-        "model.api_key_env": next((key for key in names if os.environ.get(key)), names[0]),
+        "model.api_key_env": provider.key_variable,
         "model.profile": name,
     }
     if both := values.keys() & {word.partition("=")[0].lstrip("+") for word in overrides}:

@@ -1,11 +1,18 @@
 """Grading by another model, behind an OpenAI-compatible API."""
 
-import asyncio
 import json
-import os
+import logging
 import re
+from functools import cached_property
+from typing import Any
 
+from agentic_rl.core.errors import UserError
+from agentic_rl.core.service_calls import noted_outage, waiting
 from agentic_rl.rewards.errors import GraderError
+from agentic_rl.services.api import Api, ApiSettings
+from agentic_rl.services.http import ServiceError
+from agentic_rl.services.pacing import Limits
+from agentic_rl.services.providers import Endpoint
 
 _INSTRUCTIONS = """\
 You grade a response to a task by this rubric:
@@ -23,37 +30,53 @@ _ATTEMPTS = 2
 
 
 class Judge:
+    """A model that scores responses by a rubric. Create it once, so that its calls are paced."""
+
     def __init__(
         self,
         model: str,
         rubric: str,
         *,
         base_url: str | None = None,
-        api_key_env: str = "OPENAI_API_KEY",
+        api_key_env: str | None = None,
+        extra_body: dict[str, Any] | None = None,
+        max_concurrency: int = 64,
     ) -> None:
-        import openai
-
-        if not (key := os.environ.get(api_key_env)):
-            raise ValueError(f"the judge needs a key in the variable {api_key_env}")
-        self._client = openai.OpenAI(base_url=base_url, api_key=key, max_retries=5)
-        self._model, self._instructions = model, _INSTRUCTIONS.format(rubric=rubric)
+        if max_concurrency < 1:
+            raise ValueError(f"max_concurrency must be at least 1, not {max_concurrency}")
+        self._settings = ApiSettings(
+            model,
+            Endpoint.find(base_url, api_key_env),
+            extra_body or {},
+            Limits(max_concurrency),
+            attempts_to_connect=ApiSettings.max_attempts,  # a new worker may meet a short outage
+        )
+        self._instructions = _INSTRUCTIONS.format(rubric=rubric)
 
     async def grade(self, task: str, response: str, reference: str | None = None) -> float:
         """From 0 to 1. An API's failure, or a verdict with no score, is raised."""
         material = {"task": task, "response": response}
         material |= {} if reference is None else {"reference answer": reference}
         for _ in range(_ATTEMPTS):
-            verdict = await asyncio.to_thread(self._ask, json.dumps(material, ensure_ascii=False))
+            verdict = await self._ask(json.dumps(material, ensure_ascii=False))
             if (found := _SCORE.search(verdict)) and float(found[1]) <= 10:
                 return float(found[1]) / 10
         raise GraderError(f"the judge gave no score from 0 to 10: {verdict[-200:]!r}")
 
-    def _ask(self, material: str) -> str:
-        response = self._client.chat.completions.create(
-            model=self._model,
-            messages=[
-                {"role": "system", "content": self._instructions},
-                {"role": "user", "content": material},
-            ],
-        )
-        return response.choices[0].message.content or ""
+    async def _ask(self, material: str) -> str:
+        messages = [
+            {"role": "system", "content": self._instructions},
+            {"role": "user", "content": material},
+        ]
+        try:
+            with waiting():
+                return (await self._api.complete({"messages": messages})).message.text
+        except (ServiceError, UserError) as error:
+            if isinstance(error, UserError) or error.may_pass:
+                noted_outage(error)
+            raise
+
+    @cached_property
+    def _api(self) -> Api:
+        """Made on first use, so that until then a Judge can be sent to another process."""
+        return Api(self._settings, None, logging.getLogger(__name__).warning)

@@ -7,15 +7,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.core.service_calls import noted_outage, waiting
 from agentic_rl.data.store import place_of
 from agentic_rl.data.tasks import read_tasks
-from agentic_rl.tools.services import ServiceError, post
+from agentic_rl.services.http import ServiceError, origin, post, retrying, shown
+from agentic_rl.services.providers import checked_url, read_key
 from agentic_rl.tools.tool import Tool, ToolError, as_tool
 
 # Chinese and Japanese have no spaces, so each character is a word.
 _IDEOGRAPH = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = rf"[{_IDEOGRAPH}]|[^\W{_IDEOGRAPH}]+"
-_PAGES_FAULT = (400, 422, 451)  # Jina's statuses for a page that cannot be had
+_SERPER, _JINA = "https://google.serper.dev/search", "https://r.jina.ai/"
+_PAGES_FAULT = (400, 403, 413, 422, 451)  # Jina's statuses for a page that cannot be had
+_ATTEMPTS = 8  # their delays outlast a per-minute limit
+_TIMEOUT_S = 60.0
 
 
 def bm25_search(corpus: str | Path | Sequence[str], *, results: int = 3) -> Tool:
@@ -44,51 +49,67 @@ def bm25_search(corpus: str | Path | Sequence[str], *, results: int = 3) -> Tool
 
 
 def http_search(url: str, *, results: int = 3) -> Tool:
-    """For a server with the protocol of Search-R1's retriever, whose URL ends in /retrieve."""
+    """For a server with the protocol of Search-R1's retriever or reranker, at /retrieve."""
+    checked_url(url)
 
     async def search(query: str) -> str:
         """Find passages about a question."""
-        request = {"queries": [query], "topk": results, "return_scores": True}
-        [hits] = json.loads(await post(url, request, {}))["result"]
-        return _listed(_passage(hit["document"], url) for hit in hits)
+        counts = {"topk": results, "topk_rerank": results}  # each server reads one of them
+        request = {"queries": [query], **counts, "return_scores": True}
+        [hits] = json.loads(await _ask(url, request, {}))["result"]
+        documents = (hit["document"] for hit in hits[:results])
+        return _listed(d if isinstance(d, str) else _passage(d, shown(url)) for d in documents)
 
     return as_tool(search)
 
 
-def serper_search(*, results: int = 5, url: str = "https://google.serper.dev/search") -> Tool:
-    """Google's results, with the key in SERPER_API_KEY."""
-    if not (key := os.environ.get("SERPER_API_KEY")):
-        raise ValueError("serper_search needs a key in the variable SERPER_API_KEY")
+def serper_search(*, results: int = 5, url: str = _SERPER, api_key_env: str | None = None) -> Tool:
+    """Google's results, with the key in SERPER_API_KEY. Another `url` gets only a key you name."""
+    if not api_key_env and origin(checked_url(url)) == origin(_SERPER):
+        api_key_env = "SERPER_API_KEY"
+    headers = {"X-API-KEY": read_key(api_key_env)} if api_key_env else {}
 
     async def search(query: str) -> str:
         """Search the web."""
         if not query.strip():
             raise ToolError("the query is empty")
-        found = json.loads(await post(url, {"q": query, "num": results}, {"X-API-KEY": key}))
+        found = json.loads(await _ask(url, {"q": query, "num": results}, headers))
         hits = found.get("organic", [])[:results]
         return _listed(f"{h.get('title', '')} ({h['link']})\n{h.get('snippet', '')}" for h in hits)
 
     return as_tool(search)
 
 
-def jina_reader(*, max_chars: int = 8000, url: str = "https://r.jina.ai/") -> Tool:
+def jina_reader(*, max_chars: int = 8000, url: str = _JINA, api_key_env: str | None = None) -> Tool:
     """Jina fetches the page, so the model cannot reach your network. JINA_API_KEY is optional."""
-    key, service = os.environ.get("JINA_API_KEY"), url
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    service = checked_url(url)
+    if not api_key_env and origin(url) == origin(_JINA) and os.environ.get("JINA_API_KEY"):
+        api_key_env = "JINA_API_KEY"
+    headers = {"Authorization": f"Bearer {read_key(api_key_env)}"} if api_key_env else {}
 
     async def read_page(url: str) -> str:
         """Read a web page as text."""
         if not re.fullmatch(r"https?://\S+", url):
             raise ToolError("the URL must begin with http:// or https://, and have no spaces")
-        try:
-            text = await post(service, {"url": url}, headers)
-        except ServiceError as error:
-            if error.status in _PAGES_FAULT:
-                raise ToolError("that page cannot be read") from error
-            raise
+        text = await _ask(service, {"url": url}, headers, _PAGES_FAULT)
         return text if len(text) <= max_chars else f"{text[:max_chars]}\n[cut]"
 
     return as_tool(read_page)
+
+
+async def _ask(
+    url: str, body: dict[str, Any], headers: dict[str, str], pages_fault: Sequence[int] = ()
+) -> str:
+    """A service's answer. Its failure is an outage, unless the status blames the model's page."""
+    try:
+        with waiting():
+            return await retrying(_ATTEMPTS)(post, url, body, headers, _TIMEOUT_S)
+    except ServiceError as error:
+        is_firewall = error.body.lstrip().startswith("<")  # the services answer in JSON or text
+        if error.status in pages_fault and not is_firewall:
+            raise ToolError("that page cannot be read") from error
+        noted_outage(error)
+        raise
 
 
 def _read_corpus(file: Path) -> list[str]:

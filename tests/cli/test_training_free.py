@@ -6,10 +6,10 @@ import subprocess
 import threading
 import time
 from collections import Counter
+from unittest import mock
 
 import pytest
 
-from agentic_rl.agents.remote import api
 from agentic_rl.cli.main import main
 from tests.support.jobs import REPOSITORY, command, read_lines, write_job
 from tests.support.pupil import TOPICS, Tally, lesson, pupil, stage_of, write_library_job
@@ -17,10 +17,10 @@ from tests.support.services import completion, service
 
 
 @pytest.fixture(autouse=True)
-def own_variables(monkeypatch):
+def own_variables(no_backoff):
     kept = {k: v for k, v in os.environ.items() if not k.endswith(("_API_KEY", "_BASE_URL"))}
-    monkeypatch.setattr(os, "environ", kept)
-    monkeypatch.setattr(api, "FIRST_DELAY_S", 0.001)
+    with mock.patch.dict(os.environ, kept, clear=True):
+        yield
 
 
 def train(job, *words, status=0):

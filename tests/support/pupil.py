@@ -65,7 +65,7 @@ def write_library_job(folder, url):
         rows = ({"question": f"{t} {n}?", "answer": t} for t in TOPICS for n in numbers)
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = {
-        "model": {"path": "pupil", "base_url": url},
+        "model": {"path": "pupil", "base_url": url, "api_key_env": "OPENAI_API_KEY"},
         "data": {"train": "train.jsonl", "eval": "test.jsonl"},
         "agent": {"path": "agent.py:solve"},
         "algorithm": {"name": "training_free_grpo"},

@@ -14,6 +14,7 @@ def service(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            self.headers["Path"] = self.path
             heard.append((self.headers, body))
             status, value, *headers = answer(body)
             data = (value if isinstance(value, str) else json.dumps(value)).encode()
@@ -37,7 +38,11 @@ def service(answer):
         server.shutdown()
 
 
-def completion(content, **message):
+def refusal(status, message, **fields):
+    return status, {"error": {"message": message, **fields}}
+
+
+def completion(content, finish_reason="stop", **message):
     message = {"role": "assistant", "content": content, **message}
-    choice = {"index": 0, "finish_reason": "stop", "message": message}
+    choice = {"index": 0, "finish_reason": finish_reason, "message": message}
     return 200, {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 2}}

@@ -3,8 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-import openai
-
 from agentic_rl.agents.dialogue import (
     ApiDownError,
     ContextFullError,
@@ -14,17 +12,27 @@ from agentic_rl.agents.dialogue import (
 )
 from agentic_rl.agents.messages import normalised
 from agentic_rl.agents.recording import Recording
-from agentic_rl.agents.remote import errors
-from agentic_rl.agents.remote.api import Api, Body, Completion
+from agentic_rl.agents.remote.history import History
 from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.memo import fingerprint
+from agentic_rl.core.redaction import redacted_prompt
 from agentic_rl.core.sampling import FinishReason, SamplingSettings
 from agentic_rl.core.seeds import derive_seed
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, functions_of
+from agentic_rl.services import errors
+from agentic_rl.services.api import Api
+from agentic_rl.services.completion import Completion
+from agentic_rl.services.dialect import Body
+from agentic_rl.services.http import ServiceError, StalledError
 
 _OPTIONAL = ("top_p", "presence_penalty", "frequency_penalty")
 _USUAL = SamplingSettings(1)
+_LOST = ToolCall("", "", {}, "the API could not parse it")
+
+
+class ContentFilteredError(RefusedCallError):
+    """The provider's filter ended the reply, so it is not the model's answer."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class RemoteDialogue:
         self.recording = Recording()
         self._api, self._seed = api, seed
         self._asked: Counter[str] = Counter()
-        self._thought_key = "reasoning_content"  # an API takes a thought back only as it gave it
+        self._history = History()
 
     async def reply(
         self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
@@ -52,27 +60,25 @@ class RemoteDialogue:
             )
         functions = functions_of(tools)
         offer = [{"type": "function", "function": function} for function in functions.values()]
-        body: Body = {"messages": list(map(self._as_sent, messages))}
+        body: Body = {"messages": self._history.as_sent(messages)}
         body |= {"tools": offer} if offer else {}
         completion = await self._ask(body, settings)
-        message = completion.choices[0].message
-        assert message
+        message = completion.message
         calls = [call.among(functions) for call in ToolCall.all_in(message.model_dump())]
         if tools:
-            self.recording.count_calls(calls)
-        if message.reasoning and not message.reasoning_content:
-            self._thought_key = "reasoning"
-        thought = message.reasoning_content or message.reasoning or ""
-        reply = Reply(message.content or "", _finish_reason(completion), tuple(calls), thought)
-        return self._record(reply, messages, settings, completion)
+            self.recording.count_calls(
+                [*calls, *[_LOST] * completion.choices[0].has_malformed_call]
+            )
+        reply = Reply(message.text, _finish_reason(completion), tuple(calls), message.thought)
+        exchange = self._record(reply, messages, settings, completion)
+        self._history.add(message, exchange.reply.message, len(messages))
+        return exchange
 
     async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
+        prompt = redacted_prompt(prompt)
         completion = await self._ask({"prompt": prompt}, settings)
         reply = Reply(completion.choices[0].text or "", _finish_reason(completion))
         return self._record(reply, [{"role": "user", "content": prompt}], settings, completion)
-
-    def _as_sent(self, message: Message) -> Message:
-        return {self._thought_key if k == "reasoning_content" else k: v for k, v in message.items()}
 
     async def _ask(self, body: Body, settings: SamplingSettings) -> Completion:
         # No `stop`: APIs leave that string out without saying so, where `Chat` promises to keep it.
@@ -83,22 +89,27 @@ class RemoteDialogue:
         self._asked[asked] += 1
         draw = derive_seed(self._seed, self._asked[asked])
         try:
-            return await self._api.complete(body, draw, self.recording.waiting)
-        except openai.OpenAIError as error:
-            raise self._noted(error) from None
+            with self.recording.waiting.running():
+                completion = await self._api.complete(body, draw)
+        except ServiceError as error:
+            if errors.is_full_context(error):
+                self.recording.note_full_context()
+                raise ContextFullError(str(error)) from None
+            kind = ApiDownError if error.may_pass else RefusedCallError
+            key = " (api.timeout_s)" if isinstance(error, StalledError) else ""
+            raise self._noted(kind(f"{error}{key}")) from None
         except UserError as error:
-            self.recording.sampler_error = error
+            self._noted(error)
             raise
+        if (choice := completion.choices[0]).is_filtered:
+            ending = f"{self._api.url} ended the reply with {choice.finish_reason!r}"
+            raise self._noted(ContentFilteredError(ending))
+        return completion
 
-    def _noted(self, error: openai.OpenAIError) -> Exception:
-        """As our own error, and recorded, in case the agent catches it."""
-        said = self._api.masked(error)
-        if errors.is_full_context(error):
-            self.recording.ran_out_of_context = True
-            return ContextFullError(said)
-        kind = ApiDownError if errors.may_pass(error) else RefusedCallError
-        self.recording.sampler_error = kind(f"{self._api.url}: {said}")
-        return self.recording.sampler_error
+    def _noted(self, error: Exception) -> Exception:
+        """Records the error, in case the agent catches it."""
+        self.recording.sampler_error = error
+        return error
 
     def _record(
         self, reply: Reply, history: list[Message], settings: SamplingSettings, answer: Completion
@@ -110,7 +121,10 @@ class RemoteDialogue:
         tokens = answer.tokens()
         self.recording.counts.update(tokens)
         read, written = tokens["prompt_tokens"], tokens["completion_tokens"]
-        return Exchange(reply, reply.text, self.recording.add(turn, list(history)), read, written)
+        index = self.recording.add(turn, list(history))
+        if answer.limited_by_context and reply.finish_reason == "length":
+            self.recording.note_full_context()
+        return Exchange(reply, reply.text, index, read, written)
 
 
 def _finish_reason(completion: Completion) -> FinishReason:

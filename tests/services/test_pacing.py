@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from agentic_rl.agents.remote import pacing
-from agentic_rl.agents.remote.pacing import Limits, Pacer
+from agentic_rl.services import pacing
+from agentic_rl.services.pacing import Limits, Pacer
 
 
 async def starts_now(pacer, tokens=1):

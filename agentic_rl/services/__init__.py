@@ -1,0 +1,1 @@
+"""Calls to web services and to models' APIs, for agents, tools and graders alike."""
