@@ -12,13 +12,14 @@ from agentic_rl.core.errors import UserError
 from agentic_rl.core.memo import Memo
 from agentic_rl.core.side_loop import SideLoop
 from agentic_rl.services import errors, http
-from agentic_rl.services.completion import Completion
+from agentic_rl.services.completion import Completion, Listing
 from agentic_rl.services.dialect import Body, Dialect
 from agentic_rl.services.http import NoConnectionError, ServiceError, StalledError
 from agentic_rl.services.pacing import Limits, Pacer
 from agentic_rl.services.providers import Endpoint
 
 _NOTABLE_DELAY_S = 30.0
+_LISTING_S = 10.0
 _CHARS_A_TOKEN = 3
 _FIRST_GUESS, _TOKENS_WITHOUT_LIMIT = 1024, 8192  # of a reply's tokens
 _FIRST_TOKEN_S, _SLOWEST_TOKENS_A_SECOND = 240.0, 20.0
@@ -64,7 +65,8 @@ class Api:
         return await _loop().run(self._remembered(body | self._settings.extra_body, draw))
 
     async def _remembered(self, body: Body, draw: int) -> Completion:
-        key = ("call", self.url, self._settings.model, body, draw)
+        weights = await asyncio.shield(self._weights) if self._memo else []
+        key = ("call", self.url, self._settings.model, body, draw, *weights)
         if self._memo and (saved := self._memo.get(key)):
             self.usage["reused"] += 1
             return Completion.model_validate(saved)
@@ -74,6 +76,23 @@ class Api:
             if not error.may_pass and not errors.is_full_context(error):
                 await self._probe(is_chat="messages" in body)
             raise
+
+    @functools.cached_property
+    def _weights(self) -> asyncio.Task[list[str]]:
+        return asyncio.create_task(self._find_weights())
+
+    async def _find_weights(self) -> list[str]:
+        """The path of the weights, where the server lists it, as vLLM does.
+
+        People serve one checkpoint after another under the same name.
+        """
+        model, endpoint = self._settings.model, self._settings.endpoint
+        try:
+            text = await http.request(endpoint.route("models"), None, endpoint.headers, _LISTING_S)
+            listed = Listing.model_validate_json(text).data
+        except (ServiceError, ValueError):  # many have no list; the calls will report an outage
+            return []
+        return [entry.root for entry in listed if entry.id == model and entry.root]
 
     async def _persistently(self, body: Body, key: object) -> Completion:
         """A throttled call goes on waiting for as long as other calls get through."""
@@ -143,7 +162,7 @@ class Api:
         model, endpoint = self._settings.model, self._settings.endpoint
         url = endpoint.route("chat/completions" if "messages" in request else "completions")
         try:
-            text = await http.post(url, {"model": model, **request}, endpoint.headers, timeout_s)
+            text = await http.request(url, {"model": model, **request}, endpoint.headers, timeout_s)
         except ServiceError as error:
             if errors.is_over_allowance(error):
                 raise errors.OverAllowanceError(str(error), error.status, error.body) from None

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible API's answer."""
+"""An OpenAI-compatible API's answers."""
 
 import re
 from typing import Any
@@ -96,3 +96,14 @@ class Completion(BaseModel):
 
     def tokens(self) -> dict[str, int]:
         return {name: count or 0 for name, count in self.usage or _Usage()}
+
+
+class _Listed(BaseModel):
+    id: str
+    root: str | None = None
+
+
+class Listing(BaseModel):
+    """The models that an API serves."""
+
+    data: list[_Listed]

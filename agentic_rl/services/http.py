@@ -1,4 +1,4 @@
-"""One POST to a web service, and the rule for sending it again."""
+"""One request to a web service, and the rule for sending it again."""
 
 import asyncio
 import ipaddress
@@ -9,6 +9,8 @@ from urllib.parse import urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import tenacity
+
+from agentic_rl.core.errors import UserError
 
 FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 60.0
 _CONNECT_TIMEOUT_S = 30.0
@@ -39,10 +41,10 @@ class StalledError(ServiceError):
     """The service did not finish its answer in time."""
 
 
-async def post(
-    url: str, body: Mapping[str, Any], headers: Mapping[str, str], timeout_s: float
+async def request(
+    url: str, body: Mapping[str, Any] | None, headers: Mapping[str, str], timeout_s: float
 ) -> str:
-    """The text of a successful answer. Only `url`'s own host gets the headers and the body."""
+    """The text that answers a POST, or a GET if there is no body. No other host gets either."""
     import aiohttp
 
     async def refuse_other_hosts(_: object, __: object, redirect: Any) -> None:
@@ -53,12 +55,13 @@ async def post(
 
     tracing, data = aiohttp.TraceConfig(), bytearray()
     tracing.on_request_redirect.append(refuse_other_hosts)
+    method, proxy = "GET" if body is None else "POST", proxy_for(url)
     timeout = aiohttp.ClientTimeout(timeout_s, sock_connect=_CONNECT_TIMEOUT_S)
     try:
         # Not `trust_env`, which would also send passwords from ~/.netrc.
         async with (
             aiohttp.ClientSession(timeout=timeout, trace_configs=[tracing]) as session,
-            session.post(url, json=body, headers=headers, proxy=proxy_for(url)) as response,
+            session.request(method, url, json=body, headers=headers, proxy=proxy) as response,
         ):
             while len(data) < _MAX_RESPONSE_BYTES and (more := await response.content.readany()):
                 data += more
@@ -102,6 +105,8 @@ def proxy_for(url: str) -> str | None:
     if not host or _is_this_machine(host) or proxy_bypass(f"{host}:{port}"):
         return None
     proxy = getproxies().get(scheme) or getproxies().get("all")
+    if proxy and proxy.startswith("socks"):
+        raise UserError(f"a SOCKS proxy cannot be used; set {scheme}_proxy to an HTTP proxy")
     return proxy if not proxy or "://" in proxy else f"http://{proxy}"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from agentic_rl.core.service_calls import noted_outage, waiting
 from agentic_rl.data.store import place_of
 from agentic_rl.data.tasks import read_tasks
-from agentic_rl.services.http import ServiceError, origin, post, retrying, shown
+from agentic_rl.services.http import ServiceError, origin, request, retrying, shown
 from agentic_rl.services.providers import checked_url, read_key
 from agentic_rl.tools.tool import Tool, ToolError, as_tool
 
@@ -55,8 +55,8 @@ def http_search(url: str, *, results: int = 3) -> Tool:
     async def search(query: str) -> str:
         """Find passages about a question."""
         counts = {"topk": results, "topk_rerank": results}  # each server reads one of them
-        request = {"queries": [query], **counts, "return_scores": True}
-        [hits] = json.loads(await _ask(url, request, {}))["result"]
+        body = {"queries": [query], **counts, "return_scores": True}
+        [hits] = json.loads(await _ask(url, body, {}))["result"]
         documents = (hit["document"] for hit in hits[:results])
         return _listed(d if isinstance(d, str) else _passage(d, shown(url)) for d in documents)
 
@@ -103,7 +103,7 @@ async def _ask(
     """A service's answer. Its failure is an outage, unless the status blames the model's page."""
     try:
         with waiting():
-            return await retrying(_ATTEMPTS)(post, url, body, headers, _TIMEOUT_S)
+            return await retrying(_ATTEMPTS)(request, url, body, headers, _TIMEOUT_S)
     except ServiceError as error:
         is_firewall = error.body.lstrip().startswith("<")  # the services answer in JSON or text
         if error.status in pages_fault and not is_firewall:

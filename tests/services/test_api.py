@@ -180,6 +180,15 @@ def test_a_saved_reply_serves_only_the_same_model_settings_and_draw(tmp_path):
     assert [exchange.reply.text for exchange in replies] == list("112345")
 
 
+def test_other_weights_under_the_same_name_are_asked_anew(tmp_path):
+    memo, replies = Memo(tmp_path / "memo.db"), []
+    with service(lambda _: completion(models[0]["root"]), models := [{}]) as (url, heard):
+        for root in ("step_1", "step_2", "step_1"):
+            models[0] = {"id": "m", "root": root}
+            replies.append(ask(policy(url, memo=memo)).reply.text)
+    assert (replies, len(heard)) == (["step_1", "step_2", "step_1"], 2)
+
+
 def test_an_odd_reply_is_kept_and_a_403_then_concerns_one_call():
     odd = completion("\ud83d")[1] | {"usage": {"completion_tokens": None}}
     answers = iter([(200, odd), refusal(403, "flagged")])

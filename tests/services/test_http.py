@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from agentic_rl.services.http import ServiceError, post, proxy_for, retrying
+from agentic_rl.core.errors import UserError
+from agentic_rl.services.http import ServiceError, proxy_for, request, retrying
 from tests.support.services import service
 
 KEY = {"X-API-KEY": "sk-secret"}
@@ -20,7 +21,7 @@ def proxy(monkeypatch):
 
 def test_a_loopback_url_goes_through_no_proxy(proxy):
     with service(lambda _: (200, "direct")) as (url, _):
-        assert (asyncio.run(post(url, {}, KEY, 60)), proxy[1]) == ("direct", [])
+        assert (asyncio.run(request(url, {}, KEY, 60)), proxy[1]) == ("direct", [])
     for host in ("localhost", "a.localhost", "127.3.2.1", "[::1]", "0.0.0.0"):
         assert proxy_for(f"http://{host}:8000/v1") is None
 
@@ -29,6 +30,9 @@ def test_other_urls_follow_the_usual_variables(proxy, monkeypatch):
     monkeypatch.setenv("no_proxy", "inside.example")
     assert proxy_for("https://localhost.example/v1") == proxy[0]
     assert proxy_for("https://llm.inside.example/v1") is None
+    monkeypatch.setenv("https_proxy", "socks5://127.0.0.1:1")
+    with pytest.raises(UserError, match="set https_proxy to an HTTP proxy"):
+        proxy_for("https://localhost.example/v1")
 
 
 def test_a_redirect_is_followed_only_within_the_host():
@@ -38,7 +42,7 @@ def test_a_redirect_is_followed_only_within_the_host():
             service(lambda _: next(answers)) as (url, heard),
             pytest.raises(ServiceError, match="redirects to another host"),
         ):
-            asyncio.run(retrying(3)(post, url, {}, KEY, 60))
+            asyncio.run(retrying(3)(request, url, {}, KEY, 60))
     assert ([headers["Path"] for headers, _ in heard], overheard) == (["/", "/b"], [])
 
 
@@ -49,7 +53,7 @@ def test_no_password_comes_from_netrc_and_no_key_reaches_an_error(tmp_path, monk
         service(lambda _: (400, "bad sk-secret")) as (url, heard),
         pytest.raises(ServiceError) as raised,
     ):
-        asyncio.run(post(f"{url}/a?token=hidden", {}, KEY, 60))
+        asyncio.run(request(f"{url}/a?token=hidden", {}, KEY, 60))
     assert str(raised.value) == f"{url}/a answered 400: bad ***"
     assert "Authorization" not in heard[0][0]
 
@@ -64,5 +68,5 @@ def test_the_wait_is_what_retry_after_asks_for(header, wait_s):
 
     waits, answers = [], iter([(429, "", {"Retry-After": header}), (200, "a")])
     with service(lambda _: next(answers)) as (url, _):
-        assert asyncio.run(retrying(2).copy(sleep=sleep)(post, url, {}, {}, 60)) == "a"
+        assert asyncio.run(retrying(2).copy(sleep=sleep)(request, url, {}, {}, 60)) == "a"
     assert waits == [pytest.approx(wait_s, abs=0.01)]

@@ -7,16 +7,21 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def service(answer):
+def service(answer, models=()):
     """`answer(body)` gives a status, JSON or text, and maybe headers. Yields URL and calls."""
     heard = []
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send(200 if models else 404, {"data": models})
+
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.headers["Path"] = self.path
             heard.append((self.headers, body))
-            status, value, *headers = answer(body)
+            self.send(*answer(body))
+
+        def send(self, status, value, *headers):
             data = (value if isinstance(value, str) else json.dumps(value)).encode()
             with suppress(ConnectionError):  # the caller may have given up
                 self.send_response(status)
