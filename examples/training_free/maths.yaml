@@ -5,8 +5,6 @@ data:
 agent:
   path: maths.py:by_prompt
   timeout_s: 1800
-api:
-  timeout_s: 900
 algorithm:
   name: training_free_grpo
 library:
@@ -15,7 +13,6 @@ rollout:
   tasks_per_step: 50
   group_size: 5
   temperature: 0.7
-  max_new_tokens: 8192
 run:
   dir: ../../runs/training_free_maths
   steps: 6

@@ -5,8 +5,6 @@ data:
 agent:
   path: web.py:by_prompt
   timeout_s: 1800
-api:
-  timeout_s: 900
 algorithm:
   name: training_free_grpo
 library:
@@ -17,7 +15,6 @@ rollout:
   tasks_per_step: 50
   group_size: 3
   temperature: 0.7
-  max_new_tokens: 8192
 run:
   dir: ../../runs/training_free_web
   steps: 6
