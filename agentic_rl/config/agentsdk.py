@@ -1,5 +1,6 @@
 """AgentSDK's two generations of YAML, translated to our keys and fitted to what is at hand."""
 
+import difflib
 import json
 import math
 import re
@@ -13,7 +14,41 @@ from agentic_rl.data.tasks import read_tasks
 
 Keys = dict[str, Any]  # ours, by dotted name
 _KL_ESTIMATORS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+_VERL_DUAL_CLIP = 3.0
 _NO_TIMEOUT_S = 7 * 24 * 3600
+
+# Every key of the second generation, by section. Each of the first kind shapes what is learned,
+# so it is honoured or refused, unless the other keys leave it idle in AgentSDK too.
+_LEARNING_KEYS = {
+    "": """clip_grad clip_ratio entropy_coeff gamma kl_coef kl_ctrl_type kl_horizon kl_penalty
+        kl_target lam lr lr_warmup_fraction max_model_len max_prompt_length max_steps max_tokens
+        min_lr min_p rollout_n temperature test_only top_k top_p use_kl_in_reward
+        use_stepwise_advantage weight_decay""",
+    "mindspeed_rl.": "adv_estimator epochs global_batch_size mini_batch_size train_iters",
+    "verl.": """adv_estimator grad_clip kl_loss_coef kl_loss_type loss_agg_mode max_response_length
+        min_lr_ratio num_cycles policy_loss_clip_cov_lb policy_loss_clip_cov_ratio
+        policy_loss_clip_cov_ub policy_loss_kl_cov_ratio policy_loss_mode policy_loss_ppo_kl_coef
+        ppo_epochs ppo_mini_batch_size total_epochs total_training_steps train_batch_size
+        use_kl_loss val_only warmup_style""",
+}
+_OTHER_KEYS = {
+    "": """actor_rollout_dispatch_size agent_engine_wrapper_path agent_name dataset_additional_keys
+        dtype enable_expert_parallel enable_prefix_caching enforce_eager gpu_memory_utilization
+        infer_expert_parallel_size infer_pipeline_parallel_size infer_tensor_parallel_size
+        max_num_batched_tokens max_num_seqs model_name num_gpus_per_node num_node
+        num_scheduler_steps offload_train_grad offload_train_optimizer offload_train_param
+        test_before_train tokenizer_name_or_path train_backend trust_remote_code use_tensorboard""",
+    "mindspeed_rl.": """blocking data_path expert_model_parallel_size
+        gemm_gradient_accumulation_fusion load_params_path micro_batch_size
+        moe_alltoall_overlap_comm moe_tp_extend_ep pipeline_model_parallel_size
+        recompute_granularity recompute_method recompute_num_layers reset_position_ids
+        save_interval save_params_path seq_length shape_order swap_optimizer
+        tensor_model_parallel_size test_data_path use_remove_padding variable_seq_lengths""",
+    "verl.": """balance_batch ckpt_content dataloader_num_workers entropy_from_logits_with_chunking
+        experiment_name fsdp_optimizer_offload fsdp_param_offload nnodes ppo_max_token_len_per_gpu
+        project_name save_freq test_freq train_files truncation val_batch_size val_before_train
+        val_files""",
+}
 
 
 @dataclass(frozen=True)
@@ -107,7 +142,7 @@ class _File:
     def __init__(self, tree: dict[str, Any], own_keys: Keys, folder: Path) -> None:
         self.folder = folder
         self._own_keys = own_keys
-        self._substitutions: list[str] = []
+        self.substitutions: list[str] = []
         self._values: dict[str, Any] = {}
         for name, value in tree.items():
             is_section = name in ("mindspeed_rl", "verl") and isinstance(value, dict)
@@ -115,9 +150,12 @@ class _File:
             self._values |= {str(key): v for key, v in own.items() if v is not None}
         self._read: set[str] = set()
 
+    def unread(self) -> list[str]:
+        return [name for name in self._values if name not in self._read]
+
     def warnings(self) -> list[str]:
-        unread = ", ".join(name for name in self._values if name not in self._read)
-        return self._substitutions + [f"these keys have no effect here: {unread}"] * bool(unread)
+        unread = ", ".join(self.unread())
+        return self.substitutions + [f"these keys have no effect here: {unread}"] * bool(unread)
 
     def effective(self, own_key: str, translated: Any) -> Any:
         """A bad value of the user's is left for the schema to name."""
@@ -145,14 +183,18 @@ class _File:
             raise UserError(f"{name} should be at least {least}, not {value}")
         return value
 
-    def choice(self, name: str, meanings: dict[str, Any], fallback: str | None = None) -> Any:
-        """The first is the default. Any other value gets the `fallback` and a warning, or fails."""
+    def choice(self, name: str, meanings: dict[str, Any], own_key: str | None = None) -> Any:
+        """The meaning of the key's value. The first is the default, and any other value is refused.
+
+        If the user has set `own_key`, which replaces this key, that is the meaning.
+        """
         value = self.text(name, next(iter(meanings)))
-        if value not in meanings and not fallback:
-            raise UserError(f"{name} should be {' or '.join(meanings)}, not {value!r}")
+        if own_key and self.sets(own_key):
+            return self._own_keys[own_key]
         if value not in meanings:
-            self._substitutions.append(f"{name}: {value} is not supported, so {fallback} is used")
-        return meanings.get(value, fallback)
+            remedy = f"; change it, or set {own_key}" if own_key else ""
+            raise UserError(f"{name} should be {' or '.join(meanings)}, not {value!r}{remedy}")
+        return meanings[value]
 
     def _get(self, name: str, default: Any, kind: str, *types: type) -> Any:
         self._read.add(name)
@@ -163,8 +205,12 @@ class _File:
         return self._values.get(name, default)
 
 
+def _names(keys: dict[str, str]) -> list[str]:
+    return [section + name for section, names in keys.items() for name in names.split()]
+
+
 def _seven_keys(file: _File) -> Keys:
-    return {
+    keys = {
         **_checkpoints(file, ""),
         "data.train": file.text("data_path"),
         "run.steps": file.whole("train_iters"),
@@ -188,6 +234,13 @@ def _seven_keys(file: _File) -> Keys:
         "trainer.lr": 1e-7,
         "cluster.devices": 8,
     }
+    learning = {name.rpartition(".")[2] for name in _names(_LEARNING_KEYS)}
+    if given := [name for name in file.unread() if name.rpartition(".")[2] in learning]:
+        raise UserError(
+            f"{given[0]} cannot be honoured in a file without train_backend, whose settings "
+            "AgentSDK fixes. Remove it, or use one of our keys, such as trainer.lr"
+        )
+    return keys
 
 
 def _checkpoints(file: _File, section: str) -> Keys:
@@ -200,6 +253,10 @@ def _checkpoints(file: _File, section: str) -> Keys:
 
 def _second_generation(file: _File) -> Keys:
     backend = file.choice("train_backend", {"mindspeed_rl": _mindspeed, "verl": _verl})
+    known = _names(_LEARNING_KEYS) + _names(_OTHER_KEYS)
+    if unknown := [name for name in file.unread() if name not in known]:
+        close = difflib.get_close_matches(unknown[0], known, n=1)
+        raise UserError(f"unknown key {unknown[0]}{f'; did you mean {close[0]}?' if close else ''}")
     if only := [name for name in ("test_only", "verl.val_only") if file.flag(name)]:
         raise UserError(f"{only[0]} cannot be honoured: a run always trains")
     # The model's own config says more than its name, and a task has all its row's columns.
@@ -218,9 +275,12 @@ def _second_generation(file: _File) -> Keys:
 
 
 def _shared(file: _File) -> Keys:
-    clip, nodes = file.number("clip_ratio", 0.2), file.whole("num_node", 1)
+    clip = file.number("clip_ratio", 0.2)
+    nodes = max(file.whole("num_node", 1), file.whole("verl.nnodes", 1))
+    if file.choice("dtype", {"bfloat16": False, "float16": True}):  # it is the sampler's alone
+        file.substitutions.append("dtype: float16 is not supported, so bfloat16 is used")
     return {
-        "model.dtype": file.choice("dtype", {"bfloat16": "bfloat16"}, fallback="bfloat16"),
+        "model.dtype": "bfloat16",
         "agent.max_steps": file.whole("max_steps", 5),
         "agent.stepwise": file.flag("use_stepwise_advantage"),
         "algorithm.clip_low": clip,
@@ -260,12 +320,11 @@ def _mindspeed(file: _File, group_size: int) -> Keys:
     method = file.choice("mindspeed_rl.adv_estimator", {"group_norm": "grpo", "gae": "ppo"})
     return {
         **_checkpoints(file, "mindspeed_rl."),
+        **_controlled_kl(file, "reward" if file.flag("use_kl_in_reward") else "loss"),
         "data.train": file.text("mindspeed_rl.data_path"),
         "data.eval": file.text("mindspeed_rl.test_data_path", None),
         "data.view": "strings",
         "algorithm.name": method,
-        "algorithm.kl_coef": file.number("kl_coef", 0.05),
-        "algorithm.kl_estimator": file.choice("kl_penalty", _KL_ESTIMATORS, fallback="k3"),
         "algorithm.updates_per_batch": math.ceil(tasks * group_size / episodes_an_update),
         "algorithm.epochs_per_batch": file.whole("mindspeed_rl.epochs", 1),
         "rollout.tasks_per_step": tasks,
@@ -289,19 +348,28 @@ def _verl(file: _File, group_size: int) -> Keys:
         folder = Path(file.effective(f"data.{origin_key('train')}", str(file.folder)))
         rows = len(read_tasks(Path(existing(file.effective("data.train", train), folder))))
         steps = file.whole("verl.total_epochs", 2) * max(1, rows // tasks)
+    updates, epochs = math.ceil(tasks / tasks_an_update), file.whole("verl.ppo_epochs", 1)
+    losses = {"vanilla": "ppo", "gpg": "cross_entropy"}  # GPG's is -advantage * log-prob
+    loss = file.choice("verl.policy_loss_mode", losses, "algorithm.loss")
+    schedule = file.effective("trainer.lr_schedule", file.text("verl.warmup_style", "constant"))
+    if schedule == "cosine" and file.number("verl.num_cycles", 0.5) != 0.5:
+        raise UserError("verl.num_cycles must be 0.5: a cosine schedule here falls once")
+    limits = (file.whole(name, None) for name in ("max_tokens", "verl.max_response_length"))
     return {
-        **(_verl_kl(file) if file.flag("verl.use_kl_loss") else {}),
+        **_verl_kl(file),
         "data.train": train,
         "data.eval": file.text("verl.val_files"),
         "data.view": "verl",
         "algorithm.name": file.choice("verl.adv_estimator", {"grpo": "grpo", "gae": "ppo"}),
         "algorithm.aggregation": file.text("verl.loss_agg_mode", "token-mean"),
-        "algorithm.updates_per_batch": math.ceil(tasks / tasks_an_update),
-        "algorithm.epochs_per_batch": file.whole("verl.ppo_epochs", 1),
+        "algorithm.loss": loss,
+        "algorithm.dual_clip": _VERL_DUAL_CLIP if loss == "ppo" and updates * epochs > 1 else None,
+        "algorithm.updates_per_batch": updates,
+        "algorithm.epochs_per_batch": epochs,
         "rollout.tasks_per_step": tasks,
-        "rollout.max_new_tokens": file.whole("verl.max_response_length", 2048),
+        "rollout.max_new_tokens": min(filter(None, limits), default=2048),
         "trainer.max_grad_norm": file.number("verl.grad_clip", 1),
-        "trainer.lr_schedule": file.text("verl.warmup_style", "constant"),
+        "trainer.lr_schedule": schedule,
         "trainer.min_lr": file.number("verl.min_lr_ratio", 0)
         * file.effective("trainer.lr", file.number("lr", 1e-6)),
         "run.steps": steps,
@@ -311,8 +379,35 @@ def _verl(file: _File, group_size: int) -> Keys:
 
 
 def _verl_kl(file: _File) -> Keys:
+    in_reward, in_loss = file.flag("use_kl_in_reward"), file.flag("verl.use_kl_loss")
+    if in_reward and in_loss:
+        raise UserError(
+            "use_kl_in_reward and verl.use_kl_loss cannot both be honoured, as a run has one KL "
+            "penalty; turn one off"
+        )
+    if not in_loss:
+        return _controlled_kl(file, "reward") if in_reward else {}
     estimators = {"low_var_kl": "k3"} | _KL_ESTIMATORS
     return {
         "algorithm.kl_coef": file.number("verl.kl_loss_coef", 0.001),
-        "algorithm.kl_estimator": file.choice("verl.kl_loss_type", estimators, fallback="k3"),
+        "algorithm.kl_estimator": file.choice(
+            "verl.kl_loss_type", estimators, "algorithm.kl_estimator"
+        ),
     }
+
+
+def _controlled_kl(file: _File, place: str) -> Keys:
+    """The KL penalty that the top-level keys describe, in the loss or in the reward."""
+    if not (coef := file.effective("algorithm.kl_coef", float(file.number("kl_coef", 0.05)))):
+        return {}
+    keys = {
+        "algorithm.kl_coef": coef,
+        "algorithm.kl_in": place,
+        "algorithm.kl_estimator": file.choice(
+            "kl_penalty", _KL_ESTIMATORS, "algorithm.kl_estimator"
+        ),
+    }
+    if file.choice("kl_ctrl_type", {"fixed": False, "adaptive": True}):
+        keys["algorithm.kl_target"] = file.number("kl_target", 0.1)
+        keys["algorithm.kl_horizon"] = file.whole("kl_horizon", 10_000)
+    return keys

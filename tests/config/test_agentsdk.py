@@ -20,6 +20,10 @@ VERL_FILES = {"train_files": "rows.parquet", "val_files": "rows.parquet"}
 VERL = COMMON | {"model_name": "qwen3-4b", "train_backend": "verl", "verl": VERL_FILES}
 
 
+def verl(**keys):
+    return VERL | {"verl": VERL_FILES | keys}
+
+
 @pytest.fixture
 def load(tmp_path):
     for name in ("my.py", "mcore", "data_packed_input_ids_document.idx"):
@@ -79,12 +83,44 @@ def test_verl_counts_epochs_and_mini_batches_in_prompts(load):
 
 
 def test_every_key_that_is_not_honoured_is_named(load):
-    [warning] = load(SEVEN | {"lr": 1e-3}).warnings
-    assert warning.endswith("no effect here: lr")
-    overrides = "kl_penalty=full mindspeed_rl.blocking=true use_tensorbord=1"
+    [warning] = load(SEVEN | {"comment": "mine"}).warnings
+    assert warning.endswith("no effect here: comment")
+    overrides = "dtype=float16 mindspeed_rl.blocking=true max_num_seqs=8"
     substitute, unused = load(MINDSPEED, overrides).warnings
-    assert substitute.endswith("kl_penalty: full is not supported, so k3 is used")
-    assert unused.endswith(": mindspeed_rl.blocking, use_tensorbord")
+    assert substitute.endswith("float16 is not supported, so bfloat16 is used")
+    assert unused.endswith(": mindspeed_rl.blocking, max_num_seqs")
+
+
+@pytest.mark.parametrize("keys", [MINDSPEED, VERL], ids=["mindspeed_rl", "verl"])
+def test_kl_in_the_reward_and_its_controller_are_honoured(load, keys):
+    overrides = "use_kl_in_reward=true kl_coef=0.02 kl_penalty=mse"
+    job = load(keys, f"{overrides} kl_ctrl_type=adaptive kl_target=0.3 kl_horizon=500")
+    expected = {"coef": 0.02, "in": "reward", "estimator": "k2", "target": 0.3, "horizon": 500}
+    assert_has(job, {f"algorithm.kl_{name}": value for name, value in expected.items()})
+    assert job.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "overrides", "expected"),
+    [
+        (MINDSPEED, "kl_ctrl_type=adaptive", {"kl_in": "loss", "kl_target": 0.1}),
+        (MINDSPEED, "kl_ctrl_type=adaptive kl_coef=0", {"kl_coef": 0, "kl_target": None}),
+        (MINDSPEED, "kl_penalty=full algorithm.kl_estimator=k3", {"kl_estimator": "k3"}),
+        (VERL, "verl.use_kl_loss=true", {"kl_coef": 0.001, "kl_in": "loss"}),
+        (VERL, "verl.policy_loss_mode=gpg", {"loss": "cross_entropy"}),
+        (VERL, "verl.policy_loss_mode=kl-cov algorithm.loss=cispo", {"loss": "cispo"}),
+        (VERL, "verl.ppo_epochs=2", {"loss": "ppo", "dual_clip": 3}),
+    ],
+)
+def test_the_objective_is_the_one_that_the_file_asks_for(load, keys, overrides, expected):
+    assert_has(load(keys, overrides), {f"algorithm.{k}": v for k, v in expected.items()})
+
+
+def test_verls_nodes_and_either_limit_on_a_reply_are_honoured(load):
+    job = load(VERL, "verl.nnodes=2 max_tokens=4096")
+    assert_has(job, {"cluster.devices": 16, "rollout.max_new_tokens": 4096})
+    job = load(VERL, "max_tokens=4096 verl.max_response_length=512")
+    assert_has(job, {"rollout.max_new_tokens": 512})
 
 
 def test_what_follows_from_a_key_follows_its_override(load, tmp_path, monkeypatch):
@@ -104,6 +140,13 @@ def test_what_follows_from_a_key_follows_its_override(load, tmp_path, monkeypatc
         (COMMON, "load_params_path is required"),
         (MINDSPEED | {"train_backend": "fsdp"}, "should be mindspeed_rl or verl"),
         (MINDSPEED | {"test_only": True}, "test_only cannot be honoured"),
+        (SEVEN | {"lr": 1e-3}, "lr cannot be honoured in a file without train_backend"),
+        (MINDSPEED | {"use_kl_in_rewrd": True}, "did you mean use_kl_in_reward"),
+        (MINDSPEED | {"kl_penalty": "abs"}, "not 'abs'; change it, or set algorithm.kl_estimator"),
+        (verl(use_kl_loss=True, kl_loss_type="full"), "verl.kl_loss_type should be"),
+        (verl(use_kl_loss=True) | {"use_kl_in_reward": True}, "cannot both be honoured"),
+        (verl(policy_loss_mode="clip-cov"), "policy_loss_mode should be vanilla or gpg"),
+        (verl(warmup_style="cosine", num_cycles=2), "num_cycles must be 0.5"),
         (SEVEN | {"save_params_path": "mcore"}, "must not be the folder of"),
     ],
 )
