@@ -1,4 +1,4 @@
-"""Agents that reach the model only through the gateway: commands, and blocking functions."""
+"""Agents that reach the model through a client of their own: programs and blocking functions."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
@@ -15,6 +15,8 @@ from typing import IO, Any
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.outcome import InvalidRewardError
 from agentic_rl.core.episode import Task
+from agentic_rl.core.redaction import is_secret
+from agentic_rl.core.sampling import SamplingSettings
 
 _MAX_OUTPUT_BYTES, _SHOWN_ERROR_BYTES = 2**24, 2000
 _NO_PROXY = ("no_proxy", "NO_PROXY")
@@ -22,6 +24,10 @@ _NO_PROXY = ("no_proxy", "NO_PROXY")
 
 class CommandError(Exception):
     pass
+
+
+class SecondModelError(Exception):
+    """An agent asked for another model, such as a judge, where only the policy can answer."""
 
 
 async def run_command(
@@ -35,11 +41,13 @@ async def run_command(
 ) -> str:
     """Run a program whose OpenAI or Anthropic client calls this episode's model, for its output.
 
-    There is no shell. `env` adds variables. With `check`, a status other than 0 is an error.
+    There is no shell. The program inherits no variable that holds a secret, as the model could
+    have it print them; `env` adds any variable. With `check`, a status other than 0 is an error.
     """
     if isinstance(command, str):
         raise TypeError(f"the command must be a list of words, not the string {command!r:.80}")
-    variables = {**os.environ, **_client_variables(chat), **(env or {})}
+    inherited = {k: v for k, v in os.environ.items() if not is_secret(k, v)}
+    variables = {**inherited, **chat._passed_variables, **_client_variables(chat), **(env or {})}
     # Files, as a pipe stays open for as long as any process that the command left behind.
     with TemporaryFile() as source, TemporaryFile() as output, TemporaryFile() as errors:
         source.write(stdin.encode())
@@ -87,6 +95,17 @@ class BlockingAgent:
 
     async def __call__(self, task: Task, chat: Chat) -> Any:
         return await asyncio.to_thread(self.function, task, chat)
+
+
+def never_greedy(asked: SamplingSettings, usual: SamplingSettings) -> SamplingSettings:
+    """A client's settings for a reply that is to be trained: if greedy, they sample as `usual`.
+
+    Many clients send temperature 0 by default. A group's episodes would then all be alike.
+    """
+    if not asked.is_greedy:
+        return asked
+    names = ("temperature", "top_k", "top_p", "min_p")
+    return replace(asked, **{name: getattr(usual, name) for name in names})
 
 
 def keep_episodes_local() -> None:

@@ -13,6 +13,7 @@ from agentic_rl.agents.messages import is_image, normalised_message
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, ToolSchema
 
+POLICY = "policy"  # the name that always means the model being trained
 Json = dict[str, Any]
 Event = tuple[str | None, Json | str]  # a server-sent event's name and data
 
@@ -35,6 +36,7 @@ class ApiError(Exception):
     def __init__(self, status: HTTPStatus, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code = status, code
+        self.model: str | None = None  # the one that the refused request named
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Call:
     stop: tuple[str, ...] = ()
     tools: list[ToolSchema] = field(default_factory=list)
     count: int = 1
+    model: str = POLICY
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ class Request(BaseModel, ABC):
     with a type that allows only its default, so that validation refuses it.
     """
 
-    model: str = "policy"
+    model: str = POLICY
     stream: bool | None = False
     temperature: float | None = None
     top_p: float | None = None

@@ -1,35 +1,41 @@
 """The gateway of a rollout worker, which gives each episode a key."""
 
 import asyncio
+import os
 import resource
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cache
 from http import HTTPStatus
 from typing import Any
 
 from agentic_rl.agents.chat import Chat
-from agentic_rl.agents.dialogue import ContextFullError
+from agentic_rl.agents.dialogue import ContextFullError, RefusedCallError
 from agentic_rl.agents.function import Agent
-from agentic_rl.agents.outsiders import keep_episodes_local
+from agentic_rl.agents.outsiders import SecondModelError, keep_episodes_local
 from agentic_rl.agents.plugin.api import BaseEngineWrapper
 from agentic_rl.core.episode import Task
+from agentic_rl.core.errors import UserError
 from agentic_rl.core.side_loop import SideLoop
 from agentic_rl.gateway.answering import Attempt, GatewaySettings
-from agentic_rl.gateway.api import Answer, ApiError, Call
+from agentic_rl.gateway.api import POLICY, Answer, ApiError, Call
 from agentic_rl.gateway.routes import listen, unknown_key
-
-_UNSUPPORTED = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 def with_gateway(
     agent: Agent | type[BaseEngineWrapper], settings: GatewaySettings | None
 ) -> Agent | type[BaseEngineWrapper]:
+    """The agent, with a URL and a key for each of its episodes if there are `settings`."""
     keep_episodes_local()
-    return _Served(agent, settings) if settings and not isinstance(agent, type) else agent
+    if not settings or isinstance(agent, type):
+        return agent
+    if missing := [name for name in settings.pass_env if name not in os.environ]:
+        raise UserError(f"gateway.pass_env: the variable {missing[0]} is not set")
+    return _Served(agent, settings)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class _Served:
     async def __call__(self, task: Task, chat: Chat) -> Any:
         server, key = _server(self.settings.max_body_bytes), f"sk-{secrets.token_urlsafe(24)}"
         chat._address = (server.url, key)
+        chat._passed_variables = {name: os.environ[name] for name in self.settings.pass_env}
         server.sessions[key] = _EpisodeSession(chat, self.settings)
         try:
             return await self.agent(task, chat)
@@ -72,7 +79,10 @@ class _EpisodeSession:
     """A reply that the agent never saw had no part in its reward, so it is not trained."""
 
     def __init__(self, chat: Chat, settings: GatewaySettings) -> None:
-        self._chat, self._settings = chat, settings
+        self._chat, self._recording = chat, chat._dialogue.recording
+        self._settings = replace(settings, repairs=0) if chat.evaluating else settings
+        self._models: set[str] = set()  # that its calls have named
+        self._refusal: tuple[ApiError, int] | None = None  # the latest, and the turns before it
         self._sent: defaultdict[bytes, list[Attempt]] = defaultdict(list)
         self._lost: Counter[bytes] = Counter()
         self._under_way: set[asyncio.Task[Any]] = set()
@@ -84,9 +94,11 @@ class _EpisodeSession:
     ) -> AsyncIterator[Answer]:
         if self._is_closed:
             raise unknown_key()
+        if second := self._second_model(call.model):
+            raise ApiError(HTTPStatus.BAD_REQUEST, str(second), "model_not_found")
         if is_retry:
             self._write_off_one(fingerprint)
-        attempt = Attempt(self._chat._dialogue)
+        attempt = Attempt(self._chat._dialogue, must_sample=not self._chat.evaluating)
         work = asyncio.create_task(attempt.answer(call, self._chat._settings, self._settings))
         self._under_way.add(work)
         try:
@@ -104,17 +116,51 @@ class _EpisodeSession:
 
     def refused(self, refusal: ApiError, cause: Exception) -> None:
         """Many agents catch an API's errors, and would then be graded as if nothing was wrong."""
-        recording = self._chat._dialogue.recording
+        recording = self._recording
+        self._second_model(refusal.model)
         if refusal.status == HTTPStatus.INTERNAL_SERVER_ERROR:
             recording.sampler_error = recording.sampler_error or cause
-        elif refusal.status in _UNSUPPORTED and not isinstance(cause, ContextFullError):
+        elif refusal.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+            recording.note_full_context()  # no context holds as much as a body may
+        elif refusal.status == HTTPStatus.BAD_REQUEST and not isinstance(cause, ContextFullError):
             recording.counts["refused_calls"] += 1
+            self._refusal = refusal, len(recording.turns)
 
     async def close(self) -> None:
+        """Cancel the calls under way, and fail the episode if a refusal has shaped its reward."""
         self._is_closed = True
         unfinished = [work for work in self._under_way if work.cancel()]
         while self._under_way.intersection(unfinished):  # until their turns are dropped
             await asyncio.sleep(0)
+        self._second_model(None)
+        if self._refusal and len(self._recording.turns) <= self._refusal[1]:
+            message = f"the gateway refused the agent's last call: {self._refusal[0]}"
+            self._recording.outage = self._recording.outage or RefusedCallError(message)
+
+    def _second_model(self, name: str | None) -> SecondModelError | None:
+        """Note a call's model, and fail the episode if its calls are not all for the policy.
+
+        Without `gateway.models`, nothing says which of two names is the policy's. So the episode
+        fails whichever came first, and even if the agent catches the error.
+        """
+        self._models |= {name} if name else set()
+        names = self._models | ({POLICY} if self._chat._has_completed else set())
+        if patterns := self._settings.models:
+            known = {n for n in names for pattern in (POLICY, *patterns) if fnmatchcase(n, pattern)}
+            if not (others := sorted(names - known)):
+                return None
+            problem = f"the agent called {others[0]!r:.80}, which is not among gateway.models"
+        elif len(names) > 1:
+            problem = f"the agent called more than one model, {sorted(names)!r:.200}"
+        else:
+            return None
+        error = SecondModelError(
+            f"{problem}, and the gateway has only the policy. Give a judge or another model its "
+            "own URL and key (gateway.pass_env passes them to a program). If the names all stand "
+            "for the policy, list them in gateway.models"
+        )
+        self._recording.outage = self._recording.outage or error
+        return error
 
     def _write_off_one(self, fingerprint: bytes) -> None:
         """An agent may ask the same on purpose, so a retry stands for just one earlier attempt."""

@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from typing import Protocol, TypeVar
@@ -15,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from agentic_rl.agents.dialogue import ContextFullError
 from agentic_rl.gateway.anthropic_messages import Messages
-from agentic_rl.gateway.api import Answer, ApiError, Call, Event, Request
+from agentic_rl.gateway.api import POLICY, Answer, ApiError, Call, Event, Request
 from agentic_rl.gateway.openai_completions import ChatCompletion, TextCompletion
 from agentic_rl.gateway.openai_responses import Response
 
@@ -95,9 +96,24 @@ async def _dispatch(
     except Exception as error:
         refusal = _as_api_error(error)
         if session:
+            refusal.model = await _named_model(request, refusal)
             session.refused(refusal, error)
         body = (Messages if "/messages" in request.path else Request).error(refusal)
         return web.json_response(body, status=refusal.status, headers={"x-should-retry": "false"})
+
+
+class _Named(BaseModel):
+    model: str | None = None
+
+
+async def _named_model(request: web.Request, refusal: ApiError) -> str | None:
+    """The model that a refused request names, if its body can be read that far."""
+    if refusal.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+        return None
+    try:
+        return (await read_body(request, _Named)).model
+    except ApiError:
+        return None
 
 
 def unknown_key() -> ApiError:
@@ -119,7 +135,8 @@ async def _complete(api: type[Request], request: web.Request, session: Session) 
     body = await read_body(request, api)
     fingerprint = hashlib.sha256(await request.read()).digest()
     is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # from both makers' SDKs
-    async with session.answering(body.call(), fingerprint, is_retry=is_retry) as answer:
+    call = replace(body.call(), model=body.model)
+    async with session.answering(call, fingerprint, is_retry=is_retry) as answer:
         if body.stream:
             text = "".join(map(_encoded, body.events(answer)))
             response = web.Response(text=text, content_type="text/event-stream")
@@ -137,5 +154,5 @@ def _encoded(event: Event) -> str:
 
 
 async def _models(request: web.Request, session: Session) -> web.Response:
-    model = {"id": "policy", "object": "model", "created": 0, "owned_by": "agentic_rl"}
+    model = {"id": POLICY, "object": "model", "created": 0, "owned_by": "agentic_rl"}
     return web.json_response({"object": "list", "data": [model]})

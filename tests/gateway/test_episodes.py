@@ -4,6 +4,8 @@ import re
 import select
 import socket
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urlsplit
 
@@ -16,11 +18,12 @@ from agents.tracing.traces import NoOpTrace
 
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.loading import as_agent
+from agentic_rl.core.episode import Group, grade_overflows
 from agentic_rl.core.errors import ProcessDiedError
 from agentic_rl.gateway.answering import GatewaySettings
 from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.testing import ScriptedModel
-from tests.support.scripted import group_request, scripted_policy
+from tests.support.scripted import SETTINGS, group_request, scripted_policy
 from tests.support.sdk_agents import PARAMETERS, SDKS
 from tests.support.tiny import HERMES, LLAMA, PLAIN
 
@@ -33,10 +36,11 @@ CALLS = {
 }
 
 
-def episodes(agent, policy, count=1, **settings):
+def episodes(agent, policy, count=1, evaluation=False, **settings):
     served = with_gateway(as_agent(agent), GatewaySettings(**settings))
     runner = FunctionRunner(served, policy, 60, count)
-    groups = asyncio.run(runner.run([group_request(id, size=1) for id in range(count)]))
+    requests = [group_request(id, size=1, evaluation=evaluation) for id in range(count)]
+    groups = asyncio.run(runner.run(requests))
     return [group.episodes[0] for group in groups]
 
 
@@ -50,8 +54,8 @@ def client(chat, kind=openai.OpenAI, **options):
     return kind(**{"base_url": chat.base_url, "api_key": chat.api_key} | options)
 
 
-def ask(chat, messages=HI, **options):
-    return client(chat).chat.completions.create(model="m", messages=messages, **options)
+def ask(chat, messages=HI, model="m", **options):
+    return client(chat).chat.completions.create(model=model, messages=messages, **options)
 
 
 @pytest.mark.parametrize("template", CALLS, ids=["hermes", "llama", "tags"])
@@ -193,7 +197,10 @@ def test_what_is_unanswered_when_the_agent_returns_is_not_trained():
 
     async def agent(task, chat):
         ask(chat)
-        body, url = json.dumps({"messages": HI, "tools": SHOUT}), urlsplit(chat.base_url)
+        body, url = (
+            json.dumps({"model": "m", "messages": HI, "tools": SHOUT}),
+            urlsplit(chat.base_url),
+        )
         head = f"Host: a\r\nX-Api-Key: {chat.api_key}\r\nContent-Length: {len(body)}\r\n\r\n"
         agent.socket = socket.create_connection((url.hostname, url.port))
         agent.socket.sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{head}{body}".encode())
@@ -216,6 +223,26 @@ def test_a_malformed_call_goes_back_to_the_model_and_not_to_the_client():
     done = episode(agent, policy)
     assert "Error: the call is not valid JSON" in policy.codec.decode(done.turns[1].context_ids)
     assert (done.turns[1].parent, done.metrics["malformed_calls"]) == (0, 1)
+    assert [turn.is_trainable for turn in done.turns] == [False, True]
+
+
+def uses_the_tool(task, chat):
+    return float(bool(ask(chat, tools=SHOUT).choices[0].message.tool_calls))
+
+
+@pytest.mark.parametrize("settings", [{"evaluation": True}, {"repairs": 0}])
+def test_without_repairs_a_malformed_call_earns_its_own_reward(settings):
+    policy = scripted_policy("<shout>open", CALLS[PLAIN], template=PLAIN, context_tokens=2048)
+    done = episode(uses_the_tool, policy, **settings)
+    assert (done.reward, [turn.train for turn in done.turns]) == (0, [True])
+
+
+def test_a_malformed_call_with_no_room_for_a_repair_goes_to_the_client():
+    policy = scripted_policy("<shout>open", template=PLAIN, context_tokens=2048)
+    first = episode(uses_the_tool, policy).turns[0]
+    room = len(first.context_ids) + len(first.sampled_ids) + 1
+    done = episode(uses_the_tool, replace(policy, context_tokens=room))
+    assert (done.reward, [turn.train for turn in done.turns]) == (0, [True])
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
@@ -259,11 +286,111 @@ def test_a_refusal_that_the_agent_catches_is_counted():
     def agent(task, chat):
         with pytest.raises(openai.BadRequestError):
             ask(chat, response_format={"type": "json_object"})
-        ask(chat, temperature=1e-60)
+        ask(chat)
         return 0
 
     done = episode(agent, scripted_policy("a"))
-    assert (done.metrics, done.turns[0].settings.temperature) == ({"refused_calls": 1}, 0)
+    assert done.metrics == {"refused_calls": 1}
+
+
+def test_an_agent_that_gives_up_at_a_refusal_gets_no_reward():
+    def agent(task, chat):
+        ask(chat)
+        with pytest.raises(openai.BadRequestError):
+            ask(chat, response_format={"type": "json_object"})
+        return 0
+
+    [done] = episodes(agent, scripted_policy("a"))
+    assert "refused the agent's last call" in done.failure.detail
+    assert "response_format" in done.failure.detail
+
+
+@pytest.mark.parametrize(
+    "greedy", [{"temperature": 0}, {"temperature": 1e-60}, {"top_p": 0}, {"top_k": 1}]
+)
+def test_a_greedy_request_is_sampled_in_training_and_not_in_evaluation(greedy):
+    def agent(task, chat):
+        return len(ask(chat, max_tokens=20, extra_body=greedy).choices)
+
+    [trained] = episode(agent, scripted_policy()).turns
+    assert trained.settings == replace(SETTINGS, max_new_tokens=20)
+    [held_out] = episode(agent, scripted_policy(), evaluation=True).turns
+    assert held_out.settings.is_greedy
+    assert held_out.settings.temperature in (0, SETTINGS.temperature)
+
+
+def judge(chat, **options):
+    """As careful programs do, it takes an error for a score."""
+    try:
+        return float(ask(chat, model="gpt-4.1", **options).choices[0].message.content)
+    except openai.APIError:
+        return 0.5
+
+
+def judges_last(task, chat):
+    ask(chat)
+    return judge(chat)
+
+
+def judges_first(task, chat):
+    score = judge(chat)
+    with suppress(openai.APIError):
+        ask(chat)
+    return score
+
+
+def judges_meanwhile(task, chat):
+    with ThreadPoolExecutor(2) as threads:
+        threads.submit(ask, chat)
+        return threads.submit(judge, chat).result()
+
+
+def judges_in_json(task, chat):
+    score = judge(chat, response_format={"type": "json_object"})
+    with suppress(openai.APIError):
+        ask(chat)
+    return score
+
+
+async def judges_before_chat(task, chat):
+    score = judge(chat)
+    await chat.complete(HI)
+    return score
+
+
+@pytest.mark.parametrize("models", [(), ("m",)])
+@pytest.mark.parametrize(
+    "agent", [judges_last, judges_first, judges_meanwhile, judges_in_json, judges_before_chat]
+)
+def test_a_call_for_a_second_model_fails_the_episode_even_if_caught(agent, models):
+    policy = scripted_policy("1")
+    [done] = episodes(agent, policy, models=models)
+    assert (done.reward, done.failure.cause) == (None, "SecondModelError")
+    assert re.search("gpt-4.1.*gateway.models", done.failure.detail)
+    assert len(policy.sampler.requests) <= 1 + (agent is judges_before_chat and not models)
+
+
+def test_names_that_the_user_lists_are_all_the_policys():
+    def agent(task, chat):
+        return len([ask(chat, model=name) for name in ("claude-big", "claude-small", "policy")])
+
+    assert len(episode(agent, scripted_policy(), models=("claude-*",)).turns) == 3
+
+
+@pytest.mark.parametrize("words", [999, 9999], ids=["context", "body"])
+def test_an_overflow_that_ends_the_agent_gets_the_groups_lowest_reward(words):
+    rewards = iter([None, 0.25, 1.0])
+
+    def agent(task, chat):
+        ask(chat)
+        return next(rewards) or ask(chat, [{"role": "user", "content": "x y " * words}])
+
+    [group] = grade_overflows([Group(episodes(agent, scripted_policy(), 3, max_body_bytes=9000))])
+    assert sorted((e.reward, e.overflowed, len(e.turns)) for e in group.episodes) == [
+        (0.25, False, 1),
+        (0.25, True, 1),
+        (1.0, False, 1),
+    ]
 
 
 def test_an_outgrown_context_can_be_graded():
