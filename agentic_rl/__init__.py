@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from agentic_rl.agents.environment import Game, play
     from agentic_rl.agents.outsiders import run_command
     from agentic_rl.agents.plugin.api import BaseEngineWrapper, Step, StepTrajectory, Trajectory
+    from agentic_rl.agents.plugin.memory import MemoryConfig, MemorySummary
     from agentic_rl.agents.tempo import play_segment
     from agentic_rl.agents.tool_loop import use_tools
     from agentic_rl.algorithms.experience import Experience
@@ -25,6 +26,8 @@ __all__ = [
     "Experience",
     "Game",
     "GradientMethod",
+    "MemoryConfig",
+    "MemorySummary",
     "Reply",
     "Run",
     "Step",
@@ -47,6 +50,8 @@ _HOMES = {
     "Step": "agents.plugin.api",
     "StepTrajectory": "agents.plugin.api",
     "Trajectory": "agents.plugin.api",
+    "MemoryConfig": "agents.plugin.memory",
+    "MemorySummary": "agents.plugin.memory",
     "Chat": "agents.chat",
     "ContextFullError": "agents.dialogue",
     "Reply": "agents.dialogue",

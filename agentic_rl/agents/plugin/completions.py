@@ -6,13 +6,17 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
+from agentic_rl.agents.dialogue import ContextFullError
+from agentic_rl.agents.outsiders import SecondModelError, never_greedy
 from agentic_rl.agents.plugin.dual_call import Response
 from agentic_rl.agents.plugin.prompts import PromptEncoder, ids_digest
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text_index import TextIndex, text_digest
+from agentic_rl.core.redaction import redacted_prompt
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
 from agentic_rl.core.seeds import derive_seed
+from agentic_rl.core.service_calls import ServiceCalls
 
 _SETTINGS = {
     "max_tokens": "max_new_tokens",
@@ -24,12 +28,15 @@ _SETTINGS = {
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
 }
-_OTHER_KEYS = {"prompt", "n", "seed", "logprobs", "detokenize", "model_name"}
+_OTHER_KEYS = {"prompt", "n", "seed", "logprobs", "detokenize", "model_name", "model"}
+_MAX_EMPTY_REPLIES = 100  # for each episode; a loop that they do not end gets an error
 
 
 @dataclass(frozen=True)
 class Call:
     prompt_digest: bytes  # of its ids
+    reply_digest: bytes  # of its text
+    prompt_pieces: tuple[str, ...]  # its text, cut at turns' ends; empty unless prompts are kept
     settings: SamplingSettings
     sample: Sample
 
@@ -40,33 +47,40 @@ def sampling_params(settings: SamplingSettings) -> dict[str, Any]:
     return params | {"top_k": settings.top_k or 0, "logprobs": 1, "detokenize": False}
 
 
-class Completions:
+class Completions(ServiceCalls):
     """Serves and records one batch's calls."""
 
-    def __init__(self, policy: Policy, batch: GroupRequest) -> None:
-        """`batch` is any request of the batch: it gives the default settings and the seed."""
+    def __init__(self, policy: Policy, members: list[GroupRequest], *, keep_prompts: bool) -> None:
+        super().__init__(episodes=len(members))
         self.calls: list[Call] = []
-        self.sampler_error: Exception | None = None
+        self.overflows: set[tuple[int, bytes]] = set()  # length and digest of prompts too long
         self._policy = policy
-        self._batch = batch
+        self._batch = members[0]  # any of them gives the default settings and the seed
+        self._empty_replies_left = _MAX_EMPTY_REPLIES * len(members)
+        self._models: set[str] = set()
+        self._keeps_prompts = keep_prompts
+        self._pieces: dict[str, str] = {}  # one copy of each, as prompts repeat earlier ones
+        self._turn_end = policy.codec.decode([policy.codec.turn_ends.after_reply])
         self._repeats: Counter[bytes] = Counter()  # by the prompt's digest
         self._openings, self._groups = TextIndex[int](), itertools.count()
         self._encoder = PromptEncoder(policy.codec)
         self._at_once = self._most_at_once = 0
 
     async def complete(self, request: dict[str, Any]) -> Response:
-        settings = self._settings_for(request)
-        prompt = request["prompt"]
-        prompt_ids = self._encode(prompt)
-        seeds = [self._seed(prompt, request.get("seed"), k) for k in range(request.get("n") or 1)]
-        group = self._group_of(prompt)
-        samples = await asyncio.gather(
-            *(self._sample(SampleRequest(prompt_ids, settings, seed, group)) for seed in seeds)
-        )
-        sampled = sum(len(sample.ids) for sample in samples)
+        self._check(request)
+        prompt, count = redacted_prompt(request["prompt"]), request.get("n") or 1
+        prompt_ids = self._encoder.encode(prompt, conversations=self._most_at_once + 1)
+        if len(prompt_ids) >= self._policy.context_tokens:
+            replies = [self._empty_reply(prompt_ids)] * count
+        else:
+            settings, group = self._settings_for(request), self._group_of(prompt)
+            seeds = [self._seed(prompt, request.get("seed"), k) for k in range(count)]
+            requests = (SampleRequest(prompt_ids, settings, seed, group) for seed in seeds)
+            replies = await asyncio.gather(*(self._reply(prompt, each) for each in requests))
+        sampled = sum(len(sample.ids) for _, sample in replies)
         return {
             "object": "text_completion",
-            "choices": [self._choice(index, sample) for index, sample in enumerate(samples)],
+            "choices": [_choice(index, *reply) for index, reply in enumerate(replies)],
             "usage": {
                 "prompt_tokens": len(prompt_ids),
                 "completion_tokens": sampled,
@@ -74,27 +88,40 @@ class Completions:
             },
         }
 
-    def _settings_for(self, request: dict[str, Any]) -> SamplingSettings:
+    def prompt_of(self, call: Call) -> str:
+        return self._turn_end.join(call.prompt_pieces)
+
+    def _check(self, request: dict[str, Any]) -> None:
         if unknown := request.keys() - _SETTINGS.keys() - _OTHER_KEYS:
             raise ValueError(f"a completion request cannot have the keys {sorted(unknown)}")
         if not isinstance(request.get("prompt"), str) or not request["prompt"]:
             raise ValueError("a completion request needs a non-empty string as its prompt")
+        if model := request.get("model"):
+            self._models.add(str(model).lower())
+        if len(self._models) > 1:
+            self.outage = self.outage or SecondModelError(
+                f"the plugin called more than one model, {sorted(self._models)!r:.200}, and "
+                "server_addresses has only the policy. Give a judge or another model its own URL, "
+                "and call the policy by one name"
+            )
+            raise self.outage
+
+    def _settings_for(self, request: dict[str, Any]) -> SamplingSettings:
         given = {name: request[k] for k, name in _SETTINGS.items() if request.get(k) is not None}
         if given.get("top_k") in (0, -1):
             given["top_k"] = None
-        if self._batch.evaluation:
-            # Plugins pass their training parameters back with every request.
-            given.pop("temperature", None)
+        if not self._batch.evaluation:
+            return never_greedy(replace(self._batch.settings, **given), self._batch.settings)
+        given.pop("temperature", None)  # plugins pass their training parameters back each time
         return replace(self._batch.settings, **given)
 
-    def _encode(self, prompt: str) -> list[int]:
-        ids = self._encoder.encode(prompt, conversations=self._most_at_once + 1)
-        if len(ids) >= self._policy.context_tokens:
-            raise ValueError(
-                f"the prompt has {len(ids)} tokens, and the context holds "
-                f"{self._policy.context_tokens} (rollout.max_context_tokens)"
-            )
-        return ids
+    def _empty_reply(self, prompt_ids: list[int]) -> tuple[str, Sample]:
+        """The answer to a prompt that is too long. An error would end the whole batch."""
+        self.overflows.add((len(prompt_ids), ids_digest(prompt_ids)))
+        self._empty_replies_left -= 1
+        if self._empty_replies_left < 0:
+            raise too_long(len(prompt_ids), self._policy)
+        return "", Sample([], [], "length", version=0)
 
     def _seed(self, prompt: str, given: int | None, choice: int) -> int:
         if given is not None:
@@ -110,26 +137,39 @@ class Completions:
         self._openings.add(prompt, group := next(self._groups))
         return group
 
-    async def _sample(self, request: SampleRequest) -> Sample:
+    async def _reply(self, prompt: str, request: SampleRequest) -> tuple[str, Sample]:
         self._at_once += 1
         self._most_at_once = max(self._most_at_once, self._at_once)
         try:
-            sample = await self._policy.sampler.sample(request)
+            with self.waiting.running():
+                sample = await self._policy.sampler.sample(request)
         except Exception as error:
-            self.sampler_error = error  # the batch fails even if the plugin goes on
+            self.outage = error  # the batch fails even if the plugin goes on
             raise
         finally:
             self._at_once -= 1
-        self.calls.append(Call(ids_digest(request.prompt_ids), request.settings, sample))
-        return sample
+        text = self._policy.codec.decode_reply(sample.ids).text
+        pieces = prompt.split(self._turn_end) if self._keeps_prompts else ()
+        kept = tuple(self._pieces.setdefault(piece, piece) for piece in pieces)
+        digests = ids_digest(request.prompt_ids), text_digest(text)
+        self.calls.append(Call(*digests, kept, request.settings, sample))
+        return text, sample
 
-    def _choice(self, index: int, sample: Sample) -> dict[str, Any]:
-        return {
-            "index": index,
-            "text": self._policy.codec.decode_reply(sample.ids).text,
-            "finish_reason": sample.finish_reason,
-            "logprobs": {
-                "tokens": [f"token_id:{token}" for token in sample.ids],
-                "token_logprobs": list(sample.logprobs),
-            },
-        }
+
+def too_long(tokens: int, policy: Policy) -> ContextFullError:
+    return ContextFullError(
+        f"the prompt has {tokens} tokens, and the context holds {policy.context_tokens} "
+        "(rollout.max_context_tokens)"
+    )
+
+
+def _choice(index: int, text: str, sample: Sample) -> dict[str, Any]:
+    return {
+        "index": index,
+        "text": text,
+        "finish_reason": sample.finish_reason,
+        "logprobs": {
+            "tokens": [f"token_id:{token}" for token in sample.ids],
+            "token_logprobs": list(sample.logprobs),
+        },
+    }

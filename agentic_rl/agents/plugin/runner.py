@@ -3,15 +3,22 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from jinja2 import TemplateError
 
-from agentic_rl.agents.outcome import failure_from, sampler_failure, timeout_failure
+from agentic_rl.agents.dialogue import ContextFullError
+from agentic_rl.agents.outcome import (
+    failure_from,
+    overflow_failure,
+    sampler_failure,
+    timeout_failure,
+)
 from agentic_rl.agents.plugin.api import BaseEngineWrapper, Trajectory
 from agentic_rl.agents.plugin.completions import Completions, sampling_params
 from agentic_rl.agents.plugin.dual_call import blocking_or_awaitable
@@ -21,6 +28,9 @@ from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Episode, Failure, Group, Task, Turn
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.core.splicing import Splicer
+
+_LEAST_WAIT_S, _MOST_WAIT_S = 0.01, 1.0  # between looks at a deadline that calls move
 
 
 @dataclass(frozen=True)
@@ -85,29 +95,33 @@ class PluginRunner:
 
     async def _episodes(self, members: list[GroupRequest]) -> list[Episode]:
         tasks = [copy.deepcopy(member.task) | {"id": i} for i, member in enumerate(members)]
-        completions = Completions(self._policy, members[0])
+        completions = Completions(self._policy, members, keep_prompts=self._stepwise)
         outcome = await self._within_timeout(tasks, completions)
-        if completions.sampler_error:
-            outcome = sampler_failure(completions.sampler_error)
+        if completions.outage:
+            outcome = sampler_failure(completions.outage)
         if isinstance(outcome, Failure):
             return [Episode(member.task, member.id, [], failure=outcome) for member in members]
-        builder = TurnBuilder(self._policy, completions.calls, members[0].settings)
+        builder = TurnBuilder(self._policy, completions, members[0].settings)
         build = builder.turns_of_steps if self._stepwise else builder.turns
         return [_episode(*pair, build) for pair in zip(members, outcome, strict=True)]
 
     async def _within_timeout(
         self, tasks: list[Task], completions: Completions
     ) -> list[Trajectory] | Failure:
+        """The batch's trajectories. Time does not count while it waits for a call."""
         self._loop, self._completions = asyncio.get_running_loop(), completions
-        attempt = asyncio.wrap_future(self._thread.submit(self._generate, tasks))
-        await asyncio.wait([attempt], timeout=self._timeout_s)
+        deadline = monotonic() + self._timeout_s
+        attempt = asyncio.wrap_future(self._thread.submit(self._generate, tasks, completions))
+        while not attempt.done() and (left := deadline + completions.excused_s - monotonic()) > 0:
+            await asyncio.wait([attempt], timeout=min(max(left, _LEAST_WAIT_S), _MOST_WAIT_S))
         self._completions = None
         return attempt.result() if attempt.done() else timeout_failure(self._timeout_s)
 
-    def _generate(self, tasks: list[Task]) -> list[Trajectory] | Failure:
+    def _generate(self, tasks: list[Task], completions: Completions) -> list[Trajectory] | Failure:
         count = len(tasks)
         try:
-            result = self._plugin.generate_agent_trajectories_async(tasks)
+            with completions.as_current():
+                result = self._plugin.generate_agent_trajectories_async(tasks)
             return sorted(_checked(result, count), key=lambda trajectory: trajectory.idx)
         except (Exception, SystemExit) as error:
             return failure_from(error)
@@ -128,18 +142,24 @@ def _checked(result: Any, count: int) -> list[Trajectory]:
 
 
 def _episode(
-    request: GroupRequest, trajectory: Trajectory, build: Callable[[Trajectory], list[Turn]]
+    request: GroupRequest, trajectory: Trajectory, build: Callable[[Trajectory], Iterator[Turn]]
 ) -> Episode:
+    turns, splicer, messages = [], Splicer(), list(trajectory.chat_completions)
     try:
-        turns = build(trajectory)
-        metrics = {k: float(v) for k, v in trajectory.metrics.items() if v is not None}
+        metrics = {k: _total(v) for k, v in trajectory.metrics.items() if v is not None}
+        for turn in build(trajectory):
+            turns.append(splicer.add(turn))
+    except ContextFullError as error:
+        failure = overflow_failure(failure_from(error)) if turns else failure_from(error)
+        return Episode(
+            request.task, request.id, turns, None, failure, messages, ran_out_of_context=True
+        )
     except (TypeError, ValueError, TemplateError) as error:
         return Episode(request.task, request.id, [], failure=failure_from(error))
-    return Episode(
-        request.task,
-        request.id,
-        turns,
-        reward=float(trajectory.trajectory_reward),
-        messages=list(trajectory.chat_completions),
-        metrics=metrics,
-    )
+    reward = float(trajectory.trajectory_reward)
+    return Episode(request.task, request.id, turns, reward, messages=messages, metrics=metrics)
+
+
+def _total(metric: Any) -> float:
+    """A metric as one number. rLLM's Step mode gives its times as lists, with one for each step."""
+    return float(sum(metric) if isinstance(metric, list | tuple) else metric)

@@ -10,6 +10,8 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+from agentic_rl.agents.dialogue import ContextFullError
+from agentic_rl.agents.outsiders import SecondModelError
 from agentic_rl.agents.plugin.dual_call import Response
 from agentic_rl.agents.plugin.peers import is_own_user
 from agentic_rl.agents.plugin.prompts import chat_prompt
@@ -46,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
             request = self._read_request()
             streams = request.pop("stream", False)
             response = self._answer(request)
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, ContextFullError, SecondModelError) as error:
             self._refuse(HTTPStatus.BAD_REQUEST, f"{type(error).__name__}: {error}")
         except Exception as error:  # a sampler's failure also fails the batch
             self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{type(error).__name__}: {error}")
@@ -54,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.OK, *(_events if streams else _json)(response))
 
     def log_message(self, *_: Any, **__: Any) -> None:
-        """By default, a line for every request."""
+        """Log nothing, where the base class prints a line for every request."""
 
     def _read_request(self) -> dict[str, Any]:
         if not 0 < (size := int(self.headers.get("Content-Length", 0))) <= _MAX_BODY_BYTES:
@@ -62,7 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
         return dict(json.loads(self.rfile.read(size)))
 
     def _answer(self, request: dict[str, Any]) -> Response:
-        kind, model = _ROUTES[self.path], request.pop("model", "")
+        kind, model = _ROUTES[self.path], request.get("model", "")
         if kind == "chat.completion":
             request["prompt"] = chat_prompt(self._template, request.pop("messages"))
         response = dict(self._complete(request))

@@ -4,12 +4,15 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
 from agentic_rl import BaseEngineWrapper, Step, StepTrajectory, Trajectory
 from agentic_rl.agents.plugin.runner import PluginRunner, PluginSettings
+from agentic_rl.core.episode import Group, grade_overflows
+from tests.support.reference import prompt_of
 from tests.support.scripted import END, SETTINGS, group_request, scripted_policy
 
 REPLY = [70, 71, END]
@@ -251,3 +254,148 @@ def test_the_chat_route_reads_messages_as_chat_does_and_steps_find_its_calls():
     assert request.prompt_ids.count(END) == 2
     assert [status for status, _ in refusals] == [400, 400]
     assert ("prefill" in refusals[0][1], "observation" in refusals[1][1]) == (True, True)
+
+
+@pytest.mark.parametrize("greedy", [{"temperature": 0}, {"top_k": 1}])
+def test_a_greedy_request_is_sampled_in_training(greedy):
+    def generate(self, tasks):
+        response = self.completions[0]({"prompt": "hello", **greedy})
+        return [from_response(self, response) for _ in tasks]
+
+    assert run(generate)[0].turns[0].settings == SETTINGS
+
+
+def test_a_second_model_at_the_server_fails_the_batch_even_if_its_error_is_ignored():
+    def generate(self, tasks):
+        for model in ("Qwen", "qwen", "gpt-4.1"):
+            post(self.server_addresses[0], "/v1/completions", {"prompt": "a", "model": model})
+        return [trajectory() for _ in tasks]
+
+    policy = scripted_policy(REPLY)
+    assert {episode.failure.cause for episode in run(generate, policy)} == {"SecondModelError"}
+    assert len(policy.sampler.requests) == 2
+
+
+def spelled(message):
+    """As rLLM's parser writes a message, which for a tool's is not as our template does."""
+    role = "user" if message["role"] == "tool" else message["role"]
+    return f"<|im_start|>{role}\n{message['content']}<|im_end|>\n"
+
+
+def like_rllm(*, stepwise, results=("ok",) * 4):
+    """It keeps a reply's text, encodes each message apart, and masks in a reply's whole ending."""
+    asks = "<|im_start|>assistant\n"
+
+    def play(self, task):
+        messages, steps = [{"role": "user", "content": task["question"]}], []
+        prompt, response, masks = self.tokenizer.encode(spelled(messages[0]) + asks), [], []
+        for _ in range(3):
+            request = {"prompt": "".join(map(spelled, messages)) + asks}
+            text = self.completions[0](request)["choices"][0]["text"]
+            messages.append({"role": "assistant", "content": text})
+            steps.append(Step(list(messages)))
+            messages.append({"role": "tool", "content": results[task["id"]]})
+            for part, mask in ((f"{text}<|im_end|>\n", 1), (spelled(messages[-1]) + asks, 0)):
+                response += (ids := self.tokenizer.encode(part))
+                masks += [mask] * len(ids)
+        times = {"steps": 3, "reward_time": None, "total_time": 1, "env_time": 0, "llm_time": 3}
+        fields = {"trajectory_reward": 1 + task["id"], "metrics": times}
+        if not stepwise:
+            return trajectory(prompt, response, masks, **fields)
+        times |= {"env_time": [], "llm_time": [1, 2]}
+        return StepTrajectory(*[torch.tensor([])] * 3, steps=steps, **fields)
+
+    return lambda self, tasks: [play(self, task) for task in tasks]
+
+
+@pytest.mark.parametrize("stepwise", [False, True], ids=["Token", "Step"])
+@pytest.mark.parametrize(
+    "reply",
+    [REPLY, [70, 71], "the answer", "\n\nthe answer"],
+    ids=["as encoded", "cut off", "not as encoded", "joins the header"],
+)
+def test_a_plugin_like_rllms_trains_just_what_was_sampled_after_what_was_read(reply, stepwise):
+    policy = scripted_policy(reply)
+    policy.codec.tokenizer.add_tokens(["\n\n\n"])
+    done = run(like_rllm(stepwise=stepwise), policy, stepwise=stepwise)[0]
+    [sampled] = {tuple(turn.sampled_ids) for turn in done.turns}
+    assert list(sampled) == asyncio.run(policy.sampler.sample(None)).ids
+    assert [len(turn.logprobs) for turn in done.turns] == [len(sampled)] * 3
+    read = [prompt_of(done.turns, index) for index in range(3)]
+    assert read == [request.prompt_ids for request in policy.sampler.requests[:3]]
+    assert (done.metrics["env_time"], done.metrics["llm_time"]) == (0, 3)
+    if not stepwise and not isinstance(reply, str):
+        assert [turn.parent for turn in done.turns] == [None, 0, 1]
+
+
+def test_a_reply_that_was_encoded_again_and_cut_short_is_trained_as_sampled():
+    def generate(self, tasks):
+        self.completions[0]({"prompt": "hello"})
+        return [trajectory(*map(self.tokenizer.encode, ("hello", "the answer")))] * len(tasks)
+
+    policy = scripted_policy("the answer is what")
+    [turn] = run(generate, policy)[0].turns
+    assert policy.codec.decode(turn.sampled_ids) == "the answer"
+    assert len(turn.sampled_ids) == len(turn.logprobs) == len("the answer")
+
+
+def test_steps_without_stepwise_are_refused_with_the_key():
+    assert "needs agent.stepwise" in run(like_rllm(stepwise=True))[0].failure.detail
+
+
+@pytest.mark.parametrize("stepwise", [False, True], ids=["Token", "Step"])
+def test_an_overflow_gets_its_groups_lowest_reward_and_spares_the_batch(stepwise):
+    generate = like_rllm(stepwise=stepwise, results=["ok", "x y " * 999, "ok", "ok"])
+    [group] = grade_overflows([Group(run(generate, stepwise=stepwise))])
+    found = [(e.reward, e.overflowed, len(e.turns)) for e in group.episodes]
+    assert found == [(1, False, 3), (1, True, 1), (3, False, 3), (4, False, 3)]
+
+
+def test_an_overflow_is_found_where_the_empty_reply_has_no_token():
+    def generate(self, tasks):
+        prompt, first = self.tokenizer.encode("hello"), self.completions[0]({"prompt": "hello"})
+        text = f"hello{first['choices'][0]['text']}<|im_end|>{'x y ' * 999}"
+        [choice] = self.completions[0]({"prompt": text, "max_tokens": -5})["choices"]
+        assert (choice["text"], choice["finish_reason"]) == ("", "length")
+        rest = self.tokenizer.encode(text)[len(prompt) :]
+        masks = [1] * 3 + [0] * (len(rest) - 3)
+        return [trajectory(prompt, rest, masks), *[trajectory(prompt + rest)] * 3]
+
+    overflowed, no_turn, *_ = run(generate)
+    assert (overflowed.failed_by_overflow, no_turn.failed_by_overflow) == (True, False)
+    assert "rollout.max_context_tokens" in no_turn.failure.detail
+
+
+def test_a_plugin_that_never_stops_at_a_full_context_gets_an_error():
+    def generate(self, tasks):
+        while True:
+            self.completions[0]({"prompt": "x y " * 20})
+
+    assert run(generate, scripted_policy(context_tokens=9))[0].failure.cause == "ContextFullError"
+
+
+@pytest.mark.slow
+def test_waiting_for_the_sampler_does_not_count_against_the_time_limit():
+    class Queued:
+        async def sample(self, request):
+            await asyncio.sleep(1.5)
+            return await policy.sampler.sample(request)
+
+    def generate(self, tasks):
+        return [from_response(self, self.completions[0]({"prompt": "hello"}))] * len(tasks)
+
+    policy = scripted_policy(REPLY)
+    assert run(generate, replace(policy, sampler=Queued()), timeout_s=1)[0].status == "ok"
+
+
+@pytest.mark.parametrize("stepwise", [False, True], ids=["Token", "Step"])
+def test_a_secret_in_a_tools_result_is_neither_read_nor_trained(stepwise, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", secret := "sk-made-up-0123456789")
+    policy = scripted_policy(REPLY)
+    done = run(like_rllm(stepwise=stepwise, results=[secret] * 4), policy, stepwise=stepwise)[0]
+    read = [request.prompt_ids for request in policy.sampler.requests]
+    assert not any(secret in policy.codec.decode(ids) for ids in read)
+    if stepwise:
+        assert [prompt_of(done.turns, index) for index in range(3)] == read[:3]
+    else:
+        assert (done.turns, "the secret in MY_API_KEY" in done.failure.detail) == ([], True)

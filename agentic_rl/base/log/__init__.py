@@ -1,0 +1,1 @@
+"""A path that AgentSDK's example plugins import from."""
