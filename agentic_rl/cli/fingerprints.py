@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from agentic_rl.cli.inputs import ModelInputs
+from agentic_rl.cli.inputs import Inputs, ModelInputs
+from agentic_rl.cli.stages import Curriculum
 from agentic_rl.config.schema import Config
 from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.code_digest import code_digest
@@ -24,6 +25,19 @@ from agentic_rl.weights.fingerprint import (
     weights_digest,
 )
 from agentic_rl.weights.hf_folder import has_weights
+
+
+def training_fingerprints(
+    config: Config, inputs: Inputs, curriculum: Curriculum, *, with_hub_weights: bool = True
+) -> list[Fingerprint]:
+    return take_fingerprints(
+        config,
+        model=inputs.model,
+        stage_tasks=[stage.tasks for stage in curriculum.stages],
+        eval_tasks=inputs.eval_tasks,
+        teachers=curriculum.teachers,
+        with_hub_weights=with_hub_weights,
+    )
 
 
 def take_fingerprints(

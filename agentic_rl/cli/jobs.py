@@ -1,13 +1,16 @@
 """Opening a job and training it, for the command line and for Python alike."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from agentic_rl.cli.messages import warn
+from agentic_rl.cli.saved_config import overrides_for_saved, with_the_runs_defaults
 from agentic_rl.config.load import ConfigText, Job, load_job
 from agentic_rl.config.profiles import load_dotenv, profile_values
 from agentic_rl.core.imports import heavy_imports
+from agentic_rl.core.redaction import declare_secrets
 from agentic_rl.report.trackers.tracking import check_installed
 
 
@@ -23,9 +26,12 @@ def open_job(
     if profile:
         load_dotenv(folders, warn)
         fixed = {**(fixed or {}), **profile_values(profile, overrides)}
-    job = load_job(source, overrides, usual=usual, fixed=fixed)
+    saved = overrides_for_saved(source) if isinstance(source, Path) else []
+    job = load_job(source, [*saved, *overrides], usual=usual, fixed=fixed)
+    job = replace(job, config=with_the_runs_defaults(job.config))
     if not profile and (job.config.rollout.backend == "remote" or job.config.is_training_free):
         load_dotenv(folders, warn)
+        declare_secrets(job.config.flat())
     for message in job.warnings:
         warn(message)
     return job

@@ -29,6 +29,12 @@ def as_hf_folder(
     return folder
 
 
+def has_mcore_export(run_dir: Path, step: int) -> bool:
+    tracker = run_dir / TRACKER_FILE  # which is written last
+    is_named = tracker.exists() and tracker.read_bytes() == str(step).encode()
+    return is_named and iteration_folder(run_dir, step).exists()
+
+
 def export_mcore(
     run_dir: Path, step: int, start: McoreCheckpoint | None, trainer: Parallelism
 ) -> None:

@@ -6,12 +6,15 @@ from dataclasses import replace
 from agentic_rl.cli import wiring
 from agentic_rl.cli.adapting import adapted
 from agentic_rl.cli.feed_checks import check_feed
+from agentic_rl.cli.fingerprints import training_fingerprints
 from agentic_rl.cli.inputs import Inputs, open_inputs
 from agentic_rl.cli.layout import fit_layout
-from agentic_rl.cli.mcore_models import as_hf_folder, export_mcore
+from agentic_rl.cli.mcore_models import as_hf_folder, export_mcore, has_mcore_export
 from agentic_rl.cli.messages import warn
-from agentic_rl.cli.run_dir import claimed, save_config, steps_done
+from agentic_rl.cli.resume import all_steps_done, catch_up, find_start, record_export, record_start
+from agentic_rl.cli.run_dir import claimed
 from agentic_rl.cli.samplers import with_backend_chosen
+from agentic_rl.cli.saved_config import with_todays_defaults
 from agentic_rl.cli.signals import interrupting, stop_requests
 from agentic_rl.cli.stages import Curriculum, Stage, open_curriculum
 from agentic_rl.cli.watching import print_outcome, watching
@@ -41,7 +44,7 @@ def train_weights(job: Job) -> None:
     config = config.with_reply_limit(inputs.model.context_tokens)
     layout = fit_layout(config, inputs.model.architecture, supply)
     curriculum = open_curriculum(config, inputs, layout, warn)
-    warn_of_unused_keys(config, warn, agent_is_plugin=inputs.agent_is_plugin)
+    warn_of_unused_keys(with_todays_defaults(config), warn, agent_is_plugin=inputs.agent_is_plugin)
     with claimed(config):
         _train_in_directory(config, inputs, curriculum, layout, site)
     print_outcome(config, f"The trained model is in {config.run.dir / 'export'}")
@@ -50,18 +53,22 @@ def train_weights(job: Job) -> None:
 def _train_in_directory(
     config: Config, inputs: Inputs, curriculum: Curriculum, layout: Layout, site: Site
 ) -> None:
-    run, start = config.run, inputs.model.mcore_weights
-    done = steps_done(config, warn, len(inputs.train_tasks))
-    save_config(config)
-    print(_introduction(config, layout, done), flush=True)
-    if start:
-        folder = as_hf_folder(start, inputs.model.folder, run.dir, is_resuming=bool(done))
-        inputs = replace(inputs, model=replace(inputs.model, folder=folder))
-    plan = wiring.cluster_plan(config, inputs, layout, site.agent_path, curriculum.teachers)
-    with watching(config, done, inputs.model.folder) as progress:
-        _run_with_restarts(config, inputs, curriculum.stages, plan, site, progress)
-    if run.export_mcore:
-        export_mcore(run.dir, run.steps, start, layout.trainer)
+    run, mcore = config.run, inputs.model.mcore_weights
+    start = find_start(config, training_fingerprints(config, inputs, curriculum), warn)
+    record_start(config, start)
+    print(_introduction(config, layout, start.done), flush=True)
+    if start.is_exported:
+        catch_up(config, start)
+    else:
+        if mcore:
+            folder = as_hf_folder(mcore, inputs.model.folder, run.dir, is_resuming=bool(start.done))
+            inputs = replace(inputs, model=replace(inputs.model, folder=folder))
+        plan = wiring.cluster_plan(config, inputs, layout, site.agent_path, curriculum.teachers)
+        with watching(config, start.done, inputs.model.folder) as progress:
+            _run_with_restarts(config, inputs, curriculum.stages, plan, site, progress)
+            record_export(config)
+    if run.export_mcore and not (start.is_exported and has_mcore_export(run.dir, run.steps)):
+        export_mcore(run.dir, run.steps, mcore, layout.trainer)
 
 
 def _run_with_restarts(
@@ -89,12 +96,16 @@ def _run_with_restarts(
                 return asyncio.run(run(rendezvous))
         except ProcessDiedError as death:
             restarts.allow(death, "restarting from the last checkpoint", of=site)
+            # The new processes read the model and the agent again, and those may have changed.
+            curriculum = Curriculum(stages, dict(plan.trainer.teachers))
+            fingerprints = training_fingerprints(config, inputs, curriculum)
+            record_start(config, find_start(config, fingerprints, progress.warn))
 
 
 def _introduction(config: Config, layout: Layout, done: int) -> str:
     run, rollout = config.run, config.rollout
     if done == run.steps:
-        return f"{run.dir} has all its {done} steps. Raise run.steps or change run.dir to train."
+        return all_steps_done(config)
     plan = f"{run.steps} steps of {rollout.tasks_per_step} tasks x {rollout.group_size} episodes"
     if config.is_served:
         plan = f"a step for every {config.serve.records_per_step} rated completions"

@@ -1,34 +1,43 @@
 """The training command for Training-Free GRPO. It runs in this process, with no Ray."""
 
 import asyncio
-import sys
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import agentic_rl
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.reviewer import ModelReviewer
 from agentic_rl.algorithms.training_free.method import TrainingFreeGrpo
 from agentic_rl.algorithms.training_free.stages import ReviewSettings
+from agentic_rl.cli.fingerprints import take_fingerprints
 from agentic_rl.cli.in_process import Local, in_process
-from agentic_rl.cli.inputs import open_eval_tasks, open_tasks
+from agentic_rl.cli.inputs import ModelInputs, open_agent, open_eval_tasks, open_model, open_tasks
 from agentic_rl.cli.messages import warn
-from agentic_rl.cli.run_dir import claimed, save_config, steps_done
+from agentic_rl.cli.resume import (
+    Start,
+    all_steps_done,
+    catch_up,
+    find_start,
+    record_export,
+    record_start,
+)
+from agentic_rl.cli.run_dir import claimed
+from agentic_rl.cli.saved_config import with_todays_defaults
 from agentic_rl.cli.settings import evaluation_settings, sampling_settings
 from agentic_rl.cli.signals import interrupting
 from agentic_rl.cli.watching import print_outcome, watching
 from agentic_rl.cluster.reaper import reaping
+from agentic_rl.config.references import with_references
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys
-from agentic_rl.core.agent_path import split_agent_path
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Task
+from agentic_rl.core.errors import UserError
 from agentic_rl.core.library import Lessons, LibraryRoles
 from agentic_rl.core.memo import MEMO_FILE, Memo, fingerprint
 from agentic_rl.core.progress import Progress
 from agentic_rl.core.restarts import Restarts
+from agentic_rl.core.run_record import Fingerprint
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.epochs import check_epochs, write_epochs
@@ -44,49 +53,79 @@ from agentic_rl.loop.training import Cadence, Training
 @dataclass(frozen=True)
 class LibraryInputs:
     tasks: Sequence[Task]
-    order: TaskOrder
     eval_tasks: Sequence[Task]
     start: Lessons
+    model: ModelInputs | None  # None if it is remote
+    fingerprints: list[Fingerprint]
 
     @classmethod
-    def open(cls, config: Config) -> "LibraryInputs":
-        data, start = config.data, config.library.start
-        warn_of_unused_keys(config, warn, agent_is_plugin=False)
+    def open(cls, config: Config, *, downloads_weights: bool = True) -> "LibraryInputs":
+        data, file, model = config.data, config.library.start, None
+        warn_of_unused_keys(with_todays_defaults(config), warn, agent_is_plugin=False)
         tasks = open_tasks(data.train, config, warn)
-        order = TaskOrder(tasks, config.run.seed if data.shuffle else None)
-        check_epochs(config.shared_dir, order, data.train)
+        check_epochs(config.shared_dir, _order(config, tasks), data.train)
         eval_tasks = open_eval_tasks(data.eval, config, warn) if data.eval else []
-        return cls(tasks, order, eval_tasks, read_library(start, warn) if start else {})
+        start = read_library(file, warn) if file else {}
+        if isinstance(open_agent(config), type):
+            raise UserError("a plugin works in tokens, so it can use no library")
+        if config.rollout.backend != "remote":
+            model = open_model(config, is_plugin=False, downloads_weights=downloads_weights)
+        fingerprints = take_fingerprints(
+            config,
+            model=model,
+            stage_tasks=[tasks],
+            eval_tasks=eval_tasks,
+            lessons=start,
+            with_hub_weights=downloads_weights,
+        )
+        return cls(tasks, eval_tasks, start, model, fingerprints)
 
 
 @reaping()
 def train_library(config: Config) -> None:
     run, inputs = config.run, LibraryInputs.open(config)
-    library = LibraryFolder(run.dir, inputs.start, warn)
     with claimed(config):
-        done = steps_done(config, warn, len(inputs.tasks))
-        memo = Memo(run.dir / MEMO_FILE)
-        with in_process(config, lessons=lambda: library.lessons, memo=memo) as local:
-            save_config(config)
-            write_epochs(config.shared_dir, inputs.order, run.steps * config.rollout.tasks_per_step)
-            start = f"Resuming after step {done}:" if done else "Learning"
-            print(f"{start} a library for {config.model.path}, in {run.dir}", flush=True)
-            # A signal ends it at once, as all that was paid for is already on disk.
-            with watching(config, done) as progress, interrupting():
-                asyncio.run(_loop(local.config, inputs, local, library, memo, progress))
+        start = find_start(config, inputs.fingerprints, warn)
+        if start.is_exported:
+            print(all_steps_done(config), flush=True)
+            catch_up(config, start)
+        else:
+            _learn(config, inputs, start)
     print_outcome(config, f"The library is {library_file(run.dir)}")
+
+
+def _learn(config: Config, inputs: LibraryInputs, start: Start) -> None:
+    run, order = config.run, _order(config, inputs.tasks, start.record.appended.get(0, []))
+    library, memo = LibraryFolder(run.dir, inputs.start, warn), Memo(run.dir / MEMO_FILE)
+    with in_process(config, lessons=lambda: library.lessons, memo=memo) as local:
+        record_start(config, start)
+        write_epochs(config.shared_dir, order, run.steps * config.rollout.tasks_per_step, run.dir)
+        verb = f"Resuming after step {start.done}:" if start.done else "Learning"
+        print(f"{verb} a library for {config.model.path}, in {run.dir}", flush=True)
+        # A signal ends it at once, as all that was paid for is already on disk.
+        with watching(config, start.done) as progress, interrupting():
+            asyncio.run(_loop(local.config, inputs, order, local, library, memo, progress))
+            record_export(config)
+
+
+def _order(
+    config: Config, tasks: Sequence[Task], appended: Sequence[tuple[int, int]] = ()
+) -> TaskOrder:
+    return TaskOrder(tasks, config.run.seed if config.data.shuffle else None, appended)
 
 
 async def _loop(
     config: Config,
     inputs: LibraryInputs,
+    order: TaskOrder,
     local: Local,
     library: LibraryFolder,
     memo: Memo,
     progress: Progress,
 ) -> None:
     assert isinstance(local.runner, FunctionRunner)
-    run, rollout, keys, origin = config.run, config.rollout, config.library, _origin(config)
+    run, rollout, keys = config.run, config.rollout, config.library
+    origin = _origin(config, inputs)
     rollouts = RememberedRollouts(local.runner.episode, memo, lambda: (origin, library.lessons))
     review = ReviewSettings(keys.domain, keys.max_words, keys.max_edits, keys.retries, keys.graded)
     algorithm, sampling = (
@@ -100,7 +139,7 @@ async def _loop(
     )
     await Training(
         cadence=Cadence(run.steps, run.eval_every, save_every=1),
-        feed=TaskFeed(inputs.order, rollouts, algorithm, *sizes, sampling, run.seed),
+        feed=TaskFeed(order, rollouts, algorithm, *sizes, sampling, run.seed),
         algorithm=algorithm,
         roles=LibraryRoles(library, ModelReviewer(local.untaught, reviewing)),
         placement=_NoDevices(),
@@ -116,18 +155,15 @@ async def _loop(
         print(f"{rollouts.reused} saved episodes were reused, with their rewards")
 
 
-def _origin(config: Config) -> str:
-    """With the user's own modules, so that a mended grader grades the saved replies again."""
-    source = Path(split_agent_path(config.agent.path)[0])
-    folder, installed = (
-        source.parent.resolve(),
-        (sys.prefix, sys.base_prefix, agentic_rl.__path__[0]),
-    )
-    loaded = {str(vars(module).get("__file__")) for module in list(sys.modules.values()) if module}
-    own = (Path(file) for file in sorted(loaded | {str(source)}) if not file.startswith(installed))
-    code = [file.read_bytes() for file in own if file.is_relative_to(folder) and file.is_file()]
-    model = config.model.model_dump(exclude={"api_key_env"})
-    return fingerprint([model, config.agent.path, code, config.gateway.model_dump()])
+def _origin(config: Config, inputs: LibraryInputs) -> str:
+    """A digest of the model and the agent, by their contents.
+
+    Saved episodes are thus reused in a moved project, and graded again by a mended grader.
+    """
+    contents = [own.digest for own in inputs.fingerprints if own.key.startswith(("model", "agent"))]
+    places = {"path", "mcore_weights", "chat_template"} if inputs.model else set()
+    model = config.model.model_dump(mode="json", exclude={"api_key_env", *places})
+    return fingerprint([with_references(model), contents, config.gateway.model_dump()])
 
 
 class _NoDevices:

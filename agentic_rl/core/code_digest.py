@@ -68,9 +68,8 @@ class _Search:
                 package = file.parents[node.level - 1] if node.level else None
                 for alias in node.names:  # which may be a submodule
                     yield from self.module(f"{node.module or ''}.{alias.name}".strip("."), package)
-            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
-                if node.args and isinstance(name := getattr(node.args[0], "value", None), str):
-                    yield from self.module(name)
+            elif name := _imported_by_call(node):
+                yield from self.module(name)
             elif isinstance(node, ast.Constant) and _names_a_script(node.value):
                 yield from filter(Path.is_file, [file.parent / str(node.value)])
 
@@ -98,6 +97,16 @@ class _Search:
             return spec
         place = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
         return None if any(map(place.is_relative_to, self._installed)) else spec
+
+
+def _imported_by_call(node: ast.AST) -> str:
+    match node:
+        case ast.Call(
+            ast.Name("import_module") | ast.Attribute(attr="import_module"),
+            [ast.Constant(str(name)), *_],
+        ):
+            return name
+    return ""
 
 
 def _names_a_script(value: object) -> bool:

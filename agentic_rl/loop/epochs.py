@@ -4,48 +4,55 @@ import fcntl
 import json
 from pathlib import Path
 
+from agentic_rl.core.episode import Task
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.memo import fingerprint
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.loop.files import write_lines, writing
 
+_SHARED_FILE, _APPENDED_FILE = "shuffled_data.jsonl", "appended_data.jsonl"
+
 
 def check_epochs(folder: Path, tasks: TaskOrder, source: str) -> None:
-    """Changed tasks are refused: the library would be neither the old data's nor the new's."""
-    if not (file := _file(folder, 0)).exists() or not _is_in_use(folder):
+    """Refuse tasks that do not begin with those that the folder's models have learned from."""
+    if not (saved := _first_epoch(folder)):
         return
-    try:
-        saved = [json.loads(line) for line in file.read_bytes().splitlines()]
-    except ValueError as error:
-        raise UserError(f"{file} is damaged: {error}") from error
-    if len(saved) != tasks.per_epoch:
+    if len(saved) > tasks.per_epoch:
         change = f"it had {len(saved)} tasks, and now has {tasks.per_epoch}"
-    elif lines := [
-        n + 1 for n, row in enumerate(saved) if fingerprint(row) != fingerprint(tasks[n])
-    ]:
-        change = f"line {lines[0]} differs"
     else:
-        return
+        first = tasks.first(len(saved))
+        lines = (n for n, row in enumerate(saved) if fingerprint(row) != fingerprint(first[n]))
+        if (line := next(lines, None)) is None:
+            return
+        change = f"line {line + 1} differs"
     raise UserError(
-        f"data.train: {source} no longer gives the tasks in {file}: {change}. Restore it, with "
-        "run.seed and data.shuffle, or choose another run.dir"
+        f"data.train: {source} no longer gives the tasks in {folder / 'epoch_0' / _SHARED_FILE}: "
+        f"{change}. Restore it, with run.seed and data.shuffle, or choose another run.dir"
     )
 
 
-def write_epochs(folder: Path, tasks: TaskOrder, positions: int) -> None:
-    with writing(folder), (folder / ".epochs.lock").open("w") as lock:
+def write_epochs(folder: Path, tasks: TaskOrder, positions: int, run_dir: Path) -> None:
+    """Epochs with appended tasks depend on a model's progress, so go in its own `run_dir`."""
+    with writing(folder), (folder / ".epochs.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # another model's run may be starting too
-        for unused in () if _is_in_use(folder) else folder.glob("epoch_*/shuffled_data.jsonl"):
-            unused.unlink()
-        for epoch, first in enumerate(range(0, positions, tasks.per_epoch)):
-            if not (file := _file(folder, epoch)).exists():
-                write_lines(file, (tasks[first + row] for row in range(tasks.per_epoch)))
+        if not (shared := len(_first_epoch(folder))):
+            for unused in folder.glob(f"epoch_*/{_SHARED_FILE}"):
+                unused.unlink()
+        for epoch in tasks.epochs(positions):
+            shared = shared or (epoch.growth[0][1] if epoch.growth else epoch.size)
+            is_shared = not epoch.growth and epoch.size == shared
+            place = f"epoch_{epoch.number}"
+            file = folder / place / _SHARED_FILE if is_shared else run_dir / place / _APPENDED_FILE
+            if not (is_shared and file.exists()):
+                write_lines(file, (tasks[epoch.start + row] for row in range(epoch.size)))
 
 
-def _is_in_use(folder: Path) -> bool:
-    """Whether any model has finished a step."""
-    return any(folder.glob("step_1")) or any(folder.glob("*/step_1"))
-
-
-def _file(folder: Path, epoch: int) -> Path:
-    return folder / f"epoch_{epoch}" / "shuffled_data.jsonl"
+def _first_epoch(folder: Path) -> list[Task]:
+    """Empty until a model has finished a step, and if it is damaged, so that it is written anew."""
+    file = folder / "epoch_0" / _SHARED_FILE
+    if not file.exists() or not (any(folder.glob("step_1")) or any(folder.glob("*/step_1"))):
+        return []
+    try:
+        return [json.loads(line) for line in file.read_bytes().splitlines()]
+    except ValueError:
+        return []  # each run's own fingerprints still guard its tasks

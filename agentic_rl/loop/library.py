@@ -35,7 +35,13 @@ class LibraryFolder:
     async def load(self, folder: Path) -> None:
         """From the step's own file if it is there, as that is the one that a user would edit."""
         own = self.run_dir / f"step_{int(folder.parent.name.removeprefix('step_'))}" / LIBRARY_FILE
-        self.lessons = read_library(own if own.exists() else folder / LIBRARY_FILE, self.warn)
+        is_blank = own.exists() and not own.read_bytes().strip(b"\0")  # as a power cut leaves it
+        if is_blank:
+            self.warn(f"{own} is blank, so the library is restored from the checkpoint")
+        is_sound = own.exists() and not is_blank
+        self.lessons = read_library(own if is_sound else folder / LIBRARY_FILE, self.warn)
+        if not is_sound:
+            write_json(own, self.lessons)
 
 
 def library_file(path: Path) -> Path:

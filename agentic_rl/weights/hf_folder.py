@@ -165,7 +165,7 @@ def write_weights(
         hashed = {name: result.result() for name, result in hashing.items()}
         if number == 1:
             (folder / file).rename(folder / _SINGLE_FILE)
-            hashed = {_SINGLE_FILE: value for value in hashed.values()}
+            hashed = {_SINGLE_FILE: hashed[file]} if hashed else {}
         elif number:
             index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
             (folder / _INDEX_FILE).write_text(json.dumps(index, indent=2))

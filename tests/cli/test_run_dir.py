@@ -1,50 +1,29 @@
 import pytest
 
-from agentic_rl.cli.run_dir import check_continues, locked, save_config
+from agentic_rl.cli.run_dir import before_and_after, locked
 from agentic_rl.core.errors import UserError
-from agentic_rl.loop.checkpoints import RunState
+from agentic_rl.core.run_record import RunRecord
+from agentic_rl.loop.files import write_json, write_lines
 from tests.support.jobs import load_config, write_job
 
-STATE = RunState(step=3, groups_taken=6, algorithm={})
-
-
-@pytest.fixture
-def file(tmp_path):
-    file = write_job(tmp_path, "owner/name")
-    save_config(load_config(file, []))
-    return file
-
-
-def warnings_for(file, state, *overrides):
-    warnings = []
-    check_continues(load_config(file, list(overrides)), state, warnings.append)
-    return warnings
-
-
-def test_a_resume_names_what_changed_and_refuses_another_runs_settings(file):
-    assert warnings_for(file, STATE, "run.steps=9") == []
-    assert "now decays" in warnings_for(file, STATE, "run.steps=9", "trainer.lr_schedule=linear")[1]
-    [warning] = warnings_for(file, STATE, "trainer.lr=0.5")
-    assert warning == "trainer.lr was 0.01 up to step 3, and is now 0.5"
-    with pytest.raises(UserError, match=r"run\.seed is 1, but the run in .* has 0"):
-        warnings_for(file, STATE, "run.seed=1")
-
-
-def test_without_a_checkpoint_only_an_unfinished_run_is_started_again(file):
-    assert warnings_for(file, None, "run.seed=1") == []
-    (file.parent / "run/export").mkdir()
-    with pytest.raises(UserError, match="holds a finished run"):
-        warnings_for(file, None)
+OTHER_WAY = "Scores before step {} were measured in another way; run.json says how\n"
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
-    [("mine: 1", "not from a run"), ("versions: {run_format: 2}", "has format 2")],
+    ("steps", "rescored", "expected"),
+    [
+        ([0, 2, 4], [], "0.000 before, 0.400 after\n"),
+        ([0, 2, 4], [1], "0.200 at step 2, 0.400 at step 4\n" + OTHER_WAY.format(1)),
+        ([0, 2, 4], [1, 3], "0.400 at step 4\n" + OTHER_WAY.format(3)),
+        ([2, 4], [], "0.200 at step 2, 0.400 at step 4\n"),  # the first row is damaged
+    ],
 )
-def test_files_that_are_not_ours_are_not_overwritten(file, content, message):
-    (file.parent / "run/config.yaml").write_text(content)
-    with pytest.raises(UserError, match=message):
-        warnings_for(file, None)
+def test_the_closing_lines_compare_only_like_with_like(tmp_path, steps, rescored, expected):
+    config = load_config(write_job(tmp_path, "owner/name"), [])
+    write_lines(tmp_path / "run/metrics.jsonl", [{"step": n, "eval/reward": n / 10} for n in steps])
+    record = RunRecord(rescored_from={"eval/reward": rescored})
+    write_json(tmp_path / "run/run.json", record.model_dump())
+    assert before_and_after(config) == f"Held-out reward: {expected}"
 
 
 def test_one_process_at_a_time(tmp_path):

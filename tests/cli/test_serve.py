@@ -13,7 +13,8 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from agentic_rl.cli.main import main
-from agentic_rl.cli.run_dir import check_continues, save_config
+from agentic_rl.cli.resume import find_start
+from agentic_rl.cli.saved_config import save_config
 from agentic_rl.config.load import load_job
 from agentic_rl.core.errors import UserError
 from tests.support.jobs import read_lines, write_job
@@ -121,7 +122,7 @@ def test_another_models_feedback_is_refused_even_before_a_checkpoint(job, tiny):
     save_config(config)
     (config.run.dir / "feedback.db").touch()
     with pytest.raises(UserError, match=r"model\.path is"):
-        check_continues(config.with_values({"model.path": str(tiny(seed=1))}), None, print)
+        find_start(config.with_values({"model.path": str(tiny(seed=1))}), [], print)
 
 
 @pytest.mark.slow

@@ -231,3 +231,28 @@ def test_a_run_goes_on_from_an_edited_library(tmp_path, capsys):
         train(job, "--model", "openai", f"model.base_url={url}", status=1)
     assert library(job)["G0"] == "Mine."
     assert "--model sets model.base_url" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_moved_run_reuses_its_episodes_and_takes_appended_tasks(tmp_path, capsys):
+    def broke_at_first(body):
+        return (402, {}) if is_broke and stage_of(body) == "summary" else pupil(body)
+
+    with service(broke_at_first) as (url, _):
+        job, is_broke = write_library_job(tmp_path / "old", url), False
+        train(job, "run.steps=1")
+        is_broke = True
+        train(job, "run.steps=2", status=1)
+        folder, is_broke = job.parent.rename(tmp_path / "new"), False
+        (folder / "run/step_1/experiences.json").write_bytes(bytes(9))
+        (folder / "run/epoch_0/shuffled_data.jsonl").write_bytes(bytes(9))
+        train(job := folder / "params.yaml", "run.steps=2")
+        assert "8 saved episodes were reused" in capsys.readouterr().out
+        tasks = (file := folder / "train.jsonl").read_text()
+        file.write_text(tasks + tasks.replace(" 0?", " 8?").replace(" 1?", " 9?"))
+        (folder / "agent.py").write_text((folder / "agent.py").read_text() + "x = 1")
+        train(job, "run.steps=6")
+    assert " before, " not in capsys.readouterr().out
+    met = [e["task"] for f in sorted(folder.glob("run/episodes/*")) for e in read_lines(f)[::4]]
+    assert met == read_lines(folder / "run/epoch_0/appended_data.jsonl")
+    assert sorted(map(str, met)) == sorted(map(str, read_lines(file)))

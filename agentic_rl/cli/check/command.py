@@ -9,14 +9,17 @@ from agentic_rl.cli.check.plan import describe_library_plan, describe_plan
 from agentic_rl.cli.check.template import check_template
 from agentic_rl.cli.check.trials import Trials
 from agentic_rl.cli.feed_checks import check_feed
-from agentic_rl.cli.inputs import Inputs, open_agent, open_inputs, open_model
+from agentic_rl.cli.fingerprints import training_fingerprints
+from agentic_rl.cli.inputs import Inputs, open_inputs
 from agentic_rl.cli.layout import fit_layout
 from agentic_rl.cli.messages import warn
 from agentic_rl.cli.plan.estimator import Estimator
 from agentic_rl.cli.plan.hardware import find_hardware
 from agentic_rl.cli.remote import api_settings
-from agentic_rl.cli.run_dir import check_writable, steps_done
+from agentic_rl.cli.resume import find_start
+from agentic_rl.cli.run_dir import check_writable
 from agentic_rl.cli.samplers import with_backend_chosen
+from agentic_rl.cli.saved_config import with_todays_defaults
 from agentic_rl.cli.stages import Stage, open_curriculum
 from agentic_rl.cli.training_free import LibraryInputs
 from agentic_rl.cluster.reaper import reaping
@@ -24,7 +27,6 @@ from agentic_rl.config.load import Job
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.episode import Episode
-from agentic_rl.core.errors import UserError
 from agentic_rl.report.trackers.tracking import check_installed
 
 
@@ -38,16 +40,11 @@ def check(job: Job, flags: argparse.Namespace) -> None:
 
 def _check_library_job(config: Config) -> tuple[int, int]:
     """It calls no API; `doctor --model` does."""
-    inputs = LibraryInputs.open(config)
-    done = steps_done(config, warn, len(inputs.tasks))
+    inputs = LibraryInputs.open(config, downloads_weights=False)
+    done, model = find_start(config, inputs.fingerprints, warn).done, inputs.model
     check_writable(config.run.dir)
-    model = None
-    if config.rollout.backend == "remote":
+    if not model:
         api_settings(config.model, config.api)
-    else:
-        model = open_model(config, is_plugin=False, downloads_weights=False)
-    if isinstance(open_agent(config), type):
-        raise UserError("a plugin works in tokens, so it can use no library")
     trials = Trials(config, model)
     if model:  # its warnings are about training
         asyncio.run(check_template(trials.policy, warn=lambda _: None))
@@ -65,10 +62,11 @@ def _check(job: Job, flags: argparse.Namespace) -> tuple[int, int]:
     inputs = open_inputs(config, warn, downloads_weights=False)
     config = config.with_reply_limit(inputs.model.context_tokens)
     layout = fit_layout(config, inputs.model.architecture, supply)
-    warn_of_unused_keys(config, warn, agent_is_plugin=inputs.agent_is_plugin)
-    done = steps_done(config, warn, len(inputs.train_tasks))
+    warn_of_unused_keys(with_todays_defaults(config), warn, agent_is_plugin=inputs.agent_is_plugin)
     check_writable(config.run.dir)
     curriculum = open_curriculum(config, inputs, layout, warn, downloads_weights=False)
+    fingerprints = training_fingerprints(config, inputs, curriculum, with_hub_weights=False)
+    done = find_start(config, fingerprints, warn).done
     episodes = asyncio.run(_try_stages(curriculum.stages, inputs))
     print(describe_plan(config, inputs, layout, done))
     estimator = Estimator(inputs.model, curriculum.teachers, hardware, inputs.model.context_tokens)
