@@ -16,6 +16,7 @@ _FILES = {
     "test.jsonl": "held-out tasks",
     "params.yaml": "the model and the settings",
 }
+_IGNORED = (".env", "runs/", "__pycache__/")  # keys, and episodes and checkpoints
 _NEXT = {
     "agentic_rl check": "find mistakes, in seconds",
     "agentic_rl rollout": "see a few episodes",
@@ -48,7 +49,18 @@ def _write_all_or_none(folder: Path) -> None:
             with (folder / name).open("xb") as file:
                 undo.callback((folder / name).unlink)
                 file.write(content)
+        _add_to_gitignore(folder / ".gitignore")
         undo.pop_all()
+
+
+def _add_to_gitignore(file: Path) -> None:
+    """A repository's own file keeps all that it has, and gains only the lines that it lacks."""
+    with file.open("a+b") as opened:
+        opened.seek(0)
+        text = opened.read().decode(errors="replace")
+        if lacking := [line for line in _IGNORED if line not in text.splitlines()]:
+            start = "\n" if text and not text.endswith("\n") else ""
+            opened.write((start + "".join(f"{line}\n" for line in lacking)).encode())
 
 
 def _guide(folder: Path) -> str:
@@ -59,6 +71,7 @@ def _guide(folder: Path) -> str:
         [
             f"Wrote a project in {folder}:",
             *(f"  {name:<13}{purpose}" for name, purpose in _FILES.items()),
+            f"  {'.gitignore':<13}keeps keys and runs out of git",
             "Next:",
             *(f"  {command:<{width}}  # {purpose}" for command, purpose in commands.items()),
         ]

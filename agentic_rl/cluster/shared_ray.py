@@ -1,7 +1,7 @@
 """A Ray cluster that is already running, and whose nodes lack the user's agent."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +9,13 @@ from typing import Any
 
 import ray
 
+from agentic_rl.cluster.agent_folder import excludes
 from agentic_rl.cluster.layout import Layout, Supply
 from agentic_rl.cluster.nodes import free_devices
 from agentic_rl.core.agent_path import is_in_a_file, split_agent_path
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.rendezvous import TcpRendezvous, serve_rendezvous
 from agentic_rl.devices.selection import DEVICES
-
-_NOT_CODE = [".git", ".venv*", "*.safetensors", "*.pt", "*.distcp"]
 
 
 @dataclass(frozen=True)
@@ -35,12 +34,12 @@ class AgentCode:
         is_here = Path(top).is_dir() or Path(f"{top}.py").is_file()
         return cls(Path.cwd() if is_here else None, agent_path)
 
-    def runtime_env(self, run_dir: Path) -> dict[str, Any]:
+    def runtime_env(self, run_dir: Path, sent_anyway: Sequence[str] = ()) -> dict[str, Any]:
+        """It has no variables, as Ray's dashboard would show their values."""
         if not self.folder:
             return {}
-        inside = run_dir.is_relative_to(self.folder) and run_dir != self.folder
-        results = [f"/{run_dir.relative_to(self.folder)}"] if inside else []
-        return {"working_dir": str(self.folder), "excludes": _NOT_CODE + results}
+        left_out = excludes(self.folder, run_dir, sent_anyway)
+        return {"working_dir": str(self.folder), "excludes": left_out}
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class SharedRay:
     wanted: str
     code: AgentCode
     run_dir: Path
+    send_files: Sequence[str] = ()
 
     @property
     def agent_path(self) -> str:
@@ -63,7 +63,7 @@ class SharedRay:
     @contextmanager
     def running(self, layout: Layout) -> Iterator[TcpRendezvous]:
         with (
-            self._connected(self.code.runtime_env(self.run_dir)),
+            self._connected(self.code.runtime_env(self.run_dir, self.send_files)),
             serve_rendezvous(ray.util.get_node_ip_address()) as rendezvous,
         ):
             yield rendezvous

@@ -16,7 +16,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from agentic_rl.config.limits import check_shape, check_size
+from agentic_rl.config.limits import bounded_repeats, check_depth, check_shape, check_size, too_deep
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS, model_source, origin_key
 from agentic_rl.core.encoding import find_encoding
 from agentic_rl.core.errors import UserError
@@ -36,19 +36,30 @@ def compose(file: Path, overrides: list[str], content: str | None = None) -> dic
     choices = [text for text in overrides if not _key_and_value(text, file.parent)]
     values = [pair for text in overrides if (pair := _key_and_value(text, file.parent))]
     try:
-        tree = _with_defaults(file, content, choices)
-        for key, value in values:
-            _override(tree, key, value)
-        declare_secrets(OmegaConf.to_container(tree))
-        result: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        with bounded_repeats(file, _Source.scheme()):
+            tree = _with_defaults(file, content, choices)
+            for key, value in values:
+                _override(tree, key, value)
+            return _resolved(tree, file)
     except MissingConfigException as error:
         raise UserError(f"{file}: defaults: cannot find {error.missing_cfg_file}") from error
     except OmegaConfBaseException as error:
+        if str(error).startswith("RecursionError"):  # OmegaConf keeps only its name
+            raise too_deep(f"{file}: {error.full_key}") from None
         raise UserError(f"{file}: {error.full_key}: {str(error).splitlines()[0]}") from error
     except RecursionError:
         raise UserError(f"{file}: defaults: a file includes itself") from None
     except HydraException as error:
         raise UserError(f"{file}: {error}") from error
+
+
+def _resolved(tree: DictConfig, file: Path) -> dict[str, Any]:
+    declare_secrets(OmegaConf.to_container(tree))
+    try:
+        result: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    except RecursionError:
+        raise too_deep(file) from None
+    check_depth(result, file)
     return dict(result)
 
 
@@ -142,6 +153,8 @@ def _parse(text: str, file: Path) -> DictConfig:
         raise UserError(f"{file}, line {line}: invalid YAML: {error.problem}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{file}: invalid YAML: {error}") from error
+    except RecursionError:
+        raise too_deep(file) from None
     assert isinstance(tree, DictConfig)
     _refuse_misreadings(root, file)
     if not isinstance(tree.get("defaults", []), list | ListConfig):

@@ -36,6 +36,17 @@ def test_with_one_file_in_the_way_nothing_is_written(tmp_path, capsys, make):
     assert [file.name for file in tmp_path.iterdir()] == ["test.jsonl"]
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(None, ".env\nruns/\n__pycache__/\n"), ("runs/\n*.o", "runs/\n*.o\n.env\n__pycache__/\n")],
+)
+def test_keys_and_runs_stay_out_of_git(tmp_path, before, after):
+    if before:
+        (tmp_path / ".gitignore").write_text(before)
+    assert main(["init", str(tmp_path)]) == 0
+    assert (tmp_path / ".gitignore").read_text() == after
+
+
 def test_a_file_in_place_of_the_folder_is_named(tmp_path, capsys):
     (tmp_path / "notes").write_text("mine")
     assert main(["init", str(tmp_path / "notes")]) == 1

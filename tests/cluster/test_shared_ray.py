@@ -26,7 +26,7 @@ async def solve(task, chat):
 def test_what_is_shipped(tmp_path, monkeypatch):
     code = AgentCode.of(f"{tmp_path}/agent.py:solve")
     assert code == AgentCode(tmp_path, "agent.py:solve")
-    assert "/runs/a" in code.runtime_env(tmp_path / "runs/a")["excludes"]
+    assert code.runtime_env(tmp_path / "runs/a").keys() == {"working_dir", "excludes"}
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine").mkdir()
     assert AgentCode.of("mine.agent:solve") == AgentCode(tmp_path, "mine.agent:solve")
