@@ -80,6 +80,7 @@ def cluster_plan(
         bucket_bytes=int(config.cluster.sync_bucket_mib * 2**20),
         sync_via_host=config.cluster.sync_via_host,
         traced_step=config.run.profile_step,
+        stall_timeout_s=config.run.stall_timeout_s,
     )
 
 

@@ -27,10 +27,12 @@ class Seat:
     environment: dict[str, str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Actor:
     name: str
     handle: Any
+    calls: int = 0  # that this process has made
+    answers: int = 0  # how many of those have ended
 
     @classmethod
     def launch(cls, name: str, code: type, seat: Seat, **options: Any) -> "Actor":
@@ -44,6 +46,7 @@ class Actor:
 
     async def call(self, method: str, *args: Any) -> Any:
         reference = getattr(self.handle, method).remote(*args)
+        self.calls += 1
         try:
             return await reference
         except RayTaskError as error:
@@ -59,6 +62,11 @@ class Actor:
         except asyncio.CancelledError:
             ray.cancel(reference)
             raise
+        finally:
+            self.answers += 1
+
+    def kill(self) -> None:
+        ray.kill(self.handle)
 
     def _out_of_memory(self, error: BaseException) -> UserError:
         return UserError(
@@ -70,6 +78,8 @@ class Actor:
 def _exit_reason(error: Exception) -> str:
     """Ray's message has many lines, and only the last gives the cause."""
     reason = str(error).strip().splitlines()[-1].rpartition("exit detail: ")[2]
+    if "ray.kill" in reason:
+        return "the run ended it"
     return "it crashed or was killed" if "connection error code 2" in reason else reason
 
 
@@ -78,6 +88,11 @@ class Team:
     """Actors of one kind, which are called together."""
 
     actors: list[Actor]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether all of this process's calls have ended."""
+        return all(actor.calls == actor.answers for actor in self.actors)
 
     async def call(self, method: str, *args: Any) -> list[Any]:
         return await self.call_each(method, [args] * len(self.actors))
@@ -108,4 +123,4 @@ class Team:
 
     def kill(self) -> None:
         for actor in self.actors:
-            ray.kill(actor.handle)
+            actor.kill()

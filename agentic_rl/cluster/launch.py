@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_rl.cluster.actor import MAX_CALLS, Actor, Team
+from agentic_rl.cluster.actor import MAX_CALLS, Team
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.meters import ClusterMeters
 from agentic_rl.cluster.nodes import Booking
@@ -17,6 +17,7 @@ from agentic_rl.cluster.rollouts import RolloutPool, Worker
 from agentic_rl.cluster.sampler import ROLE, Router, SamplerActor
 from agentic_rl.cluster.serving import Serving, Started
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
+from agentic_rl.cluster.watchdog import TRAINER, Watchdog
 from agentic_rl.cluster.weight_sync import WeightSync
 from agentic_rl.cluster.worker import WorkerSettings
 from agentic_rl.core.errors import ProcessDiedError
@@ -45,6 +46,7 @@ class ClusterPlan:
     bucket_bytes: int
     sync_via_host: bool
     traced_step: int | None
+    stall_timeout_s: float
 
 
 @dataclass(frozen=True)
@@ -61,18 +63,25 @@ async def launch(
 ) -> AsyncIterator[Cluster]:
     shared = {"model.path": plan.model_folder, "run.dir": plan.run_dir}
     booking = await Booking.make(plan.layout, shared)
-    models = _Models(plan, booking, rendezvous)
-    seats = map(booking.worker_seat, range(plan.workers))
-    workers = [Worker(seat, plan.model_folder, plan.worker, restarts) for seat in seats]
-    workers_started = asyncio.gather(*(worker.actor for worker in workers))
-    first, _ = await asyncio.gather(models.start_samplers(), workers_started)
-    serving = Serving(first, models.start_samplers, restarts)
-    pool = RolloutPool(workers, serving, whole_batches=plan.whole_batches)
-    traces = plan.run_dir / "traces"
-    meters = ClusterMeters(models.trainer, serving, plan.layout.devices, traces, plan.traced_step)
-    yield Cluster(remote_roles(models.trainer, plan.trainer), pool, serving, meters)
-    with suppress(ProcessDiedError):  # the work is done, and a dead sampler needs no closing
-        await serving.samplers.replicas.call("use", "close")
+    watchdog = Watchdog(booking.holders, plan.stall_timeout_s, restarts)
+    async with watchdog.watching():
+        ranks, busy = range(plan.layout.trainer.ranks), range(plan.layout.devices)
+        seats = {rank: booking.seat([rank], busy, trains=True) for rank in ranks}
+        trainer = await watchdog.launch(TRAINER, TrainerActor, seats)
+        models = _Models(plan, trainer, booking, watchdog, rendezvous)
+        workers = [
+            Worker(n, booking.worker_seat(n), watchdog, plan.model_folder, plan.worker, restarts)
+            for n in range(plan.workers)
+        ]
+        workers_started = asyncio.gather(*(worker.actor for worker in workers))
+        first, _ = await asyncio.gather(models.start_samplers(), workers_started)
+        serving = Serving(first, models.start_samplers, restarts)
+        pool = RolloutPool(workers, serving, whole_batches=plan.whole_batches)
+        traces = plan.run_dir / "traces"
+        meters = ClusterMeters(trainer, serving, plan.layout.devices, traces, plan.traced_step)
+        yield Cluster(remote_roles(trainer, plan.trainer), pool, serving, meters)
+        with suppress(ProcessDiedError):  # the work is done, and a dead sampler needs no closing
+            await serving.samplers.replicas.call("use", "close")
 
 
 def remote_roles(ranks: Team, settings: TrainerSettings) -> Roles:
@@ -87,17 +96,22 @@ def remote_roles(ranks: Team, settings: TrainerSettings) -> Roles:
 class _Models:
     """The trainer, which starts at once, and any number of sets of samplers for it."""
 
-    def __init__(self, plan: ClusterPlan, booking: Booking, rendezvous: Rendezvous) -> None:
+    def __init__(
+        self,
+        plan: ClusterPlan,
+        trainer: Team,
+        booking: Booking,
+        watchdog: Watchdog,
+        rendezvous: Rendezvous,
+    ) -> None:
         self._plan, self._booking, self._rendezvous = plan, booking, rendezvous
         self._generations = itertools.count()
-        ranks, busy = range(plan.layout.trainer.ranks), range(plan.layout.devices)
-        seats = (booking.seat([rank], busy, trains=True) for rank in ranks)
-        self.trainer = Team([Actor.launch("trainer", TrainerActor, seat) for seat in seats])
+        self.trainer, self._watchdog, ranks = trainer, watchdog, range(len(trainer.actors))
         arguments = [(plan.model_folder, plan.trainer, rank, rendezvous) for rank in ranks]
         self._trainer_started = asyncio.create_task(self.trainer.call_each("start", arguments))
 
     async def start_samplers(self) -> Started:
-        samplers = Router(self._launch_samplers(), next(self._generations))
+        samplers = Router(await self._launch_samplers(), next(self._generations))
         try:
             await self._load_models(samplers)
             return samplers, await self._placement(samplers)
@@ -114,13 +128,13 @@ class _Models:
         starting = samplers.replicas.call("start", plan.model_folder, plan.sampler)
         await asyncio.gather(self._trainer_started, starting)
 
-    def _launch_samplers(self) -> Team:
+    async def _launch_samplers(self) -> Team:
         layout = self._plan.layout
         busy = range(layout.devices) if layout.disaggregated else layout.sampler_devices
-        seats = (
-            self._booking.seat(layout.replica_devices(r), busy) for r in range(layout.replicas)
-        )
-        return Team([Actor.launch(ROLE, SamplerActor, s, max_concurrency=MAX_CALLS) for s in seats])
+        seats = {
+            r: self._booking.seat(layout.replica_devices(r), busy) for r in range(layout.replicas)
+        }
+        return await self._watchdog.launch(ROLE, SamplerActor, seats, max_concurrency=MAX_CALLS)
 
     async def _placement(self, samplers: Router) -> Placement:
         settings, replicas = self._plan.sampler, samplers.replicas

@@ -1,6 +1,11 @@
-"""The actor that holds a node's devices for a run. It imports no torch, so it starts at once."""
+"""The actor that holds a node's devices for a run, and watches the run's processes there.
 
+It imports no torch, so it starts at once.
+"""
+
+import glob
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -8,6 +13,8 @@ from pathlib import Path
 import psutil
 import ray
 
+from agentic_rl.cluster.monitor import Member, Monitor, Stack
+from agentic_rl.cluster.reaper import FOLDER_VARIABLE, reaper
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.host import usable_cores
 
@@ -19,6 +26,7 @@ class Node:
     accelerator_ids: list[str]
     interface: str | None  # the one that has the node's Ray address
     own_variables: frozenset[str]  # only their names
+    folder: Path  # for the run's temporary files; it marks the run's processes too
 
 
 class NodeActor:
@@ -34,9 +42,30 @@ class NodeActor:
                 )
         # In order, so that neighbouring ranks get neighbouring devices.
         ids = sorted(context.get_accelerator_ids().get(resource, []), key=lambda id: (len(id), id))
+        folder, variables = self._folder(context.get_job_id()), frozenset(os.environ)
+        self._monitor = Monitor(folder)
         return Node(
-            context.get_node_id(), usable_cores(), ids, _interface(address), frozenset(os.environ)
+            context.get_node_id(), usable_cores(), ids, _interface(address), variables, folder
         )
+
+    def stalled(self, members: list[Member]) -> set[Member]:
+        return self._monitor.stalled(members)
+
+    def stacks(self, members: list[Member]) -> list[Stack]:
+        return self._monitor.stacks(members)
+
+    def end(self, members: list[Member]) -> None:
+        self._monitor.end(members)
+
+    def _folder(self, job_id: str) -> Path:
+        """A private Ray has a reaper. In a joined one, this actor's acts when Ray ends the job."""
+        if folder := os.environ.get(FOLDER_VARIABLE):
+            return Path(folder)
+        # Ray would keep what the agent printed, which the driver has shown, beside our own output.
+        logs = glob.escape(str(Path("/proc/self/fd/1").resolve().parent))
+        printed = f"{logs}/**/worker-*-{job_id}-*" if logs.endswith("/logs") else ""
+        self._for_life = ExitStack()
+        return self._for_life.enter_context(reaper(leftovers=printed))
 
 
 def _interface(address: str) -> str | None:

@@ -13,12 +13,15 @@ from ray._private.state import available_resources_per_node
 from agentic_rl.cluster.actor import Actor, Seat
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.node_actor import Node, NodeActor
+from agentic_rl.cluster.reaper import marks
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES
 from agentic_rl.core.errors import UserError
 from agentic_rl.devices.device import Device, Environment
 
 _BOOKING_TIMEOUT_S = 300
 _RELEASE_TIMEOUT_S = 60
+# What an agent prints reaches the console through a file of Ray's, which would grow without end.
+_BOUNDED_OUTPUT = {"RAY_ROTATION_MAX_BYTES": str(2**25), "RAY_ROTATION_BACKUP_COUNT": "1"}
 
 
 def ray_amount(device: Device, count: int) -> dict[str, Any]:
@@ -40,17 +43,20 @@ class Booking:
     of them share a device, and one sampler may span the devices of several ranks."""
 
     layout: Layout
-    holders: list[Actor]
+    holders: dict[str, Actor]  # by node id
     places: list[tuple[Node, int]]  # for each device: its node, and its number there
 
     @classmethod
     async def make(cls, layout: Layout, shared: dict[str, Path]) -> "Booking":
         resource, counts = layout.device.ray_resource, await _share_out(layout)
-        holders = [
-            Actor.launch("node", NodeActor, Seat(node, {}), **ray_amount(layout.device, count))
+        holders = {
+            node: Actor.launch(
+                "node", NodeActor, Seat(node, {}), **ray_amount(layout.device, count)
+            )
             for node, count in counts.items()
-        ]
-        calls = (h.call("describe", resource, shared, version("agentic_rl")) for h in holders)
+        }
+        ours = version("agentic_rl")
+        calls = (holder.call("describe", resource, shared, ours) for holder in holders.values())
         try:
             nodes = await asyncio.wait_for(asyncio.gather(*calls), _BOOKING_TIMEOUT_S)
         except asyncio.TimeoutError:
@@ -68,11 +74,12 @@ class Booking:
         own = self.layout.device.environment(ids, trains=trains)
         environment = _on_any_device(node, threads, trains=trains) | own
         unset = {k: v for k, v in environment.defaults.items() if k not in node.own_variables}
-        return Seat(node.id, unset | environment.required)
+        return Seat(node.id, unset | environment.required | marks(node.folder))
 
     def worker_seat(self, worker: int) -> Seat:
         nodes = [node for node, number in self.places if number == 0]
-        return Seat(nodes[worker % len(nodes)].id, {})
+        node = nodes[worker % len(nodes)]
+        return Seat(node.id, _BOUNDED_OUTPUT | marks(node.folder))
 
 
 def _on_any_device(node: Node, threads: int, *, trains: bool) -> Environment:

@@ -1,9 +1,9 @@
 """A Ray of the run's own, which listens on loopback and contacts no other host."""
 
 import logging
+import os
 import secrets
 import site
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,8 +15,10 @@ from ray._private import ray_constants
 
 from agentic_rl.cluster.layout import Layout, Supply
 from agentic_rl.cluster.nodes import ray_amount
+from agentic_rl.cluster.reaper import marking, reaper
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
-from agentic_rl.devices.host import usable_cores
+from agentic_rl.core.errors import UserError
+from agentic_rl.devices.host import short_path, usable_cores
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.devices.selection import local_device
 
@@ -52,11 +54,12 @@ class PrivateRay:
 
     @contextmanager
     def running(self, layout: Layout) -> Iterator[FileRendezvous]:
-        with with_variables(_SETTINGS), _ray_home() as home:
-            ray_constants.ENABLE_RAY_CLUSTER = False  # this process read the variable at import
+        """When it ends, all of Ray's processes are gone, and so are its logs."""
+        _stay_on_loopback()
+        with with_variables(_SETTINGS), reaper(os.environ.get("RAY_TMPDIR") or None) as folder:
             users_home = {"HOME": str(Path.home())}
             try:
-                with with_variables({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+                with marking(folder), with_variables(_living_in(folder)):
                     ray.init(
                         address="local",
                         **_amounts(layout),
@@ -64,7 +67,7 @@ class PrivateRay:
                         logging_level=logging.ERROR,
                         runtime_env={"env_vars": users_home},
                     )
-                yield FileRendezvous(Path(home))
+                yield FileRendezvous(folder)
             finally:
                 ray.shutdown()
 
@@ -74,9 +77,19 @@ def _amounts(layout: Layout) -> dict[str, Any]:
     return {"num_gpus": 0} | ray_amount(layout.device, layout.devices) | cores
 
 
-@contextmanager
-def _ray_home() -> Iterator[str]:
-    """Without this file in its home, Ray 2.61 asks cloud metadata servers where it runs."""
-    with tempfile.TemporaryDirectory(prefix="agentic_rl-") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        yield home
+def _stay_on_loopback() -> None:
+    """This process read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER when it imported Ray."""
+    if not hasattr(ray_constants, "ENABLE_RAY_CLUSTER"):
+        raise UserError(f"Ray {ray.__version__} cannot be kept on loopback; install ray==2.61.0")
+    ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def _living_in(folder: Path) -> dict[str, str]:
+    """The variables that make this folder Ray's home, and its place for logs and sockets."""
+    # Without this file in its home, Ray 2.61 asks cloud metadata servers where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(folder),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_TMPDIR": short_path(folder),
+    }

@@ -2,14 +2,15 @@
 
 import asyncio
 import itertools
-import uuid
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from agentic_rl.agents.black_box import Wreck
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, Seat
 from agentic_rl.cluster.serving import Serving
+from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.cluster.worker import RolloutActor, WorkerSettings
 from agentic_rl.core.episode import Failure, Group
 from agentic_rl.core.errors import ProcessDiedError
@@ -21,40 +22,103 @@ _ROLE = "rollout worker"
 _REMEDY = "it is replaced, and its episodes are redone"
 _BLOCKED = "the agent held the event loop for agent.timeout_s; use asyncio.to_thread for slow calls"
 _CRASHED = "the agent ended its worker's process twice"
+_BAD_TASK = "two episodes of this task ended their worker's process, and none had finished"
+_SKIPPED = Failure("skipped", "")
+
+
+@dataclass
+class Blame:
+    """Which members of one group must not run again, after the deaths of their worker.
+
+    A member is at fault if it blocked the loop, or was running at two deaths. The task may be the
+    cause, so one other member then runs without the rest. If that one ends the process too, the
+    whole group fails. A bad task thus costs three or four restarts, whatever the size of its group.
+    """
+
+    request: GroupRequest
+    culprits: dict[int, Failure] = field(default_factory=dict)
+    _deaths: Counter[int] = field(default_factory=Counter)
+    task_is_cleared: bool = False
+
+    @property
+    def on_trial(self) -> int | None:
+        """The member that must finish before the others run."""
+        others = [member for member in range(self.request.size) if member not in self.culprits]
+        is_in_doubt = self.culprits or self._deaths.total() > 1
+        return others[0] if is_in_doubt and others[1:] and not self.task_is_cleared else None
+
+    def to_run(self) -> GroupRequest:
+        failed = self.request.failed_members | self.culprits
+        if (alone := self.on_trial) is not None:
+            failed = {member: _SKIPPED for member in range(self.request.size) if member != alone}
+        return replace(self.request, failed_members=failed)
+
+    def note(self, member: int, *, was_blocked: bool, where: str) -> None:
+        """The process ended while this member was running."""
+        fails_trial = member == self.on_trial and bool(self.culprits)
+        self._deaths[member] += 1
+        if was_blocked:
+            self.culprits[member] = Failure("blocked", _BLOCKED + where)
+        elif self._deaths[member] > 1:
+            self.culprits[member] = Failure("crashed", _CRASHED + where)
+        if fails_trial:
+            failure = Failure("blocked" if was_blocked else "crashed", _BAD_TASK + where)
+            self.culprits = dict.fromkeys(range(self.request.size), failure) | self.culprits
 
 
 class Worker:
     """One worker's place, which a new process takes when the last has died."""
 
     def __init__(
-        self, seat: Seat, folder: Path, settings: WorkerSettings, restarts: Restarts
+        self,
+        number: int,
+        seat: Seat,
+        watchdog: Watchdog,
+        folder: Path,
+        settings: WorkerSettings,
+        restarts: Restarts,
     ) -> None:
-        self._seat, self._restarts = seat, restarts
-        self._start_arguments = (folder, settings, f"rollout-worker-{uuid.uuid4().hex}")
-        self._suspects: set[EpisodeId] = set()
-        self._culprits: dict[EpisodeId, Failure] = {}
+        self._seats, self._watchdog, self._restarts = {number: seat}, watchdog, restarts
+        self._start_arguments = (folder, settings)
+        self._under_way: dict[EpisodeId, tuple[Blame, int]] = {}  # with the member's number
         self.actor = asyncio.create_task(self._start(None))
 
     async def run(
         self, requests: list[GroupRequest], samplers: Callable[[], Sampler]
     ) -> list[Group]:
-        while True:
-            current = self.actor
-            actor = await asyncio.shield(current)
-            try:
-                remaining = list(map(self._without_culprits, requests))
-                groups = await actor.call("run", remaining, samplers())
-            except ProcessDiedError as death:
-                if death.role != _ROLE:
-                    raise
-                if self.actor is current:
-                    self.actor = asyncio.create_task(self._start(death))
-            else:
-                self._forget(requests)
-                return groups
+        blames = [Blame(request) for request in requests]
+        own = {b.request.episode_id(m): (b, m) for b in blames for m in range(b.request.size)}
+        self._under_way |= own
+        try:
+            while True:
+                if (groups := await self._try(blames, samplers)) is not None:
+                    return groups
+        finally:
+            for episode in own:
+                self._under_way.pop(episode, None)
+
+    async def _try(
+        self, blames: list[Blame], samplers: Callable[[], Sampler]
+    ) -> list[Group] | None:
+        """None if the process died, or if this was only a trial."""
+        current = self.actor
+        actor = await asyncio.shield(current)
+        trials = [blame for blame in blames if blame.on_trial is not None]
+        try:
+            groups = await actor.call("run", [b.to_run() for b in trials or blames], samplers())
+        except ProcessDiedError as death:
+            if death.role != _ROLE:
+                raise
+            if self.actor is current:
+                self.actor = asyncio.create_task(self._start(death))
+            return None
+        for blame in trials:
+            blame.task_is_cleared = True
+        return None if trials else groups
 
     async def _start(self, death: ProcessDiedError | None) -> Actor:
-        actor = Actor.launch(_ROLE, RolloutActor, self._seat, max_concurrency=MAX_CALLS)
+        options = {"max_concurrency": MAX_CALLS}
+        [actor] = (await self._watchdog.launch(_ROLE, RolloutActor, self._seats, **options)).actors
         wreck = await actor.call("start", *self._start_arguments)
         if death:
             cause = "its event loop was blocked" if wreck.was_blocked else death.cause
@@ -62,28 +126,14 @@ class Worker:
         return actor
 
     def _account_for(self, death: ProcessDiedError, wreck: Wreck) -> None:
-        """Blame the episode that blocked the loop, or that was running at two deaths."""
         where = f". It was in:\n{wreck.traceback}" if wreck.traceback else ""
-        if not (episode := wreck.episode):
+        if not wreck.episode or wreck.episode not in self._under_way:
             self._restarts.allow(death, _REMEDY + where, of=self)
             return
-        if wreck.was_blocked:
-            self._culprits[episode] = Failure("blocked", _BLOCKED + where)
-        elif episode in self._suspects:
-            self._culprits[episode] = Failure("crashed", _CRASHED + where)
-        self._suspects.add(episode)
-        but = ", but for the one at fault" if episode in self._culprits else ""
+        blame, member = self._under_way[wreck.episode]
+        blame.note(member, was_blocked=wreck.was_blocked, where=where)
+        but = ", but for those at fault" if member in blame.culprits else ""
         self._restarts.warn(f"{death}; {_REMEDY}{but}{where}")
-
-    def _without_culprits(self, request: GroupRequest) -> GroupRequest:
-        found = {m: self._culprits.get(request.episode_id(m)) for m in range(request.size)}
-        return replace(request, failed_members={m: f for m, f in found.items() if f})
-
-    def _forget(self, requests: list[GroupRequest]) -> None:
-        """The next evaluation has the same ids, and gets a new try."""
-        for episode in (r.episode_id(member) for r in requests for member in range(r.size)):
-            self._suspects.discard(episode)
-            self._culprits.pop(episode, None)
 
 
 class RolloutPool:

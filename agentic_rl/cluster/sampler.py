@@ -2,11 +2,14 @@
 
 import asyncio
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from agentic_rl.cluster.actor import Team
+from agentic_rl.cluster.monitor import join_run
+from agentic_rl.core import heartbeat
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.core.stopwatch import Stopwatch
@@ -15,25 +18,33 @@ from agentic_rl.samplers.settings import SamplerSettings
 from agentic_rl.weights.parcels import Parcel
 
 ROLE = "sampler"
-_WATCH_EVERY_S = 1.0
+_WATCH_EVERY_S = 0.25
 
 
 class SamplerActor:
     """It exits when its engine has, so that the driver sees one kind of death."""
 
     async def start(self, folder: Path, settings: SamplerSettings) -> None:
+        join_run()
         self._sampler = await open_sampler(folder, settings)
         self._parcels: dict[int, Parcel] = {}
         self._busy, self._busy_before_s = Stopwatch(), 0.0
-        self._is_traced = False
+        self._is_traced = self._is_paused = False
+        self._under_way: Counter[str] = Counter()  # calls, by method
         self._watch()
 
     async def use(self, method: str, *args: Any) -> Any:
         """Any method of a `HostedSampler`."""
+        self._under_way[method] += 1
         try:
-            return await getattr(self._sampler, method)(*args)
+            result = await getattr(self._sampler, method)(*args)
         finally:
+            self._under_way[method] -= 1
             self._exit_if_dead()
+        heartbeat.beat()
+        if method in ("pause", "sleep", "wake"):
+            self._is_paused = method != "wake"
+        return result
 
     async def sample(self, request: SampleRequest) -> Sample:
         with self._busy.running():
@@ -61,6 +72,9 @@ class SamplerActor:
     def _watch(self) -> None:
         """Checking after each call is not enough: one that was under way may never return."""
         self._exit_if_dead()
+        # Requests rightly wait while it is paused. With no other work, it is not stuck.
+        if not (+self._under_way).keys() - ({"sample"} if self._is_paused else set()):
+            heartbeat.beat()
         asyncio.get_running_loop().call_later(_WATCH_EVERY_S, self._watch)
 
     def _exit_if_dead(self) -> None:

@@ -1,16 +1,21 @@
 """The trainer's actors, one for each rank, and their models as the driver sees them."""
 
 import sys
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from ray import cloudpickle
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook
 
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass, assemble, deal
 from agentic_rl.cluster.actor import Team
 from agentic_rl.cluster.courier import Courier
+from agentic_rl.cluster.monitor import join_run
+from agentic_rl.core import heartbeat
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.model import Loss, Pass
@@ -21,6 +26,8 @@ from agentic_rl.trainers.settings import TrainerSettings
 from agentic_rl.weights.buckets import in_buckets
 from agentic_rl.weights.transports import Transport
 
+_BACKWARD_BEAT_S = 0.1  # of the forward pass, between two layers that beat in the backward one
+
 
 class TrainerActor:
     """Holds this rank's part of one model for each role."""
@@ -28,6 +35,8 @@ class TrainerActor:
     def start(
         self, folder: Path, settings: TrainerSettings, rank: int, rendezvous: Rendezvous
     ) -> None:
+        if join_run():
+            register_module_forward_hook(LayerBeats())
         self._settings, self._rank = settings, rank
         self._device = settings.compute.device
         self._models = load_roles(folder, settings, rank, rendezvous)
@@ -78,6 +87,19 @@ class TrainerActor:
 
     def send_weights(self, bucket_bytes: int) -> None:
         self._courier.send(in_buckets(self._models["policy"].weights(), bucket_bytes))
+
+
+@dataclass
+class LayerBeats:
+    """A forward hook for every module. One long row's micro-batch can itself take many minutes."""
+
+    _next_s: float = 0.0
+
+    def __call__(self, module: object, inputs: object, output: object) -> None:
+        heartbeat.beat()
+        if isinstance(output, Tensor) and output.grad_fn and time.monotonic() >= self._next_s:
+            self._next_s = time.monotonic() + _BACKWARD_BEAT_S
+            output.grad_fn.register_prehook(lambda _: heartbeat.beat())
 
 
 @dataclass

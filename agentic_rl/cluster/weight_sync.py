@@ -11,6 +11,8 @@ from agentic_rl.cluster.actor import DEATH_NOTICE_S, Team
 from agentic_rl.core.errors import ProcessDiedError
 from agentic_rl.weights.transports import Transport
 
+_IDLE_POLL_S = 0.1
+
 
 @dataclass(frozen=True)
 class WeightSync:
@@ -22,6 +24,9 @@ class WeightSync:
     bucket_bytes: int
 
     async def connect(self) -> None:
+        # A sampler that waited for the end of a long save would look stuck.
+        while not self.trainer.is_idle:
+            await asyncio.sleep(_IDLE_POLL_S)
         receivers = self.transport.receivers
         firsts = range(0, receivers, receivers // len(self.samplers.actors))
         await self._watched(

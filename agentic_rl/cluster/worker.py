@@ -1,18 +1,19 @@
 """The rollout workers' actor."""
 
 import asyncio
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import ray
 
 from agentic_rl.agents.black_box import BlackBox, Wreck, recover
 from agentic_rl.agents.loading import load_agent
 from agentic_rl.agents.runners import RunnerSettings, make_runner
+from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.policy import PolicySettings
+from agentic_rl.core import heartbeat
 from agentic_rl.core.episode import Group
 from agentic_rl.core.imports import heavy_imports
+from agentic_rl.core.redaction import redact_console
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
 from agentic_rl.gateway.answering import GatewaySettings
@@ -25,12 +26,17 @@ class WorkerSettings:
     policy: PolicySettings
     gateway: GatewaySettings | None
     runner: RunnerSettings
+    # They come in a call, as Ray's dashboard and logs show the variables of a runtime_env.
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 class RolloutActor:
-    async def start(self, folder: Path, settings: WorkerSettings, name: str) -> Wreck:
-        """Returns what the last worker of this name left behind."""
-        file = _logs_folder() / f"{name}.box"
+    async def start(self, folder: Path, settings: WorkerSettings) -> Wreck:
+        """Returns what the last worker in this place left behind."""
+        join_run()
+        os.environ.update(settings.variables)
+        redact_console()
+        file = Path(f"{os.environ[heartbeat.FILE_VARIABLE]}.box")
         wreck = recover(file)
         with heavy_imports():
             policy = settings.policy.open(folder, self)
@@ -40,6 +46,8 @@ class RolloutActor:
         black_box = BlackBox(file, settings.runner.timeout_s)
         self._runner = make_runner(agent, policy, settings.runner, black_box)
         black_box.watch()
+        # Episodes have their own time limit, and the black box ends a blocked loop.
+        heartbeat.beat_while(lambda: True)
         return wreck
 
     async def run(self, requests: list[GroupRequest], samplers: Sampler) -> list[Group]:
@@ -49,8 +57,3 @@ class RolloutActor:
     async def sample(self, request: SampleRequest) -> Sample:
         """From the newest samplers, as dead ones are replaced."""
         return await self._samplers.sample(request)
-
-
-def _logs_folder() -> Path:
-    node: Any = ray._private.worker.global_worker.node
-    return Path(node.get_logs_dir_path())

@@ -1,8 +1,14 @@
 """Errors that the user can act on."""
 
+from agentic_rl.core.redaction import redacted_error
+
 
 class UserError(Exception):
     """A problem whose message says all that is needed; the command shows no traceback."""
+
+    def __init__(self, *args: object) -> None:
+        """Secrets are hidden here, as the message may go to a process that does not know them."""
+        super().__init__(*(redacted_error(a) if isinstance(a, str) else a for a in args))
 
 
 class ProcessDiedError(UserError):

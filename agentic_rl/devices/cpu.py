@@ -13,6 +13,7 @@ from agentic_rl.devices.device import Device, Environment
 from agentic_rl.devices.host import free_memory_bytes, usable_cores, usable_memory_bytes
 from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
 from agentic_rl.devices.quiet import connecting_quietly
+from agentic_rl.devices.rendezvous import TIMEOUT
 
 
 class Cpu(Device):
@@ -42,7 +43,7 @@ class Cpu(Device):
 
     @connecting_quietly()
     def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:
-        return torch.distributed.ProcessGroupGloo(store, rank, size)  # type: ignore[call-arg]
+        return torch.distributed.ProcessGroupGloo(store, rank, size, TIMEOUT)
 
     def environment(self, ids: list[str], *, trains: bool) -> Environment:
         no_accelerator = {

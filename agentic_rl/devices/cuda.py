@@ -7,6 +7,7 @@ from torch.distributed import Store
 
 from agentic_rl.devices.accelerator import Accelerator
 from agentic_rl.devices.packages import Package
+from agentic_rl.devices.rendezvous import TIMEOUT
 
 
 class Cuda(Accelerator):
@@ -21,7 +22,7 @@ class Cuda(Accelerator):
         return f"{super().describe()}, CUDA {torch.version.cuda}"
 
     def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:
-        return torch.distributed.ProcessGroupNCCL(store, rank, size)  # type: ignore[call-arg]
+        return torch.distributed.ProcessGroupNCCL(store, rank, size, TIMEOUT)  # type: ignore[arg-type]
 
     def vllm_arguments(self, memory_fraction: float) -> dict[str, Any]:
         # Other kernels rearrange the experts' weights, which could then not be replaced in place.

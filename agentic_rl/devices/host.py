@@ -1,5 +1,6 @@
 """What the machine leaves to this process, inside a container too."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -29,6 +30,15 @@ def free_memory_bytes() -> int:
         counts = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
         free = min(free, limit - int(counts["anon"]) - int(counts["shmem"]))
     return free
+
+
+@functools.cache
+def short_path(folder: Path | str) -> str:
+    """Another name for the folder, which holds while this process lives.
+
+    A Unix socket's path has at most 107 bytes, and a scheduler's TMPDIR may take most of those.
+    """
+    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH | os.O_DIRECTORY)}"
 
 
 def _cgroup_numbers(name: str) -> list[int]:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
+from agentic_rl.core import heartbeat
+
 
 class Offload:
     """Only storages shrink and grow, so every view of them is valid again after `restore`.
@@ -38,6 +40,7 @@ class Offload:
             storage.resize_(size)
             if storage in self._on_host:
                 storage.copy_(self._on_host[storage])
+                heartbeat.beat()
         self._absent_bytes.clear()
 
     def readable(self, tensor: Tensor) -> Tensor:
@@ -51,3 +54,4 @@ class Offload:
     def _free(self, storage: UntypedStorage) -> None:
         self._absent_bytes[storage] = storage.nbytes()
         storage.resize_(0)
+        heartbeat.beat()

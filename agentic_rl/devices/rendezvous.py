@@ -1,12 +1,17 @@
-"""How the processes of a collective find each other."""
+"""How the processes of a collective find each other, and how long they wait."""
 
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
-from torch.distributed import FileStore, PrefixStore, Store, TCPStore
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore, distributed_c10d
+
+# For every store and collective. A rank may rightly wait for as long as another one works, so a
+# hang is left to the watchdog, which knows whether any does. In milliseconds, it fits 31 bits.
+TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,9 @@ class FileRendezvous:
     folder: Path
 
     def store(self, group: str, size: int) -> Store:
-        return FileStore(str(self.folder / group), size)
+        store = FileStore(str(self.folder / group), size)
+        store.set_timeout(TIMEOUT)
+        return store
 
 
 @dataclass(frozen=True)
@@ -25,10 +32,20 @@ class TcpRendezvous:
     port: int
 
     def store(self, group: str, size: int) -> Store:
-        return PrefixStore(group, TCPStore(self.host, self.port))
+        client = TCPStore(self.host, self.port)  # it connects at once, or never will
+        client.set_timeout(TIMEOUT)
+        return PrefixStore(group, client)
 
 
 Rendezvous = FileRendezvous | TcpRendezvous
+
+
+def lengthen_default_timeouts() -> None:
+    """For a library that makes groups with torch's defaults, of 10 and 30 minutes."""
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        if not hasattr(distributed_c10d, name):
+            raise RuntimeError(f"this torch has no {name}, so its collectives would time out")
+        setattr(distributed_c10d, name, TIMEOUT)
 
 
 @contextmanager

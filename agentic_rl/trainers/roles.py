@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from agentic_rl.core.imports import heavy_imports
 from agentic_rl.devices.quiet import connecting_quietly
-from agentic_rl.devices.rendezvous import Rendezvous
+from agentic_rl.devices.rendezvous import TIMEOUT, Rendezvous
 from agentic_rl.trainers.megatron.process import start_megatron
 from agentic_rl.trainers.settings import ComputeSettings, TrainerSettings
 
@@ -54,6 +54,5 @@ def _start_hf(compute: ComputeSettings, rank: int, rendezvous: Rendezvous) -> tu
 def _join_ranks(compute: ComputeSettings, rank: int, rendezvous: Rendezvous) -> None:
     ranks, backend = compute.parallelism.ranks, compute.device.collective_backend
     compute.device.synchronize()  # which loads an NPU's plugin
-    dist.init_process_group(
-        backend, store=rendezvous.store("trainer", ranks), rank=rank, world_size=ranks
-    )
+    store = rendezvous.store("trainer", ranks)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=TIMEOUT)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
+from agentic_rl.core import heartbeat
+
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 
@@ -12,6 +14,7 @@ def in_buckets(tensors: NamedTensors, bucket_bytes: int) -> Iterator[dict[str, T
     bucket: dict[str, Tensor] = {}
     size, dtype = 0, None
     for name, tensor in tensors:
+        heartbeat.beat()
         if bucket and (size + tensor.nbytes > bucket_bytes or tensor.dtype != dtype):
             yield bucket
             bucket, size = {}, 0

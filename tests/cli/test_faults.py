@@ -1,4 +1,4 @@
-"""Whole runs in which processes die, block, or are told to stop."""
+"""Whole runs in which processes die, freeze, block, or are told to stop."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.support.chaos import Chaos, Kill, write_chaos_job
+from tests.support.chaos import Chaos, Fault, write_chaos_job
 from tests.support.jobs import AGENT, command, read_lines, run, write_job
 
 pytestmark = pytest.mark.slow
@@ -26,7 +26,7 @@ async def solve(task, chat):
 
 @pytest.fixture(scope="module")
 def job(tiny, tmp_path_factory):
-    return write_chaos_job(tmp_path_factory.mktemp("chaos"), tiny("qwen3"))
+    return write_chaos_job(tmp_path_factory.mktemp("chaos"), tiny("qwen3"), steps=34)
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +34,38 @@ def unbroken(job):
     return Chaos(job, job.with_name("unbroken")).run([])
 
 
-def test_a_run_survives_each_kind_of_death_unchanged(job, unbroken, tmp_path):
-    kills = [Kill("worker", 1, 0.1), Kill("sampler", 3, 0.1), Kill("trainer", 5, None)]
-    broken = Chaos(job, tmp_path / "run").run([*kills, Kill("driver", 9, None)])
+def test_a_run_survives_each_kind_of_fault_unchanged(job, unbroken, tmp_path):
+    faults = [
+        *(Fault(kind, who, 0.1) for kind in ("kill", "freeze") for who in ("worker", "sampler")),
+        Fault("kill", "trainer", None),
+        Fault("freeze", "trainer", 0.1),
+        Fault("stick", "trainer"),
+        Fault("damage", delay_s=None),
+        Fault("fill"),
+    ]
+    (scratch := tmp_path / ("long" * 30)).mkdir()
+
+    broken = Chaos(job, tmp_path / "run", TMPDIR=str(scratch)).run(faults)
+
+    assert broken.injected == faults
     broken.assert_equals(unbroken)
     log = broken.log.read_text()
-    remedies = ("it is replaced", "samplers are replaced", "from the last checkpoint", "Resuming")
-    assert [log.count(remedy) for remedy in remedies] == [1, 1, 1, 1]
+    expected = {
+        "it is replaced": 2,
+        "samplers are replaced": 2,
+        "restarting from the last checkpoint": 2,
+        "a rollout worker made no progress": 1,
+        "a sampler made no progress": 1,
+        "the trainer made no progress": 2,
+        ", frozen\n": 3,
+        "as the run was stopping": 1,
+        "Resuming": 3,
+    }
+    assert {said: log.count(said) for said in expected} == expected, log
+    assert "sitecustomize.py" in log  # where the blocked trainer was
     assert "Traceback" not in log
+    assert "no progress" not in unbroken.log.read_text()
+    assert not [*scratch.glob("agentic_rl-*"), *scratch.glob("ray")]
 
 
 @pytest.mark.extended

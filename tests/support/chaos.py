@@ -1,11 +1,17 @@
-"""Killing a run's processes at chosen moments, and comparing the outcome with an unbroken run's."""
+"""Injecting faults into a real run, and comparing its outcome with an unbroken run's."""
 
+import functools
 import os
+import random
+import re
+import shutil
+import signal
 import subprocess
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
@@ -13,30 +19,44 @@ from safetensors.torch import load_file
 
 from tests.support.jobs import AGENT, command, read_lines, write_job
 
-STEPS = 14
 TITLES = {
     "trainer": "TrainerActor",
     "sampler": "SamplerActor",
     "worker": "RolloutActor",
     "engine": "VLLM::EngineCore",
 }
-# It waits, so that kills land in rollouts too, and leaves a process of its own running.
-_AGENT = "import asyncio, subprocess\nchild = subprocess.Popen(['sleep', '999'])\n" + AGENT.replace(
-    "    second =", "    await asyncio.sleep(0.2)\n    second ="
-)
-_PATIENCE_S = 400
+# It waits, so that faults land in rollouts too. It leaves a daemon that has none of its variables,
+# which only its name gives away.
+_AGENT = """
+import asyncio, os, subprocess
+daemon = f"exec -a {os.environ['CHAOS_MARK']} sleep 9999 &"
+subprocess.run(["bash", "-c", daemon], env={}, start_new_session=True, stdout=-3, stderr=-3)
+""" + AGENT.replace("    second =", "    await asyncio.sleep(0.2)\n    second =")
+_PATIENCE_S = 900  # for one fault to be mended, on a machine that may be very busy
+_DISK = "64m"
+_MOUNT = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
 
 
 @dataclass(frozen=True)
-class Kill:
-    victim: str  # "driver", or one of TITLES
-    after_step: int
-    delay_s: float | None  # None waits for a checkpoint to be half written
-    which: int = 0  # of several such processes
+class Fault:
+    """`kill` and `freeze` signal the victim, and `stick` blocks its main thread.
+
+    `damage` kills the driver and spoils the newest checkpoint. `fill` leaves the disk no room.
+    """
+
+    kind: str
+    victim: str = "driver"  # or one of TITLES
+    delay_s: float | None = 0.0  # after a step; None waits for a checkpoint to be half written
+    seed: int = 0  # chooses among several processes, files, or ways
 
 
-def write_chaos_job(folder, model):
+class _FinishedError(Exception):
+    """The run has too few steps left for a fault."""
+
+
+def write_chaos_job(folder, model, steps, stall_timeout_s=10):
     """With every kind of state: a critic, a reference, a schedule, and several updates a step."""
+    run = {"steps": steps, "eval_every": 5, "save_every": 2, "stall_timeout_s": stall_timeout_s}
     return write_job(
         folder,
         model,
@@ -45,27 +65,51 @@ def write_chaos_job(folder, model):
         critic={"updates_per_batch": 1, "epochs_per_batch": 1},
         rollout={"workers": 2},
         trainer={"lr": 1e-3, "warmup_steps": 2, "lr_schedule": "cosine"},
-        run={"steps": STEPS, "eval_every": 5, "save_every": 2},
+        run=run | {"max_restarts": 10},
     )
 
 
+@functools.cache
+def can_mount():
+    return not subprocess.run(
+        ["sh", "-c", '"$@"', "-", *_MOUNT, "mount -t tmpfs none /mnt"], capture_output=True
+    ).returncode
+
+
 class Chaos:
-    def __init__(self, job, run_dir, *overrides):
+    """One run, whose command is repeated whenever a fault has ended it."""
+
+    def __init__(self, job, run_dir, *overrides, **variables):
         self.run_dir, self.log = run_dir, run_dir.with_suffix(".log")
         self._command = command(job, f"run.dir={run_dir}", *overrides)
-        self._mark = uuid.uuid4().hex
+        self._mark = f"chaos-{uuid.uuid4().hex}"
+        self._variables = os.environ | variables | {"CHAOS_MARK": self._mark}
+        self._view = run_dir  # as this process reaches it
         self._seen = set()
-        self.kills_mid_save = 0
+        self._step, self._steps, self._read = -1, float("inf"), 0
+        self.injected = []  # the faults that landed
 
-    def run(self, kills):
-        self._start()
-        try:
-            for kill in kills:
-                self._carry_out(kill)
-            assert self._driver.wait(_PATIENCE_S) == 0, self.log.read_text()
-        finally:
-            self._driver.poll() is None and self._driver.kill()
-        self._assert_nothing_is_left()
+    def run(self, faults, say=lambda _: None):
+        """Injects the faults in order, for as long as the run has steps left."""
+        with ExitStack() as stack:
+            if any(fault.kind == "fill" for fault in faults) and can_mount():
+                self._mount_own_disk(stack)
+            self._start()
+            stack.callback(self._kill_driver)
+            with suppress(_FinishedError):
+                self._wait_for_step(1)
+                for fault in faults:
+                    if self._step > self._steps - 4:
+                        break
+                    what = getattr(self, f"_{fault.kind}")(fault)
+                    self.injected.append(fault)
+                    # The next step may have been all but done, so the one after shows recovery.
+                    struck_at = self._furthest_step()
+                    try:
+                        self._wait_for_step(struck_at + 2)
+                    finally:
+                        say(f"after step {struck_at}: {what}")
+            self._wait_for_exit(0)
         return self
 
     def assert_equals(self, unbroken):
@@ -80,40 +124,110 @@ class Chaos:
         for file in sorted(self.run_dir.glob("e*/step_*.jsonl")):
             yield file.name, [(e["task"], e["group"], e["reward"]) for e in read_lines(file)]
 
+    def _kill(self, fault):
+        when = self._signal(fault, signal.SIGKILL)
+        if fault.victim == "driver":
+            self._wait_for_exit(-signal.SIGKILL, 0)
+            self._start()
+        return f"killed the {fault.victim}{when}"
+
+    def _freeze(self, fault):
+        return f"froze the {fault.victim}{self._signal(fault, signal.SIGSTOP)}"
+
+    def _stick(self, fault):
+        """See support/startup. The run is then told to stop, once."""
+        when = self._signal(fault, signal.SIGRTMIN)
+        self._driver.terminate()
+        self._wait_for_exit(1)
+        self._start()
+        return f"blocked the {fault.victim}{when}, and sent SIGTERM"
+
+    def _damage(self, fault):
+        self._wait_until(lambda: len(self._checkpoints()) > 1)
+        self._signal(fault, signal.SIGKILL)
+        self._wait_for_exit(-signal.SIGKILL, 0)
+        rng, newest = random.Random(fault.seed), self._checkpoints()[-1]
+        file = rng.choice(sorted(path for path in newest.rglob("*") if path.is_file()))
+        data, way = file.read_bytes(), rng.choice(["zeroed", "cut", "changed", "removed"])
+        at = rng.choice([n for n, byte in enumerate(data[:-1]) if byte > ord(" ")])
+        if way == "removed":
+            file.unlink()
+        else:
+            rest = {"zeroed": bytes(len(data) - at), "cut": b""}
+            file.write_bytes(data[:at] + rest.get(way, bytes([data[at] ^ 1]) + data[at + 1 :]))
+        self._start()
+        return f"killed the driver, and {way} {file.relative_to(newest.parent)}"
+
+    def _fill(self, fault):
+        """Where no disk can be mounted, the trainer may write no large file."""
+        room = random.Random(fault.seed).choice([0, 2**12, 2**16, 2**18])
+        ballast, said = self._view.with_name("ballast"), self.log.read_text().count("cannot write")
+        self._wait_for_moment(fault)
+        if self._view == self.run_dir:
+            for rank in self._wait_until(lambda: self._named("trainer")):
+                rank.rlimit(psutil.RLIMIT_FSIZE, (2**12, 2**12))
+        else:
+            with ballast.open("wb", buffering=0) as file:
+                with suppress(OSError):
+                    while True:
+                        file.write(bytes(2**20))
+                file.truncate(file.tell() - room)
+        if self._wait_for_exit(1, 0):  # a last save may have had room, as it frees an older one
+            assert self.log.read_text().count("cannot write") > said, self._tail()
+        ballast.unlink(missing_ok=True)
+        self._start()
+        if self._view == self.run_dir:
+            return "limited the size of the trainer's files"
+        return f"filled the disk to its last {room} bytes"
+
+    def _mount_own_disk(self, stack):
+        """In a namespace that only the run enters, and that ends with this process."""
+        (disk := self.run_dir.with_suffix(".disk")).mkdir()
+        script = f'mount -t tmpfs -o size={_DISK} none "$0"; echo; exec cat'
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        holder = stack.enter_context(subprocess.Popen([*_MOUNT, script, disk], **pipes))
+        assert holder.stdout.readline()
+        enter = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
+        self._command = [*enter, f"--wd={Path.cwd()}", *self._command, f"run.dir={disk / 'run'}"]
+        self._view = Path(f"/proc/{holder.pid}/root{disk}/run")
+        self._view.mkdir()
+        stack.callback(shutil.copytree, self._view, self.run_dir)
+
     def _start(self):
         with self.log.open("a") as log:
-            environment = os.environ | {"CHAOS_MARK": self._mark}
             self._driver = psutil.Popen(
-                self._command, stdout=log, stderr=subprocess.STDOUT, env=environment
+                self._command, stdout=log, stderr=subprocess.STDOUT, env=self._variables
             )
 
-    def _carry_out(self, kill):
-        self._wait_until(lambda: f"step {kill.after_step}/" in self.log.read_text())
-        self._wait_until(lambda: self._strikes(kill))
-        if kill.victim == "driver":
-            self._driver.wait()
-            self._assert_nothing_is_left()
-            self._start()
+    def _kill_driver(self):
+        if self._driver.poll() is None:
+            self._driver.kill()
 
-    def _strikes(self, kill):
-        """False if a restart has already taken the victim, and so the kill would not count."""
-        victims = self._wait_until(lambda: self._named(kill.victim))
-        victim = victims[kill.which % len(victims)]
-        if kill.delay_s is None:
-            self._wait_until(self._is_saving, every_s=0.001)
+    def _signal(self, fault, number):
+        while True:
+            victims = self._wait_until(lambda: self._named(fault.victim))
+            victim = victims[fault.seed % len(victims)]
+            self._wait_for_moment(fault)
+            with suppress(psutil.NoSuchProcess):  # a restart may have taken it
+                when = " in a save" if self._is_saving() else ""
+                victim.send_signal(number)
+                return when
+
+    def _wait_for_moment(self, fault):
+        if fault.delay_s is None:
+            self._wait_until(self._is_saving, every_s=0.002)
         else:
-            time.sleep(kill.delay_s)
-        if not _title(victim):
-            return False
-        self.kills_mid_save += self._is_saving()
-        victim.kill()
-        return True
+            time.sleep(fault.delay_s)
 
     def _is_saving(self):
-        partial = self.run_dir.glob("checkpoints/.step_*.partial")
+        partial = self._view.glob("checkpoints/.step_*.partial")
         with suppress(FileNotFoundError):  # an older one is a killed save's
             return any(time.time() - folder.stat().st_mtime < 1 for folder in partial)
         return False
+
+    def _checkpoints(self):
+        found = self._view.glob("checkpoints/step_*")
+        return sorted(path for path in found if re.fullmatch(r"step_\d+", path.name))
 
     def _named(self, victim):
         self._seen |= (children := set(self._driver.children(recursive=True)))
@@ -121,25 +235,54 @@ class Chaos:
             return [self._driver]
         return sorted((p for p in children if TITLES[victim] in _title(p)), key=lambda p: p.pid)
 
-    def _wait_until(self, condition, every_s=0.02):
+    def _furthest_step(self):
+        with self.log.open("rb") as log:
+            log.seek(self._read)
+            lines = log.read().rpartition(b"\n")[0]
+        self._read += len(lines)
+        for step, steps in re.findall(rb"(?m)^step (\d+)/(\d+)", lines):
+            self._step, self._steps = max(self._step, int(step)), int(steps)
+        return self._step
+
+    def _wait_for_step(self, step):
+        self._wait_until(lambda: self._furthest_step() >= step)
+
+    def _wait_until(self, condition, every_s=0.05):
         deadline = time.monotonic() + _PATIENCE_S
         while not (result := condition()):
-            assert self._driver.poll() is None, self.log.read_text()
-            assert time.monotonic() < deadline, self.log.read_text()
+            if self._driver.poll() == 0:
+                raise _FinishedError
+            assert self._driver.poll() is None, self._tail()
+            assert time.monotonic() < deadline, self._tail()
             time.sleep(every_s)
         return result
 
-    def _assert_nothing_is_left(self):
-        everyone = psutil.process_iter(["environ"])
-        marked = {p for p in everyone if (p.info["environ"] or {}).get("CHAOS_MARK") == self._mark}
-        deadline = time.monotonic() + 15
+    def _wait_for_exit(self, *expected):
+        """Returns the status, once nothing that the run started is left."""
+        status = self._driver.wait(_PATIENCE_S)
+        assert status in expected, f"status {status}:\n{self._tail()}"
+        marked = {
+            process
+            for process in psutil.process_iter(["environ"])
+            if self._mark in ((process.info["environ"] or {}).get("CHAOS_MARK"), _name(process))
+        }
+        deadline = time.monotonic() + 60
         while left := [title for process in marked | self._seen if (title := _title(process))]:
             assert time.monotonic() < deadline, left
             time.sleep(0.1)
+        self._seen.clear()
+        return status
+
+    def _tail(self):
+        return self.log.read_text()[-6000:]
+
+
+def _name(process):
+    return _title(process).partition(" ")[0]
 
 
 def _title(process):
     """Empty for one that has ended."""
-    with suppress(psutil.NoSuchProcess):
+    with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
         return " ".join(process.cmdline()) if process.is_running() else ""
     return ""

@@ -30,9 +30,9 @@ _HCCL = Environment(
         # A trainer and a sampler share a chip, so their default ports would collide.
         "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
         "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
-        # In seconds. One rank may read or write a large model while the others wait.
-        "HCCL_CONNECT_TIMEOUT": "1800",
-        "HCCL_EXEC_TIMEOUT": "3600",
+        # In seconds. The most that every chip takes, as a hang is left to the watchdog.
+        "HCCL_CONNECT_TIMEOUT": "7200",
+        "HCCL_EXEC_TIMEOUT": "17340",
     },
 )
 _TRAINER = Environment(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from agentic_rl.core import heartbeat
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.devices.tracing import Tracer
 from agentic_rl.samplers.embedded.choice import choose
@@ -132,6 +133,7 @@ class EmbeddedSampler:
     def _step(self) -> None:
         assert self._version is not None
         ready, logits = self._decoder.advance()
+        heartbeat.beat()
         if logits is not None:
             choices = choose(logits, ready, self._rules.ends)
             for generation, choice in zip(ready, choices, strict=True):

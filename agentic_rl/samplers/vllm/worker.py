@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from agentic_rl.core import heartbeat
 from agentic_rl.devices.tracing import Tracer
 from agentic_rl.devices.vllm_patches import report_tempered_logprobs
 
@@ -19,6 +20,8 @@ class WorkerExtension:
         self._own_device = pickle.loads(pickled_device)
         self._own_device.adapt_vllm_worker(self)
         report_tempered_logprobs(self.model_runner.sampler)
+        # At each of the engine's steps, as a reply reaches us only when it is whole.
+        self.model_runner.sampler.register_forward_hook(lambda *_: heartbeat.beat())
         self._own_tracer = Tracer(self._own_device, "sampler")
 
     def switch_trace(self, pickled_folder: bytes) -> None:

@@ -9,7 +9,7 @@ from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.megatron_patches import patch_megatron
 from agentic_rl.devices.quiet import connecting_quietly
-from agentic_rl.devices.rendezvous import Rendezvous
+from agentic_rl.devices.rendezvous import TIMEOUT, Rendezvous
 
 
 @functools.cache
@@ -37,7 +37,11 @@ def _join_groups(
 
     store = rendezvous.store("trainer", parallelism.ranks)
     torch.distributed.init_process_group(
-        device.collective_backend, store=store, rank=rank, world_size=parallelism.ranks
+        device.collective_backend,
+        store=store,
+        rank=rank,
+        world_size=parallelism.ranks,
+        timeout=TIMEOUT,
     )
     runs = parallelism.virtual_pipeline
     parallel_state.initialize_model_parallel(
@@ -47,5 +51,6 @@ def _join_groups(
         virtual_pipeline_model_parallel_size=runs if runs > 1 else None,
         expert_model_parallel_size=parallelism.expert,
         expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=int(TIMEOUT.total_seconds() // 60),
         create_gloo_process_groups=False,  # only its own checkpoints use them
     )
