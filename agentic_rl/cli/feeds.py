@@ -16,6 +16,7 @@ from agentic_rl.core.run_record import read_record
 from agentic_rl.core.seeds import derive_seed
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.gateway.online import OnlineService
+from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.feed import Feed, TaskFeed
 from agentic_rl.loop.feedback import FEEDBACK_FILE, FeedbackFeed
 from agentic_rl.loop.replay import ReplayFeed, replay_files
@@ -65,9 +66,10 @@ def _policy(config: Config, inputs: Inputs, cluster: Cluster) -> Policy:
 
 @asynccontextmanager
 async def _feedback_feed(config: Config, inputs: Inputs, cluster: Cluster) -> AsyncIterator[Feed]:
-    keys, settings = config.serve, gateway_settings(config)
+    keys, run, settings = config.serve, config.run, gateway_settings(config)
     assert settings
-    feed = FeedbackFeed(config.run.dir / FEEDBACK_FILE, keys.records_per_step, keys.max_waiting)
+    saved = Checkpoints(run.dir, run.keep_checkpoints)
+    feed = FeedbackFeed(run.dir / FEEDBACK_FILE, keys.records_per_step, keys.max_waiting, saved)
     policy = _policy(config, inputs, cluster)
     service = OnlineService(policy, sampling_settings(config), settings, feed, service_key(config))
     async with service.listening(keys.host, keys.port) as port:

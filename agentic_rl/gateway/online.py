@@ -24,6 +24,7 @@ from agentic_rl.gateway.routes import Session, listen, read_body
 _REFUSALS: dict[Verdict, tuple[HTTPStatus, str]] = {
     "unknown": (HTTPStatus.NOT_FOUND, "no completion has this id, or it is too old"),
     "conflict": (HTTPStatus.CONFLICT, "this completion already has other feedback"),
+    "backlog": (HTTPStatus.TOO_MANY_REQUESTS, "too much feedback awaits training; send it later"),
 }
 
 
@@ -78,7 +79,8 @@ class OnlineService:
         # A conversation's later calls begin alike, and so reach the replica that has its prefix.
         opening = call.prompt[: 256 if isinstance(call.prompt, str) else 2]
         dialogue = self.policy.dialogue(secrets.randbits(63), derive_seed(str(opening)))
-        answer = await Attempt(dialogue).answer(call, self.sampling, self.settings)
+        attempt = Attempt(dialogue, must_sample=True)  # or its feedback could not be trained
+        answer = await attempt.answer(call, self.sampling, self.settings)
         turns, messages = [_last_alone(dialogue.recording.turns)], dialogue.recording.messages
         await self.log.add(answer.id, Episode({"id": answer.id}, 0, turns, 0.0, messages=messages))
         yield answer
@@ -92,6 +94,7 @@ class OnlineService:
 
     async def _take_feedback(self, request: web.Request, _: Session) -> web.Response:
         feedback = await read_body(request, _Feedback)
+        await self.log.opened()
         if refusal := _REFUSALS.get(await self.log.rate(feedback.id, feedback.value)):
             raise ApiError(*refusal)
         return web.json_response({"id": feedback.id, "reward": feedback.value})

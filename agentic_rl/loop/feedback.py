@@ -12,6 +12,7 @@ from typing import Any
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.errors import UserError
 from agentic_rl.core.feedback import Verdict
+from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.episode_json import as_json, from_json
 
 FEEDBACK_FILE = "feedback.db"
@@ -29,12 +30,17 @@ PRAGMA user_version = {FORMAT_VERSION};
 
 
 class FeedbackFeed:
-    """A `FeedbackLog`. Feedback has a position, in order of arrival, which a checkpoint records."""
+    """A `FeedbackLog`. Feedback has a position, in order of arrival, which a checkpoint records.
+
+    It keeps the last `max_waiting` completions, and older feedback that a resume may train on.
+    """
 
     task_count = None
 
-    def __init__(self, file: Path, records_per_step: int, max_waiting: int) -> None:
-        self.taken = 0
+    def __init__(
+        self, file: Path, records_per_step: int, max_waiting: int, checkpoints: Checkpoints
+    ) -> None:
+        self.taken, self._checkpoints = 0, checkpoints
         self._file, self._per_step, self._max_waiting = file, records_per_step, max_waiting
         self._thread = ThreadPoolExecutor(1)  # a write waits for the disk
         self._news, self._opened = asyncio.Event(), asyncio.Event()
@@ -56,11 +62,12 @@ class FeedbackFeed:
         self._opened.set()  # callers start the episodes
 
     async def take(self) -> list[Group]:
+        await self._in_turn(self._forget_trained)
         self._news.clear()
         while len(groups := await self._in_turn(self._next_groups)) < self._per_step:
             await self._news.wait()
             self._news.clear()
-        self.taken += len(groups)
+        self.taken = groups[-1].episodes[0].group + 1
         return groups
 
     def close(self) -> None:
@@ -93,14 +100,27 @@ class FeedbackFeed:
 
     def _rate(self, id: str, reward: float) -> Verdict:
         with self._database as database:
-            database.execute(
-                "UPDATE completions SET reward = ?,"
-                " position = (SELECT COALESCE(MAX(position) + 1, 0) FROM completions)"
-                " WHERE id = ? AND position IS NULL",
-                (reward, id),
-            )
             row = database.execute("SELECT reward FROM completions WHERE id = ?", (id,)).fetchone()
-        return "unknown" if not row else "kept" if row[0] == reward else "conflict"
+            if not row or row[0] is not None:
+                return "unknown" if not row else "kept" if row[0] == reward else "conflict"
+            [last] = database.execute("SELECT MAX(position) FROM completions").fetchone()
+            # The checkpoint is ahead of the file if that was emptied, removed or restored.
+            position = max(self.taken, 0 if last is None else last + 1)
+            if position - self.taken >= max(self._max_waiting, self._per_step):
+                return "backlog"
+            update = "UPDATE completions SET reward = ?, position = ? WHERE id = ?"
+            database.execute(update, (reward, position, id))
+        return "kept"
+
+    def _forget_trained(self) -> None:
+        """Up to the oldest checkpoint, as a resume falls back to that if the others are damaged."""
+        saved = min((state.groups_taken for state in self._checkpoints.states()), default=0)
+        with self._database as database:
+            database.execute(
+                "DELETE FROM completions"
+                " WHERE position < ? AND serial <= (SELECT MAX(serial) FROM completions) - ?",
+                (saved, self._max_waiting),
+            )
 
     def _next_groups(self) -> list[Group]:
         """None until there are enough."""

@@ -46,9 +46,9 @@ def serving(job, *overrides):
             process.kill()
 
 
-def complete(client, number=0):
+def complete(client, number=0, **options):
     messages = [{"role": "user", "content": f"what is {number}?"}]
-    return client.chat.completions.create(model="m", messages=messages).id
+    return client.chat.completions.create(model="m", messages=messages, **options).id
 
 
 def rate(client, id, **feedback):
@@ -109,6 +109,19 @@ def test_no_request_is_dropped_while_weights_are_swapped(job, tmp_path):
     assert max(row.get("logprob_gap/max", 0) for row in rows) < 1e-3
     assert any("logprob_gap/max" in row for row in rows[1:])
     assert (tmp_path / f"run/checkpoints/step_{len(rows):06d}").is_dir()
+
+
+@pytest.mark.slow
+def test_no_callers_settings_stop_a_bfloat16_server(job, tmp_path):
+    extremes = [{"temperature": t} for t in (0, 1e-30, 0.01, 0.1, 1e308)]
+    extremes += [{"temperature": 0.01, "frequency_penalty": 2, "presence_penalty": -2}]
+    with serving(job, "model.dtype=bfloat16", f"run.steps={len(extremes)}") as (process, client):
+        ids = [complete(client, n, max_tokens=40, **each) for each in extremes for n in range(4)]
+        for id in ids:
+            rate(client, id, accepted=True)
+        assert process.wait(120) == 0
+    for row in read_lines(tmp_path / "run/metrics.jsonl"):
+        assert row["tokens/trained"] > 0 == row["episodes/untrained"]
 
 
 def test_it_needs_a_key(job, monkeypatch, capsys):

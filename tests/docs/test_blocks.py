@@ -21,6 +21,7 @@ from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.side_loop import SideLoop
 from agentic_rl.gateway.answering import GatewaySettings
 from agentic_rl.gateway.online import OnlineService
+from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.feedback import FeedbackFeed
 from agentic_rl.weights.hf_folder import WeightFiles
 from tests.docs import not_run
@@ -149,7 +150,7 @@ def a_server(reader, _, cleanup):
     run, loop = reader.shell.run, SideLoop("serve")
 
     async def start():
-        feed = FeedbackFeed(Path("feedback.db").absolute(), 1, 9)
+        feed = FeedbackFeed(Path("feedback.db").absolute(), 1, 9, Checkpoints(Path.cwd(), 1))
         key = os.environ["AGENTIC_RL_API_KEY"]
         online = OnlineService(scripted_policy(), SamplingSettings(9), GatewaySettings(), feed, key)
         listening = online.listening("127.0.0.1", 0)

@@ -6,6 +6,7 @@ import pytest
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.gateway.answering import GatewaySettings
 from agentic_rl.gateway.online import OnlineService
+from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.feedback import FeedbackFeed
 from tests.support.scripted import scripted_policy
 from tests.support.sdk_agents import PARAMETERS
@@ -16,7 +17,7 @@ SHOUT = [{"type": "function", "function": {"name": "shout", "parameters": PARAME
 
 def served(policy, folder, work):
     async def run():
-        feed = FeedbackFeed(folder / "feedback.db", 1, 9)
+        feed = FeedbackFeed(folder / "feedback.db", 1, 9, Checkpoints(folder, 1))
         service = OnlineService(policy, SamplingSettings(64), GatewaySettings(), feed, "key")
         async with (
             service.listening("127.0.0.1", 0) as port,
@@ -27,9 +28,9 @@ def served(policy, folder, work):
     return asyncio.run(run())
 
 
-def ask(client):
+def ask(client, **options):
     messages = [{"role": "user", "content": "hi"}]
-    return client.chat.completions.create(model="m", messages=messages, tools=SHOUT)
+    return client.chat.completions.create(model="m", messages=messages, tools=SHOUT, **options)
 
 
 def test_only_the_reply_that_was_rated_is_trained(tmp_path):
@@ -54,3 +55,14 @@ def test_requests_wait_until_the_run_has_resumed(tmp_path):
 
     served(policy := scripted_policy("a", template=PLAIN), tmp_path, work)
     assert not policy.sampler.requests
+
+
+@pytest.mark.parametrize("greedy", [{"temperature": 0}, {"top_p": 0}, {"extra_body": {"top_k": 1}}])
+def test_a_greedy_request_is_sampled_so_that_its_feedback_is_trained(tmp_path, greedy):
+    async def work(client, feed):
+        feed.admit(1)
+        await feed.rate((await ask(client, **greedy)).id, 1.0)
+        return await feed.take()
+
+    [group] = served(scripted_policy("a", template=PLAIN, context_tokens=2048), tmp_path, work)
+    assert group.episodes[0].turns[0].is_trainable
