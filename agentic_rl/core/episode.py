@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from agentic_rl.core.picture import Picture
+from agentic_rl.core.redaction import redacted_error
 from agentic_rl.core.sampling import FinishReason, Sample, SamplingSettings
 from agentic_rl.core.spans import Span, SplicedIds, parts_of
 
@@ -68,6 +69,10 @@ class Turn:
 class Failure:
     cause: str  # a short name to count by, such as the exception's type
     detail: str
+
+    def __post_init__(self) -> None:
+        """Secrets are hidden here, as the driver may not know those of a worker."""
+        object.__setattr__(self, "detail", redacted_error(self.detail))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from agentic_rl.core.episode import Episode, Failure, Turn
 from agentic_rl.core.picture import Picture
+from agentic_rl.core.redaction import redacted
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.spans import Part, Sequences, Span, SplicedIds, parts_of
 from agentic_rl.core.splicing import self_contained
@@ -23,13 +24,13 @@ def as_json(episode: Episode) -> Saved:
     spelled = sum(len(turn.context_ids) + len(turn.sampled_ids) for turn in turns)
     stored = sum(len(ids) for turn in turns for ids in turn.stored_ids)
     return {
-        "task": episode.task,
+        "task": redacted(episode.task),
         "group": episode.group,
         "status": episode.status,
         "reward": episode.reward,
         "reward_parts": episode.reward_parts,
         "failure": asdict(episode.failure) if episode.failure else None,
-        "messages": episode.messages,
+        "messages": redacted(episode.messages),
         "metrics": episode.metrics,
         **({"overflowed": True} if episode.overflowed else {}),
         **(_in_format_2(turns) if spelled > 2 * stored else _in_format_1(turns)),

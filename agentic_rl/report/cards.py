@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agentic_rl.core.redaction import redacted, redacted_error
 from agentic_rl.core.spans import Part, Span, length_of
 from agentic_rl.report.curves import finite
 from agentic_rl.report.episodes import repeat_note
@@ -17,14 +18,15 @@ Trained = dict[int, NDArray[np.float32]]  # by turn
 
 
 def card(episode: Saved, trained: Trained, speller: Speller | None) -> dict[str, Any]:
+    """An episode that the first release saved may hold secrets, so they are hidden here too."""
     failure = episode.get("failure")
     return {
         "status": str(episode["status"]),
         "reward": finite(episode["reward"]),
         "parts": {name: finite(part) for name, part in episode.get("reward_parts", {}).items()},
         "overflowed": bool(episode.get("overflowed")),
-        "failure": failure and {key: str(failure[key]) for key in ("cause", "detail")},
-        "messages": list(map(_message, episode.get("messages", []))),
+        "failure": failure and {k: redacted_error(str(failure[k])) for k in ("cause", "detail")},
+        "messages": redacted(list(map(_message, episode.get("messages", [])))),
         "turns": [_turn(turn, trained.get(n), speller) for n, turn in enumerate(_turns(episode))],
     }
 
@@ -64,7 +66,7 @@ def _turn(turn: Saved, trained: NDArray[np.float32] | None, speller: Speller | N
         whole = "\n\n".join(filter(None, (reply["reasoning"], reply["text"])))
         return shown | {"text": whole, "calls": reply["calls"]}
     return shown | {
-        "context": "".join(_spelled(part, speller) for part in context),
+        "context": redacted("".join(_spelled(part, speller) for part in context)),
         "tokens": speller.tokens(sampled),
         "logprobs": _logprobs(turn.get("logprobs")),
         "calls": reply["calls"],

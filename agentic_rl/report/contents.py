@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from agentic_rl.core.errors import UserError
+from agentic_rl.core.run_record import HELD_OUT_SCORE, read_record
 from agentic_rl.report.curves import curves, totals
 from agentic_rl.report.run_files import RunFiles
 from agentic_rl.report.sample import Budget, Sampling
@@ -29,7 +30,8 @@ def describe_runs(run_dirs: Sequence[Path], only_steps: Collection[int]) -> list
 
 def _describe(run: RunFiles, among: int, only_steps: Collection[int]) -> dict[str, Any]:
     rows, speller = run.metrics(), find_speller(run)
-    sampling = Sampling(run, speller)
+    sampling, record = Sampling(run, speller), read_record(run.folder)
+    since = record.comparable_from(HELD_OUT_SCORE)
     failing = [row["step"] for row in rows if row.get("episodes/failed")]
     return {
         "config": run.config,
@@ -37,7 +39,8 @@ def _describe(run: RunFiles, among: int, only_steps: Collection[int]) -> dict[st
         "curves": curves(rows),
         "totals": totals(rows),
         "training": sampling.training(_TRAINING.shared_by(among), failing, only_steps),
-        "heldOut": sampling.held_out(_HELD_OUT.shared_by(among), only_steps),
+        "heldOut": sampling.held_out(_HELD_OUT.shared_by(among), only_steps, since),
+        "rescoredFrom": record.rescored_from,
         "hasTokenizer": speller is not None,
         "problems": list(run.problems.values()),
     }

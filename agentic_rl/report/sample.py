@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.core.redaction import redacted
 from agentic_rl.report.cards import Saved, as_text, card
 from agentic_rl.report.run_files import RunFiles
 from agentic_rl.report.spelling import Speller
@@ -52,11 +53,15 @@ class Sampling:
         groups, is_all = self._take(sources, budget, is_training=True)
         return {"groups": groups, "isSampled": not is_all or len(every) > len(steps)}
 
-    def held_out(self, budget: Budget, only_steps: Collection[int]) -> dict[str, Any]:
-        """Every evaluation lists the tasks in the same order, so all give the same ones."""
+    def held_out(self, budget: Budget, only_steps: Collection[int], since: int) -> dict[str, Any]:
+        """Every evaluation lists the tasks in the same order, so all give the same ones.
+
+        The first from step `since` is always among them, as the last is compared with it.
+        """
         files = self._run.steps("eval")
         asked = [step for step in files if step in only_steps]
         steps = sorted({min(files), *asked}) if asked else _spread(list(files), _MOST_EVALUATIONS)
+        steps = list(dict.fromkeys([*islice((step for step in files if step >= since), 1), *steps]))
         sources = [(step, self._groups(files[step])) for step in steps]
         groups, is_all = self._take(sources, budget, is_training=False)
         return {"groups": groups, "isSampled": not is_all or len(files) > len(steps)}
@@ -90,7 +95,7 @@ class Sampling:
         return {
             "step": step,
             "id": as_text(first["group"]),
-            "task": [[key, as_text(value)] for key, value in first["task"].items()],
+            "task": [[key, redacted(as_text(value))] for key, value in first["task"].items()],
             "hasAdvantages": advantages is not None,
             "episodes": cards,
         }

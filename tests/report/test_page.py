@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from agentic_rl.core.episode import Failure
+from agentic_rl.core.run_record import RunRecord
 from agentic_rl.core.tool_call import ToolCall
 from agentic_rl.report.html import write_report
 from tests.support.episodes import episode, failed, turn
@@ -215,4 +216,21 @@ def test_a_failed_held_out_episode_is_shown_as_a_miss(browser, tmp_path):
     expect(page.locator(".picker")).to_contain_text("0 → 0 (1 failed)")
     page.get_by_role("link", name="Curves").click()
     expect(page.locator(".summary td").last).to_have_text("0 → 1")
+    page.close()
+
+
+def test_no_comparison_spans_a_change_in_the_scoring(browser, tmp_path):
+    run = start_run(tmp_path / "run")
+    for step, reward in enumerate([0.0, 8.0, 7.0]):
+        add_step(run, step, held_out=[answer("q", "a", reward)])
+    (run / "run.json").write_text(RunRecord(rescored_from={"eval/reward": [1]}).model_dump_json())
+    write_report([run], file := tmp_path / "report.html")
+    page = browser.new_page()
+    page.goto(f"{file.as_uri()}#held-out")
+    expect(page.locator(".count")).to_have_text("1 task: 0 better, 1 worse")
+    page.select_option("[name=before]", "0")
+    expect(page.locator(".count")).to_have_text("1 task")
+    expect(page.locator("main")).to_contain_text("The scoring changed")
+    page.get_by_role("link", name="Curves").click()
+    expect(page.locator(".summary td").nth(-2)).to_contain_text("8 → 7")
     page.close()

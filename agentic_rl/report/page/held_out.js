@@ -24,14 +24,16 @@ class HeldOutTab {
     return this.runs[this.run.value];
   }
 
-  // Compares the first evaluation with the first from `step` on, or else with the last.
+  // Compares the first evaluation from `step` on, or else the last, with the first that was scored alike.
   showStep(run, step) {
     const steps = unique(run.heldOut.groups.map((group) => group.step));
     const options = steps.map((own) => [own, `step ${own}`]);
     const update = () => this.#update();
     this.run.value = run.index;
-    this.before = steps.length > 0 && select("before", options, update);
-    this.after = steps.length > 0 && select("after", options, update, steps.slice(1).find((own) => own >= step) ?? steps.at(-1));
+    const after = steps.slice(1).find((own) => own >= step) ?? steps.at(-1);
+    const since = comparableFrom(run, "eval/reward", after);
+    this.before = steps.length > 0 && select("before", options, update, steps.find((own) => own >= since));
+    this.after = steps.length > 0 && select("after", options, update, after);
     const choices = steps.length > 0 && [field("Before", this.before), field("After", this.after), field("Show", this.view)];
     fill(this.#controls, this.runs.length > 1 && field("Run", this.run), choices);
     update();
@@ -44,6 +46,11 @@ class HeldOutTab {
   #miss() {
     const shown = this.#run.heldOut.groups.flatMap((group) => group.episodes.map((episode) => episode.reward));
     return [...shown, ...(this.#run.curves["eval/miss_reward"]?.y ?? [])].reduce((least, value) => Math.min(least, value ?? 0), 0);
+  }
+
+  get #isComparable() {
+    const [before, after] = [this.before, this.after].map((choice) => comparableFrom(this.#run, "eval/reward", +choice.value));
+    return before === after;
   }
 
   // By the task itself, as the data may have changed between the two.
@@ -60,7 +67,7 @@ class HeldOutTab {
       const before = earlier.get(JSON.stringify(after.task))?.shift();
       if (!before) return [];
       const rewards = [before, after].map(score);
-      return [{ before, after, rewards, gain: rewards.includes(null) ? null : rewards[1] - rewards[0] }];
+      return [{ before, after, rewards, gain: rewards.includes(null) || !this.#isComparable ? null : rewards[1] - rewards[0] }];
     });
   }
 
@@ -75,9 +82,10 @@ class HeldOutTab {
     const sample = `This is a sample: ${number(episodeCount(groups))} of ${number(this.#run.totals["eval/episodes"])} held-out episodes, ` +
       "from the first tasks of a few evaluations. The curves count every episode, and eval/ holds them all.";
     this.#pair = null;
-    fill(this.#notices, isSampled && notice(sample));
+    const rescored = "The scoring changed between these evaluations, so their rewards are not compared. run.json says how.";
+    fill(this.#notices, isSampled && notice(sample), !this.#isComparable && notice(rescored));
     fill(this.#detail, empty(groups.length ? "These evaluations have no task in common." : "This run has no evaluations. They need data.eval."));
-    const count = el("p.count.faint", {}, `${counted(pairs.length, "task")}: ${better} better, ${worse} worse`);
+    const count = el("p.count.faint", {}, counted(pairs.length, "task"), this.#isComparable && `: ${better} better, ${worse} worse`);
     fill(this.#list, count, picker(["No.", "Task", "Reward", ""], items));
   }
 

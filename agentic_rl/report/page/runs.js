@@ -13,8 +13,8 @@ function summaryTable(runs, toggle) {
       number(run.steps),
       number(run.totals["episodes/total"]),
       number(run.totals["episodes/failed"]),
-      firstAndLast(run.curves["reward/mean"], STEPS_AT_EACH_END),
-      firstAndLast(run.curves["eval/reward"], 1),
+      firstAndLast(run, "reward/mean", STEPS_AT_EACH_END),
+      firstAndLast(run, "eval/reward", 1),
       failedFirstAndLast(run.curves["eval/failed"]),
     ]);
   });
@@ -26,13 +26,20 @@ function failedFirstAndLast(curve) {
   return counts.length < 2 ? number(counts[0]) : `${number(counts[0])} → ${number(counts.at(-1))}`;
 }
 
-function firstAndLast(curve, most) {
-  const values = curve?.y.filter((value) => value != null) ?? [];
+// The first step whose score was measured in the same way as at `step`.
+function comparableFrom(run, key, step = Infinity) {
+  return Math.max(0, ...(run.rescoredFrom[key] ?? []).filter((first) => first <= step));
+}
+
+function firstAndLast(run, key, most) {
+  const [curve, since] = [run.curves[key], comparableFrom(run, key)];
+  const values = curve?.y.filter((value, n) => value != null && curve.x[n] >= since) ?? [];
   if (values.length < 2) return number(values[0]);
   const count = Math.min(most, Math.ceil(values.length / 5));
   const [first, last] = [mean(values.slice(0, count)), mean(values.slice(-count))];
   const title = count > 1 ? `Means of the first and the last ${count} points` : "The first and the last";
-  return el("span", { title }, `${number(first)} → ${number(last)} `, last !== first && change(last - first));
+  return el("span", { title }, `${number(first)} → ${number(last)} `, last !== first && change(last - first),
+    since > 0 && el("span.faint", {}, ` from step ${since}`));
 }
 
 class ConfigTab {
