@@ -49,7 +49,10 @@ def read_csv(file: TextIO, path: Path, warn: Callable[[str], None]) -> Iterator[
         if not header.is_repeated(line, cells):
             yield line, header.task(line, cells)
     if _TOTAL.fullmatch(cells[0]):
-        warn(f"{path}, line {line} looks like a row of totals, and is taken for a task")
+        raise UserError(
+            f"{path}, line {line} looks like a row of totals; remove it, or move it up if it is a "
+            "task"
+        )
 
 
 class _Header:

@@ -90,8 +90,10 @@ def test_a_title_is_told_from_a_header(read):
 
 def test_joined_files_and_a_row_of_totals(tmp_path):
     (tmp_path / "a.csv").write_text('\ufeff"q",a\nx,1\n\ufeff"q",a\nTotal:,1\n', "utf-8")
-    with pytest.warns(match="line 4 looks like a row of totals"):
-        assert len(read_tasks(tmp_path / "a.csv")) == 2
+    with pytest.raises(UserError, match="line 4 looks like a row of totals"):
+        read_tasks(tmp_path / "a.csv")
+    (tmp_path / "a.csv").write_text('\ufeff"q",a\nTotal:,1\n\ufeff"q",a\nx,1\n', "utf-8")
+    assert len(read_tasks(tmp_path / "a.csv")) == 2
 
 
 @pytest.mark.parametrize(
