@@ -11,7 +11,7 @@ from agentic_rl.config.load import ConfigText, Job, load_job
 from agentic_rl.config.profiles import load_dotenv, profile_values
 from agentic_rl.core.imports import heavy_imports
 from agentic_rl.core.redaction import declare_secrets
-from agentic_rl.report.trackers.tracking import check_installed
+from agentic_rl.report.trackers.tracking import check_trackers
 
 
 def open_job(
@@ -38,7 +38,7 @@ def open_job(
 
 
 def train_job(job: Job) -> None:
-    check_installed(job.config.trackers.use)
+    check_trackers(job.config.trackers.use, job.config.trackers.project)
     if job.config.is_training_free:
         from agentic_rl.cli.training_free import train_library
 

@@ -27,6 +27,7 @@ from agentic_rl.cluster.private_ray import PrivateRay
 from agentic_rl.cluster.shared_ray import AgentCode, SharedRay
 from agentic_rl.cluster.site import Site
 from agentic_rl.cluster.trainer import send_by_value
+from agentic_rl.cluster.variables import sent_variables
 from agentic_rl.cluster.worker import WorkerSettings
 from agentic_rl.config.schema import Config
 from agentic_rl.core.model import Roles
@@ -39,6 +40,8 @@ from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import Cadence, Training
 from agentic_rl.weights.architecture import can_branch, read_config
 
+_SERVED_SAVE_EVERY = 100  # with no checkpoint, all feedback would have to be kept for a resume
+
 
 @dataclass(frozen=True)
 class Oversight:
@@ -50,7 +53,8 @@ class Oversight:
 def site(config: Config) -> Site:
     cluster, agent_path = config.cluster, config.agent.path
     if cluster.address:
-        return SharedRay(cluster.address, cluster.device, AgentCode.of(agent_path), config.run.dir)
+        code = AgentCode.of(agent_path)
+        return SharedRay(cluster.address, cluster.device, code, config.run.dir, cluster.send_files)
     return PrivateRay(cluster.device, agent_path)
 
 
@@ -94,20 +98,23 @@ async def training(
     oversight: Oversight,
 ) -> AsyncIterator[Training[Roles]]:
     run, methods, rota = config.run, [stage.new_method() for stage in stages], config.rota
+    guards = _guards(config, layout, oversight.progress)
     for method in methods:
+        method.updates = replace(method.updates, check_gap=guards.check_before_update)
         send_by_value(type(method))
         if isinstance(objective := method.updates.loss.objective, CustomObjective):
             send_by_value(objective.function)
+    save_every = run.save_every or (_SERVED_SAVE_EVERY if config.is_served else 0)
     lag = run.steps if config.is_served else config.cluster.max_staleness
     async with open_feed(config, inputs, cluster, stages, methods) as feed:
         yield Training(
-            cadence=Cadence(run.steps, run.eval_every, run.save_every, lag),
+            cadence=Cadence(run.steps, run.eval_every, save_every, lag),
             feed=feed,
             algorithm=Staged(methods, rota) if rota else methods[0],
             roles=cluster.roles,
             placement=cluster.placement,
             evaluation=_evaluation(config, inputs, cluster) if inputs.eval_tasks else None,
-            guards=_guards(config, layout, oversight.progress),
+            guards=guards,
             records=Records(run.dir),
             checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
             progress=oversight.progress,
@@ -128,8 +135,13 @@ def _guards(config: Config, layout: Layout, progress: Progress) -> Guards:
 
 
 def _worker(config: Config, inputs: Inputs, agent_path: str) -> WorkerSettings:
-    policy = policy_settings(config, inputs.model)
-    return WorkerSettings(agent_path, policy, gateway_settings(config), runner_settings(config))
+    return WorkerSettings(
+        agent_path,
+        policy_settings(config, inputs.model),
+        gateway_settings(config),
+        runner_settings(config),
+        sent_variables(config.cluster.send_variables) if config.cluster.address else {},
+    )
 
 
 def _worker_count(config: Config, inputs: Inputs) -> int:

@@ -55,7 +55,7 @@ def read_checksums(folder: Path) -> dict[str, Checksum]:
 
 
 def first_mismatch(folder: Path, expected: Mapping[str, Checksum]) -> str | None:
-    """Says how a file differs from its checksum, if one does. Sizes come first, as they are free."""
+    """Says how a file differs from its checksum, if one does. Sizes are compared first."""
     for name, value in expected.items():
         if not (folder / name).is_file():
             return f"{name} is missing"

@@ -102,7 +102,7 @@ class Checkpoints:
             raise OSError(f"when it was read back, {damage}")
 
     def _rotate(self, step: int) -> None:
-        """Removes all but the newest sound checkpoints. A damaged one takes no sound one's place."""
+        """Removes all but the newest sound checkpoints. A damaged one does not count."""
         folders, kept = self._folders(), 0
         for folder in reversed(folders) if len(folders) > self._keep else ():
             if kept < self._keep and self._is_sound(folder):

@@ -22,7 +22,7 @@ def rows_by_task(groups: list[Group]) -> list[list[int]]:
     """
     tasks = [group.episodes[0].task for group in groups]
     rests = [_digest(rest) if (rest := _unnumbered(row)) else None for row in tasks]
-    openings = [_digest(opening) if (opening := _opening(group)) else None for group in groups]
+    openings = [_digest(first) if (first := _opening(group)) else None for group in groups]
     asked: dict[bytes, set[bytes]] = defaultdict(set)
     for rest, opening in zip(rests, openings, strict=True):
         if rest and opening:

@@ -14,10 +14,12 @@ from tests.support.jobs import AGENT, REPOSITORY, command, read_lines, run, writ
 
 # An agent in two files, which notes the nodes that it ran on.
 TRAVELLER = """
-import pathlib, ray
+import os, pathlib, ray
 from neighbour import solve as play
 
 async def solve(task, chat):
+    if os.environ.get("SEARCH_API_KEY") != "made-up-4f9a7c21":
+        raise LookupError("the key was not sent")
     pathlib.Path({folder!r}, "ran_on_" + ray.util.get_node_ip_address()).touch()
     return await play(task, chat)
 """
@@ -64,7 +66,8 @@ def test_two_nodes_match_one(tiny, tmp_path, on_two_nodes):
 
     def joining(name, *overrides):
         keys = ["cluster.address=192.0.2.1:6379", f"run.dir={tmp_path / name}", *overrides]
-        return shlex.join(command(config, *keys))
+        words = command(config, *keys, "cluster.send_variables=SEARCH_API_KEY")
+        return f"SEARCH_API_KEY=made-up-4f9a7c21 {shlex.join(words)}"
 
     script = [
         joining("colocated", *colocated),
@@ -73,7 +76,7 @@ def test_two_nodes_match_one(tiny, tmp_path, on_two_nodes):
         joining("code/unshared", *colocated) + " || true",
     ]
     stderr = on_two_nodes(code, "\n".join(script)).stderr
-    run(config, *colocated, f"run.dir={tmp_path / 'alone'}")
+    run(config, *colocated, f"run.dir={tmp_path / 'alone'}", SEARCH_API_KEY="made-up-4f9a7c21")
 
     assert "needs 3 CPU(s), and 2 are free" in stderr
     assert "run.dir: node 192.0.2.2 does not see" in stderr

@@ -1,9 +1,13 @@
 """The loop under faults, with the real trainer and sampler."""
 
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
+from agentic_rl.algorithms.update_log import UpdateLog
 from agentic_rl.cli.main import main
-from tests.support.jobs import read_lines, write_job
+from agentic_rl.core import gap
+from tests.support.jobs import AGENT, read_lines, write_job
 from tests.support.without_ray import run_without_ray
 
 pytestmark = pytest.mark.slow
@@ -49,3 +53,34 @@ def test_a_run_with_every_kind_of_file_damaged_ends_as_the_unbroken_one(tiny, tm
     again = [(row["step"], row.get("reward/mean")) for row in read_lines(run / "metrics.jsonl")]
     assert again == [(row["step"], row.get("reward/mean")) for row in rows if row["step"] != 1]
     assert len(read_lines(run / "episodes/step_000003.jsonl")) == 8
+
+
+@pytest.mark.parametrize("method", ["grpo", "ppo"])
+def test_a_stop_for_the_gap_saves_the_step_before(tiny, tmp_path, monkeypatch, capsys, method):
+    job = write_job(tmp_path, tiny(), algorithm={"name": method}, run={"save_every": 0})
+    assert train(job, f"run.dir={tmp_path / 'unbroken'}", "run.steps=1") == 0
+    real = UpdateLog.gap
+    monkeypatch.setattr(UpdateLog, "gap", lambda log: real(log) | {gap.GUARDED: log._version})
+
+    assert train(job) == 1
+
+    assert "in step 2, sampler and trainer log-probs differ" in capsys.readouterr().err
+    assert checkpoints(tmp_path / "run") == ["step_000001"]
+    saved = load_file(tmp_path / "run/checkpoints/step_000001/policy/weights/model.safetensors")
+    assert_close(saved, load_file(tmp_path / "unbroken/export/model.safetensors"), rtol=0, atol=0)
+
+
+def test_gradients_that_are_not_finite_cannot_trap_a_resume(tiny, tmp_path, capsys):
+    agent = AGENT.replace("return sum", 'return (1e37 if task["answer"] in "23" else 1) * sum')
+    keys = {"algorithm": {"name": "dr_grpo"}, "guards": {"max_skipped_steps": 0}}
+    keys |= {"data": {"shuffle": False}, "run": {"steps": 3, "save_every": 0}}
+    job, run = write_job(tmp_path, tiny(), agent, **keys), tmp_path / "run"
+
+    assert train(job) == 1
+    assert "more than guards.max_skipped_steps allows" in capsys.readouterr().err
+    assert train(job) == 0
+
+    assert checkpoints(run) == ["step_000002"]
+    skips = [row.get("policy/skipped_updates", 0) for row in read_lines(run / "metrics.jsonl")]
+    assert skips == [0, 0, 1, 0]
+    assert all(t.isfinite().all() for t in load_file(run / "export/model.safetensors").values())

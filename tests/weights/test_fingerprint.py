@@ -38,11 +38,17 @@ def test_a_model_of_470_gb_costs_one_small_read_a_tensor(tmp_path, monkeypatch):
     size, names = 2 * math.prod(shape), {}
     for number in range(files):
         header = {
-            f"{number}.{n}": {"dtype": "BF16", "shape": shape, "data_offsets": [n * size, (n + 1) * size]}
+            f"{number}.{n}": {
+                "dtype": "BF16",
+                "shape": shape,
+                "data_offsets": [n * size, (n + 1) * size],
+            }
             for n in range(each)
         }
         text = json.dumps(header).encode()
-        (file := tmp_path / f"model-{number}.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+        (file := tmp_path / f"model-{number}.safetensors").write_bytes(
+            len(text).to_bytes(8, "little") + text
+        )
         os.truncate(file, 8 + len(text) + each * size)
         names |= dict.fromkeys(header, file.name)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))

@@ -27,12 +27,12 @@ from agentic_rl.config.load import Job
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.episode import Episode
-from agentic_rl.report.trackers.tracking import check_installed
+from agentic_rl.report.trackers.tracking import check_trackers
 
 
 @reaping()
 def check(job: Job, flags: argparse.Namespace) -> None:
-    check_installed(job.config.trackers.use)
+    check_trackers(job.config.trackers.use, job.config.trackers.project)
     config = job.config
     tried, rows = _check_library_job(config) if config.is_training_free else _check(job, flags)
     print(f"The config and the data are sound. The agent ran on {tried} of {rows:,} rows.")

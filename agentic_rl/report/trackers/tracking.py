@@ -22,17 +22,13 @@ _PROJECT_NAMES = {
 
 def check_trackers(names: Collection[str], project: str) -> None:
     """Raises for what would keep a tracker from starting, as far as that is known offline."""
-    check_installed(names)
-    for name, (pattern, rule) in _PROJECT_NAMES.items():
-        if name in names and not re.fullmatch(pattern, project):
-            raise UserError(f"trackers.project: {name} refuses {project!r}; it takes {rule}")
-
-
-def check_installed(names: Iterable[str]) -> None:
     # A folder of a tracker's logs in the working directory has a spec too, but with no origin.
     if missing := [name for name in names if not getattr(find_spec(name), "origin", None)]:
         packages = " ".join(_PACKAGES.get(name, name) for name in missing)
         raise UserError(f"trackers.use: {missing[0]} is not installed; run: pip install {packages}")
+    for name, (pattern, rule) in _PROJECT_NAMES.items():
+        if name in names and not re.fullmatch(pattern, project):
+            raise UserError(f"trackers.project: {name} refuses {project!r}; it takes {rule}")
 
 
 class Tracking:

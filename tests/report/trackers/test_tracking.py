@@ -8,7 +8,7 @@ import pytest
 
 from agentic_rl.core.errors import UserError
 from agentic_rl.report.trackers.tracker import TrackerSettings
-from agentic_rl.report.trackers.tracking import Tracking, check_installed, check_trackers
+from agentic_rl.report.trackers.tracking import Tracking, check_trackers
 from tests.support.jobs import read_lines
 
 FAULTY = """
@@ -177,4 +177,4 @@ def test_a_folder_of_logs_is_not_taken_for_the_package(tmp_path, monkeypatch):
     (tmp_path / "absent").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match="absent is not installed; run: pip install absent"):
-        check_installed(["json", "absent"])
+        check_trackers(["json", "absent"], "project")
