@@ -16,6 +16,7 @@ from agentic_rl.core.library import Lessons
 from agentic_rl.core.memo import fingerprint
 from agentic_rl.core.run_record import Fingerprint, Part, RunRecord, read_record
 from agentic_rl.data.tasks import canonical_rows, revision_of
+from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.replay import replay_files
 from agentic_rl.weights.architecture import read_tokenizer
 from agentic_rl.weights.fingerprint import (
@@ -51,7 +52,9 @@ def take_fingerprints(
     with_hub_weights: bool = True,
 ) -> list[Fingerprint]:
     """A remote model has none. Without `with_hub_weights`, those may be partly downloaded."""
-    earlier, found = read_record(config.run.dir), list(_code(config))
+    state = Checkpoints(config.run.dir, config.run.keep_checkpoints).latest()
+    earlier = read_record(config.run.dir).as_of(state.step if state else 0)
+    found = list(_code(config))
     if model:
         found += _model(config, model, with_hub_weights)
     for name, folder in teachers.items():

@@ -30,6 +30,7 @@ from agentic_rl.core.run_record import (
     Change,
     Fingerprint,
     RunRecord,
+    Tasks,
     read_record,
 )
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
@@ -50,9 +51,9 @@ _IN_EVERY_SCORE = (
     *("model.image_options", "model.extra_body", "rollout.top_", "rollout.min_"),
     *("rollout.max_new_tokens", "rollout.max_context_tokens", "rollout.max_prompt_tokens"),
 )
-_IN_SCORE = {
+_IN_SCORE: dict[str, tuple[str, ...]] = {
     TRAINING_SCORE: (*_IN_EVERY_SCORE, "rollout.temperature", "tempo."),
-    HELD_OUT_SCORE: (*_IN_EVERY_SCORE, "data.eval", "rollout.eval_temperature"),
+    HELD_OUT_SCORE: (*_IN_EVERY_SCORE, "data.eval", "rollout.eval_"),
 }
 _REMEDY = "to resume, or choose another run.dir"
 
@@ -144,10 +145,10 @@ class _Run:
 
     def __init__(self, config: Config, inputs: list[Fingerprint]) -> None:
         self._config, self._inputs, self._dir = config, inputs, config.run.dir
-        self.record = read_record(self._dir)
+        self.state = Checkpoints(self._dir, config.run.keep_checkpoints).latest()
+        self.record = read_record(self._dir).as_of(self.state.step if self.state else 0)
         saved = saved_values(self._dir) or self.record.settings
         self.saved = with_current_secrets(saved, config.flat())
-        self.state = Checkpoints(self._dir, config.run.keep_checkpoints).latest()
         if not self.saved and not self.state:
             check_no_outputs(self._dir)
         self._rows = Records(self._dir).metrics()
@@ -163,10 +164,12 @@ class _Run:
     @property
     def _finished_step(self) -> int:
         """The step at which the run last finished, or 0. Its export may have been moved away."""
+        if self.record.exported_step is not None:
+            return self.record.exported_step
         is_at_end = self.last_step == self.saved.get("run.steps")
         # The first release recorded no export, and a kill may come just after one.
         is_finished = is_at_end and (self._has_export or not self.record.inputs)
-        return max(self.record.exported_step or 0, self.last_step if is_finished else 0)
+        return self.last_step if is_finished else 0
 
     @property
     def is_exported(self) -> bool:
@@ -286,11 +289,17 @@ class _Run:
         record.dir, record.exported_step = self.record.dir, self._exported_step()
         record.defaults |= defaults_of_run(self._dir)
         record.appended = self._appended(state)
+        if record.appended != self.record.appended:
+            tasks = [own for own in self.record.inputs if own.part == "tasks"]
+            record.before_append = Tasks(step=step, inputs=tasks, appended=self.record.appended)
         record.changes = [
             *(Change(after_step=min(c.after_step, step), what=c.what) for c in self.record.changes),
             *(Change(after_step=step, what=change.describe()) for change in changes),
         ]
-        for score, keys in _IN_SCORE.items():
+        rollout, in_score = self._config.rollout, dict(_IN_SCORE)
+        if rollout.eval_samples > 1 and rollout.eval_temperature == "auto":
+            in_score[HELD_OUT_SCORE] += ("rollout.temperature",)
+        for score, keys in in_score.items():
             # An evaluation that a stop cut short is made up for, in the new way.
             is_scored = any(row["step"] == step and score in row for row in self._rows)
             first = step + (is_scored or score == TRAINING_SCORE)

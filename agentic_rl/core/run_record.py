@@ -11,6 +11,7 @@ from agentic_rl.core.errors import UserError
 # The second is a copy, as no other file can tell whether a resume has the same inputs.
 RECORD_FILES = ("run.json", ".run.json.copy")
 FORMAT_VERSION = 1
+_SIGNS_OF_TRAINING = ("advantages/step_*", "checkpoints/step_*", "export", "feedback.db")
 TRAINING_SCORE, HELD_OUT_SCORE = "reward/mean", "eval/reward"
 
 Part = Literal[
@@ -44,6 +45,14 @@ class Change(BaseModel):
     what: str
 
 
+class Tasks(BaseModel):
+    """A run's tasks as the checkpoint of `step` knew them."""
+
+    step: int
+    inputs: list[Fingerprint]
+    appended: dict[int, list[tuple[int, int]]]
+
+
 class RunRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     dir: str = ""  # where the run was when this was written
@@ -52,6 +61,7 @@ class RunRecord(BaseModel):
     defaults: dict[str, Any] = {}  # of the version that began the run
     # For each stage: the positions at which tasks were appended, each with the count before.
     appended: dict[int, list[tuple[int, int]]] = {}
+    before_append: Tasks | None = None
     changes: list[Change] = []
     # For each score: the steps from which it was measured in a new way.
     rescored_from: dict[str, list[int]] = {}
@@ -59,6 +69,15 @@ class RunRecord(BaseModel):
 
     def input(self, key: str, part: Part) -> Fingerprint | None:
         return next((own for own in self.inputs if (own.key, own.part) == (key, part)), None)
+
+    def as_of(self, step: int) -> "RunRecord":
+        """Without tasks that were appended after this checkpoint, so that they can be mended."""
+        old = self.before_append
+        if not old or old.step != step or (self.exported_step or 0) > step:
+            return self
+        inputs = {(own.key, own.part): own for own in (*self.inputs, *old.inputs)}
+        update = {"inputs": list(inputs.values()), "appended": old.appended}
+        return self.model_copy(update=update) if old.inputs else self
 
     def comparable_from(self, score: str) -> int:
         """The first step whose score may be compared with the newest."""
@@ -81,6 +100,8 @@ def read_record(run_dir: Path) -> RunRecord:
 
 
 def recorded_revision(run_dir: Path, hub_name: str) -> str | None:
-    """The commit of a hub's model or data set that the run began with."""
+    """The commit of a hub's model or data set that the run began with, once it has trained."""
+    if not any(any(run_dir.glob(name)) for name in _SIGNS_OF_TRAINING):
+        return None
     inputs = read_record(run_dir).inputs
     return next((own.revision for own in inputs if own.source == hub_name and own.revision), None)

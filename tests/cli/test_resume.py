@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from agentic_rl.cli import train as command
 from agentic_rl.cli.main import main
-from agentic_rl.core.errors import ProcessDiedError
+from agentic_rl.core.errors import ProcessDiedError, UserError
 from agentic_rl.core.run_record import read_record
+from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.weights import hub
 from tests.support.jobs import AGENT, read_lines, write_job
 from tests.support.without_ray import run_without_ray
@@ -166,12 +167,38 @@ def test_appended_tasks_join_the_pass_under_way(project, train):
     assert sorted(tasks_met(project / "run")) == list(range(10))
 
 
+@pytest.mark.parametrize("mended", [[], [7, 8]])
+def test_appended_tasks_can_be_mended_until_they_are_in_a_checkpoint(project, train, mended):
+    before = (tasks := project / "train.jsonl").read_text()
+    tasks.write_text(before + '{"wrong": "column"}\n' * 99)
+    assert "episodes failed in step 3" in train("run.steps=3", status=1)
+    tasks.write_text(before)
+    append_tasks(tasks, mended)
+    train("run.steps=5")
+    assert sorted(tasks_met(project / "run")[: 7 + len(mended)]) == [*range(7), *mended]
+    if mended:
+        tasks.write_text(before)
+        assert "does not have the tasks" in train("run.steps=6", status=1)
+
+
+def test_a_run_that_was_extended_is_not_finished_by_its_last_row(project, train, monkeypatch):
+    async def full_disk(*_):
+        raise UserError("cannot write")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save", full_disk)
+        train("run.steps=3", status=1)
+    assert "Resuming after step 2" in train("run.steps=3")
+    assert read_record(project / "run").exported_step == 3
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new", "warning", "scores"),
     [
         ("letters.py", "= 1", "= 100", "agent.path: its code changed", 2),
         ("test.jsonl", "what is 8", "and 8", "data.eval: its held-out tasks changed", 1),
         ("model/chat_template.jinja", "m.role", "m.role | upper", "its template changed", 2),
+        ("params.yaml", "rollout:\n", "rollout:\n  eval_samples: 2\n", "was 1 up to step 2", 1),
         ("params.yaml", "max_new_tokens: 3", "max_new_tokens: 4", "was 3 up to step 2", 2),
     ],
 )
@@ -305,6 +332,10 @@ def test_a_resume_gets_the_hubs_recorded_revision(project, train, monkeypatch):
     )
     words = ["model.path=owner/name", f"run.dir={project / 'hub'}", "algorithm.name=opd"]
     words.append("distillation.teachers.big=owner/teacher")
+    head = "b" * 40  # a start that fails holds on to no revision
+    edit(project / "letters.py", "SCALE = 1", "SCALE = None")
+    train(*words, status=1)
+    edit(project / "letters.py", "SCALE = None", "SCALE = 1")
     head = "a" * 40
     train(*words, "run.steps=1")
     head = "b" * 40
