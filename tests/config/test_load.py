@@ -86,7 +86,7 @@ def test_defaults_compose_and_each_path_is_relative_to_its_own_file(folder):
         ("trainer.lr=.nan", "trainer.lr should be a finite number"),
         ("trainer.micro_batch_tokens=0", "greater than or equal to 1, or should be 'auto', not 0"),
         ("trainer.lr_schedule=cosin", "did you mean cosine?"),
-        ("rollout.min_new_tokens=999", "rollout.min_new_tokens is more than"),
+        ("rollout.min_new_tokens=99999", "rollout.min_new_tokens is more than"),
         ("rollout.group_size=1", "rollout.group_size must be at least 2"),
         ("data.eval=nothing.jsonl", "nothing.jsonl does not exist"),
         ("data.eval=openai/gsm8k", "owner/name[:subset]:split"),
