@@ -8,16 +8,15 @@ if TYPE_CHECKING:
     from agentic_rl.agents.chat import Chat
     from agentic_rl.agents.dialogue import ContextFullError, Reply
     from agentic_rl.agents.environment import Game, play
-    from agentic_rl.agents.outsiders import run_command
-    from agentic_rl.agents.plugin.api import BaseEngineWrapper, Step, StepTrajectory, Trajectory
-    from agentic_rl.agents.plugin.memory import MemoryConfig, MemorySummary
-    from agentic_rl.agents.tempo import play_segment
+    from agentic_rl.agents.external import run_command
     from agentic_rl.agents.tool_loop import use_tools
-    from agentic_rl.algorithms.experience import Experience
-    from agentic_rl.algorithms.method import GradientMethod
-    from agentic_rl.cli.from_python.call import Run, train
-    from agentic_rl.core.errors import UserError
+    from agentic_rl.app.python_api import Run, train
+    from agentic_rl.compat.agentsdk.api import BaseEngineWrapper, Step, StepTrajectory, Trajectory
+    from agentic_rl.compat.agentsdk.memory import MemoryConfig, MemorySummary
     from agentic_rl.core.tool_call import ToolCall
+    from agentic_rl.errors import UserError
+    from agentic_rl.methods.base import Experience, GradientMethod
+    from agentic_rl.methods.tempo.agent import play_segment
 
 __all__ = [
     "BaseEngineWrapper",
@@ -46,26 +45,26 @@ __all__ = [
 
 # Loaded on first use, so that importing the package does not import torch.
 _HOMES = {
-    "BaseEngineWrapper": "agents.plugin.api",
-    "Step": "agents.plugin.api",
-    "StepTrajectory": "agents.plugin.api",
-    "Trajectory": "agents.plugin.api",
-    "MemoryConfig": "agents.plugin.memory",
-    "MemorySummary": "agents.plugin.memory",
+    "BaseEngineWrapper": "compat.agentsdk.api",
+    "Step": "compat.agentsdk.api",
+    "StepTrajectory": "compat.agentsdk.api",
+    "Trajectory": "compat.agentsdk.api",
+    "MemoryConfig": "compat.agentsdk.memory",
+    "MemorySummary": "compat.agentsdk.memory",
     "Chat": "agents.chat",
     "ContextFullError": "agents.dialogue",
     "Reply": "agents.dialogue",
     "Game": "agents.environment",
     "play": "agents.environment",
-    "play_segment": "agents.tempo",
-    "Experience": "algorithms.experience",
-    "GradientMethod": "algorithms.method",
-    "run_command": "agents.outsiders",
+    "play_segment": "methods.tempo.agent",
+    "Experience": "methods.base",
+    "GradientMethod": "methods.base",
+    "run_command": "agents.external",
     "use_tools": "agents.tool_loop",
     "ToolCall": "core.tool_call",
-    "train": "cli.from_python.call",
-    "Run": "cli.from_python.call",
-    "UserError": "core.errors",
+    "train": "app.python_api",
+    "Run": "app.python_api",
+    "UserError": "errors",
 }
 
 

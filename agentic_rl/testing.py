@@ -8,15 +8,14 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from agentic_rl.agents.loading import as_agent
-from agentic_rl.agents.plugin.runner import PluginSettings
+from agentic_rl.agent_runners import RunnerSettings, as_agent, make_runner
 from agentic_rl.agents.policy import Policy
-from agentic_rl.agents.runners import RunnerSettings, make_runner
 from agentic_rl.agents.text import TextCodec
+from agentic_rl.compat.agentsdk.runner import PluginSettings
+from agentic_rl.core.chat_template import find_turn_ends
 from agentic_rl.core.episode import Episode, Task
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
-from agentic_rl.core.turn_ends import find_turn_ends
 from agentic_rl.gateway.answering import GatewaySettings
 from agentic_rl.gateway.episodes import with_gateway
 

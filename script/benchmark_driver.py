@@ -12,21 +12,18 @@ from typing import Any
 import ray
 import torch
 
-from agentic_rl.algorithms.grpo import Grpo
 from agentic_rl.algorithms.losses import PolicyLoss
-from agentic_rl.algorithms.schedule import LrSchedule
-from agentic_rl.algorithms.updates import PolicyUpdates
+from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.batching.sorted_rows import Cost
 from agentic_rl.cluster.actor import Actor, Seat, Team
 from agentic_rl.cluster.layout import Layout
-from agentic_rl.cluster.private_ray import PrivateRay
+from agentic_rl.cluster.ray_cluster import PrivateRay
 from agentic_rl.cluster.trainer import RemoteModel
 from agentic_rl.core.episode import Episode, Group, Turn
 from agentic_rl.core.model import Roles, TokenOutputs
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.core.restarts import Restarts
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.data.order import TaskOrder
@@ -36,6 +33,8 @@ from agentic_rl.loop.feed import TaskFeed
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import Cadence, Training
+from agentic_rl.methods.grpo import Grpo
+from agentic_rl.runtime.restarts import Restarts
 
 GROUP_SIZE, TOKENS, STEPS = 8, 512, 2  # that many tokens in a prompt, and again in a reply
 SETTINGS = SamplingSettings(TOKENS)

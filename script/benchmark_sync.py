@@ -12,13 +12,13 @@ import psutil
 from benchmarks.workloads import MODEL
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from agentic_rl.cli import wiring
-from agentic_rl.cli.inputs import open_inputs
-from agentic_rl.cli.layout import fit_layout
+from agentic_rl.app import wiring
+from agentic_rl.app.inputs import open_inputs
+from agentic_rl.app.layout import fit_layout
 from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.config.load import load_job
-from agentic_rl.core.restarts import Restarts
 from agentic_rl.devices.rendezvous import Rendezvous
+from agentic_rl.runtime.restarts import Restarts
 
 QUICKSTART = Path(__file__).resolve().parents[1] / "configs/quickstart.yaml"
 MIB = 2**20

@@ -18,18 +18,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentic_rl.algorithms import advantages, objectives
-from agentic_rl.algorithms.aggregation import loss_weights
+from agentic_rl.algorithms import advantages, losses
+from agentic_rl.algorithms.advantages import OverlongPenalty, gae
 from agentic_rl.algorithms.critic import ClippedValueLoss
-from agentic_rl.algorithms.dapo import OverlongPenalty
-from agentic_rl.algorithms.experience import Experience
-from agentic_rl.algorithms.gae import gae
-from agentic_rl.algorithms.grpo import Grpo
-from agentic_rl.algorithms.kl import KlControl, kl_estimate
-from agentic_rl.algorithms.reinforce import ReinforcePlusPlus
+from agentic_rl.algorithms.losses import KlControl, kl_estimate, loss_weights
 from agentic_rl.core.episode import Episode, Group, Turn
 from agentic_rl.core.model import TokenOutputs, ValueOutputs
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.methods.base import Experience
+from agentic_rl.methods.grpo import Grpo
+from agentic_rl.methods.reinforce import ReinforcePlusPlus
 from agentic_rl.trainers.divergence import Predictions, js_divergence
 from agentic_rl.trainers.head import VocabularyShard
 
@@ -125,9 +123,9 @@ def policy_losses(case: Case, verl: Any) -> Iterator[Comparison]:
         TokenOutputs(case.flat(new), None),
     )
     pairs = {
-        "PPO with dual clip": (objectives.Clipped(0.2, 0.28, 3), verl.compute_policy_loss_vanilla),
-        "GSPO": (objectives.SequenceClipped(0.2, 0.28), verl.compute_policy_loss_gspo),
-        "CISPO": (objectives.Cispo(0.2, 0.28), verl.compute_policy_loss_cispo),
+        "PPO with dual clip": (losses.Clipped(0.2, 0.28, 3), verl.compute_policy_loss_vanilla),
+        "GSPO": (losses.SequenceClipped(0.2, 0.28), verl.compute_policy_loss_gspo),
+        "CISPO": (losses.Cispo(0.2, 0.28), verl.compute_policy_loss_cispo),
     }
     for name, (objective, theirs) in pairs.items():
         for mode in (

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from agentic_rl.agents.loading import load_agent
+from agentic_rl.agent_runners import load_agent
 from agentic_rl.testing import ScriptedModel
 from tests.support.jobs import REPOSITORY
 from tests.support.templates import needs_trl, real_tokenizer

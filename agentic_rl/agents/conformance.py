@@ -13,9 +13,9 @@ from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import TextCodec, unescaped
 from agentic_rl.agents.tool_formats import choose_format
 from agentic_rl.core.episode import Message
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
 from agentic_rl.core.tool_call import ToolCall, tool_schema
+from agentic_rl.errors import UserError
 
 _TEXT = 'What is "12.5%" of x_1 , in 中文 and é 🙂?\n\n    if a < b: pass\tDone .'
 _RULES = ("You advise sailors.", "Give times as words.")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from agentic_rl.agents.dialogue import Dialogue, Exchange, Speaker
-from agentic_rl.agents.system_prompt import with_system_text
+from agentic_rl.agents.messages import with_system_text
 from agentic_rl.core.episode import Message
 from agentic_rl.core.library import Lessons
 from agentic_rl.core.sampling import SamplingSettings

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentic_rl.core.episode import Message
-from agentic_rl.core.redaction import redacted_prompt, secrets_in
+from agentic_rl.runtime.redaction import redacted_prompt, secrets_in
 
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")  # ours is the first
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -160,3 +160,13 @@ def _are_calls(calls: Any) -> bool:
         and isinstance(call["function"].get("name"), str)
         for call in calls
     )
+
+
+def with_system_text(messages: list[Message], text: str) -> list[Message]:
+    """`text` ends the system message, or else is the whole of a new one."""
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    if isinstance(first["content"], list):
+        return [first | {"content": [*first["content"], {"type": "text", "text": text}]}, *rest]
+    return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from agentic_rl.core.episode import OVERFLOW, Failure
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.rewards import REWARD_RULE, is_trainable_reward
-from agentic_rl.core.service_calls import FREE_CALLS
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.service_calls import FREE_CALLS
 
 _OUR_FOLDER = str(Path(__file__).parents[1]) + "/"
 # What other frameworks call the whole reward, in a dict whose other keys they only log.

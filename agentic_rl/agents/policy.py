@@ -9,18 +9,18 @@ from typing import Any
 
 from agentic_rl.agents.branches import Branches, Prompt
 from agentic_rl.agents.dialogue import ContextFullError, Exchange, Reply
+from agentic_rl.agents.images import Vision, has_images
 from agentic_rl.agents.messages import normalised, normalised_message
-from agentic_rl.agents.pictures import Vision, has_images
 from agentic_rl.agents.recording import Recording
 from agentic_rl.agents.spelling import Speller
 from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import DecodedReply, TextCodec, unescaped
 from agentic_rl.agents.thinking import Split
 from agentic_rl.core.episode import Message, Turn
-from agentic_rl.core.picture import Picture
+from agentic_rl.core.image import Picture
 from agentic_rl.core.sampling import FinishReason, Sample, Sampler, SampleRequest, SamplingSettings
-from agentic_rl.core.seeds import derive_seed
 from agentic_rl.core.tool_call import ToolCall, ToolSchema
+from agentic_rl.runtime.seeds import derive_seed
 
 _Key = tuple[str, ...]
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from agentic_rl.core.episode import Message, Turn
-from agentic_rl.core.service_calls import ServiceCalls
 from agentic_rl.core.splicing import Splicer, self_contained
 from agentic_rl.core.tool_call import ToolCall
+from agentic_rl.runtime.service_calls import ServiceCalls
 
 
 class Recording(ServiceCalls):

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from agentic_rl.agents.dialogue import ApiDownError, ContextFullError, RefusedCallError, Speaker
 from agentic_rl.core.episode import Message
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.library import Opinion
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from agentic_rl.core.chat_template import TurnEnds, find_turn_ends
 from agentic_rl.core.episode import Message
-from agentic_rl.core.turn_ends import TurnEnds, find_turn_ends
 
 # Two Unicode noncharacters, which no text is meant to hold. They mark where to cut the spelling
 # of an added token in two, so that the tokenizer sees plain text on both sides.

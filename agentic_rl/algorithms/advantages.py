@@ -1,7 +1,13 @@
-"""From a group's rewards to its episodes' advantages."""
+"""From rewards to advantages: within a group, or over tokens with GAE."""
 
 import statistics
+from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
+from agentic_rl.core.batch import Columns
+from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.rewards import rewards_differ
 
 
@@ -20,3 +26,49 @@ def standardised(rewards: list[float]) -> list[float]:
 def leave_one_out(rewards: list[float]) -> list[float]:
     """RLOO's (arXiv 2402.14740): each reward less the mean of the others."""
     return [advantage * len(rewards) / max(1, len(rewards) - 1) for advantage in centred(rewards)]
+
+
+def gae(columns: Columns, rewards: Tensor, gamma: float, lambdas: Tensor) -> Tensor:
+    """`rewards` and `lambdas` have one value for each episode.
+
+    What no turn is credited with follows the last token.
+    Only action tokens are numbered, so a tool's output neither discounts nor breaks the chain.
+    """
+    assert columns.old_values is not None
+    # A forked episode's rows need not be in the order in which its turns were sampled.
+    order = (columns.episode * (columns.turn.max() + 1) + columns.turn).argsort(stable=True)
+    episode, values = columns.episode[order], columns.old_values[order].double()
+    is_last = torch.cat([episode[1:] != episode[:-1], torch.tensor([True])])
+    early = 0 * values if columns.token_rewards is None else columns.token_rewards[order].double()
+    rest = rewards - episode.bincount(early, len(rewards))
+    deltas = early + torch.where(is_last, rest[episode], gamma * values.roll(-1)) - values
+    decays = torch.where(is_last, 0.0, gamma * lambdas[episode].double())
+    return _discounted_sums(deltas, decays)[order.argsort()].float()
+
+
+def _discounted_sums(terms: Tensor, decays: Tensor) -> Tensor:
+    """Solves s[j] = terms[j] + decays[j] * s[j + 1], doubling the reach in each round."""
+    sums, decays, reach = terms.clone(), decays.clone(), 1
+    while decays.any():
+        sums[:-reach] += decays[:-reach] * sums[reach:]
+        decays[:-reach] = decays[:-reach] * decays[reach:]
+        reach *= 2
+    return sums
+
+
+def is_mixed(group: Group) -> bool:
+    """By the agent's own rewards: a penalty would make any group seem so."""
+    return rewards_differ(group.rewards)
+
+
+@dataclass(frozen=True)
+class OverlongPenalty:
+    """From 0 to -1, as an episode's longest trained reply runs through its last `tokens`."""
+
+    tokens: int
+    limit: int
+
+    def of(self, episodes: list[Episode]) -> Tensor:
+        replies = ([len(t.sampled_ids) for t in e.turns if t.train] for e in episodes)
+        lengths = torch.tensor(list(map(max, replies)))
+        return -((lengths - self.limit + self.tokens).double() / self.tokens).clamp(0, 1)

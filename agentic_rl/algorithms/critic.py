@@ -7,8 +7,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from agentic_rl.algorithms.aggregation import loss_weights
-from agentic_rl.algorithms.partition import partition
+from agentic_rl.algorithms.losses import loss_weights
+from agentic_rl.algorithms.updates import partition
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.model import TrainableModel, ValueOutputs, total_loss

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from agentic_rl.algorithms.objectives import Objective
+from agentic_rl.algorithms.losses import Objective
 from agentic_rl.core.batch import Columns
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.model import TokenOutputs
+from agentic_rl.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from agentic_rl.algorithms.method import GradientMethod
 from agentic_rl.core.algorithm import Algorithm, Learned
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
-from agentic_rl.core.rota import Rota
+from agentic_rl.core.stages import Rota
+from agentic_rl.methods.base import GradientMethod
 
 
 @dataclass

@@ -1,20 +1,107 @@
 """The optimizer updates that a policy-gradient method makes from one batch."""
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
 
 import torch
+from torch import Tensor
 
-from agentic_rl.algorithms.aggregation import Aggregation, loss_weights
-from agentic_rl.algorithms.correction import Correction
-from agentic_rl.algorithms.losses import PolicyLoss
-from agentic_rl.algorithms.objectives import SequenceClipped, episode_mean, log_ratio
-from agentic_rl.algorithms.partition import partition
-from agentic_rl.algorithms.update_log import UpdateLog
+from agentic_rl.algorithms.losses import (
+    Aggregation,
+    PolicyLoss,
+    SequenceClipped,
+    episode_mean,
+    log_ratio,
+    loss_weights,
+)
+from agentic_rl.algorithms.rollout_correction import Correction
 from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.algorithm import Learned, Metrics
-from agentic_rl.core.batch import Batch
-from agentic_rl.core.model import Model, Roles, TokenOutputs
+from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.core.gap import gap_metrics
+from agentic_rl.core.model import Model, Pass, Roles, TokenOutputs, total_loss
+
+
+@dataclass(frozen=True)
+class LrSchedule:
+    peak: float
+    total_steps: int
+    warmup_steps: int = 0
+    shape: Literal["constant", "linear", "cosine"] = "constant"
+    floor: float = 0.0
+
+    def at(self, step: int) -> float:
+        """Steps count from 1. Neither the first step nor the last is wasted on a rate of zero."""
+        if step <= self.warmup_steps:
+            return self.peak * step / self.warmup_steps
+        done = (step - 1 - self.warmup_steps) / (self.total_steps - self.warmup_steps)
+        left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.floor + (self.peak - self.floor) * left[self.shape]
+
+
+def partition(batch: Batch, parts: int) -> list[Batch]:
+    """Runs of whole episodes, in order, so that a group's shared prefix stays together."""
+    if parts == 1 and batch.rows:
+        return [batch]
+    episode = batch.columns.episode
+    runs = episode.unique().tensor_split(parts)
+    return [batch.rows_with(torch.isin(episode, run)) for run in runs if len(run)]
+
+
+class UpdateLog:
+    def __init__(self, loss: PolicyLoss, version: int) -> None:
+        self._loss = loss
+        self._version = version
+        self._per_update: dict[str, list[float]] = defaultdict(list)
+        self._per_token: dict[str, list[Tensor]] = defaultdict(list)
+        self._totals: Counter[str] = Counter({"tokens/trained": 0})
+        self._differences: list[Tensor] = []
+        self._temperatures: list[Tensor] = []
+
+    def compare(self, columns: Columns, trainer_logprobs: Tensor) -> None:
+        """Like with like: only tokens that these very weights sampled."""
+        fresh = (columns.sampler_version == self._version) & ~columns.sampler_logprobs.isnan()
+        self._differences.append((trainer_logprobs - columns.sampler_logprobs)[fresh])
+        self._temperatures.append(columns.temperature[fresh])
+
+    def gap(self) -> Metrics:
+        return gap_metrics(torch.cat(self._differences), torch.cat(self._temperatures))
+
+    def corrected(self, columns: Columns) -> None:
+        """Compares the whole batch now: the tokens that will be dropped are those furthest off."""
+        assert columns.importance is not None
+        assert columns.old_logprobs is not None
+        self.compare(columns, columns.old_logprobs)
+        self._per_token["correction/weight"].append(columns.importance)
+        self._per_token["correction/dropped"].append((columns.importance == 0).float())
+
+    def update(self, batch: Batch, result: Pass[TokenOutputs], grad_norm: float) -> None:
+        columns, outputs = batch.columns, result.outputs
+        self._totals["tokens/in_rows"] += sum(row.path.length for row in batch.rows)
+        self._totals["tokens/computed"] += result.computed_tokens
+        if not math.isfinite(grad_norm):
+            self._totals["policy/skipped_updates"] += 1
+            return
+        self._per_update["policy/loss"].append(float(total_loss(self._loss, outputs, columns)))
+        self._per_update["policy/grad_norm"].append(grad_norm)
+        if batch.rows:
+            for name, values in self._loss.diagnostics(outputs, columns).items():
+                self._per_token[f"policy/{name}"].append(values)
+        self._totals["tokens/trained"] += len(outputs.logprobs)
+
+    def metrics(self) -> Metrics:
+        computed = self._totals["tokens/computed"]
+        return {
+            **{name: fmean(values) for name, values in self._per_update.items()},
+            **{name: float(torch.cat(values).mean()) for name, values in self._per_token.items()},
+            **self.gap(),
+            **self._totals,
+            "tokens/sharing": self._totals["tokens/in_rows"] / computed if computed else 1.0,
+        }
 
 
 @dataclass(frozen=True)

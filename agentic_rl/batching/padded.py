@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from agentic_rl.batching.forest import join
 from agentic_rl.core.batch import Row
-from agentic_rl.core.picture import Picture
+from agentic_rl.core.image import Picture
 
 
 @dataclass(frozen=True)

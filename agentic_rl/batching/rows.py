@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from agentic_rl.batching.tree import PrefixTree
 from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.episode import Episode, Turn
-from agentic_rl.core.picture import Picture
+from agentic_rl.core.image import Picture
 from agentic_rl.core.prefix import Prefix
 from agentic_rl.core.spans import Span, parts_of
 from agentic_rl.core.splicing import self_contained

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from agentic_rl.core.batch import Row
-from agentic_rl.core.picture import Picture
+from agentic_rl.core.image import Picture
 from agentic_rl.core.prefix import Branch, Indices, Prefix, common_length
 
 

@@ -5,21 +5,21 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from agentic_rl.cli.convert_flags import parse_convert
-from agentic_rl.cli.doctor.command import doctor
+from agentic_rl.app.doctor.command import doctor
+from agentic_rl.app.init import init
+from agentic_rl.app.messages import warn
+from agentic_rl.app.signals import INTERRUPTED, interrupting
 from agentic_rl.cli.flags import (
     config_parser,
     eval_parser,
     job_parser,
     parse,
+    parse_convert,
     rollout_parser,
     sizing_parser,
 )
-from agentic_rl.cli.init import init
-from agentic_rl.cli.messages import warn
-from agentic_rl.cli.signals import INTERRUPTED, interrupting
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.redaction import redact_console
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.redaction import redact_console
 
 if TYPE_CHECKING:
     from agentic_rl.config.load import Job
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(argv: Sequence[str]) -> None:
     flags = parse(job_parser("", _TRAINS, _EXAMPLES), argv)
-    from agentic_rl.cli.jobs import train_job
+    from agentic_rl.app.jobs import train_job
 
     train_job(_open(flags))
 
@@ -77,7 +77,7 @@ def _train(argv: Sequence[str]) -> None:
 def _check(argv: Sequence[str]) -> None:
     job = _open(flags := parse(sizing_parser("check", _CHECKS), argv))
     _start_dry_runs(job)
-    from agentic_rl.cli.check.command import check
+    from agentic_rl.app.check.command import check
 
     check(job, flags)
 
@@ -86,7 +86,7 @@ def _plan(argv: Sequence[str]) -> None:
     flags = parse(sizing_parser("plan", _PLANS), argv)
     job = _open(flags, usual={"data.train": "", "agent.path": ""})
     _start_dry_runs(job)
-    from agentic_rl.cli.plan.command import plan
+    from agentic_rl.app.plan.command import plan
 
     plan(job, flags)
 
@@ -101,21 +101,21 @@ def _start_dry_runs(job: "Job") -> None:
 
 def _rollout(argv: Sequence[str]) -> None:
     job = _open(flags := parse(rollout_parser(), argv))
-    from agentic_rl.cli.rollout import rollout
+    from agentic_rl.app.rollout import rollout
 
     rollout(job.config, flags)
 
 
 def _eval(argv: Sequence[str]) -> None:
     job = _open(flags := parse(eval_parser(), argv), usual={"data.train": ""})
-    from agentic_rl.cli.evaluate import evaluate
+    from agentic_rl.app.evaluate import evaluate
 
     evaluate(job.config, flags)
 
 
 def _serve(argv: Sequence[str]) -> None:
     flags = parse(config_parser("serve", _SERVES), argv)
-    from agentic_rl.cli.jobs import train_job
+    from agentic_rl.app.jobs import train_job
     from agentic_rl.config.schema import ENDLESS
 
     usual = {"agent.path": "", "algorithm.name": "reinforce", "run.steps": ENDLESS}
@@ -127,24 +127,24 @@ def _serve(argv: Sequence[str]) -> None:
 
 
 def _report(argv: Sequence[str]) -> None:
-    from agentic_rl.cli.report import report
+    from agentic_rl.app.report import report
 
     report(argv)
 
 
 def _convert(argv: Sequence[str]) -> None:
     flags = parse_convert(argv)
-    from agentic_rl.cli.convert import convert
+    from agentic_rl.app.convert import convert
 
     convert(flags)
 
 
 def _preprocess(argv: Sequence[str]) -> None:
     args = parse(config_parser("preprocess", _PREPROCESSES), argv)
-    from agentic_rl.config.preprocess import load_preprocess_config
+    from agentic_rl.app.preprocess import load_preprocess_config
 
     config = load_preprocess_config(args.config_path, args.overrides, warn)
-    from agentic_rl.cli.preprocess import preprocess
+    from agentic_rl.app.preprocess import preprocess
 
     preprocess(config)
 
@@ -164,6 +164,6 @@ _COMMANDS = {
 
 
 def _open(flags: argparse.Namespace, **values: dict[str, Any]) -> "Job":
-    from agentic_rl.cli.jobs import open_job
+    from agentic_rl.app.jobs import open_job
 
     return open_job(flags.config_path, flags.overrides, getattr(flags, "model", None), **values)

@@ -10,7 +10,7 @@ import torch
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from agentic_rl.core.errors import ProcessDiedError, UserError
+from agentic_rl.errors import ProcessDiedError, UserError
 
 # Ray's default of 1,000 calls at once would queue `sleep` behind a large batch of samples.
 MAX_CALLS = 100_000

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ray._private.runtime_env.packaging import _dir_travel, _get_excludes
 
-from agentic_rl.core.redaction import secrets_in
+from agentic_rl.runtime.redaction import secrets_in
 
 # As in a .gitignore. Hidden files include .env, .netrc and .ssh; ".*" would match the folder too.
 _KEYS = [".?*", "*.env", "*.key", "*.p12", "*.pfx", "*.jks", "*.keytab", "client_secret*.json"]

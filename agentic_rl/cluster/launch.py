@@ -11,22 +11,20 @@ from agentic_rl.cluster.actor import MAX_CALLS, Team
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.meters import ClusterMeters
 from agentic_rl.cluster.nodes import Booking
-from agentic_rl.cluster.placement import Colocated, Disaggregated
-from agentic_rl.cluster.probes import require_sound_sleep
+from agentic_rl.cluster.placement import Colocated, Disaggregated, require_sound_sleep
+from agentic_rl.cluster.rollout_worker import WorkerSettings
 from agentic_rl.cluster.rollouts import RolloutPool, Worker
 from agentic_rl.cluster.sampler import ROLE, Router, SamplerActor
-from agentic_rl.cluster.serving import Serving, Started
+from agentic_rl.cluster.sampler_supervisor import Serving, Started
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.watchdog import TRAINER, Watchdog
 from agentic_rl.cluster.weight_sync import WeightSync
-from agentic_rl.cluster.worker import WorkerSettings
-from agentic_rl.core.errors import ProcessDiedError
-from agentic_rl.core.meters import Meters
+from agentic_rl.core.loop import Meters, Placement
 from agentic_rl.core.model import Roles
-from agentic_rl.core.placement import Placement
-from agentic_rl.core.restarts import Restarts
 from agentic_rl.core.rollout import Rollouts
 from agentic_rl.devices.rendezvous import Rendezvous
+from agentic_rl.errors import ProcessDiedError
+from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.samplers.settings import SamplerSettings, VllmSettings
 from agentic_rl.trainers.roles import teacher_role
 from agentic_rl.trainers.settings import TrainerSettings

@@ -8,10 +8,10 @@ from typing import Literal
 
 from agentic_rl.cluster.actor import Team
 from agentic_rl.cluster.sampler import ROLE
-from agentic_rl.cluster.serving import Serving
+from agentic_rl.cluster.sampler_supervisor import Serving
 from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.errors import ProcessDiedError
-from agentic_rl.core.meters import Meters
+from agentic_rl.core.loop import Meters
+from agentic_rl.errors import ProcessDiedError
 
 
 @dataclass

@@ -19,8 +19,8 @@ import psutil
 from agentic_rl.cluster import reaper
 from agentic_rl.cluster.reaper import Process
 from agentic_rl.cluster.variables import with_variables
-from agentic_rl.core import heartbeat
-from agentic_rl.core.stopwatch import Stopwatch
+from agentic_rl.runtime import heartbeat
+from agentic_rl.runtime.stopwatch import Stopwatch
 
 # Importing, and reading or writing weights in a library's code, show only as bytes. An idle process
 # moves far fewer than this.

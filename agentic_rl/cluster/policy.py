@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.agents.pictures import Vision
+from agentic_rl.agents.images import Vision
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.sampling import Sampler
 from agentic_rl.weights.architecture import read_tokenizer, read_turn_ends
-from agentic_rl.weights.pictures import PictureProcessor
+from agentic_rl.weights.images import PictureProcessor
 
 
 @dataclass(frozen=True)

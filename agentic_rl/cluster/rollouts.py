@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from agentic_rl.agents.black_box import Wreck
+from agentic_rl.agents.crash_log import Wreck
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, Seat
-from agentic_rl.cluster.serving import Serving
+from agentic_rl.cluster.rollout_worker import RolloutActor, WorkerSettings
+from agentic_rl.cluster.sampler_supervisor import Serving
 from agentic_rl.cluster.watchdog import Watchdog
-from agentic_rl.cluster.worker import RolloutActor, WorkerSettings
 from agentic_rl.core.episode import Failure, Group
-from agentic_rl.core.errors import ProcessDiedError
-from agentic_rl.core.restarts import Restarts
 from agentic_rl.core.rollout import EpisodeId, GroupRequest
 from agentic_rl.core.sampling import Sampler
+from agentic_rl.errors import ProcessDiedError
+from agentic_rl.runtime.restarts import Restarts
 
 _ROLE = "rollout worker"
 _REMEDY = "it is replaced, and its episodes are redone"

@@ -9,13 +9,13 @@ from typing import Any
 
 from agentic_rl.cluster.actor import Team
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.core import heartbeat
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.sampling import Sample, SampleRequest
-from agentic_rl.core.stopwatch import Stopwatch
+from agentic_rl.runtime import heartbeat
+from agentic_rl.runtime.stopwatch import Stopwatch
 from agentic_rl.samplers.hosted import open_sampler
 from agentic_rl.samplers.settings import SamplerSettings
-from agentic_rl.weights.parcels import Parcel
+from agentic_rl.weights.transports import Parcel
 
 ROLE = "sampler"
 _WATCH_EVERY_S = 0.25

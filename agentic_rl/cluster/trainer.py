@@ -13,18 +13,17 @@ from torch.nn.modules.module import register_module_forward_hook
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass, assemble, deal
 from agentic_rl.cluster.actor import Team
-from agentic_rl.cluster.courier import Courier
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.core import heartbeat
+from agentic_rl.cluster.weight_sync import Courier
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.model import Loss, Pass
 from agentic_rl.devices.rendezvous import Rendezvous
+from agentic_rl.runtime import heartbeat
 from agentic_rl.trainers.meter import TrainerMeter
 from agentic_rl.trainers.roles import load_roles
 from agentic_rl.trainers.settings import TrainerSettings
-from agentic_rl.weights.buckets import in_buckets
-from agentic_rl.weights.transports import Transport
+from agentic_rl.weights.transports import Transport, in_buckets
 
 _BACKWARD_BEAT_S = 0.1  # of the forward pass, between two layers that beat in the backward one
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.redaction import NOT_SECRETS, SECRETS
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.redaction import NOT_SECRETS, SECRETS
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
 

@@ -13,9 +13,9 @@ from agentic_rl.cluster.actor import Actor, Seat, Team
 from agentic_rl.cluster.monitor import Member, exiting_if_stuck, poll_interval_s, stall_message
 from agentic_rl.cluster.reaper import FOLDER_VARIABLE
 from agentic_rl.cluster.sampler import ROLE as SAMPLER
-from agentic_rl.core import heartbeat
-from agentic_rl.core.errors import ProcessDiedError
-from agentic_rl.core.restarts import Restarts
+from agentic_rl.errors import ProcessDiedError
+from agentic_rl.runtime import heartbeat
+from agentic_rl.runtime.restarts import Restarts
 
 TRAINER = "trainer"
 # A run that was told to stop waits no longer than this for progress.

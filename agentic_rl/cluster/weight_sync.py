@@ -1,15 +1,17 @@
 """Moving the policy's weights from any trainer layout to any sampler layout."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ray.exceptions import RayTaskError
+from torch import Tensor
 
 from agentic_rl.cluster.actor import DEATH_NOTICE_S, Team
-from agentic_rl.core.errors import ProcessDiedError
-from agentic_rl.weights.transports import Transport
+from agentic_rl.errors import ProcessDiedError
+from agentic_rl.trainers.ranks import on_any_rank
+from agentic_rl.weights.transports import Parcel, Transport
 
 _IDLE_POLL_S = 0.1
 
@@ -74,3 +76,29 @@ async def _raise_any_death(watches: list[asyncio.Task[Any]]) -> None:
     for watch in watches:
         if watch.done():
             await watch
+
+
+class Courier:
+    """Every rank has each bucket, and announces it to its own share of the samplers' devices."""
+
+    def __init__(self, transport: Transport, rank: int, ranks: int, replicas: Team) -> None:
+        self._device, self._outlet = transport.device, transport.outlet(rank)
+        replica_size = transport.receivers // len(replicas.actors)
+        receivers = range(rank, transport.receivers, ranks)
+        self._replicas = Team([replicas.actors[n // replica_size] for n in receivers])
+        self._addresses = [(n % replica_size, replica_size) for n in receivers]
+
+    def send(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+        """One at a time. If any rank cannot deliver one, all stop there, and that rank raises."""
+        for bucket in buckets:
+            parcel = Parcel.send(bucket, self._outlet) if self._outlet else Parcel.about(bucket)
+            notes = [(parcel, *address) for address in self._addresses]
+            try:
+                asyncio.run(self._replicas.call_each("deliver", notes))
+            except Exception:
+                on_any_rank(True, self._device)
+                raise
+            if on_any_rank(False, self._device):
+                return
+        if self._outlet:
+            self._outlet.release()

@@ -18,9 +18,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from agentic_rl.config.limits import bounded_repeats, check_depth, check_shape, check_size, too_deep
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS, model_source, origin_key
-from agentic_rl.core.encoding import find_encoding
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.redaction import declare_secrets
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.encoding import find_encoding
+from agentic_rl.runtime.redaction import declare_secrets
 
 _ROOT = "agentic_rl_root"
 _PATH_NAMES = {key.partition(".")[2] for key in PATH_KEYS | NESTED_KEYS}

@@ -15,7 +15,7 @@ from omegaconf import Container, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 from omegaconf.grammar_visitor import GrammarVisitor
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32

@@ -10,14 +10,14 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from agentic_rl.config.agentsdk import is_agentsdk, translate, with_absolute_path
+from agentic_rl.compat.agentsdk.config import is_agentsdk, translate, with_absolute_path
 from agentic_rl.config.compose import compose
 from agentic_rl.config.paths import MAY_BE_UNNEEDED, existing, origin_key, resolve_paths
 from agentic_rl.config.permissions import check_strictly, writable_by_anyone
 from agentic_rl.config.profiles import folder_name
 from agentic_rl.config.schema import Config, SecurityConfig, defaults
-from agentic_rl.core.agent_path import split_agent_path
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.load_object import split_agent_path
 
 VERSIONS_KEY = "versions"  # a run's saved config has it, and can still be run
 

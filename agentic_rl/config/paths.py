@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.compat.mindspeed.tokenized import column_files
 from agentic_rl.config.permissions import check_strictly
-from agentic_rl.core.agent_path import is_in_a_file, split_agent_path
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.hub import Hub
 from agentic_rl.data.tasks import HubDataset
-from agentic_rl.data.tokenized import column_files
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.hub import Hub
+from agentic_rl.runtime.load_object import is_in_a_file, split_agent_path
 
 _HUB_NAME = r"[\w][\w.-]*/[\w][\w.-]*"
 _HUB_DATASET = re.compile(rf"({_HUB_NAME})(?::([^:]+))?:([\w-]+)")

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 
 _FOLDER_MODE, _FILE_MODE = 0o750, 0o640
 STRICT_UMASK = 0o027

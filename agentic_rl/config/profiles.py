@@ -9,8 +9,8 @@ from typing import Any
 
 from dotenv.parser import parse_stream
 
-from agentic_rl.core.encoding import find_encoding
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.encoding import find_encoding
 from agentic_rl.services.providers import PROVIDERS, Provider
 
 _PROVIDERS = {provider.name: provider for provider in PROVIDERS}

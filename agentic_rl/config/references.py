@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from agentic_rl.core.redaction import (
+from agentic_rl.runtime.redaction import (
     CREDENTIAL_IN_URL,
     could_be_random,
     is_secret,

@@ -32,8 +32,8 @@ from agentic_rl.config.values import (
     Size,
     VariableName,
 )
-from agentic_rl.core.hub import Hub
-from agentic_rl.core.rota import Rota
+from agentic_rl.core.stages import Rota
+from agentic_rl.runtime.hub import Hub
 
 ENDLESS = 10**9  # steps
 _AUTO_REPLY_TOKENS = 32768  # a thinking model may need that many

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from agentic_rl.core.agent_path import split_agent_path
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.load_object import split_agent_path
 
 
 def _not_a_flag(value: Any) -> Any:

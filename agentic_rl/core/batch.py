@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentic_rl.core.picture import Picture
+from agentic_rl.core.image import Picture
 from agentic_rl.core.prefix import Indices, Prefix
 
 

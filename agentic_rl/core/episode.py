@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from agentic_rl.core.picture import Picture
-from agentic_rl.core.redaction import redacted_error
+from agentic_rl.core.image import Picture
 from agentic_rl.core.sampling import FinishReason, Sample, SamplingSettings
 from agentic_rl.core.spans import Span, SplicedIds, parts_of
+from agentic_rl.runtime.redaction import redacted_error
 
 Task = dict[str, Any]
 Message = dict[str, Any]

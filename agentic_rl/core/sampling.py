@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from agentic_rl.core.picture import Picture
+from agentic_rl.core.image import Picture
 
 FinishReason = Literal["stop", "length"]
 _NEARLY_ZERO = 0.01  # clients send such a temperature or top_p where 0 is not allowed

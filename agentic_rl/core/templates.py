@@ -4,7 +4,7 @@ import json
 import re
 
 from agentic_rl.core.episode import Task
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 
 _FIELD = re.compile(r"\{([^\W\d][\w ]*)\}")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from agentic_rl.core.errors import UserError
 from agentic_rl.data.store import MAX_ROW_BYTES, Numbered, too_large
+from agentic_rl.errors import UserError
 
 # Files joined with `cat` keep each part's byte-order mark.
 _BLANKS = re.compile(r"[\s\ufeff]*")

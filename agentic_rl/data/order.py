@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentic_rl.core.episode import Task
-from agentic_rl.core.seeds import derive_seed
+from agentic_rl.runtime.seeds import derive_seed
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from agentic_rl.core.episode import Task
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 
 MAX_ROW_BYTES = 16 * 2**20
 Numbered = tuple[int, Task]  # with the line or row at which it starts

@@ -1,4 +1,7 @@
-"""Reading tasks from a file or a hub data set. A row reaches the agent as it was written."""
+"""Reading tasks from a file or a hub data set. A row reaches the agent as it was written.
+
+A call to `search(query)` would otherwise gain `"url": null` from a row that calls `read(url)`.
+"""
 
 import hashlib
 import json
@@ -9,18 +12,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.core.encoding import find_encoding
+import pyarrow as pa
+
 from agentic_rl.core.episode import Task
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.hub import Hub, commit_of, from_modelscope
 from agentic_rl.data.csv_files import read_csv
 from agentic_rl.data.json_files import read_json
 from agentic_rl.data.store import Numbered, TaskStore
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.encoding import find_encoding
+from agentic_rl.runtime.hub import Hub, commit_of, from_modelscope
 
 _JSON, _CSV, _PARQUET = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), ".parquet"
 _PARQUET_BATCH_ROWS = 1024
 # A loading script, and ModelScope's description, which `datasets` would take for its own.
 _NOT_DATA = ["*.py", "dataset_infos.json"]
+_TOOL_COLUMNS = ("tools", "functions")
+_ROLE_KEYS = {"role", "from"}
 
 
 @dataclass(frozen=True)
@@ -100,7 +107,6 @@ def _read_parquet(path: Path) -> Iterator[Numbered]:
 
 
 def _rows_of(batch: Any) -> Iterator[Task]:
-    from agentic_rl.data.arrow_nulls import without_added_nulls
 
     columns = without_added_nulls(batch.to_pydict(), batch.schema)
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
@@ -108,8 +114,6 @@ def _rows_of(batch: Any) -> Iterator[Task]:
 
 def _read_hub(source: HubDataset) -> Any:
     import datasets
-
-    from agentic_rl.data.arrow_nulls import without_added_nulls
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request that downloads nothing
     try:
@@ -123,3 +127,37 @@ def _read_hub(source: HubDataset) -> Any:
             "Without access to the hub, give the path of a local file"
         ) from error
     return rows.with_transform(partial(without_added_nulls, schema=rows.features.arrow_schema))
+
+
+def without_added_nulls(columns: dict[str, list[Any]], schema: pa.Schema) -> dict[str, list[Any]]:
+    """A batch of rows, by column, with no null fields in its tools or inside its messages."""
+    restored = dict(columns)
+    for name, values in columns.items():
+        kind = schema.field(name).type
+        if name in _TOOL_COLUMNS:
+            restored[name] = [_restored(value, kind) for value in values]
+        elif _holds_messages(kind):
+            fields = kind.value_type
+            restored[name] = [row and [_message(m, fields) for m in row] for row in values]
+    return restored
+
+
+def _holds_messages(kind: pa.DataType) -> bool:
+    item = getattr(kind, "value_type", None)
+    return isinstance(item, pa.StructType) and any(field.name in _ROLE_KEYS for field in item)
+
+
+def _message(message: dict[str, Any] | None, fields: pa.StructType) -> dict[str, Any] | None:
+    """Its own keys stay, as `"content": null` is usual beside a tool call."""
+    return message and {k: _restored(v, fields.field(k).type) for k, v in message.items()}
+
+
+def _restored(value: Any, kind: pa.DataType) -> Any:
+    """Only structs gain nulls. Those in JSON text or in a map are the row's own."""
+    if isinstance(value, dict) and isinstance(kind, pa.StructType):
+        return {k: _restored(v, kind.field(k).type) for k, v in value.items() if v is not None}
+    if isinstance(value, list) and isinstance(kind, pa.MapType):
+        return {key: _restored(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_restored(item, kind.value_type) for item in value]
+    return value

@@ -39,7 +39,7 @@ def forest_attention(
     if query.is_cpu:
         return _Attention.apply(query, key, value, segments, scale, CpuAttention())
     if query.device.type == "npu":
-        from agentic_rl.devices.npu.attention import NpuAttention
+        from agentic_rl.devices.npu.kernels import NpuAttention
 
         return _Attention.apply(query, key, value, segments, scale, NpuAttention())
     return _on_cuda(query, key, value, segments, scale)

@@ -12,8 +12,7 @@ from agentic_rl.devices.cpu_matmul import mkl_holds_back, multiply_with_onednn
 from agentic_rl.devices.device import Device, Environment
 from agentic_rl.devices.host import free_memory_bytes, usable_cores, usable_memory_bytes
 from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
-from agentic_rl.devices.quiet import connecting_quietly
-from agentic_rl.devices.rendezvous import TIMEOUT
+from agentic_rl.devices.rendezvous import TIMEOUT, connecting_quietly
 
 
 class Cpu(Device):

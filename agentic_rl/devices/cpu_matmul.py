@@ -1,4 +1,4 @@
-"""Float32 matrix products through oneDNN, where torch's own are slow.
+"""Matrix products on a CPU, where torch's own are slow.
 
 torch leaves them to MKL, which uses AVX-512 only on Intel's processors. On AMD's from
 Zen 5 on, oneDNN, which torch also ships, is twice as fast. Zen 4 runs AVX-512 at half width, so
@@ -12,13 +12,14 @@ import warnings
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # oneDNN compiles a kernel for each shape, in some milliseconds, which small products never repay.
 _MIN_MULTIPLICATIONS = 2**21
 _MIN_MIDDLE_SIZE = 128
 _KEPT_KERNELS = 128  # each takes most of a megabyte, and two caches would keep 1,024
 _ZEN_5_FAMILY = 26
+_FEW_ROWS = 128
 
 
 def mkl_holds_back() -> bool:
@@ -66,3 +67,20 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     least, middle, most = sorted((*left.shape, right.shape[1]))
     is_large = middle >= _MIN_MIDDLE_SIZE and least * middle * most >= _MIN_MULTIPLICATIONS
     return is_large and left.shape[1] == len(right)
+
+
+class _DecodeLinear(nn.Linear):
+    """With few rows, BLAS is about a quarter faster when the weight is the left operand."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.flatten(0, -2)
+        if len(rows) > _FEW_ROWS:
+            return super().forward(input)
+        output = (self.weight @ rows.T).T.contiguous().unflatten(0, input.shape[:-1])
+        return output if self.bias is None else output.add_(self.bias)
+
+
+def tune_for_decoding(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and module.weight.device.type == "cpu":
+            module.__class__ = _DecodeLinear

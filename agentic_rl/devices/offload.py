@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
-from agentic_rl.core import heartbeat
+from agentic_rl.runtime import heartbeat
 
 
 class Offload:

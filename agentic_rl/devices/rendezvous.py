@@ -1,6 +1,8 @@
 """How the processes of a collective find each other, and how long they wait."""
 
+import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -56,3 +58,17 @@ def serve_rendezvous(host: str) -> Iterator[TcpRendezvous]:
     port = listener.getsockname()[1]
     server = TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
     yield TcpRendezvous(host, server.port)
+
+
+@contextmanager
+def connecting_quietly() -> Iterator[None]:
+    """In torch 2.10, gloo prints a line to standard output for every group that it joins."""
+    sys.stdout.flush()
+    console, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    try:
+        yield
+    finally:
+        os.dup2(console, 1)
+        os.close(console)
+        os.close(nowhere)

@@ -2,11 +2,11 @@
 
 import torch
 
-from agentic_rl.core.errors import UserError
 from agentic_rl.devices.cpu import Cpu
 from agentic_rl.devices.cuda import Cuda
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.npu.device import Npu
+from agentic_rl.errors import UserError
 
 # The NPU comes first, as torch_npu can make it answer to the name cuda.
 DEVICES: dict[str, Device] = {device.kind: device for device in (Npu(), Cuda(), Cpu())}

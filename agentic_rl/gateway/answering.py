@@ -5,7 +5,7 @@ import uuid
 from dataclasses import dataclass, field, replace
 
 from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Exchange, Reply
-from agentic_rl.agents.outsiders import never_greedy
+from agentic_rl.agents.external import never_greedy
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.gateway.api import Answer, Call
 

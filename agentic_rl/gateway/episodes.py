@@ -15,15 +15,15 @@ from typing import Any
 
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.dialogue import ContextFullError, RefusedCallError
+from agentic_rl.agents.external import SecondModelError, keep_episodes_local
 from agentic_rl.agents.function import Agent
-from agentic_rl.agents.outsiders import SecondModelError, keep_episodes_local
-from agentic_rl.agents.plugin.api import BaseEngineWrapper
+from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
 from agentic_rl.core.episode import Task
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.side_loop import SideLoop
+from agentic_rl.errors import UserError
 from agentic_rl.gateway.answering import Attempt, GatewaySettings
 from agentic_rl.gateway.api import POLICY, Answer, ApiError, Call
 from agentic_rl.gateway.routes import listen, unknown_key
+from agentic_rl.runtime.side_loop import SideLoop
 
 
 def with_gateway(

@@ -13,13 +13,13 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
 from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Episode, Turn
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.feedback import FeedbackLog, Verdict
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.core.seeds import derive_seed
+from agentic_rl.errors import UserError
 from agentic_rl.gateway.answering import Attempt, GatewaySettings
 from agentic_rl.gateway.api import Answer, ApiError, Call
 from agentic_rl.gateway.routes import Session, listen, read_body
+from agentic_rl.loop.feedback import FeedbackLog, Verdict
+from agentic_rl.runtime.seeds import derive_seed
 
 _REFUSALS: dict[Verdict, tuple[HTTPStatus, str]] = {
     "unknown": (HTTPStatus.NOT_FOUND, "no completion has this id, or it is too old"),

@@ -12,15 +12,15 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from agentic_rl.core.checksums import (
+from agentic_rl.core.model import Learners
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.checksums import (
     CHECKSUMS_FILE,
     first_mismatch,
     read_checksums,
     write_checksums,
 )
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.model import Learners
-from agentic_rl.loop.files import flush, remove, replacing, writing
+from agentic_rl.runtime.files import flush, remove, replacing, writing
 
 FORMAT_VERSION = 2  # format 1 has no checksums
 _STATE_FILE = "state.json"

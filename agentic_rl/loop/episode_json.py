@@ -7,12 +7,12 @@ from typing import Any
 from pydantic_core import to_json
 
 from agentic_rl.core.episode import Episode, Failure, Turn
-from agentic_rl.core.picture import Picture
-from agentic_rl.core.redaction import redacted
+from agentic_rl.core.image import Picture
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.spans import Part, Sequences, Span, SplicedIds, parts_of
 from agentic_rl.core.splicing import self_contained
-from agentic_rl.loop.files import json_line
+from agentic_rl.runtime.files import json_line
+from agentic_rl.runtime.redaction import redacted
 
 Saved = dict[str, Any]
 _LONGEST_SEQUENCE = 2**24  # spans can nest, so a short line could stand for any number of ids

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from agentic_rl.core.episode import Group, Task
 from agentic_rl.core.rollout import GroupRequest, Rollouts
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.core.seeds import derive_seed
+from agentic_rl.runtime.seeds import derive_seed
 
 
 @dataclass(frozen=True)

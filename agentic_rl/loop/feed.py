@@ -1,7 +1,7 @@
 """The stream of groups that training consumes."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,8 +9,9 @@ from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.episode import Group, grade_overflows
 from agentic_rl.core.rollout import GroupRequest, Rollouts
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.core.seeds import derive_seed
+from agentic_rl.core.stages import Rota
 from agentic_rl.data.order import TaskOrder
+from agentic_rl.runtime.seeds import derive_seed
 
 
 class Feed(Protocol):
@@ -92,3 +93,35 @@ class TaskFeed:
         task = self.algorithm.prepare(self.tasks[position])
         seed = derive_seed(self.seed, "train", position)
         return GroupRequest(position, task, self.group_size, self.settings, seed)
+
+
+@dataclass
+class StagedFeed:
+    feeds: list[Feed]
+    rota: Rota
+    steps_taken: int = 0
+    task_count = None
+
+    @property
+    def taken(self) -> Any:
+        return [self.steps_taken, *(feed.taken for feed in self.feeds)]
+
+    @taken.setter
+    def taken(self, positions: Any) -> None:
+        self.steps_taken, *own = positions
+        for feed, position in zip(self.feeds, own, strict=True):
+            feed.taken = position
+
+    def admit(self, steps: int) -> None:
+        coming = map(self.rota.stage_after, range(self.steps_taken, self.steps_taken + steps))
+        for stage, count in Counter(coming).items():
+            self.feeds[stage].admit(count)
+
+    async def take(self) -> list[Group]:
+        groups = await self.feeds[self.rota.stage_after(self.steps_taken)].take()
+        self.steps_taken += 1
+        return groups
+
+    def close(self) -> None:
+        for feed in self.feeds:
+            feed.close()

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
 from agentic_rl.core.episode import Episode, Group
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.feedback import Verdict
+from agentic_rl.errors import UserError
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.episode_json import as_json, from_json
 
+Verdict = Literal["kept", "unknown", "conflict", "backlog"]
 FEEDBACK_FILE = "feedback.db"
 FORMAT_VERSION = 1
 _SCHEMA = f"""
@@ -27,6 +27,20 @@ CREATE TABLE IF NOT EXISTS completions (
 );
 PRAGMA user_version = {FORMAT_VERSION};
 """
+
+
+class FeedbackLog(Protocol):
+    """`add` and `rate` return only once their record is on disk."""
+
+    async def opened(self) -> None:
+        """Waits until the run has resumed: its samplers have the weights, and this its position."""
+        ...
+
+    async def add(self, id: str, episode: Episode) -> None: ...
+
+    async def rate(self, id: str, reward: float) -> Verdict:
+        """The same feedback may be sent again. Only what is "kept" will be trained."""
+        ...
 
 
 class FeedbackFeed:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from agentic_rl.core import gap
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 
 _IDLE_STEPS = 5
 _SKIP_WINDOW = 100  # steps, so that a long run may skip now and then

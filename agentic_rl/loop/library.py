@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.core.encoding import find_encoding
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.library import Lessons
-from agentic_rl.loop.files import write_json, write_lines
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.encoding import find_encoding
+from agentic_rl.runtime.files import write_json, write_lines
 
 LIBRARY_FILE = "experiences.json"
 

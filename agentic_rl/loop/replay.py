@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentic_rl.core.episode import Episode, Group
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.rewards import REWARD_RULE, is_trainable_reward
+from agentic_rl.errors import UserError
 from agentic_rl.loop.episode_json import from_json
 
 

@@ -1,7 +1,11 @@
-"""A data set's scores, with 95% intervals over its tasks."""
+"""A data set's scores, with 95% intervals over its distinct tasks."""
 
+import hashlib
+import json
 import math
-from collections import Counter
+import pickle
+import re
+from collections import Counter, defaultdict
 from statistics import fmean
 from typing import Any
 
@@ -10,11 +14,12 @@ import numpy as np
 from agentic_rl.core.episode import Group
 from agentic_rl.core.rewards import rewards_differ
 from agentic_rl.loop.metrics import episodes_of, held_out_parts, miss_reward
-from agentic_rl.loop.repeats import rows_by_task
 
 _Z = 1.959964
 _RESAMPLES = 2000
 _Outcomes = list[float | None]  # a task's rewards, with None for a failed episode
+# Columns that number the rows. pandas leaves its index unnamed, or calls it __index_level_0__.
+_NUMBERING = re.compile(r"((row|sample)_)?(id|idx|index|uu?id)|__index_level_0__|", re.IGNORECASE)
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
@@ -119,3 +124,50 @@ def _mean(values: list[float]) -> dict[str, float]:
     means = [generator.choice(sample, len(sample)).mean() for _ in range(_RESAMPLES)]
     low, high = np.quantile(means, [0.025, 0.975]).tolist()
     return {"mean": fmean(values), "low": low, "high": high, "tasks": len(values)}
+
+
+def rows_by_task(groups: list[Group]) -> list[list[int]]:
+    """For each distinct task, the indices of its groups.
+
+    Equal rows are one task. So are rows that differ only in their numbering, if the model was also
+    asked the same: an agent may use the number to look its task up. A row that failed before it
+    asked anything goes by the other rows, so that a failure adds no task.
+    """
+    tasks = [group.episodes[0].task for group in groups]
+    rests = [_digest(rest) if (rest := _unnumbered(row)) else None for row in tasks]
+    openings = [_digest(first) if (first := _opening(group)) else None for group in groups]
+    asked: dict[bytes, set[bytes]] = defaultdict(set)
+    for rest, opening in zip(rests, openings, strict=True):
+        if rest and opening:
+            asked[rest].add(opening)
+    numbers_are_unused = set(map(len, asked.values())) == {1}
+    task_of_row: dict[bytes, object] = {}
+    rows = defaultdict(list)
+    for index, (row, rest, opening) in enumerate(zip(tasks, rests, openings, strict=True)):
+        task: object = _digest(row)
+        if rest and (len(asked[rest]) == 1 or numbers_are_unused):
+            task = rest
+        elif rest and opening:
+            task = rest, opening
+        # An empty row says nothing of its task, which the agent must have made up.
+        rows[task_of_row.setdefault(_digest(row), task) if row else index].append(index)
+    return list(rows.values())
+
+
+def _unnumbered(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {k: _unnumbered(v) for k, v in value.items() if not _NUMBERING.fullmatch(str(k))}
+
+
+def _opening(group: Group) -> list[Any]:
+    """The messages before the model's first reply, with any replies that are only examples."""
+    if not (episode := next((each for each in group.episodes if each.messages), None)):
+        return []
+    replies = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
+    return episode.messages[: min(replies[-len(episode.turns) :], default=None)]
+
+
+def _digest(value: Any) -> bytes:
+    text = json.dumps(value, sort_keys=True, default=lambda other: pickle.dumps(other).hex())
+    return hashlib.sha256(text.encode()).digest()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,23 +11,21 @@ from typing import Generic, TypeVar
 
 from agentic_rl.core.algorithm import Algorithm, Learned, Metrics
 from agentic_rl.core.episode import Group
-from agentic_rl.core.errors import ProcessDiedError, UserError
 from agentic_rl.core.gap import pool
-from agentic_rl.core.meters import Meters
+from agentic_rl.core.loop import Meters, Placement, Progress
 from agentic_rl.core.model import Learners
-from agentic_rl.core.placement import Placement
-from agentic_rl.core.progress import Progress
-from agentic_rl.core.restarts import Restarts
+from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.evaluation import Evaluation
 from agentic_rl.loop.feed import Feed
-from agentic_rl.loop.files import flush, replacing
 from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from agentic_rl.loop.metrics import episodes_of, evaluation_metrics, rollout_metrics, staleness
 from agentic_rl.loop.records import Records
-from agentic_rl.loop.stopping import unless_stopped
+from agentic_rl.runtime.files import flush, replacing
+from agentic_rl.runtime.restarts import Restarts
 
 _Roles = TypeVar("_Roles", bound=Learners)
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -217,3 +215,21 @@ class Training(Generic[_Roles]):
         started = time.perf_counter()
         yield
         self._times[f"time/{name}"] = time.perf_counter() - started
+
+
+class StoppedError(UserError):
+    def __str__(self) -> str:
+        return "stopped on request; the same command resumes"
+
+
+async def unless_stopped(work: Awaitable[_Result], stop: asyncio.Event) -> _Result:
+    """For work that can be dropped and done again."""
+    working, stopping = asyncio.ensure_future(work), asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if stop.is_set():
+            raise StoppedError
+        return working.result()
+    finally:
+        working.cancel()
+        stopping.cancel()

@@ -5,8 +5,8 @@ import signal
 import sys
 from pathlib import Path
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.report.keeper import REPORT_FILE
+from agentic_rl.errors import UserError
+from agentic_rl.report.live_report import REPORT_FILE
 
 
 def _write(run_dir: Path) -> None:

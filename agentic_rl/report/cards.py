@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agentic_rl.core.redaction import redacted, redacted_error
 from agentic_rl.core.spans import Part, Span, length_of
 from agentic_rl.report.curves import finite
 from agentic_rl.report.episodes import repeat_note
 from agentic_rl.report.spelling import Speller
+from agentic_rl.runtime.redaction import redacted, redacted_error
 
 Saved = dict[str, Any]
 Trained = dict[int, NDArray[np.float32]]  # by turn

@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.run_record import HELD_OUT_SCORE, read_record
+from agentic_rl.errors import UserError
 from agentic_rl.report.curves import curves, totals
 from agentic_rl.report.run_files import RunFiles
 from agentic_rl.report.sample import Budget, Sampling
 from agentic_rl.report.spelling import find_speller
+from agentic_rl.runtime.run_record import HELD_OUT_SCORE, read_record
 
 # For a whole report. Up to these, it is written in seconds and opens at once.
 _TRAINING = Budget(episodes=4000, characters=12_000_000)

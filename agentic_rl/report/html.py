@@ -12,7 +12,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.report.contents import describe_runs
 
 _PAGE = Path(__file__).with_name("page")

@@ -11,8 +11,8 @@ from zipfile import BadZipFile
 import yaml
 
 from agentic_rl.core.advantages import Advantages
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.redaction import without_secrets
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.redaction import without_secrets
 
 _DAMAGE = (
     OSError,

@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.core.redaction import redacted
 from agentic_rl.report.cards import Saved, as_text, card
 from agentic_rl.report.run_files import RunFiles
 from agentic_rl.report.spelling import Speller
+from agentic_rl.runtime.redaction import redacted
 
 _MOST_STEPS = 200
 _MOST_EVALUATIONS = 6

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from agentic_rl.report.keeper import TOKENIZER_FILE
+from agentic_rl.report.live_report import TOKENIZER_FILE
 from agentic_rl.report.run_files import RunFiles
 
 _BROKEN = "\ufffd"

@@ -6,9 +6,8 @@ import re
 from functools import cached_property
 from typing import Any
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.service_calls import noted_outage, waiting
-from agentic_rl.rewards.errors import GraderError
+from agentic_rl.errors import GraderError, UserError
+from agentic_rl.runtime.service_calls import noted_outage, waiting
 from agentic_rl.services.api import Api, ApiSettings
 from agentic_rl.services.http import ServiceError
 from agentic_rl.services.pacing import Limits

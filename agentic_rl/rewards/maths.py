@@ -13,9 +13,9 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from agentic_rl.core.service_calls import noted_outage, waiting
+from agentic_rl.errors import GraderError
 from agentic_rl.rewards.answers import after_thought
-from agentic_rl.rewards.errors import GraderError
+from agentic_rl.runtime.service_calls import noted_outage, waiting
 
 _STALL_S = 120.0  # a worker that is silent for this long, beyond its time limit, is broken
 _WRONG = {"correct": False}

@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 from typing import Protocol
 
-from agentic_rl.core.imports import heavy_imports
 from agentic_rl.core.sampling import Sampler
+from agentic_rl.runtime.gc_freeze import heavy_imports
 from agentic_rl.samplers.settings import EmbeddedSettings, SamplerSettings
 from agentic_rl.samplers.vllm.environment import engine_environment
-from agentic_rl.weights.parcels import Parcel
-from agentic_rl.weights.transports import Transport
+from agentic_rl.weights.transports import Parcel, Transport
 
 
 class HostedSampler(Sampler, Protocol):

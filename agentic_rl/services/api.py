@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.memo import Memo
-from agentic_rl.core.side_loop import SideLoop
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.response_cache import Memo
+from agentic_rl.runtime.side_loop import SideLoop
 from agentic_rl.services import errors, http
 from agentic_rl.services.completion import Completion, Listing
 from agentic_rl.services.dialect import Body, Dialect

@@ -2,7 +2,7 @@
 
 import re
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.services.http import ServiceError
 
 _BAD_KEY = re.compile(r"api.?key.{0,20}(invalid|not valid|expired)|(invalid|valid) api.?key", re.I)

@@ -10,7 +10,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import tenacity
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 
 FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 60.0
 _CONNECT_TIMEOUT_S = 30.0

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.redaction import declare_secret
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.redaction import declare_secret
 from agentic_rl.services.http import origin, shown
 
 

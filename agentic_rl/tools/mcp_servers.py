@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 
-from agentic_rl.core.service_calls import noted_outage
+from agentic_rl.runtime.service_calls import noted_outage
 from agentic_rl.tools.tool import Tool, ToolError
 
 _INVALID_PARAMETERS = -32602  # JSON-RPC's code

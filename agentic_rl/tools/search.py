@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.core.service_calls import noted_outage, waiting
 from agentic_rl.data.store import place_of
 from agentic_rl.data.tasks import read_tasks
+from agentic_rl.runtime.service_calls import noted_outage, waiting
 from agentic_rl.services.http import ServiceError, origin, request, retrying, shown
 from agentic_rl.services.providers import checked_url, read_key
 from agentic_rl.tools.tool import Tool, ToolError, as_tool

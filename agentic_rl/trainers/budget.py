@@ -7,8 +7,7 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 
 from agentic_rl.batching.micro_batches import Sizing
-from agentic_rl.trainers.empty_model import parameter_shapes
-from agentic_rl.trainers.flops import read_cost
+from agentic_rl.trainers.flops import parameter_shapes, read_cost
 from agentic_rl.trainers.head import working_bytes
 from agentic_rl.trainers.settings import Backend, ComputeSettings
 from agentic_rl.weights.architecture import (

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from agentic_rl.batching.sorted_rows import Work
 from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.stopwatch import Stopwatch
 from agentic_rl.devices.peak import measure_peak_flops
 from agentic_rl.devices.tracing import Tracer
+from agentic_rl.runtime.stopwatch import Stopwatch
 from agentic_rl.trainers.flops import flops_of_pass, read_cost
 from agentic_rl.trainers.roles import teacher_role
 from agentic_rl.trainers.settings import TrainerSettings

@@ -1,9 +1,19 @@
-"""What a trainer's ranks tell each other, so that the driver need not talk to them all."""
+"""What a trainer's ranks do together without the driver: agreeing on a failure, and saving."""
+
+from collections import deque
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from agentic_rl.devices.device import Device
+from agentic_rl.trainers.settings import ComputeSettings
+from agentic_rl.weights.export import with_rest_of, write_policy_files
+from agentic_rl.weights.hf_folder import write_weights, writing_weights
+from agentic_rl.weights.transports import NamedTensors
+
+ADAM_FILE = "adam.json"
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def on_any_rank(flag: bool, device: Device) -> bool:
@@ -11,3 +21,25 @@ def on_any_rank(flag: bool, device: Device) -> bool:
     count = torch.tensor(float(flag)).to(device.torch_device)
     dist.all_reduce(count)
     return bool(count.item())
+
+
+def write_gathered(tensors: NamedTensors, folder: Path) -> None:
+    """Writes a part of a checkpoint on the first rank, while the others keep step with it."""
+    if dist.get_rank() == 0:
+        write_weights(tensors, folder, checksums=True)
+    else:
+        deque(tensors, maxlen=0)
+
+
+def write_export(
+    tensors: NamedTensors, source: Path, folder: Path, settings: ComputeSettings
+) -> None:
+    """Writes the model folder `source` with these weights, on the first rank."""
+    gathering = iter(tensors)
+    try:
+        if dist.get_rank() == 0:
+            write_weights(with_rest_of(source, gathering), folder)
+            with writing_weights(folder):
+                write_policy_files(source, folder, settings.dtype, settings.template)
+    finally:  # the ranks stay in step even if the disk fills, so that they can still save
+        deque(gathering, maxlen=0)

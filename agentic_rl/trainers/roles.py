@@ -5,9 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from agentic_rl.core.imports import heavy_imports
-from agentic_rl.devices.quiet import connecting_quietly
-from agentic_rl.devices.rendezvous import TIMEOUT, Rendezvous
+from agentic_rl.devices.rendezvous import TIMEOUT, Rendezvous, connecting_quietly
+from agentic_rl.runtime.gc_freeze import heavy_imports
 from agentic_rl.trainers.megatron.process import start_megatron
 from agentic_rl.trainers.settings import ComputeSettings, TrainerSettings
 

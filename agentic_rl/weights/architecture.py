@@ -9,8 +9,8 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as _SEEING,
 )
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.turn_ends import TurnEnds, find_turn_ends
+from agentic_rl.core.chat_template import TurnEnds, find_turn_ends
+from agentic_rl.errors import UserError
 from agentic_rl.weights.json_files import read_object
 from agentic_rl.weights.tokenizer import load_tokenizer
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.memo import fingerprint
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.response_cache import fingerprint
 from agentic_rl.weights.hf_folder import shard_files
 from agentic_rl.weights.json_files import read_object
 

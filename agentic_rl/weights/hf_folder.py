@@ -14,10 +14,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from agentic_rl.core.checksums import Checksum, checksum, write_checksums
-from agentic_rl.core.errors import UserError
-from agentic_rl.weights.buckets import NamedTensors, in_buckets
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.checksums import Checksum, checksum, write_checksums
 from agentic_rl.weights.json_files import read_object, write_object
+from agentic_rl.weights.transports import NamedTensors, in_buckets
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"

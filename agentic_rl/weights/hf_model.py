@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
-from agentic_rl.core.errors import UserError
 from agentic_rl.devices.device import Device
+from agentic_rl.errors import UserError
 from agentic_rl.weights.architecture import has_vision, read_config
 
 

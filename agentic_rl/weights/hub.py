@@ -4,8 +4,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.hub import Hub, from_modelscope
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.hub import Hub, from_modelscope
 
 _ADAPTER = "adapter_config.json"
 _DESCRIPTION = (

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 
 
 def read_object(file: Path) -> dict[str, Any]:

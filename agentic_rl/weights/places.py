@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedConfig
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.weights.architecture import can_branch, expert_count, read_config
 from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.shapes import Shapes, hf_shapes

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.weights.json_files import read_object
 
 # Tokenizers split digits, blanks, case, scripts and combining marks each in their own way.

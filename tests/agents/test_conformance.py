@@ -9,7 +9,7 @@ import pytest
 from tokenizers import normalizers, pre_tokenizers
 
 from agentic_rl.agents.conformance import TOOLS, prove_tokenizer, try_conversation
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from tests.support.jobs import REPOSITORY
 from tests.support.scripted import scripted_policy
 from tests.support.templates import (

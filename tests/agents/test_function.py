@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.core import service_calls
-from agentic_rl.core.errors import ProcessDiedError, UserError
+from agentic_rl.errors import ProcessDiedError, UserError
+from agentic_rl.runtime import service_calls
 from tests.support.scripted import group_request, scripted_policy
 
 HI = [{"role": "user", "content": "hi"}]

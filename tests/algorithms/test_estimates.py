@@ -6,20 +6,16 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from agentic_rl.algorithms.advantages import centred
-from agentic_rl.algorithms.agent_opsd import AgentOpsd, TurnCredit
-from agentic_rl.algorithms.dapo import OverlongPenalty
-from agentic_rl.algorithms.distillation import Opd
-from agentic_rl.algorithms.grpo import Grpo
-from agentic_rl.algorithms.kl import KlControl
-from agentic_rl.algorithms.losses import PolicyLoss
-from agentic_rl.algorithms.reinforce import ReinforcePlusPlus
-from agentic_rl.algorithms.schedule import LrSchedule
-from agentic_rl.algorithms.tempo import StateStore, Tempo
-from agentic_rl.algorithms.updates import PolicyUpdates
+from agentic_rl.algorithms.advantages import OverlongPenalty, centred
+from agentic_rl.algorithms.losses import KlControl, PolicyLoss
+from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Pass, Roles, TokenOutputs
-from agentic_rl.core.tempo import Order, Report, Verdict
+from agentic_rl.methods.distillation import AgentOpsd, Opd, TurnCredit
+from agentic_rl.methods.grpo import Grpo
+from agentic_rl.methods.reinforce import ReinforcePlusPlus
+from agentic_rl.methods.tempo.agent import Order, Report, Verdict
+from agentic_rl.methods.tempo.method import StateStore, Tempo
 from tests.support.episodes import episode, turn
 
 COMMON = (PolicyUpdates(PolicyLoss(entropy_coef=1e-9)), LrSchedule(1, 9))  # so no row is skipped

@@ -5,7 +5,7 @@ import pytest
 
 from agentic_rl.cluster.actor import Team
 from agentic_rl.cluster.meters import ClusterMeters
-from agentic_rl.core.errors import ProcessDiedError
+from agentic_rl.errors import ProcessDiedError
 
 
 def dead(role):

@@ -7,12 +7,12 @@ import psutil
 import pytest
 
 from agentic_rl.cluster.monitor import Member, Monitor, Stack, describe
-from agentic_rl.core import heartbeat
+from agentic_rl.runtime import heartbeat
 
 # Does what each line of its input says, and answers when it has.
 PUPPET = """
 import os, subprocess, sys
-from agentic_rl.core import heartbeat
+from agentic_rl.runtime import heartbeat
 
 def wait_for_orders():
     for line in sys.stdin:

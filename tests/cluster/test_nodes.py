@@ -8,7 +8,7 @@ import ray
 from agentic_rl.cluster.actor import Actor
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.nodes import Booking
-from agentic_rl.cluster.private_ray import PrivateRay
+from agentic_rl.cluster.ray_cluster import PrivateRay
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.selection import DEVICES
 

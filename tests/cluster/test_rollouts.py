@@ -3,12 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from agentic_rl.agents.black_box import Wreck
+from agentic_rl.agents.crash_log import Wreck
 from agentic_rl.cluster.rollouts import Worker
-from agentic_rl.core.errors import ProcessDiedError
-from agentic_rl.core.restarts import Restarts
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.errors import ProcessDiedError
+from agentic_rl.runtime.restarts import Restarts
 
 SIZE = 16
 

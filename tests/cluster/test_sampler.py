@@ -4,8 +4,8 @@ from unittest.mock import AsyncMock, Mock
 from agentic_rl.cluster import sampler
 from agentic_rl.cluster.actor import Team
 from agentic_rl.cluster.sampler import Router
-from agentic_rl.core import heartbeat
 from agentic_rl.core.sampling import SampleRequest, SamplingSettings
+from agentic_rl.runtime import heartbeat
 
 
 def test_a_group_stays_on_one_replica_and_groups_are_spread_evenly():

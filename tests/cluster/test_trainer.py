@@ -4,7 +4,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from agentic_rl.cluster.trainer import LayerBeats
-from agentic_rl.core import heartbeat
+from agentic_rl.runtime import heartbeat
 
 
 def test_one_micro_batch_beats_in_both_of_its_passes(monkeypatch):

@@ -1,8 +1,8 @@
 import pytest
 
 from agentic_rl.cluster.variables import sent_variables
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.redaction import SECRETS
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.redaction import SECRETS
 
 
 def test_only_the_named_variables_are_sent(monkeypatch):

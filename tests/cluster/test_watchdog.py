@@ -9,9 +9,9 @@ from agentic_rl.cluster import watchdog as module
 from agentic_rl.cluster.actor import Actor, Seat
 from agentic_rl.cluster.monitor import Member, Stack
 from agentic_rl.cluster.reaper import marks
-from agentic_rl.core.errors import ProcessDiedError
-from agentic_rl.core.restarts import Restarts
-from agentic_rl.core.stopwatch import Stopwatch
+from agentic_rl.errors import ProcessDiedError
+from agentic_rl.runtime.restarts import Restarts
+from agentic_rl.runtime.stopwatch import Stopwatch
 
 LIMIT_S, ROUNDS = 600, 120  # of 5 s
 RANKS = {Member("trainer", n) for n in range(4)}

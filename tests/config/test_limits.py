@@ -3,7 +3,7 @@ import json
 import pytest
 
 from agentic_rl.config.compose import compose
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from tests.support.jobs import load_config, write_job
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))

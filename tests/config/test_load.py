@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from agentic_rl.config.unused import unused_keys
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from tests.support.jobs import load_config
 
 MINIMAL = """\

@@ -6,7 +6,7 @@ import pytest
 
 from agentic_rl.config.load import load_job
 from agentic_rl.config.permissions import make_strict
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from tests.support.jobs import write_job
 
 STRICT = "security.strict_paths=true"

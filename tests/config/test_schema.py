@@ -2,7 +2,7 @@ import runpy
 
 import pytest
 
-from agentic_rl.cli.settings import evaluation_settings
+from agentic_rl.app.settings import evaluation_settings
 from agentic_rl.config.schema import defaults
 from tests.support.jobs import REPOSITORY, load_config, write_job
 

@@ -2,11 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from agentic_rl.algorithms.advantages import centred, leave_one_out, standardised
-from agentic_rl.algorithms.dapo import is_mixed
-from agentic_rl.algorithms.training_free.stages import Stages
+from agentic_rl.algorithms.advantages import centred, is_mixed, leave_one_out, standardised
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.rewards import describe_reward
+from agentic_rl.methods.training_free.review import Stages
 
 
 def group(rewards):

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from agentic_rl.core.errors import UserError
 from agentic_rl.data.tasks import read_tasks
+from agentic_rl.errors import UserError
 
 ROWS = [
     {"question": "一, 二; 三?", "answer": "007"},

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from agentic_rl.core.errors import UserError
 from agentic_rl.data.tasks import HubDataset, read_tasks
+from agentic_rl.errors import UserError
 from tests.support.modelscope import modelscope
 
 ROWS = [{"question": "一加一?\u2028", "answer": "007"}, {"question": "b", "answer": "2"}]

@@ -10,8 +10,8 @@ from unittest import mock
 
 import pytest
 
-from agentic_rl.cli import jobs
-from agentic_rl.cli.doctor import command as doctor
+from agentic_rl.app import jobs
+from agentic_rl.app.doctor import command as doctor
 from agentic_rl.cli.main import main
 from agentic_rl.loop.training import Training
 from tests.docs import not_run

@@ -18,11 +18,11 @@ from agentic_rl.cli.main import main
 from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.core.side_loop import SideLoop
 from agentic_rl.gateway.answering import GatewaySettings
 from agentic_rl.gateway.online import OnlineService
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.feedback import FeedbackFeed
+from agentic_rl.runtime.side_loop import SideLoop
 from agentic_rl.weights.hf_folder import WeightFiles
 from tests.docs import not_run
 from tests.docs.pages import PAGES, README_ZH, command_lines, without_comment

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from agentic_rl.agent_runners import load_agent
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.agents.loading import load_agent
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.data.tasks import read_tasks
 from tests.support.jobs import REPOSITORY, load_config

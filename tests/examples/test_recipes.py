@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from agentic_rl.agents.loading import load_agent
+from agentic_rl.agent_runners import load_agent
 from agentic_rl.cli.main import main
 from agentic_rl.testing import ScriptedModel
 from tests.support.jobs import REPOSITORY, load_config, read_lines, run

@@ -16,10 +16,10 @@ import pytest
 from agents.tracing.provider import DefaultTraceProvider
 from agents.tracing.traces import NoOpTrace
 
+from agentic_rl.agent_runners import as_agent
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.agents.loading import as_agent
 from agentic_rl.core.episode import Group, grade_overflows
-from agentic_rl.core.errors import ProcessDiedError
+from agentic_rl.errors import ProcessDiedError
 from agentic_rl.gateway.answering import GatewaySettings
 from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.testing import ScriptedModel

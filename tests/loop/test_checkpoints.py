@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from agentic_rl.core import checksums
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.model import Roles
+from agentic_rl.errors import UserError
 from agentic_rl.loop.checkpoints import Checkpoints, RunState, policy_weights
+from agentic_rl.runtime import checksums
 from agentic_rl.weights import hf_folder
 from tests.support.local import Awaited, make_trainer
 

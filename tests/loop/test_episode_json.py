@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.picture import Picture
+from agentic_rl.core.image import Picture
 from agentic_rl.core.splicing import spliced
+from agentic_rl.errors import UserError
 from agentic_rl.loop.episode_json import as_json, as_line, from_json
 from agentic_rl.loop.replay import ReplayFeed
 from tests.support.episodes import episode, rewritten_turns, turn

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.feedback import FeedbackFeed
 from tests.support.episodes import episode, turn

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from agentic_rl.core.episode import OVERFLOW
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.gap import gap_metrics
+from agentic_rl.errors import UserError
 from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from tests.support.episodes import episode, failed
 

@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from agentic_rl.algorithms.update_log import UpdateLog
+from agentic_rl.algorithms.updates import UpdateLog
 from agentic_rl.cli.main import main
 from agentic_rl.core import gap
 from tests.support.jobs import AGENT, read_lines, write_job

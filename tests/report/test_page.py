@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from agentic_rl.core.episode import Failure
-from agentic_rl.core.run_record import RunRecord
 from agentic_rl.core.tool_call import ToolCall
 from agentic_rl.report.html import write_report
+from agentic_rl.runtime.run_record import RunRecord
 from tests.support.episodes import episode, failed, turn
 from tests.support.reports import add_step, answer, said, start_run
 

@@ -5,9 +5,9 @@ import pickle
 import pytest
 
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.service_calls import ServiceCalls
+from agentic_rl.errors import UserError
 from agentic_rl.rewards import GraderError, Judge
+from agentic_rl.runtime.service_calls import ServiceCalls
 from tests.support.remote import HI, policy
 from tests.support.scripted import group_request
 from tests.support.services import completion, refusal, service

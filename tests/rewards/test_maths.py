@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agentic_rl.core.service_calls import ServiceCalls
 from agentic_rl.rewards import GraderError, grade_math, maths
+from agentic_rl.runtime.service_calls import ServiceCalls
 
 
 def grade(*args, **options):

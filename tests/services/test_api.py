@@ -8,8 +8,8 @@ import pytest
 
 from agentic_rl.agents.dialogue import ApiDownError, ContextFullError, RefusedCallError
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.core.errors import UserError
-from agentic_rl.core.memo import Memo
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.response_cache import Memo
 from agentic_rl.services.api import ApiSettings
 from agentic_rl.services.pacing import Limits
 from agentic_rl.services.providers import Endpoint

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from agentic_rl.agents.dialogue import ContextFullError
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.errors import UserError
 from tests.support.remote import HI, ask, policy, tool_call
 from tests.support.services import completion, refusal, service
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.services.http import ServiceError, proxy_for, request, retrying
 from tests.support.services import service
 

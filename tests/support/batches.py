@@ -4,8 +4,7 @@ import random
 
 import torch
 
-from agentic_rl.algorithms.aggregation import loss_weights
-from agentic_rl.algorithms.losses import PolicyLoss
+from agentic_rl.algorithms.losses import PolicyLoss, loss_weights
 from agentic_rl.batching.rows import to_batch
 from tests.support import reference
 from tests.support.episodes import episode, random_groups, turn

@@ -14,9 +14,7 @@ from agentic_rl.samplers.settings import EmbeddedSettings
 from agentic_rl.trainers.megatron.process import start_megatron
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 from agentic_rl.weights.architecture import can_branch, read_config
-from agentic_rl.weights.buckets import in_buckets
-from agentic_rl.weights.parcels import Parcel
-from agentic_rl.weights.transports import SharedMemory
+from agentic_rl.weights.transports import Parcel, SharedMemory, in_buckets
 from tests.support.reference import as_stored
 
 CPU = DEVICES["cpu"]

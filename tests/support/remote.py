@@ -2,7 +2,7 @@
 
 import asyncio
 
-from agentic_rl.agents.remote.dialogue import RemotePolicy
+from agentic_rl.agents.remote import RemotePolicy
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.services.api import Api, ApiSettings
 from agentic_rl.services.providers import Endpoint

@@ -16,9 +16,9 @@ from transformers import PreTrainedTokenizerFast
 from agentic_rl.agents.conformance import try_conversation
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
-from agentic_rl.core.errors import UserError
+from agentic_rl.core.chat_template import find_turn_ends
 from agentic_rl.core.sampling import Sample
-from agentic_rl.core.turn_ends import find_turn_ends
+from agentic_rl.errors import UserError
 
 _TRL = importlib.util.find_spec("trl")
 needs_trl = pytest.mark.skipif(not _TRL, reason="trl needs Python 3.11")

@@ -3,13 +3,12 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from agentic_rl.agents.loading import load_agent
-from agentic_rl.agents.runners import make_runner
-from agentic_rl.cli import train as command
-from agentic_rl.cli.wiring import Oversight, training
+from agentic_rl.agent_runners import load_agent, make_runner
+from agentic_rl.app import train as command
+from agentic_rl.app.wiring import Oversight, training
 from agentic_rl.cluster.launch import Cluster, remote_roles
 from agentic_rl.cluster.trainer import TrainerActor
-from agentic_rl.core.meters import Meters
+from agentic_rl.core.loop import Meters
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
 from agentic_rl.trainers import roles
 from tests.support.local import load_weights, start_alone

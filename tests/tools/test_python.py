@@ -5,7 +5,7 @@ import uuid
 import psutil
 import pytest
 
-from agentic_rl.core.service_calls import ServiceCalls
+from agentic_rl.runtime.service_calls import ServiceCalls
 from agentic_rl.tools import SandboxError, SandboxLimits, python_tool
 
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from agentic_rl.core.service_calls import ServiceCalls
+from agentic_rl.runtime.service_calls import ServiceCalls
 from agentic_rl.services.http import ServiceError
 from agentic_rl.tools import ToolError, bm25_search, http_search, jina_reader, serper_search
 from tests.support.services import service

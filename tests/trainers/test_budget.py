@@ -5,8 +5,8 @@ from transformers import AutoConfig
 
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers.budget import peaks_of_a_pass
+from agentic_rl.trainers.dry_run.job import as_batch, groups
 from agentic_rl.trainers.dry_run.process import dry_run
-from agentic_rl.trainers.dry_run.sample import as_batch, groups
 from agentic_rl.trainers.settings import LoraSettings
 from tests.support.true_size import GIB, make_job, save_config
 

@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agentic_rl.algorithms.losses import PolicyLoss
-from agentic_rl.algorithms.objectives import Divergence
+from agentic_rl.algorithms.losses import Divergence, PolicyLoss
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers import head

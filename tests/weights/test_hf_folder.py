@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.weights.hf_folder import WeightFiles, copy_model_files, write_weights
 from tests.support import reference
 

@@ -1,6 +1,6 @@
 import pytest
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.weights.hub import model_folder
 from tests.support.modelscope import modelscope
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.places import check_weights, find_places
 from tests.support.folders import edit, edit_weights

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.weights.architecture import read_tokenizer
 from tests.support.folders import edit
 

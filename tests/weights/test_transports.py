@@ -5,9 +5,15 @@ import pytest
 import torch
 
 from agentic_rl.devices.rendezvous import FileRendezvous
-from agentic_rl.weights.parcels import Parcel
-from agentic_rl.weights.transports import Broadcast, SharedMemory
+from agentic_rl.weights.transports import Broadcast, Parcel, SharedMemory, in_buckets
 from tests.support.local import CPU
+
+
+def test_buckets_are_bounded_and_a_large_tensor_travels_alone():
+    tensors = [
+        (name, torch.zeros(size)) for name, size in zip("abcde", [1, 2, 1, 9, 1], strict=True)
+    ]
+    assert ["".join(bucket) for bucket in in_buckets(tensors, 12)] == ["ab", "c", "d", "e"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

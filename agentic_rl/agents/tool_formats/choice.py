@@ -13,8 +13,8 @@ from agentic_rl.agents.tool_formats.json_calls import Hermes, Llama, Mistral
 from agentic_rl.agents.tool_formats.tags import Tags
 from agentic_rl.agents.tool_formats.xml_calls import DeepSeekDsml, Glm, QwenXml
 from agentic_rl.core.episode import Message
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, tool_schema
+from agentic_rl.errors import UserError
 
 FORMATS: tuple[ToolFormat, ...] = (
     Hermes(),

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from agentic_rl.agents.system_prompt import with_system_text
+from agentic_rl.agents.messages import with_system_text
 from agentic_rl.agents.tool_formats.base import (
     Escape,
     Functions,

@@ -26,7 +26,7 @@ class PlainCpuPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
-        return f"{__package__}.attention.PagedAttention"
+        return f"{__package__}.layers.PagedAttention"
 
     def is_sleep_mode_available(self) -> bool:
         return True

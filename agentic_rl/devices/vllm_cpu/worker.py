@@ -16,9 +16,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from agentic_rl.devices.cpu import Cpu
 from agentic_rl.devices.offload import Offload
-from agentic_rl.devices.quiet import connecting_quietly
-from agentic_rl.devices.vllm_cpu.attention import cache_slots
-from agentic_rl.devices.vllm_cpu.experts import PlainExperts
+from agentic_rl.devices.rendezvous import connecting_quietly
+from agentic_rl.devices.vllm_cpu.layers import PlainExperts, cache_slots
 
 _LEAST_CACHE_TOKENS = 16384
 

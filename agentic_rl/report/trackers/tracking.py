@@ -7,9 +7,8 @@ from importlib.util import find_spec
 from time import monotonic
 
 from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.errors import UserError
-from agentic_rl.report.trackers.bookmark import Row
-from agentic_rl.report.trackers.tracker import Tracker, TrackerSettings
+from agentic_rl.errors import UserError
+from agentic_rl.report.trackers.tracker import Row, Tracker, TrackerSettings
 
 _PACKAGES = {"mlflow": "mlflow-skinny"}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.samplers.embedded.generation import Generation
+from agentic_rl.samplers.embedded.scheduler import Generation
 
 
 @torch.inference_mode()

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agentic_rl.devices.linear import tune_for_decoding
-from agentic_rl.samplers.embedded.generation import Generation
+from agentic_rl.devices.cpu_matmul import tune_for_decoding
+from agentic_rl.samplers.embedded.scheduler import Generation
 from agentic_rl.samplers.settings import EmbeddedSettings
 from agentic_rl.weights.hf_model import load_model
-from agentic_rl.weights.pictures import PictureProcessor
+from agentic_rl.weights.images import PictureProcessor
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model and by release
 

@@ -4,13 +4,74 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from torch import Tensor
+from transformers import AttentionInterface
 
-from agentic_rl.samplers.embedded.generation import Generation
-from agentic_rl.samplers.embedded.model import CachedModel
+from agentic_rl.devices.cpu_matmul import tune_for_decoding
+from agentic_rl.devices.device import Device
+from agentic_rl.samplers.embedded.attention import CachePass, cached_attention
 from agentic_rl.samplers.embedded.prefix_cache import ROOT
-from agentic_rl.samplers.embedded.scheduler import Scheduler
+from agentic_rl.samplers.embedded.scheduler import Chunk, Generation, Scheduler
 from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE, EmbeddedSettings
+from agentic_rl.weights.architecture import head_size
+from agentic_rl.weights.hf_model import load_model
+
+_ATTENTION = "agentic_rl_cached"
+_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class CachedModel:
+    def __init__(self, folder: Path, device: Device, dtype: torch.dtype) -> None:
+        AttentionInterface.register(_ATTENTION, cached_attention)
+        model = load_model(folder, device, dtype, _ATTENTION)
+        self._model = model.to(device.torch_device).requires_grad_(False)
+        self._model.tie_weights()  # a move to an NPU may make two parameters of one
+        tune_for_decoding(self._model)
+        self.config = model.config
+        self.allocate(0)
+
+    @property
+    def bytes_per_token(self) -> int:
+        keys_and_values = len(self._keys_values) * self._keys_values.shape[2:].numel()
+        return (keys_and_values + self._hidden.shape[1]) * self._hidden.itemsize
+
+    def allocate(self, slots: int) -> None:
+        """Replace the cache by an empty one of this size."""
+        config, like = self.config, self._model.lm_head.weight
+        shape = (config.num_hidden_layers, slots, 2, config.num_key_value_heads, head_size(config))
+        self._keys_values = like.new_empty(shape)
+        # Kept too, so that a prompt that is wholly cached needs no pass at all.
+        self._hidden = like.new_empty(slots, config.hidden_size)
+
+    @torch.inference_mode()
+    def read(self, chunks: list[Chunk]) -> None:
+        cache_pass = CachePass(chunks, self._keys_values, self.config.num_attention_heads)
+        output = self._model.model(
+            input_ids=cache_pass.tokens[None],
+            position_ids=cache_pass.positions[None],
+            use_cache=False,
+            cache_pass=cache_pass,
+        )
+        self._hidden[cache_pass.slots] = output.last_hidden_state[0]
+
+    @torch.inference_mode()
+    def logits_after(self, slots: list[int]) -> Tensor:
+        distinct, copies = torch.tensor(slots).unique(return_inverse=True)
+        logits: Tensor = self._model.lm_head(self._hidden[distinct])
+        return logits.float()[copies]
+
+    def parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor once, as a checkpoint names it. A tied head goes by the embedding's name."""
+        for name, parameter in self._model.named_parameters():
+            module, _, fused = name.rpartition(".")
+            if not module.endswith(".experts"):
+                yield name, parameter
+                continue
+            parts = _EXPERT_PARTS[fused]  # in memory, a layer's experts share two tensors
+            for expert, matrix in enumerate(parameter):
+                for part, view in zip(parts, matrix.chunk(len(parts)), strict=True):
+                    yield f"{module}.{expert}.{part}.weight", view
 
 
 class ForestDecoder:

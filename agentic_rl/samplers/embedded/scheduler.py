@@ -1,10 +1,27 @@
-"""Continuous batching: which tokens the model reads next."""
+"""Continuous batching: the state of each request, and which tokens the model reads next."""
 
 from collections import deque
 from dataclasses import dataclass
 
-from agentic_rl.samplers.embedded.generation import Generation
-from agentic_rl.samplers.embedded.prefix_cache import PrefixCache
+import numpy as np
+
+from agentic_rl.core.sampling import SampleRequest
+from agentic_rl.samplers.embedded.prefix_cache import ROOT, PrefixCache
+from agentic_rl.samplers.reply import GrowingReply, ReplyRules
+
+
+class Generation(GrowingReply):
+    def __init__(self, request: SampleRequest, rules: ReplyRules) -> None:
+        super().__init__(request, rules)
+        self.slots: list[int] = []  # in the cache, for the tokens read so far
+        self.root = ROOT  # of the cache's tree that those are in
+        self.pictures, self.banned = request.pictures, rules.banned
+        self.noise = np.random.default_rng(request.seed)
+
+    @property
+    def is_read(self) -> bool:
+        """Whether the model has seen every token, so that the next one can be chosen."""
+        return len(self.slots) == len(self.tokens)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """From our settings to vLLM's engine and sampling parameters."""
 
+import math
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
@@ -10,10 +13,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from agentic_rl.samplers.reply import GrowingReply
 from agentic_rl.samplers.settings import VllmSettings
-from agentic_rl.samplers.vllm.rope import rope_overrides
-from agentic_rl.weights.architecture import read_config
+from agentic_rl.weights.architecture import can_branch, read_config
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
+_UNKNOWN_TO_TRANSFORMERS = ("extrapolation_factor", "apply_yarn_scaling")
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def start_engine(folder: Path, settings: VllmSettings) -> AsyncLLM:
@@ -69,3 +73,14 @@ def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> Sam
         # Stop strings are ours to find, as they may span a weight update.
         output_kind=RequestOutputKind.DELTA if settings.stop else RequestOutputKind.FINAL_ONLY,
     )
+
+
+def rope_overrides(config: PreTrainedConfig) -> dict[str, Any]:
+    """vLLM's `hf_overrides`. The two libraries read different keys for YaRN's attention scale."""
+    if not can_branch(config) or config.rope_parameters["rope_type"] != "yarn":
+        return {}
+    rope = {k: v for k, v in config.rope_parameters.items() if k not in _UNKNOWN_TO_TRANSFORMERS}
+    _, scale = ROPE_INIT_FUNCTIONS["yarn"](config)
+    factor = rope["factor"] or config.max_position_embeddings / rope[_ORIGINAL]
+    built_in = 1 + 0.1 * math.log(max(factor, 1))  # vLLM multiplies `attn_factor` by this
+    return {"rope_parameters": rope | {"factor": factor, "attn_factor": scale / built_in}}

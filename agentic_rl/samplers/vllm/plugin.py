@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from agentic_rl.core import heartbeat
 from agentic_rl.devices.rendezvous import lengthen_default_timeouts
+from agentic_rl.runtime import heartbeat
 
 OWNER_VARIABLE = "AGENTIC_RL_VLLM_OWNER"
 

@@ -12,12 +12,11 @@ from vllm import TokensPrompt
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from agentic_rl.core.sampling import Sample, SampleRequest
-from agentic_rl.core.seeds import derive_seed
+from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
 from agentic_rl.samplers.settings import VllmSettings
 from agentic_rl.samplers.vllm.engine import sampling_params, start_engine
-from agentic_rl.weights.parcels import Parcel
-from agentic_rl.weights.transports import Transport
+from agentic_rl.weights.transports import Parcel, Transport
 
 
 class VllmSampler:

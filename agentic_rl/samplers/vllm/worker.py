@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from agentic_rl.core import heartbeat
 from agentic_rl.devices.tracing import Tracer
 from agentic_rl.devices.vllm_patches import report_tempered_logprobs
+from agentic_rl.runtime import heartbeat
 
 
 class WorkerExtension:

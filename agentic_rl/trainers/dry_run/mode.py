@@ -16,8 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from agentic_rl.trainers.dry_run.job import CannotRunDryError
 from agentic_rl.trainers.dry_run.ledger import Ledger
-from agentic_rl.trainers.dry_run.shapes import ShapeCache, tensors_in
-from agentic_rl.trainers.dry_run.values import Call, Geometry, Values
+from agentic_rl.trainers.dry_run.shapes import Call, Geometry, ShapeCache, Values, tensors_in
 
 aten = torch.ops.aten
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})

@@ -3,7 +3,7 @@
 import importlib
 import warnings
 
-from agentic_rl.core.imports import heavy_imports
+from agentic_rl.runtime.gc_freeze import heavy_imports
 
 with heavy_imports(), warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Megatron announces each CUDA library that it lacks

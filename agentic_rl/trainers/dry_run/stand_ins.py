@@ -1,20 +1,24 @@
-"""What stands in for weight files, other ranks and a device's runtime. It patches for good."""
+"""What stands in for a device, its weight files and the other ranks. It patches for good."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
+from torch.testing._internal.distributed.fake_pg import _create_fake_pg
 from torch.utils._pytree import tree_map_only
 
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.trainers.dry_run.device import register_backend
-from agentic_rl.trainers.dry_run.ledger import Ledger
-from agentic_rl.trainers.empty_model import empty_model
+from agentic_rl.devices.device import Device
+from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
+from agentic_rl.trainers.dry_run.ledger import Ledger, Memory
+from agentic_rl.trainers.flops import empty_model
 from agentic_rl.trainers.hf.scorer import Scorer
 from agentic_rl.trainers.settings import TrainerSettings
 from agentic_rl.weights.architecture import (
@@ -22,6 +26,76 @@ from agentic_rl.weights.architecture import (
     reshapes_logits,
 )
 from agentic_rl.weights.mcore_names import McoreLayout, padded_vocabulary, split_dimension
+
+
+@dataclass(frozen=True)
+class DryDevice(Device):
+    """Torch's meta device, with the memory and the choices of the one that it stands for."""
+
+    real: Device
+    memory: Memory
+    room_bytes: int
+    ranks: int
+
+    kind = "meta"
+    collective_backend = "dry"
+
+    @property
+    def is_accelerator(self) -> bool:  # type: ignore[override]
+        return self.real.is_accelerator
+
+    @property
+    def has_grouped_matmul(self) -> bool:  # type: ignore[override]
+        return self.real.has_grouped_matmul
+
+    def memory_bytes(self) -> int:
+        return self.room_bytes * self._sharers
+
+    def free_bytes(self) -> int:
+        return (self.room_bytes - self.memory.live) * self._sharers
+
+    def synchronize(self) -> None:
+        """Nothing runs ahead."""
+
+    def release_cached_memory(self) -> None:
+        """Nothing is cached."""
+
+    def shared_buffer(self, size: int) -> Any:
+        return _Buffer(torch.empty(size, dtype=torch.uint8, device=self.kind))
+
+    @contextmanager
+    def adapting_megatron(self) -> Iterator[None]:
+        yield
+        patch_megatron_for_cpu(self.kind)
+
+    def _absent(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("a dry run has only a trainer's rank")
+
+    count = describe = separate_group = environment = vllm_arguments = _absent
+
+    @property
+    def _sharers(self) -> int:
+        """A CPU's ranks each see the whole machine's memory."""
+        return 1 if self.is_accelerator else self.ranks
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    bytes: torch.Tensor
+
+    def handle(self) -> None:
+        """Nobody reads it."""
+
+
+def register_backend() -> None:
+    """Torch's fake process group, which returns at once, for meta tensors too."""
+
+    dist.Backend.register_backend(
+        DryDevice.collective_backend,
+        _create_fake_pg,
+        extended_api=True,
+        devices=["cpu", DryDevice.kind],
+    )
 
 
 def install(settings: TrainerSettings, ledger: Ledger) -> None:

@@ -18,22 +18,27 @@ from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.padded import build_block
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.batch import Row
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.model import DistilledOutputs, Loss, TokenOutputs, ValueOutputs, total_loss
 from agentic_rl.devices.offload import Offload
+from agentic_rl.errors import UserError
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
 from agentic_rl.trainers.hf import sharding
 from agentic_rl.trainers.hf.lora import Lora
-from agentic_rl.trainers.hf.recomputation import Recomputation
-from agentic_rl.trainers.hf.scorer import FOREST_ATTENTION, Finish, Scorer, attend_in_forest
+from agentic_rl.trainers.hf.scorer import (
+    FOREST_ATTENTION,
+    Finish,
+    Recomputation,
+    Scorer,
+    attend_in_forest,
+)
+from agentic_rl.trainers.ranks import write_export
 from agentic_rl.trainers.settings import ComputeSettings
-from agentic_rl.trainers.writing import write_export
 from agentic_rl.weights.architecture import can_branch, has_vision, read_config
-from agentic_rl.weights.buckets import NamedTensors
 from agentic_rl.weights.hf_model import load_model, reuse_last_encoding
-from agentic_rl.weights.pictures import PictureProcessor
+from agentic_rl.weights.images import PictureProcessor
+from agentic_rl.weights.transports import NamedTensors
 
 
 @dataclass(frozen=True)

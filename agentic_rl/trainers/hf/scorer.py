@@ -1,10 +1,12 @@
 """A transformers model, stopped at its head so that only action tokens get logits."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from agentic_rl.core.segments import Segments
 from agentic_rl.devices.attention import forest_attention
@@ -53,3 +55,18 @@ def attend_in_forest(
 ) -> tuple[Tensor, None]:
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     return forest_attention(q, k, v, segments, scaling)[None], None
+
+
+class Recomputation:
+    """transformers' own needs the layers in training mode, which would turn their dropout on."""
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        self.is_on = False
+        for layer in layers:
+            layer.forward = partial(self._forward, layer.forward)
+
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_on:
+            return forward(*args, **kwargs)
+        with_options = partial(forward, **kwargs)
+        return checkpoint(with_options, *args, use_reentrant=False, preserve_rng_state=False)

@@ -17,7 +17,7 @@ from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
 from agentic_rl.trainers.megatron.config import transformer_config
 from agentic_rl.trainers.megatron.layers import ForestParams, block_spec
-from agentic_rl.trainers.megatron.rederiving import rederiving
+from agentic_rl.trainers.megatron.recompute import rederiving
 from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.weights.mcore_names import padded_vocabulary
 

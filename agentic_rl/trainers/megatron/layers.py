@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from agentic_rl.core.segments import Segments
 from agentic_rl.devices.kernels import rms_norm, swiglu
 from agentic_rl.trainers.megatron.context_parallel import attention_across_ranks
-from agentic_rl.trainers.megatron.rederiving import rederivable
+from agentic_rl.trainers.megatron.recompute import rederivable
 
 
 @dataclass

@@ -20,11 +20,11 @@ from agentic_rl.trainers.divergence import Predictions
 from agentic_rl.trainers.megatron.context_parallel import ForestPart
 from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
 from agentic_rl.trainers.megatron.shards import Shards
+from agentic_rl.trainers.ranks import write_export
 from agentic_rl.trainers.settings import ComputeSettings
-from agentic_rl.trainers.writing import write_export
 from agentic_rl.weights.architecture import read_architecture
-from agentic_rl.weights.buckets import NamedTensors
 from agentic_rl.weights.mcore_names import McoreLayout
+from agentic_rl.weights.transports import NamedTensors
 
 # From a micro-batch's last hidden states and its number, to a loss and a result on the host.
 _Finish = Callable[[Tensor, ForestPart, int], tuple[Tensor, Tensor]]

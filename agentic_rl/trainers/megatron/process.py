@@ -8,8 +8,7 @@ import torch
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.megatron_patches import patch_megatron
-from agentic_rl.devices.quiet import connecting_quietly
-from agentic_rl.devices.rendezvous import TIMEOUT, Rendezvous
+from agentic_rl.devices.rendezvous import TIMEOUT, Rendezvous, connecting_quietly
 
 
 @functools.cache

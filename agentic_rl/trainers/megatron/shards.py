@@ -9,10 +9,10 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from agentic_rl.core.errors import UserError
-from agentic_rl.weights.buckets import NamedTensors
+from agentic_rl.errors import UserError
 from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.mcore_names import McoreLayout, hf_names, is_expert, split_dimension
+from agentic_rl.weights.transports import NamedTensors
 
 
 class Shards:

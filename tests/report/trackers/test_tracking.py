@@ -6,7 +6,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from agentic_rl.report.trackers.tracker import TrackerSettings
 from agentic_rl.report.trackers.tracking import Tracking, check_trackers
 from tests.support.jobs import read_lines

@@ -3,7 +3,7 @@ import torch
 
 from agentic_rl.core.sampling import SampleRequest, SamplingSettings
 from agentic_rl.samplers.embedded.choice import choose
-from agentic_rl.samplers.embedded.generation import Generation
+from agentic_rl.samplers.embedded.scheduler import Generation
 from agentic_rl.samplers.reply import ReplyRules
 
 # Seven tokens: two blocks, the second one padded.

@@ -6,8 +6,8 @@ import torch.distributed as dist
 
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.trainers.dry_run.job import as_batch, groups
 from agentic_rl.trainers.dry_run.process import dry_run
-from agentic_rl.trainers.dry_run.sample import as_batch, groups
 from agentic_rl.trainers.settings import LoraSettings
 from tests.support.local import make_trainer
 from tests.support.ranks import on_ranks

@@ -6,9 +6,9 @@ import torch
 from agentic_rl.algorithms.critic import ClippedValueLoss
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.trainers.dry_run.job import as_batch, groups
 from agentic_rl.trainers.dry_run.process import dry_run
-from agentic_rl.trainers.dry_run.sample import as_batch, groups
-from agentic_rl.trainers.empty_model import parameter_shapes
+from agentic_rl.trainers.flops import parameter_shapes
 from tests.support.true_size import GIB, make_job, save_config
 
 pytestmark = pytest.mark.slow

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-from agentic_rl.algorithms.losses import PolicyLoss
-from agentic_rl.algorithms.objectives import Divergence
+from agentic_rl.algorithms.losses import Divergence, PolicyLoss
 from agentic_rl.batching.tree import PrefixTree
 from agentic_rl.core.batch import Row
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.trainers.dry_run.job import as_batch, groups
 from agentic_rl.trainers.dry_run.process import dry_run
-from agentic_rl.trainers.dry_run.sample import as_batch, groups
 from tests.support.true_size import GIB, make_job, save_config
 
 pytestmark = pytest.mark.slow

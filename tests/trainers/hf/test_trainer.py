@@ -5,8 +5,8 @@ from transformers import AutoModel
 
 from agentic_rl.algorithms.critic import ClippedValueLoss
 from agentic_rl.batching.rows import to_batch
-from agentic_rl.core.errors import UserError
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.errors import UserError
 from agentic_rl.trainers.settings import AdamSettings, LoraSettings
 from agentic_rl.weights.hf_folder import WeightFiles
 from tests.support import reference

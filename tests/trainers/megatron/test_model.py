@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from agentic_rl.core.errors import UserError
+from agentic_rl.errors import UserError
 from tests.support.local import make_frozen
 
 

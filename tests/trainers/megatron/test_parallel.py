@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agentic_rl.algorithms.losses import PolicyLoss
-from agentic_rl.algorithms.objectives import SequenceClipped
+from agentic_rl.algorithms.losses import PolicyLoss, SequenceClipped
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers.settings import AdamSettings
 from tests.support import reference

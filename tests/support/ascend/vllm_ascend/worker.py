@@ -6,7 +6,7 @@ from torch import nn
 from vllm.v1.sample.sampler import Sampler
 
 from agentic_rl.devices.vllm_cpu import worker
-from agentic_rl.devices.vllm_cpu.experts import PlainExperts
+from agentic_rl.devices.vllm_cpu.layers import PlainExperts
 from vllm_ascend.sample import sampler
 
 _EXPERTS = ("w13_weight", "w2_weight")

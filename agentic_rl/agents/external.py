@@ -1,0 +1,134 @@
+"""Agents that reach the model through a client of their own: programs and blocking functions."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+from agentic_rl.agents.chat import Chat
+from agentic_rl.agents.outcome import InvalidRewardError
+from agentic_rl.core.episode import Task
+from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.runtime.redaction import is_secret
+
+_MAX_OUTPUT_BYTES, _SHOWN_ERROR_BYTES = 2**24, 2000
+_NO_PROXY = ("no_proxy", "NO_PROXY")
+
+
+class CommandError(Exception):
+    pass
+
+
+class SecondModelError(Exception):
+    """An agent asked for another model, such as a judge, where only the policy can answer."""
+
+
+async def run_command(
+    chat: Chat,
+    command: Sequence[str | Path],
+    *,
+    stdin: str = "",
+    cwd: str | Path | None = None,
+    env: Mapping[str, str] | None = None,
+    check: bool = True,
+) -> str:
+    """Run a program whose OpenAI or Anthropic client calls this episode's model, for its output.
+
+    There is no shell. The program inherits no variable that holds a secret, as the model could
+    have it print them; `env` adds any variable. With `check`, a status other than 0 is an error.
+    """
+    if isinstance(command, str):
+        raise TypeError(f"the command must be a list of words, not the string {command!r:.80}")
+    inherited = {k: v for k, v in os.environ.items() if not is_secret(k, v)}
+    variables = {**inherited, **chat._passed_variables, **_client_variables(chat), **(env or {})}
+    # Files, as a pipe stays open for as long as any process that the command left behind.
+    with TemporaryFile() as source, TemporaryFile() as output, TemporaryFile() as errors:
+        source.write(stdin.encode())
+        source.seek(0)
+        process = subprocess.Popen(
+            command,
+            stdin=source,
+            stdout=output,
+            stderr=errors,
+            cwd=cwd,
+            env=variables,
+            start_new_session=True,
+        )
+        try:
+            status = await asyncio.to_thread(process.wait)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        if status and check:
+            said = _tail(errors, _SHOWN_ERROR_BYTES)
+            raise CommandError(f"{command[0]} exited with status {status}:\n{said}")
+        return _tail(output, _MAX_OUTPUT_BYTES)
+
+
+@dataclass(frozen=True)
+class CommandAgent:
+    """It reads its task as JSON, and prints its reward as the last line."""
+
+    file: Path
+
+    async def __call__(self, task: Task, chat: Chat) -> Any:
+        output = await run_command(chat, [self.file], stdin=json.dumps(task, default=str) + "\n")
+        last = output.strip().rpartition("\n")[2]
+        try:
+            return json.loads(last)
+        except ValueError:
+            raise InvalidRewardError(
+                f"{self.file} must print its reward as its last line, not {last!r:.80}"
+            ) from None
+
+
+@dataclass(frozen=True)
+class BlockingAgent:
+    function: Callable[[Task, Chat], Any]
+
+    async def __call__(self, task: Task, chat: Chat) -> Any:
+        return await asyncio.to_thread(self.function, task, chat)
+
+
+def never_greedy(asked: SamplingSettings, usual: SamplingSettings) -> SamplingSettings:
+    """A client's settings for a reply that is to be trained: if greedy, they sample as `usual`.
+
+    Many clients send temperature 0 by default. A group's episodes would then all be alike.
+    """
+    if not asked.is_greedy:
+        return asked
+    names = ("temperature", "top_k", "top_p", "min_p")
+    return replace(asked, **{name: getattr(usual, name) for name in names})
+
+
+def keep_episodes_local() -> None:
+    """Set the variables that keep clients from sending an episode to a proxy or a tracing service.
+
+    Clients in this process read them when they are made, and programs inherit them.
+    """
+    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # it is on by default
+    listed = (host.strip() for name in _NO_PROXY for host in os.getenv(name, "").split(","))
+    hosts = dict.fromkeys([*filter(None, listed), "127.0.0.1"])
+    # urllib and curl read a star as every host only if it stands alone.
+    os.environ.update(dict.fromkeys(_NO_PROXY, "*" if "*" in hosts else ",".join(hosts)))
+
+
+def _client_variables(chat: Chat) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), chat.base_url),
+        "ANTHROPIC_BASE_URL": chat.base_url.removesuffix("/v1"),
+        **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), chat.api_key),
+        "ANTHROPIC_AUTH_TOKEN": chat.api_key,
+    }
+
+
+def _tail(file: IO[bytes], size: int) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+    return file.read().decode(errors="replace")

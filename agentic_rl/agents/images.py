@@ -1,0 +1,111 @@
+"""Taking the images out of messages, and putting their tokens into a prompt."""
+
+import base64
+import hashlib
+import io
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from PIL import ExifTags, Image, ImageOps
+
+from agentic_rl.agents.messages import is_image
+from agentic_rl.core.episode import Message
+from agentic_rl.core.image import Picture, Sight
+
+_SOURCES = ("image", "image_url", "url", "bytes", "path")
+_Source = Image.Image | bytes | str  # the text is a data URL
+
+
+@dataclass(frozen=True)
+class Vision:
+    """Each call repeats the earlier images, so it remembers those that an episode still holds."""
+
+    sight: Sight
+    options: dict[str, Any]
+
+    def separated(self, messages: list[Message]) -> tuple[list[Message], tuple[Picture, ...]]:
+        """The messages with a bare mark for each image, and the images in order."""
+        pictures: list[Picture] = []
+        plain = []
+        for message in messages:
+            if isinstance(parts := message.get("content"), list):
+                pictures += (self._picture(part) for part in parts if is_image(part))
+                marked = [{"type": "image"} if is_image(part) else part for part in parts]
+                message = message | {"content": marked}
+            plain.append(message)
+        return plain, tuple(pictures)
+
+    def expanded(self, ids: list[int], pictures: tuple[Picture, ...]) -> list[int]:
+        """With each mark replaced by its picture's tokens."""
+        if (marks := ids.count(self.sight.mark_id)) != len(pictures):
+            raise ValueError(
+                f"the chat template marks {marks} image(s), and there are {len(pictures)}"
+            )
+        spans = map(self._ids, pictures)
+        return [each for id in ids for each in (next(spans) if id == self.sight.mark_id else [id])]
+
+    def _picture(self, part: dict[str, Any]) -> Picture:
+        source = _source(part)
+        if not (picture := self._by_digest.get(digest := _digest(source))):
+            picture = Picture(_png(source), json.dumps(self.options, sort_keys=True))
+            self._by_digest[digest] = picture
+        return picture
+
+    def _ids(self, picture: Picture) -> list[int]:
+        if not (ids := self._ids_by_picture.get(picture)):
+            ids = self._ids_by_picture[picture] = self.sight.ids(picture)
+        return ids
+
+    @cached_property
+    def _by_digest(self) -> WeakValueDictionary[bytes, Picture]:
+        return WeakValueDictionary()
+
+    @cached_property
+    def _ids_by_picture(self) -> WeakKeyDictionary[Picture, list[int]]:
+        return WeakKeyDictionary()
+
+
+def has_images(messages: list[Message]) -> bool:
+    lists = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    return any(is_image(part) for parts in lists for part in parts)
+
+
+def _png(source: _Source) -> bytes:
+    """Upright, and on white: dropping transparency would leave a drawing black on black."""
+    image = ImageOps.exif_transpose(_opened(source)).convert("RGBA")
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    flat.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _source(source: Any) -> _Source:
+    while isinstance(source, dict):  # a message's part, or a cell of a hub data set
+        source = next((source[key] for key in _SOURCES if source.get(key) is not None), None)
+    is_url = isinstance(source, str) and source.startswith("data:")
+    if is_url or isinstance(source, Image.Image | bytes):
+        return source
+    if isinstance(source, str | os.PathLike) and "://" not in str(source):
+        return Path(source).read_bytes()
+    raise TypeError(f"an image is a PIL image, a path, bytes or a data URL, not {source!r:.80}")
+
+
+def _digest(source: _Source) -> bytes:
+    """Of the contents, as an agent may draw on an image or save over a file between calls."""
+    if not isinstance(source, Image.Image):
+        return hashlib.sha256(source.encode() if isinstance(source, str) else source).digest()
+    digest = hashlib.sha256(source.tobytes())
+    colours = source.mode, source.getpalette(None), source.info.get("transparency")
+    shape = source.size, source.getexif().get(ExifTags.Base.Orientation)
+    digest.update(repr((colours, shape)).encode())
+    return digest.digest()
+
+
+def _opened(source: _Source) -> Image.Image:
+    if isinstance(source, str):
+        source = base64.b64decode(source.partition(",")[2])
+    return Image.open(io.BytesIO(source)) if isinstance(source, bytes) else source

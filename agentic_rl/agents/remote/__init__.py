@@ -1,1 +1,0 @@
-"""A model behind an OpenAI-compatible API. It gives no tokens, so its weights cannot be trained."""

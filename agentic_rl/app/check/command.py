@@ -1,0 +1,142 @@
+"""`agentic_rl check`: trying a config, its template and its agent, and whether the job fits."""
+
+import argparse
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from agentic_rl.agents.conformance import try_conversation
+from agentic_rl.agents.policy import Policy
+from agentic_rl.app.adapting import adapted
+from agentic_rl.app.check.plan import describe_library_plan, describe_plan
+from agentic_rl.app.check.trials import Trials
+from agentic_rl.app.feed_checks import check_feed
+from agentic_rl.app.fingerprints import training_fingerprints
+from agentic_rl.app.in_process import api_settings
+from agentic_rl.app.inputs import Inputs, open_inputs
+from agentic_rl.app.layout import fit_layout
+from agentic_rl.app.messages import warn
+from agentic_rl.app.plan.estimator import Estimator
+from agentic_rl.app.plan.footprint import describe_footprint
+from agentic_rl.app.plan.hardware import find_hardware
+from agentic_rl.app.resume import find_start
+from agentic_rl.app.run_dir import check_writable
+from agentic_rl.app.samplers import with_backend_chosen
+from agentic_rl.app.saved_config import with_todays_defaults
+from agentic_rl.app.stages import Stage, open_curriculum
+from agentic_rl.app.training_free import LibraryInputs
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.reaper import reaping
+from agentic_rl.config.load import Job
+from agentic_rl.config.schema import Config
+from agentic_rl.config.unused import warn_of_unused_keys
+from agentic_rl.core.episode import Episode
+from agentic_rl.errors import UserError
+from agentic_rl.report.trackers.tracking import check_trackers
+from agentic_rl.trainers.dry_run.job import CannotRunDryError
+
+_THINKING = {
+    True: "Its thoughts are kept apart from its answers.",
+    False: "Its thinking is turned off.",
+    None: "It knows no thoughts.",
+}
+
+
+@reaping()
+def check(job: Job, flags: argparse.Namespace) -> None:
+    check_trackers(job.config.trackers.use, job.config.trackers.project)
+    config = job.config
+    tried, rows = _check_library_job(config) if config.is_training_free else _check(job, flags)
+    print(f"The config and the data are sound. The agent ran on {tried} of {rows:,} rows.")
+
+
+def _check_library_job(config: Config) -> tuple[int, int]:
+    """It calls no API; `doctor --model` does."""
+    inputs = LibraryInputs.open(config, downloads_weights=False)
+    done, model = find_start(config, inputs.fingerprints, warn).done, inputs.model
+    check_writable(config.run.dir)
+    if not model:
+        api_settings(config.model, config.api)
+    trials = Trials(config, model)
+    if model:  # its warnings are about training
+        asyncio.run(check_template(trials.policy, warn=lambda _: None))
+    episodes = asyncio.run(trials.run(inputs.tasks, inputs.eval_tasks, warn))
+    print(describe_library_plan(config, len(inputs.tasks), done))
+    return len(episodes), len(inputs.tasks) + len(inputs.eval_tasks)
+
+
+def _check(job: Job, flags: argparse.Namespace) -> tuple[int, int]:
+    """Returns the rows that the agent ran on, and all."""
+    check_feed(job.config)
+    hardware = find_hardware(job.config, flags)
+    supply, is_here = hardware.supply, hardware.is_here
+    config = with_backend_chosen(adapted(job, supply), supply.device, warn, is_here=is_here)
+    inputs = open_inputs(config, warn, downloads_weights=False)
+    config = config.with_reply_limit(inputs.model.context_tokens)
+    layout = fit_layout(config, inputs.model.architecture, supply)
+    warn_of_unused_keys(with_todays_defaults(config), warn, agent_is_plugin=inputs.agent_is_plugin)
+    check_writable(config.run.dir)
+    curriculum = open_curriculum(config, inputs, layout, warn, downloads_weights=False)
+    fingerprints = training_fingerprints(config, inputs, curriculum, with_hub_weights=False)
+    done = find_start(config, fingerprints, warn).done
+    episodes = asyncio.run(_try_stages(curriculum.stages, inputs))
+    print(describe_plan(config, inputs, layout, done))
+    estimator = Estimator(inputs.model, curriculum.teachers, hardware, inputs.model.context_tokens)
+    check_fit(config, layout, estimator, episodes)
+    return len(episodes), sum(len(s.tasks) for s in curriculum.stages) + len(inputs.eval_tasks)
+
+
+async def _try_stages(stages: list[Stage], inputs: Inputs) -> list[Episode]:
+    episodes = []
+    for stage in stages:
+        trials, held_out = Trials(stage.config, inputs.model), inputs.eval_tasks
+        if not inputs.agent_is_plugin and stage is stages[0]:
+            await check_template(trials.policy, warn)
+        episodes += await trials.run(stage.tasks, held_out if stage is stages[0] else [], warn)
+    return episodes
+
+
+def check_fit(config: Config, layout: Layout, estimator: Estimator, trials: list[Episode]) -> None:
+    """For the full context. A CPU is for short jobs, so there the trials' length is enough."""
+    try:
+        footprint = estimator.footprint(config, layout)
+        tried = max((_most_tokens(episode, config) for episode in trials), default=0)
+        is_shorter = estimator.hardware.is_one_memory and 0 < tried < estimator.episode_tokens
+        if is_shorter and (problem := footprint.problem()):
+            footprint = replace(estimator, episode_tokens=tried).footprint(config, layout)
+            if not footprint.problem():
+                warn(f"episodes like those tried fit, but {problem}")
+    except CannotRunDryError as error:
+        warn(f"the memory is not estimated, as the model cannot take a dry run: {error}")
+        return
+    print(describe_footprint(footprint))
+    if problem := footprint.problem():
+        raise UserError(f"the job does not fit: {problem}. `agentic_rl plan` searches for a layout")
+
+
+def _most_tokens(episode: Episode, config: Config) -> int:
+    """Of its longest branch, if no reply ended early."""
+    most = 0 if episode.is_given else config.rollout.reply_tokens
+    ends: list[int] = []
+    for turn in episode.turns:
+        before = 0 if turn.parent is None else ends[turn.parent]
+        ends.append(before + len(turn.context_ids) + max(most, len(turn.sampled_ids)))
+    return max(ends, default=0)
+
+
+async def check_template(policy: Policy, warn: Callable[[str], None]) -> None:
+    found = await try_conversation(policy)
+    print(
+        f"The chat template passed a conversation of three turns, with tool format "
+        f"{found.tool_format}. {_THINKING[found.thinks]}"
+    )
+    if found.rows > 1:
+        warn(
+            f"the chat template rewrites earlier turns, so those three were trained in "
+            f"{found.rows} rows. That is correct, but slower"
+        )
+    if not found.encodes_alike:
+        warn(
+            "the tokenizer gives a later turn other ids when it is appended than within the whole "
+            "chat. Training is exact, but a server that re-encodes chats will see other ids"
+        )

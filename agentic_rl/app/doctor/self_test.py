@@ -1,0 +1,166 @@
+"""Running the parity checks on a tiny random model, in each placement that this machine allows."""
+
+import asyncio
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from rich.text import Text
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.utils.logging import disable_progress_bar
+
+from agentic_rl.app import wiring
+from agentic_rl.app.doctor import self_test as tiny_job
+from agentic_rl.app.doctor.checks import Checks
+from agentic_rl.app.inputs import open_inputs
+from agentic_rl.app.layout import fit_layout
+from agentic_rl.app.messages import warn
+from agentic_rl.app.samplers import with_backend_chosen
+from agentic_rl.cluster.launch import ClusterPlan, launch
+from agentic_rl.cluster.reaper import reaping
+from agentic_rl.config.load import load_job
+from agentic_rl.config.schema import Config
+from agentic_rl.core.episode import Task
+from agentic_rl.devices.device import Device
+from agentic_rl.devices.rendezvous import Rendezvous
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.restarts import Restarts
+
+_VOCABULARY = 1024
+# Small, but in the shapes that fused kernels are written for.
+_SIZES = {
+    "vocab_size": _VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 512,
+}
+QWEN2 = {"model_type": "qwen2"}
+QWEN3 = {"model_type": "qwen3", "tie_word_embeddings": True}
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "num_experts": 4,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 256,
+    "norm_topk_prob": True,
+}
+
+
+@dataclass(frozen=True)
+class _Scenario:
+    title: str
+    architecture: dict[str, Any]
+    overrides: str = ""
+    splits_sampler: bool = False  # if it is vLLM
+
+
+_ON_ONE = [
+    _Scenario("A dense model", tiny_job.QWEN2, "trainer.recompute=true"),
+    _Scenario("Experts", tiny_job.EXPERTS),
+]
+_ON_TWO = [
+    _Scenario("Trainer and sampler apart", tiny_job.QWEN3, "cluster.placement=disaggregated"),
+    _Scenario("Data parallel, with two samplers", tiny_job.QWEN2, "rollout.replicas=2"),
+    _Scenario("Context parallel", tiny_job.QWEN3, "trainer.context_parallel=2"),
+    _Scenario("A pipeline", tiny_job.QWEN3, "trainer.pipeline_parallel=2 trainer.recompute=true"),
+    _Scenario(
+        "Tensor and expert parallel",
+        tiny_job.EXPERTS,
+        "trainer.tensor_parallel=2 trainer.expert_parallel=2",
+        splits_sampler=True,
+    ),
+]
+
+
+@reaping()
+def self_test(device: Device, overrides: list[str]) -> None:
+    scenarios = _ON_ONE if device.count() == 1 else _ON_TWO
+    outcomes = [_passes(scenario, device, overrides) for scenario in scenarios]
+    if not all(outcomes):
+        raise UserError("the self-test failed; please put all of this output in a bug report")
+    print("\nThe self-test passed.")
+
+
+def _passes(scenario: _Scenario, device: Device, overrides: list[str]) -> bool:
+    with tempfile.TemporaryDirectory(prefix="agentic_rl-") as folder:
+        file = tiny_job.write_job(Path(folder), scenario.architecture)
+        ours = [f"cluster.device={device.kind}", f"cluster.devices={min(2, device.count() or 2)}"]
+        config = load_job(file, [*ours, *scenario.overrides.split(), *overrides]).config
+        config = with_backend_chosen(config, device, warn)
+        if scenario.splits_sampler and config.rollout.backend == "vllm":
+            config = config.with_values({"rollout.tensor_parallel": 2})
+        plan = _plan(config)
+        dtype = str(plan.trainer.compute.dtype).removeprefix("torch.")
+        print(f"\n{scenario.title}: {config.rollout.backend} sampler, {dtype}", flush=True)
+        try:
+            with wiring.site(config).running(plan.layout) as rendezvous:
+                return asyncio.run(_run_checks(plan, rendezvous))
+        except Exception:  # it is the finding, and the next scenario may still tell more
+            print(Text.from_ansi(traceback.format_exc()).plain, flush=True)  # Ray colours its own
+            return False
+
+
+def _plan(config: Config) -> ClusterPlan:
+    if config.cluster.address:
+        raise UserError("cluster.address: the self-test runs on one machine; run it on each node")
+    inputs = open_inputs(config, warn)
+    layout = fit_layout(config, inputs.model.architecture, wiring.site(config).supply())
+    return wiring.cluster_plan(config, inputs, layout, config.agent.path, teachers={})
+
+
+async def _run_checks(plan: ClusterPlan, rendezvous: Rendezvous) -> bool:
+    passed = True
+    async with launch(plan, rendezvous, Restarts(0, warn)) as cluster:
+        async for result in Checks(cluster, plan).results():
+            print(
+                f"  {'ok' if result.passed else 'FAILED':<8}{result.check:<16}{result.measure}: "
+                f"{result.value:.2g} (limit {result.limit:g})",
+                flush=True,
+            )
+            passed &= result.passed
+    return passed
+
+
+async def unused_agent(task: Task, chat: Any) -> float:
+    """A job needs one, but the checks talk to the samplers themselves."""
+    raise NotImplementedError
+
+
+def write_job(folder: Path, architecture: dict[str, Any]) -> Path:
+    _save_model(folder / "model", architecture)
+    (folder / "tasks.jsonl").write_text('{"task": 1}\n')
+    config = {
+        "model": {"path": "model"},
+        "data": {"train": "tasks.jsonl"},
+        "agent": {"path": f"{__name__}:{unused_agent.__name__}"},
+        "rollout": {"memory_fraction": 0.2},
+        "trainer": {"max_grad_norm": None},
+        "cluster": {"sync_bucket_mib": 2},
+        "run": {"dir": "."},
+    }
+    (file := folder / "self-test.yaml").write_text(yaml.safe_dump(config))
+    return file
+
+
+@torch.no_grad()
+def _save_model(folder: Path, architecture: dict[str, Any]) -> None:
+    disable_progress_bar()
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**_SIZES, **architecture))
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        # With a decisive router, the expert that rounding can drop has almost no share.
+        spread = 0.3 if name.endswith("mlp.gate.weight") else 0.05
+        parameter.normal_(1.0 if "norm" in name else 0.0, spread, generator=generator)
+    model.to(torch.bfloat16).save_pretrained(folder)  # the same weights in either precision
+    words = models.WordLevel({f"<{token}>": token for token in range(_VOCABULARY)}, "<0>")
+    PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(words), eos_token="<9>", chat_template="{{ messages }}"
+    ).save_pretrained(folder)

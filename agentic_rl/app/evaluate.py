@@ -1,0 +1,149 @@
+"""`agentic_rl eval`: scoring the agent with a checkpoint, a library or a remote model."""
+
+import asyncio
+import json
+import uuid
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from agentic_rl.app.in_process import Local, in_process
+from agentic_rl.app.inputs import open_eval_tasks
+from agentic_rl.app.messages import warn
+from agentic_rl.app.run_dir import check_writable
+from agentic_rl.app.settings import evaluation_settings
+from agentic_rl.cluster.reaper import reaping
+from agentic_rl.config.paths import tasks_path
+from agentic_rl.config.profiles import folder_name
+from agentic_rl.config.schema import Config
+from agentic_rl.core.episode import Group, Task
+from agentic_rl.core.library import Lessons
+from agentic_rl.errors import UserError
+from agentic_rl.loop.evaluation import evaluation_requests, run_held_out
+from agentic_rl.loop.guards import Guards
+from agentic_rl.loop.library import library_file, read_library
+from agentic_rl.loop.metrics import episodes_of
+from agentic_rl.loop.records import write_episodes
+from agentic_rl.loop.scores import headline, paired_difference, scores
+from agentic_rl.runtime.files import writing
+from agentic_rl.runtime.response_cache import MEMO_FILE, Memo
+
+FORMAT_VERSION = 1
+_FIGURE = "{mean:.3f}  (95%: {low:.3f} to {high:.3f}, over {tasks} tasks)"
+_DIFFERENCE = "{mean:+.3f}  (95%: {low:+.3f} to {high:+.3f}, paired over {tasks} tasks)"
+
+
+@reaping()
+def evaluate(config: Config, flags: Namespace) -> None:
+    named = [tasks_path(value, Path.cwd()) for value in flags.data or ()]
+    sources = filter(None, named or [config.data.eval or ""])
+    data = {source: open_eval_tasks(source, config, warn) for source in sources}
+    if not data:
+        raise UserError("there are no tasks to evaluate on; set data.eval, or give --data")
+    if config.rollout.eval_samples > 1 and config.rollout.eval_temperature == 0:
+        warn("rollout.eval_temperature is 0, so a task's samples will all be alike")
+    check_writable(config.run.dir)
+    evaluator = _Evaluator(config, flags, _libraries(config, flags))
+    evaluator.run(data)
+    print(f"The results are added to {evaluator.history}")
+
+
+def _libraries(config: Config, flags: Namespace) -> dict[Path | None, Lessons]:
+    """Each that is to be scored, by its file."""
+    if not (path := flags.library or (flags.compare and config.run.dir)):
+        return {None: {}}
+    chosen: dict[Path | None, Lessons] = {library_file(path).resolve(): read_library(path, warn)}
+    return {None: {}, **chosen} if flags.compare else chosen
+
+
+@dataclass
+class _Evaluator:
+    config: Config
+    flags: Namespace
+    libraries: dict[Path | None, Lessons]
+    library: Path | None = None  # the one in use
+
+    @property
+    def history(self) -> Path:
+        model = self.config.model.path.removeprefix(f"{self.config.run.dir}/")
+        return self.config.run.dir / "evaluations" / f"{folder_name(model)[-100:]}_stats.jsonl"
+
+    def run(self, data: dict[str, Sequence[Task]]) -> None:
+        config = self.config
+        memo = Memo(config.run.dir / MEMO_FILE) if config.rollout.backend == "remote" else None
+        lessons = (lambda: self.libraries[self.library]) if any(self.libraries) else None
+        with in_process(config, self.flags.checkpoint, lessons=lessons, memo=memo) as local:
+            self.config = local.config
+            asyncio.run(self._score_each(local, data))
+
+    async def _score_each(self, local: Local, data: dict[str, Sequence[Task]]) -> None:
+        guards = Guards(self.config.guards.max_failure_rate, 0.0, warn)
+        for source, tasks in data.items():
+            without = None
+            for library in self.libraries:
+                self.library = library
+                groups = await self._groups(local, tasks)
+                record = self._record(source, groups)
+                if without:
+                    record["difference"] = paired_difference(without, groups)
+                add_to_history(self.history, record, groups)
+                print(describe_scores(record), flush=True)
+                guards.check_failures(episodes_of(groups), source)
+                without = groups
+
+    async def _groups(self, local: Local, tasks: Sequence[Task]) -> list[Group]:
+        config, settings = self.config, evaluation_settings(self.config)
+        requests = evaluation_requests(
+            tasks, config.rollout.eval_samples, settings, config.run.seed
+        )
+        with Console(stderr=True).status(f"evaluating {len(tasks)} tasks"):
+            return await run_held_out(requests, local.runner.run)
+
+    def _record(self, source: str, groups: list[Group]) -> dict[str, Any]:
+        config, flags = self.config, self.flags
+        figures = scores(groups, flags.pass_reward)
+        return {
+            "model": config.model.path,
+            "checkpoint": str(flags.checkpoint.resolve()) if flags.checkpoint else None,
+            "experience_file": str(self.library) if self.library else None,
+            "agent": config.agent.path,
+            "settings": vars(evaluation_settings(config)),
+            "seed": config.run.seed,
+            "pass_reward": flags.pass_reward,
+            "data": source,
+            **headline(groups, figures, config.rollout.eval_samples),
+            **figures,
+        }
+
+
+def add_to_history(file: Path, record: dict[str, Any], groups: list[Group]) -> None:
+    name = f"episodes/{uuid.uuid4().hex[:12]}.jsonl"
+    write_episodes(file.parent / name, episodes_of(groups))
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    line = json.dumps({"format": FORMAT_VERSION, "timestamp": now, **record, "episodes_file": name})
+    with writing(file), file.open("ab", buffering=0) as history:  # one write, so none interleave
+        history.write(line.encode() + b"\n")
+
+
+def describe_scores(record: dict[str, Any]) -> str:
+    causes = ", ".join(f"{count} {cause}" for cause, count in record["failed"].items())
+    library = f", with {file}" if (file := record["experience_file"]) else ""
+    failed = f"failed, so counted as {record['miss_reward']:g}: {causes}"
+    lines = [
+        f"{record['data']}{library}: {record['tasks']} tasks, {record['episodes']} episodes, "
+        f"{record['truncated']} truncated, {failed if causes else 'none failed'}"
+    ]
+    figures = {"reward": record["reward"]} | {f"pass@{k}": v for k, v in record["pass_at"].items()}
+    lines += (f"  {name:<10}{_FIGURE.format(**value)}" for name, value in figures.items())
+    if causes and record["graded_reward"] is not None:
+        lines.append(f"  reward without the failed episodes: {record['graded_reward']:.3f}")
+    lines += (f"  part {name}: {value:.3f}" for name, value in record["reward_parts"].items())
+    if difference := record.get("difference"):
+        doubt = ", which may be chance" * (difference["low"] <= 0 <= difference["high"])
+        lines.append(f"The library changes the reward by {_DIFFERENCE.format(**difference)}{doubt}")
+    return "\n".join(lines)

@@ -1,0 +1,265 @@
+"""The fingerprints of all that a job names: its models, its data and its code."""
+
+import ast
+import hashlib
+import site
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+
+from agentic_rl.app.inputs import Inputs, ModelInputs
+from agentic_rl.app.stages import Curriculum
+from agentic_rl.config.schema import Config
+from agentic_rl.core.episode import Task
+from agentic_rl.core.library import Lessons
+from agentic_rl.data.tasks import canonical_rows, revision_of
+from agentic_rl.errors import UserError
+from agentic_rl.loop.checkpoints import Checkpoints
+from agentic_rl.loop.replay import replay_files
+from agentic_rl.runtime.hub import commit_of
+from agentic_rl.runtime.load_object import is_in_a_file, split_agent_path
+from agentic_rl.runtime.response_cache import fingerprint
+from agentic_rl.runtime.run_record import Fingerprint, Part, RunRecord, read_record
+from agentic_rl.weights.architecture import read_tokenizer
+from agentic_rl.weights.fingerprint import (
+    config_digest,
+    megatron_digest,
+    tokenizer_digest,
+    weights_digest,
+)
+from agentic_rl.weights.hf_folder import has_weights
+
+_SCRIPTS = (".py", ".sh", ".js")  # a file that the code names, it probably runs
+_PACKAGE = Path(__file__).parents[1]
+
+
+def code_digest(path: str) -> str:
+    """A digest of `file.py:name`, `module:name` or a program, wherever its project is.
+
+    Imports are read from the source, so one inside a function counts before it has run. Comments
+    and layout do not count. Docstrings do, as a tool's is part of the prompt.
+    """
+    source, name = split_agent_path(path)
+    if is_in_a_file(path):
+        search = _Search(Path(source).absolute().parent)
+        entry = [Path(source).absolute()]
+    else:
+        search = _Search(Path.cwd(), own_package=source.partition(".")[0])
+        entry = list(search.module(source))
+    waiting, digests = list(entry), dict[Path, str]()
+    while waiting:
+        if (file := waiting.pop()) not in digests:
+            content, tree = _read(file)
+            digests[file] = fingerprint(ast.unparse(tree) if tree else content.hex())
+            waiting += search.used_by(file, tree) if tree else ()
+    others = sorted((file.name, own) for file, own in digests.items() if file not in entry)
+    return fingerprint([name, [digests[file] for file in entry], others])
+
+
+def _read(file: Path) -> tuple[bytes, ast.Module | None]:
+    try:
+        content = file.read_bytes()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # importing the file gives them
+            return content, ast.parse(content) if file.suffix in ("", ".py") else None
+    except (SyntaxError, ValueError):  # a program in another language
+        return content, None
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}") from error
+
+
+class _Search:
+    """Finds the files of the user's modules without importing them."""
+
+    def __init__(self, folder: Path, own_package: str = "") -> None:
+        self._folders, self._own_package = [str(folder), *sys.path], own_package
+        libraries = [*site.getsitepackages(), site.getusersitepackages()]
+        self._installed = [_PACKAGE, *map(Path, libraries)]
+
+    def used_by(self, file: Path, tree: ast.Module) -> Iterator[Path]:
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    yield from self.module(alias.name)
+            elif isinstance(node, ast.ImportFrom):
+                package = file.parents[node.level - 1] if node.level else None
+                for alias in node.names:  # which may be a submodule
+                    yield from self.module(f"{node.module or ''}.{alias.name}".strip("."), package)
+            elif name := _imported_by_call(node):
+                yield from self.module(name)
+            elif isinstance(node, ast.Constant) and _names_a_script(node.value):
+                yield from filter(Path.is_file, [file.parent / str(node.value)])
+
+    def module(self, name: str, package: Path | None = None) -> Iterator[Path]:
+        """Its file, after those of the packages that it is in. `package` holds a relative one."""
+        top, *inner = name.split(".")
+        if package:
+            yield from filter(Path.is_file, [package / "__init__.py"])
+            spec = PathFinder.find_spec(top, [str(package)])
+        else:
+            spec = self._top_level(top)
+        while spec:
+            if spec.origin and spec.origin.endswith(".py"):
+                yield Path(spec.origin)
+            folders = list(spec.submodule_search_locations or ())
+            spec = PathFinder.find_spec(inner.pop(0), folders) if inner else None
+
+    def _top_level(self, name: str) -> ModuleSpec | None:
+        if not name or name in sys.stdlib_module_names:
+            return None
+        # The other finders know a project that is installed as editable.
+        others = (finder.find_spec(name, None) for finder in sys.meta_path)
+        spec = PathFinder.find_spec(name, self._folders) or next(filter(None, others), None)
+        if not spec or name == self._own_package:
+            return spec
+        place = Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
+        return None if any(map(place.is_relative_to, self._installed)) else spec
+
+
+def _imported_by_call(node: ast.AST) -> str:
+    match node:
+        case ast.Call(
+            ast.Name("import_module") | ast.Attribute(attr="import_module"),
+            [ast.Constant(str(name)), *_],
+        ):
+            return name
+    return ""
+
+
+def _names_a_script(value: object) -> bool:
+    is_short = isinstance(value, str) and len(value) < 200 and value.isprintable()
+    return is_short and str(value).endswith(_SCRIPTS)
+
+
+def training_fingerprints(
+    config: Config, inputs: Inputs, curriculum: Curriculum, *, with_hub_weights: bool = True
+) -> list[Fingerprint]:
+    return take_fingerprints(
+        config,
+        model=inputs.model,
+        stage_tasks=[stage.tasks for stage in curriculum.stages],
+        eval_tasks=inputs.eval_tasks,
+        teachers=curriculum.teachers,
+        with_hub_weights=with_hub_weights,
+    )
+
+
+def take_fingerprints(
+    config: Config,
+    *,
+    model: ModelInputs | None,
+    stage_tasks: Sequence[Sequence[Task]],
+    eval_tasks: Sequence[Task],
+    teachers: Mapping[str, Path] = {},
+    lessons: Lessons | None = None,
+    with_hub_weights: bool = True,
+) -> list[Fingerprint]:
+    """A remote model has none. Without `with_hub_weights`, those may be partly downloaded."""
+    state = Checkpoints(config.run.dir, config.run.keep_checkpoints).latest()
+    earlier = read_record(config.run.dir).as_of(state.step if state else 0)
+    found = list(_code(config))
+    if model:
+        found += _model(config, model, with_hub_weights)
+    for name, folder in teachers.items():
+        source = config.distillation.teachers[name]
+        found += _weights(f"distillation.teachers.{name}", source, folder, with_hub_weights)
+    for number, (stage, tasks) in enumerate(zip(config.stage_configs(), stage_tasks, strict=True)):
+        if config.rollout.replay:
+            found.append(_episodes(config.rollout.replay, config.run.steps, earlier))
+        elif tasks:
+            found.append(
+                _tasks(data_key(config, number), "tasks", stage.data.train, tasks, earlier)
+            )
+    if config.data.eval:
+        found.append(_tasks("data.eval", "held-out tasks", config.data.eval, eval_tasks, earlier))
+    if config.library.start:
+        digest, source = fingerprint(lessons), str(config.library.start)
+        found.append(Fingerprint(key="library.start", part="lessons", digest=digest, source=source))
+    return list({(own.key, own.part): own for own in found}.values())
+
+
+def data_key(config: Config, stage: int) -> str:
+    """The key that names a stage's tasks."""
+    return f"curriculum.stages[{stage}].data" if config.curriculum.stages else "data.train"
+
+
+def _model(config: Config, model: ModelInputs, with_hub_weights: bool) -> Iterator[Fingerprint]:
+    source, folder = config.model.path, model.folder
+    if model.mcore_weights:
+        yield Fingerprint(
+            key="model.mcore_weights",
+            part="weights",
+            digest=megatron_digest(model.mcore_weights.folder),
+            source=str(config.model.mcore_weights),
+        )
+    else:
+        yield from _weights("model.path", source, folder, with_hub_weights)
+    tokenizer = read_tokenizer(folder, model.template.text)
+    parts: dict[Part, str] = {
+        "tokenizer": tokenizer_digest(tokenizer),
+        "config.json": config_digest(folder),
+    }
+    for part, digest in parts.items():
+        revision = commit_of(folder)
+        yield Fingerprint(
+            key="model.path", part=part, digest=digest, source=source, revision=revision
+        )
+    digest = fingerprint(tokenizer.chat_template)
+    yield Fingerprint(key="model.chat_template", part="template", digest=digest)
+
+
+def _weights(key: str, source: str, folder: Path, with_hub_weights: bool) -> Iterator[Fingerprint]:
+    if (with_hub_weights or Path(source).is_absolute()) and has_weights(folder):
+        digest, revision = weights_digest(folder), commit_of(folder)
+        yield Fingerprint(key=key, part="weights", digest=digest, source=source, revision=revision)
+
+
+def _code(config: Config) -> Iterator[Fingerprint]:
+    paths = {"agent.path": config.agent.path}
+    for number, stage in enumerate(config.stage_configs()):
+        section = f"curriculum.stages[{number}].algorithm" if config.rota else "algorithm"
+        for name in ("name", "loss", "advantage"):
+            if split_agent_path(path := getattr(stage.algorithm, name) or "")[1]:
+                paths[f"{section}.{name}"] = path
+    for key, path in paths.items():
+        if path:
+            yield Fingerprint(key=key, part="code", digest=code_digest(path), source=path)
+
+
+def _tasks(
+    key: str, part: Part, source: str, tasks: Sequence[Task], earlier: RunRecord
+) -> Fingerprint:
+    found = _sequence(key, part, canonical_rows(tasks), earlier)
+    return found.model_copy(update={"source": source, "revision": revision_of(tasks)})
+
+
+def _episodes(source: Path, steps: int, earlier: RunRecord) -> Fingerprint:
+    """Of the files that the run will use, as the one that writes them may be going on."""
+    before = earlier.input("rollout.replay", "episodes")
+    files = replay_files(source)[: max(steps, (before and before.count) or 0)]
+    with ThreadPoolExecutor() as pool:
+        found = _sequence("rollout.replay", "episodes", pool.map(_file_digest, files), earlier)
+    return found.model_copy(update={"source": str(source)})
+
+
+def _file_digest(file: Path) -> bytes:
+    digest = hashlib.sha256()
+    with file.open("rb") as opened:
+        while chunk := opened.read(2**22):
+            digest.update(chunk)
+    return digest.digest()
+
+
+def _sequence(key: str, part: Part, items: Iterable[bytes], earlier: RunRecord) -> Fingerprint:
+    before = earlier.input(key, part)
+    digest, count, earlier_digest = hashlib.sha256(), 0, None
+    for count, item in enumerate(items, start=1):
+        digest.update(item)
+        if before and count == before.count:
+            earlier_digest = digest.hexdigest()
+    return Fingerprint(
+        key=key, part=part, digest=digest.hexdigest(), count=count, earlier_digest=earlier_digest
+    )

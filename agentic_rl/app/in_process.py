@@ -1,0 +1,160 @@
+"""Running the agent in this process, on a local or remote model, with no Ray and no trainer."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from agentic_rl.agent_runners import make_runner
+from agentic_rl.agents.dialogue import Speaker
+from agentic_rl.agents.function import FunctionRunner
+from agentic_rl.agents.lessons import Taught
+from agentic_rl.agents.policy import Policy
+from agentic_rl.app.convert import as_hf_folder
+from agentic_rl.app.inputs import open_agent, open_model
+from agentic_rl.app.messages import warn
+from agentic_rl.app.samplers import sampler_settings, with_backend_chosen
+from agentic_rl.app.settings import gateway_settings, model_dtype, policy_settings, runner_settings
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
+from agentic_rl.compat.agentsdk.runner import PluginRunner
+from agentic_rl.config.schema import ApiConfig, Config, ModelConfig
+from agentic_rl.core.library import Lessons
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
+from agentic_rl.devices.selection import local_device
+from agentic_rl.errors import UserError
+from agentic_rl.gateway.episodes import with_gateway
+from agentic_rl.loop.checkpoints import policy_weights
+from agentic_rl.runtime.response_cache import Memo
+from agentic_rl.runtime.side_loop import SideLoop
+from agentic_rl.samplers.hosted import open_sampler
+from agentic_rl.services.api import Api, ApiSettings
+from agentic_rl.services.pacing import Limits
+from agentic_rl.services.providers import Endpoint
+from agentic_rl.weights.hf_folder import model_files
+
+# Fields that would silently override a config key.
+_KEYS = {
+    "temperature": "rollout.temperature and rollout.eval_temperature",
+    "max_tokens": "rollout.max_new_tokens",
+    "max_completion_tokens": "rollout.max_new_tokens",
+}
+
+
+def api_settings(model: ModelConfig, api: ApiConfig) -> ApiSettings:
+    if name := next(filter(_KEYS.get, model.extra_body), None):
+        raise UserError(f"model.extra_body cannot set `{name}`; use {_KEYS[name]}")
+    return ApiSettings(
+        model.path,
+        Endpoint.find(model.base_url, model.api_key_env),
+        model.extra_body,
+        Limits(api.max_concurrency, api.requests_per_minute, api.tokens_per_minute),
+        None if api.timeout_s == "auto" else api.timeout_s,
+        api.max_attempts,
+    )
+
+
+@contextmanager
+def open_api(model: ModelConfig, keys: ApiConfig, memo: Memo | None) -> Iterator[Api]:
+    """However the command ends, it says what it has spent."""
+    api = Api(api_settings(model, keys), memo, warn)
+    try:
+        yield api
+    finally:
+        if api.usage:
+            print(described(api.usage))
+
+
+def described(usage: Counter[str]) -> str:
+    line = (
+        f"API use: {usage['calls']:,} calls, {usage['prompt_tokens']:,} prompt and "
+        f"{usage['completion_tokens']:,} completion tokens, {usage['retries']:,} retries"
+    )
+    reused = f"; {usage['reused']:,} saved replies were reused"
+    return line + (reused if usage["reused"] else "")
+
+
+@dataclass(frozen=True)
+class Local:
+    runner: FunctionRunner | PluginRunner
+    untaught: Speaker  # the model without any library
+    config: Config  # with the reply limit that suits the model
+
+
+@contextmanager
+def in_process(
+    config: Config,
+    checkpoint: Path | None = None,
+    *,
+    lessons: Callable[[], Lessons] | None = None,
+    memo: Memo | None = None,
+) -> Iterator[Local]:
+    agent = with_gateway(open_agent(config), gateway_settings(config))
+    is_plugin, is_remote = isinstance(agent, type), config.rollout.backend == "remote"
+    if is_plugin and (is_remote or lessons):
+        raise UserError("a plugin works in tokens, so it can use no remote model and no library")
+    if is_remote and checkpoint:
+        raise UserError("with rollout.backend: remote, there can be no --checkpoint")
+    own = _own_policy(config, checkpoint, is_plugin=is_plugin)
+    with _remote_policy(config, memo) if is_remote else own as model:
+        if isinstance(model, Policy):
+            config = config.with_reply_limit(model.context_tokens)
+        speaker = Taught(model, lessons) if lessons else model
+        yield Local(make_runner(agent, speaker, runner_settings(config)), model, config)
+
+
+@contextmanager
+def _remote_policy(config: Config, memo: Memo | None) -> Iterator[Speaker]:
+    from agentic_rl.agents.remote import RemotePolicy
+
+    with open_api(config.model, config.api, memo) as api:
+        yield RemotePolicy(api)
+
+
+@contextmanager
+def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> Iterator[Speaker]:
+    device = local_device(config.cluster.device)
+    config = with_backend_chosen(config, device, warn)
+    weights = policy_weights(checkpoint) if checkpoint else None
+    model = open_model(config, is_plugin=is_plugin, downloads_weights=not weights)
+    layout = Layout(device, Parallelism(), disaggregated=True)  # so that it need not sleep
+    dtype = model_dtype(config, device)
+    settings = sampler_settings(config, layout, dtype, model.context_tokens, model.template)
+    environment = device.environment([], trains=False)
+    variables = {k: os.environ.get(k, v) for k, v in environment.defaults.items()}
+    variables |= environment.required | dict.fromkeys(INTERFACE_VARIABLES, "lo")
+    with tempfile.TemporaryDirectory() as scratch, with_variables(variables):
+        if weights:
+            model = replace(model, folder=_joined(model.folder, weights, Path(scratch)))
+        elif model.mcore_weights:
+            folder = as_hf_folder(
+                model.mcore_weights, model.folder, Path(scratch), is_resuming=False
+            )
+            model = replace(model, folder=folder)
+        loop = SideLoop("sampler")
+        sampler = loop.submit(open_sampler(model.folder, settings)).result()
+        try:
+            yield policy_settings(config, model).open(model.folder, _FromAnyLoop(sampler, loop))
+        finally:
+            loop.submit(sampler.close()).result()
+
+
+def _joined(model_folder: Path, weights: Path, into: Path) -> Path:
+    """A checkpoint has no config and no tokenizer of its own."""
+    described = {name.parts[0]: model_folder / name.parts[0] for name in model_files(model_folder)}
+    for name, file in (described | {file.name: file for file in weights.iterdir()}).items():
+        (into / name).symlink_to(file.resolve())
+    return into
+
+
+@dataclass(frozen=True)
+class _FromAnyLoop:
+    sampler: Sampler
+    loop: SideLoop
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        return await self.loop.run(self.sampler.sample(request))

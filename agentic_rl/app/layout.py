@@ -1,0 +1,142 @@
+"""Fitting the config's parallel layout to the model and the devices, or saying why it cannot."""
+
+import math
+from dataclasses import replace
+from itertools import accumulate
+
+from transformers import PreTrainedConfig
+
+from agentic_rl.cluster.layout import Layout, Supply
+from agentic_rl.config.schema import Config
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.errors import UserError
+from agentic_rl.weights.architecture import can_branch, expert_count, feed_forward_width
+
+
+def fit_layout(config: Config, model: PreTrainedConfig, supply: Supply) -> Layout:
+    keys, size = config.trainer, config.rollout.tensor_parallel
+    devices = _devices(config, supply)
+    replicas = _replicas(config, supply, devices)
+    ranks = _trainer_ranks(config, devices, replicas * size)
+    trainer = Parallelism(
+        tensor=keys.tensor_parallel,
+        pipeline=keys.pipeline_parallel,
+        virtual_pipeline=keys.virtual_pipeline_parallel,
+        data=ranks // (keys.tensor_parallel * keys.context_parallel * keys.pipeline_parallel),
+        context=keys.context_parallel,
+        expert=keys.expert_parallel,
+        sequence=keys.sequence_parallel and keys.tensor_parallel > 1,
+    )
+    layout = Layout(supply.device, trainer, replicas, size, _is_apart(config))
+    if can_branch(model):  # the layers of others are not ours to know
+        _check_model(layout, model)
+    elif config.rollout.backend == "vllm" and not supply.device.is_accelerator:
+        raise UserError(f"rollout.backend: on a CPU, vLLM cannot run this {model.model_type} model")
+    _check_nodes(layout, supply)
+    return layout
+
+
+def _is_apart(config: Config) -> bool:
+    return config.cluster.placement == "disaggregated"
+
+
+def _trainer_unit(config: Config) -> int:
+    """The trainer's devices come in multiples of this."""
+    keys = config.trainer
+    stage = math.lcm(keys.tensor_parallel * keys.context_parallel, keys.expert_parallel)
+    return keys.pipeline_parallel * stage
+
+
+def _devices(config: Config, supply: Supply) -> int:
+    free = None if supply.free is None else sum(supply.free)
+    devices = config.cluster.devices
+    if devices == "auto":
+        devices = (supply.device.is_accelerator and free) or _fewest_devices(config)
+    if free is not None and devices > free:
+        raise UserError(
+            f"the run needs {devices} {supply.device.ray_resource}(s), and {free} are free; "
+            "see cluster.devices"
+        )
+    return devices
+
+
+def _fewest_devices(config: Config) -> int:
+    unit, rollout = _trainer_unit(config), config.rollout
+    samplers = rollout.tensor_parallel * (1 if rollout.replicas == "auto" else rollout.replicas)
+    return unit + samplers if _is_apart(config) else unit * math.ceil(samplers / unit)
+
+
+def _replicas(config: Config, supply: Supply, devices: int) -> int:
+    wanted, size = config.rollout.replicas, config.rollout.tensor_parallel
+    if wanted != "auto":
+        return wanted
+    if not supply.device.is_accelerator:
+        return 1
+    if not _is_apart(config):
+        return max(1, devices // size)
+    up_to_half = range(1, devices // 2 // size + 1)
+    return max(
+        (n for n in up_to_half if (devices - n * size) % _trainer_unit(config) == 0), default=1
+    )
+
+
+def _trainer_ranks(config: Config, devices: int, for_samplers: int) -> int:
+    if for_samplers > devices:
+        raise UserError(
+            f"the samplers need {for_samplers} devices (rollout.replicas x "
+            f"rollout.tensor_parallel), and the run has {devices}; see cluster.devices"
+        )
+    ranks = devices - for_samplers if _is_apart(config) else devices
+    if not ranks or ranks % _trainer_unit(config):
+        beside = f" beside the samplers' {for_samplers}" if _is_apart(config) else ""
+        raise UserError(
+            f"the trainer needs a multiple of {_trainer_unit(config)} devices for its parallel "
+            f"layout, and has {ranks}{beside}; see cluster.devices"
+        )
+    return ranks
+
+
+def _check_nodes(layout: Layout, supply: Supply) -> None:
+    for first_of_node in accumulate(supply.free or ()):
+        if any(first_of_node in layout.replica_devices(r)[1:] for r in range(layout.replicas)):
+            raise UserError(
+                f"a sampler needs its {layout.replica_size} devices on one node "
+                f"(rollout.tensor_parallel), and the nodes have {supply.free} free"
+            )
+
+
+def check_trainer_split(layout: Layout, model: PreTrainedConfig) -> None:
+    """For a model that no sampler holds."""
+    if can_branch(model):
+        _check_model(replace(layout, replica_size=1), model)
+
+
+def _check_model(layout: Layout, model: PreTrainedConfig) -> None:
+    trainer, experts = layout.trainer, expert_count(model)
+    for key, parts, size, what in _splits(layout, model):
+        if size % parts:
+            raise UserError(f"{key} is {parts}, which does not divide the model's {size} {what}")
+    if trainer.virtual_pipeline > 1 and trainer.pipeline == 1:
+        raise UserError("trainer.virtual_pipeline_parallel needs trainer.pipeline_parallel above 1")
+    if experts and trainer.tensor > 1 and not trainer.sequence:
+        raise UserError("with experts, trainer.tensor_parallel needs trainer.sequence_parallel")
+
+
+def _splits(layout: Layout, model: PreTrainedConfig) -> list[tuple[str, int, int, str]]:
+    """A key, its value, and the count and name of what it must divide."""
+    trainer, sampler = layout.trainer, layout.replica_size
+    key_heads, channels = model.num_key_value_heads, model.intermediate_size
+    stages = "trainer.pipeline_parallel x virtual_pipeline_parallel"
+    heads, in_attention = model.num_attention_heads, "trainer.tensor_parallel x context_parallel"
+    splits = [
+        ("trainer.tensor_parallel", trainer.tensor, key_heads, "key-value heads"),
+        ("trainer.tensor_parallel", trainer.tensor, channels, "feed-forward channels"),
+        (in_attention, trainer.tensor * trainer.context, heads, "attention heads"),
+        (stages, trainer.pipeline * trainer.virtual_pipeline, model.num_hidden_layers, "layers"),
+        ("trainer.expert_parallel", trainer.expert, expert_count(model) or 1, "expert(s)"),
+        ("rollout.tensor_parallel", sampler, heads, "attention heads"),
+        ("rollout.tensor_parallel", sampler, feed_forward_width(model), "feed-forward channels"),
+    ]
+    if sampler % key_heads:  # at a multiple of them, vLLM copies each to several devices
+        splits.append(("rollout.tensor_parallel", sampler, key_heads, "key-value heads"))
+    return splits

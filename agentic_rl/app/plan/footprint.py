@@ -1,0 +1,190 @@
+"""The memory that a job needs in each phase of a step, and why it does not fit."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+from agentic_rl.app.plan.hardware import GIB, Hardware
+from agentic_rl.app.settings import model_dtype
+from agentic_rl.cluster.layout import Layout
+from agentic_rl.config.schema import Config
+from agentic_rl.devices.device import Device
+from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE
+from agentic_rl.trainers.dry_run.job import RankReport
+from agentic_rl.weights.architecture import can_branch, head_size
+
+_VLLM_WORKING_BYTES = 3 * GIB  # assumed for its activations, logits and collectives
+_SAMPLER_REMEDY = (
+    "raise rollout.tensor_parallel or rollout.memory_fraction, or lower rollout.max_context_tokens"
+)
+_AWAKE_REMEDY = "lower rollout.memory_fraction, or turn on trainer.offload"
+_REMEDIES = {
+    "train": "split the model over more devices, use LoRA, or lower rollout.max_context_tokens",
+    "sync": "raise rollout.tensor_parallel, or split the trainer's model over more devices",
+    "rollout": _AWAKE_REMEDY,
+    "save": _AWAKE_REMEDY,
+}
+
+
+@dataclass(frozen=True)
+class SamplerMemory:
+    weights: float
+    awake: float
+    asleep: float
+    asleep_on_host: float
+    cache_tokens: int | None  # of a replica; None for a model whose cache we do not know
+
+
+def sampler_memory(
+    config: Config,
+    layout: Layout,
+    model: PreTrainedConfig,
+    parameters: int,
+    device_bytes: int,
+    episode_tokens: int,
+) -> SamplerMemory:
+    rollout, device = config.rollout, layout.device
+    width = model_dtype(config, device).itemsize
+    weights = parameters * width / layout.replica_size
+    token = _cached_values(model, layout.replica_size) * width if can_branch(model) else 0
+    if rollout.backend == "vllm" and device.is_accelerator:
+        awake = rollout.memory_fraction * device_bytes
+        cache = max(0, awake - weights - _VLLM_WORKING_BYTES)
+        awake = max(awake, weights + _VLLM_WORKING_BYTES)
+    else:
+        cache = max(EMBEDDED_CACHE_SHARE * device_bytes, episode_tokens * token)
+        step = config.episodes_per_step * episode_tokens * token / layout.replicas
+        # On a CPU, only the pages that are written count.
+        awake = weights + (cache if device.is_accelerator else min(cache, step))
+    level = device.trusted_sleep_level if rollout.sleep_level == "auto" else rollout.sleep_level
+    sleeps = rollout.backend == "vllm" and not layout.disaggregated
+    return SamplerMemory(
+        weights=weights,
+        awake=awake,
+        asleep=0 if sleeps else weights,
+        asleep_on_host=weights if sleeps and level == 1 else 0,
+        cache_tokens=int(cache / token) if token else None,
+    )
+
+
+def _cached_values(model: PreTrainedConfig, devices: int) -> int:
+    """For a token, on one device. With more devices than key-value heads, vLLM copies the heads."""
+    heads = max(1, model.num_key_value_heads // devices)
+    return 2 * model.num_hidden_layers * heads * head_size(model)
+
+
+def process_bytes(device: Device) -> float:
+    """Beside its tensors: measured on a CPU, and assumed for an accelerator's runtime."""
+    return (2 if device.is_accelerator else 0.6) * GIB
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Bytes on the fullest device of each side, and on the fullest of all."""
+
+    trainer: float
+    sampler: float
+    total: float
+
+
+@dataclass(frozen=True)
+class Footprint:
+    layout: Layout
+    hardware: Hardware
+    episode_tokens: int
+    stages: list[RankReport]  # the first is of the rank that writes
+    sampler: SamplerMemory
+    repetition: float  # the tokens that the trainer computes for groups, over their forest's
+
+    @property
+    def phases(self) -> dict[str, Phase]:
+        return {name: self._phase(name) for name in _REMEDIES}
+
+    @property
+    def host_bytes(self) -> float:
+        """Of the tensors on the node that writes checkpoints."""
+        first, node = self.stages[0].phases, self.hardware.node_size
+        most = max(stage.phases["rollout"].host_bytes for stage in self.stages)
+        writing = first["save"].host_bytes - first["rollout"].host_bytes
+        ranks = min(node, self.layout.trainer.ranks)
+        return ranks * most + max(writing, node * self.sampler.asleep_on_host)
+
+    def problem(self) -> str | None:
+        """The first reason why it cannot run, with the remedy."""
+        if cramped := cache_problem(self.sampler, self.episode_tokens):
+            return cramped
+        most = self.hardware.device_bytes
+        where = "the machine" if self.hardware.is_one_memory else "a device"
+        for name, phase in self.phases.items():
+            if phase.total > most:
+                return (
+                    f"the {name} phase needs {phase.total / GIB:.1f} GiB, and {where} has "
+                    f"{most / GIB:.4g}, if episodes have {self.episode_tokens:,} tokens; "
+                    f"{_REMEDIES[name]}"
+                )
+        return None
+
+    def _phase(self, name: str) -> Phase:
+        layout, idle = self.layout, process_bytes(self.layout.device)
+        trainer = idle + max(self._trainer_bytes(stage, name) for stage in self.stages)
+        sampler = idle + sampler_bytes(self.sampler, layout, name)
+        if self.hardware.is_one_memory:
+            total = layout.trainer.ranks * trainer + len(layout.sampler_devices) * sampler
+        else:
+            total = max(trainer, sampler) if layout.disaggregated else trainer + sampler
+        return Phase(trainer, sampler, total)
+
+    def _trainer_bytes(self, stage: RankReport, name: str) -> int:
+        phases = stage.phases
+        if self.layout.device.is_accelerator:
+            return phases[name].device_bytes
+        # A CPU's trainer keeps what it has freed, and its offloaded state is in the same memory.
+        return max(phases[name].device_bytes, phases["train"].device_bytes) + (
+            phases["rollout"].host_bytes
+        )
+
+
+def sampler_bytes(sampler: SamplerMemory, layout: Layout, phase: str) -> float:
+    resting = {} if layout.disaggregated else {"train": sampler.asleep, "sync": sampler.weights}
+    return resting.get(phase, sampler.awake)
+
+
+def cache_problem(sampler: SamplerMemory, episode_tokens: int) -> str | None:
+    if sampler.cache_tokens is None or sampler.cache_tokens >= episode_tokens:
+        return None
+    return (
+        f"beside {sampler.weights / GIB:.1f} GiB of weights on each device, vLLM's cache holds "
+        f"{sampler.cache_tokens:,} tokens, and an episode may have {episode_tokens:,}; "
+        f"{_SAMPLER_REMEDY}"
+    )
+
+
+def describe_footprint(footprint: Footprint) -> str:
+    hardware, stages, tokens = footprint.hardware, footprint.stages, footprint.episode_tokens
+    where = "machine" if hardware.is_one_memory else "device"
+    lines = [
+        f"\nGiB on the fullest device, if episodes have {tokens:,} tokens. "
+        f"The {where} has {hardware.device_bytes / GIB:.4g}.",
+        f"{'':<11}{'trainer':>9}{'sampler':>9}{where:>9}",
+    ]
+    for name, phase in footprint.phases.items():
+        sizes = (phase.trainer, phase.sampler, phase.total)
+        lines.append(f"{name:<11}" + "".join(f"{size / GIB:>9.1f}" for size in sizes))
+    largest = max(stage.micro_batch_tokens for stage in stages)
+    recomputes = "with" if any(stage.recompute for stage in stages) else "without"
+    rows = {
+        "training": f"micro-batches of up to {largest:,} tokens, {recomputes} recomputation",
+        "sharing": f"the trainer computes {footprint.repetition:.2f}x the prefix forest's tokens",
+        "cache": _cache(footprint.sampler.cache_tokens, tokens),
+        "host": f"{footprint.host_bytes / GIB:,.1f} GiB of tensors on a node",
+        "checkpoint": f"{stages[0].checkpoint_bytes / GIB:,.1f} GiB",
+    }
+    if hardware.is_one_memory:
+        del rows["host"]
+    return "\n".join([*lines, "", *(f"{name:<11}{text}" for name, text in rows.items()), ""])
+
+
+def _cache(tokens: int | None, episode_tokens: int) -> str:
+    if tokens is None:
+        return "not estimated for this kind of model"
+    return f"{tokens:,} tokens on each replica, or {tokens // episode_tokens:,} whole episode(s)"

@@ -1,0 +1,336 @@
+"""Where a job starts in its run directory, and whether the run there is its own."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agentic_rl.app.fingerprints import data_key
+from agentic_rl.app.run_dir import check_no_outputs
+from agentic_rl.app.saved_config import (
+    CONFIG_FILE,
+    defaults_of_run,
+    is_operational,
+    moved,
+    outdated,
+    save_config,
+    saved_values,
+    todays_defaults,
+)
+from agentic_rl.app.watching import watching
+from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS
+from agentic_rl.config.references import with_current_secrets, with_references
+from agentic_rl.config.schema import Config
+from agentic_rl.errors import UserError
+from agentic_rl.loop.checkpoints import Checkpoints, RunState
+from agentic_rl.loop.feedback import FEEDBACK_FILE
+from agentic_rl.loop.records import Records
+from agentic_rl.runtime.files import write_json
+from agentic_rl.runtime.redaction import without_secrets
+from agentic_rl.runtime.run_record import (
+    HELD_OUT_SCORE,
+    RECORD_FILES,
+    TRAINING_SCORE,
+    Change,
+    Fingerprint,
+    RunRecord,
+    Tasks,
+    read_record,
+)
+
+# With another value for one of these, or other contents, the checkpoint would be another run's.
+_FIXED_KEYS = (
+    *("model.path", "model.mcore_weights", "data.train", "data.shuffle", "algorithm.name"),
+    *("run.seed", "rollout.replay", "library.start", "trainer.backend", "trainer.lora_rank"),
+    *("trainer.lora_alpha", "trainer.lora_targets"),
+)
+_FIXED_PARTS = ("weights", "tokenizer", "tasks", "episodes", "lessons")
+# After a change to a key that starts with one of these, the same weights would score otherwise.
+_IN_EVERY_SCORE = (
+    *("agent.", "gateway.", "model.chat_template", "model.tool_format", "model.vision"),
+    *("model.image_options", "model.extra_body", "rollout.top_", "rollout.min_"),
+    *("rollout.max_new_tokens", "rollout.max_context_tokens", "rollout.max_prompt_tokens"),
+)
+_IN_SCORE: dict[str, tuple[str, ...]] = {
+    TRAINING_SCORE: (*_IN_EVERY_SCORE, "rollout.temperature", "tempo."),
+    HELD_OUT_SCORE: (*_IN_EVERY_SCORE, "data.eval", "rollout.eval_"),
+}
+_REMEDY = "to resume, or choose another run.dir"
+
+
+@dataclass(frozen=True)
+class Start:
+    done: int  # the steps that the directory already holds
+    record: RunRecord
+    is_exported: bool = False  # `export/` is that of the last step, so nothing is left to do
+    is_changed: bool = False  # the job differs from the run so far
+
+
+def find_start(config: Config, inputs: list[Fingerprint], warn: Callable[[str], None]) -> Start:
+    """Refuse a directory whose contents this job would overwrite or misread. It writes nothing."""
+    run = _Run(config, inputs)
+    if run.is_empty:
+        return Start(0, run.new_record())
+    if not saved_values(config.run.dir):
+        warn(f"{config.run.dir / CONFIG_FILE} is missing or damaged, so changed keys go unnoticed")
+    changes = run.changes()
+    run.check_steps(changes)
+    if run.is_exported:
+        for change in changes:
+            warn(f"{change.describe()}, but the run has all its steps, and stays as it is")
+        return Start(config.run.steps, run.record, is_exported=True, is_changed=bool(changes))
+    if not run.state:
+        if run.last_step:
+            warn(f"the run stopped at step {run.last_step} with no checkpoint, so it starts again")
+        return Start(0, run.new_record())
+    for change in changes:
+        warn(change.describe(run.state.step))
+    _warn_of_schedule(config, run.saved.get("run.steps", config.run.steps), warn)
+    return Start(run.state.step, run.next_record(run.state, changes), is_changed=bool(changes))
+
+
+def _warn_of_schedule(config: Config, before: int, warn: Callable[[str], None]) -> None:
+    if before != config.run.steps and config.trainer.lr_schedule != "constant":
+        warn(f"run.steps was {before}; the learning rate now decays over {config.run.steps} steps")
+
+
+def record_start(config: Config, start: Start) -> None:
+    """The saved config tells how the steps were trained, so it stays if none is left to train."""
+    if start.is_exported:
+        return
+    if start.done == config.run.steps and saved_values(config.run.dir):
+        _write_record(config.run.dir, start.record)
+    else:
+        _write_record(config.run.dir, start.record.model_copy(update={"dir": str(config.run.dir)}))
+        save_config(config)
+
+
+def all_steps_done(config: Config) -> str:
+    run = config.run
+    return f"{run.dir} has all its {run.steps} steps. Raise run.steps or change run.dir to train."
+
+
+def catch_up(config: Config, start: Start) -> None:
+    """Bring a finished run's report and trackers up to date, unless they would get other keys."""
+    if not start.is_changed:
+        with watching(config, start.done):
+            pass
+
+
+def record_export(config: Config) -> None:
+    record = read_record(config.run.dir)
+    _write_record(config.run.dir, record.model_copy(update={"exported_step": config.run.steps}))
+
+
+def _write_record(run_dir: Path, record: RunRecord) -> None:
+    for name in RECORD_FILES:
+        write_json(run_dir / name, record.model_dump(mode="json"))
+
+
+@dataclass(frozen=True)
+class _Difference:
+    key: str
+    what: str = ""  # of contents; a changed value has `values` instead
+    values: tuple[Any, ...] = ()
+
+    def describe(self, step: int | None = None) -> str:
+        if not self.values:
+            return f"{self.key}: {self.what}" + (f" after step {step}" if step else "")
+        before, now = (without_secrets({self.key: value})[self.key] for value in self.values)
+        return f"{self.key} was {before}{f' up to step {step}' if step else ''}, and is now {now}"
+
+
+class _Run:
+    """What the run directory holds, beside the job that wants it."""
+
+    def __init__(self, config: Config, inputs: list[Fingerprint]) -> None:
+        self._config, self._inputs, self._dir = config, inputs, config.run.dir
+        self.state = Checkpoints(self._dir, config.run.keep_checkpoints).latest()
+        self.record = read_record(self._dir).as_of(self.state.step if self.state else 0)
+        saved = saved_values(self._dir) or self.record.settings
+        self.saved = with_current_secrets(saved, config.flat())
+        if not self.saved and not self.state:
+            check_no_outputs(self._dir)
+        self._rows = Records(self._dir).metrics()
+        self.last_step = int(max((row["step"] for row in self._rows), default=0))
+        self._has_export = (self._dir / "export").exists()
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has nothing to lose, as after a start that failed."""
+        has_feedback = (self._dir / FEEDBACK_FILE).exists()
+        return not (self.state or self.last_step or self._has_export or has_feedback)
+
+    @property
+    def _finished_step(self) -> int:
+        """The step at which the run last finished, or 0. Its export may have been moved away."""
+        if self.record.exported_step is not None:
+            return self.record.exported_step
+        is_at_end = self.last_step == self.saved.get("run.steps")
+        # The first release recorded no export, and a kill may come just after one.
+        is_finished = is_at_end and (self._has_export or not self.record.inputs)
+        return self.last_step if is_finished else 0
+
+    @property
+    def is_exported(self) -> bool:
+        """An export of unknown step is written again, if a checkpoint has the same step."""
+        steps = self._config.run.steps
+        if not self.state or not self._has_export or self._finished_step != steps:
+            return False
+        return self.record.exported_step == steps or self.state.step < steps
+
+    def check_steps(self, changes: list[_Difference]) -> None:
+        steps, finished = self._config.run.steps, self._finished_step
+        if not self.state:
+            every = 1 if self._config.is_training_free else self.saved.get("run.save_every", 0)
+            if finished or self._has_export:
+                raise UserError(
+                    f"run.dir: {self._dir} holds a finished run with no checkpoint; choose another"
+                )
+            if self.last_step > every > 0:
+                raise UserError(
+                    f"run.dir: {self._dir} has the records of {self.last_step} steps, but their "
+                    f"checkpoints are gone; put them back {_REMEDY}"
+                )
+        elif (reached := max(self.state.step, finished)) > steps:
+            raise UserError(f"run.steps is {steps}, but {self._dir} is already at step {reached}")
+        elif self.state.step < finished and changes and not self.is_exported:
+            raise UserError(
+                f"{changes[0].describe()}. The run in {self._dir} finished at step {finished}, but "
+                f"its newest sound checkpoint is of step {self.state.step}, so finished steps "
+                f"would be replaced; undo the change {_REMEDY}"
+            )
+
+    def changes(self) -> list[_Difference]:
+        """Those that a resume can apply. Any other is refused."""
+        stages = self.saved.get("curriculum.stages", self._config.curriculum.stages)
+        if len(stages) != len(self._config.curriculum.stages):
+            raise UserError(
+                f"curriculum.stages: the run in {self._dir} has {len(stages)}; "
+                "choose another run.dir"
+            )
+        return [*self._changed_values(), *self._changed_contents()]
+
+    def _changed_values(self) -> Iterator[_Difference]:
+        # Where all of a key's contents can be compared, its path does not matter.
+        parts = {(own.key, own.part) for own in self._inputs}
+        known = {own.key for own in self.record.inputs}
+        known -= {own.key for own in self.record.inputs if (own.key, own.part) not in parts}
+        old_defaults, today = outdated(self._dir, self.saved), todays_defaults()
+        for key, value in self._config.flat().items():
+            before = self.saved.get(key, value)
+            is_new_default = key in old_defaults and is_operational(key) and value == today[key]
+            if is_new_default or (key in PATH_KEYS and key in known):
+                continue
+            if self._is_same(key, before, value):
+                continue
+            if key in _FIXED_KEYS:
+                shown = [without_secrets({key: each})[key] for each in (value, before)]
+                raise UserError(
+                    f"{key} is {shown[0]}, but the run in {self._dir} has {shown[1]}; "
+                    f"restore it {_REMEDY}"
+                )
+            if not key.startswith(("run.", "trackers.")):
+                yield _Difference(key, values=(before, value))
+
+    def _is_same(self, key: str, before: Any, now: Any) -> bool:
+        if key not in PATH_KEYS and key not in NESTED_KEYS:
+            return bool(before == now)
+        if key in NESTED_KEYS and self.record.inputs:  # whose paths all have fingerprints
+            return bool(_without_folders(before) == _without_folders(now))
+        return self._is_same_place(before, now)
+
+    def _is_same_place(self, before: Any, now: Any) -> bool:
+        was = Path(self.saved.get("run.dir", self._dir))
+        return now in (before, moved(before, was, self._dir))
+
+    def _changed_contents(self) -> Iterator[_Difference]:
+        for now in self._inputs:
+            before = self._earlier(now)
+            if not before or before.digest == now.digest:
+                continue
+            if before.digest == now.earlier_digest and now.part != "held-out tasks":
+                if now.part == "tasks":
+                    added = (now.count or 0) - (before.count or 0)
+                    yield _Difference(now.key, f"{added:,} task(s) were appended")
+                continue
+            is_teacher = now.key.startswith("distillation.")  # another may be chosen on purpose
+            is_chosen = is_teacher and not self._is_same_place(before.source, now.source)
+            if now.part in _FIXED_PARTS and not is_chosen:
+                raise UserError(self._refusal(before, now))
+            yield _Difference(now.key, f"its {now.part} changed")
+
+    def _earlier(self, now: Fingerprint) -> Fingerprint | None:
+        """The first release kept only the number of tasks, so the tasks are taken on trust."""
+        count = self.state and self.state.tasks
+        if self.record.inputs or now.key != "data.train" or not count or count == now.count:
+            return self.record.input(now.key, now.part)
+        now.earlier_digest = "trusted" if count < (now.count or 0) else None
+        return now.model_copy(update={"digest": "trusted", "count": count})
+
+    def _refusal(self, before: Fingerprint, now: Fingerprint) -> str:
+        problem = f"{now.key}: {now.source} does not have the {now.part} of the run in {self._dir}"
+        if now.count is None:
+            return f"{problem}; restore the original {_REMEDY}"
+        unit = "task(s)" if now.part == "tasks" else "file(s)"
+        return (
+            f"{problem}. That had {before.count:,} {unit}, of which some are edited, reordered or "
+            f"gone, and a resume can only add more at the end; restore them {_REMEDY}"
+        )
+
+    def new_record(self) -> RunRecord:
+        values = with_references(self._config.flat())
+        settings = {key: values[key] for key in (*_FIXED_KEYS, "run.dir")}
+        return RunRecord(inputs=self._inputs, settings=settings, defaults=todays_defaults())
+
+    def next_record(self, state: RunState, changes: list[_Difference]) -> RunRecord:
+        """The steps after the checkpoint run again, so what changed in them now changes here."""
+        step, record = state.step, self.new_record()
+        record.dir, record.exported_step = self.record.dir, self._exported_step()
+        record.defaults |= defaults_of_run(self._dir)
+        record.appended = self._appended(state)
+        if record.appended != self.record.appended:
+            tasks = [own for own in self.record.inputs if own.part == "tasks"]
+            record.before_append = Tasks(step=step, inputs=tasks, appended=self.record.appended)
+        record.changes = [
+            *(Change(after_step=min(c.after_step, step), what=c.what) for c in self.record.changes),
+            *(Change(after_step=step, what=change.describe()) for change in changes),
+        ]
+        rollout, in_score = self._config.rollout, dict(_IN_SCORE)
+        if rollout.eval_samples > 1 and rollout.eval_temperature == "auto":
+            in_score[HELD_OUT_SCORE] += ("rollout.temperature",)
+        for score, keys in in_score.items():
+            # An evaluation that a stop cut short is made up for, in the new way.
+            is_scored = any(row["step"] == step and score in row for row in self._rows)
+            first = step + (is_scored or score == TRAINING_SCORE)
+            steps = {min(own, first) for own in self.record.rescored_from.get(score, [])}
+            if any(change.key.startswith(keys) for change in changes):
+                steps.add(first)
+            if steps:
+                record.rescored_from[score] = sorted(steps)
+        return record
+
+    def _exported_step(self) -> int | None:
+        """A guess that it is the job's last step is left out, as `is_exported` would believe it."""
+        is_behind = 0 < self._finished_step < self._config.run.steps
+        return self._finished_step if is_behind else self.record.exported_step
+
+    def _appended(self, state: RunState) -> dict[int, list[tuple[int, int]]]:
+        appended = dict(self.record.appended)
+        positions = state.groups_taken[1:] if self._config.rota else [state.groups_taken]
+        for stage, position in enumerate(positions):
+            key = data_key(self._config, stage)
+            now = next((own for own in self._inputs if (own.key, own.part) == (key, "tasks")), None)
+            if now and (before := self._earlier(now)) and before.count != now.count:
+                growth = [*appended.get(stage, []), (position, before.count or 0)]
+                kept = [(at, count) for at, count in growth if at < position]
+                appended[stage] = [*kept, (position, growth[len(kept)][1])] if position else []
+        return appended
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_folders(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return Path(value).name if isinstance(value, str) and value.startswith("/") else value

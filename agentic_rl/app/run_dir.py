@@ -1,0 +1,103 @@
+"""Claiming a run directory without harming what is in it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from agentic_rl.app.saved_config import CONFIG_FILE
+from agentic_rl.compat.mindspeed.layout import TRACKER_FILE
+from agentic_rl.config.permissions import STRICT_UMASK, make_strict
+from agentic_rl.config.schema import Config
+from agentic_rl.core.rewards import describe_reward
+from agentic_rl.errors import UserError
+from agentic_rl.loop.feedback import FEEDBACK_FILE
+from agentic_rl.loop.records import Records
+from agentic_rl.report.live_report import REPORT_FILE, TOKENIZER_FILE
+from agentic_rl.runtime.response_cache import MEMO_FILE
+from agentic_rl.runtime.run_record import HELD_OUT_SCORE, RECORD_FILES, TRAINING_SCORE, read_record
+
+_REPLACED = ("checkpoints", "export", "start_model")
+_OUTPUTS = (
+    *(CONFIG_FILE, *RECORD_FILES, "metrics.jsonl", "episodes", "eval", "advantages", *_REPLACED),
+    *("traces", "step_[0-9]*", "iter_[0-9]*", REPORT_FILE, TOKENIZER_FILE, FEEDBACK_FILE),
+    TRACKER_FILE,
+)
+_SHARED = (".lock", MEMO_FILE, "epoch_[0-9]*")  # a folder may have these before it holds a run
+
+
+@contextmanager
+def claimed(config: Config) -> Iterator[None]:
+    _check_outside_runs(config.run.dir)
+    if config.security.strict_paths:
+        os.umask(STRICT_UMASK)
+    with locked(config.run.dir):
+        yield
+        if config.security.strict_paths:
+            make_strict(own_files(config.run.dir))
+
+
+@contextmanager
+def locked(run_dir: Path) -> Iterator[None]:
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        lock = (run_dir / ".lock").open("a")
+    except OSError as error:
+        raise UserError(f"run.dir: cannot write to {run_dir}: {error.strerror}") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"run.dir: another process is training in {run_dir}") from None
+        yield
+
+
+def check_writable(run_dir: Path) -> None:
+    """Without making it."""
+    _check_outside_runs(run_dir)
+    nearest = next(folder for folder in (run_dir, *run_dir.parents) if os.path.lexists(folder))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"run.dir: {nearest} is not a folder that you can write to")
+
+
+def check_no_outputs(folder: Path) -> None:
+    """Refuse a folder that is no run, but has files with the names of a run's."""
+    if present := [entry.name for name in _OUTPUTS for entry in folder.glob(name)]:
+        raise UserError(
+            f"run.dir: {folder} has a {present[0]} that is not from a run, and would be "
+            "overwritten; choose another"
+        )
+
+
+def _check_outside_runs(run_dir: Path) -> None:
+    for folder in (run_dir, *run_dir.parents):
+        if folder.name in _REPLACED and (folder.parent / "metrics.jsonl").exists():
+            raise UserError(
+                f"run.dir: {folder} belongs to the run in {folder.parent}, which may replace all "
+                "that is in it; choose a folder outside it"
+            )
+
+
+def before_and_after(config: Config) -> str:
+    """The closing lines on the run's score, if it has one. They span no change in the scoring."""
+    key, label = (HELD_OUT_SCORE, "Held-out") if config.data.eval else (TRAINING_SCORE, "Training")
+    since = read_record(config.run.dir).comparable_from(key)
+    scored = [row for row in Records(config.run.dir).metrics() if key in row]
+    rows = [row for row in scored if row["step"] >= since] or scored[-1:]
+    if not rows:
+        return ""
+    first, last = (describe_reward(row, key) for row in (rows[0], rows[-1]))
+    if not since and rows[0]["step"] == (0 if config.data.eval else 1):
+        return f"{label} reward: {first} before, {last} after\n"
+    earlier = f"{first} at step {rows[0]['step']}, " if len(rows) > 1 else ""
+    line = f"{label} reward: {earlier}{last} at step {rows[-1]['step']}\n"
+    if scored[0]["step"] < since:
+        line += f"Scores before step {since} were measured in another way; run.json says how\n"
+    return line
+
+
+def own_files(run_dir: Path) -> list[Path]:
+    """All that runs have written. The user may keep other files beside them."""
+    tops = [top for name in (*_OUTPUTS, *_SHARED) for top in run_dir.glob(name)]
+    return [entry for top in tops for entry in (top, *top.rglob("*"))]

@@ -1,0 +1,139 @@
+"""A run's `config.yaml`, and how it is read after a move of the project, or an upgrade."""
+
+import json
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic_core import PydanticUndefined, to_jsonable_python
+
+from agentic_rl.compat.mindspeed.tokenized import column_files
+from agentic_rl.config.load import VERSIONS_KEY
+from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS
+from agentic_rl.config.references import with_references
+from agentic_rl.config.schema import Config, defaults
+from agentic_rl.errors import UserError
+from agentic_rl.runtime.files import replacing
+from agentic_rl.runtime.load_object import split_agent_path
+from agentic_rl.runtime.run_record import RECORD_FILES, read_record
+
+CONFIG_FILE = "config.yaml"
+_FORMAT_VERSION = 1
+_PACKAGES = ("agentic_rl", "torch", "transformers", "megatron-core", "ray")
+# The first release did not record its defaults. These are the ones that have changed since.
+_RELEASED_DEFAULTS: dict[str, Any] = {
+    "model.api_key_env": "OPENAI_API_KEY",
+    "api.timeout_s": 240.0,
+    "rollout.max_new_tokens": 256,
+    "rollout.eval_temperature": 0.0,
+    "library.max_new_tokens": 4096,
+    "trainer.recompute": False,
+}
+# A new default for one of these leaves what a run learns as it was, so every run takes it.
+_OPERATIONAL = (
+    *("api.", "cluster.", "gateway.", "guards.", "run.", "security.", "serve.", "trackers."),
+    *("model.api_key_env", "trainer.recompute"),
+)
+
+
+def save_config(config: Config) -> None:
+    versions = {"run_format": _FORMAT_VERSION} | {name: version(name) for name in _PACKAGES}
+    if config.rollout.backend == "vllm":
+        versions["vllm"] = version("vllm")
+    record = with_references(config.model_dump(mode="json")) | {VERSIONS_KEY: versions}
+    with replacing(config.run.dir / CONFIG_FILE) as scratch:
+        scratch.write_text(yaml.safe_dump(record, sort_keys=False, allow_unicode=True), "utf-8")
+
+
+def saved_values(run_dir: Path) -> dict[str, Any]:
+    """The saved config by dotted key. It is empty if the file is missing, damaged or not ours."""
+    try:
+        sections = yaml.safe_load((run_dir / CONFIG_FILE).read_bytes())
+        run_format = sections.pop(VERSIONS_KEY)["run_format"]
+        values = {
+            f"{s}.{key}": value for s, keys in sections.items() for key, value in keys.items()
+        }
+    except (OSError, yaml.YAMLError, KeyError, TypeError, AttributeError):
+        return {}
+    if run_format != _FORMAT_VERSION:
+        raise UserError(f"run.dir: {run_dir} has format {run_format}; upgrade agentic_rl to use it")
+    return values
+
+
+def overrides_for_saved(file: Path) -> list[str]:
+    """If `file` is a run's own config, the overrides that resume that run where it now is."""
+    folder = file.resolve().parent
+    is_in_a_run = any((folder / name).exists() for name in ("metrics.jsonl", *RECORD_FILES))
+    if file.name != CONFIG_FILE or not is_in_a_run or not (saved := saved_values(folder)):
+        return []
+    today, was = todays_defaults(), str(saved.get("run.dir"))
+    values = {key: today[key] for key in outdated(folder, saved) if is_operational(key)}
+    if was.startswith("/") and read_record(folder).dir in ("", was):  # or the user has edited it
+        paths = (key for key in (*PATH_KEYS, *NESTED_KEYS) if key in saved)
+        values |= {key: moved(saved[key], Path(was), folder) for key in paths}
+    return [
+        f"{key}={value if key in PATH_KEYS else json.dumps(value, ensure_ascii=False)}"
+        for key, value in values.items()
+        if value != saved[key]
+    ]
+
+
+def moved(value: Any, was: Path, now: Path) -> Any:
+    """The value with each path that came along with the run's folder changed to its new place."""
+    if isinstance(value, dict):
+        return {key: moved(inner, was, now) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [moved(inner, was, now) for inner in value]
+    if not isinstance(value, str) or not value.startswith("/"):
+        return value
+    source, name = split_agent_path(value)
+    new = Path(os.path.normpath(now / os.path.relpath(source, was)))
+    if not os.path.lexists(new) and not column_files(new):
+        return value
+    return f"{new}:{name}" if name else str(new)
+
+
+def with_the_runs_defaults(config: Config) -> Config:
+    """A run goes on with the defaults that it began with, wherever they shape what it learns."""
+    run_dir = config.run.dir
+    if not (run_dir / "checkpoints").exists():
+        return config
+    kept = {
+        key: value
+        for key, value in outdated(run_dir, saved_values(run_dir)).items()
+        if not is_operational(key) and not _is_given(key, config)
+    }
+    return config.with_values(kept) if kept else config
+
+
+def with_todays_defaults(config: Config) -> Config:
+    """Without the defaults that the run has kept, as the user did not give those values."""
+    today, kept = todays_defaults(), outdated(config.run.dir, config.flat())
+    is_a_run = kept and saved_values(config.run.dir)
+    return config.with_values({key: today[key] for key in kept}) if is_a_run else config
+
+
+def outdated(run_dir: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """Those values that were the default when the run began, and are not any more."""
+    then, today = defaults_of_run(run_dir), todays_defaults()
+    return {k: v for k, v in values.items() if k in then and v == then[k] != today.get(k, v)}
+
+
+def defaults_of_run(run_dir: Path) -> dict[str, Any]:
+    return read_record(run_dir).defaults or todays_defaults() | _RELEASED_DEFAULTS
+
+
+def todays_defaults() -> dict[str, Any]:
+    given = ((key, value) for key, value in defaults().items() if value is not PydanticUndefined)
+    return {key: to_jsonable_python(value) for key, value in given}
+
+
+def is_operational(key: str) -> bool:
+    return key.startswith(_OPERATIONAL)
+
+
+def _is_given(key: str, config: Config) -> bool:
+    section, name = key.split(".")
+    return name in getattr(config, section).model_fields_set

@@ -1,0 +1,67 @@
+"""All that follows a run as it trains: the console, the report and the trackers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentic_rl.app.run_dir import before_and_after
+from agentic_rl.config.schema import ENDLESS, Config
+from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.loop import Progress
+from agentic_rl.loop.records import Records
+from agentic_rl.report.live_report import REPORT_FILE, ReportKeeper
+from agentic_rl.report.progress import ConsoleProgress
+from agentic_rl.report.trackers.tracker import TrackerSettings
+from agentic_rl.report.trackers.tracking import Tracking
+from agentic_rl.runtime.redaction import redacted, without_secrets
+
+
+@contextmanager
+def watching(config: Config, done: int, model_folder: Path | None = None) -> Iterator[Progress]:
+    run = config.run
+    with (
+        ConsoleProgress(None if run.steps == ENDLESS else run.steps, done) as console,
+        _tracking(config, done, console) as tracking,
+        ReportKeeper(run.dir, console.warn, model_folder) as keeper,
+    ):
+        yield _Watchers(console, keeper, tracking)
+
+
+def print_outcome(config: Config, result: str) -> None:
+    report = config.run.dir / REPORT_FILE
+    where = f"The report is {report}\n" if report.exists() else ""
+    print(f"{before_and_after(config)}{where}{result}")
+
+
+def _tracking(config: Config, done: int, console: Progress) -> Tracking:
+    keys, run_dir = config.trackers, config.run.dir
+    settings = TrackerSettings(
+        folder=run_dir / "trackers",
+        project=keys.project,
+        run_name=redacted(keys.run_name or run_dir.name),
+        config=without_secrets(config.flat()),
+        timeout_s=keys.timeout_s,
+    )
+
+    def earlier_rows() -> list[dict[str, float]]:
+        return [row for row in Records(run_dir).metrics() if row["step"] <= done]
+
+    return Tracking(keys.use, settings, earlier_rows if done else None, console.warn)
+
+
+@dataclass(frozen=True)
+class _Watchers:
+    console: ConsoleProgress
+    keeper: ReportKeeper
+    tracking: Tracking
+
+    def phase(self, name: str) -> None:
+        self.console.phase(name)
+
+    def step_done(self, step: int, metrics: Metrics) -> None:
+        for watcher in (self.console, self.keeper, self.tracking):
+            watcher.step_done(step, metrics)
+
+    def warn(self, message: str) -> None:
+        self.console.warn(message)

@@ -1,1 +1,0 @@
-"""`agentic_rl.train`: the training command, called from Python."""

@@ -1,0 +1,58 @@
+"""The rollout workers' actor."""
+
+import asyncio
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentic_rl.agent_runners import RunnerSettings, load_agent, make_runner
+from agentic_rl.agents.crash_log import BlackBox, Wreck, recover
+from agentic_rl.cluster.monitor import join_run
+from agentic_rl.cluster.policy import PolicySettings
+from agentic_rl.core.episode import Group
+from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
+from agentic_rl.gateway.answering import GatewaySettings
+from agentic_rl.gateway.episodes import with_gateway
+from agentic_rl.runtime import heartbeat
+from agentic_rl.runtime.gc_freeze import heavy_imports
+from agentic_rl.runtime.redaction import redact_console
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    agent_path: str
+    policy: PolicySettings
+    gateway: GatewaySettings | None
+    runner: RunnerSettings
+    # They come in a call, as Ray's dashboard and logs show the variables of a runtime_env.
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+class RolloutActor:
+    async def start(self, folder: Path, settings: WorkerSettings) -> Wreck:
+        """Returns what the last worker in this place left behind."""
+        join_run()
+        os.environ.update(settings.variables)
+        redact_console()
+        file = Path(f"{os.environ[heartbeat.FILE_VARIABLE]}.box")
+        wreck = recover(file)
+        with heavy_imports():
+            policy = settings.policy.open(folder, self)
+        # On a thread, as the agent's module may run an event loop of its own when imported.
+        agent = await asyncio.to_thread(load_agent, settings.agent_path)
+        agent = with_gateway(agent, settings.gateway)
+        black_box = BlackBox(file, settings.runner.timeout_s)
+        self._runner = make_runner(agent, policy, settings.runner, black_box)
+        black_box.watch()
+        # Episodes have their own time limit, and the black box ends a blocked loop.
+        heartbeat.beat_while(lambda: True)
+        return wreck
+
+    async def run(self, requests: list[GroupRequest], samplers: Sampler) -> list[Group]:
+        self._samplers = samplers
+        return await self._runner.run(requests)
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        """From the newest samplers, as dead ones are replaced."""
+        return await self._samplers.sample(request)

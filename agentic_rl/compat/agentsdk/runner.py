@@ -1,0 +1,165 @@
+"""Episodes from a `BaseEngineWrapper`, which takes a whole batch at a time."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from jinja2 import TemplateError
+
+from agentic_rl.agents.dialogue import ContextFullError
+from agentic_rl.agents.outcome import (
+    failure_from,
+    overflow_failure,
+    sampler_failure,
+    timeout_failure,
+)
+from agentic_rl.agents.policy import Policy
+from agentic_rl.compat.agentsdk.api import BaseEngineWrapper, Trajectory
+from agentic_rl.compat.agentsdk.completions import Completions, sampling_params
+from agentic_rl.compat.agentsdk.dual_call import blocking_or_awaitable
+from agentic_rl.compat.agentsdk.server import start_server
+from agentic_rl.compat.agentsdk.turns import TurnBuilder
+from agentic_rl.core.episode import Episode, Failure, Group, Task, Turn
+from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.core.splicing import Splicer
+
+_LEAST_WAIT_S, _MOST_WAIT_S = 0.01, 1.0  # between looks at a deadline that calls move
+
+
+@dataclass(frozen=True)
+class PluginSettings:
+    name: str
+    max_steps: int
+    group_size: int
+    sampling: SamplingSettings
+    max_prompt_tokens: int | None = None  # None is what one reply leaves of the context
+    stepwise: bool = False
+
+
+class PluginRunner:
+    def __init__(
+        self,
+        plugin_class: type[BaseEngineWrapper],
+        policy: Policy,
+        timeout_s: float,
+        settings: PluginSettings,
+    ) -> None:
+        self._policy = policy
+        self._timeout_s = timeout_s
+        self._stepwise = settings.stepwise
+        self._completions: Completions | None = None
+        self._one_batch = asyncio.Lock()
+        # All the plugin's code runs on this thread, where it may block or start its own loop.
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._plugin = self._thread.submit(self._create, plugin_class, settings).result()
+
+    async def run(self, requests: list[GroupRequest]) -> list[Group]:
+        members = [request for request in requests for _ in range(request.size)]
+        async with self._one_batch:
+            episodes = iter(await self._episodes(members))
+        return [Group([next(episodes) for _ in range(request.size)]) for request in requests]
+
+    def _create(
+        self, plugin_class: type[BaseEngineWrapper], settings: PluginSettings
+    ) -> BaseEngineWrapper:
+        context, codec = self._policy.context_tokens, self._policy.codec
+        prompt = settings.max_prompt_tokens or context - settings.sampling.max_new_tokens
+        plugin = plugin_class(
+            agent_name=settings.name,
+            tokenizer=copy.deepcopy(codec.tokenizer),
+            sampling_params=sampling_params(settings.sampling)
+            | {"model_name": codec.tokenizer.name_or_path},
+            max_prompt_length=prompt,
+            max_response_length=context - prompt,
+            n_parallel_agents=settings.group_size,
+            max_steps=settings.max_steps,
+        )
+        plugin.completions = [self._complete]
+        plugin._start_server = partial(start_server, self._complete, self._policy.template)
+        vars(plugin).pop("server_addresses", None)  # as its constructor saw it
+        plugin.initialize()
+        return plugin
+
+    def _complete(self, request: dict[str, Any]) -> Any:
+        if self._completions is None:
+            raise RuntimeError("completions work only inside generate_agent_trajectories_async")
+        call = self._completions.complete(dict(request))
+        return blocking_or_awaitable(asyncio.run_coroutine_threadsafe(call, self._loop))
+
+    async def _episodes(self, members: list[GroupRequest]) -> list[Episode]:
+        tasks = [copy.deepcopy(member.task) | {"id": i} for i, member in enumerate(members)]
+        completions = Completions(self._policy, members, keep_prompts=self._stepwise)
+        outcome = await self._within_timeout(tasks, completions)
+        if completions.outage:
+            outcome = sampler_failure(completions.outage)
+        if isinstance(outcome, Failure):
+            return [Episode(member.task, member.id, [], failure=outcome) for member in members]
+        builder = TurnBuilder(self._policy, completions, members[0].settings)
+        build = builder.turns_of_steps if self._stepwise else builder.turns
+        return [_episode(*pair, build) for pair in zip(members, outcome, strict=True)]
+
+    async def _within_timeout(
+        self, tasks: list[Task], completions: Completions
+    ) -> list[Trajectory] | Failure:
+        """The batch's trajectories. Time does not count while it waits for a call."""
+        self._loop, self._completions = asyncio.get_running_loop(), completions
+        deadline = monotonic() + self._timeout_s
+        attempt = asyncio.wrap_future(self._thread.submit(self._generate, tasks, completions))
+        while not attempt.done() and (left := deadline + completions.excused_s - monotonic()) > 0:
+            await asyncio.wait([attempt], timeout=min(max(left, _LEAST_WAIT_S), _MOST_WAIT_S))
+        self._completions = None
+        return attempt.result() if attempt.done() else timeout_failure(self._timeout_s)
+
+    def _generate(self, tasks: list[Task], completions: Completions) -> list[Trajectory] | Failure:
+        count = len(tasks)
+        try:
+            with completions.as_current():
+                result = self._plugin.generate_agent_trajectories_async(tasks)
+            return sorted(_checked(result, count), key=lambda trajectory: trajectory.idx)
+        except (Exception, SystemExit) as error:
+            return failure_from(error)
+
+
+def _checked(result: Any, count: int) -> list[Trajectory]:
+    method = "generate_agent_trajectories_async"
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError(f"{method} must be a plain method, not `async def`")
+    if not isinstance(result, list) or not all(isinstance(item, Trajectory) for item in result):
+        raise TypeError(f"{method} must return a list of Trajectory, not {result!r:.80}")
+    if len(result) != count:
+        raise ValueError(f"{method} returned {len(result)} trajectories for {count} tasks")
+    for trajectory in result:
+        trajectory.validate()  # again: it may have been changed since it was built
+    return result
+
+
+def _episode(
+    request: GroupRequest, trajectory: Trajectory, build: Callable[[Trajectory], Iterator[Turn]]
+) -> Episode:
+    turns, splicer, messages = [], Splicer(), list(trajectory.chat_completions)
+    try:
+        metrics = {k: _total(v) for k, v in trajectory.metrics.items() if v is not None}
+        for turn in build(trajectory):
+            turns.append(splicer.add(turn))
+    except ContextFullError as error:
+        failure = overflow_failure(failure_from(error)) if turns else failure_from(error)
+        return Episode(
+            request.task, request.id, turns, None, failure, messages, ran_out_of_context=True
+        )
+    except (TypeError, ValueError, TemplateError) as error:
+        return Episode(request.task, request.id, [], failure=failure_from(error))
+    reward = float(trajectory.trajectory_reward)
+    return Episode(request.task, request.id, turns, reward, messages=messages, metrics=metrics)
+
+
+def _total(metric: Any) -> float:
+    """A metric as one number. rLLM's Step mode gives its times as lists, with one for each step."""
+    return float(sum(metric) if isinstance(metric, list | tuple) else metric)

@@ -1,0 +1,191 @@
+"""Which rank's file holds which part of which tensor."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from agentic_rl.errors import UserError
+from agentic_rl.weights.architecture import expert_count, feed_forward_width
+from agentic_rl.weights.mcore_names import McoreLayout
+
+TRACKER_FILE = "latest_checkpointed_iteration.txt"
+EMBEDDING = "embedding.word_embeddings.weight"
+
+
+def iteration_folder(checkpoint: Path, iteration: int) -> Path:
+    return checkpoint / f"iter_{iteration:07d}"
+
+
+class Rank(NamedTuple):
+    tensor: int
+    pipeline: int
+    expert: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor of a rank's file."""
+
+    model: str  # "model", or with virtual stages "model0", "model1", ...
+    key: str  # its layers and experts are numbered from 0 in each model
+    names: tuple[str, ...]  # of what it holds, numbered over the whole model
+    is_grouped: bool = False  # several experts' matrices, each transposed, end to end
+
+    def pack(self, shards: list[Tensor]) -> Tensor:
+        if not self.is_grouped:
+            return shards[0]
+        stack = torch.stack([shard.T for shard in shards])
+        return stack.view(stack.shape[1], -1) if self._is_first_matrix else stack.flatten(0, 1)
+
+    def unpack(self, tensor: Tensor, name: str) -> Tensor:
+        if not self.is_grouped:
+            return tensor
+        rows, columns = (len(tensor), -1) if self._is_first_matrix else (-1, tensor.shape[1])
+        return tensor.view(len(self.names), rows, columns)[self.names.index(name)].T
+
+    @property
+    def _is_first_matrix(self) -> bool:
+        return self.key.endswith("weight1")
+
+
+@dataclass(frozen=True)
+class CheckpointLayout:
+    config: PreTrainedConfig
+    vocabulary: int  # with its padding
+    tensor: int = 1
+    pipeline: int = 1
+    expert: int = 1
+    layers_per_virtual_stage: int | None = None
+    layers_per_stage: tuple[int, ...] = ()  # empty for an even split
+    noop_layers: tuple[int, ...] = ()  # places in the pipeline that hold no layer
+    grouped_experts: bool = False
+    whole_experts: bool = False  # tensor-parallel ranks share them out too, and split none
+
+    def __post_init__(self) -> None:
+        for parts, kind, size, what in self._splits():
+            if size % parts:
+                raise UserError(f"{kind} is {parts}, which does not divide the {size} {what}")
+        if problem := self._pipeline_problem():
+            raise UserError(problem)
+
+    @property
+    def places(self) -> int:
+        """The layers, counting those that are no-ops."""
+        return self.config.num_hidden_layers + len(self.noop_layers)
+
+    @cached_property
+    def sharding(self) -> McoreLayout:
+        return McoreLayout(self.config, self.tensor, self.vocabulary, not self.whole_experts)
+
+    def ranks(self) -> list[Rank]:
+        return [Rank(*r) for r in product(*map(range, (self.tensor, self.pipeline, self.expert)))]
+
+    def file(self, iteration_folder: Path, rank: Rank) -> Path:
+        name = f"mp_rank_{rank.tensor:02d}"
+        name += f"_{rank.pipeline:03d}" if self.pipeline > 1 else ""
+        name += f"_{rank.expert:03d}" if self.expert > 1 else ""
+        return iteration_folder / name / "model_optim_rng.pt"
+
+    def entries(self, rank: Rank) -> Iterator[Entry]:
+        stages = self.stages()
+        for run, stage in enumerate(range(rank.pipeline, len(stages), self.pipeline)):
+            model = f"model{run}" if len(stages) > self.pipeline else "model"
+            if stage == 0:
+                yield Entry(model, EMBEDDING, (EMBEDDING,))
+            for local, place in enumerate(stages[stage]):
+                if place not in self.noop_layers:
+                    layer = place - sum(noop < place for noop in self.noop_layers)
+                    yield from self._layer(model, local, layer, rank)
+            if stage == len(stages) - 1:
+                yield from self._ending(model)
+
+    def tensor_of(self, entry: Entry, rank: Rank, hf_tensors: Mapping[str, Tensor]) -> Tensor:
+        return entry.pack([self.sharding.shard(n, hf_tensors, rank.tensor) for n in entry.names])
+
+    def stages(self) -> list[range]:
+        """The places of each run of layers, in the order that they compute."""
+        size = self.layers_per_virtual_stage or self.places // self.pipeline
+        counts = self.layers_per_stage or [size] * (self.places // size)
+        return [
+            range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(len(counts))
+        ]
+
+    def _layer(self, model: str, local: int, layer: int, rank: Rank) -> Iterator[Entry]:
+        here, whole = f"decoder.layers.{local}", f"decoder.layers.{layer}"
+        for name in _layer_tensors(self.config):
+            yield Entry(model, f"{here}.{name}", (f"{whole}.{name}",))
+        if not expert_count(self.config):
+            return
+        for matrix in (1, 2):
+            names = tuple(_expert_weight(whole, number, matrix) for number in self._experts(rank))
+            if self.grouped_experts:
+                yield Entry(model, f"{here}.mlp.experts.weight{matrix}", names, is_grouped=True)
+            else:
+                for number, name in enumerate(names):
+                    yield Entry(model, _expert_weight(here, number, matrix), (name,))
+
+    def _ending(self, model: str) -> Iterator[Entry]:
+        norm, head = "decoder.final_layernorm.weight", "output_layer.weight"
+        yield Entry(model, norm, (norm,))
+        if not self.config.tie_word_embeddings:
+            yield Entry(model, head, (head,))
+        elif self.pipeline > 1:
+            yield Entry(model, head, (EMBEDDING,))
+
+    def _experts(self, rank: Rank) -> range:
+        count = expert_count(self.config) // self._expert_holders
+        holder = rank.expert * self.tensor + rank.tensor if self.whole_experts else rank.expert
+        return range(holder * count, (holder + 1) * count)
+
+    @property
+    def _expert_holders(self) -> int:
+        return self.expert * self.tensor if self.whole_experts else self.expert
+
+    def _splits(self) -> list[tuple[int, str, int, str]]:
+        config, experts, tensor = self.config, expert_count(self.config), "the tensor-parallel size"
+        width = feed_forward_width(config)
+        splits = [
+            (self.tensor, tensor, config.num_key_value_heads, "key-value heads"),
+            (1 if self.whole_experts else self.tensor, tensor, width, "feed-forward channels"),
+            (self._expert_holders, "the expert-parallel size", experts or 1, "expert(s)"),
+        ]
+        if not self.layers_per_stage:
+            splits.append((self.pipeline, "the pipeline-parallel size", self.places, "layers"))
+        if size := self.layers_per_virtual_stage:
+            per_stage = self.places // self.pipeline
+            splits.append((size, "a virtual stage's size", per_stage, "layers of a stage"))
+        return splits
+
+    def _pipeline_problem(self) -> str | None:
+        counts, noops = self.layers_per_stage, self.noop_layers
+        if counts and self.layers_per_virtual_stage:
+            return "a list of layers for each stage cannot be combined with virtual stages"
+        if counts and (len(counts), sum(counts)) != (self.pipeline, self.places):
+            return f"the layer list needs {self.pipeline} numbers that add up to {self.places}"
+        if self.layers_per_virtual_stage and self.pipeline == 1:
+            return "virtual stages need a pipeline-parallel size above 1"
+        if len(set(noops)) < len(noops) or any(place >= self.places for place in noops):
+            return f"no-op layers must be different numbers below {self.places}"
+        return None
+
+
+def _expert_weight(layer: str, expert: int, matrix: int) -> str:
+    return f"{layer}.mlp.experts.local_experts.{expert}.linear_fc{matrix}.weight"
+
+
+def _layer_tensors(config: PreTrainedConfig) -> list[str]:
+    """All but the experts'."""
+    modules = ["input_layernorm", "self_attention.linear_qkv", "self_attention.linear_proj"]
+    if config.model_type.startswith("qwen3"):
+        modules += ["self_attention.q_layernorm", "self_attention.k_layernorm"]
+    modules += ["pre_mlp_layernorm"]
+    modules += ["mlp.router"] if expert_count(config) else ["mlp.linear_fc1", "mlp.linear_fc2"]
+    bias = ["self_attention.linear_qkv.bias"] if config.model_type == "qwen2" else []
+    return [f"{module}.weight" for module in modules] + bias

@@ -1,0 +1,26 @@
+"""Errors that the user can act on."""
+
+from agentic_rl.runtime.redaction import redacted_error
+
+
+class UserError(Exception):
+    """A problem whose message says all that is needed; the command shows no traceback."""
+
+    def __init__(self, *args: object) -> None:
+        """Secrets are hidden here, as the message may go to a process that does not know them."""
+        super().__init__(*(redacted_error(a) if isinstance(a, str) else a for a in args))
+
+
+class ProcessDiedError(UserError):
+    """No fault of an episode's, so its work is done again."""
+
+    def __init__(self, role: str, cause: str) -> None:
+        super().__init__(role, cause)
+        self.role, self.cause = role, cause
+
+    def __str__(self) -> str:
+        return f"a {self.role} process died ({self.cause})"
+
+
+class GraderError(Exception):
+    """The grader could not decide. That is not a wrong answer, so it has no score."""

@@ -1,0 +1,1 @@
+"""The training methods, with one file or folder for each."""

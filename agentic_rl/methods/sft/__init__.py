@@ -1,0 +1,1 @@
+"""Supervised fine-tuning on the conversations in a data set."""

@@ -1,0 +1,75 @@
+"""A step: critique the groups whose attempts differ, and reconcile what they propose."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from agentic_rl.core.algorithm import Algorithm, Learned
+from agentic_rl.core.episode import Group
+from agentic_rl.core.library import LibraryRoles
+from agentic_rl.errors import UserError
+from agentic_rl.methods.training_free.edits import Edit, applied
+from agentic_rl.methods.training_free.review import Critique, ReviewSettings, Stages, all_of
+from agentic_rl.runtime.seeds import derive_seed
+
+
+@dataclass
+class TrainingFreeGrpo(Algorithm[LibraryRoles]):
+    settings: ReviewSettings
+    seed: int
+    warn: Callable[[str], None]
+    steps_done: int = 0
+    has_reviewed: bool = False
+
+    async def learn(self, groups: list[Group], roles: LibraryRoles) -> Learned:
+        step, before = self.steps_done + 1, roles.library.lessons
+        stages = Stages(
+            roles.reviewer, self.settings, before, derive_seed(self.seed, "review", step)
+        )
+        chosen = [group for group in groups if stages.is_instructive(group.graded, group)]
+        critiques = await all_of(map(stages.critique, chosen))
+        proposals = [edit for critique in critiques for edit in critique.edits or ()]
+        edits = await stages.update(proposals) if proposals else []
+        self.has_reviewed |= bool(stages.counts["answered"])
+        if stages.counts["refused"] and not self.has_reviewed:  # the settings, and not one task
+            raise UserError(f"the API refuses every review, as this {stages.last_flaw}")
+        after = applied(edits, before) if edits else before
+        roles.library.finish_step(step, after, _workings(groups, critiques, proposals, edits))
+        self.steps_done = step
+        if skipped := stages.counts["skipped"]:
+            self.warn(f"{skipped} review(s) had no usable reply. The last, a {stages.last_flaw}")
+        counts = {name: stages.counts[name] for name in ("tokens", "retried", "skipped")}
+        counts |= {"lessons": len(after), "groups": len(chosen), "edits": len(edits or ())}
+        return Learned({f"library/{name}": count for name, count in counts.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps_done": self.steps_done, "has_reviewed": self.has_reviewed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps_done, self.has_reviewed = state["steps_done"], state["has_reviewed"]
+
+
+def _workings(
+    groups: list[Group], critiques: list[Critique], proposals: list[Edit], edits: list[Edit] | None
+) -> dict[str, Any]:
+    """By the name of the file. None stands for a review that was skipped."""
+    return {
+        "rollout.jsonl": [
+            {"task": e.task, "status": e.status, "reward": e.reward, "messages": e.messages}
+            for group in groups
+            for e in group.episodes
+        ],
+        "single_rollout_summary.json": [
+            {"task": episode.task, "reward": episode.reward, "summary": summary}
+            for critique in critiques
+            for episode, summary in zip(critique.group.graded, critique.summaries, strict=True)
+        ],
+        "single_query_critique.json": [
+            {"task": c.group.episodes[0].task, "edits": _lines(c.edits)} for c in critiques
+        ],
+        "batch_update.json": {"proposals": _lines(proposals), "edits": _lines(edits)},
+    }
+
+
+def _lines(edits: list[Edit] | None) -> list[str] | None:
+    return None if edits is None else list(map(str, edits))

@@ -1,0 +1,96 @@
+"""What a run keeps on disk, so that a resume pays for nothing twice."""
+
+import asyncio
+import fcntl
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from agentic_rl.core.episode import Episode, Group, Task
+from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.data.order import TaskOrder
+from agentic_rl.errors import UserError
+from agentic_rl.loop.episode_json import as_json, from_json
+from agentic_rl.runtime.files import write_lines, writing
+from agentic_rl.runtime.response_cache import Memo, fingerprint
+
+_SHARED_FILE, _APPENDED_FILE = "shuffled_data.jsonl", "appended_data.jsonl"
+_OUTAGE = "ApiDownError"
+
+
+def check_epochs(folder: Path, tasks: TaskOrder, source: str) -> None:
+    """Refuse tasks that do not begin with those that the folder's models have learned from."""
+    if not (saved := _first_epoch(folder)):
+        return
+    if len(saved) > tasks.per_epoch:
+        change = f"it had {len(saved)} tasks, and now has {tasks.per_epoch}"
+    else:
+        first = tasks.first(len(saved))
+        lines = (n for n, row in enumerate(saved) if fingerprint(row) != fingerprint(first[n]))
+        if (line := next(lines, None)) is None:
+            return
+        change = f"line {line + 1} differs"
+    raise UserError(
+        f"data.train: {source} no longer gives the tasks in {folder / 'epoch_0' / _SHARED_FILE}: "
+        f"{change}. Restore it, with run.seed and data.shuffle, or choose another run.dir"
+    )
+
+
+def write_epochs(folder: Path, tasks: TaskOrder, positions: int, run_dir: Path) -> None:
+    """Epochs with appended tasks depend on a model's progress, so go in its own `run_dir`."""
+    with writing(folder), (folder / ".epochs.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another model's run may be starting too
+        if not (shared := len(_first_epoch(folder))):
+            for unused in folder.glob(f"epoch_*/{_SHARED_FILE}"):
+                unused.unlink()
+        for epoch in tasks.epochs(positions):
+            shared = shared or (epoch.growth[0][1] if epoch.growth else epoch.size)
+            is_shared = not epoch.growth and epoch.size == shared
+            place = f"epoch_{epoch.number}"
+            file = folder / place / _SHARED_FILE if is_shared else run_dir / place / _APPENDED_FILE
+            if not (is_shared and file.exists()):
+                write_lines(file, (tasks[epoch.start + row] for row in range(epoch.size)))
+
+
+def _first_epoch(folder: Path) -> list[Task]:
+    """Empty until a model has finished a step, and if it is damaged, so that it is written anew."""
+    file = folder / "epoch_0" / _SHARED_FILE
+    if not file.exists() or not (any(folder.glob("step_1")) or any(folder.glob("*/step_1"))):
+        return []
+    try:
+        return [json.loads(line) for line in file.read_bytes().splitlines()]
+    except ValueError:
+        return []  # each run's own fingerprints still guard its tasks
+
+
+@dataclass
+class RememberedRollouts:
+    """So a group of another size keeps the members that it has. A failure is tried again."""
+
+    run: Callable[[GroupRequest, int], Awaitable[Episode]]
+    memo: Memo
+    circumstances: Callable[[], object]  # all that an episode depends on, beside its request
+    reused: int = 0
+
+    def start(self, requests: list[GroupRequest]) -> list[asyncio.Future[Group]]:
+        return [asyncio.create_task(self._group(request)) for request in requests]
+
+    async def _group(self, request: GroupRequest) -> Group:
+        return Group(
+            await asyncio.gather(*(self._episode(request, m) for m in range(request.size)))
+        )
+
+    async def _episode(self, request: GroupRequest, member: int) -> Episode:
+        asked = (request.task, vars(request.settings), request.seed, request.first_member + member)
+        key = ("episode", self.circumstances(), asked)
+        if saved := self.memo.get(key):
+            self.reused += 1
+            return replace(from_json(saved), task=request.task)
+        episode = (await self.run(request, member)).without_versions()
+        if not episode.failure:
+            self.memo.put(key, as_json(episode))
+        elif episode.failure.cause == _OUTAGE and not self.memo.get(("outage", key)):
+            self.memo.put(("outage", key), True)  # a second time, it is that episode's own fault
+            raise UserError(f"{episode.failure.detail.splitlines()[-1]}; the same command resumes")
+        return episode

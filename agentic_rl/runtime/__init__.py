@@ -1,0 +1,1 @@
+"""What any program needs of its machine: files, the user's code, seeds, timers and redaction."""

@@ -1,0 +1,59 @@
+"""Opening a text file, whichever of the usual encodings it was saved in."""
+
+import codecs
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from agentic_rl.errors import UserError
+
+_CHUNK_BYTES = 2**20
+_LEAST_CHINESE_SHARE = 0.9
+
+
+def find_encoding(
+    path: Path, warn: Callable[[str], None], remedy: str, named: str | None = None
+) -> str:
+    """A form of Unicode; or else the `named` one; or else GBK, which Windows writes in China."""
+    with path.open("rb") as file:
+        unicode = json.detect_encoding(file.read(4))
+    if not (line := _first_bad_line(path, unicode)):
+        if named and not unicode.startswith(codecs.lookup(named).name):
+            warn(f"{path} is valid {unicode}, so it is not read as {named}")
+        return unicode
+    if unicode != "utf-8":  # it begins as no other encoding does
+        raise UserError(f"{path}, line {line}: not {unicode}, as its start is")
+    if named:
+        if line := _first_bad_line(path, named):
+            raise UserError(f"{path}, line {line}: not {named}; {remedy}")
+        return named
+    if not _first_bad_line(path, "gb18030") and _reads_as_chinese(path):
+        warn(f"{path} is not UTF-8, and is read as GBK; if that is wrong, {remedy}")
+        return "gb18030"
+    raise UserError(f"{path}, line {line}: not {unicode}; {remedy}")
+
+
+def _first_bad_line(path: Path, encoding: str) -> int | None:
+    line = 1
+    try:
+        for text in _decoded(path, encoding):
+            line += text.count("\n")
+    except UnicodeDecodeError as error:
+        return line + error.object.count(b"\n", 0, error.start)
+    except UnicodeError:  # UTF-16 without its mark
+        return line
+    return None
+
+
+def _reads_as_chinese(path: Path) -> bool:
+    """Other encodings can be valid GBK by chance, but then give characters that nobody uses."""
+    texts = (text for text in _decoded(path, "gb18030") if not text.isascii())
+    foreign = [char for char in next(texts, "") if not char.isascii()]
+    common = sum(bool(char.encode("gb2312", "ignore")) for char in foreign)
+    return common >= _LEAST_CHINESE_SHARE * len(foreign)
+
+
+def _decoded(path: Path, encoding: str) -> Iterator[str]:
+    with path.open("rb") as file:
+        yield from codecs.iterdecode(iter(partial(file.read, _CHUNK_BYTES), b""), encoding)

@@ -1,0 +1,38 @@
+"""How often a run may replace its processes."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from agentic_rl.errors import ProcessDiedError, UserError
+
+
+@dataclass
+class Restarts:
+    """A long run may lose any number of processes, but one that gets nowhere must stop."""
+
+    limit: int
+    warn: Callable[[str], None]
+    _furthest_step: int = field(default=0, init=False)
+    is_stopping: bool = field(default=False, init=False)
+    _counts: Counter[object] = field(default_factory=Counter, init=False)
+
+    def reached(self, step: int) -> None:
+        if step > self._furthest_step:
+            self._furthest_step = step
+            self._counts.clear()
+
+    def forbid(self) -> None:
+        """For a run that was told to stop. The same signal may have ended its processes."""
+        self.is_stopping = True
+
+    def allow(self, death: ProcessDiedError, remedy: str, *, of: object) -> None:
+        """Warn of a restart, or raise if `of`, the thing to restart, has had too many."""
+        if self.is_stopping:
+            raise UserError(f"{death} as the run was stopping; the same command resumes") from death
+        self._counts[of] += 1
+        if self._counts[of] > self.limit:
+            raise UserError(
+                f"{death}, and run.max_restarts ({self.limit}) allows no more before a new step"
+            ) from death
+        self.warn(f"{death}; {remedy}")

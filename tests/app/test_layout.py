@@ -1,0 +1,69 @@
+import pytest
+
+from agentic_rl.app.layout import fit_layout
+from agentic_rl.cluster.layout import Supply
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.devices.selection import DEVICES
+from agentic_rl.errors import UserError
+from agentic_rl.weights.architecture import read_architecture
+from tests.support.jobs import load_config, write_job
+
+APART = "cluster.placement=disaggregated"
+
+
+@pytest.fixture
+def fit(tiny, tmp_path):
+    def fit(overrides, gpus=None, family="llama"):
+        config = load_config(write_job(tmp_path, tiny(family)), overrides.split())
+        supply = Supply(DEVICES["cuda" if gpus else "cpu"], gpus)
+        return fit_layout(config, read_architecture(tiny(family)), supply)
+
+    return fit
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "trainer", "replicas"),
+    [
+        ("", None, Parallelism(), [[0]]),
+        ("trainer.pipeline_parallel=2 cluster.devices=6", None, Parallelism(1, 2, data=3), [[0]]),
+        ("rollout.replicas=2", None, Parallelism(data=2), [[0], [1]]),
+        (f"{APART} rollout.tensor_parallel=2", None, Parallelism(), [[1, 2]]),
+        ("rollout.tensor_parallel=4", (4, 4), Parallelism(data=8), [[0, 1, 2, 3], [4, 5, 6, 7]]),
+        (APART, (4,), Parallelism(data=2), [[2], [3]]),
+        (
+            f"{APART} trainer.tensor_parallel=2",
+            (6,),
+            Parallelism(2, data=2, sequence=True),
+            [[4], [5]],
+        ),
+    ],
+)
+def test_spare_devices_go_to_data_parallelism_and_replicas(fit, overrides, gpus, trainer, replicas):
+    layout = fit(overrides, gpus)
+    assert layout.trainer == trainer
+    assert [list(layout.replica_devices(r)) for r in range(layout.replicas)] == replicas
+
+
+def test_experts_are_shared_out_among_data_parallel_ranks(fit):
+    layout = fit("trainer.expert_parallel=2", family="qwen3-moe")
+    assert layout.trainer == Parallelism(data=2, expert=2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "message"),
+    [
+        ("cluster.devices=4", (2,), r"needs 4 GPU\(s\), and 2 are free"),
+        ("trainer.tensor_parallel=2", (1,), "needs a multiple of 2 devices.*and has 1"),
+        (APART, (1,), "and has 0 beside the samplers' 1"),
+        ("rollout.replicas=2 rollout.tensor_parallel=2", (2,), "samplers need 4 .* run has 2"),
+        ("rollout.tensor_parallel=2", (3, 1), r"2 devices on one node.*\(3, 1\) free"),
+        ("rollout.tensor_parallel=3", None, "does not divide the model's 4 attention heads"),
+        ("trainer.tensor_parallel=4", None, "does not divide the model's 2 key-value heads"),
+        ("trainer.pipeline_parallel=3", None, "does not divide the model's 2 layers"),
+        ("trainer.expert_parallel=2", None, "does not divide the model's 1 expert"),
+        ("trainer.virtual_pipeline_parallel=2", None, "needs trainer.pipeline_parallel"),
+    ],
+)
+def test_a_layout_that_cannot_fit_is_refused(fit, overrides, gpus, message):
+    with pytest.raises(UserError, match=message):
+        fit(overrides, gpus)

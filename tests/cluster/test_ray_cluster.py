@@ -1,0 +1,92 @@
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from agentic_rl.cluster.ray_cluster import AgentCode
+from tests.support.jobs import AGENT, REPOSITORY, command, read_lines, run, write_job
+
+# An agent in two files, which notes the nodes that it ran on.
+TRAVELLER = """
+import os, pathlib, ray
+from neighbour import solve as play
+
+async def solve(task, chat):
+    if os.environ.get("SEARCH_API_KEY") != "made-up-4f9a7c21":
+        raise LookupError("the key was not sent")
+    pathlib.Path({folder!r}, "ran_on_" + ray.util.get_node_ip_address()).touch()
+    return await play(task, chat)
+"""
+
+
+def test_what_is_shipped(tmp_path, monkeypatch):
+    code = AgentCode.of(f"{tmp_path}/agent.py:solve")
+    assert code == AgentCode(tmp_path, "agent.py:solve")
+    assert code.runtime_env(tmp_path / "runs/a").keys() == {"working_dir", "excludes"}
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    assert AgentCode.of("mine.agent:solve") == AgentCode(tmp_path, "mine.agent:solve")
+    assert AgentCode.of("installed.agent:solve").runtime_env(tmp_path) == {}
+
+
+@pytest.fixture
+def on_two_nodes():
+    probe = "unshare --map-root-user --net --pid --fork --mount-proc ip link add type veth"
+    if not shutil.which("nsenter") or subprocess.run(probe, shell=True).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+
+    def run_script(hidden, script):
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        nodes = [REPOSITORY / "tests/support/two_nodes.sh", hidden, "bash", "-ec", script]
+        result = subprocess.run(
+            nodes, env=os.environ | {"PATH": path}, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result
+
+    return run_script
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_two_nodes_match_one(tiny, tmp_path, on_two_nodes):
+    (code := tmp_path / "code").mkdir()
+    (code / "neighbour.py").write_text(AGENT)
+    agent = TRAVELLER.format(folder=str(tmp_path))
+    # Ranks have more threads on two nodes, and Adam's usual epsilon would magnify that rounding.
+    sections = {"rollout": {"workers": 2}, "trainer": {"adam_eps": 1e-3}, "run": {"steps": 3}}
+    config = write_job(code, tiny(), agent, **sections)
+    colocated = ["trainer.tensor_parallel=2", "rollout.replicas=2"]
+
+    def joining(name, *overrides):
+        keys = ["cluster.address=192.0.2.1:6379", f"run.dir={tmp_path / name}", *overrides]
+        words = command(config, *keys, "cluster.send_variables=SEARCH_API_KEY")
+        return f"SEARCH_API_KEY=made-up-4f9a7c21 {shlex.join(words)}"
+
+    script = [
+        joining("colocated", *colocated),
+        joining("apart", "cluster.placement=disaggregated"),
+        joining("too_large", "rollout.replicas=3") + " || true",
+        joining("code/unshared", *colocated) + " || true",
+    ]
+    stderr = on_two_nodes(code, "\n".join(script)).stderr
+    run(config, *colocated, f"run.dir={tmp_path / 'alone'}", SEARCH_API_KEY="made-up-4f9a7c21")
+
+    assert "needs 3 CPU(s), and 2 are free" in stderr
+    assert "run.dir: node 192.0.2.2 does not see" in stderr
+    assert (tmp_path / "ran_on_192.0.2.2").exists()
+    alone = read_lines(tmp_path / "alone/metrics.jsonl")[1:]
+    for name in ("colocated", "apart"):
+        for step, expected in zip(
+            read_lines(tmp_path / name / "metrics.jsonl")[1:], alone, strict=True
+        ):
+            assert step["reward/mean"] == expected["reward/mean"]
+            assert step["policy/grad_norm"] == pytest.approx(expected["policy/grad_norm"], rel=1e-3)
+    weights = [load_file(tmp_path / n / "export/model.safetensors") for n in ("colocated", "alone")]
+    torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
