@@ -7,8 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from agentic_rl.agents.crash_log import BlackBox
-from agentic_rl.agents.dialogue import Speaker
+from agentic_rl.agents.crash_log import CrashLog
+from agentic_rl.agents.dialogue import ChatModel
 from agentic_rl.agents.external import BlockingAgent, CommandAgent, keep_episodes_local
 from agentic_rl.agents.function import Agent, FunctionRunner
 from agentic_rl.agents.policy import Policy
@@ -81,11 +81,11 @@ class RunnerSettings:
 
 def make_runner(
     agent: Agent | type[BaseEngineWrapper],
-    policy: Speaker,
+    policy: ChatModel,
     settings: RunnerSettings,
-    black_box: BlackBox | None = None,
+    crash_log: CrashLog | None = None,
 ) -> FunctionRunner | PluginRunner:
     if isinstance(agent, type):
         assert isinstance(policy, Policy)
         return PluginRunner(agent, policy, settings.timeout_s, settings.plugin)
-    return FunctionRunner(agent, policy, settings.timeout_s, settings.max_episodes, black_box)
+    return FunctionRunner(agent, policy, settings.timeout_s, settings.max_episodes, crash_log)

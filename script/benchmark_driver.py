@@ -17,7 +17,7 @@ from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.batching.sorted_rows import Cost
-from agentic_rl.cluster.actor import Actor, Seat, Team
+from agentic_rl.cluster.actor import Actor, ActorPlacement, WorkerGroup
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.ray_cluster import PrivateRay
 from agentic_rl.cluster.trainer import RemoteModel
@@ -32,7 +32,7 @@ from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.feed import TaskFeed
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.records import Records
-from agentic_rl.loop.training import Cadence, Training
+from agentic_rl.loop.training import StepSchedule, Training
 from agentic_rl.methods.grpo import Grpo
 from agentic_rl.runtime.restarts import Restarts
 
@@ -108,25 +108,27 @@ class Unexported(Roles):
 
 
 async def measure(episodes: int, ranks: int, folder: Path) -> None:
-    actor = Actor.launch("stand-in", Instant, Seat(ray.get_runtime_context().get_node_id(), {}))
+    actor = Actor.launch(
+        "stand-in", Instant, ActorPlacement(ray.get_runtime_context().get_node_id(), {})
+    )
     around = Surroundings(actor)
     await actor.call("stand_for", ranks)
-    await training(episodes, folder, Team([actor] * ranks), around).run(folder / "export")
+    await training(episodes, folder, WorkerGroup([actor] * ranks), around).run(folder / "export")
     phases = {name: around.cpu_s[name] for name in ("rollout", "train", "sync", "record")}
     total = sum(phases.values())
     print(f"{episodes} episodes: {total:.1f} CPU s, or {1e3 * total / episodes:.2f} ms for each")
     print("  " + ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phases.items()))
     started = time.process_time()
-    await Team([actor] * CALLS).call("use", "policy", "nothing")
+    await WorkerGroup([actor] * CALLS).call("use", "policy", "nothing")
     print(f"A call to an actor: {1e3 * (time.process_time() - started) / CALLS:.2f} ms")
 
 
-def training(episodes: int, folder: Path, ranks: Team, around: Any) -> Training[Roles]:
+def training(episodes: int, folder: Path, ranks: WorkerGroup, around: Any) -> Training[Roles]:
     groups = episodes // GROUP_SIZE
     method = Grpo(PolicyUpdates(PolicyLoss()), LrSchedule(1e-6, STEPS))
     tasks = TaskOrder([{"question": "word " * TOKENS}] * groups, shuffle_seed=0)
     return Training(
-        cadence=Cadence(STEPS, eval_every=0, save_every=0),
+        schedule=StepSchedule(STEPS, eval_every=0, save_every=0),
         feed=TaskFeed(tasks, around, method, groups, GROUP_SIZE, SETTINGS, seed=0),
         algorithm=method,
         roles=Unexported(RemoteModel(ranks, "policy")),
@@ -146,8 +148,8 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=10_000)
     parser.add_argument("--ranks", type=int, default=64, help="all data parallel")
     args = parser.parse_args()
-    site, layout = PrivateRay("cpu", ""), Layout(DEVICES["cpu"], Parallelism())
-    with site.running(layout), tempfile.TemporaryDirectory() as folder:
+    ray_cluster, layout = PrivateRay("cpu", ""), Layout(DEVICES["cpu"], Parallelism())
+    with ray_cluster.running(layout), tempfile.TemporaryDirectory() as folder:
         asyncio.run(measure(args.episodes, args.ranks, Path(folder)))
 
 

@@ -53,10 +53,10 @@ def save_random_model(folder: Path, layers: int) -> int:
 def run(folder: str, keys: list[str], buckets_mib: list[int]) -> None:
     keys = [f"model.path={folder}", f"run.dir={folder}", "trainer.tensor_parallel=2", *keys]
     config = load_job(QUICKSTART, [*keys, "cluster.device=cpu"]).config
-    site, inputs = wiring.site(config), open_inputs(config, print)
-    layout = fit_layout(config, inputs.model.architecture, site.supply())
-    plan = wiring.cluster_plan(config, inputs, layout, site.agent_path, teachers={})
-    with site.running(layout) as rendezvous:
+    ray_cluster, inputs = wiring.ray_cluster(config), open_inputs(config, print)
+    layout = fit_layout(config, inputs.model.architecture, ray_cluster.available())
+    plan = wiring.cluster_plan(config, inputs, layout, ray_cluster.agent_path, teachers={})
+    with ray_cluster.running(layout) as rendezvous:
         asyncio.run(measure(plan, rendezvous, buckets_mib))
 
 

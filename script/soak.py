@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.jobs import command, read_lines, write_job
 from tests.support.tiny import save_model
 
-ROLES = {"trainer": "TrainerActor", "sampler": "SamplerActor", "worker": "RolloutActor"}
+ROLES = {"trainer": "TrainerActor", "sampler": "SamplerActor", "worker": "RolloutWorker"}
 LOOKS = 10
 
 

@@ -12,7 +12,7 @@ from agentic_rl.agents.images import Vision
 from agentic_rl.agents.recording import Recording
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.episode import Message, Turn
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 
 T = TypeVar("T")
 
@@ -106,10 +106,10 @@ class Prompt:
 
     text: str
     ids: list[int]
-    pictures: tuple[Picture, ...]
+    images: tuple[Image, ...]
     parent: int | None
     new_ids: list[int]
-    new_pictures: tuple[Picture, ...]
+    new_images: tuple[Image, ...]
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class _Branch:
 
     turn: int | None  # None for the empty start, and for a prefix from another episode
     length: int
-    pictures: tuple[Picture, ...] = ()
+    images: tuple[Image, ...] = ()
     given_ids: tuple[int, ...] = ()  # of such a prefix; the recording has a turn's
 
 
@@ -133,24 +133,24 @@ class Branches:
         self._lock = threading.Lock()
         self.take_over("", [])
 
-    def prompt(self, text: str, pictures: tuple[Picture, ...]) -> Prompt:
+    def prompt(self, text: str, images: tuple[Image, ...]) -> Prompt:
         """The ids of the longest branch that `text` continues, then the encoding of the rest."""
         with self._lock:
-            branch = self._longest_within(text, pictures)
+            branch = self._longest_within(text, images)
             self._has_forked |= branch is not self._latest
             kept = self._ids_of(branch)
             added = self._encode(text[branch.length :], continues=bool(kept))
-        new_pictures = pictures[len(branch.pictures) :]
+        new_images = images[len(branch.images) :]
         if self._vision:
-            added = self._vision.expanded(added, new_pictures)
+            added = self._vision.expanded(added, new_images)
         new_ids = kept + added if branch.turn is None else added
-        return Prompt(text, kept + added, pictures, branch.turn, new_ids, new_pictures)
+        return Prompt(text, kept + added, images, branch.turn, new_ids, new_images)
 
     def add(self, prompt: Prompt, turn: Turn, reply_text: str, history: list[Message]) -> int:
         """Record the turn, and return its index. `reply_text` spells all its sampled ids."""
-        index = self._recording.add(replace(turn, pictures=prompt.new_pictures), history)
+        index = self._recording.add(replace(turn, images=prompt.new_images), history)
         text = prompt.text + reply_text
-        self._keep(_Branch(index, len(text), prompt.pictures), text, prompt.ids + turn.sampled_ids)
+        self._keep(_Branch(index, len(text), prompt.images), text, prompt.ids + turn.sampled_ids)
         return index
 
     def prefix(self) -> tuple[str, list[int]]:
@@ -166,7 +166,7 @@ class Branches:
             self._by_text.add(text, branch)
             self._latest, self._latest_text, self._latest_ids = branch, text, ids
 
-    def _longest_within(self, text: str, pictures: tuple[Picture, ...]) -> _Branch:
+    def _longest_within(self, text: str, images: tuple[Image, ...]) -> _Branch:
         """The branch that `text` continues.
 
         Comparing rendered text covers every template alike. If the template or the agent has
@@ -174,7 +174,7 @@ class Branches:
         """
         within = self._by_text.prefixes_of(text[:-1])  # a turn needs some context of its own
         seen = (branch for branch in within if branch.turn not in self._recording.dropped)
-        return next(b for b in seen if b.pictures == pictures[: len(b.pictures)])
+        return next(b for b in seen if b.images == images[: len(b.images)])
 
     def _ids_of(self, branch: _Branch) -> list[int]:
         if branch is self._latest:

@@ -19,15 +19,15 @@ _OURS = str(Path(__file__).parent)
 
 
 @dataclass(frozen=True)
-class Wreck:
-    """What a dead worker's black box says."""
+class CrashReport:
+    """What a dead worker's crash log says."""
 
     episode: EpisodeId | None  # the one that was running
     was_blocked: bool
     traceback: str
 
 
-class BlackBox:
+class CrashLog:
     """Written by the kernel and by faulthandler, which work while Python is stuck or crashing."""
 
     def __init__(self, file: Path, patience_s: float) -> None:
@@ -54,13 +54,13 @@ class BlackBox:
             faulthandler.dump_traceback_later(self._patience_s, exit=True, file=self._file)
 
 
-def recover(file: Path) -> Wreck:
+def recover(file: Path) -> CrashReport:
     """Read what the last owner left, if anything, and make room for the next."""
     data = file.read_bytes() if file.exists() else b""
     file.unlink(missing_ok=True)
     has_episode, *episode = _MARK.unpack_from(data.ljust(_MARK.size, b"\0"))
     dump = data[_MARK.size :].decode(errors="replace")
-    return Wreck(
+    return CrashReport(
         EpisodeId(*episode) if has_episode else None,
         was_blocked=dump.startswith("Timeout"),
         traceback=_agents_frames(dump),

@@ -66,7 +66,7 @@ class Dialogue(Protocol):
         ...
 
 
-class Speaker(Protocol):
+class ChatModel(Protocol):
     """A model that agents can talk to: the policy, or one behind an API."""
 
     def dialogue(self, seed: int, group: int) -> Dialogue: ...

@@ -13,8 +13,8 @@ from time import monotonic
 from typing import Any
 
 from agentic_rl.agents.chat import Chat
-from agentic_rl.agents.crash_log import BlackBox
-from agentic_rl.agents.dialogue import Speaker
+from agentic_rl.agents.crash_log import CrashLog
+from agentic_rl.agents.dialogue import ChatModel
 from agentic_rl.agents.outcome import (
     Grade,
     checked_grade,
@@ -73,8 +73,8 @@ _ACCOUNT: ContextVar[Account] = ContextVar("account")
 class SharedLoop:
     """Takes over the running loop's task factory and its default executor."""
 
-    def __init__(self, black_box: BlackBox | None) -> None:
-        self._black_box = black_box
+    def __init__(self, crash_log: CrashLog | None) -> None:
+        self._crash_log = crash_log
         self._held_s = 0.0  # by all episodes together
         loop = asyncio.get_running_loop()
         loop.set_task_factory(self._make_task)
@@ -126,32 +126,32 @@ class SharedLoop:
                 resume, value = work.throw, error
 
     def _enter(self, account: Account) -> float:
-        if self._black_box:
-            self._black_box.running(account.episode)
+        if self._crash_log:
+            self._crash_log.running(account.episode)
         return monotonic()
 
     def _leave(self, account: Account, started: float) -> None:
         held_s = monotonic() - started
         account.held_s += held_s
         self._held_s += held_s
-        if self._black_box:
-            self._black_box.running(None)
+        if self._crash_log:
+            self._crash_log.running(None)
 
 
 class FunctionRunner:
     def __init__(
         self,
         agent: Agent,
-        policy: Speaker,
+        policy: ChatModel,
         timeout_s: float,
         max_episodes: int,
-        black_box: BlackBox | None = None,
+        crash_log: CrashLog | None = None,
     ) -> None:
         self._agent = agent
         self._policy = policy
         self._timeout_s = timeout_s
         self._vacancies = asyncio.Semaphore(max_episodes)
-        self._black_box = black_box
+        self._crash_log = crash_log
 
     async def run(self, requests: list[GroupRequest]) -> list[Group]:
         groups = [
@@ -167,7 +167,7 @@ class FunctionRunner:
 
     @cached_property
     def _loop(self) -> SharedLoop:
-        return SharedLoop(self._black_box)
+        return SharedLoop(self._crash_log)
 
     async def episode(self, request: GroupRequest, member: int) -> Episode:
         if failure := request.failed_members.get(member):

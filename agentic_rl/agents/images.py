@@ -11,62 +11,65 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from PIL import ExifTags, Image, ImageOps
+import PIL.Image
+from PIL import ExifTags, ImageOps
 
 from agentic_rl.agents.messages import is_image
 from agentic_rl.core.episode import Message
-from agentic_rl.core.image import Picture, Sight
+from agentic_rl.core.image import Image, ImageTokenizer
 
 _SOURCES = ("image", "image_url", "url", "bytes", "path")
-_Source = Image.Image | bytes | str  # the text is a data URL
+_Source = PIL.Image.Image | bytes | str  # the text is a data URL
 
 
 @dataclass(frozen=True)
 class Vision:
     """Each call repeats the earlier images, so it remembers those that an episode still holds."""
 
-    sight: Sight
+    tokenizer: ImageTokenizer
     options: dict[str, Any]
 
-    def separated(self, messages: list[Message]) -> tuple[list[Message], tuple[Picture, ...]]:
+    def separated(self, messages: list[Message]) -> tuple[list[Message], tuple[Image, ...]]:
         """The messages with a bare mark for each image, and the images in order."""
-        pictures: list[Picture] = []
+        images: list[Image] = []
         plain = []
         for message in messages:
             if isinstance(parts := message.get("content"), list):
-                pictures += (self._picture(part) for part in parts if is_image(part))
+                images += (self._image(part) for part in parts if is_image(part))
                 marked = [{"type": "image"} if is_image(part) else part for part in parts]
                 message = message | {"content": marked}
             plain.append(message)
-        return plain, tuple(pictures)
+        return plain, tuple(images)
 
-    def expanded(self, ids: list[int], pictures: tuple[Picture, ...]) -> list[int]:
-        """With each mark replaced by its picture's tokens."""
-        if (marks := ids.count(self.sight.mark_id)) != len(pictures):
+    def expanded(self, ids: list[int], images: tuple[Image, ...]) -> list[int]:
+        """With each mark replaced by its image's tokens."""
+        if (marks := ids.count(self.tokenizer.mark_id)) != len(images):
             raise ValueError(
-                f"the chat template marks {marks} image(s), and there are {len(pictures)}"
+                f"the chat template marks {marks} image(s), and there are {len(images)}"
             )
-        spans = map(self._ids, pictures)
-        return [each for id in ids for each in (next(spans) if id == self.sight.mark_id else [id])]
+        spans = map(self._ids, images)
+        return [
+            each for id in ids for each in (next(spans) if id == self.tokenizer.mark_id else [id])
+        ]
 
-    def _picture(self, part: dict[str, Any]) -> Picture:
+    def _image(self, part: dict[str, Any]) -> Image:
         source = _source(part)
-        if not (picture := self._by_digest.get(digest := _digest(source))):
-            picture = Picture(_png(source), json.dumps(self.options, sort_keys=True))
-            self._by_digest[digest] = picture
-        return picture
+        if not (image := self._by_digest.get(digest := _digest(source))):
+            image = Image(_png(source), json.dumps(self.options, sort_keys=True))
+            self._by_digest[digest] = image
+        return image
 
-    def _ids(self, picture: Picture) -> list[int]:
-        if not (ids := self._ids_by_picture.get(picture)):
-            ids = self._ids_by_picture[picture] = self.sight.ids(picture)
+    def _ids(self, image: Image) -> list[int]:
+        if not (ids := self._ids_by_image.get(image)):
+            ids = self._ids_by_image[image] = self.tokenizer.ids(image)
         return ids
 
     @cached_property
-    def _by_digest(self) -> WeakValueDictionary[bytes, Picture]:
+    def _by_digest(self) -> WeakValueDictionary[bytes, Image]:
         return WeakValueDictionary()
 
     @cached_property
-    def _ids_by_picture(self) -> WeakKeyDictionary[Picture, list[int]]:
+    def _ids_by_image(self) -> WeakKeyDictionary[Image, list[int]]:
         return WeakKeyDictionary()
 
 
@@ -78,7 +81,9 @@ def has_images(messages: list[Message]) -> bool:
 def _png(source: _Source) -> bytes:
     """Upright, and on white: dropping transparency would leave a drawing black on black."""
     image = ImageOps.exif_transpose(_opened(source)).convert("RGBA")
-    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    flat = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image).convert(
+        "RGB"
+    )
     flat.save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
 
@@ -87,7 +92,7 @@ def _source(source: Any) -> _Source:
     while isinstance(source, dict):  # a message's part, or a cell of a hub data set
         source = next((source[key] for key in _SOURCES if source.get(key) is not None), None)
     is_url = isinstance(source, str) and source.startswith("data:")
-    if is_url or isinstance(source, Image.Image | bytes):
+    if is_url or isinstance(source, PIL.Image.Image | bytes):
         return source
     if isinstance(source, str | os.PathLike) and "://" not in str(source):
         return Path(source).read_bytes()
@@ -96,7 +101,7 @@ def _source(source: Any) -> _Source:
 
 def _digest(source: _Source) -> bytes:
     """Of the contents, as an agent may draw on an image or save over a file between calls."""
-    if not isinstance(source, Image.Image):
+    if not isinstance(source, PIL.Image.Image):
         return hashlib.sha256(source.encode() if isinstance(source, str) else source).digest()
     digest = hashlib.sha256(source.tobytes())
     colours = source.mode, source.getpalette(None), source.info.get("transparency")
@@ -105,7 +110,7 @@ def _digest(source: _Source) -> bytes:
     return digest.digest()
 
 
-def _opened(source: _Source) -> Image.Image:
+def _opened(source: _Source) -> PIL.Image.Image:
     if isinstance(source, str):
         source = base64.b64decode(source.partition(",")[2])
-    return Image.open(io.BytesIO(source)) if isinstance(source, bytes) else source
+    return PIL.Image.open(io.BytesIO(source)) if isinstance(source, bytes) else source

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from agentic_rl.agents.dialogue import Dialogue, Exchange, Speaker
+from agentic_rl.agents.dialogue import ChatModel, Dialogue, Exchange
 from agentic_rl.agents.messages import with_system_text
 from agentic_rl.core.episode import Message
 from agentic_rl.core.library import Lessons
@@ -15,11 +15,11 @@ _PREFACE = "These lessons come from earlier attempts at similar tasks. Use those
 
 @dataclass(frozen=True)
 class Taught:
-    speaker: Speaker
+    chat_model: ChatModel
     lessons: Callable[[], Lessons]  # read as each episode begins
 
     def dialogue(self, seed: int, group: int) -> Dialogue:
-        plain, lessons = self.speaker.dialogue(seed, group), self.lessons()
+        plain, lessons = self.chat_model.dialogue(seed, group), self.lessons()
         listed = (f"[{id}] {text}" for id, text in lessons.items())
         return _TaughtDialogue(plain, "\n".join([_PREFACE, *listed])) if lessons else plain
 

@@ -17,7 +17,7 @@ from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import DecodedReply, TextCodec, unescaped
 from agentic_rl.agents.thinking import Split
 from agentic_rl.core.episode import Message, Turn
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 from agentic_rl.core.sampling import FinishReason, Sample, Sampler, SampleRequest, SamplingSettings
 from agentic_rl.core.tool_call import ToolCall, ToolSchema
 from agentic_rl.runtime.seeds import derive_seed
@@ -73,14 +73,14 @@ class TokenDialogue:
     async def reply(
         self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
     ) -> Exchange:
-        history, pictures = self._separated(messages)
+        history, images = self._separated(messages)
         begun = history.pop() if history[-1]["role"] == "assistant" else None
         asked = self._render(history, tools)
         prefill = self._speller.prefill(begun, tools, asked) if begun else ""
         if tools:
             stops = self._template.tool_format.stops(tools)
             settings = replace(settings, stop=settings.stop + stops)
-        prompt = self._branches.prompt(asked + prefill, pictures)
+        prompt = self._branches.prompt(asked + prefill, images)
         seed = derive_seed(self._seed, next(self._calls))
         sample = await self._sample(prompt, settings, seed)
         decoded = self._codec.decode_reply(sample.ids)
@@ -107,11 +107,11 @@ class TokenDialogue:
 
     def demonstrate(self, messages: list[Message], tools: list[ToolSchema], reply: Message) -> None:
         """Record a reply that the model should have given. A ValueError says why it could not."""
-        history, pictures = self._separated(messages)
+        history, images = self._separated(messages)
         reply = normalised_message(reply, "a reply")
         asked = self._render(history, tools)
         ids = self._speller.ids(reply, tools, asked)
-        self._keep_given(self._branches.prompt(asked, pictures), ids, history, reply)
+        self._keep_given(self._branches.prompt(asked, images), ids, history, reply)
 
     def demonstrate_text(self, text: str) -> None:
         """Record a whole text, with no chat template, and then its end."""
@@ -138,12 +138,12 @@ class TokenDialogue:
         """Continue from another episode's `prefix`, whose tokens are only context here."""
         self._branches.take_over(text, ids)
 
-    def _separated(self, messages: list[Message]) -> tuple[list[Message], tuple[Picture, ...]]:
+    def _separated(self, messages: list[Message]) -> tuple[list[Message], tuple[Image, ...]]:
         messages = normalised(messages)
         if not (vision := self._policy.vision) and has_images(messages):
             raise ValueError("a message has an image, and model.vision is false")
-        plain, pictures = vision.separated(messages) if vision else (messages, ())
-        return _copied(plain), pictures
+        plain, images = vision.separated(messages) if vision else (messages, ())
+        return _copied(plain), images
 
     def _render(self, messages: list[Message], tools: list[ToolSchema]) -> str:
         if not messages:
@@ -152,7 +152,7 @@ class TokenDialogue:
 
     async def _sample(self, prompt: Prompt, settings: SamplingSettings, seed: int) -> Sample:
         self._require_room(len(prompt.ids))
-        request = SampleRequest(prompt.ids, settings, seed, self._group, pictures=prompt.pictures)
+        request = SampleRequest(prompt.ids, settings, seed, self._group, images=prompt.images)
         try:
             with self.recording.waiting.running():
                 return await self._policy.sampler.sample(request)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agentic_rl.agents.dialogue import ApiDownError, ContextFullError, RefusedCallError, Speaker
+from agentic_rl.agents.dialogue import ApiDownError, ChatModel, ContextFullError, RefusedCallError
 from agentic_rl.core.episode import Message
 from agentic_rl.core.library import Opinion
 from agentic_rl.core.sampling import SamplingSettings
@@ -11,12 +11,12 @@ from agentic_rl.errors import UserError
 
 @dataclass(frozen=True)
 class ModelReviewer:
-    speaker: Speaker
+    chat_model: ChatModel
     settings: SamplingSettings
 
     async def __call__(self, messages: list[Message], seed: int) -> Opinion:
         try:
-            exchange = await self.speaker.dialogue(seed, seed).reply(messages, [], self.settings)
+            exchange = await self.chat_model.dialogue(seed, seed).reply(messages, [], self.settings)
         except (ContextFullError, RefusedCallError) as error:
             return Opinion("", 0, str(error), isinstance(error, RefusedCallError))
         except ApiDownError as error:  # skipping would make the library depend on the outage

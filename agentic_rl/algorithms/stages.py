@@ -6,20 +6,22 @@ from typing import Any
 from agentic_rl.core.algorithm import Algorithm, Learned
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
-from agentic_rl.core.stages import Rota
+from agentic_rl.core.stages import StageSchedule
 from agentic_rl.methods.base import GradientMethod
 
 
 @dataclass
 class Staged(Algorithm[Roles]):
     methods: list[GradientMethod]
-    rota: Rota
+    stage_schedule: StageSchedule
     steps_done: int = 0
 
     async def learn(self, groups: list[Group], roles: Roles) -> Learned:
-        method = self.methods[stage := self.rota.stage_after(self.steps_done)]
+        method = self.methods[stage := self.stage_schedule.stage_after(self.steps_done)]
         method.steps_done = self.steps_done
-        method.steps_of_other_stages = self.steps_done - self.rota.steps_of(stage, self.steps_done)
+        method.steps_of_other_stages = self.steps_done - self.stage_schedule.steps_of(
+            stage, self.steps_done
+        )
         learned = await method.learn(groups, roles)
         self.steps_done += 1
         return learned.with_metrics({"stage": stage})

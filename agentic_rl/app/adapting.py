@@ -3,7 +3,7 @@
 from pydantic import ValidationError
 
 from agentic_rl.app.inputs import open_model_folder
-from agentic_rl.cluster.layout import Supply
+from agentic_rl.cluster.layout import AvailableDevices
 from agentic_rl.compat.agentsdk.config import AtHand, fitted
 from agentic_rl.config.load import Job, describe_errors
 from agentic_rl.config.schema import Config
@@ -12,12 +12,12 @@ from agentic_rl.weights.architecture import read_architecture
 from agentic_rl.weights.context import trainable_context
 
 
-def adapted(job: Job, supply: Supply) -> Config:
+def adapted(job: Job, available: AvailableDevices) -> Config:
     if not job.translated_keys:
         return job.config
     model, keys = read_architecture(open_model_folder(job.config)), job.config.flat()
     model.max_position_embeddings = trainable_context(model)  # YaRN extends it
-    accelerators = sum(supply.free or ()) if supply.device.is_accelerator else None
+    accelerators = sum(available.free or ()) if available.device.is_accelerator else None
     changes = {
         key: value
         for key, value in fitted(keys, AtHand(model, accelerators)).items()

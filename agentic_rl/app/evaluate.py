@@ -31,7 +31,7 @@ from agentic_rl.loop.metrics import episodes_of
 from agentic_rl.loop.records import write_episodes
 from agentic_rl.loop.scores import headline, paired_difference, scores
 from agentic_rl.runtime.files import writing
-from agentic_rl.runtime.response_cache import MEMO_FILE, Memo
+from agentic_rl.runtime.response_cache import CACHE_FILE, ResponseCache
 
 FORMAT_VERSION = 1
 _FIGURE = "{mean:.3f}  (95%: {low:.3f} to {high:.3f}, over {tasks} tasks)"
@@ -75,9 +75,13 @@ class _Evaluator:
 
     def run(self, data: dict[str, Sequence[Task]]) -> None:
         config = self.config
-        memo = Memo(config.run.dir / MEMO_FILE) if config.rollout.backend == "remote" else None
+        cache = (
+            ResponseCache(config.run.dir / CACHE_FILE)
+            if config.rollout.backend == "remote"
+            else None
+        )
         lessons = (lambda: self.libraries[self.library]) if any(self.libraries) else None
-        with in_process(config, self.flags.checkpoint, lessons=lessons, memo=memo) as local:
+        with in_process(config, self.flags.checkpoint, lessons=lessons, cache=cache) as local:
             self.config = local.config
             asyncio.run(self._score_each(local, data))
 

@@ -38,7 +38,9 @@ def open_feed(
         _task_feed(stage, method, number, inputs, cluster)
         for number, (stage, method) in enumerate(zip(stages, methods, strict=True))
     ]
-    return nullcontext(StagedFeed(feeds, config.rota) if config.rota else feeds[0])
+    return nullcontext(
+        StagedFeed(feeds, config.stage_schedule) if config.stage_schedule else feeds[0]
+    )
 
 
 def _task_feed(

@@ -220,7 +220,7 @@ def _weights(key: str, source: str, folder: Path, with_hub_weights: bool) -> Ite
 def _code(config: Config) -> Iterator[Fingerprint]:
     paths = {"agent.path": config.agent.path}
     for number, stage in enumerate(config.stage_configs()):
-        section = f"curriculum.stages[{number}].algorithm" if config.rota else "algorithm"
+        section = f"curriculum.stages[{number}].algorithm" if config.stage_schedule else "algorithm"
         for name in ("name", "loss", "advantage"):
             if split_agent_path(path := getattr(stage.algorithm, name) or "")[1]:
                 paths[f"{section}.{name}"] = path

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agentic_rl.agent_runners import make_runner
-from agentic_rl.agents.dialogue import Speaker
+from agentic_rl.agents.dialogue import ChatModel
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.lessons import Taught
 from agentic_rl.agents.policy import Policy
@@ -29,7 +29,7 @@ from agentic_rl.devices.selection import local_device
 from agentic_rl.errors import UserError
 from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.loop.checkpoints import policy_weights
-from agentic_rl.runtime.response_cache import Memo
+from agentic_rl.runtime.response_cache import ResponseCache
 from agentic_rl.runtime.side_loop import SideLoop
 from agentic_rl.samplers.hosted import open_sampler
 from agentic_rl.services.api import Api, ApiSettings
@@ -59,9 +59,9 @@ def api_settings(model: ModelConfig, api: ApiConfig) -> ApiSettings:
 
 
 @contextmanager
-def open_api(model: ModelConfig, keys: ApiConfig, memo: Memo | None) -> Iterator[Api]:
+def open_api(model: ModelConfig, keys: ApiConfig, cache: ResponseCache | None) -> Iterator[Api]:
     """However the command ends, it says what it has spent."""
-    api = Api(api_settings(model, keys), memo, warn)
+    api = Api(api_settings(model, keys), cache, warn)
     try:
         yield api
     finally:
@@ -81,7 +81,7 @@ def described(usage: Counter[str]) -> str:
 @dataclass(frozen=True)
 class Local:
     runner: FunctionRunner | PluginRunner
-    untaught: Speaker  # the model without any library
+    untaught: ChatModel  # the model without any library
     config: Config  # with the reply limit that suits the model
 
 
@@ -91,7 +91,7 @@ def in_process(
     checkpoint: Path | None = None,
     *,
     lessons: Callable[[], Lessons] | None = None,
-    memo: Memo | None = None,
+    cache: ResponseCache | None = None,
 ) -> Iterator[Local]:
     agent = with_gateway(open_agent(config), gateway_settings(config))
     is_plugin, is_remote = isinstance(agent, type), config.rollout.backend == "remote"
@@ -100,23 +100,23 @@ def in_process(
     if is_remote and checkpoint:
         raise UserError("with rollout.backend: remote, there can be no --checkpoint")
     own = _own_policy(config, checkpoint, is_plugin=is_plugin)
-    with _remote_policy(config, memo) if is_remote else own as model:
+    with _remote_policy(config, cache) if is_remote else own as model:
         if isinstance(model, Policy):
             config = config.with_reply_limit(model.context_tokens)
-        speaker = Taught(model, lessons) if lessons else model
-        yield Local(make_runner(agent, speaker, runner_settings(config)), model, config)
+        chat_model = Taught(model, lessons) if lessons else model
+        yield Local(make_runner(agent, chat_model, runner_settings(config)), model, config)
 
 
 @contextmanager
-def _remote_policy(config: Config, memo: Memo | None) -> Iterator[Speaker]:
+def _remote_policy(config: Config, cache: ResponseCache | None) -> Iterator[ChatModel]:
     from agentic_rl.agents.remote import RemotePolicy
 
-    with open_api(config.model, config.api, memo) as api:
+    with open_api(config.model, config.api, cache) as api:
         yield RemotePolicy(api)
 
 
 @contextmanager
-def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> Iterator[Speaker]:
+def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> Iterator[ChatModel]:
     device = local_device(config.cluster.device)
     config = with_backend_chosen(config, device, warn)
     weights = policy_weights(checkpoint) if checkpoint else None

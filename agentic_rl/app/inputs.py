@@ -35,7 +35,7 @@ from agentic_rl.weights.architecture import (
 from agentic_rl.weights.context import context_limit, trainable_context
 from agentic_rl.weights.hf_folder import WeightFiles, has_weights
 from agentic_rl.weights.hub import model_folder
-from agentic_rl.weights.images import PictureProcessor
+from agentic_rl.weights.images import ImageProcessor
 from agentic_rl.weights.places import check_weights
 from agentic_rl.weights.shapes import hf_shapes
 
@@ -111,7 +111,7 @@ def open_architecture(config: Config, folder: Path) -> PreTrainedConfig:
 
 
 def _check_vision(folder: Path) -> None:
-    if not has_vision(read_config(folder)) or PictureProcessor(folder).mark_id is None:
+    if not has_vision(read_config(folder)) or ImageProcessor(folder).mark_id is None:
         raise UserError(f"model.vision: the model in {folder} takes no images")
 
 

@@ -6,17 +6,17 @@ from itertools import accumulate
 
 from transformers import PreTrainedConfig
 
-from agentic_rl.cluster.layout import Layout, Supply
+from agentic_rl.cluster.layout import AvailableDevices, Layout
 from agentic_rl.config.schema import Config
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
 from agentic_rl.weights.architecture import can_branch, expert_count, feed_forward_width
 
 
-def fit_layout(config: Config, model: PreTrainedConfig, supply: Supply) -> Layout:
+def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevices) -> Layout:
     keys, size = config.trainer, config.rollout.tensor_parallel
-    devices = _devices(config, supply)
-    replicas = _replicas(config, supply, devices)
+    devices = _devices(config, available)
+    replicas = _replicas(config, available, devices)
     ranks = _trainer_ranks(config, devices, replicas * size)
     trainer = Parallelism(
         tensor=keys.tensor_parallel,
@@ -27,12 +27,12 @@ def fit_layout(config: Config, model: PreTrainedConfig, supply: Supply) -> Layou
         expert=keys.expert_parallel,
         sequence=keys.sequence_parallel and keys.tensor_parallel > 1,
     )
-    layout = Layout(supply.device, trainer, replicas, size, _is_apart(config))
+    layout = Layout(available.device, trainer, replicas, size, _is_apart(config))
     if can_branch(model):  # the layers of others are not ours to know
         _check_model(layout, model)
-    elif config.rollout.backend == "vllm" and not supply.device.is_accelerator:
+    elif config.rollout.backend == "vllm" and not available.device.is_accelerator:
         raise UserError(f"rollout.backend: on a CPU, vLLM cannot run this {model.model_type} model")
-    _check_nodes(layout, supply)
+    _check_nodes(layout, available)
     return layout
 
 
@@ -47,14 +47,14 @@ def _trainer_unit(config: Config) -> int:
     return keys.pipeline_parallel * stage
 
 
-def _devices(config: Config, supply: Supply) -> int:
-    free = None if supply.free is None else sum(supply.free)
+def _devices(config: Config, available: AvailableDevices) -> int:
+    free = None if available.free is None else sum(available.free)
     devices = config.cluster.devices
     if devices == "auto":
-        devices = (supply.device.is_accelerator and free) or _fewest_devices(config)
+        devices = (available.device.is_accelerator and free) or _fewest_devices(config)
     if free is not None and devices > free:
         raise UserError(
-            f"the run needs {devices} {supply.device.ray_resource}(s), and {free} are free; "
+            f"the run needs {devices} {available.device.ray_resource}(s), and {free} are free; "
             "see cluster.devices"
         )
     return devices
@@ -66,11 +66,11 @@ def _fewest_devices(config: Config) -> int:
     return unit + samplers if _is_apart(config) else unit * math.ceil(samplers / unit)
 
 
-def _replicas(config: Config, supply: Supply, devices: int) -> int:
+def _replicas(config: Config, available: AvailableDevices, devices: int) -> int:
     wanted, size = config.rollout.replicas, config.rollout.tensor_parallel
     if wanted != "auto":
         return wanted
-    if not supply.device.is_accelerator:
+    if not available.device.is_accelerator:
         return 1
     if not _is_apart(config):
         return max(1, devices // size)
@@ -96,12 +96,12 @@ def _trainer_ranks(config: Config, devices: int, for_samplers: int) -> int:
     return ranks
 
 
-def _check_nodes(layout: Layout, supply: Supply) -> None:
-    for first_of_node in accumulate(supply.free or ()):
+def _check_nodes(layout: Layout, available: AvailableDevices) -> None:
+    for first_of_node in accumulate(available.free or ()):
         if any(first_of_node in layout.replica_devices(r)[1:] for r in range(layout.replicas)):
             raise UserError(
                 f"a sampler needs its {layout.replica_size} devices on one node "
-                f"(rollout.tensor_parallel), and the nodes have {supply.free} free"
+                f"(rollout.tensor_parallel), and the nodes have {available.free} free"
             )
 
 

@@ -317,7 +317,7 @@ class _Run:
 
     def _appended(self, state: RunState) -> dict[int, list[tuple[int, int]]]:
         appended = dict(self.record.appended)
-        positions = state.groups_taken[1:] if self._config.rota else [state.groups_taken]
+        positions = state.groups_taken[1:] if self._config.stage_schedule else [state.groups_taken]
         for stage, position in enumerate(positions):
             key = data_key(self._config, stage)
             now = next((own for own in self._inputs if (own.key, own.part) == (key, "tasks")), None)

@@ -15,7 +15,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.records import Records
 from agentic_rl.report.live_report import REPORT_FILE, TOKENIZER_FILE
-from agentic_rl.runtime.response_cache import MEMO_FILE
+from agentic_rl.runtime.response_cache import CACHE_FILE
 from agentic_rl.runtime.run_record import HELD_OUT_SCORE, RECORD_FILES, TRAINING_SCORE, read_record
 
 _REPLACED = ("checkpoints", "export", "start_model")
@@ -24,7 +24,7 @@ _OUTPUTS = (
     *("traces", "step_[0-9]*", "iter_[0-9]*", REPORT_FILE, TOKENIZER_FILE, FEEDBACK_FILE),
     TRACKER_FILE,
 )
-_SHARED = (".lock", MEMO_FILE, "epoch_[0-9]*")  # a folder may have these before it holds a run
+_SHARED = (".lock", CACHE_FILE, "epoch_[0-9]*")  # a folder may have these before it holds a run
 
 
 @contextmanager

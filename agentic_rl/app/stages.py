@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import Image
+import PIL.Image
 
 from agentic_rl.app.algorithms import build_method
 from agentic_rl.app.inputs import Inputs, check_folder_weights, open_architecture, open_tasks
@@ -16,7 +16,7 @@ from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.presets import NEED_HINTS
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 from agentic_rl.core.templates import filled
 from agentic_rl.data.store import place_of
 from agentic_rl.errors import UserError
@@ -32,7 +32,7 @@ from agentic_rl.weights.architecture import (
 )
 from agentic_rl.weights.context import trainable_context
 from agentic_rl.weights.hub import model_folder
-from agentic_rl.weights.images import PictureProcessor
+from agentic_rl.weights.images import ImageProcessor
 
 
 @dataclass(frozen=True)
@@ -116,12 +116,12 @@ def _check_teacher(folder: Path, config: Config, inputs: Inputs, layout: Layout)
             "lower rollout.max_context_tokens to that"
         )
     if config.model.vision and not _sees_alike(student.folder, folder, config):
-        raise UserError("with model.vision, it must turn a picture into the policy's own tokens")
+        raise UserError("with model.vision, it must turn an image into the policy's own tokens")
     check_trainer_split(layout, teacher)
 
 
 def _sees_alike(student: Path, teacher: Path, config: Config) -> bool:
-    Image.new("RGB", (300, 200)).save(file := io.BytesIO(), "PNG")
-    picture = Picture(file.getvalue(), json.dumps(config.model.image_options))
-    ids = (PictureProcessor(folder).ids(picture) for folder in (student, teacher))
+    PIL.Image.new("RGB", (300, 200)).save(file := io.BytesIO(), "PNG")
+    image = Image(file.getvalue(), json.dumps(config.model.image_options))
+    ids = (ImageProcessor(folder).ids(image) for folder in (student, teacher))
     return has_vision(read_config(teacher)) and next(ids) == next(ids)

@@ -20,7 +20,7 @@ from agentic_rl.app.stages import Curriculum, Stage, open_curriculum
 from agentic_rl.app.watching import print_outcome, watching
 from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.cluster.layout import Layout
-from agentic_rl.cluster.ray_cluster import Site
+from agentic_rl.cluster.ray_cluster import RayCluster
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import Job
 from agentic_rl.config.schema import Config
@@ -35,23 +35,23 @@ from agentic_rl.runtime.restarts import Restarts
 @reaping()
 def train_weights(job: Job) -> None:
     check_feed(job.config)
-    site = wiring.site(job.config)
-    supply = site.supply()
-    if lacking := first_problem(supply.device.packages):
-        raise UserError(f"to train on {supply.device.kind}, {lacking}")
-    config = with_backend_chosen(adapted(job, supply), supply.device, warn)
+    ray_cluster = wiring.ray_cluster(job.config)
+    available = ray_cluster.available()
+    if lacking := first_problem(available.device.packages):
+        raise UserError(f"to train on {available.device.kind}, {lacking}")
+    config = with_backend_chosen(adapted(job, available), available.device, warn)
     inputs = open_inputs(config, warn)
     config = config.with_reply_limit(inputs.model.context_tokens)
-    layout = fit_layout(config, inputs.model.architecture, supply)
+    layout = fit_layout(config, inputs.model.architecture, available)
     curriculum = open_curriculum(config, inputs, layout, warn)
     warn_of_unused_keys(with_todays_defaults(config), warn, agent_is_plugin=inputs.agent_is_plugin)
     with claimed(config):
-        _train_in_directory(config, inputs, curriculum, layout, site)
+        _train_in_directory(config, inputs, curriculum, layout, ray_cluster)
     print_outcome(config, f"The trained model is in {config.run.dir / 'export'}")
 
 
 def _train_in_directory(
-    config: Config, inputs: Inputs, curriculum: Curriculum, layout: Layout, site: Site
+    config: Config, inputs: Inputs, curriculum: Curriculum, layout: Layout, ray_cluster: RayCluster
 ) -> None:
     run, mcore = config.run, inputs.model.mcore_weights
     start = find_start(config, training_fingerprints(config, inputs, curriculum), warn)
@@ -63,9 +63,11 @@ def _train_in_directory(
         if mcore:
             folder = as_hf_folder(mcore, inputs.model.folder, run.dir, is_resuming=bool(start.done))
             inputs = replace(inputs, model=replace(inputs.model, folder=folder))
-        plan = wiring.cluster_plan(config, inputs, layout, site.agent_path, curriculum.teachers)
+        plan = wiring.cluster_plan(
+            config, inputs, layout, ray_cluster.agent_path, curriculum.teachers
+        )
         with watching(config, start.done, inputs.model.folder) as progress:
-            _run_with_restarts(config, inputs, curriculum.stages, plan, site, progress)
+            _run_with_restarts(config, inputs, curriculum.stages, plan, ray_cluster, progress)
             record_export(config)
     if run.export_mcore and not (start.is_exported and has_mcore_export(run.dir, run.steps)):
         export_mcore(run.dir, run.steps, mcore, layout.trainer)
@@ -76,7 +78,7 @@ def _run_with_restarts(
     inputs: Inputs,
     stages: list[Stage],
     plan: ClusterPlan,
-    site: Site,
+    ray_cluster: RayCluster,
     progress: Progress,
 ) -> None:
     """A death that gets this far is a trainer's, or came while another was being mended."""
@@ -92,10 +94,10 @@ def _run_with_restarts(
 
     while True:
         try:
-            with site.running(plan.layout) as rendezvous, interrupting():
+            with ray_cluster.running(plan.layout) as rendezvous, interrupting():
                 return asyncio.run(run(rendezvous))
         except ProcessDiedError as death:
-            restarts.allow(death, "restarting from the last checkpoint", of=site)
+            restarts.allow(death, "restarting from the last checkpoint", of=ray_cluster)
             # The new processes read the model and the agent again, and those may have changed.
             curriculum = Curriculum(stages, dict(plan.trainer.teachers))
             fingerprints = training_fingerprints(config, inputs, curriculum)
@@ -109,8 +111,8 @@ def _introduction(config: Config, layout: Layout, done: int) -> str:
     plan = f"{run.steps} steps of {rollout.tasks_per_step} tasks x {rollout.group_size} episodes"
     if config.is_served:
         plan = f"a step for every {config.serve.records_per_step} rated completions"
-    elif config.rota:
-        plan = f"{run.steps} steps in {len(config.rota.steps)} stages"
+    elif config.stage_schedule:
+        plan = f"{run.steps} steps in {len(config.stage_schedule.steps)} stages"
     elif config.is_given:
         plan = f"{run.steps} steps of {rollout.tasks_per_step} conversations"
     elif rollout.replay:

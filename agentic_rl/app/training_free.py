@@ -40,11 +40,11 @@ from agentic_rl.loop.feed import TaskFeed
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.library import LibraryFolder, library_file, read_library
 from agentic_rl.loop.records import Records
-from agentic_rl.loop.training import Cadence, Training
+from agentic_rl.loop.training import StepSchedule, Training
 from agentic_rl.methods.training_free.method import TrainingFreeGrpo
 from agentic_rl.methods.training_free.review import ReviewSettings
 from agentic_rl.methods.training_free.storage import RememberedRollouts, check_epochs, write_epochs
-from agentic_rl.runtime.response_cache import MEMO_FILE, Memo, fingerprint
+from agentic_rl.runtime.response_cache import CACHE_FILE, ResponseCache, fingerprint
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.runtime.run_record import Fingerprint
 
@@ -95,15 +95,15 @@ def train_library(config: Config) -> None:
 
 def _learn(config: Config, inputs: LibraryInputs, start: Start) -> None:
     run, order = config.run, _order(config, inputs.tasks, start.record.appended.get(0, []))
-    library, memo = LibraryFolder(run.dir, inputs.start, warn), Memo(run.dir / MEMO_FILE)
-    with in_process(config, lessons=lambda: library.lessons, memo=memo) as local:
+    library, cache = LibraryFolder(run.dir, inputs.start, warn), ResponseCache(run.dir / CACHE_FILE)
+    with in_process(config, lessons=lambda: library.lessons, cache=cache) as local:
         record_start(config, start)
         write_epochs(config.shared_dir, order, run.steps * config.rollout.tasks_per_step, run.dir)
         verb = f"Resuming after step {start.done}:" if start.done else "Learning"
         print(f"{verb} a library for {config.model.path}, in {run.dir}", flush=True)
         # A signal ends it at once, as all that was paid for is already on disk.
         with watching(config, start.done) as progress, interrupting():
-            asyncio.run(_loop(local.config, inputs, order, local, library, memo, progress))
+            asyncio.run(_loop(local.config, inputs, order, local, library, cache, progress))
             record_export(config)
 
 
@@ -119,13 +119,13 @@ async def _loop(
     order: TaskOrder,
     local: Local,
     library: LibraryFolder,
-    memo: Memo,
+    cache: ResponseCache,
     progress: Progress,
 ) -> None:
     assert isinstance(local.runner, FunctionRunner)
     run, rollout, keys = config.run, config.rollout, config.library
     origin = _origin(config, inputs)
-    rollouts = RememberedRollouts(local.runner.episode, memo, lambda: (origin, library.lessons))
+    rollouts = RememberedRollouts(local.runner.episode, cache, lambda: (origin, library.lessons))
     review = ReviewSettings(keys.domain, keys.max_words, keys.max_edits, keys.retries, keys.graded)
     algorithm, sampling = (
         TrainingFreeGrpo(review, run.seed, progress.warn),
@@ -137,7 +137,7 @@ async def _loop(
         inputs.eval_tasks, rollout.eval_samples, evaluation_settings(config), run.seed
     )
     await Training(
-        cadence=Cadence(run.steps, run.eval_every, save_every=1),
+        schedule=StepSchedule(run.steps, run.eval_every, save_every=1),
         feed=TaskFeed(order, rollouts, algorithm, *sizes, sampling, run.seed),
         algorithm=algorithm,
         roles=LibraryRoles(library, ModelReviewer(local.untaught, reviewing)),

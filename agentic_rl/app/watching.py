@@ -10,7 +10,7 @@ from agentic_rl.config.schema import ENDLESS, Config
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.loop import Progress
 from agentic_rl.loop.records import Records
-from agentic_rl.report.live_report import REPORT_FILE, ReportKeeper
+from agentic_rl.report.live_report import REPORT_FILE, LiveReport
 from agentic_rl.report.progress import ConsoleProgress
 from agentic_rl.report.trackers.tracker import TrackerSettings
 from agentic_rl.report.trackers.tracking import Tracking
@@ -23,9 +23,9 @@ def watching(config: Config, done: int, model_folder: Path | None = None) -> Ite
     with (
         ConsoleProgress(None if run.steps == ENDLESS else run.steps, done) as console,
         _tracking(config, done, console) as tracking,
-        ReportKeeper(run.dir, console.warn, model_folder) as keeper,
+        LiveReport(run.dir, console.warn, model_folder) as report,
     ):
-        yield _Watchers(console, keeper, tracking)
+        yield _Watchers(console, report, tracking)
 
 
 def print_outcome(config: Config, result: str) -> None:
@@ -53,14 +53,14 @@ def _tracking(config: Config, done: int, console: Progress) -> Tracking:
 @dataclass(frozen=True)
 class _Watchers:
     console: ConsoleProgress
-    keeper: ReportKeeper
+    report: LiveReport
     tracking: Tracking
 
     def phase(self, name: str) -> None:
         self.console.phase(name)
 
     def step_done(self, step: int, metrics: Metrics) -> None:
-        for watcher in (self.console, self.keeper, self.tracking):
+        for watcher in (self.console, self.report, self.tracking):
             watcher.step_done(step, metrics)
 
     def warn(self, message: str) -> None:

@@ -23,7 +23,7 @@ from agentic_rl.app.settings import (
 from agentic_rl.app.stages import Stage
 from agentic_rl.cluster.launch import Cluster, ClusterPlan
 from agentic_rl.cluster.layout import Layout
-from agentic_rl.cluster.ray_cluster import AgentCode, PrivateRay, SharedRay, Site
+from agentic_rl.cluster.ray_cluster import AgentCode, PrivateRay, RayCluster, SharedRay
 from agentic_rl.cluster.rollout_worker import WorkerSettings
 from agentic_rl.cluster.trainer import send_by_value
 from agentic_rl.cluster.variables import sent_variables
@@ -34,7 +34,7 @@ from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.evaluation import Evaluation, evaluation_requests
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.records import Records
-from agentic_rl.loop.training import Cadence, Training
+from agentic_rl.loop.training import StepSchedule, Training
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.weights.architecture import can_branch, read_config
 
@@ -48,7 +48,7 @@ class Oversight:
     stop: asyncio.Event
 
 
-def site(config: Config) -> Site:
+def ray_cluster(config: Config) -> RayCluster:
     cluster, agent_path = config.cluster, config.agent.path
     if cluster.address:
         code = AgentCode.of(agent_path)
@@ -95,7 +95,11 @@ async def training(
     cluster: Cluster,
     oversight: Oversight,
 ) -> AsyncIterator[Training[Roles]]:
-    run, methods, rota = config.run, [stage.new_method() for stage in stages], config.rota
+    run, methods, stage_schedule = (
+        config.run,
+        [stage.new_method() for stage in stages],
+        config.stage_schedule,
+    )
     guards = _guards(config, layout, oversight.progress)
     for method in methods:
         method.updates = replace(method.updates, check_gap=guards.check_before_update)
@@ -106,9 +110,9 @@ async def training(
     lag = run.steps if config.is_served else config.cluster.max_staleness
     async with open_feed(config, inputs, cluster, stages, methods) as feed:
         yield Training(
-            cadence=Cadence(run.steps, run.eval_every, save_every, lag),
+            schedule=StepSchedule(run.steps, run.eval_every, save_every, lag),
             feed=feed,
-            algorithm=Staged(methods, rota) if rota else methods[0],
+            algorithm=Staged(methods, stage_schedule) if stage_schedule else methods[0],
             roles=cluster.roles,
             placement=cluster.placement,
             evaluation=_evaluation(config, inputs, cluster) if inputs.eval_tasks else None,

@@ -157,9 +157,9 @@ def _runs(rows: SortedRows, sizing: Sizing, budget: int, limit: int) -> list[Run
 
 
 def _of_like_length(rows: SortedRows, budget: int) -> list[Indices]:
-    """Runs that fit the budget when padded to their longest row. One with pictures is alone."""
-    runs = [np.array([place]) for place in np.flatnonzero(rows.has_pictures)]
-    plain = np.flatnonzero(~rows.has_pictures)
+    """Runs that fit the budget when padded to their longest row. One with images is alone."""
+    runs = [np.array([place]) for place in np.flatnonzero(rows.has_images)]
+    plain = np.flatnonzero(~rows.has_images)
     plain = plain[np.argsort(-rows.lengths[plain], kind="stable")]
     while len(plain):
         run, plain = np.split(plain, [max(1, budget // rows.lengths[plain[0]])])

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from agentic_rl.batching.forest import join
 from agentic_rl.core.batch import Row
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Block:
     tokens: Tensor  # [rows, length]
     predictors: Tensor  # in the flattened tokens
     targets: Tensor
-    pictures: tuple[Picture, ...] = ()
+    images: tuple[Image, ...] = ()
 
 
 def build_block(rows: Sequence[Row]) -> Block:
@@ -28,4 +28,4 @@ def build_block(rows: Sequence[Row]) -> Block:
         return Block(torch.zeros(1, 2, dtype=torch.long), join([]), join([]))
     tokens = pad_sequence([torch.from_numpy(row.inputs.ids()) for row in rows], batch_first=True)
     predictors = [n * tokens.shape[1] + row.actions - 1 for n, row in enumerate(rows)]
-    return Block(tokens, join(predictors), join([row.targets for row in rows]), rows[0].pictures)
+    return Block(tokens, join(predictors), join([row.targets for row in rows]), rows[0].images)

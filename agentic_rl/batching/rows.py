@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from agentic_rl.batching.tree import PrefixTree
 from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.episode import Episode, Turn
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 from agentic_rl.core.prefix import Prefix
 from agentic_rl.core.spans import Span, parts_of
 from agentic_rl.core.splicing import self_contained
@@ -34,16 +34,16 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
 def _rows(turns: list[Turn], tree: PrefixTree) -> Iterator[tuple[Row, list[int]]]:
     """For each leaf: its row, and the turns that lead to it and that no earlier row trains."""
     ends: list[Prefix] = []
-    pictures: list[tuple[Picture, ...]] = []
+    images: list[tuple[Image, ...]] = []
     for turn in turns:
         ends.append(_sequence(turn, ends, tree))
-        pictures.append((() if turn.parent is None else pictures[turn.parent]) + turn.pictures)
+        images.append((() if turn.parent is None else images[turn.parent]) + turn.images)
     seen: set[int] = set()
     for leaf in _leaves(turns):
         seen.update(path := _path_to(leaf, turns, seen))
         to_train = [index for index in path if turns[index].train]
         spans = [ends[i].length + np.arange(-len(turns[i].sampled_ids), 0) for i in to_train]
-        yield Row(ends[leaf], np.concatenate(spans), pictures[leaf]), to_train
+        yield Row(ends[leaf], np.concatenate(spans), images[leaf]), to_train
 
 
 def _leaves(turns: list[Turn]) -> list[int]:

@@ -40,7 +40,7 @@ class SharePass(NamedTuple):
     computed_tokens: int
 
 
-def deal(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
+def split_for_dp(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
     """A share for each data-parallel rank, of about equal cost and equally many micro-batches."""
     layout, rows = sizing.parallelism, SortedRows.of(batch, sizing.min_shared)
     work, teachers_work = rows.work, None

@@ -47,7 +47,7 @@ class SortedRows:
     lengths: Indices  # of the inputs
     shared: Indices  # with the row before
     actions: Indices
-    has_pictures: NDArray[np.bool_]
+    has_images: NDArray[np.bool_]
     min_shared: int | None
 
     @classmethod
@@ -62,7 +62,7 @@ class SortedRows:
             np.array([prefix.length for prefix in inputs], np.int64),
             np.array(shared[: len(order)], np.int64),
             np.array([len(batch.rows[number].actions) for number in order], np.int64),
-            np.array([bool(batch.rows[number].pictures) for number in order], bool),
+            np.array([bool(batch.rows[number].images) for number in order], bool),
             min_shared,
         )
 
@@ -78,7 +78,7 @@ class SortedRows:
             self.lengths[places],
             shared,
             self.actions[places],
-            self.has_pictures[places],
+            self.has_images[places],
             self.min_shared,
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from agentic_rl.core.batch import Row
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 from agentic_rl.core.prefix import Branch, Indices, Prefix, common_length
 
 
@@ -62,7 +62,7 @@ class PackedRows:
     shared: Indices  # this and the rest have a value for each row
     lengths: Indices
     action_counts: Indices
-    pictures: list[tuple[Picture, ...]]
+    images: list[tuple[Image, ...]]
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "PackedRows":
@@ -74,7 +74,7 @@ class PackedRows:
             np.array(shared, np.int64),
             np.array([path.length for path in paths], np.int64),
             np.array([len(row.actions) for row in rows], np.int64),
-            [row.pictures for row in rows],
+            [row.images for row in rows],
         )
 
     def unpacked(self) -> list[Row]:
@@ -84,5 +84,5 @@ class PackedRows:
         actions = np.split(self.actions, self.action_counts.cumsum())
         for number, shared in enumerate(self.shared.tolist()):
             path = tree.extend(path.cut(shared), own[number])
-            rows.append(Row(path, actions[number], self.pictures[number]))
+            rows.append(Row(path, actions[number], self.images[number]))
         return rows

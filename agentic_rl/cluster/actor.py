@@ -20,7 +20,7 @@ _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"
 
 
 @dataclass(frozen=True)
-class Seat:
+class ActorPlacement:
     """Where an actor runs."""
 
     node_id: str
@@ -35,11 +35,11 @@ class Actor:
     answers: int = 0  # how many of those have ended
 
     @classmethod
-    def launch(cls, name: str, code: type, seat: Seat, **options: Any) -> "Actor":
+    def launch(cls, name: str, code: type, place: ActorPlacement, **options: Any) -> "Actor":
         """`code` does its set-up in a method, since Ray hides an error in a constructor."""
         factory: Any = ray.remote(code).options(
-            scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node_id, soft=False),
-            runtime_env={"env_vars": _QUIET | seat.environment},
+            scheduling_strategy=NodeAffinitySchedulingStrategy(place.node_id, soft=False),
+            runtime_env={"env_vars": _QUIET | place.environment},
             **{"num_cpus": 0} | options,
         )
         return cls(name, factory.remote())
@@ -84,7 +84,7 @@ def _exit_reason(error: Exception) -> str:
 
 
 @dataclass(frozen=True)
-class Team:
+class WorkerGroup:
     """Actors of one kind, which are called together."""
 
     actors: list[Actor]

@@ -7,15 +7,15 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_rl.cluster.actor import MAX_CALLS, Team
+from agentic_rl.cluster.actor import MAX_CALLS, WorkerGroup
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.meters import ClusterMeters
-from agentic_rl.cluster.nodes import Booking
+from agentic_rl.cluster.nodes import ResourcePool
 from agentic_rl.cluster.placement import Colocated, Disaggregated, require_sound_sleep
 from agentic_rl.cluster.rollout_worker import WorkerSettings
 from agentic_rl.cluster.rollouts import RolloutPool, Worker
 from agentic_rl.cluster.sampler import ROLE, Router, SamplerActor
-from agentic_rl.cluster.sampler_supervisor import Serving, Started
+from agentic_rl.cluster.sampler_supervisor import SamplerSupervisor, Started
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.watchdog import TRAINER, Watchdog
 from agentic_rl.cluster.weight_sync import WeightSync
@@ -51,7 +51,7 @@ class ClusterPlan:
 class Cluster:
     roles: Roles
     rollouts: Rollouts
-    placement: Serving
+    placement: SamplerSupervisor
     meters: Meters
 
 
@@ -60,29 +60,29 @@ async def launch(
     plan: ClusterPlan, rendezvous: Rendezvous, restarts: Restarts
 ) -> AsyncIterator[Cluster]:
     shared = {"model.path": plan.model_folder, "run.dir": plan.run_dir}
-    booking = await Booking.make(plan.layout, shared)
-    watchdog = Watchdog(booking.holders, plan.stall_timeout_s, restarts)
+    resources = await ResourcePool.make(plan.layout, shared)
+    watchdog = Watchdog(resources.holders, plan.stall_timeout_s, restarts)
     async with watchdog.watching():
         ranks, busy = range(plan.layout.trainer.ranks), range(plan.layout.devices)
-        seats = {rank: booking.seat([rank], busy, trains=True) for rank in ranks}
-        trainer = await watchdog.launch(TRAINER, TrainerActor, seats)
-        models = _Models(plan, trainer, booking, watchdog, rendezvous)
+        places = {rank: resources.place([rank], busy, trains=True) for rank in ranks}
+        trainer = await watchdog.launch(TRAINER, TrainerActor, places)
+        models = _Models(plan, trainer, resources, watchdog, rendezvous)
         workers = [
-            Worker(n, booking.worker_seat(n), watchdog, plan.model_folder, plan.worker, restarts)
+            Worker(n, resources.worker_place(n), watchdog, plan.model_folder, plan.worker, restarts)
             for n in range(plan.workers)
         ]
         workers_started = asyncio.gather(*(worker.actor for worker in workers))
         first, _ = await asyncio.gather(models.start_samplers(), workers_started)
-        serving = Serving(first, models.start_samplers, restarts)
-        pool = RolloutPool(workers, serving, whole_batches=plan.whole_batches)
+        supervisor = SamplerSupervisor(first, models.start_samplers, restarts)
+        pool = RolloutPool(workers, supervisor, whole_batches=plan.whole_batches)
         traces = plan.run_dir / "traces"
-        meters = ClusterMeters(trainer, serving, plan.layout.devices, traces, plan.traced_step)
-        yield Cluster(remote_roles(trainer, plan.trainer), pool, serving, meters)
+        meters = ClusterMeters(trainer, supervisor, plan.layout.devices, traces, plan.traced_step)
+        yield Cluster(remote_roles(trainer, plan.trainer), pool, supervisor, meters)
         with suppress(ProcessDiedError):  # the work is done, and a dead sampler needs no closing
-            await serving.samplers.replicas.call("use", "close")
+            await supervisor.samplers.replicas.call("use", "close")
 
 
-def remote_roles(ranks: Team, settings: TrainerSettings) -> Roles:
+def remote_roles(ranks: WorkerGroup, settings: TrainerSettings) -> Roles:
     return Roles(
         policy=RemoteModel(ranks, "policy"),
         reference=RemoteModel(ranks, "reference") if settings.with_reference else None,
@@ -97,12 +97,12 @@ class _Models:
     def __init__(
         self,
         plan: ClusterPlan,
-        trainer: Team,
-        booking: Booking,
+        trainer: WorkerGroup,
+        resources: ResourcePool,
         watchdog: Watchdog,
         rendezvous: Rendezvous,
     ) -> None:
-        self._plan, self._booking, self._rendezvous = plan, booking, rendezvous
+        self._plan, self._resources, self._rendezvous = plan, resources, rendezvous
         self._generations = itertools.count()
         self.trainer, self._watchdog, ranks = trainer, watchdog, range(len(trainer.actors))
         arguments = [(plan.model_folder, plan.trainer, rank, rendezvous) for rank in ranks]
@@ -126,13 +126,14 @@ class _Models:
         starting = samplers.replicas.call("start", plan.model_folder, plan.sampler)
         await asyncio.gather(self._trainer_started, starting)
 
-    async def _launch_samplers(self) -> Team:
+    async def _launch_samplers(self) -> WorkerGroup:
         layout = self._plan.layout
         busy = range(layout.devices) if layout.disaggregated else layout.sampler_devices
-        seats = {
-            r: self._booking.seat(layout.replica_devices(r), busy) for r in range(layout.replicas)
+        places = {
+            r: self._resources.place(layout.replica_devices(r), busy)
+            for r in range(layout.replicas)
         }
-        return await self._watchdog.launch(ROLE, SamplerActor, seats, max_concurrency=MAX_CALLS)
+        return await self._watchdog.launch(ROLE, SamplerActor, places, max_concurrency=MAX_CALLS)
 
     async def _placement(self, samplers: Router) -> Placement:
         settings, replicas = self._plan.sampler, samplers.replicas

@@ -7,7 +7,7 @@ from agentic_rl.devices.device import Device
 
 
 @dataclass(frozen=True)
-class Supply:
+class AvailableDevices:
     device: Device
     free: tuple[int, ...] | None  # on each node; None for one CPU, which can stand for any number
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from agentic_rl.cluster.actor import Team
+from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.sampler import ROLE
-from agentic_rl.cluster.sampler_supervisor import Serving
+from agentic_rl.cluster.sampler_supervisor import SamplerSupervisor
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.loop import Meters
 from agentic_rl.errors import ProcessDiedError
@@ -18,8 +18,8 @@ from agentic_rl.errors import ProcessDiedError
 class ClusterMeters(Meters):
     """Each is traced in its own phase, as an NPU serves one process's profiler at a time."""
 
-    trainer: Team
-    serving: Serving
+    trainer: WorkerGroup
+    supervisor: SamplerSupervisor
     devices: int
     traces: Path
     traced_step: int | None
@@ -36,9 +36,9 @@ class ClusterMeters(Meters):
         return readings | {"speed/tokens_per_device_s": tokens_per_s / self.devices}
 
     async def _ask(self, phase: str, method: str, *args: object) -> Metrics | None:
-        team = self.trainer if phase == "train" else self.serving.samplers.replicas
+        group = self.trainer if phase == "train" else self.supervisor.samplers.replicas
         try:
-            return await team.actors[0].call(method, *args)
+            return await group.actors[0].call(method, *args)
         except ProcessDiedError as death:
             if death.role != ROLE:
                 raise

@@ -17,7 +17,7 @@ import psutil
 import ray
 from ray._private.state import available_resources_per_node
 
-from agentic_rl.cluster.actor import Actor, Seat
+from agentic_rl.cluster.actor import Actor, ActorPlacement
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.monitor import Member, Monitor, Stack
 from agentic_rl.cluster.reaper import FOLDER_VARIABLE, marks, reaper
@@ -100,7 +100,7 @@ def free_devices(device: Device) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Booking:
+class ResourcePool:
     """The devices stay booked while this exists. A run's other actors book nothing, as several
     of them share a device, and one sampler may span the devices of several ranks."""
 
@@ -109,11 +109,11 @@ class Booking:
     places: list[tuple[Node, int]]  # for each device: its node, and its number there
 
     @classmethod
-    async def make(cls, layout: Layout, shared: dict[str, Path]) -> "Booking":
+    async def make(cls, layout: Layout, shared: dict[str, Path]) -> "ResourcePool":
         resource, counts = layout.device.ray_resource, await _share_out(layout)
         holders = {
             node: Actor.launch(
-                "node", NodeActor, Seat(node, {}), **ray_amount(layout.device, count)
+                "node", NodeActor, ActorPlacement(node, {}), **ray_amount(layout.device, count)
             )
             for node, count in counts.items()
         }
@@ -125,7 +125,9 @@ class Booking:
             raise UserError(f"another job has taken the cluster's {resource}s") from None
         return cls(layout, holders, [(node, n) for node in nodes for n in range(counts[node.id])])
 
-    def seat(self, devices: Sequence[int], busy: Sequence[int], *, trains: bool = False) -> Seat:
+    def place(
+        self, devices: Sequence[int], busy: Sequence[int], *, trains: bool = False
+    ) -> ActorPlacement:
         """For a process on `devices`. The `busy` ones compute at the same time, and share cores."""
         node = self.places[devices[0]][0]
         if self.places[devices[-1]][0] is not node:
@@ -136,12 +138,12 @@ class Booking:
         own = self.layout.device.environment(ids, trains=trains)
         environment = _on_any_device(node, threads, trains=trains) | own
         unset = {k: v for k, v in environment.defaults.items() if k not in node.own_variables}
-        return Seat(node.id, unset | environment.required | marks(node.folder))
+        return ActorPlacement(node.id, unset | environment.required | marks(node.folder))
 
-    def worker_seat(self, worker: int) -> Seat:
+    def worker_place(self, worker: int) -> ActorPlacement:
         nodes = [node for node, number in self.places if number == 0]
         node = nodes[worker % len(nodes)]
-        return Seat(node.id, _BOUNDED_OUTPUT | marks(node.folder))
+        return ActorPlacement(node.id, _BOUNDED_OUTPUT | marks(node.folder))
 
 
 def _on_any_device(node: Node, threads: int, *, trains: bool) -> Environment:
@@ -156,7 +158,7 @@ def _on_any_device(node: Node, threads: int, *, trains: bool) -> Environment:
 
 async def _share_out(layout: Layout) -> dict[str, int]:
     """How many devices to book on each node."""
-    for _ in range(_RELEASE_TIMEOUT_S):  # after a restart, our own last booking may still stand
+    for _ in range(_RELEASE_TIMEOUT_S):  # after a restart, our own last reservation may still stand
         if sum(free_devices(layout.device).values()) >= layout.devices:
             break
         await asyncio.sleep(1)

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import dataclass, replace
 
 from agentic_rl.batching.rows import to_batch
-from agentic_rl.cluster.actor import Team
+from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.sampler import Router
 from agentic_rl.cluster.trainer import RemoteModel
 from agentic_rl.cluster.weight_sync import WeightSync
@@ -31,8 +31,8 @@ MAX_SLEEP_DRIFT = 0.05
 class Colocated:
     """Trainer and samplers take turns on the same devices. Only their weights ever meet there."""
 
-    trainer: Team
-    samplers: Team
+    trainer: WorkerGroup
+    samplers: WorkerGroup
     sync: WeightSync
 
     @asynccontextmanager
@@ -53,8 +53,8 @@ class Colocated:
 class Disaggregated:
     """The samplers have devices of their own, and pause only while their weights are replaced."""
 
-    trainer: Team
-    samplers: Team
+    trainer: WorkerGroup
+    samplers: WorkerGroup
     sync: WeightSync
     context_tokens: int
 

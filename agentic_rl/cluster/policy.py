@@ -9,7 +9,7 @@ from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.sampling import Sampler
 from agentic_rl.weights.architecture import read_tokenizer, read_turn_ends
-from agentic_rl.weights.images import PictureProcessor
+from agentic_rl.weights.images import ImageProcessor
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PolicySettings:
 
     def open(self, folder: Path, sampler: Sampler) -> Policy:
         codec, options = self.codec(folder), self.image_options
-        vision = None if options is None else Vision(PictureProcessor(folder), options)
+        vision = None if options is None else Vision(ImageProcessor(folder), options)
         return Policy(
             sampler, codec, self.context_tokens, self.vocabulary_size, self.tool_format, vision
         )

@@ -14,7 +14,7 @@ import ray
 from ray._private import ray_constants
 
 from agentic_rl.cluster.agent_folder import excludes
-from agentic_rl.cluster.layout import Layout, Supply
+from agentic_rl.cluster.layout import AvailableDevices, Layout
 from agentic_rl.cluster.nodes import free_devices, ray_amount
 from agentic_rl.cluster.reaper import marking, reaper
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
@@ -49,13 +49,13 @@ _SETTINGS = {
 }
 
 
-class Site(Protocol):
+class RayCluster(Protocol):
     @property
     def agent_path(self) -> str:
         """As a rollout worker there must spell it."""
         ...
 
-    def supply(self) -> Supply:
+    def available(self) -> AvailableDevices:
         """Starts nothing."""
         ...
 
@@ -69,10 +69,10 @@ class PrivateRay:
     wanted: str
     agent_path: str
 
-    def supply(self) -> Supply:
+    def available(self) -> AvailableDevices:
         device = local_device(self.wanted)
         count = device.count()
-        return Supply(device, None if count is None else (count,))
+        return AvailableDevices(device, None if count is None else (count,))
 
     @contextmanager
     def running(self, layout: Layout) -> Iterator[FileRendezvous]:
@@ -153,11 +153,11 @@ class SharedRay:
     def agent_path(self) -> str:
         return self.code.path
 
-    def supply(self) -> Supply:
+    def available(self) -> AvailableDevices:
         with self._connected({}):
             present = [d for d in DEVICES.values() if d.ray_resource in ray.cluster_resources()]
             device = DEVICES.get(self.wanted) or next(iter(present), DEVICES["cpu"])
-            return Supply(device, tuple(free_devices(device).values()))
+            return AvailableDevices(device, tuple(free_devices(device).values()))
 
     @contextmanager
     def running(self, layout: Layout) -> Iterator[TcpRendezvous]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentic_rl.agent_runners import RunnerSettings, load_agent, make_runner
-from agentic_rl.agents.crash_log import BlackBox, Wreck, recover
+from agentic_rl.agents.crash_log import CrashLog, CrashReport, recover
 from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.core.episode import Group
@@ -29,25 +29,25 @@ class WorkerSettings:
     variables: dict[str, str] = field(default_factory=dict, repr=False)
 
 
-class RolloutActor:
-    async def start(self, folder: Path, settings: WorkerSettings) -> Wreck:
+class RolloutWorker:
+    async def start(self, folder: Path, settings: WorkerSettings) -> CrashReport:
         """Returns what the last worker in this place left behind."""
         join_run()
         os.environ.update(settings.variables)
         redact_console()
         file = Path(f"{os.environ[heartbeat.FILE_VARIABLE]}.box")
-        wreck = recover(file)
+        crash = recover(file)
         with heavy_imports():
             policy = settings.policy.open(folder, self)
         # On a thread, as the agent's module may run an event loop of its own when imported.
         agent = await asyncio.to_thread(load_agent, settings.agent_path)
         agent = with_gateway(agent, settings.gateway)
-        black_box = BlackBox(file, settings.runner.timeout_s)
-        self._runner = make_runner(agent, policy, settings.runner, black_box)
-        black_box.watch()
-        # Episodes have their own time limit, and the black box ends a blocked loop.
+        crash_log = CrashLog(file, settings.runner.timeout_s)
+        self._runner = make_runner(agent, policy, settings.runner, crash_log)
+        crash_log.watch()
+        # Episodes have their own time limit, and the crash log ends a blocked loop.
         heartbeat.beat_while(lambda: True)
-        return wreck
+        return crash
 
     async def run(self, requests: list[GroupRequest], samplers: Sampler) -> list[Group]:
         self._samplers = samplers

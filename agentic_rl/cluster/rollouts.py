@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from agentic_rl.agents.crash_log import Wreck
-from agentic_rl.cluster.actor import MAX_CALLS, Actor, Seat
-from agentic_rl.cluster.rollout_worker import RolloutActor, WorkerSettings
-from agentic_rl.cluster.sampler_supervisor import Serving
+from agentic_rl.agents.crash_log import CrashReport
+from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement
+from agentic_rl.cluster.rollout_worker import RolloutWorker, WorkerSettings
+from agentic_rl.cluster.sampler_supervisor import SamplerSupervisor
 from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.core.episode import Failure, Group
 from agentic_rl.core.rollout import EpisodeId, GroupRequest
@@ -72,13 +72,13 @@ class Worker:
     def __init__(
         self,
         number: int,
-        seat: Seat,
+        place: ActorPlacement,
         watchdog: Watchdog,
         folder: Path,
         settings: WorkerSettings,
         restarts: Restarts,
     ) -> None:
-        self._seats, self._watchdog, self._restarts = {number: seat}, watchdog, restarts
+        self._seats, self._watchdog, self._restarts = {number: place}, watchdog, restarts
         self._start_arguments = (folder, settings)
         self._under_way: dict[EpisodeId, tuple[Blame, int]] = {}  # with the member's number
         self.actor = asyncio.create_task(self._start(None))
@@ -118,29 +118,31 @@ class Worker:
 
     async def _start(self, death: ProcessDiedError | None) -> Actor:
         options = {"max_concurrency": MAX_CALLS}
-        [actor] = (await self._watchdog.launch(_ROLE, RolloutActor, self._seats, **options)).actors
-        wreck = await actor.call("start", *self._start_arguments)
+        [actor] = (await self._watchdog.launch(_ROLE, RolloutWorker, self._seats, **options)).actors
+        crash = await actor.call("start", *self._start_arguments)
         if death:
-            cause = "its event loop was blocked" if wreck.was_blocked else death.cause
-            self._account_for(ProcessDiedError(_ROLE, cause), wreck)
+            cause = "its event loop was blocked" if crash.was_blocked else death.cause
+            self._account_for(ProcessDiedError(_ROLE, cause), crash)
         return actor
 
-    def _account_for(self, death: ProcessDiedError, wreck: Wreck) -> None:
-        where = f". It was in:\n{wreck.traceback}" if wreck.traceback else ""
-        if not wreck.episode or wreck.episode not in self._under_way:
+    def _account_for(self, death: ProcessDiedError, crash: CrashReport) -> None:
+        where = f". It was in:\n{crash.traceback}" if crash.traceback else ""
+        if not crash.episode or crash.episode not in self._under_way:
             self._restarts.allow(death, _REMEDY + where, of=self)
             return
-        blame, member = self._under_way[wreck.episode]
-        blame.note(member, was_blocked=wreck.was_blocked, where=where)
+        blame, member = self._under_way[crash.episode]
+        blame.note(member, was_blocked=crash.was_blocked, where=where)
         but = ", but for those at fault" if member in blame.culprits else ""
         self._restarts.warn(f"{death}; {_REMEDY}{but}{where}")
 
 
 class RolloutPool:
-    def __init__(self, workers: list[Worker], serving: Serving, *, whole_batches: bool) -> None:
+    def __init__(
+        self, workers: list[Worker], supervisor: SamplerSupervisor, *, whole_batches: bool
+    ) -> None:
         """`whole_batches` is for plugins. Otherwise each group goes to the next worker in turn."""
         self._workers = itertools.cycle(workers)
-        self._serving = serving
+        self._supervisor = supervisor
         self._whole_batches = whole_batches
 
     def start(self, requests: list[GroupRequest]) -> list[asyncio.Future[Group]]:
@@ -152,11 +154,11 @@ class RolloutPool:
 
     async def _run(self, worker: Worker, requests: list[GroupRequest]) -> list[Group]:
         while True:
-            samplers = self._serving.samplers
+            samplers = self._supervisor.samplers
             try:
-                return await worker.run(requests, lambda: self._serving.samplers)
+                return await worker.run(requests, lambda: self._supervisor.samplers)
             except ProcessDiedError as death:
-                await self._serving.replace(samplers, death)
+                await self._supervisor.replace(samplers, death)
 
 
 async def _item(groups: asyncio.Future[list[Group]], index: int) -> Group:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.cluster.actor import Team
+from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.monitor import join_run
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.sampling import Sample, SampleRequest
@@ -15,7 +15,7 @@ from agentic_rl.runtime import heartbeat
 from agentic_rl.runtime.stopwatch import Stopwatch
 from agentic_rl.samplers.hosted import open_sampler
 from agentic_rl.samplers.settings import SamplerSettings
-from agentic_rl.weights.transports import Parcel
+from agentic_rl.weights.transports import BucketMeta
 
 ROLE = "sampler"
 _WATCH_EVERY_S = 0.25
@@ -27,7 +27,7 @@ class SamplerActor:
     async def start(self, folder: Path, settings: SamplerSettings) -> None:
         join_run()
         self._sampler = await open_sampler(folder, settings)
-        self._parcels: dict[int, Parcel] = {}
+        self._metas: dict[int, BucketMeta] = {}
         self._busy, self._busy_before_s = Stopwatch(), 0.0
         self._is_traced = self._is_paused = False
         self._under_way: Counter[str] = Counter()  # calls, by method
@@ -50,11 +50,11 @@ class SamplerActor:
         with self._busy.running():
             return await self.use("sample", request)
 
-    async def deliver(self, parcel: Parcel, device: int, devices: int) -> None:
-        """The bucket is loaded once each of the replica's devices has its parcel."""
-        self._parcels[device] = parcel
-        if len(self._parcels) == devices:
-            await self.use("load", [self._parcels.pop(number) for number in range(devices)])
+    async def deliver(self, meta: BucketMeta, device: int, devices: int) -> None:
+        """The bucket is loaded once each of the replica's devices has its `BucketMeta`."""
+        self._metas[device] = meta
+        if len(self._metas) == devices:
+            await self.use("load", [self._metas.pop(number) for number in range(devices)])
 
     async def start_meter(self, traces: Path | None) -> None:
         self._busy_before_s = self._busy.seconds
@@ -86,7 +86,7 @@ class SamplerActor:
 class Router:
     """Deals groups to the replicas in turn. A group stays on the one that has its prefix."""
 
-    replicas: Team
+    replicas: WorkerGroup
     generation: int = 0  # how many sets of samplers came before
 
     async def sample(self, request: SampleRequest) -> Sample:

@@ -14,7 +14,7 @@ from agentic_rl.runtime.restarts import Restarts
 Started = tuple[Router, Placement]
 
 
-class Serving:
+class SamplerSupervisor:
     """A `Placement` that outlasts the samplers' deaths.
 
     All replicas are replaced at once, as a survivor may be stuck in a collective with the dead

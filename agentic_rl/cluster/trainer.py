@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_hook
 
 from agentic_rl.batching.micro_batches import Sizing
-from agentic_rl.batching.shares import Share, SharePass, assemble, deal
-from agentic_rl.cluster.actor import Team
+from agentic_rl.batching.shares import Share, SharePass, assemble, split_for_dp
+from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.cluster.weight_sync import Courier
+from agentic_rl.cluster.weight_sync import WeightSender
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.model import Loss, Pass
@@ -80,12 +80,12 @@ class TrainerActor:
         for model in self._models.values():
             model.restore()
 
-    def connect(self, transport: Transport, replicas: Team) -> None:
+    def connect(self, transport: Transport, replicas: WorkerGroup) -> None:
         ranks = self._settings.compute.parallelism.ranks
-        self._courier = Courier(transport, self._rank, ranks, replicas)
+        self._sender = WeightSender(transport, self._rank, ranks, replicas)
 
     def send_weights(self, bucket_bytes: int) -> None:
-        self._courier.send(in_buckets(self._models["policy"].weights(), bucket_bytes))
+        self._sender.send(in_buckets(self._models["policy"].weights(), bucket_bytes))
 
 
 @dataclass
@@ -103,7 +103,7 @@ class LayerBeats:
 
 @dataclass
 class RemoteModel:
-    ranks: Team
+    ranks: WorkerGroup
     role: str
     _sizing: Sizing | None = field(default=None, init=False)
 
@@ -130,7 +130,7 @@ class RemoteModel:
             sizings = await self.ranks.call("sizing", self.role)
             self._sizing = min(sizings, key=lambda own: (own.recomputed_capacity, own.capacity))
         layout = self._sizing.parallelism
-        shares = list(map(self.ranks.put, deal(batch, self._sizing, trains=bool(loss))))
+        shares = list(map(self.ranks.put, split_for_dp(batch, self._sizing, trains=bool(loss))))
         arguments = [(self.role, shares[layout.data_rank(r)], loss) for r in range(layout.ranks)]
         return assemble(await self.ranks.call_each("run_pass", arguments))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from agentic_rl.cluster.actor import Actor, Seat, Team
+from agentic_rl.cluster.actor import Actor, ActorPlacement, WorkerGroup
 from agentic_rl.cluster.monitor import Member, exiting_if_stuck, poll_interval_s, stall_message
 from agentic_rl.cluster.reaper import FOLDER_VARIABLE
 from agentic_rl.cluster.sampler import ROLE as SAMPLER
@@ -49,17 +49,17 @@ class Watchdog:
         self._trainer_quiet_s, self._trainer_answers = 0.0, 0
 
     async def launch(
-        self, role: str, code: type, seats: Mapping[int, Seat], **options: Any
-    ) -> Team:
+        self, role: str, code: type, places: Mapping[int, ActorPlacement], **options: Any
+    ) -> WorkerGroup:
         """New actors, by number. Whatever is left of those that had these numbers ends first."""
-        members = {Member(role, number): seat for number, seat in seats.items()}
+        members = {Member(role, number): place for number, place in places.items()}
         await self._end(members.keys() & self._watched.keys())
-        for member, seat in members.items():
-            file = member.file(Path(seat.environment[FOLDER_VARIABLE]))
-            environment = seat.environment | {heartbeat.FILE_VARIABLE: str(file)}
-            actor = Actor.launch(role, code, replace(seat, environment=environment), **options)
-            self._watched[member] = _Watched(actor, seat.node_id)
-        return Team([self._watched[member].actor for member in members])
+        for member, place in members.items():
+            file = member.file(Path(place.environment[FOLDER_VARIABLE]))
+            environment = place.environment | {heartbeat.FILE_VARIABLE: str(file)}
+            actor = Actor.launch(role, code, replace(place, environment=environment), **options)
+            self._watched[member] = _Watched(actor, place.node_id)
+        return WorkerGroup([self._watched[member].actor for member in members])
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
@@ -195,7 +195,9 @@ class Watchdog:
         return [member for member in self._watched if member.role == role]
 
     def _trainer_is_called(self) -> bool:
-        return not Team([self._watched[rank].actor for rank in self._members(TRAINER)]).is_idle
+        return not WorkerGroup(
+            [self._watched[rank].actor for rank in self._members(TRAINER)]
+        ).is_idle
 
 
 class _CountedThreads(ThreadPoolExecutor):

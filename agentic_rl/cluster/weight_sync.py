@@ -8,20 +8,20 @@ from typing import Any
 from ray.exceptions import RayTaskError
 from torch import Tensor
 
-from agentic_rl.cluster.actor import DEATH_NOTICE_S, Team
+from agentic_rl.cluster.actor import DEATH_NOTICE_S, WorkerGroup
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.trainers.ranks import on_any_rank
-from agentic_rl.weights.transports import Parcel, Transport
+from agentic_rl.weights.transports import BucketMeta, Transport
 
 _IDLE_POLL_S = 0.1
 
 
 @dataclass(frozen=True)
 class WeightSync:
-    """The driver only starts and ends it. The buckets are left to each rank's `Courier`."""
+    """The driver only starts and ends it. The buckets are left to each rank's `WeightSender`."""
 
-    trainer: Team
-    samplers: Team
+    trainer: WorkerGroup
+    samplers: WorkerGroup
     transport: Transport
     bucket_bytes: int
 
@@ -78,21 +78,23 @@ async def _raise_any_death(watches: list[asyncio.Task[Any]]) -> None:
             await watch
 
 
-class Courier:
+class WeightSender:
     """Every rank has each bucket, and announces it to its own share of the samplers' devices."""
 
-    def __init__(self, transport: Transport, rank: int, ranks: int, replicas: Team) -> None:
-        self._device, self._outlet = transport.device, transport.outlet(rank)
+    def __init__(self, transport: Transport, rank: int, ranks: int, replicas: WorkerGroup) -> None:
+        self._device, self._sender = transport.device, transport.open_sender(rank)
         replica_size = transport.receivers // len(replicas.actors)
         receivers = range(rank, transport.receivers, ranks)
-        self._replicas = Team([replicas.actors[n // replica_size] for n in receivers])
+        self._replicas = WorkerGroup([replicas.actors[n // replica_size] for n in receivers])
         self._addresses = [(n % replica_size, replica_size) for n in receivers]
 
     def send(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         """One at a time. If any rank cannot deliver one, all stop there, and that rank raises."""
         for bucket in buckets:
-            parcel = Parcel.send(bucket, self._outlet) if self._outlet else Parcel.about(bucket)
-            notes = [(parcel, *address) for address in self._addresses]
+            meta = (
+                BucketMeta.send(bucket, self._sender) if self._sender else BucketMeta.about(bucket)
+            )
+            notes = [(meta, *address) for address in self._addresses]
             try:
                 asyncio.run(self._replicas.call_each("deliver", notes))
             except Exception:
@@ -100,5 +102,5 @@ class Courier:
                 raise
             if on_any_rank(False, self._device):
                 return
-        if self._outlet:
-            self._outlet.release()
+        if self._sender:
+            self._sender.release()

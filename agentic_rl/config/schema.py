@@ -32,7 +32,7 @@ from agentic_rl.config.values import (
     Size,
     VariableName,
 )
-from agentic_rl.core.stages import Rota
+from agentic_rl.core.stages import StageSchedule
 from agentic_rl.runtime.hub import Hub
 
 ENDLESS = 10**9  # steps
@@ -250,8 +250,12 @@ class Config(Section):
         return self.model_copy(update=sections)
 
     @property
-    def rota(self) -> Rota | None:
-        return Rota([s.steps for s in self.curriculum.stages]) if self.curriculum.stages else None
+    def stage_schedule(self) -> StageSchedule | None:
+        return (
+            StageSchedule([s.steps for s in self.curriculum.stages])
+            if self.curriculum.stages
+            else None
+        )
 
     @property
     def teachers_in_use(self) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 from agentic_rl.core.prefix import Indices, Prefix
 
 
@@ -18,7 +18,7 @@ class Row:
 
     path: Prefix  # in a tree that all the rows of a batch share; it ends with an action
     actions: Indices  # the positions of the sampled tokens that this row trains
-    pictures: tuple[Picture, ...] = ()
+    images: tuple[Image, ...] = ()
 
     @property
     def tokens(self) -> Indices:

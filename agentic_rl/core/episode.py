@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 from agentic_rl.core.sampling import FinishReason, Sample, SamplingSettings
 from agentic_rl.core.spans import Span, SplicedIds, parts_of
 from agentic_rl.runtime.redaction import redacted_error
@@ -29,7 +29,7 @@ class Turn:
     message: Message
     version_changes: tuple[tuple[int, int], ...] = ()  # as in `Sample`
     reward: float = 0.0  # the part of the episode's that was earned here
-    pictures: tuple[Picture, ...] = ()  # those that `context_ids` has tokens for
+    images: tuple[Image, ...] = ()  # those that `context_ids` has tokens for
     train: bool = True  # if not, its reply is only context for later turns
 
     @classmethod

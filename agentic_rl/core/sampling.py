@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 
 FinishReason = Literal["stop", "length"]
 _NEARLY_ZERO = 0.01  # clients send such a temperature or top_p where 0 is not allowed
@@ -60,7 +60,7 @@ class SampleRequest:
     seed: int
     group: int = 0  # requests of one group share prefixes, so one replica serves them all
     urgent: bool = False  # goes before those that are waiting
-    pictures: tuple[Picture, ...] = ()  # all that the prompt has tokens for
+    images: tuple[Image, ...] = ()  # all that the prompt has tokens for
 
 
 @dataclass(frozen=True)

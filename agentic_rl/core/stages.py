@@ -6,7 +6,7 @@ from itertools import accumulate
 
 
 @dataclass(frozen=True)
-class Rota:
+class StageSchedule:
     """After the last stage, the first comes again."""
 
     steps: list[int]  # of each stage

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from agentic_rl.core.episode import Episode, Failure, Turn
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.spans import Part, Sequences, Span, SplicedIds, parts_of
 from agentic_rl.core.splicing import self_contained
@@ -65,34 +65,32 @@ def from_json(saved: Saved) -> Episode:
 
 def _in_format_1(turns: list[Turn]) -> Saved:
     def saved(turn: Turn) -> Saved:
-        pictures = list(map(_picture_as_json, turn.pictures))
-        return _fields(turn) | {"context_ids": list(turn.context_ids), "pictures": pictures}
+        images = list(map(_image_as_json, turn.images))
+        return _fields(turn) | {"context_ids": list(turn.context_ids), "pictures": images}
 
     return {"turns": list(map(saved, turns))}
 
 
 def _in_format_2(turns: list[Turn]) -> Saved:
     """No turn has `context_ids`, so a reader of format 1 fails instead of missing the spans."""
-    distinct = dict.fromkeys(picture for turn in turns for picture in turn.pictures)
-    numbers = {picture: number for number, picture in enumerate(distinct)}
+    distinct = dict.fromkeys(image for turn in turns for image in turn.images)
+    numbers = {image: number for number, image in enumerate(distinct)}
 
     def saved(turn: Turn) -> Saved:
         context = [p._asdict() if isinstance(p, Span) else p for p in parts_of(turn.context_ids)]
         fields = {key: value for key, value in _fields(turn).items() if key != "context_ids"}
-        return fields | {"context": context, "pictures": [numbers[p] for p in turn.pictures]}
+        return fields | {"context": context, "pictures": [numbers[p] for p in turn.images]}
 
-    pictures = list(map(_picture_as_json, distinct))
-    return {"format_version": 2, "turns": list(map(saved, turns)), "pictures": pictures}
+    images = list(map(_image_as_json, distinct))
+    return {"format_version": 2, "turns": list(map(saved, turns)), "pictures": images}
 
 
 def _from_format_1(saved: Saved) -> list[Turn]:
-    return [
-        _turn(t, tuple(map(_picture, t.get("pictures", ())))) for t in map(dict, saved["turns"])
-    ]
+    return [_turn(t, tuple(map(_image, t.get("pictures", ())))) for t in map(dict, saved["turns"])]
 
 
 def _from_format_2(saved: Saved) -> list[Turn]:
-    pictures = dict(enumerate(map(_picture, saved["pictures"])))
+    images = dict(enumerate(map(_image, saved["pictures"])))
     sequences, turns = Sequences(), []
     for index, fields in enumerate(map(dict, saved["turns"])):
         parts = [_part(part, sequences) for part in fields.pop("context")]
@@ -103,7 +101,7 @@ def _from_format_2(saved: Saved) -> list[Turn]:
             raise ValueError(f"turn {index} has more than {_LONGEST_SEQUENCE} tokens")
         is_plain = len(parts) == 1 and not isinstance(parts[0], Span)
         fields["context_ids"] = parts[0] if is_plain else SplicedIds(parts, sequences)
-        turns.append(_turn(fields, tuple(pictures[number] for number in fields["pictures"])))
+        turns.append(_turn(fields, tuple(images[number] for number in fields["pictures"])))
     return turns
 
 
@@ -120,18 +118,19 @@ def _part(saved: Any, earlier: Sequences) -> Part:
 def _fields(turn: Turn) -> Saved:
     """`train` is saved only if false. A reader that predates it then refuses just those turns."""
     fields = vars(turn) | {"settings": vars(turn.settings)}
-    return {key: value for key, value in fields.items() if key != "train" or not value}
+    return {k: v for k, v in fields.items() if k != "images" and (k != "train" or not v)}
 
 
-def _turn(saved: Saved, pictures: tuple[Picture, ...]) -> Turn:
+def _turn(saved: Saved, images: tuple[Image, ...]) -> Turn:
     settings = SamplingSettings(**saved["settings"] | {"stop": tuple(saved["settings"]["stop"])})
     changes = tuple((first, version) for first, version in saved.get("version_changes", ()))
-    return replace(Turn(**saved), settings=settings, version_changes=changes, pictures=pictures)
+    fields = {key: value for key, value in saved.items() if key != "pictures"}
+    return replace(Turn(**fields), settings=settings, version_changes=changes, images=images)
 
 
-def _picture_as_json(picture: Picture) -> Saved:
-    return {"png": b64encode(picture.png).decode(), "options": picture.options}
+def _image_as_json(image: Image) -> Saved:
+    return {"png": b64encode(image.png).decode(), "options": image.options}
 
 
-def _picture(saved: Saved) -> Picture:
-    return Picture(b64decode(saved["png"]), saved["options"])
+def _image(saved: Saved) -> Image:
+    return Image(b64decode(saved["png"]), saved["options"])

@@ -9,7 +9,7 @@ from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.episode import Group, grade_overflows
 from agentic_rl.core.rollout import GroupRequest, Rollouts
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.core.stages import Rota
+from agentic_rl.core.stages import StageSchedule
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.runtime.seeds import derive_seed
 
@@ -98,7 +98,7 @@ class TaskFeed:
 @dataclass
 class StagedFeed:
     feeds: list[Feed]
-    rota: Rota
+    stage_schedule: StageSchedule
     steps_taken: int = 0
     task_count = None
 
@@ -113,12 +113,14 @@ class StagedFeed:
             feed.taken = position
 
     def admit(self, steps: int) -> None:
-        coming = map(self.rota.stage_after, range(self.steps_taken, self.steps_taken + steps))
+        coming = map(
+            self.stage_schedule.stage_after, range(self.steps_taken, self.steps_taken + steps)
+        )
         for stage, count in Counter(coming).items():
             self.feeds[stage].admit(count)
 
     async def take(self) -> list[Group]:
-        groups = await self.feeds[self.rota.stage_after(self.steps_taken)].take()
+        groups = await self.feeds[self.stage_schedule.stage_after(self.steps_taken)].take()
         self.steps_taken += 1
         return groups
 

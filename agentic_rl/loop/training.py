@@ -29,7 +29,7 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class Cadence:
+class StepSchedule:
     steps: int
     eval_every: int  # 0 evaluates only before the first step and after the last
     save_every: int  # 0 saves nothing on schedule
@@ -48,7 +48,7 @@ class Cadence:
 
 @dataclass
 class Training(Generic[_Roles]):
-    cadence: Cadence
+    schedule: StepSchedule
     feed: Feed
     algorithm: Algorithm[_Roles]
     roles: _Roles
@@ -69,7 +69,7 @@ class Training(Generic[_Roles]):
         state = await asyncio.to_thread(self.checkpoints.latest)
         await (self._resume(state) if state else self._begin())
         async with self._saving_on_error():
-            for step in range(state.step + 1 if state else 1, self.cadence.steps + 1):
+            for step in range(state.step + 1 if state else 1, self.schedule.steps + 1):
                 await self._step(step)
             with self._phase("export"), replacing(export_dir) as scratch:
                 await self.roles.export(scratch)
@@ -90,7 +90,7 @@ class Training(Generic[_Roles]):
     async def _rollout(self, step: int) -> list[Group]:
         async with self.meters.during("rollout", step):
             with self._phase("rollout"):
-                self.feed.admit(self.cadence.steps_to_sample(step))
+                self.feed.admit(self.schedule.steps_to_sample(step))
                 return await unless_stopped(self.feed.take(), self.stop)
 
     async def _train(self, step: int, groups: list[Group]) -> Learned:
@@ -148,7 +148,9 @@ class Training(Generic[_Roles]):
         self.algorithm.load_state_dict(state.algorithm)
         self.guards.resume_skips(state.skipped_steps)
         self._roll_back_to(state.step)
-        due = self.cadence.evaluates(state.step) and not self.records.has(state.step, "eval/reward")
+        due = self.schedule.evaluates(state.step) and not self.records.has(
+            state.step, "eval/reward"
+        )
         if self.evaluation and due:  # the run stopped during this evaluation
             self.records.amend(state.step, await self._evaluate(state.step, self.evaluation))
             self._times.clear()
@@ -164,8 +166,8 @@ class Training(Generic[_Roles]):
 
     def _accept(self, step: int, groups: list[Group]) -> None:
         self.guards.check_failures(episodes_of(groups), f"step {step}")
-        self.guards.check_staleness(staleness(groups, step), self.cadence.max_staleness)
-        if self.cadence.max_staleness:
+        self.guards.check_staleness(staleness(groups, step), self.schedule.max_staleness)
+        if self.schedule.max_staleness:
             self.guards.check_correctable(episodes_of(groups))
 
     async def _after_step(self, step: int, metrics: Metrics) -> None:
@@ -183,11 +185,11 @@ class Training(Generic[_Roles]):
             guards.check_logprob_gap(metrics, step)  # of the probe that followed the sync
             guards.check_skips()
             guards.check_health(metrics)
-            if self.evaluation and self.cadence.evaluates(step):
+            if self.evaluation and self.schedule.evaluates(step):
                 metrics |= await self._evaluate(step, self.evaluation)
         finally:
             self._log(step, metrics)
-        if self.cadence.saves(step):
+        if self.schedule.saves(step):
             await self._save()
 
     async def _evaluate(self, step: int, evaluation: Evaluation) -> Metrics:

@@ -36,7 +36,7 @@ def as_text(value: Any) -> str:
 
 
 def _turns(episode: Saved) -> Iterator[Saved]:
-    """Each with its `context` in parts. In format 2, only the first to have a picture shows it."""
+    """Each with its `context` in parts. In format 2, only the first to have an image shows it."""
     if (version := episode.get("format_version", 1)) not in (1, 2):
         raise ValueError(f"it has format {version!r}; upgrade agentic_rl to read it")
     unseen = dict(enumerate(episode.get("pictures", ())))
@@ -45,8 +45,8 @@ def _turns(episode: Saved) -> Iterator[Saved]:
             yield turn | {"context": [turn["context_ids"]]}
         else:
             parts = [Span(**part) if isinstance(part, dict) else part for part in turn["context"]]
-            pictures = [unseen.pop(number) for number in turn["pictures"] if number in unseen]
-            yield turn | {"context": parts, "pictures": pictures}
+            images = [unseen.pop(number) for number in turn["pictures"] if number in unseen]
+            yield turn | {"context": parts, "pictures": images}
 
 
 def _turn(turn: Saved, trained: NDArray[np.float32] | None, speller: Speller | None) -> Saved:
@@ -59,7 +59,7 @@ def _turn(turn: Saved, trained: NDArray[np.float32] | None, speller: Speller | N
         "length": len(sampled),
         "isCut": turn.get("finish_reason") == "length",
         "advantages": None if trained is None else _advantages(trained),
-        "pictures": [str(picture["png"]) for picture in turn.get("pictures", ())],
+        "pictures": [str(image["png"]) for image in turn.get("pictures", ())],
     }
     reply = _message({"role": "assistant"} | turn.get("message", {}))
     if not speller or not sampled:

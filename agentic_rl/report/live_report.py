@@ -17,7 +17,7 @@ _LEAST_REST_S, _MOST_REST_S = 30.0, 600.0
 _REST_PER_WRITE = 50  # times as long as the write took
 
 
-class ReportKeeper:
+class LiveReport:
     """Writes in a process of its own, so that a step never waits for the interpreter's lock."""
 
     def __init__(
@@ -29,7 +29,7 @@ class ReportKeeper:
         self._writer: subprocess.Popen[str] | None = None
         self._thread = threading.Thread(target=self._keep, name="report", daemon=True)
 
-    def __enter__(self) -> "ReportKeeper":
+    def __enter__(self) -> "LiveReport":
         self._attempt(self._copy_tokenizer)
         self._thread.start()
         return self

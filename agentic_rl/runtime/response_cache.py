@@ -10,7 +10,7 @@ from typing import Any
 
 from agentic_rl.errors import UserError
 
-MEMO_FILE = "memo.db"
+CACHE_FILE = "memo.db"
 FORMAT_VERSION = 1
 _BUSY_S = 60.0  # another process may be writing
 _SCHEMA = f"""
@@ -23,7 +23,7 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-class Memo:
+class ResponseCache:
     """JSON values, each under a key that holds all it depends on. Any thread may use it."""
 
     def __init__(self, file: Path) -> None:

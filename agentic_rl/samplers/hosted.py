@@ -8,7 +8,7 @@ from agentic_rl.core.sampling import Sampler
 from agentic_rl.runtime.gc_freeze import heavy_imports
 from agentic_rl.samplers.settings import EmbeddedSettings, SamplerSettings
 from agentic_rl.samplers.vllm.environment import engine_environment
-from agentic_rl.weights.transports import Parcel, Transport
+from agentic_rl.weights.transports import BucketMeta, Transport
 
 
 class HostedSampler(Sampler, Protocol):
@@ -36,8 +36,8 @@ class HostedSampler(Sampler, Protocol):
         """Take back the memory for the weights, but not for the cache."""
         ...
 
-    async def load(self, parcels: list[Parcel]) -> None:
-        """One bucket, with a parcel for each of the sampler's devices."""
+    async def load(self, metas: list[BucketMeta]) -> None:
+        """One bucket, with a `BucketMeta` for each of the sampler's devices."""
         ...
 
     async def finish_update(self, version: int) -> None:

@@ -20,7 +20,7 @@ class ReplyRules:
     vocabulary_size: int
     ends: frozenset[int]
     decode: Callable[[list[int]], str]
-    banned: frozenset[int] = frozenset()  # a reply's would be taken for the place of a picture
+    banned: frozenset[int] = frozenset()  # a reply's would be taken for the place of an image
 
     @classmethod
     def read(cls, folder: Path, context_tokens: int, template: TemplateChoice) -> "ReplyRules":

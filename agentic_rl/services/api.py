@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from agentic_rl.errors import UserError
-from agentic_rl.runtime.response_cache import Memo
+from agentic_rl.runtime.response_cache import ResponseCache
 from agentic_rl.runtime.side_loop import SideLoop
 from agentic_rl.services import errors, http
 from agentic_rl.services.completion import Completion, Listing
@@ -48,11 +48,11 @@ class Api:
     """One model behind an OpenAI-compatible API. Any event loop may call it."""
 
     def __init__(
-        self, settings: ApiSettings, memo: Memo | None, warn: Callable[[str], None]
+        self, settings: ApiSettings, cache: ResponseCache | None, warn: Callable[[str], None]
     ) -> None:
         self.usage: Counter[str] = Counter()
         self.url = http.shown(settings.endpoint.route(""))
-        self._settings, self._memo, self._warn = settings, memo, warn
+        self._settings, self._cache, self._warn = settings, cache, warn
         self._pacer, self._probing = Pacer(settings.limits), asyncio.Lock()
         self._dialect = Dialect(lambda change: warn(f"{settings.model} at {self.url} {change}"))
         self._hopeless: str | None = None
@@ -65,9 +65,9 @@ class Api:
         return await _loop().run(self._remembered(body | self._settings.extra_body, draw))
 
     async def _remembered(self, body: Body, draw: int) -> Completion:
-        weights = await asyncio.shield(self._weights) if self._memo else []
+        weights = await asyncio.shield(self._weights) if self._cache else []
         key = ("call", self.url, self._settings.model, body, draw, *weights)
-        if self._memo and (saved := self._memo.get(key)):
+        if self._cache and (saved := self._cache.get(key)):
             self.usage["reused"] += 1
             return Completion.model_validate(saved)
         try:
@@ -134,8 +134,8 @@ class Api:
             if self._hopeless:
                 raise errors.UnusableApiError(self._hopeless)
             completion = await self._negotiated(body, self._settings.timeout_for(reply_tokens))
-            if self._memo and key:
-                self._memo.put(key, completion.model_dump())
+            if self._cache and key:
+                self._cache.put(key, completion.model_dump())
             self.usage.update(completion.tokens(), calls=1)
             self._pacer.succeeded(ticket, sum(completion.tokens().values()))
             return completion

@@ -30,7 +30,7 @@ def read_config(folder: Path) -> PreTrainedConfig:
         raise UserError(
             f"{folder} holds a {config.model_type} model, which is no causal language model"
         )
-    if config.model_type == "mllama":  # a rank without a picture would skip layers, and hang FSDP
+    if config.model_type == "mllama":  # a rank without an image would skip layers, and hang FSDP
         raise UserError(f"{folder} uses cross-attention, which cannot be trained here")
     if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
         raise UserError(f"{folder} uses quantized weights, which cannot be trained here")

@@ -36,7 +36,7 @@ def load_model(folder: Path, device: Device, dtype: torch.dtype, attention: str 
 
 
 def reuse_last_encoding(model: Any) -> None:
-    """A group's rows come one after another with the same picture. For a frozen encoder only."""
+    """A group's rows come one after another with the same image. For a frozen encoder only."""
     if not has_vision(model.config) or (encoder := model.get_encoder(modality="image")) is model:
         return
     encode, last = encoder.forward, dict[str, Any]()

@@ -1,4 +1,4 @@
-"""From pictures to a vision model's inputs, by its own processor."""
+"""From images to a vision model's inputs, by its own processor."""
 
 import functools
 import io
@@ -6,18 +6,18 @@ import json
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+import PIL.Image
 from torch import Tensor
 
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 from agentic_rl.errors import UserError
 from agentic_rl.weights.architecture import read_config
 
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
 
-class PictureProcessor:
-    """A `Sight`."""
+class ImageProcessor:
+    """An `ImageTokenizer`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -27,17 +27,17 @@ class PictureProcessor:
     def mark_id(self) -> int:
         return self._processor.tokenizer.convert_tokens_to_ids(str(self._processor.image_token))
 
-    def ids(self, picture: Picture) -> list[int]:
-        return self._process((picture,))["input_ids"][0].tolist()
+    def ids(self, image: Image) -> list[int]:
+        return self._process((image,))["input_ids"][0].tolist()
 
-    def inputs(self, pictures: tuple[Picture, ...], ids: Tensor) -> dict[str, Any]:
+    def inputs(self, images: tuple[Image, ...], ids: Tensor) -> dict[str, Any]:
         """For one row of ids, on its device."""
-        if not pictures:
+        if not images:
             return {}
-        processed, is_image = self._process(pictures), ids == self._patch_id
+        processed, is_image = self._process(images), ids == self._patch_id
         expected = int((processed["input_ids"] == self._patch_id).sum())
         if (found := int(is_image.sum())) != expected:
-            raise UserError(f"a prompt has {found} image tokens, and its pictures make {expected}")
+            raise UserError(f"a prompt has {found} image tokens, and its images make {expected}")
         return {
             name: is_image.long() if name in _TOKEN_TYPES else value.to(ids.device)
             for name, value in processed.items()
@@ -58,11 +58,11 @@ class PictureProcessor:
         except (OSError, ValueError, ImportError) as error:
             raise UserError(f"the processor in {self._folder} cannot be read: {error}") from error
 
-    def _process_anew(self, pictures: tuple[Picture, ...]) -> Any:
+    def _process_anew(self, images: tuple[Image, ...]) -> Any:
         return self._processor(
-            text=[str(self._processor.image_token) * len(pictures)],
-            images=[[Image.open(io.BytesIO(picture.png)) for picture in pictures]],
+            text=[str(self._processor.image_token) * len(images)],
+            images=[[PIL.Image.open(io.BytesIO(image.png)) for image in images]],
             add_special_tokens=False,
             return_tensors="pt",
-            **json.loads(pictures[0].options),
+            **json.loads(images[0].options),
         )

@@ -30,15 +30,15 @@ def in_buckets(tensors: NamedTensors, bucket_bytes: int) -> Iterator[dict[str, T
         yield bucket
 
 
-class Outlet(Protocol):
+class Sender(Protocol):
     """A trainer rank's end of a transport."""
 
     def buffer(self, size: int) -> Tensor:
-        """Bytes to fill. Ask only once the last parcel has been loaded."""
+        """Bytes to fill. Ask only once the last bucket has been loaded."""
         ...
 
     def send(self, buffer: Tensor) -> Any:
-        """Return at once, with what an inlet needs to get the bytes."""
+        """Return at once, with what a receiver needs to get the bytes."""
         ...
 
     def release(self) -> None:
@@ -46,14 +46,14 @@ class Outlet(Protocol):
         ...
 
 
-class Inlet(Protocol):
+class Receiver(Protocol):
     """A sampler device's end of a transport."""
 
     def receive(self, size: int, ticket: Any) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Parcel:
+class BucketMeta:
     """Says what is in the buffer. It holds no weights itself, so it may pass through Ray."""
 
     shapes: dict[str, torch.Size]
@@ -61,22 +61,22 @@ class Parcel:
     ticket: Any = None  # a broadcast needs none
 
     @classmethod
-    def about(cls, bucket: dict[str, Tensor]) -> "Parcel":
+    def about(cls, bucket: dict[str, Tensor]) -> "BucketMeta":
         [dtype] = {tensor.dtype for tensor in bucket.values()}
         return cls({name: tensor.shape for name, tensor in bucket.items()}, dtype)
 
     @classmethod
-    def send(cls, bucket: dict[str, Tensor], outlet: Outlet) -> "Parcel":
-        parcel = cls.about(bucket)
-        buffer = outlet.buffer(sum(tensor.nbytes for tensor in bucket.values()))
-        for name, place in _carve(buffer.view(parcel.dtype), parcel.shapes).items():
+    def send(cls, bucket: dict[str, Tensor], sender: Sender) -> "BucketMeta":
+        meta = cls.about(bucket)
+        buffer = sender.buffer(sum(tensor.nbytes for tensor in bucket.values()))
+        for name, place in _carve(buffer.view(meta.dtype), meta.shapes).items():
             place.copy_(bucket[name])
-        return replace(parcel, ticket=outlet.send(buffer))
+        return replace(meta, ticket=sender.send(buffer))
 
-    def receive(self, inlet: Inlet) -> dict[str, Tensor]:
-        """Views of the transport's buffer, which the next parcel may overwrite."""
+    def receive(self, receiver: Receiver) -> dict[str, Tensor]:
+        """Views of the transport's buffer, which the next bucket may overwrite."""
         size = sum(shape.numel() for shape in self.shapes.values()) * self.dtype.itemsize
-        return _carve(inlet.receive(size, self.ticket).view(self.dtype), self.shapes)
+        return _carve(receiver.receive(size, self.ticket).view(self.dtype), self.shapes)
 
 
 def _carve(flat: Tensor, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
@@ -92,10 +92,10 @@ class SharedMemory:
     receivers: int
     via_host: bool = False
 
-    def outlet(self, rank: int) -> Outlet | None:
+    def open_sender(self, rank: int) -> Sender | None:
         return self._end() if rank < self.receivers else None
 
-    def inlet(self, receiver: int) -> Inlet:
+    def open_receiver(self, receiver: int) -> Receiver:
         return self._end()
 
     def _end(self) -> "_SharedEnd":
@@ -111,10 +111,10 @@ class Broadcast:
     rendezvous: Rendezvous
     name: str = "weights"  # each group that meets there needs its own
 
-    def outlet(self, rank: int) -> Outlet | None:
+    def open_sender(self, rank: int) -> Sender | None:
         return self._end(0) if rank == 0 else None
 
-    def inlet(self, receiver: int) -> Inlet:
+    def open_receiver(self, receiver: int) -> Receiver:
         return self._end(1 + receiver)
 
     def _end(self, member: int) -> "_BroadcastEnd":

@@ -1,4 +1,4 @@
-"""A picture's whole way: from a message, through the sampler, to the trainer's gradient."""
+"""An image's whole way: from a message, through the sampler, to the trainer's gradient."""
 
 import asyncio
 import base64
@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from agentic_rl.agents import images as pictures
+from agentic_rl.agents import images
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.loop.episode_json import as_json, from_json
@@ -46,7 +46,7 @@ def test_sampler_trainer_and_transformers_see_the_same(tiny):
 
     folder = tiny("vision")
     group = [from_json(json.loads(json.dumps(as_json(e)))) for e in episodes(folder, agent, {}, 3)]
-    assert [(t.parent, len(t.pictures)) for t in group[0].turns] == [(None, 1), (0, 1), (None, 2)]
+    assert [(t.parent, len(t.images)) for t in group[0].turns] == [(None, 1), (0, 1), (None, 2)]
     batch, trainer = trainable(group, [1.0] * 3), make_trainer(folder, backend="hf")
     found = trainer.forward_backward(batch, LOSS).outputs.logprobs
     torch.testing.assert_close(found, batch.columns.sampler_logprobs, atol=1e-4, rtol=0)
@@ -75,19 +75,19 @@ def test_any_form_of_image_and_transparency_on_white(tiny, tmp_path):
         await chat.complete([*forms, {"role": "user", "content": "<image>"}])
         return 1
 
-    [picture] = set(episodes(tiny("vision"), agent, {})[0].turns[0].pictures)
-    assert Image.open(io.BytesIO(picture.png)).getcolors() == [(400, (255, 255, 255))]
+    [image] = set(episodes(tiny("vision"), agent, {})[0].turns[0].images)
+    assert Image.open(io.BytesIO(image.png)).getcolors() == [(400, (255, 255, 255))]
     assert "model.vision is false" in episodes(tiny("vision"), agent, None)[0].failure.detail
 
 
 def test_an_image_is_converted_once_unless_it_has_changed(tmp_path, monkeypatch):
-    sight = Mock(mark_id=0, ids=Mock(return_value=[5, 6]))
-    vision, drawing, file = pictures.Vision(sight, {}), RED.copy(), tmp_path / "screen.png"
-    monkeypatch.setattr(pictures, "_png", convert := Mock(wraps=pictures._png))
+    tokenizer = Mock(mark_id=0, ids=Mock(return_value=[5, 6]))
+    vision, drawing, file = images.Vision(tokenizer, {}), RED.copy(), tmp_path / "screen.png"
+    monkeypatch.setattr(images, "_png", convert := Mock(wraps=images._png))
     RED.save(file)
     first, again = (vision.separated([showing(drawing), showing(file)])[1] for _ in range(2))
     assert vision.expanded([0, 0], first) == vision.expanded([0, 0], again) == [5, 6, 5, 6]
-    assert (convert.call_count, sight.ids.call_count) == (2, 1)
+    assert (convert.call_count, tokenizer.ids.call_count) == (2, 1)
 
     drawing.paste(BLUE)
     BLUE.save(file)

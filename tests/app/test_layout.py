@@ -1,7 +1,7 @@
 import pytest
 
 from agentic_rl.app.layout import fit_layout
-from agentic_rl.cluster.layout import Supply
+from agentic_rl.cluster.layout import AvailableDevices
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.selection import DEVICES
 from agentic_rl.errors import UserError
@@ -15,8 +15,8 @@ APART = "cluster.placement=disaggregated"
 def fit(tiny, tmp_path):
     def fit(overrides, gpus=None, family="llama"):
         config = load_config(write_job(tmp_path, tiny(family)), overrides.split())
-        supply = Supply(DEVICES["cuda" if gpus else "cpu"], gpus)
-        return fit_layout(config, read_architecture(tiny(family)), supply)
+        available = AvailableDevices(DEVICES["cuda" if gpus else "cpu"], gpus)
+        return fit_layout(config, read_architecture(tiny(family)), available)
 
     return fit
 

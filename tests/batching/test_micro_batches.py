@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from agentic_rl.batching.forest import build_forest
 from agentic_rl.batching.rows import to_batch
-from agentic_rl.batching.shares import deal
+from agentic_rl.batching.shares import split_for_dp
 from agentic_rl.core.parallelism import Parallelism
 from tests.support.episodes import random_groups
 from tests.support.workloads import QWEN_7B, Workload, sizing
@@ -32,7 +32,7 @@ def forests(share, min_shared=1):
 
 def planned(workload, trains=True, **changes):
     """Each micro-batch's tokens, and whether they are recomputed."""
-    [share] = deal(workload.batch(), sizing(**changes), trains=trains)
+    [share] = split_for_dp(workload.batch(), sizing(**changes), trains=trains)
     return [len(forest.tokens) for forest in forests(share)], share.recompute
 
 
@@ -50,7 +50,7 @@ def test_every_action_is_predicted_once_from_its_own_context(seed, budget, min_s
     expected = [row.tokens[: at + 1].tolist() for row in batch.rows for at in row.actions]
     options = {"budget": budget, "is_users_budget": True, "min_shared": min_shared}
     options["is_in_lockstep"] = seed % 2
-    for share in deal(batch, sizing(Parallelism(data=ranks), **options), trains=True):
+    for share in split_for_dp(batch, sizing(Parallelism(data=ranks), **options), trains=True):
         own = []
         for forest in forests(share, min_shared):
             seen, pairs = contexts(forest), torch.stack([forest.predictors, forest.targets], 1)
@@ -63,7 +63,7 @@ def test_every_action_is_predicted_once_from_its_own_context(seed, budget, min_s
 
 @given(seeds)
 def test_no_token_is_computed_twice(seed):
-    [share] = deal(random_batch(seed), sizing(), trains=True)
+    [share] = split_for_dp(random_batch(seed), sizing(), trains=True)
     [forest] = forests(share)
     seen = list(map(tuple, contexts(forest)))
     assert len(seen) == len(set(seen))
@@ -135,13 +135,13 @@ def test_a_teachers_longer_rows_fit_the_budget_too():
         plain.group(200, [56])
         hinted.group(4200, [56])
     batch = replace(plain.batch(), teacher_rows=hinted.batch().rows)
-    [share] = deal(batch, sizing(), trains=True)
+    [share] = split_for_dp(batch, sizing(), trains=True)
     assert max(len(build_forest(b.teacher_rows, 1).tokens) for b in share.micro_batches()) <= 16384
     assert (share.batch_work.tokens, share.teachers_work.tokens) == (64 * 255, 64 * 4255)
 
 
 def test_padded_rows_go_with_those_of_like_length():
     rows = Workload().group(1, [100, 10, 90, 11, 12]).batch()
-    [share] = deal(rows, sizing(is_padded=True, min_shared=None, budget=200), trains=True)
+    [share] = split_for_dp(rows, sizing(is_padded=True, min_shared=None, budget=200), trains=True)
     lengths = [sorted(row.inputs.length for row in part.rows) for part in share.micro_batches()]
     assert lengths == [[90, 100], [10, 11, 12]]

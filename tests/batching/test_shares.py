@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from agentic_rl.batching.forest import build_forest
-from agentic_rl.batching.shares import deal
+from agentic_rl.batching.shares import split_for_dp
 from agentic_rl.core.parallelism import Parallelism
 from tests.support.workloads import QWEN_7B, Workload, sizing
 
 
 def dealt(workload, ranks, **changes):
-    return deal(workload.batch(), sizing(Parallelism(data=ranks), **changes), trains=True)
+    return split_for_dp(workload.batch(), sizing(Parallelism(data=ranks), **changes), trains=True)
 
 
 def costs(shares):
@@ -72,7 +72,7 @@ def test_a_rank_is_sent_only_its_share_and_each_prefix_once():
 def test_every_rank_gets_whole_rounds_of_micro_batches():
     layout = Parallelism(pipeline=2, virtual_pipeline=2, data=2)
     batch = Workload().group(1, [61]).group(1, [20]).group(1, [20]).group(1, [20]).batch()
-    assert sorted(tokens(deal(batch, sizing(layout), trains=True))) == [
+    assert sorted(tokens(split_for_dp(batch, sizing(layout), trains=True))) == [
         [20, 20, 20, 1],
         [61, 1, 1, 1],
     ]

@@ -3,18 +3,18 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from agentic_rl.cluster.actor import Team
+from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.meters import ClusterMeters
 from agentic_rl.errors import ProcessDiedError
 
 
 def dead(role):
-    return Team([Mock(call=AsyncMock(side_effect=ProcessDiedError(role, "killed")))])
+    return WorkerGroup([Mock(call=AsyncMock(side_effect=ProcessDiedError(role, "killed")))])
 
 
 def test_a_dead_sampler_is_left_to_be_replaced_but_a_dead_trainer_is_raised(tmp_path):
-    serving = Mock(samplers=Mock(replicas=dead("sampler")))
-    meters = ClusterMeters(dead("trainer"), serving, 4, tmp_path, None)
+    supervisor = Mock(samplers=Mock(replicas=dead("sampler")))
+    meters = ClusterMeters(dead("trainer"), supervisor, 4, tmp_path, None)
 
     async def measure(phase):
         async with meters.during(phase, 1):

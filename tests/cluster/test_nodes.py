@@ -7,7 +7,7 @@ import ray
 
 from agentic_rl.cluster.actor import Actor
 from agentic_rl.cluster.layout import Layout
-from agentic_rl.cluster.nodes import Booking
+from agentic_rl.cluster.nodes import ResourcePool
 from agentic_rl.cluster.ray_cluster import PrivateRay
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.selection import DEVICES
@@ -24,9 +24,9 @@ def test_an_actor_sees_just_its_own_gpus_among_those_that_the_user_allows():
             return os.environ["CUDA_VISIBLE_DEVICES"]
 
     async def scenario():
-        booking = await Booking.make(layout, {})
-        seats = [booking.seat(own, range(4)) for own in ([0], [1], layout.replica_devices(0))]
-        seen = await asyncio.gather(*(Actor.launch("", Look, s).call("visible") for s in seats))
+        resources = await ResourcePool.make(layout, {})
+        places = [resources.place(own, range(4)) for own in ([0], [1], layout.replica_devices(0))]
+        seen = await asyncio.gather(*(Actor.launch("", Look, s).call("visible") for s in places))
         assert "GPU" not in ray.available_resources()
         return seen
 

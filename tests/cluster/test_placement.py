@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from agentic_rl.cli.main import main
-from agentic_rl.cluster.actor import Team
+from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.weight_sync import WeightSync
 from tests.support import residency
 from tests.support.jobs import AGENT, REPOSITORY, command, read_lines, write_job
@@ -36,11 +36,11 @@ def assert_the_sampler_followed(steps):
 
 def watch_residency(monkeypatch):
     """After each call that the driver makes: the trainer's bytes, and the caches'."""
-    call_each, teams, seen = Team.call_each, {}, []
+    call_each, teams, seen = WorkerGroup.call_each, {}, []
 
-    async def call_and_look(team, method, arguments):
-        answers = await call_each(team, method, arguments := list(arguments))
-        teams[team.actors[0].name] = team
+    async def call_and_look(group, method, arguments):
+        answers = await call_each(group, method, arguments := list(arguments))
+        teams[group.actors[0].name] = group
         if {"trainer", "sampler"} <= teams.keys() and arguments[0][:1] != ("close",):
             look = ("__ray_call__", residency.tensor_bytes)
             held = [await rank.call(*look) for rank in teams["trainer"].actors]
@@ -49,7 +49,7 @@ def watch_residency(monkeypatch):
             seen.append((sum(held), sum(cached)))
         return answers
 
-    monkeypatch.setattr(Team, "call_each", call_and_look)
+    monkeypatch.setattr(WorkerGroup, "call_each", call_and_look)
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # to send a function
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY), prepend=":")
     return seen

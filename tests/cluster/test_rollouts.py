@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agentic_rl.agents.crash_log import Wreck
+from agentic_rl.agents.crash_log import CrashReport
 from agentic_rl.cluster.rollouts import Worker
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
@@ -18,7 +18,7 @@ class Processes:
 
     def __init__(self, fatal, *, blocks=False, unlucky=()):
         self._fatal, self._blocks, self._unlucky = fatal, blocks, list(unlucky)
-        self._wreck, self.deaths = Wreck(None, False, ""), 0
+        self._wreck, self.deaths = CrashReport(None, False, ""), 0
 
     async def launch(self, *_, **__):
         return SimpleNamespace(actors=[self])
@@ -31,7 +31,7 @@ class Processes:
         fatal = [self._unlucky.pop()] if self._unlucky else [m for m in running if m in self._fatal]
         if fatal:
             self.deaths += 1
-            self._wreck = Wreck(request.episode_id(fatal[0]), self._blocks, "")
+            self._wreck = CrashReport(request.episode_id(fatal[0]), self._blocks, "")
             raise ProcessDiedError("rollout worker", "killed")
         return [{m: failure.cause for m, failure in request.failed_members.items()}]
 

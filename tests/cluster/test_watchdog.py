@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from agentic_rl.cluster import watchdog as module
-from agentic_rl.cluster.actor import Actor, Seat
+from agentic_rl.cluster.actor import Actor, ActorPlacement
 from agentic_rl.cluster.monitor import Member, Stack
 from agentic_rl.cluster.reaper import marks
 from agentic_rl.errors import ProcessDiedError
@@ -43,13 +43,13 @@ class Run:
 
     def watch(self, rounds, *, calls_trainer=True):
         async def scenario():
-            watchdog, seat = (
+            watchdog, place = (
                 module.Watchdog({"a": self}, LIMIT_S, self.restarts),
-                Seat("a", marks("/")),
+                ActorPlacement("a", marks("/")),
             )
             async with watchdog.watching():
-                trainer = await watchdog.launch("trainer", object, dict.fromkeys(range(4), seat))
-                await watchdog.launch("sampler", object, dict.fromkeys(range(2), seat))
+                trainer = await watchdog.launch("trainer", object, dict.fromkeys(range(4), place))
+                await watchdog.launch("sampler", object, dict.fromkeys(range(2), place))
                 trainer.actors[0].calls += calls_trainer
                 while self.rounds < rounds:
                     await asyncio.sleep(0)

@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 from ray.exceptions import RayTaskError
 
-from agentic_rl.cluster.actor import Team
-from agentic_rl.cluster.weight_sync import Courier, WeightSync
+from agentic_rl.cluster.actor import WorkerGroup
+from agentic_rl.cluster.weight_sync import WeightSender, WeightSync
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.weights.transports import SharedMemory
@@ -20,10 +20,10 @@ def test_when_one_replica_dies_every_rank_stops_at_the_same_bucket():
         rank, taken, loaded, error = dist.get_rank(), [], [], None
 
         class Replica:
-            async def call(self, method, parcel, device, devices):
-                if rank == 1 and "second" in parcel.shapes:
+            async def call(self, method, meta, device, devices):
+                if rank == 1 and "second" in meta.shapes:
                     raise ProcessDiedError("sampler", "killed")
-                loaded.extend(parcel.shapes)
+                loaded.extend(meta.shapes)
 
         def buckets():
             for name in ("first", "second", "third"):
@@ -31,7 +31,9 @@ def test_when_one_replica_dies_every_rank_stops_at_the_same_bucket():
                 yield {name: torch.ones(2)}
 
         try:
-            Courier(SharedMemory(CPU, 2), rank, 3, Team([Replica(), Replica()])).send(buckets())
+            WeightSender(SharedMemory(CPU, 2), rank, 3, WorkerGroup([Replica(), Replica()])).send(
+                buckets()
+            )
         except ProcessDiedError as death:
             error = death.role
         dist.all_gather_object(everyone := [None] * 3, (len(taken), loaded, error))

@@ -135,7 +135,7 @@ def a_model_that_sees(reader, tiny, _):
         request = GroupRequest(0, task, 1, SamplingSettings(4), seed=0)
         [group] = asyncio.run(FunctionRunner(solve, policy, 60, 1).run([request]))
         assert not group.episodes[0].failure
-        assert len(group.episodes[0].turns[0].pictures) == 1
+        assert len(group.episodes[0].turns[0].images) == 1
 
     reader.try_agent = try_agent
 

@@ -5,7 +5,7 @@ from agentic_rl.app.layout import fit_layout
 from agentic_rl.app.plan.estimator import Estimator
 from agentic_rl.app.plan.footprint import describe_footprint
 from agentic_rl.app.plan.hardware import Hardware
-from agentic_rl.cluster.layout import Supply
+from agentic_rl.cluster.layout import AvailableDevices
 from agentic_rl.config.unused import unused_keys
 from agentic_rl.devices.selection import DEVICES
 from tests.support.jobs import REPOSITORY, load_config
@@ -27,8 +27,8 @@ def test_each_fits_its_model_and_nodes(tmp_path, name, nodes, data_parallel, rep
     assert unused_keys(config, agent_is_plugin=False) == []
     config = config.with_values({"rollout.backend": "vllm"})
     model = open_model(config, is_plugin=False, downloads_weights=False)
-    hardware = Hardware(Supply(DEVICES["npu"], nodes), 64 * GIB, is_here=False)
-    layout = fit_layout(config, model.architecture, hardware.supply)
+    hardware = Hardware(AvailableDevices(DEVICES["npu"], nodes), 64 * GIB, is_here=False)
+    layout = fit_layout(config, model.architecture, hardware.available)
     assert (layout.trainer.data, layout.replicas) == (data_parallel, replicas)
     footprint = Estimator(model, {}, hardware, model.context_tokens).footprint(config, layout)
     print(describe_footprint(footprint))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 from agentic_rl.core.splicing import spliced
 from agentic_rl.errors import UserError
 from agentic_rl.loop.episode_json import as_json, as_line, from_json
@@ -60,13 +60,13 @@ def test_a_few_repeats_are_spelled_out_and_more_cannot_be_misread():
     assert not any("context_ids" in each for each in as_json(counted(3))["turns"])
 
 
-def test_a_repeated_picture_is_saved_once():
-    red, blue = Picture(b"red", "{}"), Picture(b"blue", "{}")
+def test_a_repeated_image_is_saved_once():
+    red, blue = Image(b"red", "{}"), Image(b"blue", "{}")
     shown = [(red,), (red, blue), (blue,)]
-    turns = [replace(t, pictures=p) for t, p in zip(counted(3).turns, shown, strict=True)]
+    turns = [replace(t, images=p) for t, p in zip(counted(3).turns, shown, strict=True)]
     saved = json.loads(as_line(episode(*turns)))
     assert len(saved["pictures"]) == 2
-    assert [each.pictures for each in from_json(saved).turns] == shown
+    assert [each.images for each in from_json(saved).turns] == shown
 
 
 @pytest.mark.parametrize(

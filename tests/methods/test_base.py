@@ -13,7 +13,7 @@ from agentic_rl.algorithms.stages import Staged
 from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
-from agentic_rl.core.stages import Rota
+from agentic_rl.core.stages import StageSchedule
 from agentic_rl.methods.distillation import Opd, Sft
 from agentic_rl.methods.grpo import Grpo
 from agentic_rl.methods.reinforce import ReinforcePlusPlus
@@ -103,7 +103,7 @@ def test_a_later_stages_warm_up_is_of_its_own_steps_and_the_decay_goes_on(stage_
     updates, policy = PolicyUpdates(PolicyLoss()), Stepping(1.0)
     first = Grpo(updates, LrSchedule(8, 8, shape="linear"))
     second = Grpo(updates, LrSchedule(6, 6, shape="linear"), idle_steps=2)
-    staged = Staged([first, second], Rota(stage_steps))
+    staged = Staged([first, second], StageSchedule(stage_steps))
     for _ in range(8):
         asyncio.run(staged.learn([Group([of_length(1, 1.0), of_length(1, 0.0)])], Roles(policy)))
     assert policy.rates == pytest.approx(expected)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from agentic_rl.core.image import Picture
+from agentic_rl.core.image import Image
 from agentic_rl.core.splicing import spliced
 from agentic_rl.loop.episode_json import as_json
 from agentic_rl.report.cards import card
@@ -25,9 +25,9 @@ def test_the_console_spells_a_short_repeat_and_names_a_long_one(capsys):
     assert "Z[301 tokens repeated from reply 2 or its prompt]«Z»" in capsys.readouterr().out
 
 
-def test_the_page_names_each_repeat_and_shows_a_picture_once():
+def test_the_page_names_each_repeat_and_shows_a_image_once():
     text, made = repeating(200)
-    turns = [replace(each, pictures=(Picture(b"png", "{}"),)) for each in made.turns]
+    turns = [replace(each, images=(Image(b"png", "{}"),)) for each in made.turns]
     speller = Speller(tokenizer().backend_tokenizer)
     first, _, last = card(as_json(episode(*turns)), {}, speller)["turns"]
     assert (first["context"], first["pictures"]) == (f"X{text}!", ["cG5n"])

@@ -3,22 +3,22 @@ import time
 
 import pytest
 
-from agentic_rl.report import live_report as keeper
-from agentic_rl.report.live_report import ReportKeeper
+from agentic_rl.report import live_report
+from agentic_rl.report.live_report import LiveReport
 from tests.support.reports import add_step, runs_in, start_run
 
 
 @pytest.fixture(autouse=True)
 def _without_rest(monkeypatch):
-    monkeypatch.setattr(keeper, "_LEAST_REST_S", 0)
-    monkeypatch.setattr(keeper, "_MOST_REST_S", 0)
+    monkeypatch.setattr(live_report, "_LEAST_REST_S", 0)
+    monkeypatch.setattr(live_report, "_MOST_REST_S", 0)
 
 
 def test_it_is_written_during_the_run_and_after_an_error(tmp_path):
     model, report, warnings = start_run(tmp_path / "model"), tmp_path / "report.html", []
 
     def train():
-        with ReportKeeper(tmp_path, warnings.append, model) as kept:
+        with LiveReport(tmp_path, warnings.append, model) as kept:
             add_step(tmp_path, 1)
             kept.step_done(1, {})
             while not report.exists() and not warnings:
@@ -38,7 +38,7 @@ def test_it_is_written_during_the_run_and_after_an_error(tmp_path):
 def test_a_failure_warns_once_and_stops_nothing(tmp_path):
     (start_run(tmp_path) / "report.html").write_text("my notes")
     warnings = queue.Queue()
-    with ReportKeeper(tmp_path, warnings.put) as kept:
+    with LiveReport(tmp_path, warnings.put) as kept:
         kept.step_done(1, {})
         warning = warnings.get(timeout=120)
     assert warning.startswith(f"report.html is not up to date: {tmp_path}/report.html is not a rep")

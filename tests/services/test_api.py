@@ -9,7 +9,7 @@ import pytest
 from agentic_rl.agents.dialogue import ApiDownError, ContextFullError, RefusedCallError
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.errors import UserError
-from agentic_rl.runtime.response_cache import Memo
+from agentic_rl.runtime.response_cache import ResponseCache
 from agentic_rl.services.api import ApiSettings
 from agentic_rl.services.pacing import Limits
 from agentic_rl.services.providers import Endpoint
@@ -171,21 +171,21 @@ def test_a_call_that_never_returns_is_an_outage():
 
 
 def test_a_saved_reply_serves_only_the_same_model_settings_and_draw(tmp_path):
-    memo = Memo(tmp_path / "memo.db")
+    cache = ResponseCache(tmp_path / "memo.db")
     with service(lambda _: completion(str(len(heard)))) as (url, heard):
-        same = policy(url, memo=memo)
-        replies = [ask(same), ask(same), ask(policy(url, "other", memo))]
+        same = policy(url, cache=cache)
+        replies = [ask(same), ask(same), ask(policy(url, "other", cache))]
         replies += [ask(same, seed=1), ask(same, temperature=0.5)]
-        replies += [ask(policy(url, memo=memo, extra_body={"seed": 1}))]
+        replies += [ask(policy(url, cache=cache, extra_body={"seed": 1}))]
     assert [exchange.reply.text for exchange in replies] == list("112345")
 
 
 def test_other_weights_under_the_same_name_are_asked_anew(tmp_path):
-    memo, replies = Memo(tmp_path / "memo.db"), []
+    cache, replies = ResponseCache(tmp_path / "memo.db"), []
     with service(lambda _: completion(models[0]["root"]), models := [{}]) as (url, heard):
         for root in ("step_1", "step_2", "step_1"):
             models[0] = {"id": "m", "root": root}
-            replies.append(ask(policy(url, memo=memo)).reply.text)
+            replies.append(ask(policy(url, cache=cache)).reply.text)
     assert (replies, len(heard)) == (["step_1", "step_2", "step_1"], 2)
 
 

@@ -22,7 +22,7 @@ from tests.support.jobs import AGENT, command, read_lines, write_job
 TITLES = {
     "trainer": "TrainerActor",
     "sampler": "SamplerActor",
-    "worker": "RolloutActor",
+    "worker": "RolloutWorker",
     "engine": "VLLM::EngineCore",
 }
 # It waits, so that faults land in rollouts too. It leaves a daemon that has none of its variables,

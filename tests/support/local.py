@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from agentic_rl.batching.shares import assemble, deal
+from agentic_rl.batching.shares import assemble, split_for_dp
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.devices.selection import DEVICES
@@ -14,7 +14,7 @@ from agentic_rl.samplers.settings import EmbeddedSettings
 from agentic_rl.trainers.megatron.process import start_megatron
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 from agentic_rl.weights.architecture import can_branch, read_config
-from agentic_rl.weights.transports import Parcel, SharedMemory, in_buckets
+from agentic_rl.weights.transports import BucketMeta, SharedMemory, in_buckets
 from tests.support.reference import as_stored
 
 CPU = DEVICES["cpu"]
@@ -70,7 +70,7 @@ class Dealing:
     def _run(self, batch, run, trains):
         sizing = _from_every_rank(self.model.sizing())[0]
         own = sizing.parallelism.data_rank(torch.distributed.get_rank())
-        self.share = deal(batch, sizing, trains=trains)[own]
+        self.share = split_for_dp(batch, sizing, trains=trains)[own]
         return assemble(_from_every_rank(run(self.share)))
 
 
@@ -107,11 +107,11 @@ def gradients(trainer):
 async def load_weights(sampler, tensors, version):
     """Into a sampler on one device, which is paused or asleep."""
     transport = SharedMemory(CPU, receivers=1)
-    outlet = transport.outlet(0)
+    sender = transport.open_sender(0)
     await sampler.connect(transport, 0)
     await sampler.begin_update()
     for bucket in in_buckets(((name, tensor.detach()) for name, tensor in tensors), 2**14):
-        await sampler.load([Parcel.send(bucket, outlet)])
+        await sampler.load([BucketMeta.send(bucket, sender)])
     await sampler.finish_update(version)
 
 

@@ -121,7 +121,7 @@ def save_model(folder, family="llama", seed=0, **changes):
 
 
 def _with_vision(text):
-    """SmolVLM's architecture, in which a picture is four tokens."""
+    """SmolVLM's architecture, in which an image is four tokens."""
     from transformers import (
         AutoModelForImageTextToText,
         Idefics3ImageProcessorPil,

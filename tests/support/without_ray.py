@@ -21,7 +21,7 @@ def run_without_ray(monkeypatch):
     monkeypatch.setattr(command, "_run_with_restarts", lambda *args: asyncio.run(_run(*args)))
 
 
-async def _run(config, inputs, stages, plan, site, progress):
+async def _run(config, inputs, stages, plan, ray_cluster, progress):
     here = _Here(plan)
     cluster = Cluster(remote_roles(here, plan.trainer), here, here, Meters())
     oversight = Oversight(progress, command.Restarts(0, print), asyncio.Event())

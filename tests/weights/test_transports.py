@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from agentic_rl.devices.rendezvous import FileRendezvous
-from agentic_rl.weights.transports import Broadcast, Parcel, SharedMemory, in_buckets
+from agentic_rl.weights.transports import Broadcast, BucketMeta, SharedMemory, in_buckets
 from tests.support.local import CPU
 
 
@@ -21,12 +21,12 @@ def test_buckets_are_bounded_and_a_large_tensor_travels_alone():
 def test_buckets_of_any_size_arrive_whole_and_their_note_is_small(tmp_path, apart, dtype):
     transport = Broadcast(CPU, 1, FileRendezvous(tmp_path)) if apart else SharedMemory(CPU, 1)
     with ThreadPoolExecutor() as threads:
-        connecting = threads.submit(transport.inlet, 0)
-        outlet, inlet = transport.outlet(0), connecting.result()
-    assert transport.outlet(1) is None
+        connecting = threads.submit(transport.receiver, 0)
+        sender, receiver = transport.open_sender(0), connecting.result()
+    assert transport.open_sender(1) is None
     for rows in (3, 5000, 7):
         bucket = {"a": torch.randn(rows, 5).to(dtype).T, "b": torch.randn(3).to(dtype)}
-        note = pickle.dumps(Parcel.send(bucket, outlet))
+        note = pickle.dumps(BucketMeta.send(bucket, sender))
         assert len(note) < 500
-        torch.testing.assert_close(pickle.loads(note).receive(inlet), bucket, atol=0, rtol=0)
-    outlet.release()
+        torch.testing.assert_close(pickle.loads(note).receive(receiver), bucket, atol=0, rtol=0)
+    sender.release()

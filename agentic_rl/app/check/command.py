@@ -69,11 +69,11 @@ def _check(job: Job, flags: argparse.Namespace) -> tuple[int, int]:
     """Returns the rows that the agent ran on, and all."""
     check_feed(job.config)
     hardware = find_hardware(job.config, flags)
-    supply, is_here = hardware.supply, hardware.is_here
-    config = with_backend_chosen(adapted(job, supply), supply.device, warn, is_here=is_here)
+    available, is_here = hardware.available, hardware.is_here
+    config = with_backend_chosen(adapted(job, available), available.device, warn, is_here=is_here)
     inputs = open_inputs(config, warn, downloads_weights=False)
     config = config.with_reply_limit(inputs.model.context_tokens)
-    layout = fit_layout(config, inputs.model.architecture, supply)
+    layout = fit_layout(config, inputs.model.architecture, available)
     warn_of_unused_keys(with_todays_defaults(config), warn, agent_is_plugin=inputs.agent_is_plugin)
     check_writable(config.run.dir)
     curriculum = open_curriculum(config, inputs, layout, warn, downloads_weights=False)

@@ -46,9 +46,9 @@ def describe_library_plan(config: Config, tasks: int, done: int) -> str:
 
 
 def _steps(config: Config) -> dict[str, str]:
-    if not config.rota:
+    if not config.stage_schedule:
         return {"step": _step(config)}
-    stages = enumerate(zip(config.rota.steps, config.stage_configs(), strict=True))
+    stages = enumerate(zip(config.stage_schedule.steps, config.stage_configs(), strict=True))
     return {
         f"stage {number}": f"{steps} step(s) of {_step(own)}" for number, (steps, own) in stages
     }

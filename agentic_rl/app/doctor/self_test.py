@@ -101,7 +101,7 @@ def _passes(scenario: _Scenario, device: Device, overrides: list[str]) -> bool:
         dtype = str(plan.trainer.compute.dtype).removeprefix("torch.")
         print(f"\n{scenario.title}: {config.rollout.backend} sampler, {dtype}", flush=True)
         try:
-            with wiring.site(config).running(plan.layout) as rendezvous:
+            with wiring.ray_cluster(config).running(plan.layout) as rendezvous:
                 return asyncio.run(_run_checks(plan, rendezvous))
         except Exception:  # it is the finding, and the next scenario may still tell more
             print(Text.from_ansi(traceback.format_exc()).plain, flush=True)  # Ray colours its own
@@ -112,7 +112,7 @@ def _plan(config: Config) -> ClusterPlan:
     if config.cluster.address:
         raise UserError("cluster.address: the self-test runs on one machine; run it on each node")
     inputs = open_inputs(config, warn)
-    layout = fit_layout(config, inputs.model.architecture, wiring.site(config).supply())
+    layout = fit_layout(config, inputs.model.architecture, wiring.ray_cluster(config).available())
     return wiring.cluster_plan(config, inputs, layout, config.agent.path, teachers={})
 
 

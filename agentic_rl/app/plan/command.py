@@ -44,8 +44,8 @@ def plan(job: Job, flags: argparse.Namespace) -> None:
     if job.config.is_training_free:
         raise UserError("training_free_grpo trains no weights, so it has no layout to plan")
     hardware = find_hardware(job.config, flags)
-    config = adapted(job, hardware.supply)
-    config = with_backend_chosen(config, hardware.supply.device, warn, is_here=hardware.is_here)
+    config = adapted(job, hardware.available)
+    config = with_backend_chosen(config, hardware.available.device, warn, is_here=hardware.is_here)
     model = open_model(config, is_plugin=False, downloads_weights=False)
     teachers = {
         name: model_folder(config.distillation.teachers[name], config.model.hub, with_weights=False)
@@ -163,7 +163,7 @@ class Search:
         for values in self._combinations():
             try:
                 config = self.config.with_values(values)
-                layout = fit_layout(config, model, hardware.supply)
+                layout = fit_layout(config, model, hardware.available)
                 for teacher in teachers:
                     check_trainer_split(layout, teacher)
                 candidates.append(Candidate(values, config, layout))
@@ -177,7 +177,7 @@ class Search:
 
     def _combinations(self) -> Iterator[dict[str, Any]]:
         config, hardware = self.config, self.estimator.hardware
-        model, nodes = self.estimator.model.architecture, hardware.supply.free or (1,)
+        model, nodes = self.estimator.model.architecture, hardware.available.free or (1,)
         devices, own = sum(nodes), config.flat()
         is_megatron = config.trainer.backend == "megatron"
         in_a_node = _divisors(hardware.node_size)

@@ -13,7 +13,7 @@ from agentic_rl.data.order import TaskOrder
 from agentic_rl.errors import UserError
 from agentic_rl.loop.episode_json import as_json, from_json
 from agentic_rl.runtime.files import write_lines, writing
-from agentic_rl.runtime.response_cache import Memo, fingerprint
+from agentic_rl.runtime.response_cache import ResponseCache, fingerprint
 
 _SHARED_FILE, _APPENDED_FILE = "shuffled_data.jsonl", "appended_data.jsonl"
 _OUTAGE = "ApiDownError"
@@ -69,7 +69,7 @@ class RememberedRollouts:
     """So a group of another size keeps the members that it has. A failure is tried again."""
 
     run: Callable[[GroupRequest, int], Awaitable[Episode]]
-    memo: Memo
+    cache: ResponseCache
     circumstances: Callable[[], object]  # all that an episode depends on, beside its request
     reused: int = 0
 
@@ -84,13 +84,13 @@ class RememberedRollouts:
     async def _episode(self, request: GroupRequest, member: int) -> Episode:
         asked = (request.task, vars(request.settings), request.seed, request.first_member + member)
         key = ("episode", self.circumstances(), asked)
-        if saved := self.memo.get(key):
+        if saved := self.cache.get(key):
             self.reused += 1
             return replace(from_json(saved), task=request.task)
         episode = (await self.run(request, member)).without_versions()
         if not episode.failure:
-            self.memo.put(key, as_json(episode))
-        elif episode.failure.cause == _OUTAGE and not self.memo.get(("outage", key)):
-            self.memo.put(("outage", key), True)  # a second time, it is that episode's own fault
+            self.cache.put(key, as_json(episode))
+        elif episode.failure.cause == _OUTAGE and not self.cache.get(("outage", key)):
+            self.cache.put(("outage", key), True)  # a second time, it is that episode's own fault
             raise UserError(f"{episode.failure.detail.splitlines()[-1]}; the same command resumes")
         return episode

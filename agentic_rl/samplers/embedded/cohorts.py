@@ -1,4 +1,4 @@
-"""Decoding for any model, on its own cache: one with recurrent layers, say, or with pictures."""
+"""Decoding for any model, on its own cache: one with recurrent layers, say, or with images."""
 
 import inspect
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from agentic_rl.devices.cpu_matmul import tune_for_decoding
 from agentic_rl.samplers.embedded.scheduler import Generation
 from agentic_rl.samplers.settings import EmbeddedSettings
 from agentic_rl.weights.hf_model import load_model
-from agentic_rl.weights.images import PictureProcessor
+from agentic_rl.weights.images import ImageProcessor
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model and by release
 
@@ -31,7 +31,7 @@ class CohortDecoder:
         tune_for_decoding(self._model)
         taken = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in taken), _CACHE_NAMES[0])
-        self._pictures = PictureProcessor(folder)
+        self._images = ImageProcessor(folder)
         self.computed_tokens = 0
         self.start_empty()
 
@@ -61,9 +61,7 @@ class CohortDecoder:
 
     def _read_prompt(self) -> Tensor:
         first = self._waiting[0]
-        alike = (
-            g for g in self._waiting if (g.tokens, g.pictures) == (first.tokens, first.pictures)
-        )
+        alike = (g for g in self._waiting if (g.tokens, g.images) == (first.tokens, first.images))
         self._cohort = list(alike)[: self._most]
         self._row_of = dict.fromkeys(self._cohort, 0)
         self._waiting = [g for g in self._waiting if g not in self._row_of]
@@ -71,7 +69,7 @@ class CohortDecoder:
             if hasattr(module, "rope_deltas"):  # Qwen keeps the last prompt's positions
                 module.rope_deltas = None
         ids, self._cache = torch.tensor([first.tokens], device=self._device), None
-        logits = self._forward(ids, logits_to_keep=1, **self._pictures.inputs(first.pictures, ids))
+        logits = self._forward(ids, logits_to_keep=1, **self._images.inputs(first.images, ids))
         return logits.expand(len(self._cohort), -1)
 
     def _decode(self) -> Tensor:

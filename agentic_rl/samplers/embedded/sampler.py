@@ -17,7 +17,7 @@ from agentic_rl.samplers.embedded.scheduler import Generation
 from agentic_rl.samplers.reply import ReplyRules
 from agentic_rl.samplers.settings import EmbeddedSettings
 from agentic_rl.weights.architecture import can_branch, read_config
-from agentic_rl.weights.transports import Parcel, Transport
+from agentic_rl.weights.transports import BucketMeta, Transport
 
 
 class EmbeddedSampler:
@@ -53,7 +53,7 @@ class EmbeddedSampler:
         return await future
 
     async def connect(self, transport: Transport, first_receiver: int) -> None:
-        self._inlet = transport.inlet(first_receiver)
+        self._receiver = transport.open_receiver(first_receiver)
 
     async def pause(self) -> None:
         self._is_awake = False
@@ -73,9 +73,9 @@ class EmbeddedSampler:
         self._version = None
         self._stale = dict(self._decoder.parameters())
 
-    async def load(self, parcels: list[Parcel]) -> None:
-        [parcel] = parcels
-        await self._on_own_thread(self._load, parcel)
+    async def load(self, metas: list[BucketMeta]) -> None:
+        [meta] = metas
+        await self._on_own_thread(self._load, meta)
 
     async def finish_update(self, version: int) -> None:
         if self._stale:
@@ -100,8 +100,8 @@ class EmbeddedSampler:
         cores they sleep between operations, and decoding takes a third longer."""
         await asyncio.wrap_future(self._thread.submit(work, *args))
 
-    def _load(self, parcel: Parcel) -> None:
-        for name, tensor in parcel.receive(self._inlet).items():
+    def _load(self, meta: BucketMeta) -> None:
+        for name, tensor in meta.receive(self._receiver).items():
             if name not in self._stale or self._stale[name].shape != tensor.shape:
                 raise ValueError(f"the sampler has no place for {name} {list(tensor.shape)}")
             self._stale.pop(name).copy_(tensor)

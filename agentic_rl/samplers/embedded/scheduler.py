@@ -15,7 +15,7 @@ class Generation(GrowingReply):
         super().__init__(request, rules)
         self.slots: list[int] = []  # in the cache, for the tokens read so far
         self.root = ROOT  # of the cache's tree that those are in
-        self.pictures, self.banned = request.pictures, rules.banned
+        self.images, self.banned = request.images, rules.banned
         self.noise = np.random.default_rng(request.seed)
 
     @property

@@ -16,7 +16,7 @@ from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
 from agentic_rl.samplers.settings import VllmSettings
 from agentic_rl.samplers.vllm.engine import sampling_params, start_engine
-from agentic_rl.weights.transports import Parcel, Transport
+from agentic_rl.weights.transports import BucketMeta, Transport
 
 
 class VllmSampler:
@@ -77,8 +77,8 @@ class VllmSampler:
         await self._wake_memory("weights")
         await self._on_workers("forget_weights")
 
-    async def load(self, parcels: list[Parcel]) -> None:
-        await self._on_workers("load_parcel", pickle.dumps(parcels))
+    async def load(self, metas: list[BucketMeta]) -> None:
+        await self._on_workers("load_parcel", pickle.dumps(metas))
 
     async def finish_update(self, version: int) -> None:
         if missing := set().union(*await self._on_workers("missing_weights")):

@@ -29,7 +29,7 @@ class WorkerExtension:
             self._own_tracer.switch(pickle.loads(pickled_folder))
 
     def join_transport(self, pickled: bytes, first_receiver: int) -> None:
-        self._inlet = pickle.loads(pickled).inlet(first_receiver + self.rank)
+        self._receiver = pickle.loads(pickled).open_receiver(first_receiver + self.rank)
 
     def forget_weights(self) -> None:
         """vLLM's loaders count a fused tensor as done at its first part, and some skip names they
@@ -38,7 +38,7 @@ class WorkerExtension:
             parameter.data.fill_(torch.nan)
 
     def load_parcel(self, pickled: bytes) -> None:
-        tensors = pickle.loads(pickled)[self.rank].receive(self._inlet)
+        tensors = pickle.loads(pickled)[self.rank].receive(self._receiver)
         self.model_runner.get_model().load_weights(tensors.items())
         self._own_device.synchronize()
 

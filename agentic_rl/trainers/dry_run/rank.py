@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from agentic_rl.batching.shares import Share, deal
+from agentic_rl.batching.shares import Share, split_for_dp
 from agentic_rl.batching.sorted_rows import SortedRows
 from agentic_rl.core.batch import Batch
 from agentic_rl.devices.rendezvous import FileRendezvous
@@ -20,7 +20,7 @@ from agentic_rl.trainers.dry_run.mode import DryMode
 from agentic_rl.trainers.dry_run.stand_ins import DryDevice
 from agentic_rl.trainers.roles import load_roles
 from agentic_rl.weights.architecture import can_branch, read_config
-from agentic_rl.weights.transports import Parcel, SharedMemory, in_buckets
+from agentic_rl.weights.transports import BucketMeta, SharedMemory, in_buckets
 
 
 def run_stage(job: DryJob, stage: int) -> RankReport:
@@ -83,7 +83,7 @@ class _Rank:
         job, sizing = self._job, self._sizings[role]
         if job.is_sample:
             sizing = replace(sizing, parallelism=replace(self._layout, data=1))
-        return deal(job.batch, sizing, trains=role in job.losses)
+        return split_for_dp(job.batch, sizing, trains=role in job.losses)
 
     def _train(self, shares: dict[str, list[Share]]) -> None:
         has_teacher = self._job.batch.teacher_rows is not None
@@ -122,9 +122,9 @@ class _Rank:
             model.offload(keep_weights=keeps_policy and role == "policy")
 
     def _sync(self) -> None:
-        outlet: Any = SharedMemory(self._device, receivers=1).outlet(0)
+        sender: Any = SharedMemory(self._device, receivers=1).open_sender(0)
         for bucket in in_buckets(self._models["policy"].weights(), self._job.bucket_bytes):
-            Parcel.send(bucket, outlet)
+            BucketMeta.send(bucket, sender)
 
     def _save(self) -> None:
         for role in self._job.losses:

@@ -37,7 +37,7 @@ from agentic_rl.trainers.ranks import write_export
 from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.weights.architecture import can_branch, has_vision, read_config
 from agentic_rl.weights.hf_model import load_model, reuse_last_encoding
-from agentic_rl.weights.images import PictureProcessor
+from agentic_rl.weights.images import ImageProcessor
 from agentic_rl.weights.transports import NamedTensors
 
 
@@ -57,7 +57,7 @@ class HfModel:
         config, device = read_config(folder), settings.device
         self._source, self._settings, self._is_critic = folder, settings, critic
         self._device, self._memory = device.torch_device, Offload()
-        self._pictures = PictureProcessor(folder)
+        self._images = ImageProcessor(folder)
         self._branches = can_branch(config)
         AttentionInterface.register(FOREST_ATTENTION, attend_in_forest)
         attention = FOREST_ATTENTION if self._branches else None
@@ -199,7 +199,7 @@ class HfModel:
         ids, predictors, targets = (
             t.to(self._device) for t in (block.tokens, block.predictors, block.targets)
         )
-        inputs = {"input_ids": ids, **self._pictures.inputs(block.pictures, ids)}
+        inputs = {"input_ids": ids, **self._images.inputs(block.images, ids)}
         return _MicroBatch(inputs, predictors, targets)
 
 

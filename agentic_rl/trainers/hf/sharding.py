@@ -19,7 +19,7 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 
 
 def shard(root: nn.Module, model: Any, settings: ComputeSettings) -> None:
-    """A vision encoder stays in the root's part: not every rank has a picture to run it on."""
+    """A vision encoder stays in the root's part: not every rank has an image to run it on."""
     mesh = init_device_mesh(settings.device.kind, (dist.get_world_size(),))
     # Inputs stay as they are, or a temperature would be rounded.
     precision = MixedPrecisionPolicy(settings.dtype, torch.float32, cast_forward_inputs=False)
