@@ -134,11 +134,11 @@ def training(episodes: int, folder: Path, ranks: WorkerGroup, around: Any) -> Tr
         roles=Unexported(RemoteModel(ranks, "policy")),
         placement=around,
         evaluation=None,
-        guards=Guards(0.5, 1e-3, print),
+        guards=Guards(0.5, 1e-3),
         records=Records(folder),
         checkpoints=Checkpoints(folder, 1),
         progress=around,
-        restarts=Restarts(0, print),
+        restarts=Restarts(0),
         stop=asyncio.Event(),
     )
 

@@ -53,7 +53,7 @@ def save_random_model(folder: Path, layers: int) -> int:
 def run(folder: str, keys: list[str], buckets_mib: list[int]) -> None:
     keys = [f"model.path={folder}", f"run.dir={folder}", "trainer.tensor_parallel=2", *keys]
     config = load_job(QUICKSTART, [*keys, "cluster.device=cpu"]).config
-    ray_cluster, inputs = wiring.ray_cluster(config), open_inputs(config, print)
+    ray_cluster, inputs = wiring.ray_cluster(config), open_inputs(config)
     layout = fit_layout(config, inputs.model.architecture, ray_cluster.available())
     plan = wiring.cluster_plan(config, inputs, layout, ray_cluster.agent_path, teachers={})
     with ray_cluster.running(layout) as rendezvous:
@@ -61,7 +61,7 @@ def run(folder: str, keys: list[str], buckets_mib: list[int]) -> None:
 
 
 async def measure(plan: ClusterPlan, rendezvous: Rendezvous, buckets_mib: list[int]) -> None:
-    async with launch(plan, rendezvous, Restarts(0, print)) as cluster:
+    async with launch(plan, rendezvous, Restarts(0)) as cluster:
         sync = cluster.placement._placement.sync
         await sync.samplers.call("use", "pause")
         await sync.run(version=0)  # the first one also maps the model's own files

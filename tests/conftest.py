@@ -20,6 +20,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 from hypothesis import settings
 
+from agentic_rl.runtime.log import printed_by
 from agentic_rl.tools import SandboxError, python_tool
 from tests.support.doubles import install_ascend
 from tests.support.tiny import save_model
@@ -109,3 +110,11 @@ def no_backoff(monkeypatch):
 def no_variables():
     with mock.patch.dict(os.environ, clear=True):
         yield
+
+
+@pytest.fixture
+def warnings():
+    """The warnings that are logged during the test."""
+    found = []
+    with printed_by(lambda line: found.append(line.removeprefix("warning: "))):
+        yield found

@@ -14,7 +14,6 @@ from rich.console import Console
 
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.inputs import open_eval_tasks
-from agentic_rl.app.messages import warn
 from agentic_rl.app.run_dir import check_writable
 from agentic_rl.app.settings import evaluation_settings
 from agentic_rl.cluster.reaper import reaping
@@ -31,6 +30,7 @@ from agentic_rl.loop.metrics import episodes_of
 from agentic_rl.loop.records import write_episodes
 from agentic_rl.loop.scores import headline, paired_difference, scores
 from agentic_rl.runtime.files import writing
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.response_cache import CACHE_FILE, ResponseCache
 
 FORMAT_VERSION = 1
@@ -42,11 +42,11 @@ _DIFFERENCE = "{mean:+.3f}  (95%: {low:+.3f} to {high:+.3f}, paired over {tasks}
 def evaluate(config: Config, flags: Namespace) -> None:
     named = [tasks_path(value, Path.cwd()) for value in flags.data or ()]
     sources = filter(None, named or [config.data.eval or ""])
-    data = {source: open_eval_tasks(source, config, warn) for source in sources}
+    data = {source: open_eval_tasks(source, config) for source in sources}
     if not data:
         raise UserError("there are no tasks to evaluate on; set data.eval, or give --data")
     if config.rollout.eval_samples > 1 and config.rollout.eval_temperature == 0:
-        warn("rollout.eval_temperature is 0, so a task's samples will all be alike")
+        logger.warning("rollout.eval_temperature is 0, so a task's samples will all be alike")
     check_writable(config.run.dir)
     evaluator = _Evaluator(config, flags, _libraries(config, flags))
     evaluator.run(data)
@@ -57,7 +57,7 @@ def _libraries(config: Config, flags: Namespace) -> dict[Path | None, Lessons]:
     """Each that is to be scored, by its file."""
     if not (path := flags.library or (flags.compare and config.run.dir)):
         return {None: {}}
-    chosen: dict[Path | None, Lessons] = {library_file(path).resolve(): read_library(path, warn)}
+    chosen: dict[Path | None, Lessons] = {library_file(path).resolve(): read_library(path)}
     return {None: {}, **chosen} if flags.compare else chosen
 
 
@@ -86,7 +86,7 @@ class _Evaluator:
             asyncio.run(self._score_each(local, data))
 
     async def _score_each(self, local: Local, data: dict[str, Sequence[Task]]) -> None:
-        guards = Guards(self.config.guards.max_failure_rate, 0.0, warn)
+        guards = Guards(self.config.guards.max_failure_rate, 0.0)
         for source, tasks in data.items():
             without = None
             for library in self.libraries:

@@ -15,7 +15,6 @@ from agentic_rl.agents.lessons import Taught
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.convert import as_hf_folder
 from agentic_rl.app.inputs import open_agent, open_model
-from agentic_rl.app.messages import warn
 from agentic_rl.app.samplers import sampler_settings, with_backend_chosen
 from agentic_rl.app.settings import gateway_settings, model_dtype, policy_settings, runner_settings
 from agentic_rl.cluster.layout import Layout
@@ -61,7 +60,7 @@ def api_settings(model: ModelConfig, api: ApiConfig) -> ApiSettings:
 @contextmanager
 def open_api(model: ModelConfig, keys: ApiConfig, cache: ResponseCache | None) -> Iterator[Api]:
     """However the command ends, it says what it has spent."""
-    api = Api(api_settings(model, keys), cache, warn)
+    api = Api(api_settings(model, keys), cache)
     try:
         yield api
     finally:
@@ -118,7 +117,7 @@ def _remote_policy(config: Config, cache: ResponseCache | None) -> Iterator[Chat
 @contextmanager
 def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> Iterator[ChatModel]:
     device = local_device(config.cluster.device)
-    config = with_backend_chosen(config, device, warn)
+    config = with_backend_chosen(config, device)
     weights = policy_weights(checkpoint) if checkpoint else None
     model = open_model(config, is_plugin=is_plugin, downloads_weights=not weights)
     layout = Layout(device, Parallelism(), disaggregated=True)  # so that it need not sleep

@@ -1,6 +1,6 @@
 """Opening all that a config names, so that a bad input is found before Ray starts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -12,7 +12,6 @@ from agentic_rl.agents.conformance import prove_template, prove_tokenizer
 from agentic_rl.agents.external import BlockingAgent, CommandAgent
 from agentic_rl.agents.function import Agent
 from agentic_rl.agents.text import TextCodec
-from agentic_rl.app import messages
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
 from agentic_rl.compat.agentsdk.views import viewed
 from agentic_rl.compat.mindspeed.checkpoint import McoreCheckpoint
@@ -24,6 +23,7 @@ from agentic_rl.core.episode import Task
 from agentic_rl.data.store import derived
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.run_record import recorded_revision
 from agentic_rl.weights.architecture import (
     has_vision,
@@ -59,15 +59,13 @@ class Inputs:
     model: ModelInputs
 
 
-def open_inputs(
-    config: Config, warn: Callable[[str], None], *, downloads_weights: bool = True
-) -> Inputs:
+def open_inputs(config: Config, *, downloads_weights: bool = True) -> Inputs:
     """The model comes last, as it may need a long download."""
     data = config.data
     if data.eval and not config.agent.path:
         raise UserError("data.eval needs an agent.path")
-    train_tasks = open_tasks(data.train, config, warn) if data.train else []
-    eval_tasks = open_eval_tasks(data.eval, config, warn) if data.eval else []
+    train_tasks = open_tasks(data.train, config) if data.train else []
+    eval_tasks = open_eval_tasks(data.eval, config) if data.eval else []
     is_plugin = bool(config.agent.path) and isinstance(open_agent(config), type)
     model = open_model(config, is_plugin=is_plugin, downloads_weights=downloads_weights)
     return Inputs(train_tasks, eval_tasks, is_plugin, model)
@@ -124,21 +122,21 @@ def open_model_folder(config: Config, *, with_weights: bool = False) -> Path:
         raise UserError(f"model.path: {error}") from error
 
 
-def open_eval_tasks(value: str, config: Config, warn: Callable[[str], None]) -> Sequence[Task]:
-    tasks, count = open_tasks(value, config, warn), config.data.max_eval_tasks
+def open_eval_tasks(value: str, config: Config) -> Sequence[Task]:
+    tasks, count = open_tasks(value, config), config.data.max_eval_tasks
     return derived(tasks, islice(tasks, count), value) if count else tasks
 
 
-def open_tasks(value: str, config: Config, warn: Callable[[str], None]) -> Sequence[Task]:
+def open_tasks(value: str, config: Config) -> Sequence[Task]:
     source = task_source(value, config.data.hub)
     if not isinstance(source, Path):
         source = replace(source, revision=recorded_revision(config.run.dir, value))
     if not isinstance(source, Path) or source.is_file() or not column_files(source):
-        return viewed(read_tasks(source, warn, config.data.encoding), config.data.view, value)
+        return viewed(read_tasks(source, config.data.encoding), config.data.view, value)
     tokenizer = read_tokenizer(open_model_folder(config))
     tasks = TokenizedTasks(source, tokenizer, config.rollout.max_prompt_tokens)
     for doubt in tasks.doubts():
-        warn(f"{source}: {doubt}")
+        logger.warning(f"{source}: {doubt}")
     return tasks
 
 
@@ -193,7 +191,7 @@ def _open_codec(
         )
         if template.text:
             raise UserError(f"model.chat_template: {problem}")
-        messages.warn(problem)  # the folder's own model may write an EOS after it
+        logger.warning(problem)  # the folder's own model may write an EOS after it
     return TextCodec(tokenizer, ends.ids, template.kwargs)
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.app.messages import warn
 from agentic_rl.app.saved_config import overrides_for_saved, with_the_runs_defaults
 from agentic_rl.config.load import ConfigText, Job, load_job
 from agentic_rl.config.profiles import load_dotenv, profile_values
 from agentic_rl.report.trackers.tracking import check_trackers
 from agentic_rl.runtime.gc_freeze import heavy_imports
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.redaction import declare_secrets
 
 
@@ -24,16 +24,16 @@ def open_job(
 ) -> Job:
     folders = [source.parent, Path.cwd()] if isinstance(source, Path) else [Path.cwd()]
     if profile:
-        load_dotenv(folders, warn)
+        load_dotenv(folders)
         fixed = {**(fixed or {}), **profile_values(profile, overrides)}
     saved = overrides_for_saved(source) if isinstance(source, Path) else []
     job = load_job(source, [*saved, *overrides], usual=usual, fixed=fixed)
     job = replace(job, config=with_the_runs_defaults(job.config))
     if not profile and (job.config.rollout.backend == "remote" or job.config.is_training_free):
-        load_dotenv(folders, warn)
+        load_dotenv(folders)
         declare_secrets(job.config.flat())
     for message in job.warnings:
-        warn(message)
+        logger.warning(message)
     return job
 
 

@@ -1,13 +1,12 @@
 """The `preprocess` command: from a task file to MindSpeed-RL's tokenized data set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from agentic_rl.app.messages import warn
 from agentic_rl.compat.mindspeed.prompt_templates import PromptTemplate, prompt_template
 from agentic_rl.compat.mindspeed.tokenized import column_files, index_and_data, index_file
 from agentic_rl.config.compose import compose
@@ -17,6 +16,7 @@ from agentic_rl.core.episode import Task
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.files import replacing
+from agentic_rl.runtime.log import logger
 from agentic_rl.weights.architecture import read_tokenizer
 from agentic_rl.weights.hub import download
 
@@ -46,12 +46,10 @@ class PreprocessConfig(BaseModel):
     seq_length: Size | None = None
 
 
-def load_preprocess_config(
-    file: Path, overrides: list[str], warn: Callable[[str], None]
-) -> PreprocessConfig:
+def load_preprocess_config(file: Path, overrides: list[str]) -> PreprocessConfig:
     keys = compose(Path(existing(str(file), Path.cwd())), overrides)
     if unused := sorted(keys.keys() - PreprocessConfig.model_fields.keys() - _ONLY_FOR_SPEED):
-        warn(f"{file}: these keys have no effect here: {', '.join(unused)}")
+        logger.warning(f"{file}: these keys have no effect here: {', '.join(unused)}")
     try:
         return PreprocessConfig.model_validate(keys)
     except ValidationError as error:
@@ -61,7 +59,7 @@ def load_preprocess_config(
 
 def preprocess(config: PreprocessConfig) -> None:
     template = prompt_template(config.prompt_type, config.prompt_type_path)
-    tasks, tokenizer = read_tasks(config.input, warn), _tokenizer(config.tokenizer_name_or_path)
+    tasks, tokenizer = read_tasks(config.input), _tokenizer(config.tokenizer_name_or_path)
     _check_columns(tasks, config)
     rows = []
     for number, task in enumerate(tasks, start=1):

@@ -1,6 +1,6 @@
 """Where a job starts in its run directory, and whether the run there is its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.records import Records
 from agentic_rl.runtime.files import write_json
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.redaction import without_secrets
 from agentic_rl.runtime.run_record import (
     HELD_OUT_SCORE,
@@ -66,32 +67,40 @@ class Start:
     is_changed: bool = False  # the job differs from the run so far
 
 
-def find_start(config: Config, inputs: list[Fingerprint], warn: Callable[[str], None]) -> Start:
+def find_start(config: Config, inputs: list[Fingerprint]) -> Start:
     """Refuse a directory whose contents this job would overwrite or misread. It writes nothing."""
     run = _Run(config, inputs)
     if run.is_empty:
         return Start(0, run.new_record())
     if not saved_values(config.run.dir):
-        warn(f"{config.run.dir / CONFIG_FILE} is missing or damaged, so changed keys go unnoticed")
+        logger.warning(
+            f"{config.run.dir / CONFIG_FILE} is missing or damaged, so changed keys go unnoticed"
+        )
     changes = run.changes()
     run.check_steps(changes)
     if run.is_exported:
         for change in changes:
-            warn(f"{change.describe()}, but the run has all its steps, and stays as it is")
+            logger.warning(
+                f"{change.describe()}, but the run has all its steps, and stays as it is"
+            )
         return Start(config.run.steps, run.record, is_exported=True, is_changed=bool(changes))
     if not run.state:
         if run.last_step:
-            warn(f"the run stopped at step {run.last_step} with no checkpoint, so it starts again")
+            logger.warning(
+                f"the run stopped at step {run.last_step} with no checkpoint, so it starts again"
+            )
         return Start(0, run.new_record())
     for change in changes:
-        warn(change.describe(run.state.step))
-    _warn_of_schedule(config, run.saved.get("run.steps", config.run.steps), warn)
+        logger.warning(change.describe(run.state.step))
+    _warn_of_schedule(config, run.saved.get("run.steps", config.run.steps))
     return Start(run.state.step, run.next_record(run.state, changes), is_changed=bool(changes))
 
 
-def _warn_of_schedule(config: Config, before: int, warn: Callable[[str], None]) -> None:
+def _warn_of_schedule(config: Config, before: int) -> None:
     if before != config.run.steps and config.trainer.lr_schedule != "constant":
-        warn(f"run.steps was {before}; the learning rate now decays over {config.run.steps} steps")
+        logger.warning(
+            f"run.steps was {before}; the learning rate now decays over {config.run.steps} steps"
+        )
 
 
 def record_start(config: Config, start: Start) -> None:

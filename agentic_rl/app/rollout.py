@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.inputs import open_tasks
-from agentic_rl.app.messages import warn
 from agentic_rl.app.settings import sampling_settings
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.schema import Config
@@ -27,9 +26,9 @@ _NO_TIMEOUT_S = 1e6  # the clock would run on at a breakpoint
 def rollout(config: Config, flags: Namespace) -> None:
     if flags.save and flags.save.exists():
         raise UserError(f"--save: {flags.save} exists; choose another name")
-    tasks = open_tasks(config.data.train, config, warn)
+    tasks = open_tasks(config.data.train, config)
     config = config.with_values({"agent.timeout_s": _NO_TIMEOUT_S})
-    library = read_library(flags.library, warn) if flags.library else {}
+    library = read_library(flags.library) if flags.library else {}
     with in_process(config, flags.checkpoint, lessons=library.copy if library else None) as local:
         if isinstance(local.untaught, Policy):
             print(LEGEND)

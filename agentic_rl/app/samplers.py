@@ -1,7 +1,5 @@
 """From a config's keys to the sampler that they describe."""
 
-from collections.abc import Callable
-
 import torch
 
 from agentic_rl.cluster.layout import Layout
@@ -10,12 +8,11 @@ from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.packages import first_problem
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.log import logger
 from agentic_rl.samplers.settings import EmbeddedSettings, SamplerSettings, VllmSettings
 
 
-def with_backend_chosen(
-    config: Config, device: Device, warn: Callable[[str], None], *, is_here: bool = True
-) -> Config:
+def with_backend_chosen(config: Config, device: Device, *, is_here: bool = True) -> Config:
     """For a device that is elsewhere, vLLM is taken to be installed there."""
     rollout, lacking = config.rollout, is_here and first_problem(device.vllm_packages)
     backend = rollout.backend
@@ -23,7 +20,7 @@ def with_backend_chosen(
         prefers_vllm = device.is_accelerator and not lacking and not config.model.vision
         backend = "vllm" if prefers_vllm or rollout.tensor_parallel > 1 else "embedded"
         if device.is_accelerator and backend == "embedded" and lacking:
-            warn(f"the slower embedded sampler is used, as {lacking}")
+            logger.warning(f"the slower embedded sampler is used, as {lacking}")
     if backend == "embedded" and rollout.tensor_parallel > 1:
         raise UserError("rollout.tensor_parallel needs rollout.backend to be vllm")
     if backend == "vllm" and lacking:

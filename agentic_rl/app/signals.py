@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from agentic_rl.runtime.log import logger
+
 INTERRUPTED = "interrupted; the same command resumes"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -16,9 +18,7 @@ def interrupting() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def stop_requests(
-    say: Callable[[str], None], at_once: Callable[[], None]
-) -> Iterator[asyncio.Event]:
+def stop_requests(at_once: Callable[[], None]) -> Iterator[asyncio.Event]:
     """The first signal calls `at_once` and sets the event. A second one ends the command."""
     loop, stop, signals = asyncio.get_running_loop(), asyncio.Event(), []
 
@@ -28,7 +28,9 @@ def stop_requests(
             raise KeyboardInterrupt
         at_once()
         loop.call_soon_threadsafe(stop.set)
-        loop.call_soon_threadsafe(say, "saving, then stopping; a second signal stops at once")
+        loop.call_soon_threadsafe(
+            logger.warning, "saving, then stopping; a second signal stops at once"
+        )
 
     with _handled(handle):
         yield stop

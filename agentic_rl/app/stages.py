@@ -52,11 +52,10 @@ def open_curriculum(
     config: Config,
     inputs: Inputs,
     layout: Layout,
-    warn: Callable[[str], None],
     *,
     downloads_weights: bool = True,
 ) -> Curriculum:
-    stages = [_open_stage(own, config, inputs, warn) for own in config.stage_configs()]
+    stages = [_open_stage(own, config, inputs) for own in config.stage_configs()]
     teachers = {}
     for name in config.teachers_in_use:
         try:
@@ -72,9 +71,9 @@ def open_curriculum(
     return Curriculum(stages, teachers)
 
 
-def _open_stage(own: Config, config: Config, inputs: Inputs, warn: Callable[[str], None]) -> Stage:
+def _open_stage(own: Config, config: Config, inputs: Inputs) -> Stage:
     name, source = own.algorithm.name, own.data.train
-    tasks = inputs.train_tasks if source == config.data.train else open_tasks(source, own, warn)
+    tasks = inputs.train_tasks if source == config.data.train else open_tasks(source, own)
     if inputs.agent_is_plugin and (name in (*NEED_HINTS, "tempo") or own.algorithm.max_draws > 1):
         raise UserError(f"a plugin takes whole batches of tokens, so it cannot go with {name}")
     if own.algorithm.loss == "jsd" and reshapes_logits(inputs.model.architecture):

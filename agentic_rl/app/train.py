@@ -10,7 +10,6 @@ from agentic_rl.app.feed_checks import check_feed
 from agentic_rl.app.fingerprints import training_fingerprints
 from agentic_rl.app.inputs import Inputs, open_inputs
 from agentic_rl.app.layout import fit_layout
-from agentic_rl.app.messages import warn
 from agentic_rl.app.resume import all_steps_done, catch_up, find_start, record_export, record_start
 from agentic_rl.app.run_dir import claimed
 from agentic_rl.app.samplers import with_backend_chosen
@@ -39,12 +38,12 @@ def train_weights(job: Job) -> None:
     available = ray_cluster.available()
     if lacking := first_problem(available.device.packages):
         raise UserError(f"to train on {available.device.kind}, {lacking}")
-    config = with_backend_chosen(adapted(job, available), available.device, warn)
-    inputs = open_inputs(config, warn)
+    config = with_backend_chosen(adapted(job, available), available.device)
+    inputs = open_inputs(config)
     config = config.with_reply_limit(inputs.model.context_tokens)
     layout = fit_layout(config, inputs.model.architecture, available)
-    curriculum = open_curriculum(config, inputs, layout, warn)
-    warn_of_unused_keys(with_todays_defaults(config), warn, agent_is_plugin=inputs.agent_is_plugin)
+    curriculum = open_curriculum(config, inputs, layout)
+    warn_of_unused_keys(with_todays_defaults(config), agent_is_plugin=inputs.agent_is_plugin)
     with claimed(config):
         _train_in_directory(config, inputs, curriculum, layout, ray_cluster)
     print_outcome(config, f"The trained model is in {config.run.dir / 'export'}")
@@ -54,7 +53,7 @@ def _train_in_directory(
     config: Config, inputs: Inputs, curriculum: Curriculum, layout: Layout, ray_cluster: RayCluster
 ) -> None:
     run, mcore = config.run, inputs.model.mcore_weights
-    start = find_start(config, training_fingerprints(config, inputs, curriculum), warn)
+    start = find_start(config, training_fingerprints(config, inputs, curriculum))
     record_start(config, start)
     print(_introduction(config, layout, start.done), flush=True)
     if start.is_exported:
@@ -82,11 +81,11 @@ def _run_with_restarts(
     progress: Progress,
 ) -> None:
     """A death that gets this far is a trainer's, or came while another was being mended."""
-    restarts = Restarts(config.run.max_restarts, progress.warn)
+    restarts = Restarts(config.run.max_restarts)
 
     async def run(rendezvous: Rendezvous) -> None:
         async with launch(plan, rendezvous, restarts) as cluster:
-            with stop_requests(progress.warn, restarts.forbid) as stop:
+            with stop_requests(restarts.forbid) as stop:
                 oversight = wiring.Oversight(progress, restarts, stop)
                 training = wiring.training(config, inputs, stages, plan.layout, cluster, oversight)
                 async with training as loop:
@@ -101,7 +100,7 @@ def _run_with_restarts(
             # The new processes read the model and the agent again, and those may have changed.
             curriculum = Curriculum(stages, dict(plan.trainer.teachers))
             fingerprints = training_fingerprints(config, inputs, curriculum)
-            record_start(config, find_start(config, fingerprints, progress.warn))
+            record_start(config, find_start(config, fingerprints))
 
 
 def _introduction(config: Config, layout: Layout, done: int) -> str:

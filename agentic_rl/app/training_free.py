@@ -10,7 +10,6 @@ from agentic_rl.agents.reviewer import ModelReviewer
 from agentic_rl.app.fingerprints import take_fingerprints
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.inputs import ModelInputs, open_agent, open_eval_tasks, open_model, open_tasks
-from agentic_rl.app.messages import warn
 from agentic_rl.app.resume import (
     Start,
     all_steps_done,
@@ -60,11 +59,11 @@ class LibraryInputs:
     @classmethod
     def open(cls, config: Config, *, downloads_weights: bool = True) -> "LibraryInputs":
         data, file, model = config.data, config.library.start, None
-        warn_of_unused_keys(with_todays_defaults(config), warn, agent_is_plugin=False)
-        tasks = open_tasks(data.train, config, warn)
+        warn_of_unused_keys(with_todays_defaults(config), agent_is_plugin=False)
+        tasks = open_tasks(data.train, config)
         check_epochs(config.shared_dir, _order(config, tasks), data.train)
-        eval_tasks = open_eval_tasks(data.eval, config, warn) if data.eval else []
-        start = read_library(file, warn) if file else {}
+        eval_tasks = open_eval_tasks(data.eval, config) if data.eval else []
+        start = read_library(file) if file else {}
         if isinstance(open_agent(config), type):
             raise UserError("a plugin works in tokens, so it can use no library")
         if config.rollout.backend != "remote":
@@ -84,7 +83,7 @@ class LibraryInputs:
 def train_library(config: Config) -> None:
     run, inputs = config.run, LibraryInputs.open(config)
     with claimed(config):
-        start = find_start(config, inputs.fingerprints, warn)
+        start = find_start(config, inputs.fingerprints)
         if start.is_exported:
             print(all_steps_done(config), flush=True)
             catch_up(config, start)
@@ -95,7 +94,7 @@ def train_library(config: Config) -> None:
 
 def _learn(config: Config, inputs: LibraryInputs, start: Start) -> None:
     run, order = config.run, _order(config, inputs.tasks, start.record.appended.get(0, []))
-    library, cache = LibraryFolder(run.dir, inputs.start, warn), ResponseCache(run.dir / CACHE_FILE)
+    library, cache = LibraryFolder(run.dir, inputs.start), ResponseCache(run.dir / CACHE_FILE)
     with in_process(config, lessons=lambda: library.lessons, cache=cache) as local:
         record_start(config, start)
         write_epochs(config.shared_dir, order, run.steps * config.rollout.tasks_per_step, run.dir)
@@ -128,7 +127,7 @@ async def _loop(
     rollouts = RememberedRollouts(local.runner.episode, cache, lambda: (origin, library.lessons))
     review = ReviewSettings(keys.domain, keys.max_words, keys.max_edits, keys.retries, keys.graded)
     algorithm, sampling = (
-        TrainingFreeGrpo(review, run.seed, progress.warn),
+        TrainingFreeGrpo(review, run.seed),
         sampling_settings(config),
     )
     reviewing = replace(sampling, max_new_tokens=keys.max_new_tokens, min_new_tokens=0)
@@ -143,11 +142,11 @@ async def _loop(
         roles=LibraryRoles(library, ModelReviewer(local.untaught, reviewing)),
         placement=_NoDevices(),
         evaluation=Evaluation(held_out, rollouts) if held_out else None,
-        guards=Guards(config.guards.max_failure_rate, 0.0, progress.warn),
+        guards=Guards(config.guards.max_failure_rate, 0.0),
         records=Records(run.dir),
         checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
         progress=progress,
-        restarts=Restarts(0, progress.warn),
+        restarts=Restarts(0),
         stop=asyncio.Event(),
     ).run(run.dir / "export")
     if rollouts.reused:

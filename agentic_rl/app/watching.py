@@ -14,6 +14,7 @@ from agentic_rl.report.live_report import REPORT_FILE, LiveReport
 from agentic_rl.report.progress import ConsoleProgress
 from agentic_rl.report.trackers.tracker import TrackerSettings
 from agentic_rl.report.trackers.tracking import Tracking
+from agentic_rl.runtime.log import printed_by
 from agentic_rl.runtime.redaction import redacted, without_secrets
 
 
@@ -22,8 +23,9 @@ def watching(config: Config, done: int, model_folder: Path | None = None) -> Ite
     run = config.run
     with (
         ConsoleProgress(None if run.steps == ENDLESS else run.steps, done) as console,
-        _tracking(config, done, console) as tracking,
-        LiveReport(run.dir, console.warn, model_folder) as report,
+        printed_by(console.print),
+        _tracking(config, done) as tracking,
+        LiveReport(run.dir, model_folder) as report,
     ):
         yield _Watchers(console, report, tracking)
 
@@ -34,7 +36,7 @@ def print_outcome(config: Config, result: str) -> None:
     print(f"{before_and_after(config)}{where}{result}")
 
 
-def _tracking(config: Config, done: int, console: Progress) -> Tracking:
+def _tracking(config: Config, done: int) -> Tracking:
     keys, run_dir = config.trackers, config.run.dir
     settings = TrackerSettings(
         folder=run_dir / "trackers",
@@ -47,7 +49,7 @@ def _tracking(config: Config, done: int, console: Progress) -> Tracking:
     def earlier_rows() -> list[dict[str, float]]:
         return [row for row in Records(run_dir).metrics() if row["step"] <= done]
 
-    return Tracking(keys.use, settings, earlier_rows if done else None, console.warn)
+    return Tracking(keys.use, settings, earlier_rows if done else None)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,3 @@ class _Watchers:
     def step_done(self, step: int, metrics: Metrics) -> None:
         for watcher in (self.console, self.report, self.tracking):
             watcher.step_done(step, metrics)
-
-    def warn(self, message: str) -> None:
-        self.console.warn(message)

@@ -100,7 +100,7 @@ async def training(
         [stage.new_method() for stage in stages],
         config.stage_schedule,
     )
-    guards = _guards(config, layout, oversight.progress)
+    guards = _guards(config, layout)
     for method in methods:
         method.updates = replace(method.updates, check_gap=guards.check_before_update)
         send_by_value(type(method))
@@ -126,14 +126,12 @@ async def training(
         )
 
 
-def _guards(config: Config, layout: Layout, progress: Progress) -> Guards:
+def _guards(config: Config, layout: Layout) -> Guards:
     gap = config.guards.max_mean_logprob_gap
     if gap == "auto":
         gap = 1e-3 if trainer_settings(config, layout).compute.dtype == torch.float32 else 0.1
     keys = config.guards
-    return Guards(
-        keys.max_failure_rate, gap, progress.warn, keys.max_skipped_steps, config.is_served
-    )
+    return Guards(keys.max_failure_rate, gap, keys.max_skipped_steps, config.is_served)
 
 
 def _worker(config: Config, inputs: Inputs, agent_path: str) -> WorkerSettings:

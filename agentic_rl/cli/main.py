@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from agentic_rl.app.doctor.command import doctor
 from agentic_rl.app.init import init
-from agentic_rl.app.messages import warn
 from agentic_rl.app.signals import INTERRUPTED, interrupting
 from agentic_rl.cli.flags import (
     config_parser,
@@ -143,7 +142,7 @@ def _preprocess(argv: Sequence[str]) -> None:
     args = parse(config_parser("preprocess", _PREPROCESSES), argv)
     from agentic_rl.app.preprocess import load_preprocess_config
 
-    config = load_preprocess_config(args.config_path, args.overrides, warn)
+    config = load_preprocess_config(args.config_path, args.overrides)
     from agentic_rl.app.preprocess import preprocess
 
     preprocess(config)

@@ -1,12 +1,12 @@
 """What of the agent's folder is sent to a joined cluster, whose other users can read it."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ray._private.runtime_env.packaging import _dir_travel, _get_excludes
 
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.redaction import secrets_in
 
 # As in a .gitignore. Hidden files include .env, .netrc and .ssh; ".*" would match the folder too.
@@ -19,7 +19,6 @@ _WEIGHTS = ["*.safetensors", "*.pt", "*.distcp"]
 # For a run whose directory is the agent's folder itself.
 _RECORDS = ["config.yaml", "metrics.jsonl", "report.html", "*.db*", "episodes", "eval"]
 _RECORDS += ["advantages", "checkpoints", "export", "trackers", "traces"]
-_LOGGER = logging.getLogger(__name__)
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY")
 _LARGEST_SEARCHED_BYTES = 2**20
 
@@ -42,7 +41,7 @@ def excludes(folder: Path, run_dir: Path, sent_anyway: Sequence[str] = ()) -> li
         return is_private
 
     # Ray's own walk, which enters no ignored folder, however many files that has.
-    _dir_travel(folder, [is_left_out], lambda _: None, include_gitignore=True, logger=_LOGGER)
+    _dir_travel(folder, [is_left_out], lambda _: None, include_gitignore=True, logger=logger)
     return patterns + found + exceptions
 
 
@@ -59,7 +58,7 @@ def _is_private(path: Path) -> bool:
     except PermissionError:
         return True
     if has_key := bool(_PRIVATE_KEY.search(text) or secrets_in(text)):
-        _LOGGER.warning(f"warning: {path} holds a key, so it is not sent; see cluster.send_files")
+        logger.warning(f"{path} holds a key, so it is not sent; see cluster.send_files")
     return has_key
 
 

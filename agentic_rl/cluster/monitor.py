@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -20,6 +20,7 @@ from agentic_rl.cluster import reaper
 from agentic_rl.cluster.reaper import Process
 from agentic_rl.cluster.variables import with_variables
 from agentic_rl.runtime import heartbeat
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.stopwatch import Stopwatch
 
 # Importing, and reading or writing weights in a library's code, show only as bytes. An idle process
@@ -152,7 +153,7 @@ def stall_message(who: str, seconds: float, stacks: Iterable[Stack]) -> str:
 
 
 @contextmanager
-def exiting_if_stuck(role: str, limit_s: float, warn: Callable[[str], None]) -> Iterator[Stopwatch]:
+def exiting_if_stuck(role: str, limit_s: float) -> Iterator[Stopwatch]:
     """For the command's own process, which nothing can replace.
 
     While the stopwatch runs, this process or one that it starts here must make progress.
@@ -170,7 +171,7 @@ def exiting_if_stuck(role: str, limit_s: float, warn: Callable[[str], None]) -> 
                 os.write(2, f"agentic_rl: error: the {role} is stuck; run it again\n".encode())
                 os._exit(1)
             elif (quiet_s := quiet_s + interval_s) >= limit_s:
-                warn(stall_message(f"the {role}", limit_s, monitor.stacks([own])))
+                logger.warning(stall_message(f"the {role}", limit_s, monitor.stacks([own])))
                 has_warned = True
                 monitor.stalled([own])  # reporting is no progress
 

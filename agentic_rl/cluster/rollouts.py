@@ -16,6 +16,7 @@ from agentic_rl.core.episode import Failure, Group
 from agentic_rl.core.rollout import EpisodeId, GroupRequest
 from agentic_rl.core.sampling import Sampler
 from agentic_rl.errors import ProcessDiedError
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.restarts import Restarts
 
 _ROLE = "rollout worker"
@@ -133,7 +134,7 @@ class Worker:
         blame, member = self._under_way[crash.episode]
         blame.note(member, was_blocked=crash.was_blocked, where=where)
         but = ", but for those at fault" if member in blame.culprits else ""
-        self._restarts.warn(f"{death}; {_REMEDY}{but}{where}")
+        logger.warning(f"{death}; {_REMEDY}{but}{where}")
 
 
 class RolloutPool:

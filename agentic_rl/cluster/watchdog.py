@@ -15,6 +15,7 @@ from agentic_rl.cluster.reaper import FOLDER_VARIABLE
 from agentic_rl.cluster.sampler import ROLE as SAMPLER
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.runtime import heartbeat
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.restarts import Restarts
 
 TRAINER = "trainer"
@@ -75,7 +76,7 @@ class Watchdog:
         watch.add_done_callback(interrupt)
         try:
             with (
-                exiting_if_stuck("driver", self._usual_limit_s, self._restarts.warn) as working,
+                exiting_if_stuck("driver", self._usual_limit_s) as working,
                 working.running(),
             ):
                 yield
@@ -171,7 +172,7 @@ class Watchdog:
 
     async def _report(self, who: str, members: list[Member]) -> None:
         stacks = [stack for found in await self._ask("stacks", members) for stack in found]
-        self._restarts.warn(stall_message(who, self._limit_s, stacks))
+        logger.warning(stall_message(who, self._limit_s, stacks))
 
     async def _ask(self, method: str, members: Iterable[Member]) -> list[Any]:
         """Each node about its own."""

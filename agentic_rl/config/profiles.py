@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from dotenv.parser import parse_stream
 
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.encoding import find_encoding
+from agentic_rl.runtime.log import logger
 from agentic_rl.services.providers import PROVIDERS, Provider
 
 _PROVIDERS = {provider.name: provider for provider in PROVIDERS}
@@ -48,21 +49,23 @@ def folder_name(model: str) -> str:
     return re.sub(r"[^\w.-]+", "_", model).strip("._") or "model"
 
 
-def load_dotenv(folders: Iterable[Path], warn: Callable[[str], None]) -> None:
+def load_dotenv(folders: Iterable[Path]) -> None:
     """A variable that is already set stays. No message shows a line, as it may hold a key."""
     for file in dict.fromkeys(folder.resolve() / ".env" for folder in folders):
         if file.is_file():
-            for name, value in _variables(file, warn).items():
+            for name, value in _variables(file).items():
                 os.environ.setdefault(name, value)
 
 
-def _variables(file: Path, warn: Callable[[str], None]) -> dict[str, str]:
+def _variables(file: Path) -> dict[str, str]:
     try:
-        with file.open(encoding=find_encoding(file, warn, "save it as UTF-8")) as stream:
+        with file.open(encoding=find_encoding(file, "save it as UTF-8")) as stream:
             bindings = list(parse_stream(stream))
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror}") from error
     for binding in bindings:
         if binding.error:
-            warn(f"{file}, line {binding.original.line}: not NAME=value, so it is left out")
+            logger.warning(
+                f"{file}, line {binding.original.line}: not NAME=value, so it is left out"
+            )
     return {b.key: b.value for b in bindings if b.key and b.value}

@@ -1,19 +1,17 @@
 """Keys that were given a value which the run will not use."""
 
-from collections.abc import Callable
 from fnmatch import fnmatch
 
 from pydantic_core import to_jsonable_python
 
 from agentic_rl.config.presets import GRPO_FAMILY, NEED_HINTS, PRESETS
 from agentic_rl.config.schema import Config, defaults
+from agentic_rl.runtime.log import logger
 
 
-def warn_of_unused_keys(
-    config: Config, warn: Callable[[str], None], *, agent_is_plugin: bool
-) -> None:
+def warn_of_unused_keys(config: Config, *, agent_is_plugin: bool) -> None:
     for key, reason in unused_keys(config, agent_is_plugin=agent_is_plugin):
-        warn(f"{key} has no effect, as {reason}")
+        logger.warning(f"{key} has no effect, as {reason}")
 
 
 def unused_keys(config: Config, *, agent_is_plugin: bool) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from agentic_rl.data.store import MAX_ROW_BYTES, Numbered, too_large
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.log import logger
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 100
@@ -74,7 +75,7 @@ class Dialect:
         return self.sample()[self.title_rows() :] or [[]]
 
 
-def find_dialect(file: TextIO, path: Path, warn: Callable[[str], None]) -> Dialect:
+def find_dialect(file: TextIO, path: Path) -> Dialect:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     declared = re.fullmatch(r"sep=(.)\s*", file.readline(16))
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
@@ -82,7 +83,7 @@ def find_dialect(file: TextIO, path: Path, warn: Callable[[str], None]) -> Diale
     dialect = max((Dialect(file, path, delimiter) for delimiter in delimiters), key=_fit)
     later_names = dialect.table()[0][1:]
     is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
-    return replace(dialect, is_spaced=is_spaced, has_quoting=_has_quoting(dialect, warn))
+    return replace(dialect, is_spaced=is_spaced, has_quoting=_has_quoting(dialect))
 
 
 def _fit(dialect: Dialect) -> tuple[int, int]:
@@ -102,7 +103,7 @@ def _is_title_of(title: list[str], header: list[str]) -> bool:
     return not is_prose and all(map(_PLAIN_NAME.fullmatch, header))
 
 
-def _has_quoting(dialect: Dialect, warn: Callable[[str], None]) -> bool:
+def _has_quoting(dialect: Dialect) -> bool:
     """Many programs write TSV without quoting. Every line is then a whole row."""
     if dialect.delimiter != "\t":
         return True
@@ -112,7 +113,9 @@ def _has_quoting(dialect: Dialect, warn: Callable[[str], None]) -> bool:
     try:
         joined = [line for line, cells in dialect.rows() if "\n" in "".join(cells)]
     except UserError:
-        warn(f"{dialect.path} does not quote as a spreadsheet does, so its quotes are kept as text")
+        logger.warning(
+            f"{dialect.path} does not quote as a spreadsheet does, so its quotes are kept as text"
+        )
         return False
     if joined:
         raise UserError(
@@ -143,13 +146,13 @@ class AnyCaseTask(dict[str, Any]):
         return next((own for own in self if own.casefold() == str(key).casefold()), None)
 
 
-def read_csv(file: TextIO, path: Path, warn: Callable[[str], None]) -> Iterator[Numbered]:
-    dialect = find_dialect(file, path, warn)
+def read_csv(file: TextIO, path: Path) -> Iterator[Numbered]:
+    dialect = find_dialect(file, path)
     titles = dialect.title_rows()
     rows = islice(dialect.rows(), titles, None)
     header = _Header(path, *next(rows, (0, [])), dialect.delimiter)
     if titles:
-        warn(
+        logger.warning(
             f"{path}: line {header.line} is taken for the header ({', '.join(header.names):.100}), "
             "and what is above for a title"
         )

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from agentic_rl.data.store import MAX_ROW_BYTES, Numbered, too_large
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.log import logger
 
 # Files joined with `cat` keep each part's byte-order mark.
 _BLANKS = re.compile(r"[\s\ufeff]*")
@@ -16,17 +17,17 @@ _CHUNK_CHARS = 2**20
 _MAX_ROW_CHARS = 3 * MAX_ROW_BYTES  # JSON's escapes take up to three characters a byte
 
 
-def read_json(file: TextIO, path: Path, warn: Callable[[str], None]) -> Iterator[Numbered]:
+def read_json(file: TextIO, path: Path) -> Iterator[Numbered]:
     count, task = 0, dict[str, Any]()
     for line, task in _tasks(file, path):
         count += 1
         yield line, task
     file.seek(0)
     if count == 1 and file.read().lstrip().startswith("{"):
-        _doubt_a_wrapper(task, path, warn)
+        _doubt_a_wrapper(task, path)
 
 
-def _doubt_a_wrapper(only: dict[str, Any], path: Path, warn: Callable[[str], None]) -> None:
+def _doubt_a_wrapper(only: dict[str, Any], path: Path) -> None:
     """Such as {"data": [...]}, or a table by columns. Either would pass for one task."""
     if not any(isinstance(value, list | dict) for value in only.values()):
         return
@@ -36,7 +37,7 @@ def _doubt_a_wrapper(only: dict[str, Any], path: Path, warn: Callable[[str], Non
     )
     if path.suffix.lower() == ".json":
         raise UserError(message)
-    warn(message)
+    logger.warning(message)
 
 
 def _tasks(file: TextIO, path: Path) -> Iterator[Numbered]:

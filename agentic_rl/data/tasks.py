@@ -5,8 +5,7 @@ A call to `search(query)` would otherwise gain `"url": null` from a row that cal
 
 import hashlib
 import json
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,14 +43,11 @@ class HubDataset:
 
 def read_tasks(
     source: Path | HubDataset,
-    warn: Callable[[str], None] = warnings.warn,
     encoding: str | None = None,
 ) -> Sequence[Task]:
     """Every row of a file is read now, so that a bad one shows before the run and not in it."""
     try:
-        tasks = (
-            _read_file(source, warn, encoding) if isinstance(source, Path) else _read_hub(source)
-        )
+        tasks = _read_file(source, encoding) if isinstance(source, Path) else _read_hub(source)
     except OSError as error:
         raise UserError(f"{source} cannot be read: {error}") from error
     if not len(tasks):
@@ -83,16 +79,16 @@ def revision_of(tasks: Sequence[Task]) -> str | None:
     return commit_of(Path(files[0]["filename"]).parent) if files else None
 
 
-def _read_file(path: Path, warn: Callable[[str], None], encoding: str | None) -> Sequence[Task]:
+def _read_file(path: Path, encoding: str | None) -> Sequence[Task]:
     suffix = path.suffix.lower()
     if suffix == _PARQUET:
         return TaskStore(_read_parquet(path), str(path), "row")
     if suffix not in _JSON + _CSV:
         raise UserError(f"{path}: a task file must end in {', '.join((*_JSON, *_CSV, _PARQUET))}")
-    encoding = find_encoding(path, warn, "save it as UTF-8, or set data.encoding", encoding)
+    encoding = find_encoding(path, "save it as UTF-8, or set data.encoding", encoding)
     # A line break inside a quoted value is the same whichever system saved the file.
     with path.open(encoding=encoding) as file:
-        rows = (read_json if suffix in _JSON else read_csv)(file, path, warn)
+        rows = (read_json if suffix in _JSON else read_csv)(file, path)
         return TaskStore(rows, str(path), "line")
 
 

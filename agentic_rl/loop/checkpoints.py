@@ -4,7 +4,7 @@ import asyncio
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -21,6 +21,7 @@ from agentic_rl.runtime.checksums import (
     write_checksums,
 )
 from agentic_rl.runtime.files import flush, remove, replacing, writing
+from agentic_rl.runtime.log import logger
 
 FORMAT_VERSION = 2  # format 1 has no checksums
 _STATE_FILE = "state.json"
@@ -58,7 +59,7 @@ class Checkpoints:
             )
         return None
 
-    def set_aside_after(self, step: int, warn: Callable[[str], None]) -> None:
+    def set_aside_after(self, step: int) -> None:
         """Renames the damaged checkpoints that `latest` passed over to find this step's."""
         for folder in self._folders():
             if _step_of(folder) > step:
@@ -66,7 +67,7 @@ class Checkpoints:
                 with writing(aside):
                     remove(aside)
                     folder.rename(aside)
-                warn(
+                logger.warning(
                     f"the checkpoint {folder} is damaged ({damage}), so the run resumes after "
                     f"step {step}. It is kept as {aside.name} until the run is past it"
                 )

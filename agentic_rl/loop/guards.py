@@ -1,13 +1,13 @@
 """Checks that stop a run before it trains on garbage, or warn that it may not be learning."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from agentic_rl.core import gap
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.log import logger
 
 _IDLE_STEPS = 5
 _SKIP_WINDOW = 100  # steps, so that a long run may skip now and then
@@ -22,7 +22,6 @@ class BeforeUpdateError(UserError):
 class Guards:
     max_failure_rate: float
     max_mean_logprob_gap: float
-    warn: Callable[[str], None]
     max_skipped_steps: int = 0
     is_served: bool = False
     skipped_steps: list[int] = field(default_factory=list, init=False)  # within the window
@@ -90,7 +89,9 @@ class Guards:
         self.skipped_steps = [s for s in self.skipped_steps if s > step - _SKIP_WINDOW]
         if skipped := _skipped_updates(metrics):
             self.skipped_steps.append(step)
-            self.warn(f"step {step} skipped {skipped:.0f} update(s) whose gradient was not finite")
+            logger.warning(
+                f"step {step} skipped {skipped:.0f} update(s) whose gradient was not finite"
+            )
 
     def check_skips(self) -> None:
         if len(self.skipped_steps) > self.max_skipped_steps:
@@ -148,7 +149,7 @@ class Guards:
     def _warn_once(self, message: str, detail: str = "") -> None:
         if message not in self._warned:
             self._warned.add(message)
-            self.warn(message + detail)
+            logger.warning(message + detail)
 
 
 def _skipped_updates(metrics: Metrics) -> float:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from agentic_rl.core.library import Lessons
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.encoding import find_encoding
 from agentic_rl.runtime.files import write_json, write_lines
+from agentic_rl.runtime.log import logger
 
 LIBRARY_FILE = "experiences.json"
 
@@ -20,7 +20,6 @@ LIBRARY_FILE = "experiences.json"
 class LibraryFolder:
     run_dir: Path
     lessons: Lessons
-    warn: Callable[[str], None]
 
     def finish_step(self, step: int, lessons: Lessons, workings: dict[str, Any]) -> None:
         for name, value in (workings | {LIBRARY_FILE: self.lessons}).items():
@@ -37,9 +36,9 @@ class LibraryFolder:
         own = self.run_dir / f"step_{int(folder.parent.name.removeprefix('step_'))}" / LIBRARY_FILE
         is_blank = own.exists() and not own.read_bytes().strip(b"\0")  # as a power cut leaves it
         if is_blank:
-            self.warn(f"{own} is blank, so the library is restored from the checkpoint")
+            logger.warning(f"{own} is blank, so the library is restored from the checkpoint")
         is_sound = own.exists() and not is_blank
-        self.lessons = read_library(own if is_sound else folder / LIBRARY_FILE, self.warn)
+        self.lessons = read_library(own if is_sound else folder / LIBRARY_FILE)
         if not is_sound:
             write_json(own, self.lessons)
 
@@ -55,10 +54,10 @@ def library_file(path: Path) -> Path:
     return newest or path / LIBRARY_FILE
 
 
-def read_library(path: Path, warn: Callable[[str], None]) -> Lessons:
+def read_library(path: Path) -> Lessons:
     file = library_file(path)
     try:
-        text = file.read_text(find_encoding(file, warn, "save it as UTF-8"))
+        text = file.read_text(find_encoding(file, "save it as UTF-8"))
         lessons = json.loads(text, object_pairs_hook=_without_repeats)
     except OSError as error:
         raise UserError(f"cannot read the library {file}: {error.strerror}") from error

@@ -22,6 +22,7 @@ from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from agentic_rl.loop.metrics import episodes_of, evaluation_metrics, rollout_metrics, staleness
 from agentic_rl.loop.records import Records
 from agentic_rl.runtime.files import flush, replacing
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.restarts import Restarts
 
 _Roles = TypeVar("_Roles", bound=Learners)
@@ -156,9 +157,9 @@ class Training(Generic[_Roles]):
             self._times.clear()
 
     def _roll_back_to(self, step: int) -> None:
-        self.checkpoints.set_aside_after(step, self.progress.warn)
+        self.checkpoints.set_aside_after(step)
         if lost := self.records.steps_without_metrics(step):
-            self.progress.warn(
+            logger.warning(
                 f"metrics.jsonl has lost the rows of {len(lost)} step(s), the first being step "
                 f"{lost[0]}; training is not affected"
             )

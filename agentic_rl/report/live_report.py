@@ -9,6 +9,7 @@ from pathlib import Path
 from time import monotonic
 
 from agentic_rl.core.algorithm import Metrics
+from agentic_rl.runtime.log import logger
 
 REPORT_FILE = "report.html"
 TOKENIZER_FILE = "tokenizer.json"
@@ -20,10 +21,8 @@ _REST_PER_WRITE = 50  # times as long as the write took
 class LiveReport:
     """Writes in a process of its own, so that a step never waits for the interpreter's lock."""
 
-    def __init__(
-        self, run_dir: Path, warn: Callable[[str], None], model_folder: Path | None = None
-    ) -> None:
-        self._run_dir, self._warn, self._model_folder = run_dir, warn, model_folder
+    def __init__(self, run_dir: Path, model_folder: Path | None = None) -> None:
+        self._run_dir, self._model_folder = run_dir, model_folder
         self._changed = threading.Condition()
         self._is_stale = self._is_over = self._has_warned = False
         self._writer: subprocess.Popen[str] | None = None
@@ -93,7 +92,7 @@ class LiveReport:
             work()
         except Exception as error:  # whatever it is, the run matters more
             if not self._has_warned:
-                self._warn(f"{REPORT_FILE} is not up to date: {str(error) or repr(error)}")
+                logger.warning(f"{REPORT_FILE} is not up to date: {str(error) or repr(error)}")
             self._has_warned = True
         else:
             self._has_warned = False

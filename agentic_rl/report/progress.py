@@ -70,14 +70,11 @@ class ConsoleProgress:
         shown = {k: form.format(metrics[k]) for k, form in _SHOWN.items() if k in worth_showing}
         left = self._time_left(step)
         count = f"step {step}/{self._steps}" if self._steps else f"step {step}"
-        self._print("  ".join([count, *shown.values(), left]).rstrip())
+        self.print("  ".join([count, *shown.values(), left]).rstrip())
         status = "  ".join(
             filter(None, (*map(shown.get, ("reward/mean", "episodes/failed")), left))
         )
         self._bar.update(self._task, completed=step, status=status)
-
-    def warn(self, message: str) -> None:
-        self._print(f"warning: {message}")
 
     def _time_left(self, step: int) -> str:
         """From recent steps by the clock, so evaluation and saving count too."""
@@ -88,5 +85,5 @@ class ConsoleProgress:
         self._durations.append(now - started)
         return f"{timedelta(seconds=round(fmean(self._durations) * (self._steps - step)))} left"
 
-    def _print(self, line: str) -> None:
+    def print(self, line: str) -> None:
         self._console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -1,7 +1,6 @@
 """Grading by another model, behind an OpenAI-compatible API."""
 
 import json
-import logging
 import re
 from functools import cached_property
 from typing import Any
@@ -78,4 +77,4 @@ class Judge:
     @cached_property
     def _api(self) -> Api:
         """Made on first use, so that until then a Judge can be sent to another process."""
-        return Api(self._settings, None, logging.getLogger(__name__).warning)
+        return Api(self._settings, None)

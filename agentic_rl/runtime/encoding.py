@@ -2,25 +2,24 @@
 
 import codecs
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.log import logger
 
 _CHUNK_BYTES = 2**20
 _LEAST_CHINESE_SHARE = 0.9
 
 
-def find_encoding(
-    path: Path, warn: Callable[[str], None], remedy: str, named: str | None = None
-) -> str:
+def find_encoding(path: Path, remedy: str, named: str | None = None) -> str:
     """A form of Unicode; or else the `named` one; or else GBK, which Windows writes in China."""
     with path.open("rb") as file:
         unicode = json.detect_encoding(file.read(4))
     if not (line := _first_bad_line(path, unicode)):
         if named and not unicode.startswith(codecs.lookup(named).name):
-            warn(f"{path} is valid {unicode}, so it is not read as {named}")
+            logger.warning(f"{path} is valid {unicode}, so it is not read as {named}")
         return unicode
     if unicode != "utf-8":  # it begins as no other encoding does
         raise UserError(f"{path}, line {line}: not {unicode}, as its start is")
@@ -29,7 +28,7 @@ def find_encoding(
             raise UserError(f"{path}, line {line}: not {named}; {remedy}")
         return named
     if not _first_bad_line(path, "gb18030") and _reads_as_chinese(path):
-        warn(f"{path} is not UTF-8, and is read as GBK; if that is wrong, {remedy}")
+        logger.warning(f"{path} is not UTF-8, and is read as GBK; if that is wrong, {remedy}")
         return "gb18030"
     raise UserError(f"{path}, line {line}: not {unicode}; {remedy}")
 

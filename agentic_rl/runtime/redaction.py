@@ -5,7 +5,6 @@ is one string search for each secret, so it is linear in the text.
 """
 
 import json
-import logging
 import os
 import re
 import sys
@@ -13,6 +12,8 @@ from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, TextIO, TypeVar
 from urllib.parse import quote, quote_plus, unquote
+
+from agentic_rl.runtime.log import logger
 
 HIDDEN = "(hidden)"
 # Lists of variables' names, with commas. They are variables, so every process of a run has them.
@@ -238,8 +239,8 @@ def _each_text(value: _Value, change: Callable[[str], str]) -> _Value:
 
 @cache
 def _tell_of_hiding(name: str) -> None:
-    logging.getLogger(__name__).warning(
-        f"warning: a message held the secret in {name}, so the model reads (hidden:{name}) in its "
+    logger.warning(
+        f"a message held the secret in {name}, so the model reads (hidden:{name}) in its "
         f"place. If it is no secret, set {NOT_SECRETS}={name}"
     )
 

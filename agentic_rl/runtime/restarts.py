@@ -1,10 +1,10 @@
 """How often a run may replace its processes."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from agentic_rl.errors import ProcessDiedError, UserError
+from agentic_rl.runtime.log import logger
 
 
 @dataclass
@@ -12,7 +12,6 @@ class Restarts:
     """A long run may lose any number of processes, but one that gets nowhere must stop."""
 
     limit: int
-    warn: Callable[[str], None]
     _furthest_step: int = field(default=0, init=False)
     is_stopping: bool = field(default=False, init=False)
     _counts: Counter[object] = field(default_factory=Counter, init=False)
@@ -35,4 +34,4 @@ class Restarts:
             raise UserError(
                 f"{death}, and run.max_restarts ({self.limit}) allows no more before a new step"
             ) from death
-        self.warn(f"{death}; {remedy}")
+        logger.warning(f"{death}; {remedy}")

@@ -4,11 +4,11 @@ import asyncio
 import functools
 import json
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.response_cache import ResponseCache
 from agentic_rl.runtime.side_loop import SideLoop
 from agentic_rl.services import errors, http
@@ -47,14 +47,12 @@ class ApiSettings:
 class Api:
     """One model behind an OpenAI-compatible API. Any event loop may call it."""
 
-    def __init__(
-        self, settings: ApiSettings, cache: ResponseCache | None, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, settings: ApiSettings, cache: ResponseCache | None) -> None:
         self.usage: Counter[str] = Counter()
         self.url = http.shown(settings.endpoint.route(""))
-        self._settings, self._cache, self._warn = settings, cache, warn
+        self._settings, self._cache = settings, cache
         self._pacer, self._probing = Pacer(settings.limits), asyncio.Lock()
-        self._dialect = Dialect(lambda change: warn(f"{settings.model} at {self.url} {change}"))
+        self._dialect = Dialect(f"{settings.model} at {self.url}")
         self._hopeless: str | None = None
 
     async def complete(self, body: Body, draw: int = 0) -> Completion:
@@ -196,7 +194,7 @@ class Api:
     def _note_retry(self, error: ServiceError, delay_s: float) -> None:
         self.usage["retries"] += 1
         if delay_s >= _NOTABLE_DELAY_S or isinstance(error, StalledError):
-            self._warn(f"trying again in {delay_s:.0f} s, as {error}")
+            logger.warning(f"trying again in {delay_s:.0f} s, as {error}")
 
     def _give_up(self, cause: str, error: ServiceError) -> NoReturn:
         if cause.startswith("refuses the key") and not self._settings.endpoint.key_variable:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from agentic_rl.runtime.log import logger
 from agentic_rl.services import errors
 from agentic_rl.services.http import ServiceError
 
@@ -77,8 +78,8 @@ _FIXES = (
 class Dialect:
     """What one model's API has refused so far, so that later requests avoid it."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn = warn
+    def __init__(self, api_name: str) -> None:
+        self._api_name = api_name
         self._fixes: list[_Fix] = []
         self._cap: int | None = None
 
@@ -104,7 +105,7 @@ class Dialect:
         if fix not in self._fixes:
             self._fixes.append(fix)
             if fix.warning:
-                self._warn(fix.warning)
+                logger.warning(f"{self._api_name} {fix.warning}")
 
     def _shortened(self, request: Body, error: ServiceError) -> Body | None:
         """With no more room for the reply than the model has."""

@@ -150,6 +150,6 @@ def test_the_sampler_and_the_exporting_trainer_get_the_jobs_template(tiny, tmp_p
     ]
     config = load_config(write_job(tmp_path, tiny()), keys)
     layout = Layout(DEVICES["cpu"], Parallelism())
-    plan = cluster_plan(config, open_inputs(config, print), layout, config.agent.path, {})
+    plan = cluster_plan(config, open_inputs(config), layout, config.agent.path, {})
     expected = TemplateChoice(CHATML, {"think": False})
     assert plan.sampler.template == plan.trainer.compute.template == expected

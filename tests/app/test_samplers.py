@@ -11,13 +11,11 @@ from tests.support.jobs import load_config, write_job
 
 
 @pytest.fixture
-def choose(tiny, tmp_path, monkeypatch):
+def choose(tiny, tmp_path, monkeypatch, warnings):
     def choose(device, installed, *overrides):
         monkeypatch.setattr("agentic_rl.devices.packages.installed_version", lambda _: installed)
-        config, warnings = load_config(write_job(tmp_path, tiny()), overrides), []
-        return with_backend_chosen(
-            config, DEVICES[device], warnings.append
-        ).rollout.backend, warnings
+        config = load_config(write_job(tmp_path, tiny()), overrides)
+        return with_backend_chosen(config, DEVICES[device]).rollout.backend, warnings
 
     return choose
 

@@ -135,7 +135,7 @@ def test_another_models_feedback_is_refused_even_before_a_checkpoint(job, tiny):
     save_config(config)
     (config.run.dir / "feedback.db").touch()
     with pytest.raises(UserError, match=r"model\.path is"):
-        find_start(config.with_values({"model.path": str(tiny(seed=1))}), [], print)
+        find_start(config.with_values({"model.path": str(tiny(seed=1))}), [])
 
 
 @pytest.mark.slow

@@ -57,9 +57,9 @@ def sent(tmp_path, monkeypatch):
     return pack
 
 
-def test_code_and_data_are_sent_and_keys_and_runs_are_not(sent, caplog):
+def test_code_and_data_are_sent_and_keys_and_runs_are_not(sent, warnings):
     assert sent(NEEDED | PRIVATE, "now") == NEEDED.keys()
-    assert "start.sh holds a key, so it is not sent" in caplog.text
+    assert "start.sh holds a key, so it is not sent" in "".join(warnings)
 
 
 def test_a_file_that_is_asked_for_is_sent(sent):

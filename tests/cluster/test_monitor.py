@@ -97,7 +97,7 @@ def test_a_stuck_command_shows_its_stack_and_exits_but_an_idle_one_does_not():
         def dead_mount():
             time.sleep(600)
 
-        with exiting_if_stuck("driver", 0.5, lambda text: print(text, flush=True)) as working:
+        with exiting_if_stuck("driver", 0.5) as working:
             time.sleep(2)
             with working.running():
                 dead_mount()

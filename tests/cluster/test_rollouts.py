@@ -38,7 +38,7 @@ class Processes:
 
 def failures(processes):
     async def scenario():
-        worker = Worker(0, None, processes, None, None, Restarts(0, lambda _: None))
+        worker = Worker(0, None, processes, None, None, Restarts(0))
         request = GroupRequest(5, {}, SIZE, SamplingSettings(1), seed=0)
         return await worker.run([request], lambda: None)
 

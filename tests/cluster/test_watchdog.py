@@ -10,6 +10,7 @@ from agentic_rl.cluster.actor import Actor, ActorPlacement
 from agentic_rl.cluster.monitor import Member, Stack
 from agentic_rl.cluster.reaper import marks
 from agentic_rl.errors import ProcessDiedError
+from agentic_rl.runtime.log import printed_by
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.runtime.stopwatch import Stopwatch
 
@@ -22,8 +23,9 @@ class Run:
     """Four ranks and two samplers on one node, whose rounds take no time."""
 
     def __init__(self, monkeypatch, stalled):
-        self.stalled, self.rounds, self.ended, self.warnings = stalled, 0, [], []
-        self.is_silent, self.restarts = False, Restarts(3, self.warnings.append)
+        self.stalled, self.rounds, self.ended = stalled, 0, []
+        self.warnings = []
+        self.is_silent, self.restarts = False, Restarts(3)
         sleep = asyncio.sleep
         monkeypatch.setattr(asyncio, "sleep", lambda _: sleep(0))
         monkeypatch.setattr(Actor, "launch", lambda role, *_: Actor(role, None, 1, 1))
@@ -54,7 +56,8 @@ class Run:
                 while self.rounds < rounds:
                     await asyncio.sleep(0)
 
-        asyncio.run(scenario())
+        with printed_by(lambda line: self.warnings.append(line.removeprefix("warning: "))):
+            asyncio.run(scenario())
 
 
 def test_a_phase_may_take_any_time_while_one_rank_advances(monkeypatch):

@@ -73,10 +73,10 @@ def test_what_is_wrong_is_named(tmp_path, name, content, message):
         read_tasks(tmp_path / name)
 
 
-def test_gbk_is_read_with_a_warning_and_other_encodings_need_naming(tmp_path):
-    file, warnings = tmp_path / "tasks.jsonl", []
+def test_gbk_is_read_with_a_warning_and_other_encodings_need_naming(tmp_path, warnings):
+    file = tmp_path / "tasks.jsonl"
     file.write_bytes('{"q": "一加一等于几"}\n'.encode("gbk"))
-    assert list(read_tasks(file, warnings.append)) == [{"q": "一加一等于几"}]
+    assert list(read_tasks(file)) == [{"q": "一加一等于几"}]
     assert "read as GBK" in warnings[0]
     file.write_bytes('{"q": "a"}\n{"q": "Müller réalise"}\n'.encode("cp1252"))  # also valid GBK
     with pytest.raises(UserError, match=r"line 2: not utf-8.*data\.encoding"):
@@ -85,16 +85,16 @@ def test_gbk_is_read_with_a_warning_and_other_encodings_need_naming(tmp_path):
 
 
 @pytest.mark.parametrize("saved", ["utf-8", "utf-8-sig", "utf-16"])
-def test_unicode_is_not_read_in_the_encoding_named_for_another_file(tmp_path, saved):
+def test_unicode_is_not_read_in_the_encoding_named_for_another_file(tmp_path, saved, warnings):
     (file := tmp_path / "tasks.csv").write_text("q\nMüller\n", saved)
-    with pytest.warns(match="not read as cp1252"):
-        assert read_tasks(file, encoding="cp1252")[:] == [{"q": "Müller"}]
+    assert read_tasks(file, encoding="cp1252")[:] == [{"q": "Müller"}]
+    assert "not read as cp1252" in warnings[0]
 
 
-def test_a_table_on_one_line_draws_a_warning(tmp_path):
+def test_a_table_on_one_line_draws_a_warning(tmp_path, warnings):
     (file := tmp_path / "tasks.jsonl").write_text('{"data": [{"q": 1}, {"q": 2}]}')
-    with pytest.warns(match="is one object"):
-        read_tasks(file)
+    read_tasks(file)
+    assert "is one object" in warnings[0]
 
 
 def test_rows_stay_on_disk_and_outlive_an_edit(tmp_path):

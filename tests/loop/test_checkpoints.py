@@ -77,13 +77,15 @@ def names(folder):
 
 @pytest.mark.parametrize("damage", [zero, cut, empty, alter_a_digit, Path.unlink])
 @pytest.mark.parametrize("name", ["state.json", "checksums.json", "policy/adam.json", SHARD])
-def test_a_damaged_checkpoint_falls_back_and_outlasts_no_sound_one(tmp_path, name, damage):
+def test_a_damaged_checkpoint_falls_back_and_outlasts_no_sound_one(
+    tmp_path, name, damage, warnings
+):
     saved(tmp_path, 2, 2, 4)
     damage(tmp_path / "checkpoints/step_000004" / name)
-    checkpoints, warnings = Checkpoints(tmp_path, keep=1), []
+    checkpoints = Checkpoints(tmp_path, keep=1)
     assert checkpoints.latest() == RunState(2, 8, {"steps_done": 2})
     assert names(tmp_path) == ["step_000002", "step_000004"]
-    checkpoints.set_aside_after(2, warnings.append)
+    checkpoints.set_aside_after(2)
     assert ["step_000004 is damaged" in warning for warning in warnings] == [True]
     save(checkpoints, 3, Sharded())
     assert names(tmp_path) == ["step_000003", "step_000004.damaged"]
@@ -149,12 +151,12 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
 @pytest.mark.parametrize(
     "name", ["state.json", "policy/adam.json", "critic/exp_avg/model.safetensors"]
 )
-def test_format_1_falls_back_from_what_shows_without_checksums(tmp_path, name, damage):
+def test_format_1_falls_back_from_what_shows_without_checksums(tmp_path, name, damage, warnings):
     sound = Path(__file__).with_name("format_1") / "checkpoints/step_000002"
     shutil.copytree(sound, tmp_path / "checkpoints/step_000002")
     damage(shutil.copytree(sound, tmp_path / "checkpoints/step_000003") / name)
-    checkpoints, warnings = Checkpoints(tmp_path, keep=2), []
-    checkpoints.set_aside_after(checkpoints.latest().step, warnings.append)
+    checkpoints = Checkpoints(tmp_path, keep=2)
+    checkpoints.set_aside_after(checkpoints.latest().step)
     assert [f"damaged ({name} is" in warning for warning in warnings] == [True]
 
 

@@ -10,9 +10,8 @@ from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from tests.support.episodes import episode, failed
 
 
-def test_half_may_fail_and_each_cause_is_shown_once():
-    warnings = []
-    guards = Guards(0.5, 0.1, warnings.append)
+def test_half_may_fail_and_each_cause_is_shown_once(warnings):
+    guards = Guards(0.5, 0.1)
     guards.check_failures([episode(), failed("A")], "step 1")
     guards.check_failures([episode(), episode(), failed("A"), failed("B")], "step 2")
     assert [warning.splitlines()[-1] for warning in warnings] == [
@@ -22,14 +21,13 @@ def test_half_may_fail_and_each_cause_is_shown_once():
         guards.check_failures([episode(), failed("A"), failed("B")], "step 3")
 
 
-def test_an_overflow_is_the_models_doing_and_stops_nothing():
-    warnings = []
-    Guards(0.5, 0.1, warnings.append).check_failures([failed(OVERFLOW)], "step 1")
+def test_an_overflow_is_the_models_doing_and_stops_nothing(warnings):
+    Guards(0.5, 0.1).check_failures([failed(OVERFLOW)], "step 1")
     assert warnings == []
 
 
 def test_a_gap_stops_the_run_and_only_weights_that_give_numbers_may_be_saved():
-    guards = Guards(0.5, 0.1, print)
+    guards = Guards(0.5, 0.1)
     guards.check_before_update(gap_metrics(torch.full([500], 0.099)), 1)
     guards.check_before_update(gap_metrics(torch.full([2], 0.2)), 1)
     with pytest.raises(BeforeUpdateError, match="in step 2, sampler and trainer"):
@@ -45,7 +43,7 @@ def skip(guards, step, role="policy"):
 
 
 def test_skips_are_bounded_by_steps_within_a_window_even_across_a_resume():
-    guards, resumed = (Guards(0.5, 0.1, print, max_skipped_steps=2) for _ in range(2))
+    guards, resumed = (Guards(0.5, 0.1, max_skipped_steps=2) for _ in range(2))
     for step in range(1, 1000, 50):
         skip(guards, step)
     resumed.resume_skips(guards.skipped_steps)
@@ -56,13 +54,13 @@ def test_skips_are_bounded_by_steps_within_a_window_even_across_a_resume():
     assert guards.skipped_steps == [954]
 
 
-def test_a_first_step_with_nothing_to_train_stops_any_run_but_a_server():
-    metrics, warnings = {"episodes/total": 4, "episodes/failed": 1, "episodes/untrained": 3}, []
-    Guards(0.5, 0.1, warnings.append, is_served=True).check_trainable(metrics, 1)
-    Guards(0.5, 0.1, warnings.append).check_trainable(metrics, 2)
+def test_a_first_step_with_nothing_to_train_stops_any_run_but_a_server(warnings):
+    metrics = {"episodes/total": 4, "episodes/failed": 1, "episodes/untrained": 3}
+    Guards(0.5, 0.1, is_served=True).check_trainable(metrics, 1)
+    Guards(0.5, 0.1).check_trainable(metrics, 2)
     assert len(warnings) == 2
     with pytest.raises(UserError, match="all the episodes of step 1"):
-        Guards(0.5, 0.1, print).check_trainable(metrics, 1)
+        Guards(0.5, 0.1).check_trainable(metrics, 1)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +72,7 @@ def test_a_first_step_with_nothing_to_train_stops_any_run_but_a_server():
         ({"tokens/unchecked": 1}, 1, "cannot be checked"),
     ],
 )
-def test_signs_of_a_wasted_run_draw_one_warning(change, steps, warning):
+def test_signs_of_a_wasted_run_draw_one_warning(change, steps, warning, warnings):
     healthy = {
         "tokens/trained": 9,
         "tokens/unchecked": 0,
@@ -83,8 +81,7 @@ def test_signs_of_a_wasted_run_draw_one_warning(change, steps, warning):
         "agent/tool_calls": 2,
         "agent/malformed_calls": 1,
     }
-    warnings = []
-    guards = Guards(0.5, 0.1, warnings.append)
+    guards = Guards(0.5, 0.1)
     for metrics in [healthy | change] * (steps - 1) + [healthy]:
         guards.check_health(metrics)
     assert warnings == []
@@ -94,7 +91,7 @@ def test_signs_of_a_wasted_run_draw_one_warning(change, steps, warning):
 
 
 def test_tokens_from_weights_older_than_the_bound_stop_the_run():
-    guards = Guards(0.5, 1e-3, print)
+    guards = Guards(0.5, 1e-3)
     guards.check_staleness({"episodes/staleness": 1}, bound=1)
     with pytest.raises(UserError, match="missed an update"):
         guards.check_staleness({"episodes/staleness": 1}, bound=0)

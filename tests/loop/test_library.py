@@ -7,7 +7,7 @@ from agentic_rl.loop.library import read_library
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
 def test_however_it_was_saved(encoding, tmp_path):
     (tmp_path / "experiences.json").write_text('{\r\n"G0": "先检查单位"\r\n}', encoding)
-    assert read_library(tmp_path, print) == {"G0": "先检查单位"}
+    assert read_library(tmp_path) == {"G0": "先检查单位"}
 
 
 @pytest.mark.parametrize(
@@ -22,4 +22,4 @@ def test_however_it_was_saved(encoding, tmp_path):
 def test_what_is_no_library(text, cause, tmp_path):
     (file := tmp_path / "mine.json").write_text(text)
     with pytest.raises(UserError, match=f"mine.json.*{cause}"):
-        read_library(file, print)
+        read_library(file)

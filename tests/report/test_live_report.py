@@ -5,6 +5,7 @@ import pytest
 
 from agentic_rl.report import live_report
 from agentic_rl.report.live_report import LiveReport
+from agentic_rl.runtime.log import printed_by
 from tests.support.reports import add_step, runs_in, start_run
 
 
@@ -14,11 +15,11 @@ def _without_rest(monkeypatch):
     monkeypatch.setattr(live_report, "_MOST_REST_S", 0)
 
 
-def test_it_is_written_during_the_run_and_after_an_error(tmp_path):
-    model, report, warnings = start_run(tmp_path / "model"), tmp_path / "report.html", []
+def test_it_is_written_during_the_run_and_after_an_error(tmp_path, warnings):
+    model, report = start_run(tmp_path / "model"), tmp_path / "report.html"
 
     def train():
-        with LiveReport(tmp_path, warnings.append, model) as kept:
+        with LiveReport(tmp_path, model) as kept:
             add_step(tmp_path, 1)
             kept.step_done(1, {})
             while not report.exists() and not warnings:
@@ -38,9 +39,9 @@ def test_it_is_written_during_the_run_and_after_an_error(tmp_path):
 def test_a_failure_warns_once_and_stops_nothing(tmp_path):
     (start_run(tmp_path) / "report.html").write_text("my notes")
     warnings = queue.Queue()
-    with LiveReport(tmp_path, warnings.put) as kept:
+    with printed_by(warnings.put), LiveReport(tmp_path) as kept:
         kept.step_done(1, {})
         warning = warnings.get(timeout=120)
-    assert warning.startswith(f"report.html is not up to date: {tmp_path}/report.html is not a rep")
+    assert f"report.html is not up to date: {tmp_path}/report.html is not a rep" in warning
     assert warnings.empty()
     assert (tmp_path / "report.html").read_text() == "my notes"

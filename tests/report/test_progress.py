@@ -20,7 +20,7 @@ def shown(monkeypatch, terminal):
         progress.phase("rollout")
         progress.step_done(1, METRICS)
         progress.phase("train")
-        progress.warn("[bold]text[/bold] :smile:")
+        progress.print("warning: [bold]text[/bold] :smile:")
     return output.getvalue()
 
 
@@ -40,7 +40,7 @@ def test_a_terminal_also_shows_the_phase(monkeypatch):
 def test_the_run_outlives_the_reader_of_its_output():
     script = (
         "import sys; from agentic_rl.report.progress import ConsoleProgress as P; input(); "
-        "P(1, 0).warn('saving'); print('saved', flush=True); sys.exit(5)"
+        "P(1, 0).print('saving'); print('saved', flush=True); sys.exit(5)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdin=PIPE, stdout=PIPE) as run:
         run.stdout.close()

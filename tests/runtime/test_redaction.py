@@ -105,13 +105,13 @@ def test_a_value_is_copied_with_its_types(monkeypatch):
     assert value["a"] == [(SECRET, 1.5)]
 
 
-def test_the_user_is_told_once_that_a_prompt_was_changed(monkeypatch, caplog):
+def test_the_user_is_told_once_that_a_prompt_was_changed(monkeypatch, warnings):
     monkeypatch.setenv("TOLD_ONCE_TOKEN", SECRET)
     assert redacted_prompt(["plain"]) == ["plain"]
-    assert not caplog.records
+    assert not warnings
     assert redacted_prompt([SECRET, SECRET]) == ["(hidden:TOLD_ONCE_TOKEN)"] * 2
-    [record] = caplog.records
-    assert f"{NOT_SECRETS}=TOLD_ONCE_TOKEN" in record.message
+    [warning] = warnings
+    assert f"{NOT_SECRETS}=TOLD_ONCE_TOKEN" in warning
 
 
 @pytest.mark.parametrize(

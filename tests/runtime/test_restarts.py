@@ -7,7 +7,7 @@ DEATH = ProcessDiedError("trainer", "killed")
 
 
 def test_only_a_new_step_renews_the_allowance():
-    restarts = Restarts(2, lambda _: None)
+    restarts = Restarts(2)
     for step in (3, 3, 4, 2):  # a restart runs the steps after its checkpoint again
         restarts.reached(step)
         restarts.allow(DEATH, "", of="cluster")
@@ -17,7 +17,7 @@ def test_only_a_new_step_renews_the_allowance():
 
 
 def test_a_run_that_is_stopping_restarts_nothing():
-    restarts = Restarts(2, lambda _: None)
+    restarts = Restarts(2)
     restarts.forbid()
     with pytest.raises(UserError, match="stopping"):
         restarts.allow(DEATH, "", of="cluster")

@@ -99,15 +99,14 @@ def test_a_limit_over_a_minutes_allowance_is_lowered_instead_of_retried():
         "`temperature` is deprecated for this model.",
     ],
 )
-def test_a_reasoning_model_gets_its_own_temperature_and_name_for_the_limit(said):
+def test_a_reasoning_model_gets_its_own_temperature_and_name_for_the_limit(said, warnings):
     def answer(body):
         if "max_tokens" in body:
             return refusal(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'")
         return refusal(400, said) if "temperature" in body else completion("a")
 
-    warnings = []
     with service(answer) as (url, heard):
-        model = policy(url, warn=warnings.append, max_attempts=1)
+        model = policy(url, max_attempts=1)
         ask(model, temperature=0, top_p=0.5), ask(model, temperature=0, top_p=0.5)
     assert len(heard) == 4
     assert heard[-1][1] == {"model": "m", "messages": HI, "max_completion_tokens": 9, "top_p": 0.5}

@@ -22,7 +22,7 @@ def variables(no_variables):
 
 def call(**model):
     settings = api_settings(ModelConfig(path="m", **model), ApiConfig())
-    asyncio.run(Api(settings, None, print).complete({"messages": HI}))
+    asyncio.run(Api(settings, None).complete({"messages": HI}))
 
 
 @pytest.mark.parametrize(("variable", "sent"), [(None, []), ("MINE", ["Bearer secret-MINE"])])

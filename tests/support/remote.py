@@ -18,9 +18,9 @@ THINKERS = {
 }
 
 
-def policy(url, model="m", cache=None, warn=print, **settings):
+def policy(url, model="m", cache=None, **settings):
     endpoint = Endpoint(url, {"Authorization": "Bearer sk-secret"}, "KEY")
-    return RemotePolicy(Api(ApiSettings(model, endpoint, **settings), cache, warn))
+    return RemotePolicy(Api(ApiSettings(model, endpoint, **settings), cache))
 
 
 def ask(model, seed=0, limit=9, **sampling):

@@ -24,7 +24,7 @@ def run_without_ray(monkeypatch):
 async def _run(config, inputs, stages, plan, ray_cluster, progress):
     here = _Here(plan)
     cluster = Cluster(remote_roles(here, plan.trainer), here, here, Meters())
-    oversight = Oversight(progress, command.Restarts(0, print), asyncio.Event())
+    oversight = Oversight(progress, command.Restarts(0), asyncio.Event())
     async with training(config, inputs, stages, plan.layout, cluster, oversight) as loop:
         await loop.run(config.run.dir / "export")
 

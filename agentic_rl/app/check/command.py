@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-from collections.abc import Callable
 from dataclasses import replace
 
 from agentic_rl.agents.conformance import try_conversation
@@ -15,7 +14,6 @@ from agentic_rl.app.fingerprints import training_fingerprints
 from agentic_rl.app.in_process import api_settings
 from agentic_rl.app.inputs import Inputs, open_inputs
 from agentic_rl.app.layout import fit_layout
-from agentic_rl.app.messages import warn
 from agentic_rl.app.plan.estimator import Estimator
 from agentic_rl.app.plan.footprint import describe_footprint
 from agentic_rl.app.plan.hardware import find_hardware
@@ -33,6 +31,7 @@ from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.episode import Episode
 from agentic_rl.errors import UserError
 from agentic_rl.report.trackers.tracking import check_trackers
+from agentic_rl.runtime.log import logger
 from agentic_rl.trainers.dry_run.job import CannotRunDryError
 
 _THINKING = {
@@ -53,14 +52,14 @@ def check(job: Job, flags: argparse.Namespace) -> None:
 def _check_library_job(config: Config) -> tuple[int, int]:
     """It calls no API; `doctor --model` does."""
     inputs = LibraryInputs.open(config, downloads_weights=False)
-    done, model = find_start(config, inputs.fingerprints, warn).done, inputs.model
+    done, model = find_start(config, inputs.fingerprints).done, inputs.model
     check_writable(config.run.dir)
     if not model:
         api_settings(config.model, config.api)
     trials = Trials(config, model)
     if model:  # its warnings are about training
-        asyncio.run(check_template(trials.policy, warn=lambda _: None))
-    episodes = asyncio.run(trials.run(inputs.tasks, inputs.eval_tasks, warn))
+        asyncio.run(check_template(trials.policy, is_trained=False))
+    episodes = asyncio.run(trials.run(inputs.tasks, inputs.eval_tasks))
     print(describe_library_plan(config, len(inputs.tasks), done))
     return len(episodes), len(inputs.tasks) + len(inputs.eval_tasks)
 
@@ -70,15 +69,15 @@ def _check(job: Job, flags: argparse.Namespace) -> tuple[int, int]:
     check_feed(job.config)
     hardware = find_hardware(job.config, flags)
     available, is_here = hardware.available, hardware.is_here
-    config = with_backend_chosen(adapted(job, available), available.device, warn, is_here=is_here)
-    inputs = open_inputs(config, warn, downloads_weights=False)
+    config = with_backend_chosen(adapted(job, available), available.device, is_here=is_here)
+    inputs = open_inputs(config, downloads_weights=False)
     config = config.with_reply_limit(inputs.model.context_tokens)
     layout = fit_layout(config, inputs.model.architecture, available)
-    warn_of_unused_keys(with_todays_defaults(config), warn, agent_is_plugin=inputs.agent_is_plugin)
+    warn_of_unused_keys(with_todays_defaults(config), agent_is_plugin=inputs.agent_is_plugin)
     check_writable(config.run.dir)
-    curriculum = open_curriculum(config, inputs, layout, warn, downloads_weights=False)
+    curriculum = open_curriculum(config, inputs, layout, downloads_weights=False)
     fingerprints = training_fingerprints(config, inputs, curriculum, with_hub_weights=False)
-    done = find_start(config, fingerprints, warn).done
+    done = find_start(config, fingerprints).done
     episodes = asyncio.run(_try_stages(curriculum.stages, inputs))
     print(describe_plan(config, inputs, layout, done))
     estimator = Estimator(inputs.model, curriculum.teachers, hardware, inputs.model.context_tokens)
@@ -91,8 +90,8 @@ async def _try_stages(stages: list[Stage], inputs: Inputs) -> list[Episode]:
     for stage in stages:
         trials, held_out = Trials(stage.config, inputs.model), inputs.eval_tasks
         if not inputs.agent_is_plugin and stage is stages[0]:
-            await check_template(trials.policy, warn)
-        episodes += await trials.run(stage.tasks, held_out if stage is stages[0] else [], warn)
+            await check_template(trials.policy, is_trained=True)
+        episodes += await trials.run(stage.tasks, held_out if stage is stages[0] else [])
     return episodes
 
 
@@ -105,9 +104,9 @@ def check_fit(config: Config, layout: Layout, estimator: Estimator, trials: list
         if is_shorter and (problem := footprint.problem()):
             footprint = replace(estimator, episode_tokens=tried).footprint(config, layout)
             if not footprint.problem():
-                warn(f"episodes like those tried fit, but {problem}")
+                logger.warning(f"episodes like those tried fit, but {problem}")
     except CannotRunDryError as error:
-        warn(f"the memory is not estimated, as the model cannot take a dry run: {error}")
+        logger.warning(f"the memory is not estimated, as the model cannot take a dry run: {error}")
         return
     print(describe_footprint(footprint))
     if problem := footprint.problem():
@@ -124,19 +123,19 @@ def _most_tokens(episode: Episode, config: Config) -> int:
     return max(ends, default=0)
 
 
-async def check_template(policy: Policy, warn: Callable[[str], None]) -> None:
+async def check_template(policy: Policy, *, is_trained: bool) -> None:
     found = await try_conversation(policy)
     print(
         f"The chat template passed a conversation of three turns, with tool format "
         f"{found.tool_format}. {_THINKING[found.thinks]}"
     )
-    if found.rows > 1:
-        warn(
+    if is_trained and found.rows > 1:
+        logger.warning(
             f"the chat template rewrites earlier turns, so those three were trained in "
             f"{found.rows} rows. That is correct, but slower"
         )
-    if not found.encodes_alike:
-        warn(
+    if is_trained and not found.encodes_alike:
+        logger.warning(
             "the tokenizer gives a later turn other ids when it is appended than within the whole "
             "chat. Training is exact, but a server that re-encodes chats will see other ids"
         )

@@ -5,7 +5,7 @@ import heapq
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from agentic_rl.agent_runners import load_agent, make_runner
@@ -23,6 +23,7 @@ from agentic_rl.data.store import place_of
 from agentic_rl.errors import UserError
 from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.methods.sft.method import Demonstrations
+from agentic_rl.runtime.log import logger
 from agentic_rl.testing import ScriptedModel
 from agentic_rl.weights.architecture import read_tokenizer
 
@@ -50,24 +51,18 @@ class Trials:
             self._is_plugin = isinstance(agent, type)
             self._runner = make_runner(agent, policy, runner_settings(config))
 
-    async def run(
-        self, train: Sequence[Task], held_out: Sequence[Task], warn: Callable[[str], None]
-    ) -> list[Episode]:
+    async def run(self, train: Sequence[Task], held_out: Sequence[Task]) -> list[Episode]:
         data = self._config.data
         trying = self._demonstrate if self._config.is_given else self._try_source
-        episodes = await trying(data.train, train, warn)
-        return episodes + (
-            await self._try_source(data.eval or "", held_out, warn) if held_out else []
-        )
+        episodes = await trying(data.train, train)
+        return episodes + (await self._try_source(data.eval or "", held_out) if held_out else [])
 
     def _reply(self, prompt: str) -> str:
         """`REPLY` as an answer, and so after the end of a thought that the prompt opens."""
         marks = None if self._is_plugin else self.policy.template.marks
         return marks.closing + REPLY if marks and marks.is_open(prompt) else REPLY
 
-    async def _demonstrate(
-        self, source: str, tasks: Sequence[Task], warn: Callable[[str], None]
-    ) -> list[Episode]:
+    async def _demonstrate(self, source: str, tasks: Sequence[Task]) -> list[Episode]:
         shapes, longest = _survey(tasks)
         keys, settings = self._config.sft, sampling_settings(self._config)
         requests = [GroupRequest(row, tasks[row], 1, settings, 0) for row in {*shapes, *longest}]
@@ -81,15 +76,15 @@ class Trials:
             problem = f"{place_of(tasks, min(too_long), source)} does not fit in the context"
             if len(too_long) == len(episodes):
                 raise UserError(problem)
-            warn(f"{problem}; such rows are left out")
+            logger.warning(f"{problem}; such rows are left out")
         return [episode for episode in episodes if not episode.failure]
 
-    async def _try_source(
-        self, source: str, tasks: Sequence[Task], warn: Callable[[str], None]
-    ) -> list[Episode]:
+    async def _try_source(self, source: str, tasks: Sequence[Task]) -> list[Episode]:
         shapes, longest = _survey(tasks)
         if len(shapes) > _MAX_SHAPES:
-            warn(f"{source} has rows of {len(shapes)} shapes; the first {_MAX_SHAPES} are tried")
+            logger.warning(
+                f"{source} has rows of {len(shapes)} shapes; the first {_MAX_SHAPES} are tried"
+            )
         tried = await self._try(tasks, shapes[:_MAX_SHAPES])
         for start in range(0, len(longest), _LONGEST_AT_ONCE):  # down to where prompts fit
             rows = longest[start : start + _LONGEST_AT_ONCE]
@@ -105,7 +100,7 @@ class Trials:
                 f"{places[0]}:\n{next(iter(failed.values())).detail}"
             )
         if cramped := [row for row in sorted(tried) if self._is_cramped(tried[row])]:
-            warn(
+            logger.warning(
                 f"{len(cramped)} of the {len(tried)} rows tried, first "
                 f"{place_of(tasks, cramped[0], source)}, leave a reply less than "
                 "rollout.max_new_tokens of the context"

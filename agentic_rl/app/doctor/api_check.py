@@ -7,7 +7,6 @@ from pathlib import Path
 from agentic_rl.agents.dialogue import ApiDownError, ContextFullError, RefusedCallError
 from agentic_rl.agents.remote import RemotePolicy
 from agentic_rl.app.in_process import api_settings, described
-from agentic_rl.app.messages import warn
 from agentic_rl.config.profiles import load_dotenv, profile_values
 from agentic_rl.config.schema import ApiConfig, ModelConfig
 from agentic_rl.core.episode import Message
@@ -32,11 +31,11 @@ _WITH_THOUGHT = SamplingSettings(2048)
 
 
 def check_api(name: str) -> None:
-    load_dotenv([Path.cwd()], warn)
+    load_dotenv([Path.cwd()])
     values = profile_values(name)
     model = ModelConfig(**{k[6:]: v for k, v in values.items() if k.startswith("model.")})
     settings = api_settings(model, ApiConfig(timeout_s=120, max_attempts=1))
-    api, key = Api(settings, None, warn), settings.endpoint.headers["Authorization"]
+    api, key = Api(settings, None), settings.endpoint.headers["Authorization"]
     ending = key[-4:] if len(key.removeprefix("Bearer ")) >= 20 else ""
     print(f"{model.path} at {api.url}, with the key ***{ending} from {model.api_key_env}")
     asyncio.run(_try(api))

@@ -19,7 +19,6 @@ from agentic_rl.app.doctor import self_test as tiny_job
 from agentic_rl.app.doctor.checks import Checks
 from agentic_rl.app.inputs import open_inputs
 from agentic_rl.app.layout import fit_layout
-from agentic_rl.app.messages import warn
 from agentic_rl.app.samplers import with_backend_chosen
 from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.cluster.reaper import reaping
@@ -94,7 +93,7 @@ def _passes(scenario: _Scenario, device: Device, overrides: list[str]) -> bool:
         file = tiny_job.write_job(Path(folder), scenario.architecture)
         ours = [f"cluster.device={device.kind}", f"cluster.devices={min(2, device.count() or 2)}"]
         config = load_job(file, [*ours, *scenario.overrides.split(), *overrides]).config
-        config = with_backend_chosen(config, device, warn)
+        config = with_backend_chosen(config, device)
         if scenario.splits_sampler and config.rollout.backend == "vllm":
             config = config.with_values({"rollout.tensor_parallel": 2})
         plan = _plan(config)
@@ -111,14 +110,14 @@ def _passes(scenario: _Scenario, device: Device, overrides: list[str]) -> bool:
 def _plan(config: Config) -> ClusterPlan:
     if config.cluster.address:
         raise UserError("cluster.address: the self-test runs on one machine; run it on each node")
-    inputs = open_inputs(config, warn)
+    inputs = open_inputs(config)
     layout = fit_layout(config, inputs.model.architecture, wiring.ray_cluster(config).available())
     return wiring.cluster_plan(config, inputs, layout, config.agent.path, teachers={})
 
 
 async def _run_checks(plan: ClusterPlan, rendezvous: Rendezvous) -> bool:
     passed = True
-    async with launch(plan, rendezvous, Restarts(0, warn)) as cluster:
+    async with launch(plan, rendezvous, Restarts(0)) as cluster:
         async for result in Checks(cluster, plan).results():
             print(
                 f"  {'ok' if result.passed else 'FAILED':<8}{result.check:<16}{result.measure}: "

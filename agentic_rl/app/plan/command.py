@@ -14,7 +14,6 @@ from agentic_rl.app.adapting import adapted
 from agentic_rl.app.check.plan import describe_layout, describe_split
 from agentic_rl.app.inputs import open_architecture, open_model
 from agentic_rl.app.layout import check_trainer_split, fit_layout
-from agentic_rl.app.messages import warn
 from agentic_rl.app.plan.estimator import Estimator
 from agentic_rl.app.plan.footprint import (
     Footprint,
@@ -45,7 +44,7 @@ def plan(job: Job, flags: argparse.Namespace) -> None:
         raise UserError("training_free_grpo trains no weights, so it has no layout to plan")
     hardware = find_hardware(job.config, flags)
     config = adapted(job, hardware.available)
-    config = with_backend_chosen(config, hardware.available.device, warn, is_here=hardware.is_here)
+    config = with_backend_chosen(config, hardware.available.device, is_here=hardware.is_here)
     model = open_model(config, is_plugin=False, downloads_weights=False)
     teachers = {
         name: model_folder(config.distillation.teachers[name], config.model.hub, with_weights=False)

@@ -1,6 +1,5 @@
 """A step: critique the groups whose attempts differ, and reconcile what they propose."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from agentic_rl.core.library import LibraryRoles
 from agentic_rl.errors import UserError
 from agentic_rl.methods.training_free.edits import Edit, applied
 from agentic_rl.methods.training_free.review import Critique, ReviewSettings, Stages, all_of
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.seeds import derive_seed
 
 
@@ -17,7 +17,6 @@ from agentic_rl.runtime.seeds import derive_seed
 class TrainingFreeGrpo(Algorithm[LibraryRoles]):
     settings: ReviewSettings
     seed: int
-    warn: Callable[[str], None]
     steps_done: int = 0
     has_reviewed: bool = False
 
@@ -37,7 +36,9 @@ class TrainingFreeGrpo(Algorithm[LibraryRoles]):
         roles.library.finish_step(step, after, _workings(groups, critiques, proposals, edits))
         self.steps_done = step
         if skipped := stages.counts["skipped"]:
-            self.warn(f"{skipped} review(s) had no usable reply. The last, a {stages.last_flaw}")
+            logger.warning(
+                f"{skipped} review(s) had no usable reply. The last, a {stages.last_flaw}"
+            )
         counts = {name: stages.counts[name] for name in ("tokens", "retried", "skipped")}
         counts |= {"lessons": len(after), "groups": len(chosen), "edits": len(edits or ())}
         return Learned({f"library/{name}": count for name, count in counts.items()})

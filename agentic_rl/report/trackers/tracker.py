@@ -1,7 +1,6 @@
 """One tracker, fed by a thread so that the run never waits for it, and continued by a resume."""
 
 import json
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
@@ -10,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from agentic_rl.report.trackers.process import TrackerError, TrackerProcess
+from agentic_rl.runtime.log import logger
 
 FORMAT_VERSION = 1
 Row = dict[str, float]  # a step's metrics, with `step`
@@ -59,10 +59,8 @@ class TrackerSettings:
 class Tracker:
     """Only the constructor raises, with an OSError."""
 
-    def __init__(
-        self, name: str, settings: TrackerSettings, resumes: bool, warn: Callable[[str], None]
-    ) -> None:
-        self._name, self._settings, self._say = name, settings, warn
+    def __init__(self, name: str, settings: TrackerSettings, resumes: bool) -> None:
+        self._name, self._settings = name, settings
         self._folder = settings.folder / name
         self._log, self._file = map(self._folder.with_suffix, (".log", ".json"))
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -209,4 +207,4 @@ class Tracker:
         """Each kind of trouble once."""
         if what not in self._warned and not self._is_abandoned:
             self._warned.add(what)
-            self._say(f"the {self._name} tracker {what} {detail}; see {self._log}")
+            logger.warning(f"the {self._name} tracker {what} {detail}; see {self._log}")

@@ -9,6 +9,7 @@ from time import monotonic
 from agentic_rl.core.algorithm import Metrics
 from agentic_rl.errors import UserError
 from agentic_rl.report.trackers.tracker import Row, Tracker, TrackerSettings
+from agentic_rl.runtime.log import logger
 
 _PACKAGES = {"mlflow": "mlflow-skinny"}
 
@@ -36,10 +37,9 @@ class Tracking:
         names: Iterable[str],
         settings: TrackerSettings,
         earlier_rows: Callable[[], list[Row]] | None,
-        warn: Callable[[str], None],
     ) -> None:
         """`earlier_rows` is for a resumed run: those that it will not run again."""
-        self._names, self._settings, self._warn = dict.fromkeys(names), settings, warn
+        self._names, self._settings = dict.fromkeys(names), settings
         self._earlier_rows = earlier_rows
         self._trackers: list[Tracker] = []
 
@@ -47,9 +47,9 @@ class Tracking:
         for name in self._names:
             try:
                 resumes = self._earlier_rows is not None
-                self._trackers.append(Tracker(name, self._settings, resumes, self._warn))
+                self._trackers.append(Tracker(name, self._settings, resumes))
             except OSError as error:
-                self._warn(f"the {name} tracker did not start ({error})")
+                logger.warning(f"the {name} tracker did not start ({error})")
         return self
 
     def step_done(self, step: int, metrics: Metrics) -> None:

@@ -9,6 +9,7 @@ import pytest
 from agentic_rl.report.trackers.libraries import LIBRARIES
 from agentic_rl.report.trackers.tracker import TrackerSettings
 from agentic_rl.report.trackers.tracking import Tracking
+from agentic_rl.runtime.log import printed_by
 from tests.support import trackers
 
 pytestmark = pytest.mark.slow
@@ -31,7 +32,7 @@ def folder(tmp_path_factory):
 def track(folder, points, config, earlier_rows):
     """Returns the ids of the trackers' runs."""
     warnings, settings = [], TrackerSettings(folder, "project", "run", config, timeout_s=200)
-    with Tracking(LIBRARIES, settings, earlier_rows, warnings.append) as tracking:
+    with printed_by(warnings.append), Tracking(LIBRARIES, settings, earlier_rows) as tracking:
         for step, value in points:
             tracking.step_done(step, ODD_NAMES | {"reward/mean": value})
     assert warnings == []

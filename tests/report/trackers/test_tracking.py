@@ -43,9 +43,9 @@ class init:
 
 
 class Runs:
-    def __init__(self, folder):
+    def __init__(self, folder, warnings):
         self.settings = TrackerSettings(folder, "project", "run", {}, timeout_s=60)
-        self.warnings = []
+        self.warnings = warnings
 
     def track(self, *rows, earlier=None, **settings):
         with self.tracking(earlier, **settings) as tracking:
@@ -54,7 +54,7 @@ class Runs:
 
     def tracking(self, earlier=None, **settings):
         settings = replace(self.settings, **settings)
-        return Tracking(["wandb"], settings, earlier and (lambda: earlier), self.warnings.append)
+        return Tracking(["wandb"], settings, earlier and (lambda: earlier))
 
     def got(self, key):
         calls = read_lines(self.settings.folder / "wandb/calls.jsonl")
@@ -62,10 +62,10 @@ class Runs:
 
 
 @pytest.fixture
-def runs(tmp_path, monkeypatch):
+def runs(tmp_path, monkeypatch, warnings):
     (tmp_path / "wandb.py").write_text(FAULTY)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    return Runs(tmp_path / "trackers")
+    return Runs(tmp_path / "trackers", warnings)
 
 
 def steps(*numbers):
