@@ -1,9 +1,7 @@
 """The `init` command: a small project that learns, for the user to make their own."""
 
-import argparse
 import os
 import shlex
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,14 +22,7 @@ _NEXT = {
 }
 
 
-def init(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="agentic_rl init",
-        description="Write an agent, its tasks and a config. No file is overwritten.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("folder", type=Path, metavar="DIR", help="made if it does not exist")
-    folder = parser.parse_args(argv).folder
+def init(folder: Path) -> None:
     if taken := [name for name in _FILES if os.path.lexists(folder / name)]:
         raise UserError(f"{folder} already has {', '.join(taken)}; nothing was written")
     try:

@@ -18,7 +18,7 @@ from pathlib import Path
 from threading import Thread
 from typing import IO, Any, TextIO
 
-from agentic_rl.cli.flags import is_override
+from agentic_rl.config import is_override
 from agentic_rl.errors import UserError
 
 _IN_A_RUN = "AGENTIC_RL_CALLED"

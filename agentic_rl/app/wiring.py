@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from agentic_rl.algorithms.custom import CustomObjective
-from agentic_rl.algorithms.stages import Staged
 from agentic_rl.app.feeds import open_feed
 from agentic_rl.app.inputs import Inputs
 from agentic_rl.app.samplers import sampler_settings
@@ -35,6 +34,7 @@ from agentic_rl.loop.evaluation import Evaluation, evaluation_requests
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import StepSchedule, Training
+from agentic_rl.methods.staged import Staged
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.weights.architecture import can_branch, read_config
 

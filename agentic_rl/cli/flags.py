@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from agentic_rl.config import is_override
+
 # What these would say is read from the model, or cannot change the result.
 _IGNORED_SWITCHES = (
     *("--use-mcore-models", "--add-qkv-bias", "--add-dense-bias"),
@@ -35,7 +37,7 @@ def config_parser(command: str, summary: str, epilog: str = "") -> argparse.Argu
 
 def job_parser(command: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
     parser = config_parser(command, summary, epilog)
-    add_model_flag(parser)
+    _add_model_flag(parser)
     return parser
 
 
@@ -47,7 +49,7 @@ def sizing_parser(command: str, summary: str) -> argparse.ArgumentParser:
     return parser
 
 
-def add_model_flag(parser: argparse.ArgumentParser) -> None:
+def _add_model_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="PROFILE[:MODEL]",
@@ -79,15 +81,71 @@ def eval_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def init_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="agentic_rl init",
+        description="Write an agent, its tasks and a config. No file is overwritten.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("folder", type=Path, metavar="DIR", help="made if it does not exist")
+    return parser
+
+
+def report_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="agentic_rl report",
+        description="Write one page with the runs' curves and episodes. It opens offline.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN_DIR", help="several are overlaid"
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="by default report.html: in RUN_DIR for one run, and here for several",
+    )
+    parser.add_argument(
+        "--step",
+        action="append",
+        type=int,
+        default=[],
+        metavar="N",
+        help="take episodes from this step only, into report_step_N.html; may be repeated",
+    )
+    return parser
+
+
+def parse_doctor(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="agentic_rl doctor",
+        description="Report the installed versions, and what is missing.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda", "npu"], help="default: what is present")
+    parser.add_argument(
+        "--self-test",
+        action="store_true",
+        help="also check gradients, sleep and wake, weight sync and resume on tiny models",
+    )
+    _add_model_flag(parser)
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="a config key for the self-test"
+    )
+    flags = parser.parse_intermixed_args(argv)
+    if flags.overrides and not flags.self_test:
+        parser.error("key=value is for --self-test")
+    if flags.model and (flags.self_test or flags.device):
+        parser.error("--model tests an API, and goes alone")
+    return flags
+
+
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     args = parser.parse_intermixed_args(argv)
     if words := [word for word in args.overrides if not is_override(word)]:
         parser.error(f"unknown command {words[0]!r}; an override is written key=value")
     return args
-
-
-def is_override(word: str) -> bool:
-    return "=" in word or word.startswith("~")
 
 
 def _model_parser(command: str, summary: str) -> argparse.ArgumentParser:

@@ -11,9 +11,12 @@ from agentic_rl.app.signals import INTERRUPTED, interrupting
 from agentic_rl.cli.flags import (
     config_parser,
     eval_parser,
+    init_parser,
     job_parser,
     parse,
     parse_convert,
+    parse_doctor,
+    report_parser,
     rollout_parser,
     sizing_parser,
 )
@@ -126,9 +129,10 @@ def _serve(argv: Sequence[str]) -> None:
 
 
 def _report(argv: Sequence[str]) -> None:
+    flags = report_parser().parse_intermixed_args(argv)
     from agentic_rl.app.report import report
 
-    report(argv)
+    report(flags)
 
 
 def _convert(argv: Sequence[str]) -> None:
@@ -140,16 +144,13 @@ def _convert(argv: Sequence[str]) -> None:
 
 def _preprocess(argv: Sequence[str]) -> None:
     args = parse(config_parser("preprocess", _PREPROCESSES), argv)
-    from agentic_rl.app.preprocess import load_preprocess_config
+    from agentic_rl.app.preprocess import load_preprocess_config, preprocess
 
-    config = load_preprocess_config(args.config_path, args.overrides)
-    from agentic_rl.app.preprocess import preprocess
-
-    preprocess(config)
+    preprocess(load_preprocess_config(args.config_path, args.overrides))
 
 
 _COMMANDS = {
-    "init": init,
+    "init": lambda argv: init(init_parser().parse_args(argv).folder),
     "check": _check,
     "plan": _plan,
     "rollout": _rollout,
@@ -158,7 +159,7 @@ _COMMANDS = {
     "report": _report,
     "convert": _convert,
     "preprocess": _preprocess,
-    "doctor": doctor,
+    "doctor": lambda argv: doctor(parse_doctor(argv)),
 }
 
 

@@ -136,8 +136,7 @@ class _Source(FileConfigSource):
 def _read_text(file: Path) -> str:
     try:
         check_size(file)
-        # No warning: in a config, what is not ASCII is a comment, or a path that is then checked.
-        return file.read_text(find_encoding(file, lambda _: None, "save it as UTF-8"))
+        return file.read_text(find_encoding(file, "save it as UTF-8"))
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}") from error
 

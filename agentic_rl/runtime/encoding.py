@@ -28,7 +28,6 @@ def find_encoding(path: Path, remedy: str, named: str | None = None) -> str:
             raise UserError(f"{path}, line {line}: not {named}; {remedy}")
         return named
     if not _first_bad_line(path, "gb18030") and _reads_as_chinese(path):
-        logger.warning(f"{path} is not UTF-8, and is read as GBK; if that is wrong, {remedy}")
         return "gb18030"
     raise UserError(f"{path}, line {line}: not {unicode}; {remedy}")
 

@@ -104,6 +104,6 @@ def test_a_stuck_command_shows_its_stack_and_exits_but_an_idle_one_does_not():
     """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 1
-    assert result.stdout.count("the driver made no progress for 0.5 s") == 1
-    assert result.stdout.endswith("in dead_mount\n")
+    assert result.stderr.count("the driver made no progress for 0.5 s") == 1
+    assert "in dead_mount\n" in result.stderr
     assert "the driver is stuck" in result.stderr

@@ -9,7 +9,6 @@ import pytest
 
 from agentic_rl.algorithms.advantages import centred
 from agentic_rl.algorithms.losses import PolicyLoss
-from agentic_rl.algorithms.stages import Staged
 from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
@@ -17,6 +16,7 @@ from agentic_rl.core.stages import StageSchedule
 from agentic_rl.methods.distillation import Opd, Sft
 from agentic_rl.methods.grpo import Grpo
 from agentic_rl.methods.reinforce import ReinforcePlusPlus
+from agentic_rl.methods.staged import Staged
 from tests.algorithms.test_estimates import Fixed, of_length
 from tests.support.episodes import episode, failed, turn
 

@@ -113,12 +113,12 @@ def test_a_reasoning_model_gets_its_own_temperature_and_name_for_the_limit(said,
     assert ["does not take this temperature" in warning for warning in warnings] == [True]
 
 
-def test_thinking_is_turned_off_where_it_must_be_unless_the_user_turned_it_on():
+def test_thinking_is_turned_off_where_it_must_be_unless_the_user_turned_it_on(warnings):
     said = "parameter.enable_thinking must be set to false for non-streaming calls"
     with service(
         lambda b: refusal(400, said) if b.get("enable_thinking", True) else completion("a")
     ) as (url, heard):
-        ask(policy(url, warn=(warnings := []).append, extra_body={"top_k": 20}))
+        ask(policy(url, extra_body={"top_k": 20}))
         assert (heard[-1][1]["top_k"], len(warnings)) == (20, 1)
         with pytest.raises(UserError, match="enable_thinking"):
             ask(policy(url, extra_body={"enable_thinking": True}))

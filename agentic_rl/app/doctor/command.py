@@ -2,14 +2,12 @@
 
 import argparse
 import platform
-from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import requires, version
 from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 
-from agentic_rl.cli.flags import add_model_flag
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.packages import Package, first_problem, installed_version
 from agentic_rl.errors import UserError
@@ -29,8 +27,7 @@ TESTED = {
 }
 
 
-def doctor(argv: Sequence[str]) -> None:
-    flags = _parse(argv)
+def doctor(flags: argparse.Namespace) -> None:
     if flags.model:
         from agentic_rl.app.doctor.api_check import check_api
 
@@ -41,16 +38,15 @@ def doctor(argv: Sequence[str]) -> None:
 
 def _check_machine(flags: argparse.Namespace) -> None:
     _require_imports()
-    from agentic_rl.app.doctor import command as installation
     from agentic_rl.devices.selection import DEVICES, local_device
 
     # On a machine set up for Ascend, a missing NPU is the thing to report.
     wanted = flags.device or ("npu" if find_spec("torch_npu") else None)
     device = DEVICES[wanted] if wanted else local_device("auto")
-    print(installation.describe_host())
+    print(describe_host())
     if device.count() != 0:
         print(f"{device.kind}: {device.describe()}")
-    if not installation.report(device):
+    if not report(device):
         raise UserError(f"this installation cannot train on {device.kind}")
     if flags.self_test:
         from agentic_rl.app.doctor.self_test import self_test
@@ -58,30 +54,6 @@ def _check_machine(flags: argparse.Namespace) -> None:
         self_test(device, flags.overrides)
     else:
         print(f"Ready to train on {device.kind}. Add --self-test to check what it computes.")
-
-
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="agentic_rl doctor",
-        description="Report the installed versions, and what is missing.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--device", choices=["cpu", "cuda", "npu"], help="default: what is present")
-    parser.add_argument(
-        "--self-test",
-        action="store_true",
-        help="also check gradients, sleep and wake, weight sync and resume on tiny models",
-    )
-    add_model_flag(parser)
-    parser.add_argument(
-        "overrides", nargs="*", metavar="key=value", help="a config key for the self-test"
-    )
-    flags = parser.parse_intermixed_args(argv)
-    if flags.overrides and not flags.self_test:
-        parser.error("key=value is for --self-test")
-    if flags.model and (flags.self_test or flags.device):
-        parser.error("--model tests an API, and goes alone")
-    return flags
 
 
 def _require_imports() -> None:

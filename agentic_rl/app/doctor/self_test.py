@@ -15,7 +15,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from transformers.utils.logging import disable_progress_bar
 
 from agentic_rl.app import wiring
-from agentic_rl.app.doctor import self_test as tiny_job
 from agentic_rl.app.doctor.checks import Checks
 from agentic_rl.app.inputs import open_inputs
 from agentic_rl.app.layout import fit_layout
@@ -62,17 +61,17 @@ class _Scenario:
 
 
 _ON_ONE = [
-    _Scenario("A dense model", tiny_job.QWEN2, "trainer.recompute=true"),
-    _Scenario("Experts", tiny_job.EXPERTS),
+    _Scenario("A dense model", QWEN2, "trainer.recompute=true"),
+    _Scenario("Experts", EXPERTS),
 ]
 _ON_TWO = [
-    _Scenario("Trainer and sampler apart", tiny_job.QWEN3, "cluster.placement=disaggregated"),
-    _Scenario("Data parallel, with two samplers", tiny_job.QWEN2, "rollout.replicas=2"),
-    _Scenario("Context parallel", tiny_job.QWEN3, "trainer.context_parallel=2"),
-    _Scenario("A pipeline", tiny_job.QWEN3, "trainer.pipeline_parallel=2 trainer.recompute=true"),
+    _Scenario("Trainer and sampler apart", QWEN3, "cluster.placement=disaggregated"),
+    _Scenario("Data parallel, with two samplers", QWEN2, "rollout.replicas=2"),
+    _Scenario("Context parallel", QWEN3, "trainer.context_parallel=2"),
+    _Scenario("A pipeline", QWEN3, "trainer.pipeline_parallel=2 trainer.recompute=true"),
     _Scenario(
         "Tensor and expert parallel",
-        tiny_job.EXPERTS,
+        EXPERTS,
         "trainer.tensor_parallel=2 trainer.expert_parallel=2",
         splits_sampler=True,
     ),
@@ -90,7 +89,7 @@ def self_test(device: Device, overrides: list[str]) -> None:
 
 def _passes(scenario: _Scenario, device: Device, overrides: list[str]) -> bool:
     with tempfile.TemporaryDirectory(prefix="agentic_rl-") as folder:
-        file = tiny_job.write_job(Path(folder), scenario.architecture)
+        file = write_job(Path(folder), scenario.architecture)
         ours = [f"cluster.device={device.kind}", f"cluster.devices={min(2, device.count() or 2)}"]
         config = load_job(file, [*ours, *scenario.overrides.split(), *overrides]).config
         config = with_backend_chosen(config, device)

@@ -11,7 +11,6 @@ from agentic_rl.core.episode import Message, Task
 from agentic_rl.core.templates import filled
 from agentic_rl.core.tool_call import ToolSchema
 from agentic_rl.errors import UserError
-from agentic_rl.methods.sft import rows as refusals
 from agentic_rl.methods.sft.turns import (
     Entry,
     decoded,
@@ -153,11 +152,11 @@ def _conversation(row: Task, templates: tuple[str, str]) -> Conversation:
         row = type(row)({key: value for key, value in row.items() if key.casefold() not in named})
         entries = _history(row) + entries
     else:
-        refusals.refuse_other_objectives(row)
+        refuse_other_objectives(row)
         entries = _from_list(row) or _from_pair(row) or _from_text(row)
     entries = _system(row, entries) + entries
     messages = [entry.message for entry in entries]
-    refusals.refuse_unsupported(row, messages)
+    refuse_unsupported(row, messages)
     link_results(messages)
     for column, cell in given(row, "images", "image").items():
         images = decoded(cell, column) if isinstance(cell, str) and cell[0] == "[" else cell
@@ -194,7 +193,7 @@ def _from_pair(row: Task) -> list[Entry]:
             asked = given(row, question, *(["input"] if question == "instruction" else []))
             prompt = "\n".join(f"{{{column}}}" for column in asked or [question])
             entries = _history(row) + _from_templates(row, prompt, f"{{{reply}}}")
-            refusals.refuse_unread_context(row, [entry.message for entry in entries])
+            refuse_unread_context(row, [entry.message for entry in entries])
             return entries
     return []
 
