@@ -78,7 +78,7 @@ def test_a_fault_fails_only_its_own_episode(fault, cause):
 
     first, second = run(agent, timeout_s=1)
     assert (first.failure.cause, second.status) == (cause, "ok")
-    assert "agents/function.py" not in first.failure.detail
+    assert ", in _attempt" not in first.failure.detail  # the frame that calls the agent
 
 
 def test_a_sampler_error_cannot_be_turned_into_a_reward():

@@ -12,10 +12,10 @@ from types import MappingProxyType
 import numpy as np
 import psutil
 import pytest
-from agentic_rl.cli.starter.agent import solve
 
 import agentic_rl
 from agentic_rl.app.python_api import _search_path, as_overrides, as_source
+from agentic_rl.app.starter.agent import solve
 from agentic_rl.errors import UserError
 from tests.support.jobs import write_job
 
@@ -92,7 +92,7 @@ def test_an_override_is_a_key_and_its_value(word):
 
 
 def test_an_agent_in_a_package_is_named_by_its_module():
-    path = "agent.path=agentic_rl.cli.starter.agent:solve"
+    path = "agent.path=agentic_rl.app.starter.agent:solve"
     assert as_overrides(["run.steps=2"], solve) == ["run.steps=2", path]
 
 

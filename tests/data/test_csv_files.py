@@ -21,7 +21,7 @@ SEMICOLONS = 'question;answer\n"一, 二; 三?";007\n"say ""a""\nthen b";1,5\n'
 def read(tmp_path):
     def read(text, encoding="utf-8", name="tasks.csv"):
         (tmp_path / name).write_bytes(text.encode(encoding))
-        return list(read_tasks(tmp_path / name, lambda _: None))
+        return list(read_tasks(tmp_path / name))
 
     return read
 

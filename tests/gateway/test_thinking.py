@@ -89,14 +89,14 @@ def test_a_last_message_of_the_assistants_is_continued_or_refused():
     begun = [*HI, {"role": "assistant", "content": "It is"}]
 
     def agent(task, chat):
-        response = ask(chat, begun, extra_body={"continue_final_message": True})
-        assert response.choices[0].message.content == " 7."
-        messages = client(chat, anthropic.Anthropic).messages
-        assert messages.create(model="m", messages=begun, max_tokens=9).content[0].text == " 7."
         with pytest.raises(openai.BadRequestError, match="continue_final_message"):
             ask(chat, begun)
         with pytest.raises(openai.BadRequestError, match="no prefill"):
             client(chat).responses.create(model="m", input=begun)
+        response = ask(chat, begun, extra_body={"continue_final_message": True})
+        assert response.choices[0].message.content == " 7."
+        messages = client(chat, anthropic.Anthropic).messages
+        assert messages.create(model="m", messages=begun, max_tokens=9).content[0].text == " 7."
         return 1
 
     episode(agent, policy := real_policy("qwen3_6", " 7.<|im_end|>"))

@@ -5,12 +5,15 @@ import platform
 from importlib import import_module
 from importlib.metadata import requires, version
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
 
-from agentic_rl.devices.device import Device
 from agentic_rl.devices.packages import Package, first_problem, installed_version
 from agentic_rl.errors import UserError
+
+if TYPE_CHECKING:  # it loads torch, whose failure to load is for this module to explain
+    from agentic_rl.devices.device import Device
 
 # Packages that pip can leave unable to load, and the usual cause on Ascend.
 _FRAGILE = {
@@ -71,7 +74,7 @@ def describe_host() -> str:
     return f"agentic_rl {version('agentic_rl')} on Python {python}, {platform.platform()}"
 
 
-def report(device: Device) -> bool:
+def report(device: "Device") -> bool:
     """Print it, and return whether a run can start."""
     needed = list({p.name: p for p in (*_dependencies(), *device.packages)}.values())
     print(f"\n{'package':<16}{'installed':<20}expected")

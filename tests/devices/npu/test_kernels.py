@@ -47,7 +47,7 @@ def test_rms_norm(kernels):
 
 @pytest.fixture(scope="module")
 def attend():
-    kernel = on_the_double("attention").NpuAttention()
+    kernel = on_the_double("kernels").NpuAttention()
     return lambda *arguments: _Attention.apply(*arguments, kernel)
 
 
@@ -63,5 +63,5 @@ def test_more_segments_than_one_call_takes(attend):
 
 def test_more_tokens_than_one_call_takes():
     segments = Segments.of_forest([600_000, 400_000, 5], [0, 0, 0])
-    calls = segments.calls(on_the_double("attention").NpuAttention.limits)
+    calls = segments.calls(on_the_double("kernels").NpuAttention.limits)
     assert [call.keys.lengths for call in calls] == [[600_000, 400_000], [5]]
