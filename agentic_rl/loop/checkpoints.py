@@ -82,6 +82,7 @@ class Checkpoints:
         folder = self._folder(state.step)
         await asyncio.to_thread(self._remove_leftovers)
         with replacing(folder) as scratch:
+            scratch.mkdir()
             for role, model in roles.trainable().items():
                 await model.save(scratch / role)
             await asyncio.to_thread(self._finish, scratch, state)

@@ -1,5 +1,7 @@
 """The loop under faults, with the real trainer and sampler."""
 
+import shutil
+
 import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -34,6 +36,7 @@ def test_a_run_with_every_kind_of_file_damaged_ends_as_the_unbroken_one(tiny, tm
     job, run = write_job(tmp_path, tiny(), run={"steps": 4, "save_every": 2}), tmp_path / "run"
     assert train(job) == 0
     unbroken, rows = weights(run / "export"), read_lines(run / "metrics.jsonl")
+    shutil.rmtree(run / "export")  # with it, the run is finished and needs no checkpoint
     moments = run / "checkpoints/step_000004/policy/exp_avg/model.safetensors"
     moments.write_bytes(moments.read_bytes()[:-64] + bytes(64))
     lines = (run / "metrics.jsonl").read_bytes().splitlines(keepends=True)
