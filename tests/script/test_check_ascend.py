@@ -11,7 +11,7 @@ from tests.support.jobs import REPOSITORY
 def test_only_the_planted_mistakes_fail_against_the_real_wheels(tmp_path, needs_vllm):
     devices = shutil.copytree(REPOSITORY / "agentic_rl/devices", tmp_path / "devices")
     for file, right, wrong in [
-        ("npu/attention.py", "scale_value=", "scale="),
+        ("npu/kernels.py", "scale_value=", "scale="),
         ("npu/device.py", "rank, size, options)", "rank, options)"),
         ("accelerator.py", "ipc_collect", "collect_ipc"),
     ]:
