@@ -28,7 +28,7 @@ def excludes(folder: Path, run_dir: Path, sent_anyway: Sequence[str] = ()) -> li
     patterns = [*_KEYS, *_LOGS, *_WEIGHTS]
     if folder == run_dir or _is_a_run(folder):
         patterns += [f"/{name}" for name in _RECORDS]
-    exceptions = [f"!{pattern}" for pattern in sent_anyway]
+    exceptions = [f"!{own}" for pattern in sent_anyway for own in (pattern, _inside(pattern))]
     is_named, found = _get_excludes(folder, patterns + exceptions), list[str]()
 
     def is_left_out(path: Path) -> bool:
@@ -43,6 +43,12 @@ def excludes(folder: Path, run_dir: Path, sent_anyway: Sequence[str] = ()) -> li
     # Ray's own walk, which enters no ignored folder, however many files that has.
     _dir_travel(folder, [is_left_out], lambda _: None, include_gitignore=True, logger=logger)
     return patterns + found + exceptions
+
+
+def _inside(pattern: str) -> str:
+    """A pattern for what is in the folders that this one names, which its negation leaves out."""
+    folder = pattern.rstrip("/")
+    return f"{folder}/**" if "/" in folder else f"**/{folder}/**"
 
 
 def _is_private(path: Path) -> bool:
