@@ -171,7 +171,8 @@ def test_appended_tasks_join_the_pass_under_way(project, train):
 def test_appended_tasks_can_be_mended_until_they_are_in_a_checkpoint(project, train, mended):
     before = (tasks := project / "train.jsonl").read_text()
     tasks.write_text(before + '{"wrong": "column"}\n' * 99)
-    assert "episodes failed in step 3" in train("run.steps=3", status=1)
+    said = train("run.steps=3", "guards.max_failure_rate=0", status=1)
+    assert "episodes failed in step 3" in said
     tasks.write_text(before)
     append_tasks(tasks, mended)
     train("run.steps=5")
@@ -333,9 +334,7 @@ def test_a_resume_gets_the_hubs_recorded_revision(project, train, monkeypatch):
     words = ["model.path=owner/name", f"run.dir={project / 'hub'}", "algorithm.name=opd"]
     words.append("distillation.teachers.big=owner/teacher")
     head = "b" * 40  # a start that fails holds on to no revision
-    edit(project / "letters.py", "SCALE = 1", "SCALE = None")
-    train(*words, status=1)
-    edit(project / "letters.py", "SCALE = None", "SCALE = 1")
+    assert "episodes failed" in train(*words, "agent.timeout_s=1e-9", status=1)
     head = "a" * 40
     train(*words, "run.steps=1")
     head = "b" * 40
@@ -374,7 +373,7 @@ def test_replayed_episodes_may_only_be_added_to(project, train):
 def test_a_restart_does_not_load_other_weights(project, train, monkeypatch):
     def die(*_):
         change_weights(project / "model")
-        raise ProcessDiedError("the trainer died")
+        raise ProcessDiedError("trainer", "killed")
 
     monkeypatch.setattr(command, "_run_with_restarts", RUN_WITH_RESTARTS)
     monkeypatch.setattr("agentic_rl.cluster.ray_cluster.PrivateRay.running", die)

@@ -240,6 +240,8 @@ def test_a_moved_run_reuses_its_episodes_and_takes_appended_tasks(tmp_path, caps
 
     with service(broke_at_first) as (url, _):
         job, is_broke = write_library_job(tmp_path / "old", url), False
+        # With this seed, step 2 has a group with both rewards, and so needs summaries.
+        job.write_text(job.read_text().replace("run:\n", "run:\n  seed: 1\n"))
         train(job, "run.steps=1")
         is_broke = True
         train(job, "run.steps=2", status=1)

@@ -23,5 +23,5 @@ def test_only_the_planted_mistakes_fail_against_the_real_wheels(tmp_path, needs_
     failures = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
     assert result.returncode == 1
     assert len(failures) == 3, result.stdout + result.stderr
-    for failure, word in zip(failures, ["collect_ipc", "'scale'", "ProcessGroupHCCL"], strict=True):
+    for failure, word in zip(failures, ["collect_ipc", "ProcessGroupHCCL", "'scale'"], strict=True):
         assert word in failure

@@ -73,4 +73,4 @@ def test_the_digests_that_runs_have_recorded_stay_valid(tmp_path):
     """Another recipe needs another format of run.json, or every resume would be refused."""
     model = released_project(tmp_path) / "model"
     digests = weights_digest(model), tokenizer_digest(read_tokenizer(model)), config_digest(model)
-    assert [digest[:8] for digest in digests] == ["W", "T", "C"]
+    assert [digest[:8] for digest in digests] == ["7df32f73", "4f9608d5", "c0d1756f"]

@@ -21,7 +21,7 @@ def test_buckets_are_bounded_and_a_large_tensor_travels_alone():
 def test_buckets_of_any_size_arrive_whole_and_their_note_is_small(tmp_path, apart, dtype):
     transport = Broadcast(CPU, 1, FileRendezvous(tmp_path)) if apart else SharedMemory(CPU, 1)
     with ThreadPoolExecutor() as threads:
-        connecting = threads.submit(transport.receiver, 0)
+        connecting = threads.submit(transport.open_receiver, 0)
         sender, receiver = transport.open_sender(0), connecting.result()
     assert transport.open_sender(1) is None
     for rows in (3, 5000, 7):

@@ -12,4 +12,5 @@ def test_only_a_live_connection_of_this_user_passes(monkeypatch):
             with monkeypatch.context() as patch:
                 patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
                 assert not is_own_user(*ports)
-        assert not is_own_user(*ports)
+            client.shutdown(socket.SHUT_RDWR)  # a close is not enough while a fork holds the socket
+            assert not is_own_user(*ports)
