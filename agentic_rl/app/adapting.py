@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from agentic_rl.app.inputs import open_model_folder
 from agentic_rl.cluster.layout import AvailableDevices
-from agentic_rl.compat.agentsdk.config import AtHand, fitted
+from agentic_rl.compat.agentsdk.fitting import AtHand, fitted
 from agentic_rl.config.load import Job, describe_errors
 from agentic_rl.config.schema import Config
 from agentic_rl.errors import UserError

@@ -1,4 +1,4 @@
-"""AgentSDK's two generations of YAML, translated to our keys and fitted to what is at hand."""
+"""AgentSDK's two generations of YAML, translated to our keys."""
 
 import difflib
 import json
@@ -57,14 +57,6 @@ class Translation:
     warnings: list[str]
 
 
-@dataclass(frozen=True)
-class AtHand:
-    """What a translated config is fitted to."""
-
-    model: Any  # its Hugging Face config
-    accelerators: int | None  # None on a CPU
-
-
 def is_agentsdk(tree: dict[str, Any]) -> bool:
     return bool(tree.keys() & {"agent_engine_wrapper_path", "tokenizer_name_or_path"})
 
@@ -91,49 +83,6 @@ def translate(tree: dict[str, Any], own_keys: Keys, folder: Path) -> Translation
     }
     keys |= _second_generation(file) if "train_backend" in tree else _seven_keys(file)
     return Translation(keys, file.warnings())
-
-
-def fitted(keys: Keys, at_hand: AtHand) -> Keys:
-    """New values for keys that were written for 8 NPUs and a model with a long context."""
-    limit, context = at_hand.model.max_position_embeddings, keys["rollout.max_context_tokens"]
-    context = limit if context == "auto" else context
-    allowed, prompt = min(context, limit), keys["rollout.max_prompt_tokens"] or context
-    prompt = prompt if prompt < allowed else max(1, min(prompt * allowed // context, allowed // 2))
-    return {
-        "rollout.max_context_tokens": allowed,
-        "rollout.max_prompt_tokens": prompt,
-        "rollout.max_new_tokens": min(keys["rollout.max_new_tokens"], allowed - prompt),
-        **(_ON_A_CPU if at_hand.accelerators is None else _fitted_layout(keys, at_hand)),
-    }
-
-
-_ON_A_CPU = {
-    "model.dtype": "float32",
-    "cluster.devices": "auto",
-    "rollout.tensor_parallel": 1,
-    **{f"trainer.{kind}_parallel": 1 for kind in ("tensor", "pipeline", "expert")},
-}
-
-
-def _fitted_layout(keys: Keys, at_hand: AtHand) -> Keys:
-    model, wanted, present = at_hand.model, keys["cluster.devices"], at_hand.accelerators or 1
-    devices = present if wanted == "auto" else min(present, wanted)
-    splittable = math.gcd(devices, model.num_key_value_heads, model.intermediate_size)
-    tensor = math.gcd(keys["trainer.tensor_parallel"], splittable)
-    pipeline = math.gcd(
-        keys["trainer.pipeline_parallel"], model.num_hidden_layers, devices // tensor
-    )
-    experts = getattr(model, "num_experts", 1)
-    heads = model.num_attention_heads
-    return {
-        "cluster.devices": devices,
-        "trainer.tensor_parallel": tensor,
-        "trainer.pipeline_parallel": pipeline,
-        "trainer.expert_parallel": math.gcd(
-            keys["trainer.expert_parallel"], experts, devices // pipeline
-        ),
-        "rollout.tensor_parallel": math.gcd(keys["rollout.tensor_parallel"], devices, heads),
-    }
 
 
 class _File:

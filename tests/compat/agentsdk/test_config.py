@@ -4,7 +4,7 @@ import pyarrow.parquet
 import pytest
 import yaml
 
-from agentic_rl.compat.agentsdk.config import AtHand, fitted
+from agentic_rl.compat.agentsdk.fitting import AtHand, fitted
 from agentic_rl.config.load import load_job
 from agentic_rl.errors import UserError
 
