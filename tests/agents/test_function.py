@@ -1,5 +1,6 @@
 import asyncio
 import math
+import re
 import sys
 import threading
 import time
@@ -78,7 +79,9 @@ def test_a_fault_fails_only_its_own_episode(fault, cause):
 
     first, second = run(agent, timeout_s=1)
     assert (first.failure.cause, second.status) == (cause, "ok")
-    assert ", in _attempt" not in first.failure.detail  # the frame that calls the agent
+    ours = set(re.findall(r'agents/function.py", line \d+, in (\w+)', first.failure.detail))
+    # A task that the agent starts runs inside these two.
+    assert ours == ({"_charged", "_step_through"} if fault is exits_in_a_task else set())
 
 
 def test_a_sampler_error_cannot_be_turned_into_a_reward():
