@@ -15,16 +15,12 @@ from tests.support import forests
 from tests.support.jobs import REPOSITORY
 
 
-def on_the_double(module):
+@pytest.fixture(scope="module")
+def kernels():
     operators = runpy.run_path(REPOSITORY / "tests/support/ascend/torch_npu/operators.py")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "torch_npu", SimpleNamespace(**operators))
-        return importlib.import_module(f"agentic_rl.devices.npu.{module}")
-
-
-@pytest.fixture(scope="module")
-def kernels():
-    return on_the_double("kernels")
+        return importlib.import_module("agentic_rl.devices.npu.kernels")
 
 
 def assert_same_with_gradients(ours, theirs, inputs):
@@ -46,8 +42,8 @@ def test_rms_norm(kernels):
 
 
 @pytest.fixture(scope="module")
-def attend():
-    kernel = on_the_double("kernels").NpuAttention()
+def attend(kernels):
+    kernel = kernels.NpuAttention()
     return lambda *arguments: _Attention.apply(*arguments, kernel)
 
 
@@ -61,7 +57,7 @@ def test_more_segments_than_one_call_takes(attend):
     forests.assert_equals_dense_attention(attend, [1] * 1025 + [3, 2], [0] * 1026 + [2])
 
 
-def test_more_tokens_than_one_call_takes():
+def test_more_tokens_than_one_call_takes(kernels):
     segments = Segments.of_forest([600_000, 400_000, 5], [0, 0, 0])
-    calls = segments.calls(on_the_double("kernels").NpuAttention.limits)
+    calls = segments.calls(kernels.NpuAttention.limits)
     assert [call.keys.lengths for call in calls] == [[600_000, 400_000], [5]]
