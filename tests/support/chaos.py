@@ -10,7 +10,7 @@ import subprocess
 import time
 import uuid
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -39,7 +39,7 @@ _MOUNT = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
 
 @dataclass(frozen=True)
 class Fault:
-    """`kill` and `freeze` signal the victim, and `stick` blocks its main thread.
+    """`kill` and `freeze` signal the victim, and `stick` blocks it in the middle of a call.
 
     `damage` kills the driver and spoils the newest checkpoint. `fill` leaves the disk no room.
     """
@@ -83,7 +83,9 @@ class Chaos:
         self.run_dir, self.log = run_dir, run_dir.with_suffix(".log")
         self._command = command(job, f"run.dir={run_dir}", *overrides)
         self._mark = f"chaos-{uuid.uuid4().hex}"
-        self._variables = os.environ | variables | {"CHAOS_MARK": self._mark}
+        self._blocked = run_dir.with_suffix(".blocked")  # made by a process that `stick` has caught
+        own = {"CHAOS_MARK": self._mark, "CHAOS_BLOCKED": str(self._blocked)}
+        self._variables = os.environ | variables | own
         self._view = run_dir  # as this process reaches it
         self._seen = set()
         self._step, self._steps, self._read = -1, float("inf"), 0
@@ -136,7 +138,9 @@ class Chaos:
 
     def _stick(self, fault):
         """See support/startup. The run is then told to stop, once."""
-        when = self._signal(fault, signal.SIGRTMIN)
+        while not self._blocked.exists():
+            when = self._signal(replace(fault, delay_s=0.02), signal.SIGRTMIN)
+        self._blocked.unlink()
         self._driver.terminate()
         self._wait_for_exit(1)
         self._start()
