@@ -11,11 +11,16 @@ from agentic_rl.agents.crash_log import CrashLog
 from agentic_rl.agents.dialogue import ChatModel
 from agentic_rl.agents.external import BlockingAgent, CommandAgent, keep_episodes_local
 from agentic_rl.agents.function import Agent, FunctionRunner
+from agentic_rl.agents.images import Vision
 from agentic_rl.agents.policy import Policy
+from agentic_rl.agents.text import TextCodec
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
 from agentic_rl.compat.agentsdk.runner import PluginRunner, PluginSettings
+from agentic_rl.core.sampling import Sampler
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.load_object import load_module, load_named, split_agent_path
+from agentic_rl.weights.images import ImageProcessor
+from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
 
 
 def load_agent(path: str) -> Agent | type[BaseEngineWrapper]:
@@ -89,3 +94,25 @@ def make_runner(
         assert isinstance(policy, Policy)
         return PluginRunner(agent, policy, settings.timeout_s, settings.plugin)
     return FunctionRunner(agent, policy, settings.timeout_s, settings.max_episodes, crash_log)
+
+
+@dataclass(frozen=True)
+class PolicySettings:
+    context_tokens: int
+    vocabulary_size: int
+    template_kwargs: dict[str, Any]
+    tool_format: str
+    image_options: dict[str, Any] | None = None  # None takes no images
+    chat_template: str | None = None  # None keeps the folder's own
+
+    def open(self, folder: Path, sampler: Sampler) -> Policy:
+        codec, options = self.codec(folder), self.image_options
+        vision = None if options is None else Vision(ImageProcessor(folder), options)
+        return Policy(
+            sampler, codec, self.context_tokens, self.vocabulary_size, self.tool_format, vision
+        )
+
+    def codec(self, folder: Path) -> TextCodec:
+        tokenizer = read_tokenizer(folder, self.chat_template)
+        ends = read_turn_ends(folder, tokenizer, self.template_kwargs).ids
+        return TextCodec(tokenizer, ends, self.template_kwargs)

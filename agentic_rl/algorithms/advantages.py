@@ -1,6 +1,8 @@
 """From rewards to advantages: within a group, or over tokens with GAE."""
 
+import math
 import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from agentic_rl.core.batch import Columns
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.rewards import rewards_differ
+from agentic_rl.errors import UserError
 
 
 def centred(rewards: list[float]) -> list[float]:
@@ -72,3 +75,17 @@ class OverlongPenalty:
         replies = ([len(t.sampled_ids) for t in e.turns if t.train] for e in episodes)
         lengths = torch.tensor(list(map(max, replies)))
         return -((lengths - self.limit + self.tokens).double() / self.tokens).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class CustomAdvantage:
+    function: Callable[[list[float]], Sequence[float]]
+
+    def __call__(self, rewards: list[float]) -> list[float]:
+        advantages = list(map(float, self.function(list(rewards))))
+        if len(advantages) != len(rewards) or not all(map(math.isfinite, advantages)):
+            raise UserError(
+                f"algorithm.advantage must give a finite number for each reward; for {rewards} it "
+                f"gave {advantages}"
+            )
+        return advantages

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from agentic_rl.algorithms.losses import loss_weights
 from agentic_rl.algorithms.updates import partition
-from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import TrainableModel, ValueOutputs, total_loss
 
 

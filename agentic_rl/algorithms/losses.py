@@ -1,7 +1,8 @@
 """The policy's loss for each token: objectives, the KL penalty, and each token's weight."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from agentic_rl.core.batch import Columns
 from agentic_rl.core.model import DistilledOutputs, TokenOutputs
+from agentic_rl.errors import UserError
 
 MAX_LOG_RATIO = 20.0  # keeps exp() finite
 KlEstimator = Literal["k1", "k2", "k3"]
@@ -101,6 +103,22 @@ class Divergence(Objective):
             return outputs.logprobs
         assert isinstance(outputs, DistilledOutputs)
         return _advantages(columns) * outputs.divergence
+
+
+@dataclass(frozen=True)
+class CustomObjective(Objective):
+    function: Callable[[TokenOutputs, Columns], Tensor]
+
+    def __call__(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
+        if columns.old_logprobs is None:
+            columns = replace(columns, old_logprobs=outputs.logprobs.detach())
+        loss = self.function(outputs, columns)
+        if not isinstance(loss, Tensor) or loss.shape != outputs.logprobs.shape:
+            raise UserError("algorithm.loss must return a tensor with a loss for each token")
+        return loss
+
+    def has_gradient(self, columns: Columns) -> Tensor:
+        return torch.ones_like(columns.episode, dtype=torch.bool)
 
 
 def log_ratio(outputs: TokenOutputs, columns: Columns) -> Tensor:

@@ -20,9 +20,9 @@ from agentic_rl.algorithms.losses import (
 )
 from agentic_rl.algorithms.rollout_correction import Correction
 from agentic_rl.core.advantages import Advantages
-from agentic_rl.core.algorithm import Learned, Metrics
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.gap import gap_metrics
+from agentic_rl.core.loop import Learned, Metrics
 from agentic_rl.core.model import Model, Pass, Roles, TokenOutputs, total_loss
 
 

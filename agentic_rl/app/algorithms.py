@@ -7,10 +7,9 @@ from typing import Any
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.algorithms import advantages
 from agentic_rl.algorithms import losses as objectives
-from agentic_rl.algorithms.advantages import OverlongPenalty
+from agentic_rl.algorithms.advantages import CustomAdvantage, OverlongPenalty
 from agentic_rl.algorithms.critic import ClippedValueLoss, CriticUpdates
-from agentic_rl.algorithms.custom import CustomAdvantage, CustomObjective
-from agentic_rl.algorithms.losses import KlControl, PolicyLoss
+from agentic_rl.algorithms.losses import CustomObjective, KlControl, PolicyLoss
 from agentic_rl.algorithms.rollout_correction import Correction
 from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.config.method_keys import AlgorithmConfig
@@ -18,17 +17,11 @@ from agentic_rl.config.presets import GRPO_FAMILY
 from agentic_rl.config.schema import Config
 from agentic_rl.errors import UserError
 from agentic_rl.methods.base import GradientMethod
-from agentic_rl.methods.distillation import (
-    AgentOpsd,
-    FullVocabularyOpsd,
-    Hinter,
-    Opd,
-    Sft,
-    TurnCredit,
-)
+from agentic_rl.methods.distillation import AgentOpsd, FullVocabularyOpsd, Hinter, Opd, TurnCredit
 from agentic_rl.methods.grpo import Grpo
 from agentic_rl.methods.ppo import Ppo
 from agentic_rl.methods.reinforce import Reinforce, ReinforcePlusPlus
+from agentic_rl.methods.sft.method import Sft
 from agentic_rl.methods.tempo.agent import Order
 from agentic_rl.methods.tempo.method import StateStore, Tempo
 from agentic_rl.runtime.load_object import load_named

@@ -19,8 +19,10 @@ from agentic_rl.compat.mindspeed.layout import TRACKER_FILE, CheckpointLayout, i
 from agentic_rl.config.paths import model_source
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
+from agentic_rl.models.architecture import expert_count, read_architecture
+from agentic_rl.models.llama import hf_shapes
+from agentic_rl.models.mcore_layout import padded_vocabulary
 from agentic_rl.runtime.files import filling, replacing
-from agentic_rl.weights.architecture import expert_count, read_architecture
 from agentic_rl.weights.hf_folder import (
     WeightFiles,
     copy_model_files,
@@ -28,9 +30,7 @@ from agentic_rl.weights.hf_folder import (
     writing_weights,
 )
 from agentic_rl.weights.hub import model_folder
-from agentic_rl.weights.mcore_names import padded_vocabulary
 from agentic_rl.weights.places import check_weights
-from agentic_rl.weights.shapes import hf_shapes
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _KEPT_FILES = "hf_config"  # in a checkpoint that we write, so that it converts back on its own

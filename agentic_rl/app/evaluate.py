@@ -12,6 +12,7 @@ from typing import Any
 
 from rich.console import Console
 
+from agentic_rl.agents.library import Lessons, library_file, read_library
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.inputs import open_eval_tasks
 from agentic_rl.app.run_dir import check_writable
@@ -21,11 +22,9 @@ from agentic_rl.config.paths import tasks_path
 from agentic_rl.config.profiles import folder_name
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Group, Task
-from agentic_rl.core.library import Lessons
 from agentic_rl.errors import UserError
 from agentic_rl.loop.evaluation import evaluation_requests, run_held_out
 from agentic_rl.loop.guards import Guards
-from agentic_rl.loop.library import library_file, read_library
 from agentic_rl.loop.metrics import episodes_of
 from agentic_rl.loop.records import write_episodes
 from agentic_rl.loop.scores import headline, paired_difference, scores

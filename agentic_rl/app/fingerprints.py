@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from agentic_rl.agents.library import Lessons
 from agentic_rl.app.inputs import Inputs, ModelInputs
 from agentic_rl.app.stages import Curriculum
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
-from agentic_rl.core.library import Lessons
 from agentic_rl.data.tasks import canonical_rows, revision_of
 from agentic_rl.errors import UserError
 from agentic_rl.loop.checkpoints import Checkpoints
@@ -23,7 +23,6 @@ from agentic_rl.runtime.hub import commit_of
 from agentic_rl.runtime.load_object import is_in_a_file, split_agent_path
 from agentic_rl.runtime.response_cache import fingerprint
 from agentic_rl.runtime.run_record import Fingerprint, Part, RunRecord, read_record
-from agentic_rl.weights.architecture import read_tokenizer
 from agentic_rl.weights.fingerprint import (
     config_digest,
     megatron_digest,
@@ -31,6 +30,7 @@ from agentic_rl.weights.fingerprint import (
     weights_digest,
 )
 from agentic_rl.weights.hf_folder import has_weights
+from agentic_rl.weights.tokenizer import read_tokenizer
 
 _SCRIPTS = (".py", ".sh", ".js")  # a file that the code names, it probably runs
 _PACKAGE = Path(__file__).parents[1]

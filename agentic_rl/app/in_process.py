@@ -11,7 +11,7 @@ from pathlib import Path
 from agentic_rl.agent_runners import make_runner
 from agentic_rl.agents.dialogue import ChatModel
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.agents.lessons import Taught
+from agentic_rl.agents.library import Lessons, Taught
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.convert import as_hf_folder
 from agentic_rl.app.inputs import open_agent, open_model
@@ -21,7 +21,6 @@ from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
 from agentic_rl.compat.agentsdk.runner import PluginRunner
 from agentic_rl.config.schema import ApiConfig, Config, ModelConfig
-from agentic_rl.core.library import Lessons
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
 from agentic_rl.devices.selection import local_device

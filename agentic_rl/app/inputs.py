@@ -23,21 +23,16 @@ from agentic_rl.core.episode import Task
 from agentic_rl.data.store import derived
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
+from agentic_rl.models.architecture import has_vision, read_architecture, read_config
+from agentic_rl.models.context import context_limit, trainable_context
+from agentic_rl.models.llama import hf_shapes
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.run_record import recorded_revision
-from agentic_rl.weights.architecture import (
-    has_vision,
-    read_architecture,
-    read_config,
-    read_tokenizer,
-    read_turn_ends,
-)
-from agentic_rl.weights.context import context_limit, trainable_context
 from agentic_rl.weights.hf_folder import WeightFiles, has_weights
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.images import ImageProcessor
 from agentic_rl.weights.places import check_weights
-from agentic_rl.weights.shapes import hf_shapes
+from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
 
 _AUTO_CONTEXT_TOKENS = 32768  # the sampler's cache always has room for one whole context
 

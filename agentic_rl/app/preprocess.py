@@ -17,8 +17,8 @@ from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.files import replacing
 from agentic_rl.runtime.log import logger
-from agentic_rl.weights.architecture import read_tokenizer
 from agentic_rl.weights.hub import download
+from agentic_rl.weights.tokenizer import read_tokenizer
 
 # These cannot change the result, so leaving them out needs no warning.
 _ONLY_FOR_SPEED = {"workers", "log_interval", "cache_dir", "overwrite_cache", "streaming"}

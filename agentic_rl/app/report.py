@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from agentic_rl.report.html import write_report
-from agentic_rl.report.live_report import REPORT_FILE
+from agentic_rl.report.run_files import REPORT_FILE
 
 
 def report(flags: argparse.Namespace) -> None:

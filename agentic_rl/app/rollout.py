@@ -4,6 +4,7 @@ import asyncio
 from argparse import Namespace
 from collections.abc import Sequence
 
+from agentic_rl.agents.library import read_library
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.inputs import open_tasks
@@ -14,7 +15,6 @@ from agentic_rl.core.episode import Episode, Task, grade_overflows
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.data.store import place_of
 from agentic_rl.errors import UserError
-from agentic_rl.loop.library import read_library
 from agentic_rl.loop.records import write_episodes
 from agentic_rl.report.episodes import LEGEND, show_episode
 from agentic_rl.runtime.seeds import derive_seed

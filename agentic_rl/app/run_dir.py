@@ -14,7 +14,7 @@ from agentic_rl.core.rewards import describe_reward
 from agentic_rl.errors import UserError
 from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.records import Records
-from agentic_rl.report.live_report import REPORT_FILE, TOKENIZER_FILE
+from agentic_rl.report.run_files import REPORT_FILE, TOKENIZER_FILE
 from agentic_rl.runtime.response_cache import CACHE_FILE
 from agentic_rl.runtime.run_record import HELD_OUT_SCORE, RECORD_FILES, TRAINING_SCORE, read_record
 

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from agentic_rl.agent_runners import RunnerSettings
+from agentic_rl.agent_runners import PolicySettings, RunnerSettings
 from agentic_rl.app.inputs import ModelInputs
 from agentic_rl.batching.forest import MIN_SHARED_TOKENS
 from agentic_rl.cluster.layout import Layout
-from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.compat.agentsdk.runner import PluginSettings
 from agentic_rl.config.schema import Config
 from agentic_rl.core.sampling import SamplingSettings

@@ -22,17 +22,13 @@ from agentic_rl.data.store import place_of
 from agentic_rl.errors import UserError
 from agentic_rl.methods.base import GradientMethod
 from agentic_rl.methods.sft.method import Demonstrations
+from agentic_rl.models.architecture import has_vision, read_config, reshapes_logits
+from agentic_rl.models.context import trainable_context
 from agentic_rl.runtime.run_record import recorded_revision
 from agentic_rl.testing import ScriptedModel
-from agentic_rl.weights.architecture import (
-    has_vision,
-    read_config,
-    read_tokenizer,
-    reshapes_logits,
-)
-from agentic_rl.weights.context import trainable_context
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.images import ImageProcessor
+from agentic_rl.weights.tokenizer import read_tokenizer
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.agents.reviewer import ModelReviewer
+from agentic_rl.agents.library import Lessons, library_file, read_library
 from agentic_rl.app.fingerprints import take_fingerprints
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.inputs import ModelInputs, open_agent, open_eval_tasks, open_model, open_tasks
@@ -27,22 +27,24 @@ from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.references import with_references
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys
-from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Task
-from agentic_rl.core.library import Lessons, LibraryRoles
-from agentic_rl.core.loop import Progress
+from agentic_rl.core.loop import Metrics, Progress
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.errors import UserError
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.evaluation import Evaluation, evaluation_requests
 from agentic_rl.loop.feed import TaskFeed
 from agentic_rl.loop.guards import Guards
-from agentic_rl.loop.library import LibraryFolder, library_file, read_library
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import StepSchedule, Training
 from agentic_rl.methods.training_free.method import TrainingFreeGrpo
-from agentic_rl.methods.training_free.review import ReviewSettings
-from agentic_rl.methods.training_free.storage import RememberedRollouts, check_epochs, write_epochs
+from agentic_rl.methods.training_free.review import LibraryRoles, ModelReviewer, ReviewSettings
+from agentic_rl.methods.training_free.storage import (
+    LibraryFolder,
+    RememberedRollouts,
+    check_epochs,
+    write_epochs,
+)
 from agentic_rl.runtime.response_cache import CACHE_FILE, ResponseCache, fingerprint
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.runtime.run_record import Fingerprint

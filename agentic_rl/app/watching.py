@@ -7,11 +7,11 @@ from pathlib import Path
 
 from agentic_rl.app.run_dir import before_and_after
 from agentic_rl.config.schema import ENDLESS, Config
-from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.loop import Progress
+from agentic_rl.core.loop import Metrics, Progress
 from agentic_rl.loop.records import Records
-from agentic_rl.report.live_report import REPORT_FILE, LiveReport
+from agentic_rl.report.live_report import LiveReport
 from agentic_rl.report.progress import ConsoleProgress
+from agentic_rl.report.run_files import REPORT_FILE
 from agentic_rl.report.trackers.tracker import TrackerSettings
 from agentic_rl.report.trackers.tracking import Tracking
 from agentic_rl.runtime.log import printed_by

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from agentic_rl.algorithms.custom import CustomObjective
+from agentic_rl.algorithms.losses import CustomObjective
 from agentic_rl.app.feeds import open_feed
 from agentic_rl.app.inputs import Inputs
 from agentic_rl.app.samplers import sampler_settings
@@ -35,8 +35,8 @@ from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import StepSchedule, Training
 from agentic_rl.methods.staged import Staged
+from agentic_rl.models.architecture import can_branch, read_config
 from agentic_rl.runtime.restarts import Restarts
-from agentic_rl.weights.architecture import can_branch, read_config
 
 _SERVED_SAVE_EVERY = 100  # with no checkpoint, all feedback would have to be kept for a resume
 

@@ -9,8 +9,7 @@ from typing import Literal
 from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.sampler import ROLE
 from agentic_rl.cluster.sampler_supervisor import SamplerSupervisor
-from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.loop import Meters
+from agentic_rl.core.loop import Meters, Metrics
 from agentic_rl.errors import ProcessDiedError
 
 

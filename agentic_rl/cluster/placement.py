@@ -10,11 +10,10 @@ from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.sampler import Router
 from agentic_rl.cluster.trainer import RemoteModel
 from agentic_rl.cluster.weight_sync import WeightSync
-from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.gap import gap_metrics
-from agentic_rl.core.loop import Placement
+from agentic_rl.core.loop import Metrics, Placement
 from agentic_rl.core.model import Model, TokenOutputs
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
 from agentic_rl.errors import UserError

@@ -5,10 +5,9 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agentic_rl.agent_runners import RunnerSettings, load_agent, make_runner
+from agentic_rl.agent_runners import PolicySettings, RunnerSettings, load_agent, make_runner
 from agentic_rl.agents.crash_log import CrashLog, CrashReport, recover
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.core.episode import Group
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.loop import Metrics
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.runtime import heartbeat
 from agentic_rl.runtime.stopwatch import Stopwatch

@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from agentic_rl.cluster.sampler import ROLE, Router
-from agentic_rl.core.algorithm import Metrics
-from agentic_rl.core.loop import Placement
+from agentic_rl.core.loop import Metrics, Placement
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.runtime.restarts import Restarts

@@ -15,8 +15,8 @@ from agentic_rl.batching.shares import Share, SharePass, assemble, split_for_dp
 from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.weight_sync import WeightSender
-from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Batch
+from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import Loss, Pass
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.runtime import heartbeat

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.loop import Metrics
 
 MAX, MEAN, TOKENS = "logprob_gap/max", "logprob_gap/mean", "logprob_gap/tokens"
 GUARDED = "logprob_gap/guarded"  # the figure that has a limit

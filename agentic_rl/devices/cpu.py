@@ -11,7 +11,7 @@ from torch.distributed import Store
 from agentic_rl.devices.cpu_matmul import mkl_holds_back, multiply_with_onednn
 from agentic_rl.devices.device import Device, Environment
 from agentic_rl.devices.host import free_memory_bytes, usable_cores, usable_memory_bytes
-from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
+from agentic_rl.devices.megatron_patches import patch_megatron_for_cpu
 from agentic_rl.devices.rendezvous import TIMEOUT, connecting_quietly
 
 

@@ -5,8 +5,8 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.episode import Group, grade_overflows
+from agentic_rl.core.loop import Algorithm
 from agentic_rl.core.rollout import GroupRequest, Rollouts
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.stages import StageSchedule

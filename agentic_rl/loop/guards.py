@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from agentic_rl.core import gap
-from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
+from agentic_rl.core.loop import Metrics
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.log import logger
 

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean, pstdev
 
-from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode, Group, lowest_graded
+from agentic_rl.core.loop import Metrics
 from agentic_rl.core.rewards import rewards_differ
 
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from agentic_rl.core.advantages import Advantages
-from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode
+from agentic_rl.core.loop import Metrics
 from agentic_rl.loop.episode_json import as_line
 from agentic_rl.runtime.files import flush, replacing, write_lines, write_text, writing
 

@@ -9,10 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from agentic_rl.core.algorithm import Algorithm, Learned, Metrics
 from agentic_rl.core.episode import Group
 from agentic_rl.core.gap import pool
-from agentic_rl.core.loop import Meters, Placement, Progress
+from agentic_rl.core.loop import Algorithm, Learned, Meters, Metrics, Placement, Progress
 from agentic_rl.core.model import Learners
 from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.loop.checkpoints import Checkpoints, RunState

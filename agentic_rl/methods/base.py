@@ -13,9 +13,9 @@ from agentic_rl.algorithms.losses import KlControl, kl_estimate
 from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.advantages import Advantages
-from agentic_rl.core.algorithm import Algorithm, Learned, Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Episode, Group
+from agentic_rl.core.loop import Algorithm, Learned, Metrics
 from agentic_rl.core.model import Roles
 
 

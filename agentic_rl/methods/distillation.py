@@ -11,14 +11,15 @@ from torch import Tensor
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.algorithms.advantages import centred
 from agentic_rl.batching.rows import to_batch
-from agentic_rl.core.algorithm import Learned, Metrics
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Episode, Group, Turn
+from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import Model, Roles, TokenOutputs
 from agentic_rl.core.splicing import spliced
 from agentic_rl.core.templates import filled
 from agentic_rl.errors import UserError
 from agentic_rl.methods.base import Experience, GradientMethod
+from agentic_rl.methods.sft.method import Sft
 
 _MARK = "question"
 Hint = Callable[[Episode], Episode]  # the same replies, after a prompt that only a teacher sees
@@ -62,20 +63,6 @@ class Hinter:
         """What the chat template puts between a user's text and the reply."""
         text = self.codec.render([{"role": "user", "content": _MARK}], None)
         return self.codec.encode(text.rpartition(_MARK)[2], continues=True)
-
-
-class Sft(GradientMethod):
-    """Every token counts alike."""
-
-    loss_name = "sft/loss"
-    trains_greedy = True
-
-    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
-        return torch.ones(len(experience.batch.columns.episode)), {}
-
-    async def learn(self, groups: list[Group], roles: Roles) -> Learned:
-        learned = await super().learn(groups, roles)
-        return learned.with_metrics({self.loss_name: learned.metrics.get("policy/loss", 0.0)})
 
 
 @dataclass(kw_only=True)

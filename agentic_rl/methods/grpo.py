@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from agentic_rl.algorithms.advantages import standardised
-from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import Roles
 from agentic_rl.methods.base import Experience, GradientMethod
 

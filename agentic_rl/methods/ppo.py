@@ -8,9 +8,9 @@ from torch import Tensor
 
 from agentic_rl.algorithms.advantages import gae
 from agentic_rl.algorithms.critic import CriticUpdates
-from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.batch import Columns
 from agentic_rl.core.episode import Group
+from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import Roles
 from agentic_rl.core.rewards import rewards_differ
 from agentic_rl.methods.base import Experience, GradientMethod

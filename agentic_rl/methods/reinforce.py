@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from agentic_rl.algorithms.advantages import centred, gae
-from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import Roles
 from agentic_rl.core.rewards import rewards_differ
 from agentic_rl.methods.base import Experience, GradientMethod

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from agentic_rl.core.algorithm import Algorithm, Learned
 from agentic_rl.core.episode import Group
+from agentic_rl.core.loop import Algorithm, Learned
 from agentic_rl.core.model import Roles
 from agentic_rl.core.stages import StageSchedule
 from agentic_rl.methods.base import GradientMethod

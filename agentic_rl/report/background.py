@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from agentic_rl.errors import UserError
-from agentic_rl.report.live_report import REPORT_FILE
+from agentic_rl.report.run_files import REPORT_FILE
 
 
 def _write(run_dir: Path) -> None:

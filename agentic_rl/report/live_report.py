@@ -8,11 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
-from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.loop import Metrics
+from agentic_rl.report.run_files import REPORT_FILE, TOKENIZER_FILE
 from agentic_rl.runtime.log import logger
-
-REPORT_FILE = "report.html"
-TOKENIZER_FILE = "tokenizer.json"
 
 _LEAST_REST_S, _MOST_REST_S = 30.0, 600.0
 _REST_PER_WRITE = 50  # times as long as the write took

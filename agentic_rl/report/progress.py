@@ -9,7 +9,7 @@ from time import monotonic
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.loop import Metrics
 
 _SHOWN = {
     "reward/mean": "reward {:.3f}",

@@ -14,6 +14,8 @@ from agentic_rl.core.advantages import Advantages
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.redaction import without_secrets
 
+REPORT_FILE = "report.html"
+TOKENIZER_FILE = "tokenizer.json"
 _DAMAGE = (
     OSError,
     EOFError,

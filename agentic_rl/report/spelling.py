@@ -5,8 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from agentic_rl.report.live_report import TOKENIZER_FILE
-from agentic_rl.report.run_files import RunFiles
+from agentic_rl.report.run_files import TOKENIZER_FILE, RunFiles
 
 _BROKEN = "\ufffd"
 _MOST_BYTES = 4  # of one character, so also the most tokens that it can take

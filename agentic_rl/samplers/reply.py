@@ -6,12 +6,8 @@ from pathlib import Path
 
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest
-from agentic_rl.weights.architecture import (
-    media_token_ids,
-    read_config,
-    read_tokenizer,
-    read_turn_ends,
-)
+from agentic_rl.models.architecture import media_token_ids, read_config
+from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
 
 
 @dataclass(frozen=True)

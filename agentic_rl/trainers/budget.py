@@ -7,15 +7,15 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 
 from agentic_rl.batching.micro_batches import Sizing
-from agentic_rl.trainers.flops import parameter_shapes, read_cost
-from agentic_rl.trainers.head import working_bytes
-from agentic_rl.trainers.settings import Backend, ComputeSettings
-from agentic_rl.weights.architecture import (
+from agentic_rl.models.architecture import (
     can_branch,
     head_size,
     read_config,
     reshapes_logits,
 )
+from agentic_rl.trainers.flops import parameter_shapes, read_cost
+from agentic_rl.trainers.head import working_bytes
+from agentic_rl.trainers.settings import Backend, ComputeSettings
 
 _USABLE_SHARE = 0.85  # the rest is for fragments, workspaces and the collectives' buffers
 # Larger micro-batches are no faster.

@@ -10,14 +10,14 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from agentic_rl.batching.sorted_rows import Cost, Work
 from agentic_rl.devices.cpu import Cpu
 from agentic_rl.devices.device import Device
-from agentic_rl.weights.architecture import (
+from agentic_rl.models.architecture import (
     active_expert_count,
     can_branch,
     expert_count,
     has_vision,
     read_config,
 )
-from agentic_rl.weights.shapes import Shapes, hf_shapes
+from agentic_rl.models.llama import Shapes, hf_shapes
 
 _NOT_LAYERS = ("embed", "lm_head", "wte", "wpe", "vis", "connector", "mtp.")
 

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from agentic_rl.batching.sorted_rows import Work
-from agentic_rl.core.algorithm import Metrics
-from agentic_rl.devices.peak import measure_peak_flops
-from agentic_rl.devices.tracing import Tracer
+from agentic_rl.core.loop import Metrics
+from agentic_rl.devices.profiling import Tracer, measure_peak_flops
 from agentic_rl.runtime.stopwatch import Stopwatch
 from agentic_rl.trainers.flops import flops_of_pass, read_cost
 from agentic_rl.trainers.roles import teacher_role

@@ -1,4 +1,4 @@
-"""What a trainer's ranks do together without the driver: agreeing on a failure, and saving."""
+"""What a trainer's ranks do without the driver: clipping, agreeing on a failure, and saving."""
 
 from collections import deque
 from pathlib import Path
@@ -43,3 +43,7 @@ def write_export(
                 write_policy_files(source, folder, settings.dtype, settings.template)
     finally:  # the ranks stay in step even if the disk fills, so that they can still save
         deque(gathering, maxlen=0)
+
+
+def clipping_factor(norm: float, most: float | None) -> float:
+    return most / (norm + 1e-6) if most and norm > most else 1.0

@@ -1,1 +1,1 @@
-"""Model weights on disk, under Megatron's names, and in transit."""
+"""Model weights on disk and in transit."""

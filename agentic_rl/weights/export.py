@@ -8,11 +8,11 @@ import torch
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from agentic_rl.core.chat_template import TemplateChoice
-from agentic_rl.weights.architecture import listed_ends, read_config, read_tokenizer, read_turn_ends
+from agentic_rl.models.architecture import read_config
+from agentic_rl.runtime.files import read_object, write_object
 from agentic_rl.weights.hf_folder import WeightFiles, copy_model_files
-from agentic_rl.weights.json_files import read_object, write_object
 from agentic_rl.weights.places import find_places
-from agentic_rl.weights.tokenizer import named_class
+from agentic_rl.weights.tokenizer import listed_ends, named_class, read_tokenizer, read_turn_ends
 from agentic_rl.weights.transports import NamedTensors
 
 _NAMED_TEMPLATES = "additional_chat_templates"

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.files import read_object
 from agentic_rl.runtime.response_cache import fingerprint
 from agentic_rl.weights.hf_folder import shard_files
-from agentic_rl.weights.json_files import read_object
 
 _WINDOW_BYTES = 4096
 _WINDOWS = 16_384  # in all, unless the model has more tensors than that

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.checksums import Checksum, checksum, write_checksums
-from agentic_rl.weights.json_files import read_object, write_object
+from agentic_rl.runtime.files import read_object, write_object
 from agentic_rl.weights.transports import NamedTensors, in_buckets
 
 _SINGLE_FILE = "model.safetensors"

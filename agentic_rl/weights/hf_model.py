@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 
 from agentic_rl.devices.device import Device
 from agentic_rl.errors import UserError
-from agentic_rl.weights.architecture import has_vision, read_config
+from agentic_rl.models.architecture import has_vision, read_config
 
 
 def auto_class(config: PreTrainedConfig) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from agentic_rl.core.image import Image
 from agentic_rl.errors import UserError
-from agentic_rl.weights.architecture import read_config
+from agentic_rl.models.architecture import read_config
 
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 

@@ -10,9 +10,9 @@ import torch
 from transformers import PreTrainedConfig
 
 from agentic_rl.errors import UserError
-from agentic_rl.weights.architecture import can_branch, expert_count, read_config
+from agentic_rl.models.architecture import can_branch, expert_count, read_config
+from agentic_rl.models.llama import Shapes, hf_shapes
 from agentic_rl.weights.hf_folder import WeightFiles
-from agentic_rl.weights.shapes import Shapes, hf_shapes
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -7,8 +7,9 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
+from agentic_rl.core.chat_template import TurnEnds, find_turn_ends
 from agentic_rl.errors import UserError
-from agentic_rl.weights.json_files import read_object
+from agentic_rl.runtime.files import read_object
 
 # Tokenizers split digits, blanks, case, scripts and combining marks each in their own way.
 _PROBE = "It's 123456, or  so 89.5%!\n\n\tdef camelCase():\r\n    x = '你好。' I'LL e\u0301 नमस्ते 🙂"
@@ -58,3 +59,36 @@ def _contradicts_file(tokenizer: Any, folder: Path) -> bool:
     stored.no_truncation()
     ids = stored.encode(_PROBE, add_special_tokens=False).ids
     return bool(ids != tokenizer.encode(_PROBE, add_special_tokens=False))
+
+
+def read_tokenizer(folder: Path, chat_template: str | None = None) -> Any:
+    """The text of `chat_template` replaces all of the folder's own templates."""
+    tokenizer = load_tokenizer(folder)
+    if chat_template is not None:
+        tokenizer.chat_template = chat_template
+    return tokenizer
+
+
+def read_turn_ends(
+    folder: Path, tokenizer: Any, template_kwargs: dict[str, Any] | None = None
+) -> TurnEnds:
+    if tokenizer.eos_token_id is None:
+        raise UserError(f"the tokenizer in {folder} has no end-of-sequence token")
+    return find_turn_ends(tokenizer, listed_ends(folder), template_kwargs)
+
+
+def listed_ends(folder: Path) -> list[int]:
+    """The ids at which the folder says to stop. Chat models often list several."""
+    config = read_object(folder / "config.json")
+    places = (
+        ("generation_config.json", read_object(folder / "generation_config.json")),
+        ("config.json", config),
+        ("config.json", config.get("text_config") or {}),
+    )
+    for name, keys in places:
+        if (listed := keys.get("eos_token_id")) is not None:
+            ids = listed if isinstance(listed, list) else [listed]
+            if not all(type(id) is int and id >= 0 for id in ids):
+                raise UserError(f"{folder / name}: eos_token_id must be token ids, not {listed!r}")
+            return ids
+    return []

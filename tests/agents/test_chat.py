@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from agentic_rl.agents.chat import Chat, ContextFullError
+from agentic_rl.agents.chat import Chat
+from agentic_rl.agents.dialogue import ContextFullError
 from agentic_rl.batching.rows import to_batch
 from tests.support.episodes import episode
 from tests.support.scripted import END, SETTINGS, scripted_policy

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from agentic_rl.agent_runners import PolicySettings
 from agentic_rl.agents import images
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.loop.episode_json import as_json, from_json
 from tests.support.batches import LOSS, trainable
 from tests.support.local import gradients, make_sampler, make_trainer

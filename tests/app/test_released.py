@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from agentic_rl.app import saved_config
 from agentic_rl.cli.main import main
-from agentic_rl.report.contents import describe_runs
+from agentic_rl.report.html import describe_runs
 from agentic_rl.runtime.run_record import read_record
 from tests.support.jobs import read_lines
 from tests.support.pupil import pupil

@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
-from agentic_rl.report.contents import describe_runs
+from agentic_rl.report.html import describe_runs
 from tests.support.jobs import read_lines, run, write_job
 from tests.support.reports import add_step, answer, start_run
 

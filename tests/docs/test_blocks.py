@@ -13,9 +13,9 @@ import pytest
 import torch
 from PIL import Image
 
+from agentic_rl.agent_runners import PolicySettings
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.cli.main import main
-from agentic_rl.cluster.policy import PolicySettings
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.gateway.answering import GatewaySettings

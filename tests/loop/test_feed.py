@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from agentic_rl.core.algorithm import Algorithm
 from agentic_rl.core.episode import Episode, Group
+from agentic_rl.core.loop import Algorithm
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.loop.feed import TaskFeed
 from tests.support.scripted import SETTINGS

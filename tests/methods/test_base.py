@@ -13,9 +13,10 @@ from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
 from agentic_rl.core.stages import StageSchedule
-from agentic_rl.methods.distillation import Opd, Sft
+from agentic_rl.methods.distillation import Opd
 from agentic_rl.methods.grpo import Grpo
 from agentic_rl.methods.reinforce import ReinforcePlusPlus
+from agentic_rl.methods.sft.method import Sft
 from agentic_rl.methods.staged import Staged
 from tests.algorithms.test_estimates import Fixed, of_length
 from tests.support.episodes import episode, failed, turn

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from agentic_rl.weights import fingerprint
-from agentic_rl.weights.architecture import read_tokenizer
 from agentic_rl.weights.fingerprint import (
     config_digest,
     megatron_digest,
@@ -14,6 +13,7 @@ from agentic_rl.weights.fingerprint import (
     weights_digest,
 )
 from agentic_rl.weights.hf_folder import write_weights
+from agentic_rl.weights.tokenizer import read_tokenizer
 from tests.support.released import released_project
 
 

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from agentic_rl.errors import UserError
-from agentic_rl.weights.architecture import read_tokenizer
+from agentic_rl.weights.tokenizer import read_tokenizer
 from tests.support.folders import edit
 
 TEXT = "the answer is  what the question asks: 12345, 你好\n\n"

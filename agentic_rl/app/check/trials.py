@@ -25,7 +25,7 @@ from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.methods.sft.method import Demonstrations
 from agentic_rl.runtime.log import logger
 from agentic_rl.testing import ScriptedModel
-from agentic_rl.weights.architecture import read_tokenizer
+from agentic_rl.weights.tokenizer import read_tokenizer
 
 REPLY = "The answer is 1."
 _MAX_SHAPES = 16

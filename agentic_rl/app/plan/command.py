@@ -27,8 +27,8 @@ from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.load import Job, describe_errors
 from agentic_rl.config.schema import Config, defaults
 from agentic_rl.errors import UserError
+from agentic_rl.models.architecture import expert_count
 from agentic_rl.trainers.dry_run.job import CannotRunDryError
-from agentic_rl.weights.architecture import expert_count
 from agentic_rl.weights.hub import model_folder
 
 _MOST_REPETITION = 1.3

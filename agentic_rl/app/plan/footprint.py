@@ -9,9 +9,9 @@ from agentic_rl.app.settings import model_dtype
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.schema import Config
 from agentic_rl.devices.device import Device
+from agentic_rl.models.architecture import can_branch, head_size
 from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE
 from agentic_rl.trainers.dry_run.job import RankReport
-from agentic_rl.weights.architecture import can_branch, head_size
 
 _VLLM_WORKING_BYTES = 3 * GIB  # assumed for its activations, logits and collectives
 _SAMPLER_REMEDY = (

@@ -7,8 +7,8 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 
 from agentic_rl.compat.mindspeed.layout import CheckpointLayout
-from agentic_rl.weights.architecture import expert_count, feed_forward_width, head_size
-from agentic_rl.weights.context import context_limit
+from agentic_rl.models.architecture import expert_count, feed_forward_width, head_size
+from agentic_rl.models.context import context_limit
 
 
 def model_arguments(config: PreTrainedConfig) -> dict[str, Any]:

@@ -26,8 +26,8 @@ from agentic_rl.compat.mindspeed.layout import (
     iteration_folder,
 )
 from agentic_rl.errors import UserError
-from agentic_rl.weights.mcore_names import hf_names
-from agentic_rl.weights.shapes import hf_shapes
+from agentic_rl.models.llama import hf_shapes
+from agentic_rl.models.mcore_layout import hf_names
 
 _HAS_EXTRA_STATE = re.compile(r"(.*\.linear_\w+)\.weight")
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from agentic_rl.errors import UserError
-from agentic_rl.weights.architecture import expert_count, feed_forward_width
-from agentic_rl.weights.mcore_names import McoreLayout
+from agentic_rl.models.architecture import expert_count, feed_forward_width
+from agentic_rl.models.mcore_layout import McoreLayout
 
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
 EMBEDDING = "embedding.word_embeddings.weight"

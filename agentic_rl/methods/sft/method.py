@@ -4,12 +4,32 @@ import asyncio
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from agentic_rl.agents.dialogue import ContextFullError
 from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Episode, Failure, Group, Task, Turn
+from agentic_rl.core.loop import Learned, Metrics
+from agentic_rl.core.model import Roles
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.errors import UserError
+from agentic_rl.methods.base import Experience, GradientMethod
 from agentic_rl.methods.sft.rows import Conversation, conversation
+
+
+class Sft(GradientMethod):
+    """Every token counts alike."""
+
+    loss_name = "sft/loss"
+    trains_greedy = True
+
+    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
+        return torch.ones(len(experience.batch.columns.episode)), {}
+
+    async def learn(self, groups: list[Group], roles: Roles) -> Learned:
+        learned = await super().learn(groups, roles)
+        return learned.with_metrics({self.loss_name: learned.metrics.get("policy/loss", 0.0)})
 
 
 @dataclass(frozen=True)

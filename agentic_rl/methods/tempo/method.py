@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from agentic_rl.algorithms.advantages import centred
-from agentic_rl.core.algorithm import Metrics
 from agentic_rl.core.episode import Episode, Group, Task
+from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import Roles
 from agentic_rl.errors import UserError
 from agentic_rl.methods.base import Experience, GradientMethod

@@ -6,7 +6,7 @@ They are lines and not JSON, in which a model's "\\frac" or "\\times" would sile
 import re
 from dataclasses import dataclass
 
-from agentic_rl.core.library import Lessons
+from agentic_rl.agents.library import Lessons
 
 _EDIT = re.compile(r"(ADD|MODIFY|MERGE|DELETE)\b([^:]*)(?::\**(.*))?", re.IGNORECASE)
 _FORMS = {  # whether it has a text, and the fewest and most ids

@@ -3,12 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from agentic_rl.core.algorithm import Algorithm, Learned
 from agentic_rl.core.episode import Group
-from agentic_rl.core.library import LibraryRoles
+from agentic_rl.core.loop import Algorithm, Learned
 from agentic_rl.errors import UserError
 from agentic_rl.methods.training_free.edits import Edit, applied
-from agentic_rl.methods.training_free.review import Critique, ReviewSettings, Stages, all_of
+from agentic_rl.methods.training_free.review import (
+    Critique,
+    LibraryRoles,
+    ReviewSettings,
+    Stages,
+    all_of,
+)
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.seeds import derive_seed
 

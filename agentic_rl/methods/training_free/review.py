@@ -5,11 +5,16 @@ import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from agentic_rl.core.episode import Episode, Group
-from agentic_rl.core.library import Lessons, Reviewer
+from agentic_rl.agents.dialogue import ApiDownError, ChatModel, ContextFullError, RefusedCallError
+from agentic_rl.agents.library import Lessons
+from agentic_rl.core.episode import Episode, Group, Message
+from agentic_rl.core.model import Stored
 from agentic_rl.core.rewards import rewards_differ
+from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.errors import UserError
 from agentic_rl.methods.training_free import prompts
 from agentic_rl.methods.training_free.edits import (
     Edit,
@@ -20,6 +25,57 @@ from agentic_rl.methods.training_free.edits import (
 from agentic_rl.runtime.seeds import derive_seed
 
 _Result = TypeVar("_Result")
+
+
+class Library(Stored, Protocol):
+    lessons: Lessons
+
+    def finish_step(self, step: int, lessons: Lessons, workings: dict[str, Any]) -> None:
+        """Take the step's new lessons, and keep what led to them for the user to read."""
+        ...
+
+
+class Opinion(NamedTuple):
+    text: str
+    tokens: int  # read and written
+    flaw: str | None = None  # why it is not a whole reply
+    is_refused: bool = False  # by the API
+
+
+class Reviewer(Protocol):
+    async def __call__(self, messages: list[Message], seed: int) -> Opinion:
+        """The model, without its library."""
+        ...
+
+
+@dataclass(frozen=True)
+class LibraryRoles:
+    library: Library
+    reviewer: Reviewer
+
+    def trainable(self) -> dict[str, Stored]:
+        return {"library": self.library}
+
+    async def export(self, folder: Path) -> None:
+        await self.library.save(folder)
+
+
+@dataclass(frozen=True)
+class ModelReviewer:
+    chat_model: ChatModel
+    settings: SamplingSettings
+
+    async def __call__(self, messages: list[Message], seed: int) -> Opinion:
+        try:
+            exchange = await self.chat_model.dialogue(seed, seed).reply(messages, [], self.settings)
+        except (ContextFullError, RefusedCallError) as error:
+            return Opinion("", 0, str(error), isinstance(error, RefusedCallError))
+        except ApiDownError as error:  # skipping would make the library depend on the outage
+            raise UserError(f"{error}; the same command resumes") from error
+        is_cut = exchange.reply.finish_reason == "length"
+        tokens = exchange.prompt_tokens + exchange.sampled_tokens
+        flaw = "it was cut off at library.max_new_tokens" if is_cut else None
+        return Opinion(exchange.reply.text, tokens, flaw)
 
 
 @dataclass(frozen=True)

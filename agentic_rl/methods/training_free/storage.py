@@ -6,17 +6,49 @@ import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from agentic_rl.agents.library import LIBRARY_FILE, Lessons, read_library
 from agentic_rl.core.episode import Episode, Group, Task
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.errors import UserError
 from agentic_rl.loop.episode_json import as_json, from_json
-from agentic_rl.runtime.files import write_lines, writing
+from agentic_rl.runtime.files import write_json, write_lines, writing
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.response_cache import ResponseCache, fingerprint
 
 _SHARED_FILE, _APPENDED_FILE = "shuffled_data.jsonl", "appended_data.jsonl"
 _OUTAGE = "ApiDownError"
+
+
+@dataclass
+class LibraryFolder:
+    """Step N starts from, and works in, the folder `step_{N-1}`."""
+
+    run_dir: Path
+    lessons: Lessons
+
+    def finish_step(self, step: int, lessons: Lessons, workings: dict[str, Any]) -> None:
+        for name, value in (workings | {LIBRARY_FILE: self.lessons}).items():
+            write = write_lines if name.endswith(".jsonl") else write_json
+            write(self.run_dir / f"step_{step - 1}" / name, value)
+        write_json(self.run_dir / f"step_{step}" / LIBRARY_FILE, lessons)
+        self.lessons = lessons
+
+    async def save(self, folder: Path) -> None:
+        write_json(folder / LIBRARY_FILE, self.lessons)
+
+    async def load(self, folder: Path) -> None:
+        """From the step's own file if it is there, as that is the one that a user would edit."""
+        own = self.run_dir / f"step_{int(folder.parent.name.removeprefix('step_'))}" / LIBRARY_FILE
+        is_blank = own.exists() and not own.read_bytes().strip(b"\0")  # as a power cut leaves it
+        if is_blank:
+            logger.warning(f"{own} is blank, so the library is restored from the checkpoint")
+        is_sound = own.exists() and not is_blank
+        self.lessons = read_library(own if is_sound else folder / LIBRARY_FILE)
+        if not is_sound:
+            write_json(own, self.lessons)
 
 
 def check_epochs(folder: Path, tasks: TaskOrder, source: str) -> None:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from time import monotonic
 
-from agentic_rl.core.algorithm import Metrics
+from agentic_rl.core.loop import Metrics
 from agentic_rl.errors import UserError
 from agentic_rl.report.trackers.tracker import Row, Tracker, TrackerSettings
 from agentic_rl.runtime.log import logger

@@ -10,11 +10,11 @@ from transformers import AttentionInterface
 
 from agentic_rl.devices.cpu_matmul import tune_for_decoding
 from agentic_rl.devices.device import Device
+from agentic_rl.models.architecture import head_size
 from agentic_rl.samplers.embedded.attention import CachePass, cached_attention
 from agentic_rl.samplers.embedded.prefix_cache import ROOT
 from agentic_rl.samplers.embedded.scheduler import Chunk, Generation, Scheduler
 from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE, EmbeddedSettings
-from agentic_rl.weights.architecture import head_size
 from agentic_rl.weights.hf_model import load_model
 
 _ATTENTION = "agentic_rl_cached"

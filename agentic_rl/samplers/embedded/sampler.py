@@ -8,7 +8,8 @@ from pathlib import Path
 from torch import Tensor
 
 from agentic_rl.core.sampling import Sample, SampleRequest
-from agentic_rl.devices.tracing import Tracer
+from agentic_rl.devices.profiling import Tracer
+from agentic_rl.models.architecture import can_branch, read_config
 from agentic_rl.runtime import heartbeat
 from agentic_rl.samplers.embedded.choice import choose
 from agentic_rl.samplers.embedded.cohorts import CohortDecoder
@@ -16,7 +17,6 @@ from agentic_rl.samplers.embedded.forest import ForestDecoder
 from agentic_rl.samplers.embedded.scheduler import Generation
 from agentic_rl.samplers.reply import ReplyRules
 from agentic_rl.samplers.settings import EmbeddedSettings
-from agentic_rl.weights.architecture import can_branch, read_config
 from agentic_rl.weights.transports import BucketMeta, Transport
 
 

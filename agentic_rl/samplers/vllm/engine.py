@@ -11,9 +11,9 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from agentic_rl.models.architecture import can_branch, read_config
 from agentic_rl.samplers.reply import GrowingReply
 from agentic_rl.samplers.settings import VllmSettings
-from agentic_rl.weights.architecture import can_branch, read_config
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
 _UNKNOWN_TO_TRANSFORMERS = ("extrapolation_factor", "apply_yarn_scaling")

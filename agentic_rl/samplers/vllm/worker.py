@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from agentic_rl.devices.tracing import Tracer
+from agentic_rl.devices.profiling import Tracer
 from agentic_rl.devices.vllm_patches import report_tempered_logprobs
 from agentic_rl.runtime import heartbeat
 

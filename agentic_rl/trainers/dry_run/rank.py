@@ -13,13 +13,13 @@ from agentic_rl.batching.shares import Share, split_for_dp
 from agentic_rl.batching.sorted_rows import SortedRows
 from agentic_rl.core.batch import Batch
 from agentic_rl.devices.rendezvous import FileRendezvous
+from agentic_rl.models.architecture import can_branch, read_config
 from agentic_rl.trainers.dry_run import stand_ins
 from agentic_rl.trainers.dry_run.job import CannotRunDryError, DryJob, RankReport, Usage
 from agentic_rl.trainers.dry_run.ledger import Ledger
 from agentic_rl.trainers.dry_run.mode import DryMode
 from agentic_rl.trainers.dry_run.stand_ins import DryDevice
 from agentic_rl.trainers.roles import load_roles
-from agentic_rl.weights.architecture import can_branch, read_config
 from agentic_rl.weights.transports import BucketMeta, SharedMemory, in_buckets
 
 

@@ -16,16 +16,16 @@ from torch.utils._pytree import tree_map_only
 
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
-from agentic_rl.devices.megatron_cpu import patch_megatron_for_cpu
+from agentic_rl.devices.megatron_patches import patch_megatron_for_cpu
+from agentic_rl.models.architecture import (
+    expert_count,
+    reshapes_logits,
+)
+from agentic_rl.models.mcore_layout import McoreLayout, padded_vocabulary, split_dimension
 from agentic_rl.trainers.dry_run.ledger import Ledger, Memory
 from agentic_rl.trainers.flops import empty_model
 from agentic_rl.trainers.hf.scorer import Scorer
 from agentic_rl.trainers.settings import TrainerSettings
-from agentic_rl.weights.architecture import (
-    expert_count,
-    reshapes_logits,
-)
-from agentic_rl.weights.mcore_names import McoreLayout, padded_vocabulary, split_dimension
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from agentic_rl.core.batch import Row
 from agentic_rl.core.model import DistilledOutputs, Loss, TokenOutputs, ValueOutputs, total_loss
 from agentic_rl.devices.offload import Offload
 from agentic_rl.errors import UserError
+from agentic_rl.models.architecture import can_branch, has_vision, read_config
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
@@ -35,7 +36,6 @@ from agentic_rl.trainers.hf.scorer import (
 )
 from agentic_rl.trainers.ranks import write_export
 from agentic_rl.trainers.settings import ComputeSettings
-from agentic_rl.weights.architecture import can_branch, has_vision, read_config
 from agentic_rl.weights.hf_model import load_model, reuse_last_encoding
 from agentic_rl.weights.images import ImageProcessor
 from agentic_rl.weights.transports import NamedTensors

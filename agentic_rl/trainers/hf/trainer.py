@@ -12,10 +12,9 @@ from torch import Tensor
 
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.model import Loss
-from agentic_rl.trainers.gradient import clipping_factor
 from agentic_rl.trainers.hf.model import HfModel, Teacher
 from agentic_rl.trainers.hf.sharding import fill, local
-from agentic_rl.trainers.ranks import ADAM_FILE, MOMENTS, write_gathered
+from agentic_rl.trainers.ranks import ADAM_FILE, MOMENTS, clipping_factor, write_gathered
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 from agentic_rl.weights.hf_folder import WeightFiles
 

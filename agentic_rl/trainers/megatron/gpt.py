@@ -13,13 +13,12 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from agentic_rl.batching.forest import Forest
 from agentic_rl.core.model import DistilledOutputs, TokenOutputs, ValueOutputs
+from agentic_rl.models.mcore_layout import padded_vocabulary
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
-from agentic_rl.trainers.megatron.config import transformer_config
-from agentic_rl.trainers.megatron.layers import ForestParams, block_spec
+from agentic_rl.trainers.megatron.layers import ForestParams, block_spec, transformer_config
 from agentic_rl.trainers.megatron.recompute import rederiving
 from agentic_rl.trainers.settings import ComputeSettings
-from agentic_rl.weights.mcore_names import padded_vocabulary
 
 
 class ForestGPT(GPTModel):

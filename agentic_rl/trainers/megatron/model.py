@@ -15,6 +15,8 @@ from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.batch import Batch, Row
 from agentic_rl.core.model import DistilledOutputs, Loss, total_loss
 from agentic_rl.devices.offload import Offload
+from agentic_rl.models.architecture import read_architecture
+from agentic_rl.models.mcore_layout import McoreLayout
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.divergence import Predictions
 from agentic_rl.trainers.megatron.context_parallel import ForestPart
@@ -22,8 +24,6 @@ from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
 from agentic_rl.trainers.megatron.shards import Shards
 from agentic_rl.trainers.ranks import write_export
 from agentic_rl.trainers.settings import ComputeSettings
-from agentic_rl.weights.architecture import read_architecture
-from agentic_rl.weights.mcore_names import McoreLayout
 from agentic_rl.weights.transports import NamedTensors
 
 # From a micro-batch's last hidden states and its number, to a loss and a result on the host.

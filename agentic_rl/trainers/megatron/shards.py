@@ -10,8 +10,8 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from agentic_rl.errors import UserError
+from agentic_rl.models.mcore_layout import McoreLayout, hf_names, is_expert, split_dimension
 from agentic_rl.weights.hf_folder import WeightFiles
-from agentic_rl.weights.mcore_names import McoreLayout, hf_names, is_expert, split_dimension
 from agentic_rl.weights.transports import NamedTensors
 
 

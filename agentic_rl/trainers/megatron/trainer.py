@@ -20,10 +20,9 @@ from torch import Tensor, nn
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.model import Loss
 from agentic_rl.devices.offload import Offload
-from agentic_rl.trainers.gradient import clipping_factor
 from agentic_rl.trainers.megatron.model import MegatronModel
 from agentic_rl.trainers.megatron.shards import replica_group
-from agentic_rl.trainers.ranks import ADAM_FILE, MOMENTS, write_gathered
+from agentic_rl.trainers.ranks import ADAM_FILE, MOMENTS, clipping_factor, write_gathered
 from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 
 KINDS = ("weights", *MOMENTS)

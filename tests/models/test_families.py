@@ -1,8 +1,8 @@
 import pytest
 
-from agentic_rl.weights.architecture import read_architecture
+from agentic_rl.models.architecture import read_architecture
+from agentic_rl.models.llama import hf_shapes
 from agentic_rl.weights.hf_folder import WeightFiles
-from agentic_rl.weights.shapes import hf_shapes
 from tests.support.tiny import FAMILIES
 
 

@@ -1,6 +1,9 @@
-"""The fastest that a device multiplies matrices."""
+"""Measuring a device: a profiler's trace, and the fastest that it multiplies matrices."""
 
 import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -9,6 +12,21 @@ from agentic_rl.devices.device import Device
 _SIZES = (256, 512, 1024, 2048, 4096, 8192)
 _LONG_ENOUGH_S = 0.004  # to hide a kernel's launch
 _TRIES = 5
+
+
+@dataclass
+class Tracer:
+    device: Device
+    name: str
+    _profile: Any = None
+
+    def switch(self, folder: Path | None) -> None:
+        """Write the trace that is under way, if any. With a folder, begin one for there."""
+        if self._profile:
+            self._profile.stop()
+        self._profile = self.device.profile(folder, self.name) if folder else None
+        if self._profile:
+            self._profile.start()
 
 
 def measure_peak_flops(device: Device, dtype: torch.dtype) -> float:

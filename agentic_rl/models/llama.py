@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedConfig
 
-from agentic_rl.weights.architecture import expert_count, head_size
+from agentic_rl.models.architecture import expert_count, head_size
 
 Shapes = dict[str, tuple[int, ...]]
 

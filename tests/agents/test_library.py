@@ -1,7 +1,7 @@
 import pytest
 
+from agentic_rl.agents.library import read_library
 from agentic_rl.errors import UserError
-from agentic_rl.loop.library import read_library
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])

@@ -9,10 +9,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as _SEEING,
 )
 
-from agentic_rl.core.chat_template import TurnEnds, find_turn_ends
 from agentic_rl.errors import UserError
-from agentic_rl.weights.json_files import read_object
-from agentic_rl.weights.tokenizer import load_tokenizer
 
 _MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 # The others change their frequencies with the length of the batch.
@@ -78,14 +75,6 @@ def media_token_ids(config: PreTrainedConfig) -> frozenset[int]:
     return frozenset(id for id in ids if id is not None)
 
 
-def read_tokenizer(folder: Path, chat_template: str | None = None) -> Any:
-    """The text of `chat_template` replaces all of the folder's own templates."""
-    tokenizer = load_tokenizer(folder)
-    if chat_template is not None:
-        tokenizer.chat_template = chat_template
-    return tokenizer
-
-
 def _unsupported_features(config: Any) -> list[str]:
     rope_type = config.rope_parameters["rope_type"]
     features = {
@@ -125,28 +114,3 @@ def feed_forward_width(config: PreTrainedConfig) -> int:
     """Of the dense block, or of one expert."""
     of_expert = expert_count(config) and _first_of(config, "moe_intermediate_size")
     return of_expert or config.intermediate_size
-
-
-def read_turn_ends(
-    folder: Path, tokenizer: Any, template_kwargs: dict[str, Any] | None = None
-) -> TurnEnds:
-    if tokenizer.eos_token_id is None:
-        raise UserError(f"the tokenizer in {folder} has no end-of-sequence token")
-    return find_turn_ends(tokenizer, listed_ends(folder), template_kwargs)
-
-
-def listed_ends(folder: Path) -> list[int]:
-    """The ids at which the folder says to stop. Chat models often list several."""
-    config = read_object(folder / "config.json")
-    places = (
-        ("generation_config.json", read_object(folder / "generation_config.json")),
-        ("config.json", config),
-        ("config.json", config.get("text_config") or {}),
-    )
-    for name, keys in places:
-        if (listed := keys.get("eos_token_id")) is not None:
-            ids = listed if isinstance(listed, list) else [listed]
-            if not all(type(id) is int and id >= 0 for id in ids):
-                raise UserError(f"{folder / name}: eos_token_id must be token ids, not {listed!r}")
-            return ids
-    return []

@@ -1,46 +1,49 @@
-"""An experience library's files. Step N starts from, and works in, the folder `step_{N-1}`."""
+"""An experience library: reading its file, and putting its lessons into any agent's prompts."""
 
 import json
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.core.library import Lessons
+from agentic_rl.agents.dialogue import ChatModel, Dialogue, Exchange
+from agentic_rl.agents.messages import with_system_text
+from agentic_rl.core.episode import Message
+from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.core.tool_call import ToolSchema
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.encoding import find_encoding
-from agentic_rl.runtime.files import write_json, write_lines
-from agentic_rl.runtime.log import logger
 
+Lessons = dict[str, str]  # by id
 LIBRARY_FILE = "experiences.json"
+_PREFACE = "These lessons come from earlier attempts at similar tasks. Use those that apply."
 
 
-@dataclass
-class LibraryFolder:
-    run_dir: Path
-    lessons: Lessons
+@dataclass(frozen=True)
+class Taught:
+    chat_model: ChatModel
+    lessons: Callable[[], Lessons]  # read as each episode begins
 
-    def finish_step(self, step: int, lessons: Lessons, workings: dict[str, Any]) -> None:
-        for name, value in (workings | {LIBRARY_FILE: self.lessons}).items():
-            write = write_lines if name.endswith(".jsonl") else write_json
-            write(self.run_dir / f"step_{step - 1}" / name, value)
-        write_json(self.run_dir / f"step_{step}" / LIBRARY_FILE, lessons)
-        self.lessons = lessons
+    def dialogue(self, seed: int, group: int) -> Dialogue:
+        plain, lessons = self.chat_model.dialogue(seed, group), self.lessons()
+        listed = (f"[{id}] {text}" for id, text in lessons.items())
+        return _TaughtDialogue(plain, "\n".join([_PREFACE, *listed])) if lessons else plain
 
-    async def save(self, folder: Path) -> None:
-        write_json(folder / LIBRARY_FILE, self.lessons)
 
-    async def load(self, folder: Path) -> None:
-        """From the step's own file if it is there, as that is the one that a user would edit."""
-        own = self.run_dir / f"step_{int(folder.parent.name.removeprefix('step_'))}" / LIBRARY_FILE
-        is_blank = own.exists() and not own.read_bytes().strip(b"\0")  # as a power cut leaves it
-        if is_blank:
-            logger.warning(f"{own} is blank, so the library is restored from the checkpoint")
-        is_sound = own.exists() and not is_blank
-        self.lessons = read_library(own if is_sound else folder / LIBRARY_FILE)
-        if not is_sound:
-            write_json(own, self.lessons)
+class _TaughtDialogue:
+    def __init__(self, plain: Dialogue, text: str) -> None:
+        self.recording = plain.recording
+        self._plain, self._text = plain, text
+
+    async def reply(
+        self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
+    ) -> Exchange:
+        return await self._plain.reply(with_system_text(messages, self._text), tools, settings)
+
+    async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
+        return await self._plain.continuation(f"{self._text}\n\n{prompt}", settings)
 
 
 def library_file(path: Path) -> Path:

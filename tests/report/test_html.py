@@ -1,14 +1,14 @@
 import math
 from dataclasses import replace
 
-from agentic_rl.report import contents
+from agentic_rl.report import html
 from agentic_rl.report.sample import Budget
 from tests.support.episodes import failed
 from tests.support.reports import add_step, answer, start_run, tokenizer
 
 
 def described(folder):
-    return contents.describe_runs([folder], only_steps=())[0]
+    return html.describe_runs([folder], only_steps=())[0]
 
 
 def groups_of_two(count):
@@ -25,8 +25,8 @@ def test_a_sample_is_whole_groups_across_the_run_and_finds_a_rare_failure(tmp_pa
     whole = described(tmp_path)["training"]
     assert (len(whole["groups"]), whole["isSampled"]) == (36, False)
 
-    monkeypatch.setattr(contents, "_TRAINING", Budget(episodes=8, characters=10**9))
-    monkeypatch.setattr(contents, "_HELD_OUT", Budget(episodes=10**9, characters=1))
+    monkeypatch.setattr(html, "_TRAINING", Budget(episodes=8, characters=10**9))
+    monkeypatch.setattr(html, "_HELD_OUT", Budget(episodes=10**9, characters=1))
     run = described(tmp_path)
     shown = {
         kind: [(g["step"], *(e["line"] for e in g["episodes"])) for g in run[kind]["groups"]]
@@ -100,7 +100,7 @@ def test_any_evaluation_can_be_asked_for_beside_the_first(tmp_path):
     start_run(tmp_path)
     for step in range(20):
         add_step(tmp_path, step, groups_of_two(1), held_out=[answer("q", "r", 1.0)])
-    [run] = contents.describe_runs([tmp_path], only_steps=[3])
+    [run] = html.describe_runs([tmp_path], only_steps=[3])
     assert [group["step"] for group in run["heldOut"]["groups"]] == [0, 3]
 
 

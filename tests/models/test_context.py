@@ -9,11 +9,11 @@ import torch
 from transformers import AutoConfig
 
 from agentic_rl.batching.rows import to_batch
+from agentic_rl.models.architecture import read_config
+from agentic_rl.models.context import context_limit, trainable_context
 from agentic_rl.samplers.hosted import open_sampler
 from agentic_rl.samplers.settings import VllmSettings
 from agentic_rl.samplers.vllm.environment import engine_environment
-from agentic_rl.weights.architecture import read_config
-from agentic_rl.weights.context import context_limit, trainable_context
 from tests.support import reference
 from tests.support.episodes import episode, turn
 from tests.support.local import CPU, make_sampler, make_trainer

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from agentic_rl.weights.architecture import head_size
+from agentic_rl.models.architecture import head_size
 
 _ROWS, _COLUMNS, _WHOLE = 0, 1, None
 # An mcore module: how tensor-parallel ranks split it, and the Hugging Face modules fused in it.
