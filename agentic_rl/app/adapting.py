@@ -8,8 +8,8 @@ from agentic_rl.compat.agentsdk.fitting import AtHand, fitted
 from agentic_rl.config.load import Job, describe_errors
 from agentic_rl.config.schema import Config
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import read_architecture
 from agentic_rl.models.context import trainable_context
+from agentic_rl.models.registry import read_architecture
 
 
 def adapted(job: Job, available: AvailableDevices) -> Config:

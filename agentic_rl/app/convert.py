@@ -19,9 +19,9 @@ from agentic_rl.compat.mindspeed.layout import TRACKER_FILE, CheckpointLayout, i
 from agentic_rl.config.paths import model_source
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import expert_count, read_architecture
-from agentic_rl.models.llama import hf_shapes
+from agentic_rl.models.architecture import expert_count
 from agentic_rl.models.mcore_layout import padded_vocabulary
+from agentic_rl.models.registry import family_of, read_architecture
 from agentic_rl.runtime.files import filling, replacing
 from agentic_rl.weights.hf_folder import (
     WeightFiles,
@@ -54,10 +54,10 @@ class _Model(Mapping[str, Tensor]):
         return cast
 
     def __iter__(self) -> Iterator[str]:
-        return iter(hf_shapes(self.config))
+        return iter(family_of(self.config).hf_shapes())
 
     def __len__(self) -> int:
-        return len(hf_shapes(self.config))
+        return len(family_of(self.config).hf_shapes())
 
 
 def convert(flags: Namespace) -> None:
@@ -87,7 +87,7 @@ def _open(flags: Namespace) -> _Model:
     if kind == "hf":
         folder = _hf_folder("--load-dir", flags.load_dir, with_weights=True)
         config, tensors = read_architecture(folder), WeightFiles(folder)
-        tensors.require_shapes(hf_shapes(config))
+        tensors.require_shapes(family_of(config).hf_shapes())
         check_weights(tensors)
         return _Model(tensors, config, folder, dtype)
     files = _original_files(flags)

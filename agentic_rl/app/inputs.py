@@ -23,9 +23,9 @@ from agentic_rl.core.episode import Task
 from agentic_rl.data.store import derived
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import has_vision, read_architecture, read_config
+from agentic_rl.models.architecture import has_vision, read_config
 from agentic_rl.models.context import context_limit, trainable_context
-from agentic_rl.models.llama import hf_shapes
+from agentic_rl.models.registry import family_of, read_architecture
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.run_record import recorded_revision
 from agentic_rl.weights.hf_folder import WeightFiles, has_weights
@@ -143,7 +143,7 @@ def check_folder_weights(config: Config, path: str, folder: Path, *, is_needed: 
     files = WeightFiles(folder)
     check_weights(files)
     if _needs_megatron(config):  # which has no place for a tensor that transformers would skip
-        files.require_exactly(set(hf_shapes(read_config(folder))))
+        files.require_exactly(set(family_of(read_config(folder)).hf_shapes()))
     if config.rollout.backend == "vllm" and (strays := files.strays()):
         raise UserError(
             f"vLLM would load {strays[0]}, which transformers takes for no part of the model; "

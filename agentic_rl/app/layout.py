@@ -10,7 +10,8 @@ from agentic_rl.cluster.layout import AvailableDevices, Layout
 from agentic_rl.config.schema import Config
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import can_branch, expert_count, feed_forward_width
+from agentic_rl.models.architecture import expert_count, feed_forward_width
+from agentic_rl.models.registry import can_branch
 
 
 def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevices) -> Layout:

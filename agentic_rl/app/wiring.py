@@ -35,7 +35,8 @@ from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import StepSchedule, Training
 from agentic_rl.methods.staged import Staged
-from agentic_rl.models.architecture import can_branch, read_config
+from agentic_rl.models.architecture import read_config
+from agentic_rl.models.registry import can_branch
 from agentic_rl.runtime.restarts import Restarts
 
 _SERVED_SAVE_EVERY = 100  # with no checkpoint, all feedback would have to be kept for a resume

@@ -1,7 +1,6 @@
 """Which Hugging Face models can be trained, and the facts about one that every part needs."""
 
 from pathlib import Path
-from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as _CAUSAL
@@ -11,9 +10,6 @@ from transformers.models.auto.modeling_auto import (
 
 from agentic_rl.errors import UserError
 
-_MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
-# The others change their frequencies with the length of the batch.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _SCORING_HEADS = ("Classification", "RewardModel", "QuestionAnswering")
 
 
@@ -41,26 +37,6 @@ def read_config(folder: Path) -> PreTrainedConfig:
     return config
 
 
-def read_architecture(folder: Path) -> PreTrainedConfig:
-    """As `read_config`, but refused if Megatron would compute any part differently."""
-    config, remedy = read_config(folder), "trainer.backend: hf can train it"
-    if config.model_type not in _MODEL_TYPES:
-        raise UserError(
-            f"{folder} holds a {config.model_type} model; supported: {', '.join(_MODEL_TYPES)}. "
-            f"{remedy}"
-        )
-    if unsupported := _unsupported_features(config):
-        raise UserError(
-            f"{folder} uses {' and '.join(unsupported)}, which Megatron cannot; {remedy}"
-        )
-    return config
-
-
-def can_branch(config: PreTrainedConfig) -> bool:
-    """Whether it is known to give the same results over a prefix forest."""
-    return config.model_type in _MODEL_TYPES and not _unsupported_features(config)
-
-
 def has_vision(config: PreTrainedConfig) -> bool:
     return config.model_type in _SEEING and hasattr(config, "vision_config")
 
@@ -73,21 +49,6 @@ def reshapes_logits(config: PreTrainedConfig) -> bool:
 def media_token_ids(config: PreTrainedConfig) -> frozenset[int]:
     ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "boi"))
     return frozenset(id for id in ids if id is not None)
-
-
-def _unsupported_features(config: Any) -> list[str]:
-    rope_type = config.rope_parameters["rope_type"]
-    features = {
-        "sliding-window attention": "sliding_attention" in getattr(config, "layer_types", ()),
-        "a sliding window": config.model_type == "qwen3_moe" and config.sliding_window,
-        "dense layers among its experts": expert_count(config)
-        and (config.mlp_only_layers or config.decoder_sparse_step != 1),
-        "attention_bias": getattr(config, "attention_bias", False),
-        "mlp_bias": getattr(config, "mlp_bias", False),
-        f"the activation {config.hidden_act}": config.hidden_act != "silu",
-        f"{rope_type} RoPE scaling": rope_type not in _ROPE_TYPES,
-    }
-    return [name for name, used in features.items() if used]
 
 
 def head_size(config: PreTrainedConfig) -> int:

@@ -1,6 +1,7 @@
 """Loading what a config names as `file.py:name` or `module:name`."""
 
 import difflib
+import functools
 import importlib
 import importlib.util
 import re
@@ -8,10 +9,11 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from agentic_rl.errors import UserError
 
+_Base = TypeVar("_Base")
 _NAMED = re.compile(r"(.*\.py|[^\W\d][\w.]*):(\w+)", re.DOTALL)
 
 
@@ -34,6 +36,17 @@ def load_named(path: str, key: str) -> Any:
         hint = f"; did you mean {close[0]}?" if close else ""
         raise UserError(f"{key}: {source} defines no {name}{hint}")
     return getattr(module, name)
+
+
+@functools.cache
+def load_class(path: str, key: str, base: type[_Base]) -> type[_Base]:
+    """Returns the subclass of `base` that a key names. Its file runs once in a process."""
+    found = load_named(path, key)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UserError(f"{key}: {path} must be a subclass of agentic_rl.{base.__name__}")
+    if missing := getattr(found, "__abstractmethods__", None):
+        raise UserError(f"{key}: {path} must define {', '.join(sorted(missing))}")
+    return found
 
 
 def load_module(source: str, key: str) -> ModuleType:

@@ -7,12 +7,8 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 
 from agentic_rl.batching.micro_batches import Sizing
-from agentic_rl.models.architecture import (
-    can_branch,
-    head_size,
-    read_config,
-    reshapes_logits,
-)
+from agentic_rl.models.architecture import head_size, read_config, reshapes_logits
+from agentic_rl.models.registry import can_branch, family_of
 from agentic_rl.trainers.flops import parameter_shapes, read_cost
 from agentic_rl.trainers.head import working_bytes
 from agentic_rl.trainers.settings import Backend, ComputeSettings
@@ -117,7 +113,7 @@ def _values_of_a_layer(
     # Megatron's layers derive the results of norms and of SwiGLU again; transformers' keep them.
     norm, gated = (1, 2) if is_megatron else (4, 4)
     attention = 2 * (queries + keys)
-    if config.model_type.startswith("qwen3"):  # which normalises queries and keys
+    if not can_branch(config) or family_of(config).has_qk_norm:  # any other model may have one
         attention += norm * (queries + keys) + keys
     if layout.context > 1:  # the output before and after its exchange, and copies of key heads
         attention += queries + 2 * max(keys, size * layout.tensor * layout.context)

@@ -12,12 +12,12 @@ from agentic_rl.devices.cpu import Cpu
 from agentic_rl.devices.device import Device
 from agentic_rl.models.architecture import (
     active_expert_count,
-    can_branch,
     expert_count,
     has_vision,
     read_config,
 )
-from agentic_rl.models.llama import Shapes, hf_shapes
+from agentic_rl.models.family import Shapes
+from agentic_rl.models.registry import can_branch, family_of
 
 _NOT_LAYERS = ("embed", "lm_head", "wte", "wpe", "vis", "connector", "mtp.")
 
@@ -36,7 +36,7 @@ def empty_model(folder: Path, device: Device, dtype: torch.dtype, attention: str
 
 def parameter_shapes(folder: Path) -> Shapes:
     if can_branch(config := read_config(folder)):
-        return hf_shapes(config)
+        return family_of(config).hf_shapes()
     model = empty_model(folder, Cpu(), torch.float32, None)
     return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
 

@@ -10,8 +10,9 @@ import torch
 from transformers import PreTrainedConfig
 
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import can_branch, expert_count, read_config
-from agentic_rl.models.llama import Shapes, hf_shapes
+from agentic_rl.models.architecture import expert_count, read_config
+from agentic_rl.models.family import Shapes
+from agentic_rl.models.registry import can_branch, family_of
 from agentic_rl.weights.hf_folder import WeightFiles
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -40,7 +41,7 @@ def find_places(files: WeightFiles) -> Places:
     config = read_config(files.folder)
     # Our own table spares the seconds that importing a model's code takes.
     if can_branch(config) and (expert_count(config) or _EMBEDDING in files):
-        shapes = hf_shapes(config)
+        shapes = family_of(config).hf_shapes()
         known = {_HEAD: Place((_EMBEDDING,))} | {name: Place((name,)) for name in shapes}
         return Places(shapes, lambda name: known.get(name, Place(())))
     return _transformers_places(config)

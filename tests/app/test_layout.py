@@ -5,7 +5,7 @@ from agentic_rl.cluster.layout import AvailableDevices
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.selection import DEVICES
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import read_architecture
+from agentic_rl.models.registry import read_architecture
 from tests.support.jobs import load_config, write_job
 
 APART = "cluster.placement=disaggregated"

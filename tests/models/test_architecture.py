@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoConfig
 
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import read_architecture
+from agentic_rl.models.registry import read_architecture
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 

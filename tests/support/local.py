@@ -9,7 +9,8 @@ from agentic_rl.batching.shares import assemble, split_for_dp
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.devices.selection import DEVICES
-from agentic_rl.models.architecture import can_branch, read_config
+from agentic_rl.models.architecture import read_config
+from agentic_rl.models.registry import can_branch
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
 from agentic_rl.samplers.settings import EmbeddedSettings
 from agentic_rl.trainers.megatron.process import start_megatron

@@ -9,7 +9,8 @@ from agentic_rl.app.settings import model_dtype
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.schema import Config
 from agentic_rl.devices.device import Device
-from agentic_rl.models.architecture import can_branch, head_size
+from agentic_rl.models.architecture import head_size
+from agentic_rl.models.registry import can_branch
 from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE
 from agentic_rl.trainers.dry_run.job import RankReport
 

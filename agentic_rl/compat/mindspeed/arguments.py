@@ -9,11 +9,12 @@ from transformers import AutoConfig, PreTrainedConfig
 from agentic_rl.compat.mindspeed.layout import CheckpointLayout
 from agentic_rl.models.architecture import expert_count, feed_forward_width, head_size
 from agentic_rl.models.context import context_limit
+from agentic_rl.models.registry import family_of
 
 
 def model_arguments(config: PreTrainedConfig) -> dict[str, Any]:
     """All that decides which tensors a model has, and how they are cut."""
-    experts = expert_count(config)
+    experts, family = expert_count(config), family_of(config)
     return {
         "num_layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
@@ -22,8 +23,8 @@ def model_arguments(config: PreTrainedConfig) -> dict[str, Any]:
         "kv_channels": head_size(config),
         "vocab_size": config.vocab_size,
         "untie_embeddings_and_output_weights": not config.tie_word_embeddings,
-        "add_qkv_bias": config.model_type == "qwen2",
-        "qk_layernorm": config.model_type.startswith("qwen3"),
+        "add_qkv_bias": family.has_qkv_bias,
+        "qk_layernorm": family.has_qk_norm,
         "num_experts": experts or None,
         "moe_intermediate_size": config.moe_intermediate_size if experts else None,
         "ffn_hidden_size": feed_forward_width(config),

@@ -26,8 +26,6 @@ from agentic_rl.compat.mindspeed.layout import (
     iteration_folder,
 )
 from agentic_rl.errors import UserError
-from agentic_rl.models.llama import hf_shapes
-from agentic_rl.models.mcore_layout import hf_names
 
 _HAS_EXTRA_STATE = re.compile(r"(.*\.linear_\w+)\.weight")
 
@@ -81,13 +79,14 @@ class McoreCheckpoint(Mapping[str, Tensor]):
     def __init__(self, folder: Path, config: PreTrainedConfig | None = None) -> None:
         self.folder = _latest_iteration(folder)
         self.layout = _read_layout(self.folder, config)
-        self._shapes = hf_shapes(self.layout.config)
+        self._shapes = self.layout.sharding.family.hf_shapes()
         self._blanks = {n: torch.empty(shape, device="meta") for n, shape in self._shapes.items()}
         # For each mcore tensor and each part of it: the first file that has it, and its view there.
         self._parts: dict[str, dict[int, tuple[Path, Tensor]]] = defaultdict(dict)
         for rank in self.layout.ranks():
             self._add(rank)
-        self._made_from = {hf_name: name for name in self._parts for hf_name in hf_names(name)}
+        parts_of = self.layout.sharding.hf_names
+        self._made_from = {hf_name: name for name in self._parts for hf_name in parts_of(name)}
 
     def __getitem__(self, hf_name: str) -> Tensor:
         name = self._made_from[hf_name]

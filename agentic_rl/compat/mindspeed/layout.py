@@ -119,8 +119,9 @@ class CheckpointLayout:
 
     def _layer(self, model: str, local: int, layer: int, rank: Rank) -> Iterator[Entry]:
         here, whole = f"decoder.layers.{local}", f"decoder.layers.{layer}"
-        for name in _layer_tensors(self.config):
-            yield Entry(model, f"{here}.{name}", (f"{whole}.{name}",))
+        for name, module in self.sharding.family.layer_modules.items():
+            for kind in () if "{}" in name else module.kinds:
+                yield Entry(model, f"{here}.{name}.{kind}", (f"{whole}.{name}.{kind}",))
         if not expert_count(self.config):
             return
         for matrix in (1, 2):
@@ -178,14 +179,3 @@ class CheckpointLayout:
 
 def _expert_weight(layer: str, expert: int, matrix: int) -> str:
     return f"{layer}.mlp.experts.local_experts.{expert}.linear_fc{matrix}.weight"
-
-
-def _layer_tensors(config: PreTrainedConfig) -> list[str]:
-    """All but the experts'."""
-    modules = ["input_layernorm", "self_attention.linear_qkv", "self_attention.linear_proj"]
-    if config.model_type.startswith("qwen3"):
-        modules += ["self_attention.q_layernorm", "self_attention.k_layernorm"]
-    modules += ["pre_mlp_layernorm"]
-    modules += ["mlp.router"] if expert_count(config) else ["mlp.linear_fc1", "mlp.linear_fc2"]
-    bias = ["self_attention.linear_qkv.bias"] if config.model_type == "qwen2" else []
-    return [f"{module}.weight" for module in modules] + bias

@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 from agentic_rl.devices.cpu_matmul import tune_for_decoding
 from agentic_rl.devices.device import Device
 from agentic_rl.models.architecture import head_size
+from agentic_rl.models.registry import family_of
 from agentic_rl.samplers.embedded.attention import CachePass, cached_attention
 from agentic_rl.samplers.embedded.prefix_cache import ROOT
 from agentic_rl.samplers.embedded.scheduler import Chunk, Generation, Scheduler
@@ -62,7 +63,7 @@ class CachedModel:
         return logits.float()[copies]
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor once, as a checkpoint names it. A tied head goes by the embedding's name."""
+        """Each tensor once, with each expert apart. A tied head goes by the embedding's name."""
         for name, parameter in self._model.named_parameters():
             module, _, fused = name.rpartition(".")
             if not module.endswith(".experts"):
@@ -83,7 +84,8 @@ class ForestDecoder:
         self.start_empty()
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        return self._model.parameters()
+        family = family_of(self._model.config)
+        return ((family.stored_name(name), tensor) for name, tensor in self._model.parameters())
 
     def start_empty(self) -> None:
         settings = self._settings

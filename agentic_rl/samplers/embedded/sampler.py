@@ -9,7 +9,8 @@ from torch import Tensor
 
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.devices.profiling import Tracer
-from agentic_rl.models.architecture import can_branch, read_config
+from agentic_rl.models.architecture import read_config
+from agentic_rl.models.registry import can_branch
 from agentic_rl.runtime import heartbeat
 from agentic_rl.samplers.embedded.choice import choose
 from agentic_rl.samplers.embedded.cohorts import CohortDecoder

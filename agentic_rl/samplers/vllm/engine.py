@@ -11,7 +11,8 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from agentic_rl.models.architecture import can_branch, read_config
+from agentic_rl.models.architecture import read_config
+from agentic_rl.models.registry import can_branch
 from agentic_rl.samplers.reply import GrowingReply
 from agentic_rl.samplers.settings import VllmSettings
 

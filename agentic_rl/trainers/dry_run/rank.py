@@ -13,7 +13,8 @@ from agentic_rl.batching.shares import Share, split_for_dp
 from agentic_rl.batching.sorted_rows import SortedRows
 from agentic_rl.core.batch import Batch
 from agentic_rl.devices.rendezvous import FileRendezvous
-from agentic_rl.models.architecture import can_branch, read_config
+from agentic_rl.models.architecture import read_config
+from agentic_rl.models.registry import can_branch
 from agentic_rl.trainers.dry_run import stand_ins
 from agentic_rl.trainers.dry_run.job import CannotRunDryError, DryJob, RankReport, Usage
 from agentic_rl.trainers.dry_run.ledger import Ledger

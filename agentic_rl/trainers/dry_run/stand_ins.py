@@ -21,7 +21,7 @@ from agentic_rl.models.architecture import (
     expert_count,
     reshapes_logits,
 )
-from agentic_rl.models.mcore_layout import McoreLayout, padded_vocabulary, split_dimension
+from agentic_rl.models.mcore_layout import McoreLayout, padded_vocabulary
 from agentic_rl.trainers.dry_run.ledger import Ledger, Memory
 from agentic_rl.trainers.flops import empty_model
 from agentic_rl.trainers.hf.scorer import Scorer
@@ -180,10 +180,8 @@ def _for_megatron(parallelism: Parallelism) -> None:
 
     class UnreadShards(Shards):
         def __init__(self, parameters: dict[str, torch.nn.Parameter], layout: McoreLayout) -> None:
-            shapes = _shard_shapes(parameters, layout)
-
             def gather(everyone: list[Any], own: dict[str, torch.Size]) -> None:
-                everyone[:] = _every_ranks_shards(own, shapes, parallelism)
+                everyone[:] = _every_ranks_shards(own, parameters, layout, parallelism)
 
             with patch.object(dist, "all_gather_object", gather):
                 super().__init__(parameters, layout)
@@ -208,12 +206,15 @@ def _shard_shapes(own: Mapping[str, Tensor], layout: McoreLayout) -> dict[str, t
 
 
 def _every_ranks_shards(
-    own: dict[str, torch.Size], shapes: dict[str, torch.Size], parallelism: Parallelism
+    own: dict[str, torch.Size],
+    held: Mapping[str, Tensor],
+    layout: McoreLayout,
+    parallelism: Parallelism,
 ) -> list[dict[str, torch.Size]]:
     """Which other rank sends a shard makes no difference to this one."""
     others: list[dict[str, torch.Size]] = [{} for _ in range(parallelism.ranks - 1)]
-    for name, shape in shapes.items():
-        count = 1 if split_dimension(name) is None else parallelism.tensor
+    for name, shape in _shard_shapes(held, layout).items():
+        count = 1 if layout.dimension(name) is None else parallelism.tensor
         for theirs in others[: count - (name in own)]:
             theirs[name] = shape
     return [*others[: dist.get_rank()], own, *others[dist.get_rank() :]]

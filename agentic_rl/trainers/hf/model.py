@@ -21,7 +21,8 @@ from agentic_rl.core.batch import Row
 from agentic_rl.core.model import DistilledOutputs, Loss, TokenOutputs, ValueOutputs, total_loss
 from agentic_rl.devices.offload import Offload
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import can_branch, has_vision, read_config
+from agentic_rl.models.architecture import has_vision, read_config
+from agentic_rl.models.registry import can_branch
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard

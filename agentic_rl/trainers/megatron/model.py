@@ -15,8 +15,8 @@ from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.batch import Batch, Row
 from agentic_rl.core.model import DistilledOutputs, Loss, total_loss
 from agentic_rl.devices.offload import Offload
-from agentic_rl.models.architecture import read_architecture
 from agentic_rl.models.mcore_layout import McoreLayout
+from agentic_rl.models.registry import read_architecture
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.divergence import Predictions
 from agentic_rl.trainers.megatron.context_parallel import ForestPart

@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from agentic_rl.errors import UserError
-from agentic_rl.models.mcore_layout import McoreLayout, hf_names, is_expert, split_dimension
+from agentic_rl.models.mcore_layout import McoreLayout, is_expert
 from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.transports import NamedTensors
 
@@ -22,8 +22,8 @@ class Shards:
         self.parameters = parameters
         self._layout = layout
         for name, parameter in parameters.items():
-            vars(parameter).update(_marks(name))
-        mine = {n: p.shape for n, p in parameters.items() if _is_first_copy(n, p)}
+            vars(parameter).update(_marks(name, layout))
+        mine = {n: p.shape for n, p in parameters.items() if _is_first_copy(n, p, layout)}
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, mine)
         # For each tensor: the ranks that speak for its shards, in order, and a shard's shape.
@@ -43,15 +43,17 @@ class Shards:
     ) -> None:
         """Hand each parameter's shard to `store`. The files are mapped, so only it is read."""
         files = WeightFiles(folder)
-        files.require_exactly({p for n in self._sources if n not in skip for p in hf_names(n)})
+        wanted = (name for name in self._sources if name not in skip)
+        files.require_exactly({part for name in wanted for part in self._layout.hf_names(name)})
         rank = parallel_state.get_tensor_model_parallel_rank()
         for name, parameter in self.parameters.items():
             if name in skip:
                 continue
             shard = self._layout.shard(name, files, rank)
             if shard.shape != parameter.shape:
+                parts = " + ".join(self._layout.hf_names(name))
                 raise UserError(
-                    f"{folder}: {' + '.join(hf_names(name))} has shape {list(shard.shape)}, "
+                    f"{folder}: {parts} has shape {list(shard.shape)}, "
                     f"but config.json implies {list(parameter.shape)}"
                 )
             store(name, shard)
@@ -76,9 +78,9 @@ def replica_group(name: str) -> Any:
     return parallel_state.get_data_parallel_group(with_context_parallel=True)
 
 
-def _marks(name: str) -> dict[str, bool]:
+def _marks(name: str, layout: McoreLayout) -> dict[str, bool]:
     """What Megatron reads off a parameter. A move to an NPU may drop marks that were set before."""
-    is_copied = _is_on_every_tensor_rank(name)
+    is_copied = _is_on_every_tensor_rank(name, layout)
     return {
         # Megatron marks split tensors only while initialising them, which we skip. Unmarked, all
         # but one rank's shard would be missing from the gradient's norm.
@@ -91,12 +93,12 @@ def _marks(name: str) -> dict[str, bool]:
     }
 
 
-def _is_first_copy(name: str, parameter: nn.Parameter) -> bool:
+def _is_first_copy(name: str, parameter: nn.Parameter, layout: McoreLayout) -> bool:
     is_tied_copy = getattr(parameter, "shared", False)
     tensor_rank = parallel_state.get_tensor_model_parallel_rank()
-    is_tensor_copy = tensor_rank > 0 and _is_on_every_tensor_rank(name)
+    is_tensor_copy = tensor_rank > 0 and _is_on_every_tensor_rank(name, layout)
     return replica_group(name).rank() == 0 and not is_tied_copy and not is_tensor_copy
 
 
-def _is_on_every_tensor_rank(name: str) -> bool:
-    return split_dimension(name) is None and not is_expert(name)
+def _is_on_every_tensor_rank(name: str, layout: McoreLayout) -> bool:
+    return layout.dimension(name) is None and not is_expert(name)
