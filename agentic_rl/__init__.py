@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from agentic_rl.errors import UserError
     from agentic_rl.methods.base import Experience, GradientMethod
     from agentic_rl.methods.tempo.agent import play_segment
+    from agentic_rl.models.config import ModelSpec
+    from agentic_rl.models.family import ModelFamily
+    from agentic_rl.samplers.backend import SamplerBackend
 
 __all__ = [
     "BaseEngineWrapper",
@@ -27,8 +30,11 @@ __all__ = [
     "GradientMethod",
     "MemoryConfig",
     "MemorySummary",
+    "ModelFamily",
+    "ModelSpec",
     "Reply",
     "Run",
+    "SamplerBackend",
     "Step",
     "StepTrajectory",
     "ToolCall",
@@ -59,6 +65,9 @@ _HOMES = {
     "play_segment": "methods.tempo.agent",
     "Experience": "methods.base",
     "GradientMethod": "methods.base",
+    "ModelSpec": "models.config",
+    "ModelFamily": "models.family",
+    "SamplerBackend": "samplers.backend",
     "run_command": "agents.external",
     "use_tools": "agents.tool_loop",
     "ToolCall": "core.tool_call",

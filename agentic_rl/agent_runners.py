@@ -1,4 +1,4 @@
-"""Loading the agent that `agent.path` names, and choosing the runner for its kind."""
+"""Loading the agent that `agent.path` names, and making its runner and its model."""
 
 import inspect
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from agentic_rl.agents.config import AgentConfig
 from agentic_rl.agents.crash_log import CrashLog
 from agentic_rl.agents.dialogue import ChatModel
 from agentic_rl.agents.external import BlockingAgent, CommandAgent, keep_episodes_local
@@ -15,10 +16,13 @@ from agentic_rl.agents.images import Vision
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
-from agentic_rl.compat.agentsdk.runner import PluginRunner, PluginSettings
+from agentic_rl.compat.agentsdk.runner import PluginRunner
+from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.sampling import Sampler
 from agentic_rl.errors import UserError
+from agentic_rl.models.config import ModelConfig
 from agentic_rl.runtime.load_object import load_module, load_named, split_agent_path
+from agentic_rl.samplers.config import RolloutConfig
 from agentic_rl.weights.images import ImageProcessor
 from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
 
@@ -77,42 +81,33 @@ def _takes_task_and_chat(value: Any) -> bool:
     return not isinstance(value, type)
 
 
-@dataclass(frozen=True)
-class RunnerSettings:
-    timeout_s: float
-    max_episodes: int
-    plugin: PluginSettings
-
-
 def make_runner(
     agent: Agent | type[BaseEngineWrapper],
     policy: ChatModel,
-    settings: RunnerSettings,
+    keys: AgentConfig,
+    rollout: RolloutConfig,
     crash_log: CrashLog | None = None,
 ) -> FunctionRunner | PluginRunner:
     if isinstance(agent, type):
         assert isinstance(policy, Policy)
-        return PluginRunner(agent, policy, settings.timeout_s, settings.plugin)
-    return FunctionRunner(agent, policy, settings.timeout_s, settings.max_episodes, crash_log)
+        return PluginRunner(agent, policy, keys, rollout)
+    return FunctionRunner(agent, policy, keys.timeout_s, rollout.max_episodes_per_worker, crash_log)
 
 
 @dataclass(frozen=True)
 class PolicySettings:
+    """What a process needs to make a `Policy` of a sampler."""
+
+    config: ModelConfig
     context_tokens: int
     vocabulary_size: int
-    template_kwargs: dict[str, Any]
-    tool_format: str
-    image_options: dict[str, Any] | None = None  # None takes no images
-    chat_template: str | None = None  # None keeps the folder's own
+    template: TemplateChoice
 
     def open(self, folder: Path, sampler: Sampler) -> Policy:
-        codec, options = self.codec(folder), self.image_options
-        vision = None if options is None else Vision(ImageProcessor(folder), options)
+        keys, options = self.config, self.template.kwargs
+        tokenizer = read_tokenizer(folder, self.template.text)
+        codec = TextCodec(tokenizer, read_turn_ends(folder, tokenizer, options).ids, options)
+        vision = Vision(ImageProcessor(folder), keys.image_options) if keys.vision else None
         return Policy(
-            sampler, codec, self.context_tokens, self.vocabulary_size, self.tool_format, vision
+            sampler, codec, self.context_tokens, self.vocabulary_size, keys.tool_format, vision
         )
-
-    def codec(self, folder: Path) -> TextCodec:
-        tokenizer = read_tokenizer(folder, self.chat_template)
-        ends = read_turn_ends(folder, tokenizer, self.template_kwargs).ids
-        return TextCodec(tokenizer, ends, self.template_kwargs)

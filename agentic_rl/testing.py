@@ -8,16 +8,17 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from agentic_rl.agent_runners import RunnerSettings, as_agent, make_runner
+from agentic_rl.agent_runners import as_agent, make_runner
+from agentic_rl.agents.config import AgentConfig
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
-from agentic_rl.compat.agentsdk.runner import PluginSettings
 from agentic_rl.core.chat_template import find_turn_ends
 from agentic_rl.core.episode import Episode, Task
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
-from agentic_rl.gateway.answering import GatewaySettings
+from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.episodes import with_gateway
+from agentic_rl.samplers.config import RolloutConfig
 
 __all__ = ["ScriptedModel"]
 
@@ -48,10 +49,10 @@ class ScriptedModel:
         self, agent: Callable[..., Any], task: Task, *, timeout_s: float = 60.0
     ) -> Episode:
         """One episode. It has `reward`, `status`, `messages`, and `failure` if the agent failed."""
-        settings = RunnerSettings(timeout_s, 1, PluginSettings("agent", 5, 1, _SAMPLING))
-        runner = make_runner(
-            with_gateway(as_agent(agent), GatewaySettings()), self._policy(), settings
-        )
+        served = with_gateway(as_agent(agent), GatewayConfig(enabled=True))
+        keys = AgentConfig.model_construct(path="", timeout_s=timeout_s)
+        rollout = RolloutConfig(group_size=1, max_new_tokens=_SAMPLING.max_new_tokens)
+        runner = make_runner(served, self._policy(), keys, rollout)
         [group] = await runner.run([GroupRequest(0, task, 1, _SAMPLING, seed=0)])
         return group.episodes[0]
 

@@ -12,15 +12,14 @@ from typing import Any
 import ray
 import torch
 
-from agentic_rl.algorithms.losses import PolicyLoss
-from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.batching.sorted_rows import Cost
 from agentic_rl.cluster.actor import Actor, ActorPlacement, WorkerGroup
-from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.layout import DeviceRange, Layout
 from agentic_rl.cluster.ray_cluster import PrivateRay
 from agentic_rl.cluster.trainer import RemoteModel
+from agentic_rl.config.load import load_job
 from agentic_rl.core.episode import Episode, Group, Turn
 from agentic_rl.core.model import Roles, TokenOutputs
 from agentic_rl.core.parallelism import Parallelism
@@ -31,6 +30,7 @@ from agentic_rl.devices.selection import DEVICES
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.feed import TaskFeed
 from agentic_rl.loop.guards import Guards
+from agentic_rl.loop.metrics import step_metrics
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import StepSchedule, Training
 from agentic_rl.methods.grpo import Grpo
@@ -39,6 +39,7 @@ from agentic_rl.runtime.restarts import Restarts
 GROUP_SIZE, TOKENS, STEPS = 8, 512, 2  # that many tokens in a prompt, and again in a reply
 SETTINGS = SamplingSettings(TOKENS)
 CALLS = 2000
+QUICKSTART = Path(__file__).resolve().parents[1] / "configs/quickstart.yaml"
 COST = Cost(token=7e9, pair=3e5, action=6e8)  # of an 8B model
 
 
@@ -66,8 +67,11 @@ class Instant:
         layout = Parallelism(data=self._ranks)
         return Sizing(layout, COST, 16, False, False, 16384, False, 16384, 131072, None)
 
-    def use(self, role: str, method: str, *args: Any) -> float:
-        self._steps += method == "step"
+    def nothing(self) -> None:
+        pass
+
+    def step(self, role: str, lr: float, denominator: float) -> float:
+        self._steps += 1
         self._version = self._steps // self._ranks
         return 0.0
 
@@ -86,7 +90,7 @@ class Surroundings:
         self._phase, self._since = "", 0.0
 
     def start(self, requests: list[GroupRequest]) -> list[asyncio.Future[Group]]:
-        return [asyncio.create_task(self._actor.call("run", request)) for request in requests]
+        return [asyncio.create_task(self._actor.call(Instant.run, request)) for request in requests]
 
     def training(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
@@ -112,29 +116,32 @@ async def measure(episodes: int, ranks: int, folder: Path) -> None:
         "stand-in", Instant, ActorPlacement(ray.get_runtime_context().get_node_id(), {})
     )
     around = Surroundings(actor)
-    await actor.call("stand_for", ranks)
+    await actor.call(Instant.stand_for, ranks)
     await training(episodes, folder, WorkerGroup([actor] * ranks), around).run(folder / "export")
     phases = {name: around.cpu_s[name] for name in ("rollout", "train", "sync", "record")}
     total = sum(phases.values())
     print(f"{episodes} episodes: {total:.1f} CPU s, or {1e3 * total / episodes:.2f} ms for each")
     print("  " + ", ".join(f"{name} {seconds:.1f} s" for name, seconds in phases.items()))
     started = time.process_time()
-    await WorkerGroup([actor] * CALLS).call("use", "policy", "nothing")
+    await WorkerGroup([actor] * CALLS).call(Instant.nothing)
     print(f"A call to an actor: {1e3 * (time.process_time() - started) / CALLS:.2f} ms")
 
 
 def training(episodes: int, folder: Path, ranks: WorkerGroup, around: Any) -> Training[Roles]:
     groups = episodes // GROUP_SIZE
-    method = Grpo(PolicyUpdates(PolicyLoss()), LrSchedule(1e-6, STEPS))
+    keys = [f"rollout.tasks_per_step={groups}", f"rollout.group_size={GROUP_SIZE}"]
+    config = load_job(QUICKSTART, [*keys, f"rollout.max_new_tokens={TOKENS}"]).config
+    method = Grpo(config, chat_model=None)
     tasks = TaskOrder([{"question": "word " * TOKENS}] * groups, shuffle_seed=0)
     return Training(
         schedule=StepSchedule(STEPS, eval_every=0, save_every=0),
-        feed=TaskFeed(tasks, around, method, groups, GROUP_SIZE, SETTINGS, seed=0),
+        feed=TaskFeed(tasks, around, method, config.rollout, seed=0),
         algorithm=method,
-        roles=Unexported(RemoteModel(ranks, "policy")),
+        roles=Unexported({"policy": RemoteModel(ranks, "policy")}),
         placement=around,
         evaluation=None,
-        guards=Guards(0.5, 1e-3),
+        guards=Guards(config.guards),
+        measure=step_metrics,
         records=Records(folder),
         checkpoints=Checkpoints(folder, 1),
         progress=around,
@@ -148,7 +155,10 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=10_000)
     parser.add_argument("--ranks", type=int, default=64, help="all data parallel")
     args = parser.parse_args()
-    ray_cluster, layout = PrivateRay("cpu", ""), Layout(DEVICES["cpu"], Parallelism())
+    ray_cluster, layout = (
+        PrivateRay("cpu", ""),
+        Layout(DEVICES["cpu"], {"trainer": DeviceRange(Parallelism())}),
+    )
     with ray_cluster.running(layout), tempfile.TemporaryDirectory() as folder:
         asyncio.run(measure(args.episodes, args.ranks, Path(folder)))
 

@@ -12,10 +12,10 @@ import psutil
 from benchmarks.workloads import MODEL
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from agentic_rl.app import wiring
-from agentic_rl.app.inputs import open_inputs
-from agentic_rl.app.layout import fit_layout
+from agentic_rl.app.build import choose_ray, cluster_plan
+from agentic_rl.app.setup import set_up
 from agentic_rl.cluster.launch import ClusterPlan, launch
+from agentic_rl.cluster.sampler import SamplerActor
 from agentic_rl.config.load import load_job
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.runtime.restarts import Restarts
@@ -52,18 +52,17 @@ def save_random_model(folder: Path, layers: int) -> int:
 
 def run(folder: str, keys: list[str], buckets_mib: list[int]) -> None:
     keys = [f"model.path={folder}", f"run.dir={folder}", "trainer.tensor_parallel=2", *keys]
-    config = load_job(QUICKSTART, [*keys, "cluster.device=cpu"]).config
-    ray_cluster, inputs = wiring.ray_cluster(config), open_inputs(config)
-    layout = fit_layout(config, inputs.model.architecture, ray_cluster.available())
-    plan = wiring.cluster_plan(config, inputs, layout, ray_cluster.agent_path, teachers={})
-    with ray_cluster.running(layout) as rendezvous:
+    job = load_job(QUICKSTART, [*keys, "cluster.device=cpu"])
+    ray_cluster = choose_ray(job.config)
+    plan = cluster_plan(set_up(job, ray_cluster.available()), ray_cluster.agent_path)
+    with ray_cluster.running(plan.layout) as rendezvous:
         asyncio.run(measure(plan, rendezvous, buckets_mib))
 
 
 async def measure(plan: ClusterPlan, rendezvous: Rendezvous, buckets_mib: list[int]) -> None:
     async with launch(plan, rendezvous, Restarts(0)) as cluster:
-        sync = cluster.placement._placement.sync
-        await sync.samplers.call("use", "pause")
+        sync = cluster.placement._placement
+        await sync.samplers.call(SamplerActor.pause)
         await sync.run(version=0)  # the first one also maps the model's own files
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         for mib in buckets_mib:

@@ -19,15 +19,14 @@ import torch
 from torch import Tensor
 
 from agentic_rl.algorithms import advantages, losses
-from agentic_rl.algorithms.advantages import OverlongPenalty, gae
+from agentic_rl.algorithms.advantages import gae
 from agentic_rl.algorithms.critic import ClippedValueLoss
 from agentic_rl.algorithms.losses import KlControl, kl_estimate, loss_weights
+from agentic_rl.config.load import load_job
 from agentic_rl.core.episode import Episode, Group, Turn
 from agentic_rl.core.model import TokenOutputs, ValueOutputs
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.methods.base import Experience
-from agentic_rl.methods.grpo import Grpo
-from agentic_rl.methods.reinforce import ReinforcePlusPlus
+from agentic_rl.methods.base import Experience, GradientMethod
 from agentic_rl.trainers.divergence import Predictions, js_divergence
 from agentic_rl.trainers.head import VocabularyShard
 
@@ -84,21 +83,21 @@ def estimators(case: Case, verl: Any) -> Iterator[Comparison]:
     given, gamma = (case.rewards, case.mask), SimpleNamespace(gamma=0.9)
     grpo = verl.compute_grpo_outcome_advantage
     pairs = {
-        "GRPO": (Grpo(None, None), grpo(*given, case.index)),
+        "GRPO": (method_of("grpo"), grpo(*given, case.index)),
         "Dr.GRPO": (
-            Grpo(None, None, advantage=advantages.centred),
+            method_of("dr_grpo"),
             grpo(*given, case.index, 0, False),
         ),
         "RLOO": (
-            Grpo(None, None, advantage=advantages.leave_one_out),
+            method_of("rloo"),
             verl.compute_rloo_outcome_advantage(*given, case.index),
         ),
         "REINFORCE++": (
-            ReinforcePlusPlus(None, None, gamma=0.9),
+            method_of("reinforce_pp", "algorithm.gamma=0.9"),
             verl.compute_reinforce_plus_plus_outcome_advantage(*given, gamma),
         ),
         "REINFORCE++ baseline": (
-            ReinforcePlusPlus(None, None, group_baseline=True),
+            method_of("reinforce_pp_baseline"),
             verl.compute_reinforce_plus_plus_baseline_outcome_advantage(*given, case.index),
         ),
     }
@@ -108,6 +107,12 @@ def estimators(case: Case, verl: Any) -> Iterator[Comparison]:
     _, returns = verl.compute_gae_advantage_return(case.rewards, values, case.mask, 0.9, 0.8)
     ours = gae(case.columns(old_values=values), rewards, 0.9, torch.full_like(rewards, 0.8))
     yield "GAE", ours, case.flat(returns - values)
+
+
+def method_of(name: str, *overrides: str) -> GradientMethod:
+    quickstart = Path(__file__).resolve().parents[1] / "configs/quickstart.yaml"
+    config = load_job(quickstart, [f"algorithm.name={name}", *overrides]).config
+    return config.method.of(config, chat_model=None)
 
 
 def policy_losses(case: Case, verl: Any) -> Iterator[Comparison]:
@@ -176,7 +181,11 @@ def of_trl(case: Case, _: Any) -> Iterator[Comparison]:
     theirs = get_soft_overlong_punishment(5, 3)(
         [episode.turns[0].sampled_ids for episode in episodes]
     )
-    yield "TRL's overlong penalty", OverlongPenalty(3, 5).of(episodes), torch.tensor(theirs)
+    yield (
+        "TRL's overlong penalty",
+        advantages.overlong_penalties(episodes, 3, 5),
+        torch.tensor(theirs),
+    )
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from agentic_rl.core.batch import Columns
-from agentic_rl.core.episode import Episode, Group
+from agentic_rl.core.episode import Episode
 from agentic_rl.core.rewards import rewards_differ
 from agentic_rl.errors import UserError
 
@@ -27,7 +27,7 @@ def standardised(rewards: list[float]) -> list[float]:
 
 
 def leave_one_out(rewards: list[float]) -> list[float]:
-    """RLOO's (arXiv 2402.14740): each reward less the mean of the others."""
+    """Returns each reward less the mean of the others."""
     return [advantage * len(rewards) / max(1, len(rewards) - 1) for advantage in centred(rewards)]
 
 
@@ -37,12 +37,11 @@ def gae(columns: Columns, rewards: Tensor, gamma: float, lambdas: Tensor) -> Ten
     What no turn is credited with follows the last token.
     Only action tokens are numbered, so a tool's output neither discounts nor breaks the chain.
     """
-    assert columns.old_values is not None
     # A forked episode's rows need not be in the order in which its turns were sampled.
     order = (columns.episode * (columns.turn.max() + 1) + columns.turn).argsort(stable=True)
     episode, values = columns.episode[order], columns.old_values[order].double()
     is_last = torch.cat([episode[1:] != episode[:-1], torch.tensor([True])])
-    early = 0 * values if columns.token_rewards is None else columns.token_rewards[order].double()
+    early = columns.token_rewards[order].double()
     rest = rewards - episode.bincount(early, len(rewards))
     deltas = early + torch.where(is_last, rest[episode], gamma * values.roll(-1)) - values
     decays = torch.where(is_last, 0.0, gamma * lambdas[episode].double())
@@ -59,22 +58,11 @@ def _discounted_sums(terms: Tensor, decays: Tensor) -> Tensor:
     return sums
 
 
-def is_mixed(group: Group) -> bool:
-    """By the agent's own rewards: a penalty would make any group seem so."""
-    return rewards_differ(group.rewards)
-
-
-@dataclass(frozen=True)
-class OverlongPenalty:
-    """From 0 to -1, as an episode's longest trained reply runs through its last `tokens`."""
-
-    tokens: int
-    limit: int
-
-    def of(self, episodes: list[Episode]) -> Tensor:
-        replies = ([len(t.sampled_ids) for t in e.turns if t.train] for e in episodes)
-        lengths = torch.tensor(list(map(max, replies)))
-        return -((lengths - self.limit + self.tokens).double() / self.tokens).clamp(0, 1)
+def overlong_penalties(episodes: list[Episode], tokens: int, limit: int) -> Tensor:
+    """Returns [episodes]: 0 to -1, as the longest trained reply runs through its last `tokens`."""
+    replies = ([len(t.sampled_ids) for t in e.turns if t.train] for e in episodes)
+    lengths = torch.tensor(list(map(max, replies)))
+    return -((lengths - limit + tokens).double() / tokens).clamp(0, 1)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from agentic_rl.algorithms.config import CriticConfig
 from agentic_rl.algorithms.losses import loss_weights
 from agentic_rl.algorithms.updates import partition
 from agentic_rl.core.batch import Batch, Columns
@@ -20,47 +21,37 @@ class ClippedValueLoss:
 
     def __call__(self, outputs: ValueOutputs, columns: Columns) -> Tensor:
         old, returns = columns.old_values, columns.returns
-        assert old is not None
-        assert returns is not None
         clipped = old + (outputs.values - old).clamp(-self.clip, self.clip)
         return torch.maximum((outputs.values - returns).square(), (clipped - returns).square()) / 2
 
 
-@dataclass(frozen=True)
-class CriticUpdates:
-    loss: ClippedValueLoss
-    lr: float
-    updates_per_batch: int = 1
-    epochs_per_batch: int = 1
-
-    async def run(self, batch: Batch, critic: TrainableModel[ValueOutputs]) -> Metrics:
-        """Update the critic from a batch that has old values and returns."""
-        parts = [
-            part.with_columns(loss_weights=loss_weights(part.columns.episode, "token-mean"))
-            for part in partition(batch, self.updates_per_batch)
-        ]
-        losses, norms = [], []
-        for part in parts * self.epochs_per_batch:
-            result = await critic.forward_backward(part, self.loss)
-            if math.isfinite(norm := await critic.step(self.lr)):
-                losses.append(float(total_loss(self.loss, result.outputs, part.columns)))
-                norms.append(norm)
-        metrics = _fit(batch.columns)
-        if norms:
-            metrics |= {"critic/loss": fmean(losses), "critic/grad_norm": fmean(norms)}
-        if skipped := len(parts) * self.epochs_per_batch - len(norms):
-            metrics["critic/skipped_updates"] = skipped
-        return metrics
+async def fit_critic(
+    critic: TrainableModel[ValueOutputs], batch: Batch, config: CriticConfig, role: str
+) -> Metrics:
+    """Updates the critic from a batch that has `old_values` and `returns`."""
+    parts = [
+        part.with_columns(loss_weights=loss_weights(part.columns.episode, "token-mean"))
+        for part in partition(batch, config.updates_per_batch)
+    ]
+    loss, losses, norms = ClippedValueLoss(config.value_clip), [], []
+    for part in parts * config.epochs_per_batch:
+        result = await critic.forward_backward(part, loss)
+        if math.isfinite(norm := await critic.step(config.lr)):
+            losses.append(float(total_loss(loss, result.outputs, part.columns)))
+            norms.append(norm)
+    metrics = _fit(batch.columns)
+    if norms:
+        metrics |= {"loss": fmean(losses), "grad_norm": fmean(norms)}
+    if skipped := len(parts) * config.epochs_per_batch - len(norms):
+        metrics["skipped_updates"] = skipped
+    return {f"{role}/{name}": value for name, value in metrics.items()}
 
 
 def _fit(columns: Columns) -> Metrics:
     """How well the critic predicted these returns before it saw them."""
-    values, returns = columns.old_values, columns.returns
-    assert values is not None
-    assert returns is not None
-    values, returns = values.double(), returns.double()
-    metrics = {"critic/value": float(values.mean())}
+    values, returns = columns.old_values.double(), columns.returns.double()
+    metrics = {"value": float(values.mean())}
     if (variance := float(returns.var(correction=0))) > 1e-10:
         unexplained = float((returns - values).var(correction=0))
-        metrics["critic/explained_variance"] = 1 - unexplained / variance
+        metrics["explained_variance"] = 1 - unexplained / variance
     return metrics

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from agentic_rl.algorithms.config import Aggregation
 from agentic_rl.core.batch import Columns
 from agentic_rl.core.model import DistilledOutputs, TokenOutputs
 from agentic_rl.errors import UserError
@@ -17,9 +18,6 @@ KlEstimator = Literal["k1", "k2", "k3"]
 
 _MAX_K3 = 10.0
 _MAX_ERROR = 0.2
-Aggregation = Literal[
-    "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
-]
 
 
 class Objective:
@@ -28,7 +26,7 @@ class Objective:
 
     def has_gradient(self, columns: Columns) -> Tensor:
         """False where the loss is zero whatever the model outputs, so the row may be skipped."""
-        return _advantages(columns) != 0
+        return columns.advantages != 0
 
     def is_clipped(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
         return torch.zeros_like(outputs.logprobs, dtype=torch.bool)
@@ -36,7 +34,7 @@ class Objective:
 
 class ImportanceSampling(Objective):
     def __call__(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
-        return -log_ratio(outputs, columns).exp() * _advantages(columns)
+        return -log_ratio(outputs, columns).exp() * columns.advantages
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Clipped(Objective):
     dual: float | None = None
 
     def __call__(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
-        ratio, advantages = self._ratio(outputs, columns), _advantages(columns)
+        ratio, advantages = self._ratio(outputs, columns), columns.advantages
         clipped = ratio.clamp(1 - self.low, 1 + self.high)
         loss = torch.maximum(-ratio * advantages, -clipped * advantages)
         if self.dual is None:
@@ -56,7 +54,7 @@ class Clipped(Objective):
         return torch.where(advantages < 0, torch.minimum(loss, -self.dual * advantages), loss)
 
     def is_clipped(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
-        return self(outputs, columns) != -self._ratio(outputs, columns) * _advantages(columns)
+        return self(outputs, columns) != -self._ratio(outputs, columns) * columns.advantages
 
     def _ratio(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
         return log_ratio(outputs, columns).exp()
@@ -66,8 +64,9 @@ class SequenceClipped(Clipped):
     """GSPO's (arXiv 2507.18071): an episode's tokens all have its geometric mean ratio."""
 
     def _ratio(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
-        mean = columns.episode_log_ratio
-        if mean is None:
+        if "episode_log_ratio" in columns:
+            mean = columns.episode_log_ratio
+        else:
             mean = episode_mean(log_ratio(outputs, columns).detach(), columns.episode)
         return (mean + (outputs.logprobs - outputs.logprobs.detach())).exp()
 
@@ -81,7 +80,7 @@ class Cispo(Objective):
 
     def __call__(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
         weight = log_ratio(outputs, columns).detach().exp().clamp(1 - self.low, 1 + self.high)
-        return -weight * _advantages(columns) * outputs.logprobs
+        return -weight * columns.advantages * outputs.logprobs
 
     def is_clipped(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
         ratio = log_ratio(outputs, columns).exp()
@@ -92,7 +91,7 @@ class CrossEntropy(Objective):
     """The advantage is its weight."""
 
     def __call__(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
-        return -_advantages(columns) * outputs.logprobs
+        return -columns.advantages * outputs.logprobs
 
 
 class Divergence(Objective):
@@ -102,7 +101,7 @@ class Divergence(Objective):
         if not len(outputs.logprobs):  # every row was dropped, so no teacher was asked
             return outputs.logprobs
         assert isinstance(outputs, DistilledOutputs)
-        return _advantages(columns) * outputs.divergence
+        return columns.advantages * outputs.divergence
 
 
 @dataclass(frozen=True)
@@ -110,9 +109,7 @@ class CustomObjective(Objective):
     function: Callable[[TokenOutputs, Columns], Tensor]
 
     def __call__(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
-        if columns.old_logprobs is None:
-            columns = replace(columns, old_logprobs=outputs.logprobs.detach())
-        loss = self.function(outputs, columns)
+        loss = self.function(outputs, columns | {"old_logprobs": old_logprobs(outputs, columns)})
         if not isinstance(loss, Tensor) or loss.shape != outputs.logprobs.shape:
             raise UserError("algorithm.loss must return a tensor with a loss for each token")
         return loss
@@ -121,10 +118,13 @@ class CustomObjective(Objective):
         return torch.ones_like(columns.episode, dtype=torch.bool)
 
 
+def old_logprobs(outputs: TokenOutputs, columns: Columns) -> Tensor:
+    """Without the column, this is the batch's only update: the old policy is the current one."""
+    return columns.old_logprobs if "old_logprobs" in columns else outputs.logprobs.detach()
+
+
 def log_ratio(outputs: TokenOutputs, columns: Columns) -> Tensor:
-    # Without the column, this is the batch's only update: the old policy is the current one.
-    old = outputs.logprobs.detach() if columns.old_logprobs is None else columns.old_logprobs
-    return (outputs.logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return (outputs.logprobs - old_logprobs(outputs, columns)).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
 def episode_mean(values: Tensor, episode: Tensor) -> Tensor:
@@ -133,11 +133,6 @@ def episode_mean(values: Tensor, episode: Tensor) -> Tensor:
     zeros = values.new_zeros(len(values) + 1)
     counts = zeros.index_add(0, run, torch.ones_like(values))
     return zeros.index_add(0, run, values)[run] / counts[run]
-
-
-def _advantages(columns: Columns) -> Tensor:
-    assert columns.advantages is not None
-    return columns.advantages
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
@@ -195,7 +190,6 @@ class PolicyLoss:
         return values
 
     def _kl(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
-        assert columns.reference_logprobs is not None
         return kl_estimate(outputs.logprobs, columns.reference_logprobs, self.kl_estimator)
 
 

@@ -1,49 +1,42 @@
 """Correcting for tokens that were sampled from other weights, or by other arithmetic."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from agentic_rl.algorithms.config import CorrectionConfig
 from agentic_rl.algorithms.losses import MAX_LOG_RATIO
 from agentic_rl.core.batch import Columns
 
 
 @dataclass(frozen=True)
 class Correction:
-    mode: Literal["none", "truncate", "mask"] = "truncate"
-    level: Literal["token", "sequence", "geometric"] = "token"
-    low: float = 0.0
-    high: float = 2.0
-    veto: Literal["none", "max", "geometric", "kl3"] = "none"
-    veto_low: float = 0.0
-    veto_high: float = float("inf")
-    veto_negative_only: bool = False
+    config: CorrectionConfig  # whose mode is not `auto`
 
     def weights(self, columns: Columns) -> Tensor:
         """A factor for each token's loss. Zero drops the token, from the denominator too."""
-        assert columns.old_logprobs is not None
         # A plugin's token without a sampler log-prob is taken as the trainer's own.
         log_ratio = _bounded((columns.old_logprobs - columns.sampler_logprobs).nan_to_num(0.0))
         return self._importance(log_ratio, columns.episode) * ~self._vetoed(log_ratio, columns)
 
     def _importance(self, log_ratio: Tensor, episode: Tensor) -> Tensor:
-        if self.mode == "none":
+        if self.config.mode == "none":
             return torch.ones_like(log_ratio)
-        if self.level != "token":
-            log_ratio = _over_episode(
-                log_ratio, episode, "sum" if self.level == "sequence" else "mean"
-            )
+        if self.config.level != "token":
+            is_sum = self.config.level == "sequence"
+            log_ratio = _over_episode(log_ratio, episode, "sum" if is_sum else "mean")
         ratio = _bounded(log_ratio).exp()
-        if self.mode == "truncate":
-            return ratio.clamp(self.low, self.high)
-        return ratio * ~_outside(ratio, self.low, self.high)
+        if self.config.mode == "truncate":
+            return ratio.clamp(self.config.low, self.config.high)
+        return ratio * ~_outside(ratio, self.config.low, self.config.high)
 
     def _vetoed(self, log_ratio: Tensor, columns: Columns) -> Tensor:
-        assert columns.advantages is not None
-        episode, low, high = columns.episode, self.veto_low, self.veto_high
-        match self.veto:
+        episode, low = columns.episode, self.config.veto_low
+        high = self.config.veto_high or math.inf
+        match self.config.veto:
             case "none":
                 return torch.zeros_like(log_ratio, dtype=torch.bool)
             case "max":
@@ -54,7 +47,7 @@ class Correction:
                 fires = _outside(_over_episode(log_ratio, episode, "mean").exp(), low, high)
             case "kl3":
                 fires = _over_episode(log_ratio.expm1() - log_ratio, episode, "mean") > high
-        if self.veto_negative_only:
+        if self.config.veto_negative_only:
             fires &= _over_episode(columns.advantages, episode, "mean") < 0
         return fires
 

@@ -10,20 +10,21 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from agentic_rl.algorithms.config import Aggregation
 from agentic_rl.algorithms.losses import (
-    Aggregation,
     PolicyLoss,
     SequenceClipped,
     episode_mean,
     log_ratio,
     loss_weights,
+    old_logprobs,
 )
 from agentic_rl.algorithms.rollout_correction import Correction
 from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.gap import gap_metrics
 from agentic_rl.core.loop import Learned, Metrics
-from agentic_rl.core.model import Model, Pass, Roles, TokenOutputs, total_loss
+from agentic_rl.core.model import REFERENCE, Model, Pass, Roles, TokenOutputs, total_loss
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,6 @@ class UpdateLog:
 
     def corrected(self, columns: Columns) -> None:
         """Compares the whole batch now: the tokens that will be dropped are those furthest off."""
-        assert columns.importance is not None
-        assert columns.old_logprobs is not None
         self.compare(columns, columns.old_logprobs)
         self._per_token["correction/weight"].append(columns.importance)
         self._per_token["correction/dropped"].append((columns.importance == 0).float())
@@ -112,7 +111,6 @@ class PolicyUpdates:
     epochs_per_batch: int = 1
     correction: Correction | None = None
     nominal_length: int = 1
-    # Given a step's gap and number before any weight changes, so that it may stop the run cleanly.
     check_gap: Callable[[Metrics, int], None] = lambda metrics, step: None
 
     async def run(self, batch: Batch, roles: Roles, lr: float, version: int) -> Learned:
@@ -130,8 +128,7 @@ class PolicyUpdates:
             result = await roles.policy.forward_backward(part, self.loss)
             if number == 0:
                 for columns in () if self.correction else (each.columns for each in parts):
-                    old = columns.old_logprobs  # None if this update is the only one
-                    log.compare(columns, result.outputs.logprobs if old is None else old)
+                    log.compare(columns, old_logprobs(result.outputs, columns))
                 self.check_gap(log.gap(), version + 1)
             log.update(part, result, grad_norm=await roles.policy.step(lr))
         return Learned({"policy/lr": lr, **log.metrics()}, _trained(parts))
@@ -146,8 +143,7 @@ class PolicyUpdates:
     async def _ready_parts(self, batch: Batch, roles: Roles) -> list[Batch]:
         parts = [self._weigh_and_prune(part) for part in partition(batch, self.updates_per_batch)]
         if self.loss.kl_coef:
-            assert roles.reference
-            parts = [await _scored(part, roles.reference, "reference_logprobs") for part in parts]
+            parts = [await _scored(part, roles[REFERENCE], "reference_logprobs") for part in parts]
         if len(parts) * self.epochs_per_batch > 1:
             parts = [await _scored(part, roles.policy, "old_logprobs") for part in parts]
         return parts
@@ -155,9 +151,7 @@ class PolicyUpdates:
     async def _with_episode_ratios(self, part: Batch, roles: Roles) -> Batch:
         """A forked episode's rows may be in several micro-batches, none of which sees it whole."""
         columns = part.columns
-        is_needed = (
-            isinstance(self.loss.objective, SequenceClipped) and columns.old_logprobs is not None
-        )
+        is_needed = isinstance(self.loss.objective, SequenceClipped) and "old_logprobs" in columns
         if not is_needed or len(part.rows) == len(columns.episode.unique()):
             return part
         ratios = log_ratio((await roles.policy.score(part)).outputs, columns)
@@ -165,8 +159,8 @@ class PolicyUpdates:
 
     def _weigh_and_prune(self, part: Batch) -> Batch:
         """In that order, so that rows without a gradient still count in the denominators."""
-        episode, importance = part.columns.episode, part.columns.importance
-        weights = torch.ones(len(episode)) if importance is None else importance.clone()
+        columns, episode = part.columns, part.columns.episode
+        weights = columns.importance.clone() if self.correction else torch.ones(len(episode))
         kept = weights > 0
         weights[kept] *= loss_weights(episode[kept], self.aggregation, self.nominal_length)
         part = part.with_columns(loss_weights=weights)
@@ -177,15 +171,13 @@ def _trained(parts: list[Batch]) -> Advantages:
     """From what the trainer was given, less the tokens that a correction dropped."""
     tokens = []
     for columns in (part.columns for part in parts):
-        assert columns.advantages is not None
-        assert columns.loss_weights is not None
         values = columns.advantages.where(columns.loss_weights > 0, torch.nan)
         tokens.append((columns.episode, columns.turn, values))
     return Advantages.of_tokens(*(torch.cat(each).numpy() for each in zip(*tokens, strict=True)))
 
 
 async def _scored(batch: Batch, model: Model[TokenOutputs], column: str) -> Batch:
-    if getattr(batch.columns, column) is not None:
+    if column in batch.columns:
         return batch
     return batch.with_columns(**{column: (await model.score(batch)).outputs.logprobs})
 

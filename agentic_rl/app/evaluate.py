@@ -16,7 +16,6 @@ from agentic_rl.agents.library import Lessons, library_file, read_library
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.inputs import open_eval_tasks
 from agentic_rl.app.run_dir import check_writable
-from agentic_rl.app.settings import evaluation_settings
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.paths import tasks_path
 from agentic_rl.config.profiles import folder_name
@@ -74,18 +73,14 @@ class _Evaluator:
 
     def run(self, data: dict[str, Sequence[Task]]) -> None:
         config = self.config
-        cache = (
-            ResponseCache(config.run.dir / CACHE_FILE)
-            if config.rollout.backend == "remote"
-            else None
-        )
+        cache = ResponseCache(config.run.dir / CACHE_FILE) if config.rollout.is_remote else None
         lessons = (lambda: self.libraries[self.library]) if any(self.libraries) else None
         with in_process(config, self.flags.checkpoint, lessons=lessons, cache=cache) as local:
             self.config = local.config
             asyncio.run(self._score_each(local, data))
 
     async def _score_each(self, local: Local, data: dict[str, Sequence[Task]]) -> None:
-        guards = Guards(self.config.guards.max_failure_rate, 0.0)
+        guards = Guards(self.config.guards)
         for source, tasks in data.items():
             without = None
             for library in self.libraries:
@@ -100,10 +95,7 @@ class _Evaluator:
                 without = groups
 
     async def _groups(self, local: Local, tasks: Sequence[Task]) -> list[Group]:
-        config, settings = self.config, evaluation_settings(self.config)
-        requests = evaluation_requests(
-            tasks, config.rollout.eval_samples, settings, config.run.seed
-        )
+        requests = evaluation_requests(tasks, self.config.rollout, self.config.run.seed)
         with Console(stderr=True).status(f"evaluating {len(tasks)} tasks"):
             return await run_held_out(requests, local.runner.run)
 
@@ -115,7 +107,7 @@ class _Evaluator:
             "checkpoint": str(flags.checkpoint.resolve()) if flags.checkpoint else None,
             "experience_file": str(self.library) if self.library else None,
             "agent": config.agent.path,
-            "settings": vars(evaluation_settings(config)),
+            "settings": vars(config.rollout.eval_sampling),
             "seed": config.run.seed,
             "pass_reward": flags.pass_reward,
             "data": source,

@@ -11,8 +11,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from agentic_rl.agents.library import Lessons
-from agentic_rl.app.inputs import Inputs, ModelInputs
-from agentic_rl.app.stages import Curriculum
+from agentic_rl.app.inputs import ModelInputs
+from agentic_rl.app.setup import Setup
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
 from agentic_rl.data.tasks import canonical_rows, revision_of
@@ -25,7 +25,7 @@ from agentic_rl.runtime.response_cache import fingerprint
 from agentic_rl.runtime.run_record import Fingerprint, Part, RunRecord, read_record
 from agentic_rl.weights.fingerprint import (
     config_digest,
-    megatron_digest,
+    mcore_digest,
     tokenizer_digest,
     weights_digest,
 )
@@ -134,15 +134,13 @@ def _names_a_script(value: object) -> bool:
     return is_short and str(value).endswith(_SCRIPTS)
 
 
-def training_fingerprints(
-    config: Config, inputs: Inputs, curriculum: Curriculum, *, with_hub_weights: bool = True
-) -> list[Fingerprint]:
+def training_fingerprints(setup: Setup, *, with_hub_weights: bool = True) -> list[Fingerprint]:
     return take_fingerprints(
-        config,
-        model=inputs.model,
-        stage_tasks=[stage.tasks for stage in curriculum.stages],
-        eval_tasks=inputs.eval_tasks,
-        teachers=curriculum.teachers,
+        setup.config,
+        model=setup.inputs.model,
+        stage_tasks=[stage.tasks for stage in setup.stages],
+        eval_tasks=setup.inputs.eval_tasks,
+        folders={role: Path(spec.path) for role, spec in setup.models.items() if spec.path},
         with_hub_weights=with_hub_weights,
     )
 
@@ -153,7 +151,7 @@ def take_fingerprints(
     model: ModelInputs | None,
     stage_tasks: Sequence[Sequence[Task]],
     eval_tasks: Sequence[Task],
-    teachers: Mapping[str, Path] = {},
+    folders: Mapping[str, Path] = {},  # of the roles that have a model of their own
     lessons: Lessons | None = None,
     with_hub_weights: bool = True,
 ) -> list[Fingerprint]:
@@ -163,9 +161,9 @@ def take_fingerprints(
     found = list(_code(config))
     if model:
         found += _model(config, model, with_hub_weights)
-    for name, folder in teachers.items():
-        source = config.distillation.teachers[name]
-        found += _weights(f"distillation.teachers.{name}", source, folder, with_hub_weights)
+    for role, folder in folders.items():
+        spec = config.models[role]
+        found += _weights(spec.key or role, spec.path or "", folder, with_hub_weights)
     for number, (stage, tasks) in enumerate(zip(config.stage_configs(), stage_tasks, strict=True)):
         if config.rollout.replay:
             found.append(_episodes(config.rollout.replay, config.run.steps, earlier))
@@ -192,7 +190,7 @@ def _model(config: Config, model: ModelInputs, with_hub_weights: bool) -> Iterat
         yield Fingerprint(
             key="model.mcore_weights",
             part="weights",
-            digest=megatron_digest(model.mcore_weights.folder),
+            digest=mcore_digest(model.mcore_weights.folder),
             source=str(config.model.mcore_weights),
         )
     else:

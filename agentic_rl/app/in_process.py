@@ -15,23 +15,21 @@ from agentic_rl.agents.library import Lessons, Taught
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.convert import as_hf_folder
 from agentic_rl.app.inputs import open_agent, open_model
-from agentic_rl.app.samplers import sampler_settings, with_backend_chosen
-from agentic_rl.app.settings import gateway_settings, model_dtype, policy_settings, runner_settings
-from agentic_rl.cluster.layout import Layout
+from agentic_rl.app.setup import sampler_settings, with_sampler_chosen
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
 from agentic_rl.compat.agentsdk.runner import PluginRunner
-from agentic_rl.config.schema import ApiConfig, Config, ModelConfig
-from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.config.schema import Config
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
 from agentic_rl.devices.selection import local_device
 from agentic_rl.errors import UserError
 from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.loop.checkpoints import policy_weights
+from agentic_rl.models.config import ModelConfig
 from agentic_rl.runtime.response_cache import ResponseCache
 from agentic_rl.runtime.side_loop import SideLoop
-from agentic_rl.samplers.hosted import open_sampler
+from agentic_rl.samplers.backend import open_sampler
 from agentic_rl.services.api import Api, ApiSettings
-from agentic_rl.services.pacing import Limits
+from agentic_rl.services.pacing import ApiConfig
 from agentic_rl.services.providers import Endpoint
 from agentic_rl.weights.hf_folder import model_files
 
@@ -46,14 +44,8 @@ _KEYS = {
 def api_settings(model: ModelConfig, api: ApiConfig) -> ApiSettings:
     if name := next(filter(_KEYS.get, model.extra_body), None):
         raise UserError(f"model.extra_body cannot set `{name}`; use {_KEYS[name]}")
-    return ApiSettings(
-        model.path,
-        Endpoint.find(model.base_url, model.api_key_env),
-        model.extra_body,
-        Limits(api.max_concurrency, api.requests_per_minute, api.tokens_per_minute),
-        None if api.timeout_s == "auto" else api.timeout_s,
-        api.max_attempts,
-    )
+    endpoint = Endpoint.find(model.base_url, model.api_key_env)
+    return ApiSettings(model.path, endpoint, model.extra_body, api)
 
 
 @contextmanager
@@ -91,8 +83,8 @@ def in_process(
     lessons: Callable[[], Lessons] | None = None,
     cache: ResponseCache | None = None,
 ) -> Iterator[Local]:
-    agent = with_gateway(open_agent(config), gateway_settings(config))
-    is_plugin, is_remote = isinstance(agent, type), config.rollout.backend == "remote"
+    agent = with_gateway(open_agent(config), config.gateway)
+    is_plugin, is_remote = isinstance(agent, type), config.rollout.is_remote
     if is_plugin and (is_remote or lessons):
         raise UserError("a plugin works in tokens, so it can use no remote model and no library")
     if is_remote and checkpoint:
@@ -102,7 +94,7 @@ def in_process(
         if isinstance(model, Policy):
             config = config.with_reply_limit(model.context_tokens)
         chat_model = Taught(model, lessons) if lessons else model
-        yield Local(make_runner(agent, chat_model, runner_settings(config)), model, config)
+        yield Local(make_runner(agent, chat_model, config.agent, config.rollout), model, config)
 
 
 @contextmanager
@@ -116,12 +108,10 @@ def _remote_policy(config: Config, cache: ResponseCache | None) -> Iterator[Chat
 @contextmanager
 def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> Iterator[ChatModel]:
     device = local_device(config.cluster.device)
-    config = with_backend_chosen(config, device)
+    config = with_sampler_chosen(config, device)
     weights = policy_weights(checkpoint) if checkpoint else None
     model = open_model(config, is_plugin=is_plugin, downloads_weights=not weights)
-    layout = Layout(device, Parallelism(), disaggregated=True)  # so that it need not sleep
-    dtype = model_dtype(config, device)
-    settings = sampler_settings(config, layout, dtype, model.context_tokens, model.template)
+    settings = sampler_settings(config, model, device, sleeps=False)
     environment = device.environment([], trains=False)
     variables = {k: os.environ.get(k, v) for k, v in environment.defaults.items()}
     variables |= environment.required | dict.fromkeys(INTERFACE_VARIABLES, "lo")
@@ -136,7 +126,7 @@ def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> 
         loop = SideLoop("sampler")
         sampler = loop.submit(open_sampler(model.folder, settings)).result()
         try:
-            yield policy_settings(config, model).open(model.folder, _FromAnyLoop(sampler, loop))
+            yield model.policy(_FromAnyLoop(sampler, loop))
         finally:
             loop.submit(sampler.close()).result()
 

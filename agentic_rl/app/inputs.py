@@ -7,10 +7,11 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
-from agentic_rl.agent_runners import load_agent
+from agentic_rl.agent_runners import PolicySettings, load_agent
 from agentic_rl.agents.conformance import prove_template, prove_tokenizer
 from agentic_rl.agents.external import BlockingAgent, CommandAgent
 from agentic_rl.agents.function import Agent
+from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
 from agentic_rl.compat.agentsdk.views import viewed
@@ -20,14 +21,18 @@ from agentic_rl.config.paths import task_source
 from agentic_rl.config.schema import Config
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.episode import Task
+from agentic_rl.core.sampling import Sampler
 from agentic_rl.data.store import derived
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import has_vision, read_config
+from agentic_rl.models.config import ModelConfig
 from agentic_rl.models.context import context_limit, trainable_context
-from agentic_rl.models.registry import family_of, read_architecture
+from agentic_rl.models.registry import family_of, read_architecture, register_families
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.run_record import recorded_revision
+from agentic_rl.samplers.config import SAMPLERS
+from agentic_rl.trainers.config import TRAINERS
 from agentic_rl.weights.hf_folder import WeightFiles, has_weights
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.images import ImageProcessor
@@ -39,11 +44,20 @@ _AUTO_CONTEXT_TOKENS = 32768  # the sampler's cache always has room for one whol
 
 @dataclass(frozen=True)
 class ModelInputs:
+    config: ModelConfig
     folder: Path
     mcore_weights: McoreCheckpoint | None  # to start from, in place of the folder's
     architecture: PreTrainedConfig  # of the language model, where there is also vision
     context_tokens: int
     template: TemplateChoice
+
+    @property
+    def policy_settings(self) -> PolicySettings:
+        vocabulary = self.architecture.vocab_size
+        return PolicySettings(self.config, self.context_tokens, vocabulary, self.template)
+
+    def policy(self, sampler: Sampler) -> Policy:
+        return self.policy_settings.open(self.folder, sampler)
 
 
 @dataclass(frozen=True)
@@ -96,11 +110,18 @@ def open_model(config: Config, *, is_plugin: bool, downloads_weights: bool) -> M
     limit = "max_prompt_tokens" if config.rollout.max_prompt_tokens else "max_new_tokens"
     if is_plugin and getattr(config.with_reply_limit(context).rollout, limit) >= context:
         raise UserError(f"rollout.{limit} takes all of the {context} tokens in context")
-    return ModelInputs(folder, start, architecture, context, template)
+    return ModelInputs(config.model, folder, start, architecture, context, template)
 
 
 def open_architecture(config: Config, folder: Path) -> PreTrainedConfig:
-    return (read_architecture if _needs_megatron(config) else read_config)(folder).get_text_config()
+    architecture = read_config(folder)
+    try:
+        return (
+            read_architecture(folder) if _needs_family(config) else architecture.get_text_config()
+        )
+    except UserError as error:
+        others = TRAINERS.names_of(lambda backend: not backend.has_own_layers)
+        raise UserError(f"{error}; trainer.backend: {others} can train it") from None
 
 
 def _check_vision(folder: Path) -> None:
@@ -109,6 +130,7 @@ def _check_vision(folder: Path) -> None:
 
 
 def open_model_folder(config: Config, *, with_weights: bool = False) -> Path:
+    register_families(config.model.families)
     path, hub = config.model.path, config.model.hub
     revision = recorded_revision(config.run.dir, path)
     try:
@@ -142,17 +164,14 @@ def check_folder_weights(config: Config, path: str, folder: Path, *, is_needed: 
         return
     files = WeightFiles(folder)
     check_weights(files)
-    if _needs_megatron(config):  # which has no place for a tensor that transformers would skip
+    if _needs_family(config):  # which has no place for a tensor that transformers would skip
         files.require_exactly(set(family_of(read_config(folder)).hf_shapes()))
-    if config.rollout.backend == "vllm" and (strays := files.strays()):
-        raise UserError(
-            f"vLLM would load {strays[0]}, which transformers takes for no part of the model; "
-            "remove it, and any index that lists it"
-        )
+    if config.rollout.backend in SAMPLERS:
+        SAMPLERS[config.rollout.backend].check_weights(files)
 
 
-def _needs_megatron(config: Config) -> bool:
-    return config.trainer.backend == "megatron" and not config.is_training_free
+def _needs_family(config: Config) -> bool:
+    return config.method.trains_weights and TRAINERS[config.trainer.backend].has_own_layers
 
 
 def _template(config: Config, *, is_plugin: bool) -> TemplateChoice:

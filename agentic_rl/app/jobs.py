@@ -29,7 +29,7 @@ def open_job(
     saved = overrides_for_saved(source) if isinstance(source, Path) else []
     job = load_job(source, [*saved, *overrides], usual=usual, fixed=fixed)
     job = replace(job, config=with_the_runs_defaults(job.config))
-    if not profile and (job.config.rollout.backend == "remote" or job.config.is_training_free):
+    if not profile and (job.config.rollout.is_remote or not job.config.method.trains_weights):
         load_dotenv(folders)
         declare_secrets(job.config.flat())
     for message in job.warnings:
@@ -39,8 +39,8 @@ def open_job(
 
 def train_job(job: Job) -> None:
     check_trackers(job.config.trackers.use, job.config.trackers.project)
-    if job.config.is_training_free:
-        from agentic_rl.app.training_free import train_library
+    if not job.config.method.trains_weights:
+        from agentic_rl.app.train_library import train_library
 
         train_library(job.config)
     else:

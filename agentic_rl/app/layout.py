@@ -1,17 +1,17 @@
 """Fitting the config's parallel layout to the model and the devices, or saying why it cannot."""
 
 import math
-from dataclasses import replace
 from itertools import accumulate
 
 from transformers import PreTrainedConfig
 
-from agentic_rl.cluster.layout import AvailableDevices, Layout
+from agentic_rl.cluster.layout import SAMPLER, TRAINER, AvailableDevices, DeviceRange, Layout
 from agentic_rl.config.schema import Config
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import expert_count, feed_forward_width
 from agentic_rl.models.registry import can_branch
+from agentic_rl.samplers.config import SAMPLERS
 
 
 def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevices) -> Layout:
@@ -28,11 +28,12 @@ def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevi
         expert=keys.expert_parallel,
         sequence=keys.sequence_parallel and keys.tensor_parallel > 1,
     )
-    layout = Layout(available.device, trainer, replicas, size, _is_apart(config))
+    samplers = DeviceRange(Parallelism(size, data=replicas), ranks if _is_apart(config) else 0)
+    layout = Layout(available.device, {TRAINER: DeviceRange(trainer), SAMPLER: samplers})
     if can_branch(model):  # the layers of others are not ours to know
-        _check_model(layout, model)
-    elif config.rollout.backend == "vllm" and not available.device.is_accelerator:
-        raise UserError(f"rollout.backend: on a CPU, vLLM cannot run this {model.model_type} model")
+        _check_model(trainer, size, model)
+    if config.rollout.backend in SAMPLERS:
+        SAMPLERS[config.rollout.backend].check_model(model, available.device)
     _check_nodes(layout, available)
     return layout
 
@@ -109,23 +110,23 @@ def _check_nodes(layout: Layout, available: AvailableDevices) -> None:
 def check_trainer_split(layout: Layout, model: PreTrainedConfig) -> None:
     """For a model that no sampler holds."""
     if can_branch(model):
-        _check_model(replace(layout, replica_size=1), model)
+        _check_model(layout.trainer, 1, model)
 
 
-def _check_model(layout: Layout, model: PreTrainedConfig) -> None:
-    trainer, experts = layout.trainer, expert_count(model)
-    for key, parts, size, what in _splits(layout, model):
+def _check_model(trainer: Parallelism, replica_size: int, model: PreTrainedConfig) -> None:
+    for key, parts, size, what in _splits(trainer, replica_size, model):
         if size % parts:
             raise UserError(f"{key} is {parts}, which does not divide the model's {size} {what}")
     if trainer.virtual_pipeline > 1 and trainer.pipeline == 1:
         raise UserError("trainer.virtual_pipeline_parallel needs trainer.pipeline_parallel above 1")
-    if experts and trainer.tensor > 1 and not trainer.sequence:
+    if expert_count(model) and trainer.tensor > 1 and not trainer.sequence:
         raise UserError("with experts, trainer.tensor_parallel needs trainer.sequence_parallel")
 
 
-def _splits(layout: Layout, model: PreTrainedConfig) -> list[tuple[str, int, int, str]]:
+def _splits(
+    trainer: Parallelism, sampler: int, model: PreTrainedConfig
+) -> list[tuple[str, int, int, str]]:
     """A key, its value, and the count and name of what it must divide."""
-    trainer, sampler = layout.trainer, layout.replica_size
     key_heads, channels = model.num_key_value_heads, model.intermediate_size
     stages = "trainer.pipeline_parallel x virtual_pipeline_parallel"
     heads, in_attention = model.num_attention_heads, "trainer.tensor_parallel x context_parallel"
@@ -138,6 +139,6 @@ def _splits(layout: Layout, model: PreTrainedConfig) -> list[tuple[str, int, int
         ("rollout.tensor_parallel", sampler, heads, "attention heads"),
         ("rollout.tensor_parallel", sampler, feed_forward_width(model), "feed-forward channels"),
     ]
-    if sampler % key_heads:  # at a multiple of them, vLLM copies each to several devices
+    if sampler % key_heads:  # at a multiple of them, an engine copies each to several devices
         splits.append(("rollout.tensor_parallel", sampler, key_heads, "key-value heads"))
     return splits

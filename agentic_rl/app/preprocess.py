@@ -11,8 +11,8 @@ from agentic_rl.compat.mindspeed.prompt_templates import PromptTemplate, prompt_
 from agentic_rl.compat.mindspeed.tokenized import column_files, index_and_data, index_file
 from agentic_rl.config.compose import compose
 from agentic_rl.config.paths import existing
-from agentic_rl.config.values import Section, Size
 from agentic_rl.core.episode import Task
+from agentic_rl.core.section import Section, Size
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.files import replacing

@@ -35,7 +35,7 @@ class Run:
 
     @property
     def export(self) -> Path:
-        """The trained model's Hugging Face folder; for Training-Free GRPO, the library's."""
+        """The trained model's Hugging Face folder; or a learned library's."""
         return self.dir / "export"
 
 

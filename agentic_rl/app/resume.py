@@ -20,7 +20,8 @@ from agentic_rl.app.saved_config import (
 from agentic_rl.app.watching import watching
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS
 from agentic_rl.config.references import with_current_secrets, with_references
-from agentic_rl.config.schema import Config
+from agentic_rl.config.schema import Config, marked
+from agentic_rl.core.section import Resume
 from agentic_rl.errors import UserError
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.feedback import FEEDBACK_FILE
@@ -39,23 +40,7 @@ from agentic_rl.runtime.run_record import (
     read_record,
 )
 
-# With another value for one of these, or other contents, the checkpoint would be another run's.
-_FIXED_KEYS = (
-    *("model.path", "model.mcore_weights", "data.train", "data.shuffle", "algorithm.name"),
-    *("run.seed", "rollout.replay", "library.start", "trainer.backend", "trainer.lora_rank"),
-    *("trainer.lora_alpha", "trainer.lora_targets"),
-)
 _FIXED_PARTS = ("weights", "tokenizer", "tasks", "episodes", "lessons")
-# After a change to a key that starts with one of these, the same weights would score otherwise.
-_IN_EVERY_SCORE = (
-    *("agent.", "gateway.", "model.chat_template", "model.tool_format", "model.vision"),
-    *("model.image_options", "model.extra_body", "rollout.top_", "rollout.min_"),
-    *("rollout.max_new_tokens", "rollout.max_context_tokens", "rollout.max_prompt_tokens"),
-)
-_IN_SCORE: dict[str, tuple[str, ...]] = {
-    TRAINING_SCORE: (*_IN_EVERY_SCORE, "rollout.temperature", "tempo."),
-    HELD_OUT_SCORE: (*_IN_EVERY_SCORE, "data.eval", "rollout.eval_"),
-}
 _REMEDY = "to resume, or choose another run.dir"
 
 
@@ -191,7 +176,8 @@ class _Run:
     def check_steps(self, changes: list[_Difference]) -> None:
         steps, finished = self._config.run.steps, self._finished_step
         if not self.state:
-            every = 1 if self._config.is_training_free else self.saved.get("run.save_every", 0)
+            is_library = not self._config.method.trains_weights
+            every = 1 if is_library else self.saved.get("run.save_every", 0)
             if finished or self._has_export:
                 raise UserError(
                     f"run.dir: {self._dir} holds a finished run with no checkpoint; choose another"
@@ -228,12 +214,12 @@ class _Run:
         old_defaults, today = outdated(self._dir, self.saved), todays_defaults()
         for key, value in self._config.flat().items():
             before = self.saved.get(key, value)
-            is_new_default = key in old_defaults and is_operational(key) and value == today[key]
-            if is_new_default or (key in PATH_KEYS and key in known):
+            is_new_default = key in old_defaults and value == today[key]
+            if (is_new_default and is_operational(key)) or (key in PATH_KEYS and key in known):
                 continue
             if self._is_same(key, before, value):
                 continue
-            if key in _FIXED_KEYS:
+            if key in marked(Resume.FIXED):
                 shown = [without_secrets({key: each})[key] for each in (value, before)]
                 raise UserError(
                     f"{key} is {shown[0]}, but the run in {self._dir} has {shown[1]}; "
@@ -263,7 +249,8 @@ class _Run:
                     added = (now.count or 0) - (before.count or 0)
                     yield _Difference(now.key, f"{added:,} task(s) were appended")
                 continue
-            is_teacher = now.key.startswith("distillation.")  # another may be chosen on purpose
+            # Another teacher may be chosen on purpose.
+            is_teacher = now.part == "weights" and not now.key.startswith("model.")
             is_chosen = is_teacher and not self._is_same_place(before.source, now.source)
             if now.part in _FIXED_PARTS and not is_chosen:
                 raise UserError(self._refusal(before, now))
@@ -289,7 +276,7 @@ class _Run:
 
     def new_record(self) -> RunRecord:
         values = with_references(self._config.flat())
-        settings = {key: values[key] for key in (*_FIXED_KEYS, "run.dir")}
+        settings = {key: values[key] for key in (*marked(Resume.FIXED), "run.dir")}
         return RunRecord(inputs=self._inputs, settings=settings, defaults=todays_defaults())
 
     def next_record(self, state: RunState, changes: list[_Difference]) -> RunRecord:
@@ -305,7 +292,11 @@ class _Run:
             *(Change(after_step=min(c.after_step, step), what=c.what) for c in self.record.changes),
             *(Change(after_step=step, what=change.describe()) for change in changes),
         ]
-        rollout, in_score = self._config.rollout, dict(_IN_SCORE)
+        in_score = {
+            TRAINING_SCORE: marked(Resume.RESCORES, Resume.RESCORES_TRAINING),
+            HELD_OUT_SCORE: marked(Resume.RESCORES, Resume.RESCORES_HELD_OUT),
+        }
+        rollout = self._config.rollout
         if rollout.eval_samples > 1 and rollout.eval_temperature == "auto":
             in_score[HELD_OUT_SCORE] += ("rollout.temperature",)
         for score, keys in in_score.items():
@@ -313,7 +304,7 @@ class _Run:
             is_scored = any(row["step"] == step and score in row for row in self._rows)
             first = step + (is_scored or score == TRAINING_SCORE)
             steps = {min(own, first) for own in self.record.rescored_from.get(score, [])}
-            if any(change.key.startswith(keys) for change in changes):
+            if any(change.key in keys for change in changes):
                 steps.add(first)
             if steps:
                 record.rescored_from[score] = sorted(steps)

@@ -8,7 +8,6 @@ from agentic_rl.agents.library import read_library
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.inputs import open_tasks
-from agentic_rl.app.settings import sampling_settings
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Episode, Task, grade_overflows
@@ -42,7 +41,7 @@ def rollout(config: Config, flags: Namespace) -> None:
 async def _run(
     local: Local, config: Config, tasks: Sequence[Task], flags: Namespace
 ) -> list[Episode]:
-    settings, episodes = sampling_settings(config), []
+    settings, episodes = config.rollout.sampling, []
     decode = local.untaught.codec.decode if isinstance(local.untaught, Policy) else None
     for row in range(min(flags.tasks, len(tasks))):
         seed = derive_seed(config.run.seed, "train", row)

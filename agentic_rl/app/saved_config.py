@@ -13,7 +13,8 @@ from agentic_rl.compat.mindspeed.tokenized import column_files
 from agentic_rl.config.load import VERSIONS_KEY
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS
 from agentic_rl.config.references import with_references
-from agentic_rl.config.schema import Config, defaults
+from agentic_rl.config.schema import Config, defaults, marked
+from agentic_rl.core.section import Resume
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.files import replacing
 from agentic_rl.runtime.load_object import split_agent_path
@@ -21,7 +22,7 @@ from agentic_rl.runtime.run_record import RECORD_FILES, read_record
 
 CONFIG_FILE = "config.yaml"
 _FORMAT_VERSION = 1
-_PACKAGES = ("agentic_rl", "torch", "transformers", "megatron-core", "ray")
+_PACKAGES = ("agentic_rl", "torch", "transformers", "ray")
 # The first release did not record its defaults. These are the ones that have changed since.
 _RELEASED_DEFAULTS: dict[str, Any] = {
     "model.api_key_env": "OPENAI_API_KEY",
@@ -31,17 +32,11 @@ _RELEASED_DEFAULTS: dict[str, Any] = {
     "library.max_new_tokens": 4096,
     "trainer.recompute": False,
 }
-# A new default for one of these leaves what a run learns as it was, so every run takes it.
-_OPERATIONAL = (
-    *("api.", "cluster.", "gateway.", "guards.", "run.", "security.", "serve.", "trackers."),
-    *("model.api_key_env", "trainer.recompute"),
-)
 
 
 def save_config(config: Config) -> None:
-    versions = {"run_format": _FORMAT_VERSION} | {name: version(name) for name in _PACKAGES}
-    if config.rollout.backend == "vllm":
-        versions["vllm"] = version("vllm")
+    names = (*_PACKAGES, *(n for own in config.components().values() for n in own.distributions))
+    versions = {"run_format": _FORMAT_VERSION} | {name: version(name) for name in names}
     record = with_references(config.model_dump(mode="json")) | {VERSIONS_KEY: versions}
     with replacing(config.run.dir / CONFIG_FILE) as scratch:
         scratch.write_text(yaml.safe_dump(record, sort_keys=False, allow_unicode=True), "utf-8")
@@ -131,7 +126,7 @@ def todays_defaults() -> dict[str, Any]:
 
 
 def is_operational(key: str) -> bool:
-    return key.startswith(_OPERATIONAL)
+    return key in marked(Resume.OPERATIONAL)
 
 
 def _is_given(key: str, config: Config) -> bool:

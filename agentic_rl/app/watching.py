@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentic_rl.app.run_dir import before_and_after
-from agentic_rl.config.schema import ENDLESS, Config
+from agentic_rl.config.schema import Config
 from agentic_rl.core.loop import Metrics, Progress
+from agentic_rl.loop.config import ENDLESS
 from agentic_rl.loop.records import Records
 from agentic_rl.report.live_report import LiveReport
 from agentic_rl.report.progress import ConsoleProgress

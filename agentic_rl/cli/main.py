@@ -95,7 +95,7 @@ def _plan(argv: Sequence[str]) -> None:
 
 def _start_dry_runs(job: "Job") -> None:
     """Their process then imports the trainers while this one imports the command."""
-    if not job.config.is_training_free:
+    if job.config.method.trains_weights:
         from agentic_rl.trainers.dry_run.process import warm_up
 
         warm_up()
@@ -118,14 +118,12 @@ def _eval(argv: Sequence[str]) -> None:
 def _serve(argv: Sequence[str]) -> None:
     flags = parse(config_parser("serve", _SERVES), argv)
     from agentic_rl.app.jobs import train_job
-    from agentic_rl.config.schema import ENDLESS
+    from agentic_rl.loop.config import ENDLESS
+    from agentic_rl.methods.registry import DEFAULT_SERVED_METHOD
 
-    usual = {"agent.path": "", "algorithm.name": "reinforce", "run.steps": ENDLESS}
+    usual = {"agent.path": "", "algorithm.name": DEFAULT_SERVED_METHOD, "run.steps": ENDLESS}
     fixed = {"data.train": "", "gateway.enabled": True, "rollout.replay": None}
-    job = _open(flags, usual=usual, fixed=fixed)
-    if job.config.algorithm.name not in ("reinforce", "reinforce_pp", "ppo"):
-        raise UserError("a served completion has no group; set algorithm.name to reinforce or ppo")
-    train_job(job)
+    train_job(_open(flags, usual=usual, fixed=fixed))
 
 
 def _report(argv: Sequence[str]) -> None:

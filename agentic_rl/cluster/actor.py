@@ -1,14 +1,15 @@
 """Starting Ray actors and calling them, with errors that read as the user needs them."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, overload
 
 import ray
 import torch
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from typing_extensions import TypeVarTuple, Unpack
 
 from agentic_rl.errors import ProcessDiedError, UserError
 
@@ -16,6 +17,9 @@ from agentic_rl.errors import ProcessDiedError, UserError
 MAX_CALLS = 100_000
 DEATH_NOTICE_S = 5.0  # how late Ray may report an actor's death
 _WATCH_EVERY_S = 1.0
+_Args = TypeVarTuple("_Args")
+_Result = TypeVar("_Result")
+_Method = Callable[[Any, Unpack[_Args]], _Result]
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
@@ -44,8 +48,19 @@ class Actor:
         )
         return cls(name, factory.remote())
 
-    async def call(self, method: str, *args: Any) -> Any:
-        reference = getattr(self.handle, method).remote(*args)
+    @overload
+    async def call(
+        self, method: _Method[Unpack[_Args], Coroutine[Any, Any, _Result]], *args: Unpack[_Args]
+    ) -> _Result: ...
+
+    @overload
+    async def call(
+        self, method: _Method[Unpack[_Args], _Result], *args: Unpack[_Args]
+    ) -> _Result: ...
+
+    async def call(self, method: Any, *args: Any) -> Any:  # type: ignore[misc]
+        """Runs a method of the actor's class, as in `actor.call(SamplerActor.wake)`."""
+        reference = getattr(self.handle, method.__name__).remote(*args)
         self.calls += 1
         try:
             return await reference
@@ -75,6 +90,10 @@ class Actor:
         )
 
 
+def __ray_ready__(actor: object) -> None:
+    """Stands for the method of this name, which Ray adds to every actor."""
+
+
 def _exit_reason(error: Exception) -> str:
     """Ray's message has many lines, and only the last gives the cause."""
     reason = str(error).strip().splitlines()[-1].rpartition("exit detail: ")[2]
@@ -94,11 +113,15 @@ class WorkerGroup:
         """Whether all of this process's calls have ended."""
         return all(actor.calls == actor.answers for actor in self.actors)
 
-    async def call(self, method: str, *args: Any) -> list[Any]:
+    async def call(
+        self, method: _Method[Unpack[_Args], _Result], *args: Unpack[_Args]
+    ) -> list[_Result]:
         return await self.call_each(method, [args] * len(self.actors))
 
-    async def call_each(self, method: str, arguments: Iterable[Sequence[Any]]) -> list[Any]:
-        """Each with arguments of its own."""
+    async def call_each(
+        self, method: _Method[Unpack[_Args], _Result], arguments: Iterable[tuple[Unpack[_Args]]]
+    ) -> list[_Result]:
+        """Calls each actor with arguments of its own."""
         pairs = zip(self.actors, arguments, strict=True)
         calls = [asyncio.create_task(actor.call(method, *args)) for actor, args in pairs]
         try:
@@ -119,7 +142,7 @@ class WorkerGroup:
         """Ends only by raising, when one of them has died."""
         while True:
             await asyncio.sleep(_WATCH_EVERY_S)
-            await self.call("__ray_ready__")
+            await self.call(__ray_ready__)
 
     def kill(self) -> None:
         for actor in self.actors:

@@ -1,9 +1,12 @@
 """What a run needs of the devices, which are numbered from 0 across the nodes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
+
+TRAINER, SAMPLER = "trainer", "sampler"
 
 
 @dataclass(frozen=True)
@@ -13,21 +16,47 @@ class AvailableDevices:
 
 
 @dataclass(frozen=True)
-class Layout:
-    device: Device
-    trainer: Parallelism  # its rank r has device r
-    replicas: int = 1
-    replica_size: int = 1
-    disaggregated: bool = False
+class DeviceRange:
+    """The devices of one role, with a rank on each. A sampler's replicas are its `data` axis."""
+
+    parallelism: Parallelism
+    first: int = 0
 
     @property
-    def sampler_devices(self) -> range:
-        first = self.trainer.ranks if self.disaggregated else 0
-        return range(first, first + self.replicas * self.replica_size)
+    def devices(self) -> range:
+        return range(self.first, self.first + self.parallelism.ranks)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each role's devices. Roles whose devices overlap take turns."""
+
+    device: Device
+    roles: Mapping[str, DeviceRange]
 
     @property
     def devices(self) -> int:
-        return max(self.trainer.ranks, self.sampler_devices.stop)
+        return max(role.devices.stop for role in self.roles.values())
+
+    @property
+    def trainer(self) -> Parallelism:
+        return self.roles[TRAINER].parallelism
+
+    @property
+    def replicas(self) -> int:
+        return self.roles[SAMPLER].parallelism.data
+
+    @property
+    def replica_size(self) -> int:
+        return self.roles[SAMPLER].parallelism.tensor
+
+    @property
+    def takes_turns(self) -> bool:
+        return any(map(self.shares, range(self.replicas)))
+
+    def shares(self, replica: int) -> bool:
+        """Whether this replica has any of the trainer's devices."""
+        return any(d in self.roles[TRAINER].devices for d in self.replica_devices(replica))
 
     def replica_devices(self, replica: int) -> range:
-        return self.sampler_devices[replica * self.replica_size :][: self.replica_size]
+        return self.roles[SAMPLER].devices[replica * self.replica_size :][: self.replica_size]

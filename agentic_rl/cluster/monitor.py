@@ -208,7 +208,7 @@ def _is_frozen(process: Process) -> bool:
 
 
 def _title(process: Process) -> str:
-    """Ray's titles name the method that is running, and vLLM's the part of the engine."""
+    """Ray's titles name the method that is running, and an engine's which part of it this is."""
     words, status = process.cmdline(), process.state
     title = Path(words[0]).name.strip() if words else process.name()
     if status == psutil.STATUS_DISK_SLEEP:

@@ -118,7 +118,7 @@ class ResourcePool:
             for node, count in counts.items()
         }
         ours = version("agentic_rl")
-        calls = (holder.call("describe", resource, shared, ours) for holder in holders.values())
+        calls = (h.call(NodeActor.describe, resource, shared, ours) for h in holders.values())
         try:
             nodes = await asyncio.wait_for(asyncio.gather(*calls), _BOOKING_TIMEOUT_S)
         except asyncio.TimeoutError:
@@ -149,7 +149,7 @@ class ResourcePool:
 def _on_any_device(node: Node, threads: int, *, trains: bool) -> Environment:
     required = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}  # Ray allows 1
     if trains:
-        # Megatron compiles its small functions, which costs more than it saves on short runs.
+        # A trainer may compile its small functions, which costs more than it saves on short runs.
         required["TORCHDYNAMO_DISABLE"] = "1"
     # Collectives go where Ray's own traffic does.
     interfaces = dict.fromkeys(INTERFACE_VARIABLES, node.interface) if node.interface else {}

@@ -79,7 +79,7 @@ class Worker:
         settings: WorkerSettings,
         restarts: Restarts,
     ) -> None:
-        self._seats, self._watchdog, self._restarts = {number: place}, watchdog, restarts
+        self._places, self._watchdog, self._restarts = {number: place}, watchdog, restarts
         self._start_arguments = (folder, settings)
         self._under_way: dict[EpisodeId, tuple[Blame, int]] = {}  # with the member's number
         self.actor = asyncio.create_task(self._start(None))
@@ -106,7 +106,8 @@ class Worker:
         actor = await asyncio.shield(current)
         trials = [blame for blame in blames if blame.on_trial is not None]
         try:
-            groups = await actor.call("run", [b.to_run() for b in trials or blames], samplers())
+            requests = [blame.to_run() for blame in trials or blames]
+            groups = await actor.call(RolloutWorker.run, requests, samplers())
         except ProcessDiedError as death:
             if death.role != _ROLE:
                 raise
@@ -119,8 +120,10 @@ class Worker:
 
     async def _start(self, death: ProcessDiedError | None) -> Actor:
         options = {"max_concurrency": MAX_CALLS}
-        [actor] = (await self._watchdog.launch(_ROLE, RolloutWorker, self._seats, **options)).actors
-        crash = await actor.call("start", *self._start_arguments)
+        [actor] = (
+            await self._watchdog.launch(_ROLE, RolloutWorker, self._places, **options)
+        ).actors
+        crash = await actor.call(RolloutWorker.start, *self._start_arguments)
         if death:
             cause = "its event loop was blocked" if crash.was_blocked else death.cause
             self._account_for(ProcessDiedError(_ROLE, cause), crash)

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from agentic_rl.cluster.sampler import ROLE, Router
+from agentic_rl.cluster.layout import SAMPLER
+from agentic_rl.cluster.sampler import Router, SamplerActor
 from agentic_rl.core.loop import Metrics, Placement
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.errors import ProcessDiedError
@@ -48,7 +49,7 @@ class SamplerSupervisor:
             metrics = await self._placement.publish(version)
         except ProcessDiedError as death:
             # A run that is stopping only has to save, which takes no sampler.
-            is_needless = self._restarts.is_stopping and death.role == ROLE
+            is_needless = self._restarts.is_stopping and death.role == SAMPLER
             metrics = {} if is_needless else await self._start_anew(death)
         self._turn.release()
         return metrics
@@ -64,7 +65,7 @@ class SamplerSupervisor:
 
     async def replace(self, dead: Router, death: ProcessDiedError) -> None:
         """All who notice one death share one replacement, which goes on if they are cancelled."""
-        if death.role != ROLE:
+        if death.role != SAMPLER:
             raise death
         if dead.generation not in self._replacing:
             self._replacing[dead.generation] = asyncio.create_task(self._in_turn(dead, death))
@@ -77,13 +78,13 @@ class SamplerSupervisor:
 
     async def _start_anew(self, death: ProcessDiedError) -> Metrics:
         """A death during this is left to the caller, as the trainer may be stuck waiting."""
-        if death.role != ROLE:
+        if death.role != SAMPLER:
             raise death
         self._restarts.allow(death, "the samplers are replaced, and their episodes redone", of=self)
         self.samplers.replicas.kill()
         samplers, self._placement = await self._start()
         try:
-            await samplers.replicas.call("use", "pause")
+            await samplers.replicas.call(SamplerActor.pause)
             metrics = await self._placement.publish(self._version)
         except ProcessDiedError:
             samplers.replicas.kill()

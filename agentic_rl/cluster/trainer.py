@@ -1,7 +1,9 @@
 """The trainer's actors, one for each rank, and their models as the driver sees them."""
 
+import asyncio
 import sys
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -14,16 +16,17 @@ from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass, assemble, split_for_dp
 from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.cluster.weight_sync import WeightSender
+from agentic_rl.cluster.sampler import SamplerActor
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.loop import Metrics
-from agentic_rl.core.model import Loss, Pass
+from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass
 from agentic_rl.devices.rendezvous import Rendezvous
+from agentic_rl.errors import UserError
 from agentic_rl.runtime import heartbeat
+from agentic_rl.trainers.backend import RankTrainer, TrainerSettings, load_roles
 from agentic_rl.trainers.meter import TrainerMeter
-from agentic_rl.trainers.roles import load_roles
-from agentic_rl.trainers.settings import TrainerSettings
-from agentic_rl.weights.transports import Transport, in_buckets
+from agentic_rl.trainers.ranks import on_any_rank
+from agentic_rl.weights.transports import BucketMeta, Transport, in_buckets
 
 _BACKWARD_BEAT_S = 0.1  # of the forward pass, between two layers that beat in the backward one
 
@@ -37,14 +40,10 @@ class TrainerActor:
         if join_run():
             register_module_forward_hook(LayerBeats())
         self._settings, self._rank = settings, rank
-        self._device = settings.compute.device
+        self._device = settings.device
         self._models = load_roles(folder, settings, rank, rendezvous)
         self._meter = TrainerMeter(folder, settings)
         self._sizings: dict[str, Sizing] = {}
-
-    def use(self, role: str, method: str, *args: Any) -> Any:
-        with self._meter.busy.running():
-            return getattr(self._models[role], method)(*args)
 
     def sizing(self, role: str) -> Sizing:
         """Measured once, as memory that a pass has freed may not count as free afterwards."""
@@ -55,13 +54,27 @@ class TrainerActor:
     def run_pass(self, role: str, share: Share, loss: Loss[Any] | None) -> SharePass | None:
         """With no loss, it scores."""
         self._meter.count(role, share.batch_work, trains=bool(loss))
-        if not loss:
-            return self.use(role, "score", share)
         teacher = None
-        if share.teachers_work:  # its distributions are too large to pass through the driver
-            teacher = self._models["reference"]
-            self._meter.count("reference", share.teachers_work, trains=False)
-        return self.use(role, "forward_backward", share, loss, teacher)
+        if loss and share.teachers_work:  # its distributions are too large to pass the driver
+            teacher = self._models[REFERENCE]
+            self._meter.count(REFERENCE, share.teachers_work, trains=False)
+        with self._meter.busy.running():
+            if loss:
+                return self._trained(role).forward_backward(share, loss, teacher)
+            return self._models[role].score(share)
+
+    def step(self, role: str, lr: float, denominator: float) -> float:
+        with self._meter.busy.running():
+            return self._trained(role).step(lr, denominator)
+
+    def save(self, role: str, folder: Path) -> None:
+        self._trained(role).save(folder)
+
+    def load(self, role: str, folder: Path) -> None:
+        self._trained(role).load(folder)
+
+    def export(self, role: str, folder: Path) -> None:
+        self._trained(role).export(folder)
 
     def start_meter(self, traces: Path | None) -> None:
         self._meter.start(traces)
@@ -71,9 +84,9 @@ class TrainerActor:
 
     def offload(self, what: Literal["optimizer", "everything"]) -> None:
         """Take it off the device, if the run offloads. Cached memory is given up in any case."""
-        if self._settings.offload:
+        if self._settings.offloads:
             for role, model in self._models.items():
-                model.offload(keep_weights=what == "optimizer" and role == "policy")
+                model.offload(keep_weights=what == "optimizer" and role == POLICY)
         self._device.release_cached_memory()
 
     def restore(self) -> None:
@@ -81,11 +94,44 @@ class TrainerActor:
             model.restore()
 
     def connect(self, transport: Transport, replicas: WorkerGroup) -> None:
-        ranks = self._settings.compute.parallelism.ranks
+        ranks = self._settings.parallelism.ranks
         self._sender = WeightSender(transport, self._rank, ranks, replicas)
 
     def send_weights(self, bucket_bytes: int) -> None:
-        self._sender.send(in_buckets(self._models["policy"].weights(), bucket_bytes))
+        self._sender.send(in_buckets(self._trained(POLICY).weights(), bucket_bytes))
+
+    def _trained(self, role: str) -> RankTrainer:
+        if not isinstance(model := self._models[role], RankTrainer):
+            raise UserError(f"the method trains its {role}, so `models` must give it trains=True")
+        return model
+
+
+class WeightSender:
+    """Every rank has each bucket, and announces it to its own share of the samplers' devices."""
+
+    def __init__(self, transport: Transport, rank: int, ranks: int, replicas: WorkerGroup) -> None:
+        self._device, self._sender = transport.device, transport.open_sender(rank)
+        replica_size = transport.receivers // len(replicas.actors)
+        receivers = range(rank, transport.receivers, ranks)
+        self._replicas = WorkerGroup([replicas.actors[n // replica_size] for n in receivers])
+        self._addresses = [(n % replica_size, replica_size) for n in receivers]
+
+    def send(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+        """One at a time. If any rank cannot deliver one, all stop there, and that rank raises."""
+        for bucket in buckets:
+            meta = (
+                BucketMeta.send(bucket, self._sender) if self._sender else BucketMeta.about(bucket)
+            )
+            notes = [(meta, *address) for address in self._addresses]
+            try:
+                asyncio.run(self._replicas.call_each(SamplerActor.deliver, notes))
+            except Exception:
+                on_any_rank(True, self._device)
+                raise
+            if on_any_rank(False, self._device):
+                return
+        if self._sender:
+            self._sender.release()
 
 
 @dataclass
@@ -113,30 +159,27 @@ class RemoteModel:
     async def forward_backward(self, batch: Batch, loss: Loss[Any]) -> Pass[Any]:
         return await self._run_pass(batch, loss)
 
-    async def step(self, lr: float) -> float:
-        return await self._use("step", lr)
+    async def step(self, lr: float, denominator: float = 1.0) -> float:
+        norms = await self.ranks.call(TrainerActor.step, self.role, lr, denominator)
+        return norms[0]  # all ranks give the same
 
     async def save(self, folder: Path) -> None:
-        await self._use("save", folder)
+        await self.ranks.call(TrainerActor.save, self.role, folder)
 
     async def load(self, folder: Path) -> None:
-        await self._use("load", folder)
+        await self.ranks.call(TrainerActor.load, self.role, folder)
 
     async def export(self, folder: Path) -> None:
-        await self._use("export", folder)
+        await self.ranks.call(TrainerActor.export, self.role, folder)
 
     async def _run_pass(self, batch: Batch, loss: Loss[Any] | None) -> Pass[Any]:
         if not self._sizing:  # only now is the device as full as it will be in every pass
-            sizings = await self.ranks.call("sizing", self.role)
+            sizings = await self.ranks.call(TrainerActor.sizing, self.role)
             self._sizing = min(sizings, key=lambda own: (own.recomputed_capacity, own.capacity))
         layout = self._sizing.parallelism
         shares = list(map(self.ranks.put, split_for_dp(batch, self._sizing, trains=bool(loss))))
         arguments = [(self.role, shares[layout.data_rank(r)], loss) for r in range(layout.ranks)]
-        return assemble(await self.ranks.call_each("run_pass", arguments))
-
-    async def _use(self, method: str, *args: Any) -> Any:
-        answers = await self.ranks.call("use", self.role, method, *args)
-        return answers[0]  # all ranks give the same
+        return assemble(await self.ranks.call_each(TrainerActor.run_pass, arguments))
 
 
 def send_by_value(code: Any) -> None:

@@ -7,18 +7,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from agentic_rl.cluster.actor import Actor, ActorPlacement, WorkerGroup
+from agentic_rl.cluster.layout import SAMPLER, TRAINER
 from agentic_rl.cluster.monitor import Member, exiting_if_stuck, poll_interval_s, stall_message
+from agentic_rl.cluster.nodes import NodeActor
 from agentic_rl.cluster.reaper import FOLDER_VARIABLE
-from agentic_rl.cluster.sampler import ROLE as SAMPLER
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.runtime import heartbeat
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.restarts import Restarts
 
-TRAINER = "trainer"
+_Answer = TypeVar("_Answer")
 # A run that was told to stop waits no longer than this for progress.
 STOPPING_LIMIT_S = 60.0
 _LEAST_NODE_LIMIT_S = 30.0  # it may be fetching stacks, or waiting for a killed process to go
@@ -125,7 +126,8 @@ class Watchdog:
                 continue
             stalled |= question.result() if question else set()
             self._unanswered_s[node_id] = 0.0
-            self._questions[node_id] = asyncio.create_task(node.call("stalled", by_node[node_id]))
+            asking = node.call(NodeActor.stalled, by_node[node_id])
+            self._questions[node_id] = asyncio.create_task(asking)
         return stalled
 
     def _count(self, stalled: set[Member]) -> None:
@@ -168,14 +170,16 @@ class Watchdog:
         for watched in (self._watched[member] for member in members):
             watched.quiet_s, watched.is_ended = 0.0, True
             watched.actor.kill()
-        await self._ask("end", members)  # Ray ends no frozen process, and no grandchild
+        await self._ask(NodeActor.end, members)  # Ray ends no frozen process, and no grandchild
 
     async def _report(self, who: str, members: list[Member]) -> None:
-        stacks = [stack for found in await self._ask("stacks", members) for stack in found]
+        stacks = [one for some in await self._ask(NodeActor.stacks, members) for one in some]
         logger.warning(stall_message(who, self._limit_s, stacks))
 
-    async def _ask(self, method: str, members: Iterable[Member]) -> list[Any]:
-        """Each node about its own."""
+    async def _ask(
+        self, method: Callable[[NodeActor, list[Member]], _Answer], members: Iterable[Member]
+    ) -> list[_Answer]:
+        """Asks each node about its own members."""
         by_node = self._by_node(members).items()
         answers = asyncio.gather(*(self._nodes[n].call(method, some) for n, some in by_node))
         try:

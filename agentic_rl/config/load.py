@@ -4,6 +4,7 @@ import difflib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from pydantic_core import ErrorDetails
 from agentic_rl.compat.agentsdk.config import is_agentsdk, translate, with_absolute_path
 from agentic_rl.config.compose import compose
 from agentic_rl.config.paths import MAY_BE_UNNEEDED, existing, origin_key, resolve_paths
-from agentic_rl.config.permissions import check_strictly, writable_by_anyone
+from agentic_rl.config.permissions import SecurityConfig, check_strictly, writable_by_anyone
 from agentic_rl.config.profiles import folder_name
-from agentic_rl.config.schema import Config, SecurityConfig, defaults
+from agentic_rl.config.schema import Config, defaults
+from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.load_object import split_agent_path
 
@@ -67,9 +69,9 @@ def load_job(
 
 
 def _implied(tree: dict[str, Any]) -> dict[str, Any]:
-    """Supervised training needs an agent only to evaluate."""
-    is_sft = isinstance(keys := tree["algorithm"], dict) and keys.get("name") == "sft"
-    return {"agent.path": ""} if is_sft else {}
+    """A method that is named says for itself whether it needs an agent."""
+    is_named = isinstance(keys := tree["algorithm"], dict) and "name" in keys
+    return {"agent.path": ""} if is_named else {}
 
 
 def _fill_in(tree: dict[str, Any], usual: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
@@ -86,7 +88,7 @@ def _translate_in_place(tree: dict[str, Any], file: Path) -> tuple[list[str], li
     """Our own keys, from the file or the command line, stay as they are."""
     theirs = {name: tree.pop(name) for name in list(tree) if name not in Config.model_fields}
     try:
-        translation = translate(theirs, _own_keys(tree), file.parent)
+        translation = translate(theirs, _own_keys(tree), partial(_train_rows, tree, file))
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
     added = []
@@ -96,6 +98,11 @@ def _translate_in_place(tree: dict[str, Any], file: Path) -> tuple[list[str], li
             tree[section] |= {name: value, origin_key(name): str(file.parent)}
             added.append(key)
     return added, [f"{file}: {warning}" for warning in translation.warnings]
+
+
+def _train_rows(tree: dict[str, Any], file: Path, path: str) -> int:
+    folder = Path(_own_keys(tree).get(f"data.{origin_key('train')}", file.parent))
+    return len(read_tasks(Path(existing(path, folder))))
 
 
 def _own_keys(tree: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from agentic_rl.compat.mindspeed.tokenized import column_files
 from agentic_rl.config.permissions import check_strictly
+from agentic_rl.config.schema import marked
+from agentic_rl.core.section import Names
 from agentic_rl.data.tasks import HubDataset
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.hub import Hub
@@ -124,6 +126,8 @@ def _agent(value: str, folder: Path) -> str:
 
 def _code(value: Any, folder: Path) -> Any:
     """One of our own names stays as it is."""
+    if isinstance(value, list):
+        return [_code(each, folder) for each in value]
     return _agent(value, folder) if isinstance(value, str) and ".py:" in value else value
 
 
@@ -141,25 +145,23 @@ def _stages(stages: Any, folder: Path) -> Any:
         if isinstance(stage, dict) and isinstance(stage.get("data"), str):
             stage["data"] = tasks_path(stage["data"], folder)
         if isinstance(stage, dict) and isinstance(keys := stage.get("algorithm"), dict):
-            keys |= {name: _code(keys[name], folder) for name in keys.keys() & _CODE_KEYS}
+            code = (name for name in keys if f"algorithm.{name}" in marked(Names.CODE))
+            keys |= {name: _code(keys[name], folder) for name in code}
     return stages
 
 
-_CODE_KEYS = ("name", "loss", "advantage")
+def _keys_by_kind(resolvers: dict[Names, Callable[[Any, Path], Any]]) -> dict[str, Any]:
+    return {key: resolve for kind, resolve in resolvers.items() for key in marked(kind)}
+
+
+PATH_KEYS = _keys_by_kind(
+    {
+        Names.MODEL: model_source,
+        Names.FILE: existing,
+        Names.TASKS: tasks_path,
+        Names.AGENT: _agent,
+        Names.OUTPUT: _absolute,
+    }
+)
 # Keys whose values may hold paths among other things.
-NESTED_KEYS: dict[str, Callable[[Any, Path], Any]] = {
-    **{f"algorithm.{name}": _code for name in _CODE_KEYS},
-    "distillation.teachers": _teachers,
-    "curriculum.stages": _stages,
-}
-PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
-    "model.path": model_source,
-    "model.mcore_weights": existing,
-    "model.chat_template": existing,
-    "data.train": tasks_path,
-    "data.eval": tasks_path,
-    "agent.path": _agent,
-    "rollout.replay": existing,
-    "library.start": existing,
-    "run.dir": _absolute,
-}
+NESTED_KEYS = _keys_by_kind({Names.CODE: _code, Names.MODELS: _teachers, Names.STAGES: _stages})

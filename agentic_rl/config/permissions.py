@@ -6,10 +6,17 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
+from agentic_rl.core.section import Resume, Section
 from agentic_rl.errors import UserError
 
 _FOLDER_MODE, _FILE_MODE = 0o750, 0o640
 STRICT_UMASK = 0o027
+
+
+class SecurityConfig(Section):
+    marks = (Resume.OPERATIONAL,)
+
+    strict_paths: bool = False
 
 
 def writable_by_anyone(files: Iterable[Path]) -> list[str]:

@@ -1,206 +1,41 @@
-"""Every key of a run's config, with its type and default."""
+"""A run's config: every part's section, and the rules that span several of them."""
 
+from collections.abc import Iterator
+from functools import cache
+from operator import attrgetter, methodcaller
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from agentic_rl.config.conflicts import conflicts
-from agentic_rl.config.method_keys import (
+from agentic_rl.agents.config import AgentConfig
+from agentic_rl.algorithms.config import CorrectionConfig, CriticConfig
+from agentic_rl.cluster.config import ClusterConfig
+from agentic_rl.config.permissions import SecurityConfig
+from agentic_rl.core.section import Component, OnlyFor, Section
+from agentic_rl.core.stages import StageSchedule
+from agentic_rl.data.config import DataConfig
+from agentic_rl.errors import UserError
+from agentic_rl.gateway.config import GatewayConfig, ServeConfig
+from agentic_rl.loop.config import GuardsConfig, RunConfig
+from agentic_rl.methods.config import (
     AlgorithmConfig,
-    CorrectionConfig,
-    CriticConfig,
     CurriculumConfig,
     DistillationConfig,
-    LibraryConfig,
-    SftConfig,
+    Method,
     StageConfig,
-    TempoConfig,
 )
-from agentic_rl.config.values import (
-    Amount,
-    Auto,
-    BelowOne,
-    Count,
-    Encoding,
-    Fraction,
-    Label,
-    NotAFlag,
-    OneOrSeveral,
-    Positive,
-    Section,
-    Size,
-    VariableName,
-)
-from agentic_rl.core.stages import StageSchedule
-from agentic_rl.runtime.hub import Hub
+from agentic_rl.methods.registry import METHODS, MethodSections
+from agentic_rl.models.config import ModelConfig, ModelSpec
+from agentic_rl.report.trackers.tracking import TrackersConfig
+from agentic_rl.samplers.config import SAMPLERS, RolloutConfig
+from agentic_rl.services.pacing import ApiConfig
+from agentic_rl.trainers.config import TRAINERS, TrainerConfig
 
-ENDLESS = 10**9  # steps
-_AUTO_REPLY_TOKENS = 32768  # a thinking model may need that many
-TrackerName = Literal["tensorboard", "swanlab", "wandb", "mlflow"]
+REGISTRIES = {registry.key: registry for registry in (METHODS, SAMPLERS, TRAINERS)}
 
 
-class ModelConfig(Section):
-    path: str
-    hub: Hub = "huggingface"
-    mcore_weights: Path | None = None
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    chat_template: Path | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    tool_format: Literal[
-        "auto", "hermes", "llama", "qwen_xml", "glm", "deepseek", "harmony", "mistral", "tags"
-    ] = "auto"
-    vision: bool = False
-    image_options: dict[str, Any] = {}
-    base_url: str | None = None
-    api_key_env: VariableName | None = None
-    extra_body: dict[str, Any] = {}
-    profile: str | None = None
-
-
-class DataConfig(Section):
-    train: str
-    eval: str | None = None
-    hub: Hub = "huggingface"
-    encoding: Encoding | None = None
-    shuffle: bool = True
-    max_eval_tasks: Size | None = None
-    view: Literal["unchanged", "strings", "verl"] = "unchanged"
-
-
-class AgentConfig(Section):
-    path: str
-    timeout_s: Positive = 600.0
-    name: str = "agent"
-    max_steps: Size = 5
-    stepwise: bool = False
-
-
-class GatewayConfig(Section):
-    enabled: bool = False
-    max_body_mib: Positive = 16.0
-    ignore_sampling: bool = False
-    empty_reply_when_full: bool = False
-    models: Annotated[tuple[Label, ...], OneOrSeveral] = ()
-    pass_env: Annotated[tuple[str, ...], OneOrSeveral] = ()
-    repairs: Count = 2
-
-
-class ServeConfig(Section):
-    host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535), NotAFlag] = 8000
-    api_key_env: VariableName = "AGENTIC_RL_API_KEY"
-    records_per_step: Size = 16
-    max_waiting: Size = 100_000
-
-
-class ApiConfig(Section):
-    max_concurrency: Size = 16
-    requests_per_minute: Size | None = None
-    tokens_per_minute: Size | None = None
-    timeout_s: Positive | Auto = "auto"
-    max_attempts: Size = 10
-
-
-class RolloutConfig(Section):
-    backend: Literal["auto", "embedded", "vllm", "remote"] = "auto"
-    replay: Path | None = None
-    tasks_per_step: Size = 4
-    group_size: Size = 8
-    max_new_tokens: Size | Auto = "auto"
-    min_new_tokens: Count = 0
-    max_context_tokens: Size | Auto = "auto"
-    max_prompt_tokens: Size | None = None
-    temperature: Positive = 1.0
-    top_k: Size | None = None
-    top_p: Fraction = 1.0
-    min_p: Fraction = 0.0
-    eval_temperature: Amount | Auto = "auto"
-    eval_samples: Size = 1
-    workers: Size = 1
-    max_episodes_per_worker: Size = 256
-    replicas: Size | Auto = "auto"
-    tensor_parallel: Size = 1
-    sleep_level: Annotated[Literal["auto", 1, 2], NotAFlag] = "auto"
-    memory_fraction: Annotated[float, Field(gt=0, le=1), NotAFlag] = 0.8
-    capture_graphs: bool = True
-    share_prefixes: bool = True
-
-    @property
-    def reply_tokens(self) -> int:
-        """`max_new_tokens` as a number. `Config.with_reply_limit` fits `auto` to a local model."""
-        return _AUTO_REPLY_TOKENS if self.max_new_tokens == "auto" else self.max_new_tokens
-
-
-class TrainerConfig(Section):
-    backend: Literal["megatron", "hf"] = "megatron"
-    lora_rank: Size | None = None
-    lora_alpha: Size = 32
-    lora_targets: tuple[str, ...] = ()
-    lr: Amount = 1e-6
-    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    min_lr: Amount = 0.0
-    warmup_steps: Count = 0
-    weight_decay: Amount = 0.0
-    adam_betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
-    adam_eps: Positive = 1e-8
-    max_grad_norm: Positive | None = 1.0
-    micro_batch_tokens: Size | Auto = "auto"
-    share_prefixes: bool = True
-    recompute: bool | Auto = "auto"
-    offload: bool | Auto = "auto"
-    tensor_parallel: Size = 1
-    sequence_parallel: bool = True
-    context_parallel: Size = 1
-    pipeline_parallel: Size = 1
-    virtual_pipeline_parallel: Size = 1
-    expert_parallel: Size = 1
-
-
-class ClusterConfig(Section):
-    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
-    devices: Size | Auto = "auto"
-    placement: Literal["colocated", "disaggregated"] = "colocated"
-    max_staleness: Count = 0
-    address: str | None = None
-    send_variables: Annotated[tuple[VariableName, ...], OneOrSeveral] = ()
-    send_files: Annotated[tuple[str, ...], OneOrSeveral] = ()
-    sync_bucket_mib: Positive = 128.0
-    sync_via_host: bool = False
-    peak_tflops: Positive | Auto = "auto"
-
-
-class GuardsConfig(Section):
-    max_failure_rate: BelowOne = 0.5
-    max_mean_logprob_gap: Positive | Auto = "auto"
-    max_skipped_steps: Count = 5
-
-
-class RunConfig(Section):
-    dir: Path
-    steps: Size = 24
-    seed: Count = 0
-    save_every: Count = 10
-    keep_checkpoints: Size = 2
-    eval_every: Count = 10
-    max_restarts: Count = 3
-    stall_timeout_s: Positive = 600.0
-    export_mcore: bool = False
-    profile_step: Size | None = None
-
-
-class TrackersConfig(Section):
-    use: Annotated[tuple[TrackerName, ...], OneOrSeveral] = ()
-    project: Label = "agentic_rl"
-    run_name: Label | None = None
-    timeout_s: Positive = 60.0
-
-
-class SecurityConfig(Section):
-    strict_paths: bool = False
-
-
-class Config(Section):
+class _CommonSections(Section):
     model: ModelConfig
     data: DataConfig
     agent: AgentConfig
@@ -208,12 +43,9 @@ class Config(Section):
     serve: ServeConfig
     api: ApiConfig
     algorithm: AlgorithmConfig
-    sft: SftConfig
     distillation: DistillationConfig
-    tempo: TempoConfig
     curriculum: CurriculumConfig
     critic: CriticConfig
-    library: LibraryConfig
     correction: CorrectionConfig
     rollout: RolloutConfig
     trainer: TrainerConfig
@@ -223,17 +55,80 @@ class Config(Section):
     trackers: TrackersConfig
     security: SecurityConfig
 
+
+class Config(MethodSections, _CommonSections):
     @model_validator(mode="after")
     def _check_across_keys(self) -> "Config":
-        if found := conflicts(self):
-            raise ValueError("; ".join(found))
-        for number, stage in enumerate(self.curriculum.stages):
-            if found := conflicts(self._of_stage(stage)):
-                raise ValueError(f"curriculum.stages[{number}]: {'; '.join(found)}")
+        if self.curriculum.stages and not (self.draws_tasks and self.method.trains_weights):
+            raise ValueError(
+                "curriculum.stages need tasks and weights to train, so they cannot go with "
+                "`serve`, rollout.replay or a library"
+            )
+        for number, stage in enumerate(self.stage_configs()):
+            try:
+                found = list(stage.conflicts())
+                if self.curriculum.stages and not stage.method.can_be_stage:
+                    found.append(f"{stage.algorithm.name} cannot be a stage")
+                stage.method.models(stage)
+            except ValueError as error:  # from the method's `models`
+                found = [f"{stage.algorithm.name} {error}"]
+            if found:
+                place = f"curriculum.stages[{number}]: " if self.curriculum.stages else ""
+                raise ValueError(place + "; ".join(found))
         return self
 
+    def conflicts(self) -> Iterator[str]:
+        for _, section in self:
+            yield from section.conflicts()
+        if self.run.dir == self.model.mcore_weights:
+            yield "run.dir must not be the folder of model.mcore_weights"
+        for chooser, component in self.components().items():
+            for key in self.keys_refused_by(chooser, component):
+                able = REGISTRIES[chooser].names_of(methodcaller("uses", key))
+                yield f"{key} needs {chooser}: {able}"
+        yield from self.method.conflicts(self)
+
+    def components(self) -> dict[str, type[Component]]:
+        """Returns the method and the back ends, by their keys. An `auto` is left out."""
+        names = {key: attrgetter(key)(self) for key in REGISTRIES}
+        return {
+            key: REGISTRIES[key][name] for key, name in names.items() if name in REGISTRIES[key]
+        }
+
+    def keys_refused_by(self, chooser: str, component: type[Component]) -> list[str]:
+        needing = marked(OnlyFor(chooser, is_refused=True))
+        return [
+            k for k in needing if attrgetter(k)(self) != defaults()[k] and not component.uses(k)
+        ]
+
+    @property
+    def method(self) -> type[Method]:
+        return METHODS[self.algorithm.name]
+
+    @property
+    def models(self) -> dict[str, ModelSpec]:
+        """The models that all the stages need, by role."""
+        models: dict[str, ModelSpec] = {}
+        for stage in self.stage_configs():
+            for role, spec in stage.method.models(stage).items():
+                if models.setdefault(role, spec) != spec:
+                    raise UserError(f"curriculum.stages: two stages have different {role} models")
+        return models
+
+    @property
+    def has_critic(self) -> bool:
+        return any(spec.is_critic for spec in self.models.values())
+
+    @property
+    def has_teacher(self) -> bool:
+        return any(spec.path for spec in self.models.values())
+
+    @property
+    def draws_tasks(self) -> bool:
+        return not (self.is_served or self.rollout.replay)
+
     def stage_configs(self) -> list["Config"]:
-        """Each stage's, as if it were the whole run."""
+        """Returns each stage's config, as if that stage were the whole run."""
         return list(map(self._of_stage, self.curriculum.stages)) or [self]
 
     def _of_stage(self, stage: StageConfig) -> "Config":
@@ -251,16 +146,8 @@ class Config(Section):
 
     @property
     def stage_schedule(self) -> StageSchedule | None:
-        return (
-            StageSchedule([s.steps for s in self.curriculum.stages])
-            if self.curriculum.stages
-            else None
-        )
-
-    @property
-    def teachers_in_use(self) -> list[str]:
-        stages = (stage for stage in self.stage_configs() if stage.algorithm.name == "opd")
-        return sorted({stage.distillation.chosen or "" for stage in stages})
+        steps = [stage.steps for stage in self.curriculum.stages]
+        return StageSchedule(steps) if steps else None
 
     @property
     def episodes_per_step(self) -> int:
@@ -270,17 +157,13 @@ class Config(Section):
 
     @property
     def is_given(self) -> bool:
-        """Then each of its rows is an episode, and the agent only evaluates."""
-        return self.algorithm.name == "sft" and not self.rollout.replay
+        """Whether each row of the data is an episode, and the agent only evaluates."""
+        return self.method.is_supervised and not self.rollout.replay
 
     @property
     def is_served(self) -> bool:
-        """Then it has no tasks: its episodes come from callers."""
+        """Whether the episodes come from callers, so that there are no tasks."""
         return not self.data.train
-
-    @property
-    def is_training_free(self) -> bool:
-        return self.algorithm.name == "training_free_grpo"
 
     @property
     def shared_dir(self) -> Path:
@@ -292,7 +175,7 @@ class Config(Section):
         if self.correction.mode == "auto":
             is_stale = self.cluster.max_staleness or self.rollout.replay or self.is_served
             differs = is_stale or (self.trainer.lora_rank and self._may_round_adapters)
-            return "truncate" if differs and self.algorithm.name != "sft" else "none"
+            return "truncate" if differs and not self.method.is_supervised else "none"
         return self.correction.mode
 
     @property
@@ -309,7 +192,7 @@ class Config(Section):
         return self.with_values({"rollout.max_new_tokens": limit})
 
     def with_values(self, values: dict[str, Any]) -> "Config":
-        """By dotted key."""
+        """Returns a validated copy with these values, by dotted key."""
         sections = self.model_dump(exclude_unset=True)
         for key, value in values.items():
             section, name = key.split(".")
@@ -322,10 +205,23 @@ class Config(Section):
         return {f"{name}.{key}": value for name, keys in sections for key, value in keys.items()}
 
 
-def defaults() -> dict[str, Any]:
-    """Every dotted key, with its default or pydantic's marker for none."""
+@cache
+def keys() -> dict[str, tuple[Any, list[object]]]:
+    """Returns every dotted key, with its default (or pydantic's marker for none) and its marks."""
+    sections: dict[str, Any] = {name: f.annotation for name, f in Config.model_fields.items()}
     return {
-        f"{name}.{key}": field.default
-        for name, section in Config.__annotations__.items()
+        f"{name}.{key}": (field.default, [*section.marks, *field.metadata])
+        for name, section in sections.items()
         for key, field in section.model_fields.items()
     }
+
+
+@cache
+def defaults() -> dict[str, Any]:
+    return {key: default for key, (default, _) in keys().items()}
+
+
+@cache
+def marked(*wanted: object) -> tuple[str, ...]:
+    """Returns the keys that have any of these marks."""
+    return tuple(key for key, (_, marks) in keys().items() if any(m in wanted for m in marks))

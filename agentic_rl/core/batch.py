@@ -1,8 +1,9 @@
 """What a model is trained on: unpadded rows, and columns with one value per action token."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -35,34 +36,37 @@ class Row:
         return self.path.ids(first := int(self.actions[0]))[self.actions - first]
 
 
-@dataclass(frozen=True)
-class Columns:
-    """One value for each action token, row after row."""
+class Columns(SimpleNamespace):
+    """Tensors of shape [action tokens], row after row. A method may add any of its own."""
 
+    # Every batch has these:
     episode: Tensor  # which of the batch's episodes sampled it
     turn: Tensor  # and in which of its turns
     temperature: Tensor
     sampler_logprobs: Tensor  # NaN where the sampler's is not known
     sampler_version: Tensor  # of the weights that sampled it; -1 where not known
-    token_rewards: Tensor | None = None  # a turn's is on its last token
-    loss_weights: Tensor | None = None  # its share of the update; holds every denominator
-    advantages: Tensor | None = None
-    old_logprobs: Tensor | None = None  # the trainer's, before this batch's first update
-    episode_log_ratio: Tensor | None = None  # its episode's mean, if that spans several rows
-    reference_logprobs: Tensor | None = None
-    importance: Tensor | None = None  # corrects for the sampler's weights; 0 drops the token
-    old_values: Tensor | None = None  # the critic's, before this batch's first update
-    returns: Tensor | None = None
+    token_rewards: Tensor  # a turn's is on its last token
+    # These are added on the way to an update, where they are needed:
+    loss_weights: Tensor  # its share of the update; holds every denominator
+    advantages: Tensor
+    old_logprobs: Tensor  # the trainer's, before this batch's first update
+    episode_log_ratio: Tensor  # its episode's mean, if that spans several rows
+    reference_logprobs: Tensor
+    importance: Tensor  # corrects for the sampler's weights; 0 drops the token
+    old_values: Tensor  # a critic's, before this batch's first update
+    returns: Tensor
+
+    def __contains__(self, name: str) -> bool:
+        return name in vars(self)
+
+    def __or__(self, more: Mapping[str, Tensor]) -> "Columns":
+        return Columns(**{**vars(self), **more})
 
     def __getitem__(self, index: Tensor) -> "Columns":
-        return self._with_each(lambda column: column[index])
+        return Columns(**{name: column[index] for name, column in vars(self).items()})
 
     def to(self, device: torch.device) -> "Columns":
-        return self._with_each(lambda column: column.to(device))
-
-    def _with_each(self, change: Callable[[Tensor], Tensor]) -> "Columns":
-        columns = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{k: change(v) for k, v in columns.items() if v is not None})
+        return Columns(**{name: column.to(device) for name, column in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Batch:
     teacher_rows: list[Row] | None = None  # the same actions, as the starting model is to see them
 
     def with_columns(self, **columns: Tensor) -> "Batch":
-        return replace(self, columns=replace(self.columns, **columns))
+        return replace(self, columns=self.columns | columns)
 
     def column_index(self, rows: Sequence[int]) -> Tensor:
         """Where the action tokens of these rows stand in the columns."""

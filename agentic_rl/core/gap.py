@@ -30,6 +30,11 @@ def gap_metrics(differences: Tensor, temperatures: Tensor | None = None) -> Metr
     return {MAX: float(gaps.max()), MEAN: float(gaps.mean()), TOKENS: len(gaps), GUARDED: guarded}
 
 
+def usual_limit(dtype: torch.dtype) -> float:
+    """Returns the mean gap that rounding alone stays under."""
+    return 1e-3 if dtype == torch.float32 else 0.1
+
+
 def _guarded(gaps: Tensor) -> float:
     total = float(gaps.sum())
     return math.inf if math.isnan(total) else total / max(len(gaps), _ENOUGH_TOKENS)

@@ -64,8 +64,8 @@ class Meters:
     ) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
-    def read(self, tokens_per_s: float) -> Metrics:
-        """The readings since the last call. `tokens_per_s` is the step's, on all devices."""
+    def read(self, step: Metrics) -> Metrics:
+        """Returns the readings since the last call, given the step's other figures."""
         return {}
 
 

@@ -1,13 +1,16 @@
 """A model as an algorithm sees it, with no trace of layout or sharding."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
 from torch import Tensor
 
 from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.errors import UserError
+
+POLICY, REFERENCE = "policy", "reference"  # the role that is sampled from, and the starting model
 
 
 class TokenOutputs(NamedTuple):
@@ -51,7 +54,6 @@ class Loss(Protocol[_Given]):
 
 def total_loss(loss: Loss[Outputs], outputs: Outputs, columns: Columns) -> Tensor:
     """A plain sum, so the parts of a batch add up to the whole however it is split."""
-    assert columns.loss_weights is not None
     return loss(outputs, columns) @ columns.loss_weights
 
 
@@ -79,11 +81,11 @@ class Learners(Protocol):
 
 class TrainableModel(Model[Outputs], Stored, Protocol):
     async def forward_backward(self, batch: Batch, loss: Loss[Outputs]) -> Pass[Outputs]:
-        """Compute the gradient for the next `step`. An empty batch gives a zero gradient."""
+        """Adds to the gradient that the next `step` applies. An empty batch adds zero."""
         ...
 
-    async def step(self, lr: float) -> float:
-        """Apply the gradient, and return its norm before clipping.
+    async def step(self, lr: float, denominator: float = 1.0) -> float:
+        """Applies the summed gradient over `denominator`, and returns its norm before clipping.
 
         If that is not finite, the weights and the optimizer stay as they were.
         """
@@ -94,15 +96,22 @@ class TrainableModel(Model[Outputs], Stored, Protocol):
         ...
 
 
-@dataclass(frozen=True)
-class Roles:
-    policy: TrainableModel[TokenOutputs]
-    reference: Model[TokenOutputs] | None = None
-    critic: TrainableModel[ValueOutputs] | None = None
-    teachers: Mapping[str, Model[TokenOutputs]] = field(default_factory=dict)
+class Roles(dict[str, TrainableModel[Any]]):
+    """A run's models by role. Those that are `frozen` can only score."""
+
+    def __init__(self, models: Mapping[str, Any], frozen: Collection[str] = ()) -> None:
+        super().__init__(models)
+        self._frozen = frozen
+
+    def __missing__(self, role: str) -> NoReturn:
+        raise UserError(f"the method uses a {role} model, for which its `models` does not ask")
+
+    @property
+    def policy(self) -> TrainableModel[TokenOutputs]:
+        return self[POLICY]
 
     def trainable(self) -> dict[str, TrainableModel[Any]]:
-        return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
+        return {role: model for role, model in self.items() if role not in self._frozen}
 
     async def export(self, folder: Path) -> None:
         await self.policy.export(folder)

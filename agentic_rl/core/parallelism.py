@@ -18,5 +18,5 @@ class Parallelism:
         return self.tensor * self.context * self.pipeline * self.data
 
     def data_rank(self, rank: int) -> int:
-        """Which share of a batch a rank works on. This is Megatron's order of ranks."""
+        """Returns which share of a batch a rank works on. Tensor ranks are neighbours."""
         return rank // (self.tensor * self.context) % self.data

@@ -8,20 +8,11 @@ from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Exchange, Rep
 from agentic_rl.agents.external import never_greedy
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.gateway.api import Answer, Call
+from agentic_rl.gateway.config import GatewayConfig
 
-_NEARLY_GREEDY = 0.01  # clients send such a temperature for 0, and vLLM takes none below it
+_NEARLY_GREEDY = 0.01  # clients send such a temperature for 0, and engines take none below it
 _NOT_RUN = "not run, as another call in the same reply is malformed"
 _NOTHING = Exchange(Reply("", "length"), "", turn=-1, prompt_tokens=0, sampled_tokens=0)
-
-
-@dataclass(frozen=True)
-class GatewaySettings:
-    max_body_bytes: int = 2**24
-    ignore_sampling: bool = False
-    empty_reply_when_full: bool = False
-    models: tuple[str, ...] = ()  # patterns for the policy's names
-    pass_env: tuple[str, ...] = ()
-    repairs: int = 2  # how often the model is asked again after a malformed tool call
 
 
 @dataclass
@@ -32,7 +23,7 @@ class Attempt:
     must_sample: bool = False  # a greedy request then gets the usual settings
     turns: list[int] = field(default_factory=list)
 
-    async def answer(self, call: Call, usual: SamplingSettings, gateway: GatewaySettings) -> Answer:
+    async def answer(self, call: Call, usual: SamplingSettings, gateway: GatewayConfig) -> Answer:
         given = {name: value for name, value in call.sampling.items() if value is not None}
         settings = replace(usual, stop=call.stop, **({} if gateway.ignore_sampling else given))
         if self.must_sample:

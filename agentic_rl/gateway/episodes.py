@@ -7,7 +7,7 @@ import secrets
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 from http import HTTPStatus
@@ -20,18 +20,19 @@ from agentic_rl.agents.function import Agent
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
 from agentic_rl.core.episode import Task
 from agentic_rl.errors import UserError
-from agentic_rl.gateway.answering import Attempt, GatewaySettings
+from agentic_rl.gateway.answering import Attempt
 from agentic_rl.gateway.api import POLICY, Answer, ApiError, Call
+from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.routes import listen, unknown_key
 from agentic_rl.runtime.side_loop import SideLoop
 
 
 def with_gateway(
-    agent: Agent | type[BaseEngineWrapper], settings: GatewaySettings | None
+    agent: Agent | type[BaseEngineWrapper], settings: GatewayConfig
 ) -> Agent | type[BaseEngineWrapper]:
-    """The agent, with a URL and a key for each of its episodes if there are `settings`."""
+    """The agent, with a URL and a key for each of its episodes if the gateway is enabled."""
     keep_episodes_local()
-    if not settings or isinstance(agent, type):
+    if not settings.enabled or isinstance(agent, type):
         return agent
     if missing := [name for name in settings.pass_env if name not in os.environ]:
         raise UserError(f"gateway.pass_env: the variable {missing[0]} is not set")
@@ -41,7 +42,7 @@ def with_gateway(
 @dataclass(frozen=True)
 class _Served:
     agent: Agent
-    settings: GatewaySettings
+    settings: GatewayConfig
 
     async def __call__(self, task: Task, chat: Chat) -> Any:
         server, key = _server(self.settings.max_body_bytes), f"sk-{secrets.token_urlsafe(24)}"
@@ -78,9 +79,9 @@ def _allow_many_connections() -> None:
 class _EpisodeSession:
     """A reply that the agent never saw had no part in its reward, so it is not trained."""
 
-    def __init__(self, chat: Chat, settings: GatewaySettings) -> None:
+    def __init__(self, chat: Chat, settings: GatewayConfig) -> None:
         self._chat, self._recording = chat, chat._dialogue.recording
-        self._settings = replace(settings, repairs=0) if chat.evaluating else settings
+        self._settings = settings.model_copy(update={"repairs": 0} if chat.evaluating else {})
         self._models: set[str] = set()  # that its calls have named
         self._refusal: tuple[ApiError, int] | None = None  # the latest, and the turns before it
         self._sent: defaultdict[bytes, list[Attempt]] = defaultdict(list)

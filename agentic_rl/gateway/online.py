@@ -15,8 +15,9 @@ from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.errors import UserError
-from agentic_rl.gateway.answering import Attempt, GatewaySettings
+from agentic_rl.gateway.answering import Attempt
 from agentic_rl.gateway.api import Answer, ApiError, Call
+from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.routes import Session, listen, read_body
 from agentic_rl.loop.feedback import FeedbackLog, Verdict
 from agentic_rl.runtime.seeds import derive_seed
@@ -52,7 +53,7 @@ class OnlineService:
 
     policy: Policy
     sampling: SamplingSettings
-    settings: GatewaySettings
+    settings: GatewayConfig
     log: FeedbackLog
     key: str
 

@@ -5,15 +5,18 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from agentic_rl.core.episode import Group, Task
+from agentic_rl.core.loop import Metrics
 from agentic_rl.core.rollout import GroupRequest, Rollouts
-from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.loop.metrics import evaluation_metrics
 from agentic_rl.runtime.seeds import derive_seed
+from agentic_rl.samplers.config import RolloutConfig
 
 
 @dataclass(frozen=True)
 class Evaluation:
     requests: list[GroupRequest]
     rollouts: Rollouts
+    measure: Callable[[list[Group], list[Metrics]], Metrics] = evaluation_metrics
 
     async def run(self) -> list[Group]:
         return await run_held_out(self.requests, lambda r: asyncio.gather(*self.rollouts.start(r)))
@@ -40,9 +43,10 @@ async def run_held_out(
 
 
 def evaluation_requests(
-    tasks: Sequence[Task], samples: int, settings: SamplingSettings, seed: int
+    tasks: Sequence[Task], config: RolloutConfig, seed: int
 ) -> list[GroupRequest]:
     """Always with the same seeds, so that two evaluations differ by their weights alone."""
+    samples, settings = config.eval_samples, config.eval_sampling
     return [
         GroupRequest(n, task, samples, settings, derive_seed(seed, "eval", n), evaluation=True)
         for n, task in enumerate(tasks)

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 from agentic_rl.core.episode import Group, grade_overflows
 from agentic_rl.core.loop import Algorithm
 from agentic_rl.core.rollout import GroupRequest, Rollouts
-from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.stages import StageSchedule
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.runtime.seeds import derive_seed
+from agentic_rl.samplers.config import RolloutConfig
 
 
 class Feed(Protocol):
@@ -41,9 +41,7 @@ class TaskFeed:
     tasks: TaskOrder
     rollouts: Rollouts
     algorithm: Algorithm[Any]
-    groups_per_step: int
-    group_size: int
-    settings: SamplingSettings
+    config: RolloutConfig
     seed: int
     max_draws: int = 1  # a step may draw this many times its groups, to replace unwanted ones
     taken: int = 0  # groups so far, which is also the position of the next one's task
@@ -54,17 +52,17 @@ class TaskFeed:
         return self.tasks.per_epoch
 
     def admit(self, steps: int) -> None:
-        self._start(steps * self.groups_per_step)
+        self._start(steps * self.config.tasks_per_step)
 
     async def take(self) -> list[Group]:
         """Each unwanted group is replaced at once. Which are drawn does not depend on timing."""
-        drawn = [self._draw() for _ in range(self.groups_per_step)]
+        drawn = [self._draw() for _ in range(self.config.tasks_per_step)]
         pending = set(drawn)
         try:
             while pending:
                 done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
                 unwanted = sum(not self.algorithm.wants(group.result()) for group in done)
-                room = self.max_draws * self.groups_per_step - len(drawn)
+                room = self.max_draws * self.config.tasks_per_step - len(drawn)
                 drawn += (more := [self._draw() for _ in range(min(unwanted, room))])
                 pending.update(more)
         finally:
@@ -86,13 +84,13 @@ class TaskFeed:
         """A step's at a time, until so many are under way."""
         while (missing := groups - len(self._started)) > 0:
             first = self.taken + len(self._started)
-            positions = range(first, first + min(missing, self.groups_per_step))
+            positions = range(first, first + min(missing, self.config.tasks_per_step))
             self._started += self.rollouts.start(list(map(self._request, positions)))
 
     def _request(self, position: int) -> GroupRequest:
         task = self.algorithm.prepare(self.tasks[position])
         seed = derive_seed(self.seed, "train", position)
-        return GroupRequest(position, task, self.group_size, self.settings, seed)
+        return GroupRequest(position, task, self.config.group_size, self.config.sampling, seed)
 
 
 @dataclass

@@ -3,15 +3,18 @@
 import math
 from dataclasses import dataclass, field
 
+import torch
+
 from agentic_rl.core import gap
-from agentic_rl.core.episode import Episode
+from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.loop import Metrics
 from agentic_rl.errors import UserError
+from agentic_rl.loop.config import GuardsConfig
+from agentic_rl.loop.metrics import episodes_of, staleness
 from agentic_rl.runtime.log import logger
 
 _IDLE_STEPS = 5
 _SKIP_WINDOW = 100  # steps, so that a long run may skip now and then
-_SKIPPED_UPDATES = ("policy/skipped_updates", "critic/skipped_updates")
 
 
 class BeforeUpdateError(UserError):
@@ -20,17 +23,41 @@ class BeforeUpdateError(UserError):
 
 @dataclass
 class Guards:
-    max_failure_rate: float
-    max_mean_logprob_gap: float
-    max_skipped_steps: int = 0
+    """For episodes of tokens. The loop calls those methods that are named after its moments."""
+
+    config: GuardsConfig
+    dtype: torch.dtype = torch.float32  # of the model
     is_served: bool = False
     skipped_steps: list[int] = field(default_factory=list, init=False)  # within the window
     _warned: set[str] = field(default_factory=set, init=False)
     _idle_steps: int = field(default=0, init=False)
 
+    def after_rollout(self, groups: list[Group], step: int, max_staleness: int) -> None:
+        self.check_failures(episodes_of(groups), f"step {step}")
+        self.check_staleness(staleness(groups, step), max_staleness)
+        if max_staleness:
+            self.check_correctable(episodes_of(groups))
+
+    def after_update(self, metrics: Metrics, step: int) -> None:
+        """If a method did not check the gap before it updated, nothing is fit to be saved."""
+        self.check_finite(metrics, step)
+        self.check_logprob_gap(metrics, step)
+
+    def after_sync(self, metrics: Metrics, step: int) -> None:
+        """A step that passes this may be saved."""
+        self.check_finite(metrics, step)
+        self.check_trainable(metrics, step)
+        self.count_skips(metrics, step)
+
+    def after_step(self, metrics: Metrics, step: int) -> None:
+        """What stops the run here is no fault of the step's weights."""
+        self.check_logprob_gap(metrics, step)  # of the probe that followed the sync
+        self.check_skips()
+        self.check_health(metrics)
+
     def check_failures(self, episodes: list[Episode], where: str) -> None:
         failures = [e.failure for e in episodes if e.failure and not e.failed_by_overflow]
-        if len(failures) > self.max_failure_rate * len(episodes):
+        if len(failures) > self.config.max_failure_rate * len(episodes):
             raise UserError(
                 f"{len(failures)} of {len(episodes)} episodes failed in {where}, more than "
                 f"guards.max_failure_rate allows. The first:\n{failures[0].detail}"
@@ -76,7 +103,10 @@ class Guards:
             )
 
     def check_logprob_gap(self, metrics: Metrics, step: int) -> None:
-        if metrics.get(gap.GUARDED, 0) > self.max_mean_logprob_gap:
+        limit = self.config.max_mean_logprob_gap
+        if metrics.get(gap.GUARDED, 0) > (
+            gap.usual_limit(self.dtype) if limit == "auto" else limit
+        ):
             raise UserError(
                 f"in step {step}, sampler and trainer log-probs differ by "
                 f"{metrics[gap.GUARDED]:.3g} on average, more than guards.max_mean_logprob_gap "
@@ -94,7 +124,7 @@ class Guards:
             )
 
     def check_skips(self) -> None:
-        if len(self.skipped_steps) > self.max_skipped_steps:
+        if len(self.skipped_steps) > self.config.max_skipped_steps:
             raise UserError(
                 f"since step {self.skipped_steps[0]}, {len(self.skipped_steps)} steps have skipped "
                 "an update, more than guards.max_skipped_steps allows. Check the scale of the "
@@ -103,9 +133,8 @@ class Guards:
 
     def resume_skips(self, skipped_steps: list[int]) -> None:
         """A run that was stopped for its skips counts anew, and any other counts on."""
-        self.skipped_steps = (
-            list(skipped_steps) if len(skipped_steps) <= self.max_skipped_steps else []
-        )
+        was_stopped = len(skipped_steps) > self.config.max_skipped_steps
+        self.skipped_steps = [] if was_stopped else list(skipped_steps)
 
     def check_trainable(self, metrics: Metrics, step: int) -> None:
         problem = (
@@ -153,7 +182,7 @@ class Guards:
 
 
 def _skipped_updates(metrics: Metrics) -> float:
-    return sum(metrics.get(key, 0) for key in _SKIPPED_UPDATES)
+    return sum(count for key, count in metrics.items() if key.endswith("/skipped_updates"))
 
 
 def _is_all_untrained(metrics: Metrics) -> bool:

@@ -5,12 +5,18 @@ from collections.abc import Iterable
 from statistics import fmean, pstdev
 
 from agentic_rl.core.episode import Episode, Group, lowest_graded
+from agentic_rl.core.gap import pool
 from agentic_rl.core.loop import Metrics
 from agentic_rl.core.rewards import rewards_differ
 
 
 def episodes_of(groups: list[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
+
+
+def step_metrics(groups: list[Group], step: int, trained: Metrics, synced: Metrics) -> Metrics:
+    """Returns the figures of a step whose episodes are tokens."""
+    return rollout_metrics(groups) | staleness(groups, step) | pool(trained, synced)
 
 
 def rollout_metrics(groups: list[Group]) -> Metrics:

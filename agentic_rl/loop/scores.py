@@ -52,7 +52,7 @@ def scores(groups: list[Group], pass_reward: float) -> dict[str, Any]:
 
 
 def headline(groups: list[Group], figures: dict[str, Any], samples: int) -> dict[str, Any]:
-    """Under the names that Training-Free GRPO's users know."""
+    """Returns the main figures, under the names that an evaluation's history keeps."""
     graded = [episode for group in groups for episode in group.graded]
     calls = [episode.metrics.get("tool_calls", 0) for episode in graded]
     rewards = [episode.reward for episode in episodes_of(groups)]

@@ -1,4 +1,4 @@
-"""The training loop. It names no algorithm and no back end."""
+"""The training loop. It knows no method, no back end and no tokens."""
 
 import asyncio
 import time
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from agentic_rl.core.episode import Group
-from agentic_rl.core.gap import pool
 from agentic_rl.core.loop import Algorithm, Learned, Meters, Metrics, Placement, Progress
 from agentic_rl.core.model import Learners
 from agentic_rl.errors import ProcessDiedError, UserError
@@ -18,7 +17,7 @@ from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.evaluation import Evaluation
 from agentic_rl.loop.feed import Feed
 from agentic_rl.loop.guards import BeforeUpdateError, Guards
-from agentic_rl.loop.metrics import episodes_of, evaluation_metrics, rollout_metrics, staleness
+from agentic_rl.loop.metrics import episodes_of
 from agentic_rl.loop.records import Records
 from agentic_rl.runtime.files import flush, replacing
 from agentic_rl.runtime.log import logger
@@ -55,6 +54,7 @@ class Training(Generic[_Roles]):
     placement: Placement
     evaluation: Evaluation | None
     guards: Guards
+    measure: Callable[[list[Group], int, Metrics, Metrics], Metrics]  # as `step_metrics` does
     records: Records
     checkpoints: Checkpoints
     progress: Progress
@@ -79,13 +79,13 @@ class Training(Generic[_Roles]):
         groups = await self._rollout(step)
         async with self._recording() as record:
             record(partial(self.records.add_episodes, step, episodes_of(groups)))
-            self._accept(step, groups)
+            self.guards.after_rollout(groups, step, self.schedule.max_staleness)
             learned = await self._train(step, groups)
             if learned.advantages:
                 record(partial(self.records.add_advantages, step, learned.advantages))
             with self._phase("sync"):
-                metrics = pool(learned.metrics, await self.placement.publish(version=step))
-        await self._after_step(step, rollout_metrics(groups) | staleness(groups, step) | metrics)
+                synced = await self.placement.publish(version=step)
+        await self._after_step(step, self.measure(groups, step, learned.metrics, synced))
 
     async def _rollout(self, step: int) -> list[Group]:
         async with self.meters.during("rollout", step):
@@ -103,9 +103,7 @@ class Training(Generic[_Roles]):
                     except BeforeUpdateError:
                         self._unsaved = before
                         raise
-        # If an algorithm did not check the gap before it updated, nothing is fit to be saved.
-        self.guards.check_finite(learned.metrics, step)
-        self.guards.check_logprob_gap(learned.metrics, step)
+        self.guards.after_update(learned.metrics, step)
         return learned
 
     @asynccontextmanager
@@ -164,27 +162,16 @@ class Training(Generic[_Roles]):
             )
         self.records.forget_from(step + 1)
 
-    def _accept(self, step: int, groups: list[Group]) -> None:
-        self.guards.check_failures(episodes_of(groups), f"step {step}")
-        self.guards.check_staleness(staleness(groups, step), self.schedule.max_staleness)
-        if self.schedule.max_staleness:
-            self.guards.check_correctable(episodes_of(groups))
-
     async def _after_step(self, step: int, metrics: Metrics) -> None:
         guards, feed = self.guards, self.feed
         metrics["time/step"] = sum(self._times.values())
-        metrics |= self.meters.read(metrics["tokens/total"] / metrics["time/step"])
-        guards.check_finite(metrics, step)
-        guards.check_trainable(metrics, step)
-        guards.count_skips(metrics, step)
-        # The step is good. What stops the run from here on is no fault of its weights.
+        metrics |= self.meters.read(metrics)
+        guards.after_sync(metrics, step)
         algorithm, skipped = self.algorithm.state_dict(), list(guards.skipped_steps)
         self._unsaved = RunState(step, feed.taken, algorithm, feed.task_count, skipped)
         self.restarts.reached(step)
         try:
-            guards.check_logprob_gap(metrics, step)  # of the probe that followed the sync
-            guards.check_skips()
-            guards.check_health(metrics)
+            guards.after_step(metrics, step)
             if self.evaluation and self.schedule.evaluates(step):
                 metrics |= await self._evaluate(step, self.evaluation)
         finally:
@@ -197,7 +184,7 @@ class Training(Generic[_Roles]):
             groups = await unless_stopped(evaluation.run(), self.stop)
         self.records.add_episodes(step, episodes_of(groups), evaluation=True)
         self.guards.check_failures(episodes_of(groups), f"the evaluation at step {step}")
-        return evaluation_metrics(groups, self.records.metrics())
+        return evaluation.measure(groups, self.records.metrics())
 
     async def _save(self) -> None:
         state, self._unsaved = self._unsaved, None

@@ -1,22 +1,36 @@
 """What policy-gradient methods share. They differ in how they estimate advantages."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from agentic_rl.algorithms.advantages import OverlongPenalty, is_mixed
-from agentic_rl.algorithms.losses import KlControl, kl_estimate
+from agentic_rl.agents.policy import Policy
+from agentic_rl.algorithms import losses
+from agentic_rl.algorithms.advantages import overlong_penalties
+from agentic_rl.algorithms.critic import fit_critic
+from agentic_rl.algorithms.losses import KlControl, Objective, PolicyLoss, kl_estimate
+from agentic_rl.algorithms.rollout_correction import Correction
 from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.batching.rows import to_batch
+from agentic_rl.config.schema import Config
 from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.batch import Batch
-from agentic_rl.core.episode import Episode, Group
+from agentic_rl.core.episode import Episode, Group, Task
 from agentic_rl.core.loop import Algorithm, Learned, Metrics
-from agentic_rl.core.model import Roles
+from agentic_rl.core.model import POLICY, REFERENCE, Roles
+from agentic_rl.core.rewards import rewards_differ
+from agentic_rl.core.rollout import Rollouts
+from agentic_rl.errors import UserError
+from agentic_rl.methods.config import Method
+from agentic_rl.methods.registry import METHODS
+from agentic_rl.models.config import ModelSpec
+from agentic_rl.runtime.load_object import load_function
 
 
 @dataclass(frozen=True)
@@ -46,11 +60,13 @@ class Experience:
         return of_episodes.float()[self.batch.columns.episode]
 
     def with_columns(self, **columns: Tensor) -> "Experience":
+        shape = self.batch.columns.episode.shape
+        if wrong := [name for name, column in columns.items() if column.shape[:1] != shape]:
+            raise UserError(f"the column {wrong[0]} must have a value for each action token")
         return replace(self, batch=self.batch.with_columns(**columns))
 
     def with_token_rewards(self, added: Tensor) -> "Experience":
         columns = self.batch.columns
-        assert columns.token_rewards is not None
         rewards = self.rewards + columns.episode.bincount(added.double())
         return replace(
             self.with_columns(token_rewards=columns.token_rewards + added), rewards=rewards
@@ -58,17 +74,38 @@ class Experience:
 
 
 @dataclass
-class GradientMethod(Algorithm[Roles]):
-    trains_greedy: ClassVar[bool] = False  # a policy gradient holds only for sampled tokens
+class GradientMethod(Method, Algorithm[Roles]):
+    """A subclass's own fields are set by `algorithm.options`."""
 
-    updates: PolicyUpdates
-    schedule: LrSchedule
-    idle_steps: int = 0  # its own, before it first updates the policy; the schedule skips them
-    kl: KlControl = field(default_factory=KlControl)
-    overlong: OverlongPenalty | None = None
-    only_mixed_groups: bool = False
+    config: Config  # of its stage
+    chat_model: Policy  # for its tokenizer and template; it samples nothing
+    # Given a step's gap and number before any weight changes, so that it may stop the run cleanly.
+    check_gap: Callable[[Metrics, int], None] = lambda metrics, step: None
     steps_done: int = 0  # also the version of the policy's weights
     steps_of_other_stages: int = 0  # among those
+
+    @classmethod
+    def models(cls, config: Config) -> dict[str, ModelSpec]:
+        reference = {REFERENCE: ModelSpec()} if config.algorithm.kl_coef else {}
+        return {POLICY: ModelSpec(trains=True), **reference}
+
+    @classmethod
+    def of(cls, config: Config, chat_model: Policy) -> "GradientMethod":
+        """Returns the method that the config describes, having learned nothing."""
+        keys, own = config.algorithm, {field.name for field in fields(cls)}
+        options = {} if keys.name in METHODS.built_in else keys.options
+        if unknown := options.keys() - (own - GradientMethod.__dataclass_fields__.keys()):
+            raise UserError(f"algorithm.options: {cls.__name__} has no field {min(unknown)}")
+        method = cls(config, chat_model, **options)
+        method._updates()  # so that a fault in the user's loss shows now
+        return method
+
+    def check_tasks(self, tasks: Sequence[Task], place_of_row: Callable[[int], str]) -> None:
+        """Raises for a task that it could not learn from. It is called before the run starts."""
+
+    def given_episodes(self) -> Rollouts:
+        """Returns the source of a supervised method's episodes."""
+        raise NotImplementedError
 
     @abstractmethod
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
@@ -82,8 +119,37 @@ class GradientMethod(Algorithm[Roles]):
         """Update any model beside the policy, such as a critic. It follows the policy's update."""
         return {}
 
+    async def update_critic(self, experience: Experience, roles: Roles, role: str) -> Metrics:
+        """Fits a critic to the columns `returns` and `old_values`, as the `critic` section says."""
+        return await fit_critic(roles[role], experience.batch, self.config.critic, role)
+
+    @property
+    def trains_greedy(self) -> bool:
+        """A policy gradient holds only for sampled tokens, but imitation holds for any."""
+        return self.is_supervised
+
+    @cached_property
+    def kl(self) -> KlControl:
+        keys = self.config.algorithm
+        in_reward, estimator = keys.kl_in == "reward", keys.kl_estimator
+        estimator = ("k1" if in_reward else "k3") if estimator == "auto" else estimator
+        return KlControl(keys.kl_coef, estimator, in_reward, keys.kl_target, keys.kl_horizon)
+
+    @cached_property
+    def objective(self) -> Objective:
+        keys = self.config.algorithm
+        return {
+            "ppo": losses.Clipped(keys.clip_low, keys.clip_high, keys.dual_clip),
+            "gspo": losses.SequenceClipped(keys.clip_low, keys.clip_high, keys.dual_clip),
+            "cispo": losses.Cispo(keys.clip_low, keys.clip_high),
+            "importance_sampling": losses.ImportanceSampling(),
+            "cross_entropy": losses.CrossEntropy(),
+            "jsd": losses.Divergence(),
+        }.get(keys.loss) or losses.CustomObjective(load_function(keys.loss, "algorithm.loss"))
+
     def wants(self, group: Group) -> bool:
-        return is_mixed(group) or not self.only_mixed_groups
+        """By the agent's own rewards, as a penalty would make any group's differ."""
+        return self.config.algorithm.max_draws == 1 or rewards_differ(group.rewards)
 
     async def learn(self, groups: list[Group], roles: Roles) -> Learned:
         graded = sum(len(group.graded) for group in groups)
@@ -98,7 +164,7 @@ class GradientMethod(Algorithm[Roles]):
         return Learned(
             learned.metrics
             | {"episodes/untrained": untrained}
-            | ({"groups/kept": len(wanted)} if self.only_mixed_groups else {}),
+            | ({"groups/kept": len(wanted)} if self.config.algorithm.max_draws > 1 else {}),
             learned.advantages.renumbered(self._places_of_wanted(groups)),
         )
 
@@ -125,7 +191,8 @@ class GradientMethod(Algorithm[Roles]):
 
     async def _learn_from(self, experience: Experience, roles: Roles) -> Learned:
         experience, metrics = await self._penalised(experience, roles)
-        experience = experience.with_columns(**await self.add_columns(experience, roles))
+        columns = await self.add_columns(experience, roles)
+        experience = experience.with_columns(**{n: c.detach() for n, c in columns.items()})
         advantages, own = await self.estimate(experience, roles)
         batch = self._for_update(experience).with_columns(advantages=advantages.detach().float())
         if advantages.shape != batch.columns.episode.shape:
@@ -134,11 +201,16 @@ class GradientMethod(Algorithm[Roles]):
         return learned.with_metrics(await self.update_others(experience, roles))
 
     async def _update_policy(self, batch: Batch, roles: Roles, metrics: Metrics) -> Learned:
-        if self.steps_done - self.steps_of_other_stages < self.idle_steps:
-            idle = await self.updates.compare_only(batch, roles, self.steps_done)
+        config, keys = self.config, self.config.trainer
+        # The first steps may train only a critic. The learning rate's schedule skips them.
+        idle_steps = config.critic.warmup_steps if config.has_critic else 0
+        if self.steps_done - self.steps_of_other_stages < idle_steps:
+            idle = await self._updates().compare_only(batch, roles, self.steps_done)
             return idle.with_metrics(metrics)
-        lr = self.schedule.at(self.steps_done + 1 - self.idle_steps)
-        learned = await self._updates_with_kl().run(batch, roles, lr, self.steps_done)
+        steps = config.run.steps - idle_steps
+        schedule = LrSchedule(keys.lr, steps, keys.warmup_steps, keys.lr_schedule, keys.min_lr)
+        lr = schedule.at(self.steps_done + 1 - idle_steps)
+        learned = await self._updates().run(batch, roles, lr, self.steps_done)
         metrics |= learned.metrics
         if self.kl.target and "policy/kl" in metrics:
             metrics["policy/kl_coef"] = self.kl.coef
@@ -148,19 +220,18 @@ class GradientMethod(Algorithm[Roles]):
     async def _leave_as_it_is(self, batch: Batch, roles: Roles) -> Learned:
         if not batch.rows:
             return Learned({"tokens/trained": 0}, Advantages.none())
-        idle = await self.updates.compare_only(batch, roles, self.steps_done)
+        idle = await self._updates().compare_only(batch, roles, self.steps_done)
         return idle.with_metrics({"tokens/trained": 0})
 
     async def _penalised(self, experience: Experience, roles: Roles) -> tuple[Experience, Metrics]:
-        metrics = {}
-        if self.overlong:
-            penalties = self.overlong.of(experience.episodes)
+        metrics, limit = {}, self.config.rollout.reply_tokens
+        if overlong := math.ceil(self.config.algorithm.overlong_share * limit):
+            penalties = overlong_penalties(experience.episodes, overlong, limit)
             experience = replace(experience, rewards=experience.rewards + penalties)
             metrics["reward/overlong"] = float(penalties.mean())
         if self.kl.coef and self.kl.in_reward:
-            assert roles.reference
             old = (await roles.policy.score(experience.batch)).outputs.logprobs
-            reference = (await roles.reference.score(experience.batch)).outputs.logprobs
+            reference = (await roles[REFERENCE].score(experience.batch)).outputs.logprobs
             kl = kl_estimate(old, reference, self.kl.estimator)
             experience = experience.with_columns(old_logprobs=old).with_token_rewards(
                 -self.kl.coef * kl
@@ -168,8 +239,17 @@ class GradientMethod(Algorithm[Roles]):
             metrics["policy/kl"] = float(kl.mean())
         return experience, metrics
 
-    def _updates_with_kl(self) -> PolicyUpdates:
-        if self.kl.in_reward:
-            return self.updates
-        loss = replace(self.updates.loss, kl_coef=self.kl.coef, kl_estimator=self.kl.estimator)
-        return replace(self.updates, loss=loss)
+    def _updates(self) -> PolicyUpdates:
+        config, keys, kl = self.config, self.config.algorithm, self.kl
+        correction = config.correction.model_copy(update={"mode": config.correction_mode})
+        is_corrected = correction.mode != "none" or correction.veto != "none"
+        kl_coef = 0.0 if kl.in_reward else kl.coef
+        return PolicyUpdates(
+            PolicyLoss(self.objective, kl_coef, kl.estimator, keys.entropy_coef),
+            keys.aggregation,
+            keys.updates_per_batch,
+            keys.epochs_per_batch,
+            Correction(correction) if is_corrected else None,
+            config.rollout.reply_tokens,
+            self.check_gap,
+        )

@@ -1,9 +1,10 @@
 """Methods that learn from a teacher's log-probs for the policy's own tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,18 +12,18 @@ from torch import Tensor
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.algorithms.advantages import centred
 from agentic_rl.batching.rows import to_batch
+from agentic_rl.config.schema import Config
 from agentic_rl.core.batch import Batch
-from agentic_rl.core.episode import Episode, Group, Turn
-from agentic_rl.core.loop import Metrics
-from agentic_rl.core.model import Model, Roles, TokenOutputs
+from agentic_rl.core.episode import Episode, Group, Task, Turn
+from agentic_rl.core.loop import Learned, Metrics
+from agentic_rl.core.model import POLICY, REFERENCE, Roles
 from agentic_rl.core.splicing import spliced
 from agentic_rl.core.templates import filled
 from agentic_rl.errors import UserError
 from agentic_rl.methods.base import Experience, GradientMethod
-from agentic_rl.methods.sft.method import Sft
+from agentic_rl.models.config import ModelSpec
 
 _MARK = "question"
-Hint = Callable[[Episode], Episode]  # the same replies, after a prompt that only a teacher sees
 _EPS = 1e-4
 
 
@@ -65,71 +66,106 @@ class Hinter:
         return self.codec.encode(text.rpartition(_MARK)[2], continues=True)
 
 
-@dataclass(kw_only=True)
-class Opd(GradientMethod):
-    """A token is as good as the teacher finds it likelier than the policy did (arXiv 2306.13649).
+class Distillation(GradientMethod):
+    used_keys: ClassVar[tuple[str, ...]] = ("distillation.hint",)
+    takes_plugins = False  # a hint goes into a prompt that the chat template made
 
-    With the starting model as teacher and a hint, this is OPSD (arXiv 2601.18734).
+    @classmethod
+    def conflicts(cls, config: Config) -> Iterator[str]:
+        yield from super().conflicts(config)
+        if not config.distillation.hint and not cls.uses("distillation.teachers"):
+            yield f"{config.algorithm.name} needs distillation.hint"
+
+    def check_tasks(self, tasks: Sequence[Task], place_of_row: Callable[[int], str]) -> None:
+        if hint := self.config.distillation.hint:
+            for row, task in enumerate(tasks):
+                filled(hint, task, f"{place_of_row(row)}: distillation.hint")
+
+    async def teachers_gain(self, experience: Experience, roles: Roles, teacher: str) -> Tensor:
+        """Returns [action tokens]: the teacher's log-prob less the one that it was sampled with."""
+        own = experience.batch.columns.sampler_logprobs
+        if own.isnan().any():  # a plugin's tokens
+            scored = (await roles.policy.score(experience.batch)).outputs.logprobs
+            own = own.where(~own.isnan(), scored)
+        return (await roles[teacher].score(self.hinted(experience))).outputs.logprobs - own
+
+    def hinted(self, experience: Experience) -> Batch:
+        """Returns the same replies, after the prompts that only a teacher sees."""
+        if not (hint := self.config.distillation.hint):
+            return experience.batch
+        return to_batch(list(map(Hinter(self.chat_model.codec, hint), experience.episodes)))
+
+
+class Opd(Distillation):
+    """A token's advantage is the teacher's log-prob less the policy's (arXiv 2306.13649)."""
+
+    default_keys = {"loss": "importance_sampling"}
+    used_keys = ("distillation.hint", "distillation.teachers")
+    uses_rewards = False
+    takes_plugins = True
+
+    @classmethod
+    def models(cls, config: Config) -> dict[str, ModelSpec]:
+        teacher = config.distillation.teacher_spec()
+        return super().models(config) | {teacher.key: teacher}  # stages may have several
+
+    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
+        gains = await self.teachers_gain(
+            experience, roles, self.config.distillation.teacher_spec().key
+        )
+        return gains, {"distillation/kl": -float(gains.mean())}
+
+
+class Opsd(Distillation):
+    """The teacher is the starting model with a hint (arXiv 2601.18734).
+
+    With the loss `jsd`, the trainer compares whole distributions, and every token counts alike.
     """
 
-    teacher: str | None = None  # None for the starting model
-    hint: Hint | None = None
+    default_keys = {"loss": "importance_sampling"}
+    uses_rewards = False
+    gives_teacher_rows = True
+
+    @classmethod
+    def models(cls, config: Config) -> dict[str, ModelSpec]:
+        return super().models(config) | {REFERENCE: ModelSpec()}
+
+    @property
+    def trains_greedy(self) -> bool:
+        return self._is_jsd
 
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
-        teacher = roles.teachers[self.teacher] if self.teacher else roles.reference
-        assert teacher
-        advantages = await teachers_gain(experience, teacher, self.hint, roles)
-        return advantages, {"distillation/kl": -float(advantages.mean())}
+        if self._is_jsd:
+            return torch.ones(len(experience.batch.columns.episode)), {}
+        gains = await self.teachers_gain(experience, roles, REFERENCE)
+        return gains, {"distillation/kl": -float(gains.mean())}
 
+    async def learn(self, groups: list[Group], roles: Roles) -> Learned:
+        learned = await super().learn(groups, roles)
+        loss = learned.metrics.get("policy/loss", 0.0)
+        return learned.with_metrics({"distillation/jsd": loss} if self._is_jsd else {})
 
-@dataclass(kw_only=True)
-class FullVocabularyOpsd(Sft):
-    """The trainer compares whole distributions with the hinted starting model's."""
-
-    hint: Hint
-    loss_name = "distillation/jsd"
+    @property
+    def _is_jsd(self) -> bool:
+        return self.config.algorithm.loss == "jsd"
 
     def _for_update(self, experience: Experience) -> Batch:
-        return replace(experience.batch, teacher_rows=_as_seen(experience, self.hint).rows)
+        teacher_rows = self.hinted(experience).rows if self._is_jsd else None
+        return replace(experience.batch, teacher_rows=teacher_rows)
 
 
-async def teachers_gain(
-    experience: Experience, teacher: Model[TokenOutputs], hint: Hint | None, roles: Roles
-) -> Tensor:
-    """For each action token, the teacher's log-prob less the one that it was sampled with."""
-    own = experience.batch.columns.sampler_logprobs
-    if own.isnan().any():  # a plugin's tokens
-        own = own.where(~own.isnan(), (await roles.policy.score(experience.batch)).outputs.logprobs)
-    return (await teacher.score(_as_seen(experience, hint))).outputs.logprobs - own
+class AgentOpsd(Distillation):
+    """GRPO's advantage, shared among an episode's turns by what a hinted policy thinks of them."""
 
-
-def _as_seen(experience: Experience, hint: Hint | None) -> Batch:
-    return to_batch(list(map(hint, experience.episodes))) if hint else experience.batch
-
-
-@dataclass(frozen=True)
-class TurnCredit:
-    decay: float = 0.95
-    mix: float = 0.5
-    bound: float = 0.2
-
-    def __call__(self, advantage: float, prior: float, evidence: list[float]) -> Tensor:
-        """A turn counts for more if it moved the belief in success the way that things ended."""
-        carried = accumulate(evidence, lambda so_far, new: self.decay * so_far + new, initial=0.0)
-        start = torch.tensor(prior, dtype=torch.float64).logit(_EPS)
-        beliefs = (start + torch.tensor(list(carried), dtype=torch.float64)).sigmoid()
-        shifts = beliefs.diff() * ((advantage > 0) - (advantage < 0))
-        scores = (shifts - shifts.mean()) / (shifts.std(correction=0) + _EPS)
-        return advantage * (1 + self.mix * self.bound * scores.clamp(-1, 1))
-
-
-@dataclass(kw_only=True)
-class AgentOpsd(GradientMethod):
-    hint: Hint
-    credit: TurnCredit
+    default_keys = {"clip_high": 0.24}
+    used_keys = tuple(
+        f"distillation.{key}" for key in ("hint", "turn_decay", "turn_mix", "turn_bound")
+    )
+    needs_groups = True
+    needs_sampling_weights = True
 
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
-        gains = await teachers_gain(experience, roles.policy, self.hint, roles)
+        gains = await self.teachers_gain(experience, roles, POLICY)
         columns = experience.batch.columns
         advantages = experience.by_group(_standardised)
         priors = [_success_rate(group) for group in experience.groups for _ in group.episodes]
@@ -142,6 +178,16 @@ class AgentOpsd(GradientMethod):
             for advantage, prior, turn, gain in episodes
         ]
         return torch.cat(parts), {"distillation/kl": -float(gains.mean())}
+
+    def credit(self, advantage: float, prior: float, evidence: list[float]) -> Tensor:
+        """Returns [turns]. A turn counts more if it moved the belief in success the right way."""
+        keys = self.config.distillation
+        carried = accumulate(evidence, lambda old, new: keys.turn_decay * old + new, initial=0.0)
+        start = torch.tensor(prior, dtype=torch.float64).logit(_EPS)
+        beliefs = (start + torch.tensor(list(carried), dtype=torch.float64)).sigmoid()
+        shifts = beliefs.diff() * ((advantage > 0) - (advantage < 0))
+        scores = (shifts - shifts.mean()) / (shifts.std(correction=0) + _EPS)
+        return advantage * (1 + keys.turn_mix * keys.turn_bound * scores.clamp(-1, 1))
 
 
 def _standardised(rewards: list[float]) -> list[float]:

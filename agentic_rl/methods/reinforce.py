@@ -1,6 +1,4 @@
-"""Methods that need no group and no critic."""
-
-from dataclasses import dataclass
+"""REINFORCE and REINFORCE++, which need no critic."""
 
 import torch
 from torch import Tensor
@@ -15,27 +13,36 @@ from agentic_rl.methods.base import Experience, GradientMethod
 class Reinforce(GradientMethod):
     """The reward is the advantage."""
 
+    can_serve = True
+
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
         return experience.on_tokens(experience.rewards), {}
 
 
-@dataclass(kw_only=True)
 class ReinforcePlusPlus(GradientMethod):
     """Returns, standardised over all of a step's tokens (arXiv 2501.03262)."""
 
-    gamma: float = 1.0
-    group_baseline: bool = False
+    can_serve = True
+    default_keys = {"kl_in": "reward"}
+    used_keys = ("algorithm.gamma",)
 
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
-        if self.group_baseline:
-            returns = experience.on_tokens(experience.by_group(centred))
-        else:  # GAE with no values and a lambda of 1 is the discounted return
-            zeros = torch.zeros(len(experience.batch.columns.episode))
-            columns = experience.with_columns(old_values=zeros).batch.columns
-            returns = gae(
-                columns, experience.rewards, self.gamma, torch.ones_like(experience.rewards)
-            )
-        if not rewards_differ([returns.min().item(), returns.max().item()]):
-            return 0 * returns, {}
-        returns = returns.double()  # the square of a large reward overflows float32
-        return (returns - returns.mean()) / (returns.var() + 1e-8).sqrt(), {}
+        # GAE with no values and a lambda of 1 is the discounted return.
+        columns, rewards = experience.batch.columns, experience.rewards
+        columns |= {"old_values": torch.zeros(len(columns.episode))}
+        returns = gae(columns, rewards, self.config.algorithm.gamma, torch.ones_like(rewards))
+        return _whitened(returns), {}
+
+
+class ReinforcePlusPlusBaseline(GradientMethod):
+    needs_groups = True
+
+    async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
+        return _whitened(experience.on_tokens(experience.by_group(centred))), {}
+
+
+def _whitened(returns: Tensor) -> Tensor:
+    if not rewards_differ([returns.min().item(), returns.max().item()]):
+        return 0 * returns
+    returns = returns.double()  # the square of a large reward overflows float32
+    return (returns - returns.mean()) / (returns.var() + 1e-8).sqrt()

@@ -13,7 +13,7 @@ from agentic_rl.core.loop import Metrics
 
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
-    "sft/loss": "loss {:.3f}",
+    "policy/loss": "loss {:.3f}",
     "eval/reward": "eval {:.3f}",
     "eval/failed": "({:d} failed, counted as misses)",
     "logprob_gap/max": "gap {:.0e}",
@@ -67,6 +67,8 @@ class ConsoleProgress:
 
     def step_done(self, step: int, metrics: Metrics) -> None:
         worth_showing = {k: v for k, v in metrics.items() if v or not k.endswith(_ONLY_IF_ANY)}
+        if "reward/mean" in metrics:  # a policy gradient's loss says nothing
+            worth_showing.pop("policy/loss", None)
         shown = {k: form.format(metrics[k]) for k, form in _SHOWN.items() if k in worth_showing}
         left = self._time_left(step)
         count = f"step {step}/{self._steps}" if self._steps else f"step {step}"

@@ -9,7 +9,7 @@ from agentic_rl.errors import GraderError, UserError
 from agentic_rl.runtime.service_calls import noted_outage, waiting
 from agentic_rl.services.api import Api, ApiSettings
 from agentic_rl.services.http import ServiceError
-from agentic_rl.services.pacing import Limits
+from agentic_rl.services.pacing import ApiConfig
 from agentic_rl.services.providers import Endpoint
 
 _INSTRUCTIONS = """\
@@ -46,8 +46,8 @@ class Judge:
             model,
             Endpoint.find(base_url, api_key_env),
             extra_body or {},
-            Limits(max_concurrency),
-            attempts_to_connect=ApiSettings.max_attempts,  # a new worker may meet a short outage
+            limits := ApiConfig(max_concurrency=max_concurrency),
+            attempts_to_connect=limits.max_attempts,  # a new worker may meet a short outage
         )
         self._instructions = _INSTRUCTIONS.format(rubric=rubric)
 

@@ -38,6 +38,12 @@ def load_named(path: str, key: str) -> Any:
     return getattr(module, name)
 
 
+def load_function(path: str, key: str) -> Any:
+    if not callable(found := load_named(path, key)):
+        raise UserError(f"{key}: {path} is not a function")
+    return found
+
+
 @functools.cache
 def load_class(path: str, key: str, base: type[_Base]) -> type[_Base]:
     """Returns the subclass of `base` that a key names. Its file runs once in a process."""

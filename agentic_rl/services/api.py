@@ -15,7 +15,7 @@ from agentic_rl.services import errors, http
 from agentic_rl.services.completion import Completion, Listing
 from agentic_rl.services.dialect import Body, Dialect
 from agentic_rl.services.http import NoConnectionError, ServiceError, StalledError
-from agentic_rl.services.pacing import Limits, Pacer
+from agentic_rl.services.pacing import ApiConfig, Pacer
 from agentic_rl.services.providers import Endpoint
 
 _NOTABLE_DELAY_S = 30.0
@@ -31,9 +31,7 @@ class ApiSettings:
     model: str
     endpoint: Endpoint
     extra_body: Body = field(default_factory=dict)
-    limits: Limits = field(default_factory=Limits)
-    timeout_s: float | None = None  # by default, it grows with the reply's limit
-    max_attempts: int = 10
+    limits: ApiConfig = field(default_factory=ApiConfig)
     attempts_to_connect: int = 3  # before an API that has never answered stops the run
 
     def __post_init__(self) -> None:
@@ -41,7 +39,8 @@ class ApiSettings:
             raise UserError(f"extra_body cannot set `{min(ours)}`, which each call sets itself")
 
     def timeout_for(self, reply_tokens: int) -> float:
-        return self.timeout_s or _FIRST_TOKEN_S + reply_tokens / _SLOWEST_TOKENS_A_SECOND
+        usual = _FIRST_TOKEN_S + reply_tokens / _SLOWEST_TOKENS_A_SECOND
+        return usual if self.limits.timeout_s == "auto" else self.limits.timeout_s
 
 
 class Api:
@@ -94,7 +93,7 @@ class Api:
 
     async def _persistently(self, body: Body, key: object) -> Completion:
         """A throttled call goes on waiting for as long as other calls get through."""
-        attempts = self._settings.max_attempts
+        attempts = self._settings.limits.max_attempts
         while True:
             answered = self.usage["calls"]
             try:
@@ -118,7 +117,8 @@ class Api:
             if cause := errors.hopeless_cause(error, settings.model, has_answered=has_answered):
                 self._give_up(cause, error)
             is_absent = isinstance(error, NoConnectionError) and not has_answered
-            if is_absent and number >= min(settings.attempts_to_connect, settings.max_attempts):
+            most = min(settings.attempts_to_connect, settings.limits.max_attempts)
+            if is_absent and number >= most:
                 self._give_up("cannot be reached", error)
             raise
 

@@ -7,14 +7,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
+from agentic_rl.core.section import IF_LOCAL, Auto, Positive, Resume, Section, Size
+
 WINDOW_S = 60.0
 
 
-@dataclass(frozen=True)
-class Limits:
-    concurrency: int = 16
-    requests_per_minute: int | None = None
-    tokens_per_minute: int | None = None
+class ApiConfig(Section):
+    """The config's `api` section."""
+
+    marks = (Resume.OPERATIONAL, IF_LOCAL)
+
+    max_concurrency: Size = 16
+    requests_per_minute: Size | None = None
+    tokens_per_minute: Size | None = None
+    timeout_s: Positive | Auto = "auto"
+    max_attempts: Size = 10
 
 
 @dataclass
@@ -26,8 +33,8 @@ class Ticket:
 class Pacer:
     """A 429 halves the calls at once, and each round of successes adds one. For one event loop."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.concurrency = float(limits.concurrency)
+    def __init__(self, limits: ApiConfig) -> None:
+        self.concurrency = float(limits.max_concurrency)
         self._limits = limits
         self._running = 0
         self._recent: deque[Ticket] = deque()
@@ -46,7 +53,9 @@ class Pacer:
 
     def succeeded(self, ticket: Ticket, tokens: int) -> None:
         ticket.tokens = tokens or ticket.tokens
-        self.concurrency = min(self.concurrency + 1 / self.concurrency, self._limits.concurrency)
+        self.concurrency = min(
+            self.concurrency + 1 / self.concurrency, self._limits.max_concurrency
+        )
 
     def throttled(self, ticket: Ticket, pause_s: float) -> None:
         """A call that started before the last cut does not cause another."""

@@ -9,9 +9,9 @@ from transformers import PreTrainedConfig
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.models.architecture import head_size, read_config, reshapes_logits
 from agentic_rl.models.registry import can_branch, family_of
+from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.flops import parameter_shapes, read_cost
 from agentic_rl.trainers.head import working_bytes
-from agentic_rl.trainers.settings import Backend, ComputeSettings
 
 _USABLE_SHARE = 0.85  # the rest is for fragments, workspaces and the collectives' buffers
 # Larger micro-batches are no faster.
@@ -38,36 +38,33 @@ class Peak(NamedTuple):
         return 2 * left / (self.per_token + math.sqrt(self.per_token**2 + 4 * self.per_pair * left))
 
 
-def measure_sizing(
-    folder: Path, settings: ComputeSettings, backend: Backend, *, critic: bool
-) -> Sizing:
+def measure_sizing(folder: Path, settings: TrainerSettings, *, critic: bool) -> Sizing:
     """Call it when all the models are on the device, and the samplers have left it."""
     whole, device, layout = read_config(folder), settings.device, settings.parallelism
     free = device.free_bytes() // (1 if device.is_accelerator else layout.ranks)
 
     def fitting(*, recompute: bool) -> int:
-        peaks = peaks_of_a_pass(folder, settings, backend, recompute=recompute)
+        peaks = peaks_of_a_pass(folder, settings, recompute=recompute)
         return _rounded_down(min(peak.tokens_within(_USABLE_SHARE * free) for peak in peaks))
 
     capacity, recomputed_capacity = fitting(recompute=False), fitting(recompute=True)
-    usual = _ACCELERATOR_BUDGET if device.is_accelerator else _CPU_BUDGET
+    usual = (_ACCELERATOR_BUDGET if device.is_accelerator else _CPU_BUDGET) * layout.context
+    keys = settings.config
     return Sizing(
         parallelism=layout,
         cost=read_cost(folder, critic=critic),
         min_shared=settings.min_shared_tokens if can_branch(whole) else None,
         is_padded=not can_branch(whole),
-        is_in_lockstep=backend == "hf" or layout.expert > 1,
-        budget=settings.micro_batch_tokens or usual * layout.context,
-        is_users_budget=bool(settings.micro_batch_tokens),
+        is_in_lockstep=settings.backend.uses_fsdp or layout.expert > 1,
+        budget=usual if keys.micro_batch_tokens == "auto" else keys.micro_batch_tokens,
+        is_users_budget=keys.micro_batch_tokens != "auto",
         capacity=capacity,
         recomputed_capacity=max(capacity, recomputed_capacity),
-        recompute=settings.recompute,
+        recompute=None if keys.recompute == "auto" else keys.recompute,
     )
 
 
-def peaks_of_a_pass(
-    folder: Path, settings: ComputeSettings, backend: Backend, *, recompute: bool
-) -> list[Peak]:
+def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool) -> list[Peak]:
     """In the backward pass of the head, of the last layer and of the embedding.
 
     A pipeline does not lower them: its first stage holds a micro-batch for every stage.
@@ -76,7 +73,7 @@ def peaks_of_a_pass(
     config, scores = whole.get_text_config(), 0
     hidden, width, rounds = config.hidden_size, settings.dtype.itemsize, layout.virtual_pipeline
     stream = hidden / (layout.tensor if layout.sequence else 1)
-    layer, backward = _values_of_a_layer(config, settings, backend, stream)
+    layer, backward = _values_of_a_layer(config, settings, stream)
     if not can_branch(whole):
         layer, backward = _UNKNOWN_LAYERS * layer, _UNKNOWN_LAYERS * backward
         scores = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 0)
@@ -84,7 +81,7 @@ def peaks_of_a_pass(
     in_transit = 2 * rounds * (layout.pipeline - 1) * stream
     kept = (layers * (stream if recompute else layer) + in_transit) * width
     kept_scores = 0 if recompute else layers * scores
-    fsdp = _fsdp_bytes(folder, config, settings) if backend == "hf" else (0.0, 0.0, 0.0)
+    fsdp = _fsdp_bytes(folder, config, settings) if settings.backend.uses_fsdp else (0.0, 0.0, 0.0)
     held, of_a_layer, at_the_end = fsdp
     table_gradient = config.vocab_size * hidden / layout.tensor * width
     chunks, logits = working_bytes(is_cpu=not settings.device.is_accelerator), 0
@@ -100,18 +97,19 @@ def peaks_of_a_pass(
 
 
 def _values_of_a_layer(
-    config: PreTrainedConfig, settings: ComputeSettings, backend: Backend, stream: float
+    config: PreTrainedConfig, settings: TrainerSettings, stream: float
 ) -> tuple[float, float]:
     """For a token: the values that autograd keeps, and those that the backward pass adds.
 
     `stream` is a rank's part of a hidden state. The factors were fitted to dry runs.
     """
-    hidden, layout, is_megatron = config.hidden_size, settings.parallelism, backend == "megatron"
+    hidden, layout = config.hidden_size, settings.parallelism
+    is_ours = settings.backend.has_own_layers
     heads = getattr(config, "num_attention_heads", None)
     size = head_size(config) if heads else hidden
     queries, keys = size * (heads or 1), size * (getattr(config, "num_key_value_heads", heads) or 1)
-    # Megatron's layers derive the results of norms and of SwiGLU again; transformers' keep them.
-    norm, gated = (1, 2) if is_megatron else (4, 4)
+    # Our own layers derive the results of norms and of SwiGLU again; transformers' keep them.
+    norm, gated = (1, 2) if is_ours else (4, 4)
     attention = 2 * (queries + keys)
     if not can_branch(config) or family_of(config).has_qk_norm:  # any other model may have one
         attention += norm * (queries + keys) + keys
@@ -123,23 +121,23 @@ def _values_of_a_layer(
         busiest = BUSIEST_EXPERTS if layout.expert > 1 else 1
         routes = busiest * chosen
         expert = hidden + 3 * getattr(config, "moe_intermediate_size", widest)
-        feed_forward, widest = routes * expert * (1 if is_megatron else 2) + hidden, routes * hidden
+        feed_forward, widest = routes * expert * (1 if is_ours else 2) + hidden, routes * hidden
     rotary = 4 * size
     kept = 2 * norm * stream + (attention + feed_forward) / layout.tensor + rotary
-    if is_megatron:
+    if is_ours:
         return kept, 4 * widest / layout.tensor + 3 * stream + 2 * hidden
     return kept, 2 * widest + 6 * hidden
 
 
 def _fsdp_bytes(
-    folder: Path, config: PreTrainedConfig, settings: ComputeSettings
+    folder: Path, config: PreTrainedConfig, settings: TrainerSettings
 ) -> tuple[float, float, float]:
     """What FSDP gathers for a whole pass and for a layer, and what it needs as the pass ends."""
     parameters = sum(map(math.prod, parameter_shapes(folder).values()))
     is_tied = getattr(config, "tie_word_embeddings", False)
     tables = config.vocab_size * config.hidden_size * (1 if is_tied else 2)
     layer, width = (parameters - tables) / config.num_hidden_layers, settings.dtype.itemsize
-    if settings.lora:
+    if settings.config.lora_rank:
         return tables * width, 2 * layer * width, 0
     # The layer's weights and the next one's are gathered, and its gradient is whole. At the end,
     # the gradients of embedding and head are copied to float32, to be reduced.

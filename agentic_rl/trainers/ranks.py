@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from agentic_rl.devices.device import Device
-from agentic_rl.trainers.settings import ComputeSettings
+from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.weights.export import with_rest_of, write_policy_files
 from agentic_rl.weights.hf_folder import write_weights, writing_weights
 from agentic_rl.weights.transports import NamedTensors
@@ -32,7 +32,7 @@ def write_gathered(tensors: NamedTensors, folder: Path) -> None:
 
 
 def write_export(
-    tensors: NamedTensors, source: Path, folder: Path, settings: ComputeSettings
+    tensors: NamedTensors, source: Path, folder: Path, settings: TrainerSettings
 ) -> None:
     """Writes the model folder `source` with these weights, on the first rank."""
     gathering = iter(tensors)

@@ -38,7 +38,7 @@ def weights_digest(folder: Path) -> str:
     return _sampled({file: list(_tensors_in(file)) for file in shard_files(folder)})
 
 
-def megatron_digest(iteration: Path) -> str:
+def mcore_digest(iteration: Path) -> str:
     """A digest of bytes from all along each rank's file in a Megatron checkpoint."""
     files = iteration.glob("mp_rank_*/model_optim_rng.pt")
     return _sampled({file: [_Span(file.parent.name, 0, file.stat().st_size)] for file in files})

@@ -16,17 +16,18 @@ from transformers import PreTrainedTokenizerFast
 
 from agentic_rl import BaseEngineWrapper, Step, StepTrajectory
 from agentic_rl.agents.branches import Branches, PieceCache
+from agentic_rl.agents.config import AgentConfig
 from agentic_rl.agents.recording import Recording
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.compat.agentsdk.completions import PromptEncoder
-from agentic_rl.compat.agentsdk.runner import PluginRunner, PluginSettings
+from agentic_rl.compat.agentsdk.runner import PluginRunner
 from agentic_rl.core.sampling import Sample
 from agentic_rl.loop.episode_json import as_line, from_json
 from agentic_rl.methods.distillation import Hinter
 from agentic_rl.testing import ScriptedModel
 from tests.support.episodes import episode, turn
 from tests.support.reference import prompt_of
-from tests.support.scripted import END, SETTINGS, group_request
+from tests.support.scripted import END, group_request, rollout_config
 from tests.support.tiny import CHATML, make_tokenizer
 
 # Beside ordinary markers: every way in which an added token can depend on the text around it.
@@ -202,8 +203,8 @@ def by_plugin(model, view, turns):
 def play(model, agent):
     if not isinstance(agent, type):
         return asyncio.run(model.run(agent, {}))
-    settings = PluginSettings("mine", 5, 1, SETTINGS, stepwise=True)
-    runner = PluginRunner(agent, model._policy(), 60, settings)
+    keys = AgentConfig(path="", stepwise=True)
+    runner = PluginRunner(agent, model._policy(), keys, rollout_config(group_size=1))
     return asyncio.run(runner.run([group_request(size=1)]))[0].episodes[0]
 
 

@@ -14,7 +14,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from agentic_rl.agent_runners import PolicySettings
 from agentic_rl.agents import images
 from agentic_rl.agents.function import FunctionRunner
+from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.loop.episode_json import as_json, from_json
+from agentic_rl.models.config import ModelConfig
 from tests.support.batches import LOSS, trainable
 from tests.support.local import gradients, make_sampler, make_trainer
 from tests.support.scripted import group_request
@@ -31,7 +33,12 @@ def showing(image, kind="image"):
 
 
 def episodes(folder, agent, options, size=1):
-    policy = PolicySettings(512, VOCABULARY, {}, "tags", options).open(folder, make_sampler(folder))
+    keys = ModelConfig(
+        path="", tool_format="tags", vision=options is not None, image_options=options or {}
+    )
+    policy = PolicySettings(keys, 512, VOCABULARY, TemplateChoice()).open(
+        folder, make_sampler(folder)
+    )
     return asyncio.run(FunctionRunner(agent, policy, 60, 9).run([group_request(size=size)]))[
         0
     ].episodes

@@ -6,8 +6,8 @@ from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.tool_loop import use_tools
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.tool_call import tool_schema
-from agentic_rl.gateway.answering import GatewaySettings
 from agentic_rl.gateway.anthropic_messages import Messages
+from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.gateway.openai_completions import ChatCompletion
 from tests.support.remote import HI, THINKERS, policy, thinker, tool_call
@@ -57,7 +57,9 @@ def episode(agent, answer):
     [
         with_our_loop,
         rebuilding,
-        pytest.param(with_gateway(through_the_gateway, GatewaySettings()), marks=pytest.mark.slow),
+        pytest.param(
+            with_gateway(through_the_gateway, GatewayConfig(enabled=True)), marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_thinking_model_gets_its_state_back_after_a_tool_call(agent, provider):

@@ -6,19 +6,12 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from agentic_rl.algorithms.advantages import OverlongPenalty, centred
-from agentic_rl.algorithms.losses import KlControl, PolicyLoss
-from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Pass, Roles, TokenOutputs
-from agentic_rl.methods.distillation import AgentOpsd, Opd, TurnCredit
-from agentic_rl.methods.grpo import Grpo
-from agentic_rl.methods.reinforce import ReinforcePlusPlus
-from agentic_rl.methods.tempo.agent import Order, Report, Verdict
-from agentic_rl.methods.tempo.method import StateStore, Tempo
+from agentic_rl.methods.tempo.agent import Report, Verdict
 from tests.support.episodes import episode, turn
-
-COMMON = (PolicyUpdates(PolicyLoss(entropy_coef=1e-9)), LrSchedule(1, 9))  # so no row is skipped
+from tests.support.jobs import make_method
+from tests.support.scripted import scripted_policy
 
 
 class Fixed:
@@ -39,9 +32,14 @@ class Fixed:
         return 0.0
 
 
+def method_of(name, sections=None, **keys):
+    keys |= {"entropy_coef": 1e-9}  # so no row is skipped
+    return make_method(name, scripted_policy(), keys, **sections or {})
+
+
 def advantages(method, *groups, policy=None, **roles):
     policy = policy or Fixed()
-    asyncio.run(method.learn(list(map(Group, groups)), Roles(policy, **roles)))
+    asyncio.run(method.learn(list(map(Group, groups)), Roles({"policy": policy, **roles})))
     return policy.advantages and pytest.approx(policy.advantages, abs=1e-4)
 
 
@@ -56,19 +54,19 @@ def standardised(values):
 
 def test_reinforce_pp_carries_the_return_across_a_tool_and_takes_kl_from_each_token():
     called = episode(turn([3], [4]), turn([9, 9], [5], parent=0), reward=1.0)
-    method = ReinforcePlusPlus(*COMMON, gamma=0.5, kl=KlControl(0.1, "k1", in_reward=True))
+    method = method_of("reinforce_pp", gamma=0.5, kl_coef=0.1)
     found = advantages(method, [called], [of_length(1, 0.0)], reference=Fixed(-1.0, -2.0, 1.0))
     assert standardised([-0.1 + 0.5 * 0.8, 0.8, 0.1]) == found
 
 
 def test_reinforce_pp_with_a_baseline():
     groups = [of_length(2, 1.0), of_length(1, 0.0)], [of_length(1, 5.0), of_length(1, 5.0)]
-    found = advantages(ReinforcePlusPlus(*COMMON, group_baseline=True), *groups)
+    found = advantages(method_of("reinforce_pp_baseline"), *groups)
     assert standardised([0.5, 0.5, -0.5, 0, 0]) == found
 
 
 def test_kl_in_the_reward_comes_off_an_episodes_total():
-    method = Grpo(*COMMON, advantage=centred, kl=KlControl(0.1, "k1", in_reward=True))
+    method = method_of("grpo", divide_by_std=False, kl_coef=0.1, kl_in="reward")
     found = advantages(
         method, [of_length(2, 1.0), of_length(1, 0.0)], reference=Fixed(-1.0, -2.0, -1.0)
     )
@@ -76,45 +74,48 @@ def test_kl_in_the_reward_comes_off_an_episodes_total():
 
 
 def test_dapo_filters_on_raw_rewards_and_learns_from_shaped_ones():
-    options = {
-        "advantage": centred,
-        "overlong": OverlongPenalty(2, limit=4),
-        "only_mixed_groups": True,
-    }
+    rollout = {"rollout": {"max_new_tokens": 4}}
+    method = method_of("dapo", rollout, divide_by_std=False, overlong_share=0.5)
     all_right, mixed = (
         [of_length(1, 1.0), of_length(4, 1.0)],
         [of_length(3, 1.0), of_length(1, -1.0)],
     )
-    assert advantages(Grpo(*COMMON, **options), all_right, mixed) == [0.75, 0.75, 0.75, -0.75]
-    assert advantages(Grpo(*COMMON, **options), all_right) is None
+    assert advantages(method, all_right, mixed) == [0.75, 0.75, 0.75, -0.75]
+    assert advantages(method, all_right) is None
 
 
 def test_opd_is_the_named_teachers_gain_on_each_token_whatever_the_reward():
     sampled = episode(turn([3], [4, 5], logprobs=[-1.0, -3.0]), reward=9.0)
-    teachers = {"other": Fixed(), "ours": Fixed(-2.0, -0.5)}
-    assert advantages(Opd(*COMMON, teacher="ours"), [sampled], teachers=teachers) == [-1, 2.5]
+    method = method_of("opd", {"distillation": {"teachers": {"a": "x", "b": "y"}, "teacher": "b"}})
+    teachers = {"distillation.teachers.a": Fixed(), "distillation.teachers.b": Fixed(-2.0, -0.5)}
+    assert advantages(method, [sampled], **teachers) == [-1, 2.5]
+
+
+def agent_opsd(**keys):
+    method = method_of("agent_opsd", {"distillation": {"hint": "unused", **keys}})
+    method.hinted = lambda experience: experience.batch  # these turns had no chat template
+    return method
 
 
 def test_agent_opsds_check_values():
-    assert TurnCredit()(1.0, 0.5, [1, -0.5, 0.2]).tolist() == pytest.approx(
+    assert agent_opsd().credit(1.0, 0.5, [1, -0.5, 0.2]).tolist() == pytest.approx(
         [1.1, 0.9, 0.9935], abs=1e-4
     )
-    assert TurnCredit(mix=0)(-2.0, 0.5, [1, -0.5, 0.2]).tolist() == [-2] * 3
+    assert agent_opsd(turn_mix=0).credit(-2.0, 0.5, [1, -0.5, 0.2]).tolist() == [-2] * 3
 
 
 def test_agent_opsd_sums_a_turns_tokens():
     first = turn([3], [4, 4], logprobs=[-0.25, -0.75])
     won = episode(first, turn([3], [4], 0, logprobs=[0.5]), turn([3], [4], 1, logprobs=[-0.2]))
-    method = AgentOpsd(*COMMON, hint=lambda same: same, credit=TurnCredit())
+    method = agent_opsd()
     scale = 0.5 / 0.5001
     expected = [scale * share for share in (1.1, 1.1, 0.9, 0.9935, -1)]
     assert advantages(method, [won, of_length(1, 0.0)]) == expected
 
 
 def tempo(warmup_steps):
-    sizes = {"groups_per_step": 4, "group_size": 3, "fresh_share": 0.25, "seed": 0}
-    order = Order(2, 2, 8, max_return=2.0)
-    return Tempo(*COMMON, order=order, store=StateStore(4), warmup_steps=warmup_steps, **sizes)
+    keys = {"max_return": 2.0, "stored_states": 4, "warmup_steps": warmup_steps}
+    return method_of("tempo", {"tempo": keys, "rollout": {"group_size": 3}})
 
 
 def segment(reward, *verdicts, end=None):
@@ -130,7 +131,7 @@ def test_tempo_trains_actor_and_critic_against_the_same_target():
     ]
     method = tempo(warmup_steps=0)
     assert advantages(method, group) == [0.5, 0.4, 0, 0.2, -0.5, -0.6]  # critic: 0, -0.2 and -1
-    assert [saved["state"] for saved in method.store.states] == [{"n": 1.0}, {"n": 0.5}]
+    assert [saved["state"] for saved in method.states] == [{"n": 1.0}, {"n": 0.5}]
 
 
 def test_tempos_warm_up_trains_only_the_critic_on_the_outcome():
@@ -141,8 +142,7 @@ def test_tempos_warm_up_trains_only_the_critic_on_the_outcome():
 
 def test_tempos_store_keeps_the_newest_and_leaves_room_for_new_games():
     method = tempo(warmup_steps=0)
-    for number in range(9):
-        method.store.add({"old": True}, {"n": number})
+    advantages(method, [segment(number / 9, end={"n": number}) for number in range(9)])
     states = [method.prepare({})["tempo"]["state"] for _ in range(4)]
     assert (states[3], len({state["n"] for state in states[:3]} & {5, 6, 7, 8})) == (None, 3)
-    assert len(method.store.states) == 4
+    assert len(method.states) == 4

@@ -39,7 +39,7 @@ def test_clipping_by_hand():
     logprobs = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.25]).log().requires_grad_()
     zeros = torch.zeros(5)
     advantages = torch.tensor([2.0, -2.0, 2.0, -2.0, 2.0])
-    columns = Columns(*[zeros] * 5, advantages=advantages, old_logprobs=zeros)
+    columns = Columns(episode=zeros, advantages=advantages, old_logprobs=zeros)
     loss, outputs = PolicyLoss(Clipped(0.2, 0.3)), TokenOutputs(logprobs, zeros)
 
     values = loss(outputs, columns)
@@ -81,7 +81,7 @@ def test_each_objective_off_policy(objective, values, slopes):
     logprobs, zeros = torch.tensor(LOGS, requires_grad=True), torch.zeros(4)
     own = {"advantages": torch.tensor(ADVANTAGES), "old_logprobs": zeros}
     loss = objective(
-        TokenOutputs(logprobs, zeros), Columns(torch.tensor([7, 7, 3, 3]), *[zeros] * 4, **own)
+        TokenOutputs(logprobs, zeros), Columns(episode=torch.tensor([7, 7, 3, 3]), **own)
     )
     loss.sum().backward()
     assert (loss.tolist(), logprobs.grad.tolist()) == (pytest.approx(values), pytest.approx(slopes))

@@ -4,12 +4,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from agentic_rl.algorithms.config import CorrectionConfig
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.algorithms.rollout_correction import Correction
 from agentic_rl.algorithms.updates import PolicyUpdates
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.model import Roles
-from agentic_rl.trainers.settings import AdamSettings
 from tests.support import reference
 from tests.support.episodes import episode, turn
 from tests.support.local import Awaited, gradients, make_trainer
@@ -35,7 +35,8 @@ ADVANTAGES = torch.tensor([1.0, 1.0, -1.0, -1.0])
 def test_by_hand(options, expected):
     batch = to_batch([episode(turn([1], [2, 3], logprobs=[-3.0, -3.0]))] * 2)
     columns = batch.with_columns(old_logprobs=RATIOS.log() - 3, advantages=ADVANTAGES).columns
-    assert Correction(**options).weights(columns).tolist() == pytest.approx(expected, rel=1e-5)
+    correction = Correction(CorrectionConfig(**{"mode": "truncate"} | options))
+    assert correction.weights(columns).tolist() == pytest.approx(expected, rel=1e-5)
 
 
 def test_stale_tokens_are_weighted_and_dropped_ones_leave_the_denominator(tiny):
@@ -47,9 +48,9 @@ def test_stale_tokens_are_weighted_and_dropped_ones_leave_the_denominator(tiny):
     episodes = [episode(replace(t, logprobs=mu)) for t, mu in zip(turns, sampled, strict=True)]
     batch = to_batch(episodes).with_columns(advantages=ADVANTAGES)
 
-    trainer = make_trainer(tiny(), AdamSettings(max_grad_norm=None))
-    updates = PolicyUpdates(PolicyLoss(), correction=Correction("mask"))
-    learned = asyncio.run(updates.run(batch, Roles(Awaited(trainer)), 1e-3, version=1))
+    trainer = make_trainer(tiny(), {"max_grad_norm": None})
+    updates = PolicyUpdates(PolicyLoss(), correction=Correction(CorrectionConfig(mode="mask")))
+    learned = asyncio.run(updates.run(batch, Roles({"policy": Awaited(trainer)}), 1e-3, version=1))
 
     torch.testing.assert_close(gradients(trainer), reference.gradients(model), atol=1e-5, rtol=0)
     assert learned.metrics["correction/dropped"] == 0.25

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from agentic_rl.app.inputs import open_inputs, open_model
-from agentic_rl.app.settings import policy_settings
-from agentic_rl.app.wiring import cluster_plan
-from agentic_rl.cluster.layout import Layout
+from agentic_rl.app.build import cluster_plan
+from agentic_rl.app.inputs import open_model
+from agentic_rl.app.setup import set_up
+from agentic_rl.cluster.layout import AvailableDevices
+from agentic_rl.config.load import load_job
 from agentic_rl.core.chat_template import TemplateChoice
-from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.selection import DEVICES
 from agentic_rl.errors import UserError
 from agentic_rl.samplers.reply import ReplyRules
@@ -51,7 +51,7 @@ def test_agent_and_sampler_stop_a_base_model_at_its_templates_end(model_copy, tm
     file = model_copy / "chat_template.jinja"
     keys = {} if is_own else {"model.chat_template": file.rename(tmp_path / "template.jinja")}
     model = opened(model_copy, keys)
-    codec = policy_settings(load_config(tmp_path / "params.yaml", []), model).codec(model_copy)
+    codec = model.policy(None).codec
     assert codec.tokenizer.chat_template == CHATML
     assert ReplyRules.read(model_copy, 99, model.template).ends == {0, 2}
     assert codec.decode_reply([50, 2]).ending == "<|im_end|>"
@@ -148,8 +148,7 @@ def test_the_sampler_and_the_exporting_trainer_get_the_jobs_template(tiny, tmp_p
         f"model.chat_template={tmp_path}/template.jinja",
         "model.chat_template_kwargs={think: false}",
     ]
-    config = load_config(write_job(tmp_path, tiny()), keys)
-    layout = Layout(DEVICES["cpu"], Parallelism())
-    plan = cluster_plan(config, open_inputs(config), layout, config.agent.path, {})
+    job = load_job(write_job(tmp_path, tiny()), keys)
+    plan = cluster_plan(set_up(job, AvailableDevices(DEVICES["cpu"], None)), "")
     expected = TemplateChoice(CHATML, {"think": False})
-    assert plan.sampler.template == plan.trainer.compute.template == expected
+    assert plan.sampler.template == plan.trainer.template == expected

@@ -6,7 +6,7 @@ import pytest
 import ray
 
 from agentic_rl.cluster.actor import Actor
-from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.layout import DeviceRange, Layout
 from agentic_rl.cluster.nodes import ResourcePool
 from agentic_rl.cluster.ray_cluster import PrivateRay
 from agentic_rl.core.parallelism import Parallelism
@@ -17,7 +17,8 @@ from agentic_rl.devices.selection import DEVICES
 @pytest.mark.own_process
 def test_an_actor_sees_just_its_own_gpus_among_those_that_the_user_allows():
     """Ray only counts GPUs, so this needs none."""
-    layout = Layout(DEVICES["cuda"], Parallelism(data=2), 1, 2, disaggregated=True)
+    trainer, sampler = DeviceRange(Parallelism(data=2)), DeviceRange(Parallelism(tensor=2), first=2)
+    layout = Layout(DEVICES["cuda"], {"trainer": trainer, "sampler": sampler})
 
     class Look:
         def visible(self):
@@ -26,7 +27,7 @@ def test_an_actor_sees_just_its_own_gpus_among_those_that_the_user_allows():
     async def scenario():
         resources = await ResourcePool.make(layout, {})
         places = [resources.place(own, range(4)) for own in ([0], [1], layout.replica_devices(0))]
-        seen = await asyncio.gather(*(Actor.launch("", Look, s).call("visible") for s in places))
+        seen = await asyncio.gather(*(Actor.launch("", Look, s).call(Look.visible) for s in places))
         assert "GPU" not in ray.available_resources()
         return seen
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from agentic_rl.agents.crash_log import CrashReport
+from agentic_rl.cluster.rollout_worker import RolloutWorker
 from agentic_rl.cluster.rollouts import Worker
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
@@ -24,7 +25,7 @@ class Processes:
         return SimpleNamespace(actors=[self])
 
     async def call(self, method, requests, _):
-        if method == "start":
+        if method is RolloutWorker.start:
             return self._wreck
         [request] = requests
         running = [m for m in range(request.size) if m not in request.failed_members]

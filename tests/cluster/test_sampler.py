@@ -45,9 +45,9 @@ def test_a_sampler_beats_by_itself_unless_it_owes_an_answer(monkeypatch):
         waiting = asyncio.create_task(actor.sample(None))
         await asyncio.sleep(0)
         assert not beats()
-        await actor.use("pause")
+        await actor.pause()
         assert beats()
-        await actor.use("wake")
+        await actor.wake()
         assert not beats()
         waiting.cancel()
 

@@ -8,6 +8,7 @@ import pytest
 from agentic_rl.cluster import watchdog as module
 from agentic_rl.cluster.actor import Actor, ActorPlacement
 from agentic_rl.cluster.monitor import Member, Stack
+from agentic_rl.cluster.nodes import NodeActor
 from agentic_rl.cluster.reaper import marks
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.runtime.log import printed_by
@@ -35,10 +36,10 @@ class Run:
     async def call(self, method, members):
         if self.is_silent:
             await asyncio.Future()
-        if method == "stalled":
+        if method is NodeActor.stalled:
             self.rounds += 1
             return self.stalled & set(members)
-        if method == "end":
+        if method is NodeActor.end:
             self.ended += members
             self.stalled = self.stalled - set(members)
         return [Stack(member, "here", f"as a {member.role}") for member in members]

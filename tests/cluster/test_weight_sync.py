@@ -6,7 +6,8 @@ import torch.distributed as dist
 from ray.exceptions import RayTaskError
 
 from agentic_rl.cluster.actor import WorkerGroup
-from agentic_rl.cluster.weight_sync import WeightSender, WeightSync
+from agentic_rl.cluster.trainer import TrainerActor, WeightSender
+from agentic_rl.cluster.weight_sync import WeightSync
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.weights.transports import SharedMemory
@@ -54,7 +55,7 @@ class Side:
         self.ending = asyncio.Future()
 
     async def call(self, method, *_):
-        return await self.ending if method == "send_weights" else None
+        return await self.ending if method is TrainerActor.send_weights else None
 
     async def watch(self):
         await asyncio.sleep(0.05 if self._dies else 600)
@@ -62,7 +63,8 @@ class Side:
 
 
 def sync(trainer, samplers):
-    return asyncio.wait_for(WeightSync(trainer, samplers, SharedMemory(CPU, 1), 1).run(1), 60)
+    running = WeightSync(None, trainer, samplers, SharedMemory(CPU, 1), 1, 64).run(1)
+    return asyncio.wait_for(running, 60)
 
 
 @pytest.mark.parametrize("hangs", [False, True])

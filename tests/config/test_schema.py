@@ -2,7 +2,6 @@ import runpy
 
 import pytest
 
-from agentic_rl.app.settings import evaluation_settings
 from agentic_rl.config.schema import defaults
 from tests.support.jobs import REPOSITORY, load_config, write_job
 
@@ -40,4 +39,4 @@ def test_the_default_reply_limit_leaves_room_for_a_thought(tmp_path, given, cont
 @pytest.mark.parametrize(("samples", "temperature"), [(1, 0), (8, 0.7)])
 def test_several_held_out_samples_are_not_all_greedy(tmp_path, samples, temperature):
     config = load_config(write_job(tmp_path, tmp_path, rollout={"eval_samples": samples}), [])
-    assert evaluation_settings(config).temperature == temperature
+    assert config.rollout.eval_sampling.temperature == temperature

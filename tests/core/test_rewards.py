@@ -2,10 +2,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from agentic_rl.algorithms.advantages import centred, is_mixed, leave_one_out, standardised
+from agentic_rl.algorithms.advantages import centred, leave_one_out, standardised
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.rewards import describe_reward
 from agentic_rl.methods.training_free.review import Stages
+from tests.support.jobs import make_method
 
 
 def group(rewards):
@@ -23,14 +24,14 @@ def is_instructive(group):
 def test_rounding_is_no_signal(rewards):
     assert rewards[0] != rewards[1]
     assert centred(rewards) == standardised(rewards) == leave_one_out(rewards) == [0, 0]
-    assert not is_mixed(group(rewards))
+    assert not make_method("dapo").wants(group(rewards))
     assert not is_instructive(group(rewards))
 
 
 @pytest.mark.parametrize("rewards", [[1e-9, 2e-9], [1.0, 1.00000001], [1e9, 1e9 + 1]])
 def test_a_small_difference_is_a_signal(rewards):
     assert standardised(rewards)[0] < 0 < standardised(rewards)[1]
-    assert is_mixed(group(rewards))
+    assert make_method("dapo").wants(group(rewards))
     assert is_instructive(group(rewards))
 
 

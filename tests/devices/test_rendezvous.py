@@ -8,7 +8,7 @@ import torch.distributed as dist
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.rendezvous import TIMEOUT, FileRendezvous, serve_rendezvous
 from agentic_rl.devices.selection import DEVICES
-from agentic_rl.samplers.vllm.environment import engine_environment
+from agentic_rl.samplers.vllm.backend import engine_environment
 from tests.support.local import CPU
 from tests.support.ranks import on_ranks
 

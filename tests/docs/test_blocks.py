@@ -16,12 +16,14 @@ from PIL import Image
 from agentic_rl.agent_runners import PolicySettings
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.cli.main import main
+from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.gateway.answering import GatewaySettings
+from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.online import OnlineService
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.feedback import FeedbackFeed
+from agentic_rl.models.config import ModelConfig
 from agentic_rl.runtime.side_loop import SideLoop
 from agentic_rl.weights.hf_folder import WeightFiles
 from tests.docs import not_run
@@ -131,7 +133,10 @@ def a_model_that_calls_a_tool(reader, *_):
 def a_model_that_sees(reader, tiny, _):
     def try_agent(solve):
         folder, task = tiny("vision"), TASK | {"image": Image.new("RGB", (20, 20))}
-        policy = PolicySettings(512, VOCABULARY, {}, "tags", {}).open(folder, make_sampler(folder))
+        keys = ModelConfig(path="", tool_format="tags", vision=True)
+        policy = PolicySettings(keys, 512, VOCABULARY, TemplateChoice()).open(
+            folder, make_sampler(folder)
+        )
         request = GroupRequest(0, task, 1, SamplingSettings(4), seed=0)
         [group] = asyncio.run(FunctionRunner(solve, policy, 60, 1).run([request]))
         assert not group.episodes[0].failure
@@ -152,7 +157,7 @@ def a_server(reader, _, cleanup):
     async def start():
         feed = FeedbackFeed(Path("feedback.db").absolute(), 1, 9, Checkpoints(Path.cwd(), 1))
         key = os.environ["AGENTIC_RL_API_KEY"]
-        online = OnlineService(scripted_policy(), SamplingSettings(9), GatewaySettings(), feed, key)
+        online = OnlineService(scripted_policy(), SamplingSettings(9), GatewayConfig(), feed, key)
         listening = online.listening("127.0.0.1", 0)
         reader.port = await listening.__aenter__()
         cleanup.callback(lambda: loop.submit(listening.__aexit__(None, None, None)).result())

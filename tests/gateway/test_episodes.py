@@ -20,7 +20,7 @@ from agentic_rl.agent_runners import as_agent
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.core.episode import Group, grade_overflows
 from agentic_rl.errors import ProcessDiedError
-from agentic_rl.gateway.answering import GatewaySettings
+from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.testing import ScriptedModel
 from tests.support.scripted import SETTINGS, group_request, scripted_policy
@@ -37,7 +37,7 @@ CALLS = {
 
 
 def episodes(agent, policy, count=1, evaluation=False, **settings):
-    served = with_gateway(as_agent(agent), GatewaySettings(**settings))
+    served = with_gateway(as_agent(agent), GatewayConfig(enabled=True, **settings))
     runner = FunctionRunner(served, policy, 60, count)
     requests = [group_request(id, size=1, evaluation=evaluation) for id in range(count)]
     groups = asyncio.run(runner.run(requests))
@@ -267,7 +267,7 @@ def test_a_bad_request_is_refused_and_the_episode_goes_on(options, status, messa
         ask(chat)
         return refusal.value.status_code
 
-    assert episode(agent, scripted_policy(), max_body_bytes=4096).reward == status
+    assert episode(agent, scripted_policy(), max_body_mib=4096 / 2**20).reward == status
 
 
 def test_a_samplers_failure_is_never_a_reward():
@@ -385,7 +385,9 @@ def test_an_overflow_that_ends_the_agent_gets_the_groups_lowest_reward(words):
         ask(chat)
         return next(rewards) or ask(chat, [{"role": "user", "content": "x y " * words}])
 
-    [group] = grade_overflows([Group(episodes(agent, scripted_policy(), 3, max_body_bytes=9000))])
+    [group] = grade_overflows(
+        [Group(episodes(agent, scripted_policy(), 3, max_body_mib=9000 / 2**20))]
+    )
     assert sorted((e.reward, e.overflowed, len(e.turns)) for e in group.episodes) == [
         (0.25, False, 1),
         (0.25, True, 1),

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.gateway.answering import GatewaySettings
+from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.online import OnlineService
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.feedback import FeedbackFeed
@@ -18,7 +18,7 @@ SHOUT = [{"type": "function", "function": {"name": "shout", "parameters": PARAME
 def served(policy, folder, work):
     async def run():
         feed = FeedbackFeed(folder / "feedback.db", 1, 9, Checkpoints(folder, 1))
-        service = OnlineService(policy, SamplingSettings(64), GatewaySettings(), feed, "key")
+        service = OnlineService(policy, SamplingSettings(64), GatewayConfig(), feed, "key")
         async with (
             service.listening("127.0.0.1", 0) as port,
             openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="key") as client,

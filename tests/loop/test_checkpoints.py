@@ -32,7 +32,9 @@ class FullDisk:
 
 
 def save(checkpoints, step, policy):
-    asyncio.run(checkpoints.save(RunState(step, 4 * step, {"steps_done": step}), Roles(policy)))
+    asyncio.run(
+        checkpoints.save(RunState(step, 4 * step, {"steps_done": step}), Roles({"policy": policy}))
+    )
 
 
 def test_the_old_checkpoint_goes_only_once_the_new_one_is_whole(tiny, tmp_path):
@@ -164,7 +166,12 @@ def test_format_1_still_opens(tmp_path):
     """The fixture was written by two updates of PPO's two roles. Never write it again."""
     fixture = Path(__file__).with_name("format_1")
     model = fixture / "model"
-    roles = Roles(Awaited(make_trainer(model)), critic=Awaited(make_trainer(model, critic=True)))
+    roles = Roles(
+        {
+            role: Awaited(make_trainer(model, critic=role == "critic"))
+            for role in ("policy", "critic")
+        }
+    )
     old = Checkpoints(fixture, keep=1)
     assert old.latest() == RunState(2, 8, {"steps_done": 2})
 

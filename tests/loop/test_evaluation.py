@@ -3,7 +3,7 @@ from collections import Counter
 
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.loop.evaluation import evaluation_requests, run_held_out
-from tests.support.scripted import SETTINGS, scripted_policy
+from tests.support.scripted import rollout_config, scripted_policy
 
 
 def test_a_failed_episode_is_tried_once_more_with_its_seed_but_an_overflow_is_not():
@@ -22,7 +22,8 @@ def test_a_failed_episode_is_tried_once_more_with_its_seed_but_an_overflow_is_no
 
     tasks = [{"kind": kind} for kind in ("sound", "flaky", "broken", "long")]
     runner = FunctionRunner(agent, policy, 30, 8)
-    groups = asyncio.run(run_held_out(evaluation_requests(tasks, 2, SETTINGS, 0), runner.run))
+    requests = evaluation_requests(tasks, rollout_config(eval_samples=2), 0)
+    groups = asyncio.run(run_held_out(requests, runner.run))
     outcomes = [[e.failure.cause if e.failure else e.reward for e in g.episodes] for g in groups]
     assert outcomes == [[1, 1], [1, 1], ["KeyError"] * 2, ["context_overflow"] * 2]
     assert tries == {"sound": 2, "flaky": 3, "broken": 4, "long": 2}

@@ -6,7 +6,7 @@ from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.loop import Algorithm
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.loop.feed import TaskFeed
-from tests.support.scripted import SETTINGS
+from tests.support.scripted import rollout_config
 
 
 class LastFinishesFirst:
@@ -27,7 +27,14 @@ class Annotating(Algorithm):
 def test_groups_keep_their_order_and_pass_through_the_algorithm():
     rollouts = LastFinishesFirst()
     tasks = TaskOrder([{"n": n} for n in range(3)], None)
-    feed = TaskFeed(tasks, rollouts, Annotating(), 4, 3, SETTINGS, seed=0, taken=2)
+    feed = TaskFeed(
+        tasks,
+        rollouts,
+        Annotating(),
+        rollout_config(tasks_per_step=4, group_size=3),
+        seed=0,
+        taken=2,
+    )
 
     async def step():
         feed.admit(1)
@@ -48,7 +55,12 @@ class Picky(Algorithm):
 @pytest.mark.parametrize(("max_draws", "drawn"), [(9, 7), (2, 6), (1, 3)])
 def test_unwanted_groups_are_replaced_up_to_a_bound(max_draws, drawn):
     feed = TaskFeed(
-        TaskOrder([{}], None), LastFinishesFirst(), Picky(), 3, 2, SETTINGS, 0, max_draws
+        TaskOrder([{}], None),
+        LastFinishesFirst(),
+        Picky(),
+        rollout_config(tasks_per_step=3, group_size=2),
+        0,
+        max_draws,
     )
 
     async def step():
@@ -70,7 +82,12 @@ def test_a_replacement_does_not_wait_for_the_slowest():
 
     async def step():
         feed = TaskFeed(
-            TaskOrder([{}], None), FirstWaitsForAReplacement(), Picky(), 2, 1, SETTINGS, 0, 9
+            TaskOrder([{}], None),
+            FirstWaitsForAReplacement(),
+            Picky(),
+            rollout_config(tasks_per_step=2, group_size=1),
+            0,
+            9,
         )
         return await asyncio.wait_for(feed.take(), 60)
 

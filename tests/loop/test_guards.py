@@ -6,12 +6,13 @@ import torch
 from agentic_rl.core.episode import OVERFLOW
 from agentic_rl.core.gap import gap_metrics
 from agentic_rl.errors import UserError
+from agentic_rl.loop.config import GuardsConfig
 from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from tests.support.episodes import episode, failed
 
 
 def test_half_may_fail_and_each_cause_is_shown_once(warnings):
-    guards = Guards(0.5, 0.1)
+    guards = Guards(GuardsConfig(), torch.bfloat16)
     guards.check_failures([episode(), failed("A")], "step 1")
     guards.check_failures([episode(), episode(), failed("A"), failed("B")], "step 2")
     assert [warning.splitlines()[-1] for warning in warnings] == [
@@ -22,12 +23,12 @@ def test_half_may_fail_and_each_cause_is_shown_once(warnings):
 
 
 def test_an_overflow_is_the_models_doing_and_stops_nothing(warnings):
-    Guards(0.5, 0.1).check_failures([failed(OVERFLOW)], "step 1")
+    Guards(GuardsConfig(), torch.bfloat16).check_failures([failed(OVERFLOW)], "step 1")
     assert warnings == []
 
 
 def test_a_gap_stops_the_run_and_only_weights_that_give_numbers_may_be_saved():
-    guards = Guards(0.5, 0.1)
+    guards = Guards(GuardsConfig(), torch.bfloat16)
     guards.check_before_update(gap_metrics(torch.full([500], 0.099)), 1)
     guards.check_before_update(gap_metrics(torch.full([2], 0.2)), 1)
     with pytest.raises(BeforeUpdateError, match="in step 2, sampler and trainer"):
@@ -43,7 +44,7 @@ def skip(guards, step, role="policy"):
 
 
 def test_skips_are_bounded_by_steps_within_a_window_even_across_a_resume():
-    guards, resumed = (Guards(0.5, 0.1, max_skipped_steps=2) for _ in range(2))
+    guards, resumed = (Guards(GuardsConfig(max_skipped_steps=2)) for _ in range(2))
     for step in range(1, 1000, 50):
         skip(guards, step)
     resumed.resume_skips(guards.skipped_steps)
@@ -56,11 +57,11 @@ def test_skips_are_bounded_by_steps_within_a_window_even_across_a_resume():
 
 def test_a_first_step_with_nothing_to_train_stops_any_run_but_a_server(warnings):
     metrics = {"episodes/total": 4, "episodes/failed": 1, "episodes/untrained": 3}
-    Guards(0.5, 0.1, is_served=True).check_trainable(metrics, 1)
-    Guards(0.5, 0.1).check_trainable(metrics, 2)
+    Guards(GuardsConfig(), torch.bfloat16, is_served=True).check_trainable(metrics, 1)
+    Guards(GuardsConfig(), torch.bfloat16).check_trainable(metrics, 2)
     assert len(warnings) == 2
     with pytest.raises(UserError, match="all the episodes of step 1"):
-        Guards(0.5, 0.1).check_trainable(metrics, 1)
+        Guards(GuardsConfig(), torch.bfloat16).check_trainable(metrics, 1)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_signs_of_a_wasted_run_draw_one_warning(change, steps, warning, warnings
         "agent/tool_calls": 2,
         "agent/malformed_calls": 1,
     }
-    guards = Guards(0.5, 0.1)
+    guards = Guards(GuardsConfig(), torch.bfloat16)
     for metrics in [healthy | change] * (steps - 1) + [healthy]:
         guards.check_health(metrics)
     assert warnings == []
@@ -91,7 +92,7 @@ def test_signs_of_a_wasted_run_draw_one_warning(change, steps, warning, warnings
 
 
 def test_tokens_from_weights_older_than_the_bound_stop_the_run():
-    guards = Guards(0.5, 1e-3)
+    guards = Guards(GuardsConfig(), torch.bfloat16)
     guards.check_staleness({"episodes/staleness": 1}, bound=1)
     with pytest.raises(UserError, match="missed an update"):
         guards.check_staleness({"episodes/staleness": 1}, bound=0)

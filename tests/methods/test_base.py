@@ -7,26 +7,21 @@ from itertools import cycle
 
 import pytest
 
-from agentic_rl.algorithms.advantages import centred
-from agentic_rl.algorithms.losses import PolicyLoss
-from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
 from agentic_rl.core.stages import StageSchedule
-from agentic_rl.methods.distillation import Opd
 from agentic_rl.methods.grpo import Grpo
-from agentic_rl.methods.reinforce import ReinforcePlusPlus
-from agentic_rl.methods.sft.method import Sft
 from agentic_rl.methods.staged import Staged
+from agentic_rl.models.config import ModelSpec
 from tests.algorithms.test_estimates import Fixed, of_length
 from tests.support.episodes import episode, failed, turn
+from tests.support.jobs import make_method
 
 
-def trained(kind, *groups, updates=1, **options):
-    method = kind(
-        PolicyUpdates(PolicyLoss(), updates_per_batch=updates), LrSchedule(1, 9), **options
-    )
-    learned = asyncio.run(method.learn(list(map(Group, groups)), Roles(Fixed(), Fixed())))
+def trained(name, *groups, algorithm=None, **sections):
+    method = make_method(name, None, algorithm, **sections)
+    roles = Roles({role: Fixed() for role in method.config.models})
+    learned = asyncio.run(method.learn(list(map(Group, groups)), roles))
     return [
         {turn: values.tolist() for turn, values in learned.advantages.of_episode(place).items()}
         for place in range(sum(map(len, groups)))
@@ -36,14 +31,17 @@ def trained(kind, *groups, updates=1, **options):
 def test_dropped_groups_failures_and_skipped_rows_keep_their_places_but_are_not_trained():
     equal = [of_length(1, 1.0), of_length(1, 1.0)]
     mixed = [failed(), of_length(2, 1.0), of_length(1, 0.5), of_length(1, 0.0)]
-    found = trained(Grpo, equal, mixed, updates=2, advantage=centred, only_mixed_groups=True)
+    keys = {"updates_per_batch": 2, "max_draws": 2}
+    found = trained("dr_grpo", equal, mixed, algorithm=keys)
     assert found == [{}, {}, {}, {0: [0.5, 0.5]}, {}, {0: [-0.5]}]
 
 
 def test_each_token_of_a_forked_episode_has_its_own():
     parents, logprobs = [None, 0, None, 1], [[-1.0, -2.0], [-3.0], [-4.0], [-5.0]]
     turns = (turn([3], [4] * len(p), n, logprobs=p) for n, p in zip(parents, logprobs, strict=True))
-    assert trained(Opd, [episode(*turns)]) == [{0: [1, 2], 1: [3], 2: [4], 3: [5]}]
+    assert trained("opd", [episode(*turns)], distillation={"teachers": {"a": "x"}}) == [
+        {0: [1, 2], 1: [3], 2: [4], 3: [5]}
+    ]
 
 
 def test_greedy_replies_are_only_imitated_and_an_episode_of_them_is_in_no_baseline():
@@ -53,19 +51,31 @@ def test_greedy_replies_are_only_imitated_and_an_episode_of_them_is_in_no_baseli
         episode(greedy, aside, turn([3], [6], 1), reward=1.0),
         episode(turn([3], [6]), aside, reward=0.0),
     ]
-    assert trained(Grpo, group, advantage=centred) == [{}, {2: [0.5]}, {0: [-0.5]}]
-    assert trained(Sft, group) == [{0: [1]}, {0: [1], 2: [1]}, {0: [1]}]
+    assert trained("dr_grpo", group) == [{}, {2: [0.5]}, {0: [-0.5]}]
+    assert trained("sft", group) == [{0: [1]}, {0: [1], 2: [1]}, {0: [1]}]
 
 
 def test_a_step_with_nothing_to_train_makes_no_update_and_says_so():
-    method, policy = Grpo(PolicyUpdates(PolicyLoss()), LrSchedule(1, 9)), Stepping(1.0)
+    method, policy = make_method("grpo"), Stepping(1.0)
     group = Group([episode(turn([3], [4], temperature=0), reward=r) for r in (0.0, 1.0)])
-    metrics = asyncio.run(method.learn([group], Roles(policy))).metrics
+    metrics = asyncio.run(method.learn([group], Roles({"policy": policy}))).metrics
     assert (metrics, policy.rates) == ({"tokens/trained": 0, "episodes/untrained": 2}, [])
 
 
+class Waiting(Grpo):
+    """It has a critic, so the policy waits for `critic.warmup_steps`."""
+
+    @classmethod
+    def models(cls, config):
+        return super().models(config) | {"critic": ModelSpec(trains=True, is_critic=True)}
+
+
+WAITING = f"{__name__}:Waiting"
+
+
 def test_nothing_is_trained_while_the_policy_waits():
-    assert trained(Grpo, [of_length(1, 1.0), of_length(1, 0.0)], idle_steps=1) == [{}, {}]
+    group = [of_length(1, 1.0), of_length(1, 0.0)]
+    assert trained(WAITING, group, critic={"warmup_steps": 1}) == [{}, {}]
 
 
 class Stepping(Fixed):
@@ -81,9 +91,9 @@ class Stepping(Fixed):
 
 
 def test_a_skipped_update_is_counted_and_spoils_no_other_metric():
-    method = Grpo(PolicyUpdates(PolicyLoss(), updates_per_batch=2), LrSchedule(1, 9))
+    method = make_method("grpo", algorithm={"updates_per_batch": 2})
     groups = [Group([of_length(2, 1.0), of_length(1, 0.0)])]
-    metrics = asyncio.run(method.learn(groups, Roles(Stepping(math.nan, 3.0)))).metrics
+    metrics = asyncio.run(method.learn(groups, Roles({"policy": Stepping(math.nan, 3.0)}))).metrics
     assert (metrics["policy/skipped_updates"], metrics["policy/grad_norm"]) == (1, 3.0)
     assert metrics["tokens/trained"] == 1
     assert all(map(math.isfinite, metrics.values()))
@@ -91,7 +101,7 @@ def test_a_skipped_update_is_counted_and_spoils_no_other_metric():
 
 @pytest.mark.parametrize("scale", [1.0, 1e30])
 def test_whitened_advantages_do_not_depend_on_the_scale_of_rewards(scale):
-    found = trained(ReinforcePlusPlus, [of_length(1, scale), of_length(1, 0.0)])
+    found = trained("reinforce_pp", [of_length(1, scale), of_length(1, 0.0)])
     assert [each[0][0] for each in found] == pytest.approx([0.5**0.5, -(0.5**0.5)])
 
 
@@ -101,10 +111,12 @@ def test_whitened_advantages_do_not_depend_on_the_scale_of_rewards(scale):
     ids=["in turn", "alternating"],
 )
 def test_a_later_stages_warm_up_is_of_its_own_steps_and_the_decay_goes_on(stage_steps, expected):
-    updates, policy = PolicyUpdates(PolicyLoss()), Stepping(1.0)
-    first = Grpo(updates, LrSchedule(8, 8, shape="linear"))
-    second = Grpo(updates, LrSchedule(6, 6, shape="linear"), idle_steps=2)
+    policy, keys = Stepping(1.0), {"run": {"steps": 8}, "critic": {"warmup_steps": 2}}
+    first = make_method("grpo", trainer={"lr": 8, "lr_schedule": "linear"}, **keys)
+    second = make_method(WAITING, trainer={"lr": 6, "lr_schedule": "linear"}, **keys)
     staged = Staged([first, second], StageSchedule(stage_steps))
     for _ in range(8):
-        asyncio.run(staged.learn([Group([of_length(1, 1.0), of_length(1, 0.0)])], Roles(policy)))
+        asyncio.run(
+            staged.learn([Group([of_length(1, 1.0), of_length(1, 0.0)])], Roles({"policy": policy}))
+        )
     assert policy.rates == pytest.approx(expected)

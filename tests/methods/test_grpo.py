@@ -6,23 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agentic_rl.algorithms.losses import KlControl, PolicyLoss, SequenceClipped
-from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
-from agentic_rl.methods.grpo import Grpo
-from agentic_rl.trainers.settings import AdamSettings
 from tests.support import reference
 from tests.support.episodes import episode, failed, random_groups, turn
+from tests.support.jobs import make_method
 from tests.support.local import Awaited, gradients, make_frozen, make_trainer
 
-UNCLIPPED = AdamSettings(eps=1e-3, max_grad_norm=None)
+UNCLIPPED = {"adam_eps": 1e-3, "max_grad_norm": None}
 
 
-def learn(groups, policy, frozen=None, loss=None, **updates):
-    loss = loss or PolicyLoss()
-    grpo = Grpo(PolicyUpdates(loss, **updates), LrSchedule(5e-3, 1), kl=KlControl(loss.kl_coef))
-    return asyncio.run(grpo.learn(groups, Roles(policy, frozen))).metrics
+def learn(groups, policy, frozen=None, **keys):
+    grpo = make_method("grpo", algorithm=keys, trainer={"lr": 5e-3})
+    return asyncio.run(grpo.learn(groups, Roles({"policy": policy, "reference": frozen}))).metrics
 
 
 def without_signal(group):
@@ -53,7 +49,8 @@ def test_several_updates_with_kl_and_entropy_equal_the_reference(tiny):
         groups,
         Awaited(trainer),
         Awaited(make_frozen(tiny(seed=1))),
-        PolicyLoss(kl_coef=0.1, entropy_coef=0.02),
+        kl_coef=0.1,
+        entropy_coef=0.02,
         updates_per_batch=2,
         epochs_per_batch=2,
     )
@@ -114,12 +111,10 @@ def test_gspo_sees_a_forked_episode_whole_though_its_rows_are_computed_apart(tin
             (-min(ratio * advantage, ratio.clamp(0.7, 1.3) * advantage) / len(episodes)).backward()
         adam.step()
 
-    trainer, loss = (
-        make_trainer(tiny(), UNCLIPPED, micro_batch_tokens=1),
-        PolicyLoss(SequenceClipped(0.3, 0.3)),
-    )
+    trainer = make_trainer(tiny(), UNCLIPPED, micro_batch_tokens=1)
+    loss = {"loss": "gspo", "clip_low": 0.3, "clip_high": 0.3}
     metrics = learn(
-        groups, Awaited(trainer), loss=loss, aggregation="seq-mean-token-mean", epochs_per_batch=3
+        groups, Awaited(trainer), **loss, aggregation="seq-mean-token-mean", epochs_per_batch=3
     )
 
     torch.testing.assert_close(

@@ -5,14 +5,10 @@ import pytest
 import torch
 from transformers import AutoModel
 
-from agentic_rl.algorithms.critic import ClippedValueLoss, CriticUpdates
-from agentic_rl.algorithms.losses import PolicyLoss
-from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.core.episode import Group
 from agentic_rl.core.model import Roles
-from agentic_rl.methods.ppo import Ppo
-from agentic_rl.trainers.settings import AdamSettings
 from tests.support.episodes import episode, turn
+from tests.support.jobs import make_method
 from tests.support.local import Awaited, gradients, make_trainer
 
 ROWS = [([5, 6], [7, 8]), ([5, 6], [9, 10]), ([11], [12, 13]), ([11], [14, 15])]
@@ -23,20 +19,20 @@ GROUPS = [Group(EPISODES[:2]), Group(EPISODES[2:])]
 
 @pytest.fixture
 def roles(tiny):
-    critic = make_trainer(tiny("qwen3"), AdamSettings(max_grad_norm=None), critic=True)
-    return Roles(Awaited(make_trainer(tiny("qwen3"))), critic=Awaited(critic))
+    critic = make_trainer(tiny("qwen3"), {"max_grad_norm": None}, critic=True)
+    return Roles({"policy": Awaited(make_trainer(tiny("qwen3"))), "critic": Awaited(critic)})
 
 
-def ppo(**options):
-    critic = CriticUpdates(ClippedValueLoss(), lr=1e-3)
-    updates = PolicyUpdates(PolicyLoss())
-    return Ppo(updates, LrSchedule(1e-3, 30, warmup_steps=2), critic_updates=critic, **options)
+def ppo(idle_steps=0, **keys):
+    critic = {"lr": 1e-3, "updates_per_batch": 1, "epochs_per_batch": 1, "warmup_steps": idle_steps}
+    trainer = {"lr": 1e-3, "warmup_steps": 2}
+    return make_method("ppo", algorithm=keys, critic=critic, trainer=trainer, run={"steps": 30})
 
 
 @pytest.mark.parametrize(("options", "lam"), [({}, 0.95), ({"adaptive_lambda_alpha": 2.0}, 0.75)])
 def test_one_step_equals_plain_transformers(tiny, roles, options, lam):
     body = AutoModel.from_pretrained(tiny("qwen3"))
-    head = dict(roles.critic.model.weights())["score.weight"].clone().requires_grad_()
+    head = dict(roles["critic"].model.weights())["score.weight"].clone().requires_grad_()
     hidden = [body(torch.tensor([a + b])).last_hidden_state[0, len(a) - 1 : -1] for a, b in ROWS]
     values, returns = torch.stack(hidden) @ head[0], torch.tensor(REWARDS)[:, None].expand(4, 2)
     ((values - returns).square().mean() / 2).backward()
@@ -47,7 +43,7 @@ def test_one_step_equals_plain_transformers(tiny, roles, options, lam):
 
     expected = {f"model.{name}": parameter.grad for name, parameter in body.named_parameters()}
     expected["score.weight"] = head.grad
-    torch.testing.assert_close(gradients(roles.critic.model), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(gradients(roles["critic"].model), expected, atol=1e-5, rtol=0)
     # Standardised over the whole step, though the group of equal rewards trains only the critic.
     advantages = roles.policy.calls[0][1].columns.advantages
     torch.testing.assert_close(advantages, ((raw - raw.mean()) / raw.std(correction=0))[:4])

@@ -11,12 +11,11 @@ from transformers import AutoConfig
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.models.architecture import read_config
 from agentic_rl.models.context import context_limit, trainable_context
-from agentic_rl.samplers.hosted import open_sampler
-from agentic_rl.samplers.settings import VllmSettings
-from agentic_rl.samplers.vllm.environment import engine_environment
+from agentic_rl.samplers.backend import open_sampler
+from agentic_rl.samplers.vllm.backend import engine_environment
 from tests.support import reference
 from tests.support.episodes import episode, turn
-from tests.support.local import CPU, make_sampler, make_trainer
+from tests.support.local import CPU, make_sampler, make_trainer, sampler_settings
 from tests.support.requests import request
 from tests.support.tiny import LLAMA3_ROPE, save_model
 
@@ -91,7 +90,7 @@ async def by_embedded(folder, asked):
 
 async def by_vllm(folder, asked):
     with mock.patch.dict(os.environ):
-        sampler = await open_sampler(folder, VllmSettings(CPU, torch.float32, 512))
+        sampler = await open_sampler(folder, sampler_settings(512, backend="vllm"))
         try:
             return await sampler.sample(asked)
         finally:

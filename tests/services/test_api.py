@@ -11,7 +11,7 @@ from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.response_cache import ResponseCache
 from agentic_rl.services.api import ApiSettings
-from agentic_rl.services.pacing import Limits
+from agentic_rl.services.pacing import ApiConfig
 from agentic_rl.services.providers import Endpoint
 from tests.support.remote import HI, ask, policy
 from tests.support.scripted import group_request
@@ -127,7 +127,7 @@ def test_a_throttled_call_keeps_its_place_while_others_get_through():
 def test_the_time_limit_leaves_room_for_a_long_thought():
     endpoint = Endpoint("http://localhost")
     assert ApiSettings("m", endpoint).timeout_for(32768) > 32768 / 20
-    assert ApiSettings("m", endpoint, timeout_s=5).timeout_for(32768) == 5
+    assert ApiSettings("m", endpoint, limits=ApiConfig(timeout_s=5)).timeout_for(32768) == 5
 
 
 def test_a_large_limit_does_not_use_up_a_minutes_tokens(monkeypatch):
@@ -164,7 +164,7 @@ def test_a_call_that_never_returns_is_an_outage():
 
     with service(lambda _: time.sleep(1) or completion("a")) as (url, _):
         runner = FunctionRunner(
-            agent, policy(url, limits=Limits(1), timeout_s=0.05, max_attempts=2), 60, 2
+            agent, policy(url, max_concurrency=1, timeout_s=0.05, max_attempts=2), 60, 2
         )
         [group] = asyncio.run(runner.run([group_request(0, size=2)]))
     assert [episode.failure.cause for episode in group.episodes] == ["ApiDownError"] * 2

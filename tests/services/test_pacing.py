@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from agentic_rl.services import pacing
-from agentic_rl.services.pacing import Limits, Pacer
+from agentic_rl.services.pacing import ApiConfig, Pacer
 
 
 async def starts_now(pacer, tokens=1):
@@ -15,7 +15,7 @@ async def starts_now(pacer, tokens=1):
 
 def test_a_burst_of_429s_halves_once_and_successes_recover():
     async def run():
-        pacer = Pacer(Limits(8))
+        pacer = Pacer(ApiConfig(max_concurrency=8))
         tickets = [await pacer.start(1) for _ in range(8)]
         assert not await starts_now(pacer)
         for ticket in tickets:
@@ -29,7 +29,9 @@ def test_a_burst_of_429s_halves_once_and_successes_recover():
     asyncio.run(run())
 
 
-@pytest.mark.parametrize("limits", [Limits(9, requests_per_minute=2), Limits(9, None, 100)])
+@pytest.mark.parametrize(
+    "limits", [ApiConfig(requests_per_minute=2), ApiConfig(tokens_per_minute=100)]
+)
 def test_a_minutes_allowance(limits, monkeypatch):
     async def run():
         monkeypatch.setattr(pacing, "monotonic", lambda: now)

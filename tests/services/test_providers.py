@@ -4,9 +4,10 @@ import os
 import pytest
 
 from agentic_rl.app.in_process import api_settings
-from agentic_rl.config.schema import ApiConfig, ModelConfig
 from agentic_rl.errors import UserError
+from agentic_rl.models.config import ModelConfig
 from agentic_rl.services.api import Api
+from agentic_rl.services.pacing import ApiConfig
 from agentic_rl.services.providers import PROVIDERS, Endpoint
 from tests.support.jobs import REPOSITORY
 from tests.support.remote import HI

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from agentic_rl.config.load import load_job
+from agentic_rl.config.schema import Config
 
 REPOSITORY = Path(__file__).parents[2]
 # Two turns, and a reward that a random model can learn: write letters.
@@ -68,3 +69,16 @@ def run_command(*words, status=0, **environment):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def make_config(**sections):
+    """Without files, for a part that is tested alone."""
+    config = {name: {} for name in Config.model_fields}
+    config |= {"model": {"path": "m"}, "data": {"train": "t"}, "agent": {"path": "a"}}
+    config["run"] = {"dir": "run"}
+    return Config.model_validate({name: config[name] | sections.get(name, {}) for name in config})
+
+
+def make_method(name, chat_model=None, algorithm=None, **sections):
+    config = make_config(algorithm={"name": name, **(algorithm or {})}, **sections)
+    return config.method.of(config, chat_model)

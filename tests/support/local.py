@@ -10,41 +10,53 @@ from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.devices.selection import DEVICES
 from agentic_rl.models.architecture import read_config
+from agentic_rl.models.config import ModelConfig, ModelSpec
 from agentic_rl.models.registry import can_branch
+from agentic_rl.samplers.backend import SamplerSettings
+from agentic_rl.samplers.config import RolloutConfig
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
-from agentic_rl.samplers.settings import EmbeddedSettings
-from agentic_rl.trainers.megatron.process import start_megatron
-from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
+from agentic_rl.trainers.backend import TrainerSettings
+from agentic_rl.trainers.config import TrainerConfig
+from agentic_rl.trainers.megatron.backend import Megatron
 from agentic_rl.weights.transports import BucketMeta, SharedMemory, in_buckets
 from tests.support.reference import as_stored
 
 CPU = DEVICES["cpu"]
 
 
+def trainer_settings(
+    device=CPU, dtype=None, parallelism=None, models=None, min_shared_tokens=16, **options
+):
+    """`options` are keys of the `trainer` section, or fields of the settings."""
+    keys = {key: options.pop(key) for key in options.keys() & TrainerConfig.model_fields}
+    return TrainerSettings(
+        TrainerConfig(share_prefixes=bool(min_shared_tokens), **keys),
+        ModelConfig(path="base"),
+        device,
+        dtype or device.default_dtype,
+        parallelism or Parallelism(),
+        {"policy": ModelSpec(trains=True), **(models or {})},
+        shortest_shared=min_shared_tokens,
+        **options,
+    )
+
+
 def start_alone():
     if not torch.distributed.is_initialized():
-        start_megatron(CPU, Parallelism(), 0, FileRendezvous(Path(tempfile.mkdtemp())))
+        Megatron.start(trainer_settings(), 0, FileRendezvous(Path(tempfile.mkdtemp())))
 
 
-def make_trainer(
-    folder, adam=None, dtype=torch.float32, critic=False, backend="megatron", **compute
-):
+def make_trainer(folder, adam=None, dtype=torch.float32, critic=False, **options):
     start_alone()
-    from agentic_rl.trainers.hf.trainer import HfTrainer
-    from agentic_rl.trainers.megatron.trainer import MegatronTrainer
-
-    if backend == "hf":
-        compute["names_as_in_memory"] = not can_branch(read_config(folder))
-    settings = ComputeSettings(CPU, dtype, **compute)
-    build = HfTrainer if backend == "hf" else MegatronTrainer
-    return Dealing(build(folder, settings, adam or AdamSettings(), critic=critic))
+    in_memory = not can_branch(read_config(folder))
+    settings = trainer_settings(CPU, dtype, names_as_in_memory=in_memory, **options | (adam or {}))
+    spec = ModelSpec(trains=True, is_critic=critic)
+    return Dealing(settings.backend.load(folder, settings, spec, None))
 
 
 def make_frozen(folder):
     start_alone()
-    from agentic_rl.trainers.megatron.model import MegatronModel
-
-    return Dealing(MegatronModel(folder, ComputeSettings(CPU, torch.float32)))
+    return Dealing(Megatron.load(folder, trainer_settings(), ModelSpec(), None))
 
 
 class Dealing:
@@ -81,9 +93,13 @@ def _from_every_rank(value):
     return values
 
 
-def make_sampler(folder, dtype=torch.float32, context_tokens=2048, **settings):
-    settings = {"cache_tokens": 8192} | settings
-    return EmbeddedSampler(folder, EmbeddedSettings(CPU, dtype, context_tokens, **settings))
+def sampler_settings(context_tokens, dtype=torch.float32, **keys):
+    return SamplerSettings(RolloutConfig(**keys), CPU, dtype, context_tokens)
+
+
+def make_sampler(folder, dtype=torch.float32, context_tokens=2048, share_prefixes=True, **capacity):
+    settings = sampler_settings(context_tokens, dtype, share_prefixes=share_prefixes)
+    return EmbeddedSampler(folder, settings, **{"cache_tokens": 8192} | capacity)
 
 
 def gradients(trainer):
@@ -93,6 +109,8 @@ def gradients(trainer):
     if hasattr(trainer, "_scorer"):
         learning = ((name, p) for name, p in trainer._named.items() if p.requires_grad)
         return as_stored({name: parameter.grad.full_tensor() for name, parameter in learning})
+
+    trainer._finish_gradient()
 
     def shard_of(name):
         parameter = trainer._shards.parameters[name]

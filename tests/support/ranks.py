@@ -9,8 +9,8 @@ import torch
 from ray import cloudpickle
 
 from agentic_rl.devices.rendezvous import FileRendezvous
-from agentic_rl.trainers.megatron.process import start_megatron
-from tests.support.local import CPU
+from agentic_rl.trainers.megatron.backend import Megatron
+from tests.support.local import trainer_settings
 
 # Importing these takes far longer than a tiny model's work, so ranks are forked after it.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -34,5 +34,5 @@ def on_ranks(parallelism, function):
 
 def _as_rank(rank, parallelism, rendezvous, function):
     torch.set_num_threads(1)
-    start_megatron(CPU, parallelism, rank, rendezvous)
+    Megatron.start(trainer_settings(parallelism=parallelism), rank, rendezvous)
     return cloudpickle.dumps(cloudpickle.loads(function)())

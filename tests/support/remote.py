@@ -5,6 +5,7 @@ import asyncio
 from agentic_rl.agents.remote import RemotePolicy
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.services.api import Api, ApiSettings
+from agentic_rl.services.pacing import ApiConfig
 from agentic_rl.services.providers import Endpoint
 from tests.support.services import completion, refusal
 
@@ -18,9 +19,12 @@ THINKERS = {
 }
 
 
-def policy(url, model="m", cache=None, **settings):
+def policy(url, model="m", cache=None, extra_body=None, attempts_to_connect=3, **keys):
     endpoint = Endpoint(url, {"Authorization": "Bearer sk-secret"}, "KEY")
-    return RemotePolicy(Api(ApiSettings(model, endpoint, **settings), cache))
+    settings = ApiSettings(
+        model, endpoint, extra_body or {}, ApiConfig(**keys), attempts_to_connect
+    )
+    return RemotePolicy(Api(settings, cache))
 
 
 def ask(model, seed=0, limit=9, **sampling):

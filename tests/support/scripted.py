@@ -7,6 +7,7 @@ from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, SamplingSettings
+from agentic_rl.samplers.config import RolloutConfig
 from tests.support.tiny import CHATML, VOCABULARY, make_tokenizer
 
 END = 2
@@ -47,3 +48,10 @@ def scripted_policy(*replies, template=CHATML, context_tokens=512, template_kwar
 
 def group_request(id=0, size=2, **fields):
     return GroupRequest(id, {"question": f"question {id}"}, size, SETTINGS, seed=id, **fields)
+
+
+def rollout_config(**keys):
+    """The section whose sampling is `SETTINGS`."""
+    return RolloutConfig(
+        max_new_tokens=SETTINGS.max_new_tokens, temperature=SETTINGS.temperature, **keys
+    )

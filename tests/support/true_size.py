@@ -5,7 +5,7 @@ from transformers import AutoConfig
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.devices.selection import DEVICES
 from agentic_rl.trainers.dry_run.job import DryJob
-from agentic_rl.trainers.settings import AdamSettings, ComputeSettings, TrainerSettings
+from tests.support.local import trainer_settings
 from tests.support.tiny import make_tokenizer
 
 GIB = 2**30
@@ -44,15 +44,9 @@ def save_config(folder, name, **changes):
     return folder
 
 
-def make_job(folder, batch, device="npu", backend="megatron", trainer=None, job=None, **compute):
+def make_job(folder, batch, device="npu", backend="megatron", job=None, **options):
     """With default settings, on 64 GiB of which two processes take 2 each."""
     device = DEVICES[device]
-    roles = {"with_reference": False, "with_critic": False, "offload": device.is_accelerator}
-    settings = TrainerSettings(
-        ComputeSettings(device, **{"dtype": device.default_dtype} | compute),
-        AdamSettings(),
-        backend=backend,
-        **roles | (trainer or {}),
-    )
+    settings = trainer_settings(device, backend=backend, offloads=device.is_accelerator, **options)
     usual = {"losses": {"policy": PolicyLoss()}, "room_bytes": 60 * GIB}
     return DryJob(folder, settings, batch, **usual | (job or {}))

@@ -5,32 +5,33 @@ from contextlib import asynccontextmanager
 
 from agentic_rl.agent_runners import load_agent, make_runner
 from agentic_rl.app import train as command
-from agentic_rl.app.wiring import Oversight, training
+from agentic_rl.app.build import build, cluster_plan
 from agentic_rl.cluster.launch import Cluster, remote_roles
 from agentic_rl.cluster.trainer import TrainerActor
 from agentic_rl.core.loop import Meters
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
-from agentic_rl.trainers import roles
+from agentic_rl.trainers.hf.backend import Hf
+from agentic_rl.trainers.megatron.backend import Megatron
 from tests.support.local import load_weights, start_alone
 
 
 def run_without_ray(monkeypatch):
     start_alone()
-    monkeypatch.setattr(roles, "start_megatron", lambda *_: None)
-    monkeypatch.setattr(roles, "_join_ranks", lambda *_: None)
+    for backend in (Megatron, Hf):
+        monkeypatch.setattr(backend, "start", lambda *_: None)
     monkeypatch.setattr(command, "_run_with_restarts", lambda *args: asyncio.run(_run(*args)))
 
 
-async def _run(config, inputs, stages, plan, ray_cluster, progress):
+async def _run(setup, ray_cluster, progress):
+    plan = cluster_plan(setup, ray_cluster.agent_path)
     here = _Here(plan)
     cluster = Cluster(remote_roles(here, plan.trainer), here, here, Meters())
-    oversight = Oversight(progress, command.Restarts(0), asyncio.Event())
-    async with training(config, inputs, stages, plan.layout, cluster, oversight) as loop:
-        await loop.run(config.run.dir / "export")
+    async with build(setup, cluster, progress, command.Restarts(0), asyncio.Event()) as training:
+        await training.run(setup.config.run.dir / "export")
 
 
 class _Here:
-    """The trainer's team, the rollouts and the placement."""
+    """The trainer's ranks, the rollouts and the placement."""
 
     actors = ("the only rank",)
 
@@ -43,11 +44,11 @@ class _Here:
         self.sample = self._sampler.sample
         if plan.workers:
             policy = plan.worker.policy.open(plan.model_folder, self._sampler)
-            agent = load_agent(plan.worker.agent_path)
-            self._runner = make_runner(agent, policy, plan.worker.runner)
+            agent = load_agent(plan.worker.agent.path)
+            self._runner = make_runner(agent, policy, plan.worker.agent, plan.worker.rollout)
 
     async def call(self, method, *args):
-        return [getattr(self._trainer, method)(*args)]
+        return [method(self._trainer, *args)]
 
     async def call_each(self, method, arguments):
         return await self.call(method, *arguments[0])
@@ -67,6 +68,6 @@ class _Here:
         yield
 
     async def publish(self, version):
-        await load_weights(self._sampler, self._trainer.use("policy", "weights"), version)
+        await load_weights(self._sampler, self._trainer._models["policy"].weights(), version)
         await self._sampler.wake()
         return {}

@@ -50,7 +50,7 @@ class Workload:
     def batch(self):
         zeros = torch.zeros(sum(len(row.actions) for row in self._rows))
         return Batch(
-            self._rows, Columns(zeros.long(), zeros.long(), zeros + 1, zeros, zeros.long())
+            self._rows, Columns(episode=zeros.long(), turn=zeros.long(), temperature=zeros + 1)
         )
 
     def _extend(self, prefix, length):

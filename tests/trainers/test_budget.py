@@ -7,7 +7,6 @@ from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers.budget import peaks_of_a_pass
 from agentic_rl.trainers.dry_run.job import as_batch, groups
 from agentic_rl.trainers.dry_run.process import dry_run
-from agentic_rl.trainers.settings import LoraSettings
 from tests.support.true_size import GIB, make_job, save_config
 
 pytestmark = pytest.mark.slow
@@ -18,7 +17,7 @@ CASES = {
     "pipeline": ("qwen3-8b", {"parallelism": Parallelism(pipeline=2, virtual_pipeline=2)}),
     "experts": ("qwen3-30b-a3b", {"parallelism": Parallelism(data=8, expert=8)}),
     "fsdp": ("qwen2.5-7b", HF),
-    "lora": ("qwen3-8b", HF | {"lora": LoraSettings(32, 32)}),
+    "lora": ("qwen3-8b", HF | {"lora_rank": 32, "lora_alpha": 32}),
     "fsdp experts": ("qwen3-30b-a3b", HF | {"device": "cuda"}),
 }
 
@@ -39,9 +38,9 @@ def test_the_estimate_is_close_to_a_dry_runs_peak(tmp_path, case, recompute):
         micro_batch_tokens=length,
         **options,
     )
-    stages, settings = dry_run(job), (job.settings.compute, job.settings.backend)
+    stages = dry_run(job)
     used = max(stage.phases["train"].device_bytes - stage.state_bytes for stage in stages)
-    peaks = peaks_of_a_pass(folder, *settings, recompute=recompute)
+    peaks = peaks_of_a_pass(folder, job.settings, recompute=recompute)
     estimate = max(peak.bytes_at(stages[0].micro_batch_tokens) for peak in peaks)
     print(f"{case}, recompute {recompute}: {estimate / used:.2f} of {used / GIB:.1f} GiB")
     assert 0.95 <= estimate / used <= 1.3
@@ -62,7 +61,7 @@ def test_a_short_pass_of_a_whole_model_needs_what_fsdp_gathers(tmp_path):
     options = {"backend": "hf", "parallelism": Parallelism(data=4), "job": {"is_sample": True}}
     job = make_job(save_config(tmp_path, "qwen3-8b"), as_batch(groups(1, 2, 64, 64)), **options)
     [report] = dry_run(job)
-    peaks = peaks_of_a_pass(tmp_path, job.settings.compute, "hf", recompute=False)
+    peaks = peaks_of_a_pass(tmp_path, job.settings, recompute=False)
     estimate = max(peak.bytes_at(report.micro_batch_tokens) for peak in peaks)
     assert 0.95 <= estimate / (report.phases["train"].device_bytes - report.state_bytes) <= 1.3
 
@@ -85,7 +84,7 @@ def test_other_families_fit_with_default_settings(tmp_path, family, sizes, rows,
         "hf",
         job={"is_sample": True},
         parallelism=Parallelism(data=8),
-        lora=LoraSettings(16, 16) if family == "gpt_oss" else None,
+        lora_rank=16 if family == "gpt_oss" else None,
     )
     [report] = dry_run(job)
     print(f"{family}: {report.phases['train'].device_bytes / GIB:.1f} GiB")

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.sampling import SampleRequest, SamplingSettings
-from agentic_rl.trainers.settings import AdamSettings
 from tests.support import local, reference
 from tests.support.batches import LOSS, long_batch, random_batch, train, trainable
 from tests.support.episodes import episode, turn
@@ -94,7 +93,8 @@ def test_updates_equal_adamw_with_clipping_and_decay(make_trainer, tiny):
     vectors = [p for p in model.parameters() if p.ndim == 1]
     groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     adam = torch.optim.AdamW(groups, lr=1e-3, betas=(0.8, 0.9), eps=1e-4, weight_decay=0.1)
-    trainer = make_trainer(tiny("qwen2"), AdamSettings((0.8, 0.9), 1e-4, 0.1, max_grad_norm=0.1))
+    keys = {"adam_betas": (0.8, 0.9), "adam_eps": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.1}
+    trainer = make_trainer(tiny("qwen2"), keys)
     for seed in range(3):
         episodes, advantages, batch = random_batch(seed)
         adam.zero_grad()
@@ -104,6 +104,24 @@ def test_updates_equal_adamw_with_clipping_and_decay(make_trainer, tiny):
         trainer.forward_backward(batch, LOSS)
         assert trainer.step(1e-3) == pytest.approx(float(norm), rel=1e-5)
         assert norm > 0.1
+    expected = dict(model.named_parameters())
+    torch.testing.assert_close(dict(trainer.weights()), expected, atol=1e-6, rtol=0)
+
+
+@each_backend
+def test_gradients_add_up_until_a_step_divides_and_applies_them(make_trainer, tiny):
+    model = reference.load(tiny("qwen2"))
+    adam = torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-3)
+    trainer = make_trainer(tiny("qwen2"), {"adam_eps": 1e-3, "max_grad_norm": None})
+    for seeds in ((0, 1), (2,)):
+        adam.zero_grad()
+        for episodes, advantages, batch in map(random_batch, seeds):
+            loss = reference.grpo_loss(model, episodes, advantages, old=model, entropy_coef=0.05)
+            (loss / 7).backward()
+            trainer.forward_backward(batch, LOSS)
+        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+        adam.step()
+        assert trainer.step(1e-3, denominator=7) == pytest.approx(float(norm), rel=1e-5)
     expected = dict(model.named_parameters())
     torch.testing.assert_close(dict(trainer.weights()), expected, atol=1e-6, rtol=0)
 

@@ -8,7 +8,7 @@ import torch
 from agentic_rl.weights import fingerprint
 from agentic_rl.weights.fingerprint import (
     config_digest,
-    megatron_digest,
+    mcore_digest,
     tokenizer_digest,
     weights_digest,
 )
@@ -64,9 +64,9 @@ def test_each_rank_of_a_megatron_checkpoint_counts(tmp_path):
     for file in files:
         file.parent.mkdir()
         file.write_bytes(b"weights")
-    before = megatron_digest(tmp_path)
+    before = mcore_digest(tmp_path)
     files[1].write_bytes(b"Weights")
-    assert megatron_digest(tmp_path) != before
+    assert mcore_digest(tmp_path) != before
 
 
 def test_the_digests_that_runs_have_recorded_stay_valid(tmp_path):

@@ -6,28 +6,22 @@ from dataclasses import replace
 
 from agentic_rl.agents.conformance import try_conversation
 from agentic_rl.agents.policy import Policy
-from agentic_rl.app.adapting import adapted
 from agentic_rl.app.check.plan import describe_library_plan, describe_plan
 from agentic_rl.app.check.trials import Trials
-from agentic_rl.app.feed_checks import check_feed
 from agentic_rl.app.fingerprints import training_fingerprints
 from agentic_rl.app.in_process import api_settings
-from agentic_rl.app.inputs import Inputs, open_inputs
-from agentic_rl.app.layout import fit_layout
+from agentic_rl.app.inputs import Inputs
 from agentic_rl.app.plan.estimator import Estimator
 from agentic_rl.app.plan.footprint import describe_footprint
 from agentic_rl.app.plan.hardware import find_hardware
 from agentic_rl.app.resume import find_start
 from agentic_rl.app.run_dir import check_writable
-from agentic_rl.app.samplers import with_backend_chosen
-from agentic_rl.app.saved_config import with_todays_defaults
-from agentic_rl.app.stages import Stage, open_curriculum
-from agentic_rl.app.training_free import LibraryInputs
+from agentic_rl.app.setup import Stage, set_up
+from agentic_rl.app.train_library import LibraryInputs
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import Job
 from agentic_rl.config.schema import Config
-from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.episode import Episode
 from agentic_rl.errors import UserError
 from agentic_rl.report.trackers.tracking import check_trackers
@@ -45,7 +39,7 @@ _THINKING = {
 def check(job: Job, flags: argparse.Namespace) -> None:
     check_trackers(job.config.trackers.use, job.config.trackers.project)
     config = job.config
-    tried, rows = _check_library_job(config) if config.is_training_free else _check(job, flags)
+    tried, rows = _check(job, flags) if config.method.trains_weights else _check_library_job(config)
     print(f"The config and the data are sound. The agent ran on {tried} of {rows:,} rows.")
 
 
@@ -66,23 +60,16 @@ def _check_library_job(config: Config) -> tuple[int, int]:
 
 def _check(job: Job, flags: argparse.Namespace) -> tuple[int, int]:
     """Returns the rows that the agent ran on, and all."""
-    check_feed(job.config)
     hardware = find_hardware(job.config, flags)
-    available, is_here = hardware.available, hardware.is_here
-    config = with_backend_chosen(adapted(job, available), available.device, is_here=is_here)
-    inputs = open_inputs(config, downloads_weights=False)
-    config = config.with_reply_limit(inputs.model.context_tokens)
-    layout = fit_layout(config, inputs.model.architecture, available)
-    warn_of_unused_keys(with_todays_defaults(config), agent_is_plugin=inputs.agent_is_plugin)
+    setup = set_up(job, hardware.available, is_here=hardware.is_here, downloads_weights=False)
+    config, inputs, layout = setup.config, setup.inputs, setup.layout
     check_writable(config.run.dir)
-    curriculum = open_curriculum(config, inputs, layout, downloads_weights=False)
-    fingerprints = training_fingerprints(config, inputs, curriculum, with_hub_weights=False)
-    done = find_start(config, fingerprints).done
-    episodes = asyncio.run(_try_stages(curriculum.stages, inputs))
+    done = find_start(config, training_fingerprints(setup, with_hub_weights=False)).done
+    episodes = asyncio.run(_try_stages(setup.stages, inputs))
     print(describe_plan(config, inputs, layout, done))
-    estimator = Estimator(inputs.model, curriculum.teachers, hardware, inputs.model.context_tokens)
+    estimator = Estimator(inputs.model, setup.models, hardware, inputs.model.context_tokens)
     check_fit(config, layout, estimator, episodes)
-    return len(episodes), sum(len(s.tasks) for s in curriculum.stages) + len(inputs.eval_tasks)
+    return len(episodes), sum(len(s.tasks) for s in setup.stages) + len(inputs.eval_tasks)
 
 
 async def _try_stages(stages: list[Stage], inputs: Inputs) -> list[Episode]:

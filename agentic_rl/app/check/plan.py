@@ -55,15 +55,9 @@ def _steps(config: Config) -> dict[str, str]:
 
 
 def _step(config: Config) -> str:
-    tasks, episodes, keys = (
-        config.rollout.tasks_per_step,
-        config.episodes_per_step,
-        config.algorithm,
-    )
-    return (
-        f"{tasks} tasks x {episodes // tasks} = {episodes} episodes, then "
-        f"{keys.updates_per_batch * keys.epochs_per_batch} {keys.name} update(s)"
-    )
+    tasks, episodes = config.rollout.tasks_per_step, config.episodes_per_step
+    updates = f"{config.algorithm.updates} {config.algorithm.name} update(s)"
+    return f"{tasks} tasks x {episodes // tasks} = {episodes} episodes, then {updates}"
 
 
 def _table(rows: dict[str, str]) -> str:

@@ -10,19 +10,13 @@ from dataclasses import replace
 
 from agentic_rl.agent_runners import load_agent, make_runner
 from agentic_rl.app.inputs import ModelInputs
-from agentic_rl.app.settings import (
-    gateway_settings,
-    policy_settings,
-    runner_settings,
-    sampling_settings,
-)
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Episode, Task
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.data.store import place_of
 from agentic_rl.errors import UserError
 from agentic_rl.gateway.episodes import with_gateway
-from agentic_rl.methods.sft.method import Demonstrations
+from agentic_rl.methods.registry import METHODS
 from agentic_rl.runtime.log import logger
 from agentic_rl.testing import ScriptedModel
 from agentic_rl.weights.tokenizer import read_tokenizer
@@ -42,14 +36,14 @@ class Trials:
         if model:
             tokenizer = read_tokenizer(model.folder, model.template.text)
             scripted = ScriptedModel(self._reply, tokenizer)
-            policy = policy_settings(config, model).open(model.folder, scripted)
+            policy = model.policy(scripted)
         else:
             policy = replace(ScriptedModel(REPLY)._policy(), context_tokens=sys.maxsize)
         self.policy, self._is_plugin = policy, False
         if config.agent.path:
-            agent = with_gateway(load_agent(config.agent.path), gateway_settings(config))
+            agent = with_gateway(load_agent(config.agent.path), config.gateway)
             self._is_plugin = isinstance(agent, type)
-            self._runner = make_runner(agent, policy, runner_settings(config))
+            self._runner = make_runner(agent, policy, config.agent, config.rollout)
 
     async def run(self, train: Sequence[Task], held_out: Sequence[Task]) -> list[Episode]:
         data = self._config.data
@@ -64,9 +58,10 @@ class Trials:
 
     async def _demonstrate(self, source: str, tasks: Sequence[Task]) -> list[Episode]:
         shapes, longest = _survey(tasks)
-        keys, settings = self._config.sft, sampling_settings(self._config)
+        config, settings = self._config, self._config.rollout.sampling
         requests = [GroupRequest(row, tasks[row], 1, settings, 0) for row in {*shapes, *longest}]
-        started = Demonstrations(self.policy, keys.prompt, keys.completion).start(requests)
+        method = METHODS[config.algorithm.name].of(config, self.policy)
+        started = method.given_episodes().start(requests)
         episodes = [group.episodes[0] for group in await asyncio.gather(*started)]
         for episode in episodes:
             if episode.failure and episode.failure.cause != "too_long":
@@ -118,7 +113,7 @@ class Trials:
         size = self._config.rollout.group_size if self._is_plugin else 1
         episodes = {}
         for row in rows:
-            request = GroupRequest(row, tasks[row], size, sampling_settings(self._config), row)
+            request = GroupRequest(row, tasks[row], size, self._config.rollout.sampling, row)
             [group] = await self._runner.run([request])
             episodes[row] = max(group.episodes, key=lambda episode: bool(episode.failure))
         return episodes

@@ -8,12 +8,13 @@ from agentic_rl.agents.dialogue import ApiDownError, ContextFullError, RefusedCa
 from agentic_rl.agents.remote import RemotePolicy
 from agentic_rl.app.in_process import api_settings, described
 from agentic_rl.config.profiles import load_dotenv, profile_values
-from agentic_rl.config.schema import ApiConfig, ModelConfig
 from agentic_rl.core.episode import Message
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.tool_call import tool_schema
 from agentic_rl.errors import UserError
+from agentic_rl.models.config import ModelConfig
 from agentic_rl.services.api import Api
+from agentic_rl.services.pacing import ApiConfig
 
 _AT_ONCE = 4
 _FAILURES = (ApiDownError, ContextFullError, RefusedCallError)

@@ -11,8 +11,9 @@ from torch.distributions import Categorical
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from agentic_rl.cluster.launch import Cluster, ClusterPlan
-from agentic_rl.cluster.placement import MAX_SLEEP_DRIFT, probe, sleep_drift
+from agentic_rl.cluster.weight_sync import MAX_SLEEP_DRIFT, probe, sleep_drift
 from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.core.gap import usual_limit
 from agentic_rl.core.model import TokenOutputs
 
 _LR = 1e-2  # so large that a sampler with the old weights cannot pass
@@ -35,7 +36,7 @@ class Checks:
         self._cluster, self._plan = cluster, plan
         self._policy = cluster.roles.policy
         self._version = 0
-        self._limit = 1e-3 if plan.trainer.compute.dtype == torch.float32 else 0.1
+        self._limit = usual_limit(plan.trainer.dtype)
 
     async def results(self) -> AsyncIterator[Result]:
         cluster, context = self._cluster, self._plan.sampler.context_tokens
@@ -51,20 +52,20 @@ class Checks:
         async with self._training():
             first = await self._update(batch, "first")
         # After one update, Adam's mean is a known share of the gradient.
-        share = 1 - self._plan.trainer.adam.betas[0]
+        share = 1 - self._plan.trainer.config.adam_betas[0]
         ours = (mean / share for mean in self._read(first / "exp_avg").parameters())
         error = _worst_error(ours, _gradients(self._read(self._plan.model_folder), batch))
         return Result("gradients", "worst relative error against transformers", error, self._limit)
 
     async def _sync(self) -> Result:
         """From the optimizer's weights, so it also shows that the update reached the trainer's."""
-        batch, updated = await self._sample(), self._read(self._plan.run_dir / "first/weights")
+        batch, updated = await self._sample(), self._read(self._plan.run.dir / "first/weights")
         gaps = _score(updated, batch).logprobs.detach() - batch.columns.sampler_logprobs
         mean = float(gaps.abs().mean())
         return Result("weight sync", "mean log-prob gap after an update", mean, self._limit)
 
     async def _resume(self, batch: Batch) -> Result:
-        first = self._plan.run_dir / "first"
+        first = self._plan.run.dir / "first"
         async with self._training():
             unbroken = await self._update(batch, "unbroken")
             await self._policy.load(first)
@@ -79,7 +80,7 @@ class Checks:
     async def _update(self, batch: Batch, checkpoint: str) -> Path:
         await self._policy.forward_backward(batch, _loss)
         await self._policy.step(_LR)
-        await self._policy.save(folder := self._plan.run_dir / checkpoint)
+        await self._policy.save(folder := self._plan.run.dir / checkpoint)
         return folder
 
     @asynccontextmanager

@@ -5,6 +5,7 @@ import platform
 from importlib import import_module
 from importlib.metadata import requires, version
 from importlib.util import find_spec
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
@@ -76,9 +77,12 @@ def describe_host() -> str:
 
 def report(device: "Device") -> bool:
     """Print it, and return whether a run can start."""
+    from agentic_rl.samplers.config import SAMPLERS
+
     needed = list({p.name: p for p in (*_dependencies(), *device.packages)}.values())
     print(f"\n{'package':<16}{'installed':<20}expected")
-    for package in (*needed, *device.vllm_packages):
+    samplers = {name: SAMPLERS[name].packages(device) for name in SAMPLERS.built_in}
+    for package in chain(needed, *samplers.values()):
         print(_row(package))
     problems = [problem for package in needed if (problem := package.problem())]
     if device.count() == 0:
@@ -86,8 +90,9 @@ def report(device: "Device") -> bool:
     print()
     for problem in problems:
         print(f"problem: {problem}")
-    if lacking := first_problem(device.vllm_packages):
-        print(f"note: only the embedded sampler can run, as {lacking}")
+    for name, packages in samplers.items():
+        if lacking := first_problem(packages):
+            print(f"note: the {name} sampler cannot run, as {lacking}")
     return not problems
 
 

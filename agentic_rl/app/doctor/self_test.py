@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,18 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
-from agentic_rl.app import wiring
+from agentic_rl.app.build import choose_ray, cluster_plan
 from agentic_rl.app.doctor.checks import Checks
-from agentic_rl.app.inputs import open_inputs
-from agentic_rl.app.layout import fit_layout
-from agentic_rl.app.samplers import with_backend_chosen
+from agentic_rl.app.setup import set_up, with_sampler_chosen
 from agentic_rl.cluster.launch import ClusterPlan, launch
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import load_job
-from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Task
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.restarts import Restarts
+from agentic_rl.samplers.config import SAMPLERS
 
 _VOCABULARY = 1024
 # Small, but in the shapes that fused kernels are written for.
@@ -57,7 +55,7 @@ class _Scenario:
     title: str
     architecture: dict[str, Any]
     overrides: str = ""
-    splits_sampler: bool = False  # if it is vLLM
+    sampler_size: int = 1  # if it can be split
 
 
 _ON_ONE = [
@@ -73,7 +71,7 @@ _ON_TWO = [
         "Tensor and expert parallel",
         EXPERTS,
         "trainer.tensor_parallel=2 trainer.expert_parallel=2",
-        splits_sampler=True,
+        sampler_size=2,
     ),
 ]
 
@@ -91,27 +89,28 @@ def _passes(scenario: _Scenario, device: Device, overrides: list[str]) -> bool:
     with tempfile.TemporaryDirectory(prefix="agentic_rl-") as folder:
         file = write_job(Path(folder), scenario.architecture)
         ours = [f"cluster.device={device.kind}", f"cluster.devices={min(2, device.count() or 2)}"]
-        config = load_job(file, [*ours, *scenario.overrides.split(), *overrides]).config
-        config = with_backend_chosen(config, device)
-        if scenario.splits_sampler and config.rollout.backend == "vllm":
-            config = config.with_values({"rollout.tensor_parallel": 2})
-        plan = _plan(config)
-        dtype = str(plan.trainer.compute.dtype).removeprefix("torch.")
+        job = load_job(file, [*ours, *scenario.overrides.split(), *overrides])
+        config = with_sampler_chosen(job.config, device)
+        if config.cluster.address:
+            raise UserError(
+                "cluster.address: the self-test runs on one machine; run it on each node"
+            )
+        sampler, given = SAMPLERS[config.rollout.backend], {w.partition("=")[0] for w in overrides}
+        wanted = {"rollout.memory_fraction": 0.2, "rollout.tensor_parallel": scenario.sampler_size}
+        config = config.with_values(
+            {k: wanted[k] for k in wanted.keys() - given if sampler.uses(k)}
+        )
+        ray_cluster = choose_ray(config)
+        setup = set_up(replace(job, config=config), ray_cluster.available())
+        plan = cluster_plan(setup, config.agent.path)
+        dtype = str(plan.trainer.dtype).removeprefix("torch.")
         print(f"\n{scenario.title}: {config.rollout.backend} sampler, {dtype}", flush=True)
         try:
-            with wiring.ray_cluster(config).running(plan.layout) as rendezvous:
+            with ray_cluster.running(plan.layout) as rendezvous:
                 return asyncio.run(_run_checks(plan, rendezvous))
         except Exception:  # it is the finding, and the next scenario may still tell more
             print(Text.from_ansi(traceback.format_exc()).plain, flush=True)  # Ray colours its own
             return False
-
-
-def _plan(config: Config) -> ClusterPlan:
-    if config.cluster.address:
-        raise UserError("cluster.address: the self-test runs on one machine; run it on each node")
-    inputs = open_inputs(config)
-    layout = fit_layout(config, inputs.model.architecture, wiring.ray_cluster(config).available())
-    return wiring.cluster_plan(config, inputs, layout, config.agent.path, teachers={})
 
 
 async def _run_checks(plan: ClusterPlan, rendezvous: Rendezvous) -> bool:
@@ -139,7 +138,6 @@ def write_job(folder: Path, architecture: dict[str, Any]) -> Path:
         "model": {"path": "model"},
         "data": {"train": "tasks.jsonl"},
         "agent": {"path": f"{__name__}:{unused_agent.__name__}"},
-        "rollout": {"memory_fraction": 0.2},
         "trainer": {"max_grad_norm": None},
         "cluster": {"sync_bucket_mib": 2},
         "run": {"dir": "."},

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, product
+from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 
-from agentic_rl.app.adapting import adapted
 from agentic_rl.app.check.plan import describe_layout, describe_split
 from agentic_rl.app.inputs import open_architecture, open_model
 from agentic_rl.app.layout import check_trainer_split, fit_layout
@@ -22,14 +22,14 @@ from agentic_rl.app.plan.footprint import (
     process_bytes,
 )
 from agentic_rl.app.plan.hardware import GIB, find_hardware
-from agentic_rl.app.samplers import with_backend_chosen
+from agentic_rl.app.setup import adapted, open_models, with_sampler_chosen
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.load import Job, describe_errors
 from agentic_rl.config.schema import Config, defaults
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import expert_count
+from agentic_rl.samplers.config import SAMPLERS
 from agentic_rl.trainers.dry_run.job import CannotRunDryError
-from agentic_rl.weights.hub import model_folder
 
 _MOST_REPETITION = 1.3
 RANKING = (
@@ -40,17 +40,14 @@ RANKING = (
 
 
 def plan(job: Job, flags: argparse.Namespace) -> None:
-    if job.config.is_training_free:
-        raise UserError("training_free_grpo trains no weights, so it has no layout to plan")
+    if not job.config.method.trains_weights:
+        raise UserError(f"{job.config.algorithm.name} trains no weights, so it needs no layout")
     hardware = find_hardware(job.config, flags)
     config = adapted(job, hardware.available)
-    config = with_backend_chosen(config, hardware.available.device, is_here=hardware.is_here)
+    config = with_sampler_chosen(config, hardware.available.device, is_here=hardware.is_here)
     model = open_model(config, is_plugin=False, downloads_weights=False)
-    teachers = {
-        name: model_folder(config.distillation.teachers[name], config.model.hub, with_weights=False)
-        for name in config.teachers_in_use
-    }
-    estimator = Estimator(model, teachers, hardware, model.context_tokens, stops_when_full=True)
+    models = open_models(config, model, None, downloads_weights=False)
+    estimator = Estimator(model, models, hardware, model.context_tokens, stops_when_full=True)
     print(f"{RANKING}\n", flush=True)
     search = Search(config, _fixed_keys(flags.overrides), estimator, _say)
     try:
@@ -140,14 +137,14 @@ class Search:
         )
 
     def _with_room_to_save(self, candidate: Candidate) -> tuple[Candidate, Footprint]:
-        """vLLM is awake while the trainer saves, so it may have to take less."""
+        """A sampler is awake while the trainer saves, so it may have to take less."""
         config, layout, key = candidate.config, candidate.layout, "rollout.memory_fraction"
         footprint = self.estimator.footprint(config, layout)
         trainer = max(footprint.phases[name].trainer for name in ("rollout", "save"))
         taken = (trainer + process_bytes(layout.device)) / self.estimator.hardware.device_bytes
         fraction = math.floor(100 * (1 - taken)) / 100
-        shares = layout.device.is_accelerator and not layout.disaggregated
-        is_free = shares and config.rollout.backend == "vllm" and key not in self.fixed
+        shares = layout.device.is_accelerator and layout.takes_turns
+        is_free = shares and SAMPLERS[config.rollout.backend].uses(key) and key not in self.fixed
         if not is_free or not 0 < fraction < config.rollout.memory_fraction:
             return candidate, footprint
         config = config.with_values({key: fraction})
@@ -157,7 +154,8 @@ class Search:
     def _ranked(self) -> list[Candidate]:
         """Every layout that a run would accept."""
         model, hardware = self.estimator.model.architecture, self.estimator.hardware
-        teachers = [open_architecture(self.config, f) for f in self.estimator.teachers.values()]
+        paths = filter(None, (spec.path for spec in self.estimator.models.values()))
+        teachers = [open_architecture(self.config, Path(path)) for path in paths]
         candidates, refusals = [], []
         for values in self._combinations():
             try:
@@ -178,18 +176,19 @@ class Search:
         config, hardware = self.config, self.estimator.hardware
         model, nodes = self.estimator.model.architecture, hardware.available.free or (1,)
         devices, own = sum(nodes), config.flat()
-        is_megatron = config.trainer.backend == "megatron"
         in_a_node = _divisors(hardware.node_size)
         # A disaggregated trainer has only some of the devices.
         up_to_all = _divisors(devices) if config.cluster.placement == "colocated" else None
-        splits = (up_to_all or range(1, devices)) if is_megatron else [1]
+        splits = up_to_all or range(1, devices)
         choices: dict[str, Any] = {
-            "trainer.tensor_parallel": in_a_node if is_megatron else [1],
+            "trainer.tensor_parallel": in_a_node,
             "trainer.context_parallel": _dividing(splits, model, "num_attention_heads"),
             "trainer.pipeline_parallel": _dividing(splits, model, "num_hidden_layers"),
             "trainer.expert_parallel": [n for n in splits if (expert_count(model) or 1) % n == 0],
-            "rollout.tensor_parallel": in_a_node if config.rollout.backend == "vllm" else [1],
+            "rollout.tensor_parallel": in_a_node,
         }
+        backends = config.components().values()
+        choices |= {key: [1] for key in choices if not any(b.uses(key) for b in backends)}
         if not hardware.is_one_memory:
             choices["cluster.devices"] = [devices]
         if len(nodes) > 1 and not config.cluster.address:

@@ -3,24 +3,24 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 from agentic_rl.algorithms.critic import ClippedValueLoss
 from agentic_rl.algorithms.losses import Clipped, Divergence, PolicyLoss
 from agentic_rl.app.inputs import ModelInputs
-from agentic_rl.app.plan.footprint import (
-    Footprint,
-    SamplerMemory,
-    process_bytes,
-    sampler_bytes,
-    sampler_memory,
-)
+from agentic_rl.app.plan.footprint import Footprint, process_bytes, sampler_bytes
 from agentic_rl.app.plan.hardware import Hardware
-from agentic_rl.app.settings import model_dtype, trainer_settings
-from agentic_rl.cluster.layout import Layout
+from agentic_rl.app.setup import model_dtype, sampler_settings, trainer_settings
+from agentic_rl.cluster.layout import SAMPLER, Layout
 from agentic_rl.config.schema import Config
+from agentic_rl.core.model import POLICY, Loss
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.models.architecture import head_size
+from agentic_rl.models.config import ModelSpec
+from agentic_rl.models.registry import can_branch
+from agentic_rl.samplers.backend import SamplerMemory
 from agentic_rl.trainers.budget import BUSIEST_EXPERTS
+from agentic_rl.trainers.config import TRAINERS
 from agentic_rl.trainers.dry_run.job import DryJob, RankReport, as_batch, groups_of
 from agentic_rl.trainers.dry_run.process import dry_run
 from agentic_rl.trainers.flops import parameter_shapes
@@ -33,7 +33,7 @@ class Estimator:
     """For configs that differ only in their layouts."""
 
     model: ModelInputs
-    teachers: dict[str, Path]
+    models: dict[str, ModelSpec]
     hardware: Hardware
     episode_tokens: int
     stops_when_full: bool = False  # with torch.OutOfMemoryError
@@ -52,24 +52,30 @@ class Estimator:
         return Footprint(layout, self.hardware, self.episode_tokens, stages, sampler, repetition)
 
     def sampler(self, config: Config, layout: Layout) -> SamplerMemory:
-        model, size = self.model.architecture, self.hardware.device_bytes
-        parameters = sum(self._parameters)
-        return sampler_memory(config, layout, model, parameters, size, self.episode_tokens)
+        settings = sampler_settings(config, self.model, layout.device, sleeps=layout.takes_turns)
+        settings = replace(settings, context_tokens=self.episode_tokens)
+        model, width, token = self.model.architecture, settings.dtype.itemsize, 0
+        if can_branch(model):  # with more devices than key-value heads, each has a copy of one
+            heads = max(1, model.num_key_value_heads // layout.replica_size)
+            token = 2 * model.num_hidden_layers * heads * head_size(model) * width
+        weights = sum(self._parameters) * width / layout.replica_size
+        most = config.episodes_per_step * self.episode_tokens / layout.replicas
+        return settings.backend.memory(weights, token, self.hardware.device_bytes, most)
 
     def room_bytes(self, config: Config, layout: Layout) -> int:
         """What a trainer rank's tensors may take while it trains."""
         idle, room = process_bytes(layout.device), float(self.hardware.device_bytes)
         sampler = idle + sampler_bytes(self.sampler(config, layout), layout, "train")
         if self.hardware.is_one_memory:
-            room = (room - len(layout.sampler_devices) * sampler) / layout.trainer.ranks
-        elif not layout.disaggregated:
+            room = (room - layout.roles[SAMPLER].parallelism.ranks * sampler) / layout.trainer.ranks
+        elif layout.takes_turns:
             room -= sampler
         return int(room - idle)
 
     def least_bytes(self, config: Config, layout: Layout) -> float:
         """A lower bound for the fullest rank, which spares a hopeless layout its dry run."""
         split, model = layout.trainer, self.model.architecture
-        if config.trainer.backend != "megatron":
+        if TRAINERS[config.trainer.backend].uses_fsdp:
             return 0
         (dense, experts), width = self._parameters, model_dtype(config, layout.device).itemsize
         held = (dense / split.tensor + experts / split.expert) / split.pipeline
@@ -85,19 +91,21 @@ class Estimator:
         return sum(sizes.values()) - experts, experts
 
     def _job(self, config: Config, layout: Layout) -> DryJob:
-        settings = replace(trainer_settings(config, layout), teachers=self.teachers)
-        if layout.disaggregated:  # such a run never offloads
-            settings = replace(settings, offload=False)
         distils = any(stage.algorithm.loss == "jsd" for stage in config.stage_configs())
-        critic = {"critic": ClippedValueLoss()} if settings.with_critic else {}
+        policy_loss = PolicyLoss(Divergence() if distils else Clipped())
+        losses: dict[str, Loss[Any]] = {
+            role: ClippedValueLoss() if spec.is_critic else PolicyLoss()
+            for role, spec in self.models.items()
+            if spec.trains
+        }
         shapes = self._groups(config, layout.trainer) + self._forks(layout.trainer)
         return DryJob(
             folder=self.model.folder,
-            settings=settings,
+            settings=trainer_settings(config, self.model, layout, self.models),
             batch=as_batch(groups_of(shapes), with_teacher=distils),
-            losses={"policy": PolicyLoss(Divergence() if distils else Clipped()), **critic},
+            losses=losses | {POLICY: policy_loss},
             room_bytes=self.room_bytes(config, layout),
-            bucket_bytes=int(config.cluster.sync_bucket_mib * 2**20),
+            bucket_bytes=config.cluster.bucket_bytes,
             expert_load=BUSIEST_EXPERTS,
             is_sample=True,
             stops_when_full=self.stops_when_full,

@@ -2,19 +2,12 @@
 
 from dataclasses import dataclass
 
-from transformers import PreTrainedConfig
-
 from agentic_rl.app.plan.hardware import GIB, Hardware
-from agentic_rl.app.settings import model_dtype
-from agentic_rl.cluster.layout import Layout
-from agentic_rl.config.schema import Config
+from agentic_rl.cluster.layout import SAMPLER, Layout
 from agentic_rl.devices.device import Device
-from agentic_rl.models.architecture import head_size
-from agentic_rl.models.registry import can_branch
-from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE
+from agentic_rl.samplers.backend import SamplerMemory
 from agentic_rl.trainers.dry_run.job import RankReport
 
-_VLLM_WORKING_BYTES = 3 * GIB  # assumed for its activations, logits and collectives
 _SAMPLER_REMEDY = (
     "raise rollout.tensor_parallel or rollout.memory_fraction, or lower rollout.max_context_tokens"
 )
@@ -25,53 +18,6 @@ _REMEDIES = {
     "rollout": _AWAKE_REMEDY,
     "save": _AWAKE_REMEDY,
 }
-
-
-@dataclass(frozen=True)
-class SamplerMemory:
-    weights: float
-    awake: float
-    asleep: float
-    asleep_on_host: float
-    cache_tokens: int | None  # of a replica; None for a model whose cache we do not know
-
-
-def sampler_memory(
-    config: Config,
-    layout: Layout,
-    model: PreTrainedConfig,
-    parameters: int,
-    device_bytes: int,
-    episode_tokens: int,
-) -> SamplerMemory:
-    rollout, device = config.rollout, layout.device
-    width = model_dtype(config, device).itemsize
-    weights = parameters * width / layout.replica_size
-    token = _cached_values(model, layout.replica_size) * width if can_branch(model) else 0
-    if rollout.backend == "vllm" and device.is_accelerator:
-        awake = rollout.memory_fraction * device_bytes
-        cache = max(0, awake - weights - _VLLM_WORKING_BYTES)
-        awake = max(awake, weights + _VLLM_WORKING_BYTES)
-    else:
-        cache = max(EMBEDDED_CACHE_SHARE * device_bytes, episode_tokens * token)
-        step = config.episodes_per_step * episode_tokens * token / layout.replicas
-        # On a CPU, only the pages that are written count.
-        awake = weights + (cache if device.is_accelerator else min(cache, step))
-    level = device.trusted_sleep_level if rollout.sleep_level == "auto" else rollout.sleep_level
-    sleeps = rollout.backend == "vllm" and not layout.disaggregated
-    return SamplerMemory(
-        weights=weights,
-        awake=awake,
-        asleep=0 if sleeps else weights,
-        asleep_on_host=weights if sleeps and level == 1 else 0,
-        cache_tokens=int(cache / token) if token else None,
-    )
-
-
-def _cached_values(model: PreTrainedConfig, devices: int) -> int:
-    """For a token, on one device. With more devices than key-value heads, vLLM copies the heads."""
-    heads = max(1, model.num_key_value_heads // devices)
-    return 2 * model.num_hidden_layers * heads * head_size(model)
 
 
 def process_bytes(device: Device) -> float:
@@ -130,9 +76,11 @@ class Footprint:
         trainer = idle + max(self._trainer_bytes(stage, name) for stage in self.stages)
         sampler = idle + sampler_bytes(self.sampler, layout, name)
         if self.hardware.is_one_memory:
-            total = layout.trainer.ranks * trainer + len(layout.sampler_devices) * sampler
+            total = (
+                layout.trainer.ranks * trainer + layout.roles[SAMPLER].parallelism.ranks * sampler
+            )
         else:
-            total = max(trainer, sampler) if layout.disaggregated else trainer + sampler
+            total = trainer + sampler if layout.takes_turns else max(trainer, sampler)
         return Phase(trainer, sampler, total)
 
     def _trainer_bytes(self, stage: RankReport, name: str) -> int:
@@ -146,7 +94,7 @@ class Footprint:
 
 
 def sampler_bytes(sampler: SamplerMemory, layout: Layout, phase: str) -> float:
-    resting = {} if layout.disaggregated else {"train": sampler.asleep, "sync": sampler.weights}
+    resting = {"train": sampler.asleep, "sync": sampler.weights} if layout.takes_turns else {}
     return resting.get(phase, sampler.awake)
 
 
@@ -154,7 +102,7 @@ def cache_problem(sampler: SamplerMemory, episode_tokens: int) -> str | None:
     if sampler.cache_tokens is None or sampler.cache_tokens >= episode_tokens:
         return None
     return (
-        f"beside {sampler.weights / GIB:.1f} GiB of weights on each device, vLLM's cache holds "
+        f"beside {sampler.weights / GIB:.1f} GiB of weights on each device, the cache holds "
         f"{sampler.cache_tokens:,} tokens, and an episode may have {episode_tokens:,}; "
         f"{_SAMPLER_REMEDY}"
     )

@@ -4,14 +4,14 @@ import difflib
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.config.paths import existing, origin_key
-from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
 
+RowCounter = Callable[[str], int]  # of a task file
 Keys = dict[str, Any]  # ours, by dotted name
 _KL_ESTIMATORS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 _VERL_DUAL_CLIP = 3.0
@@ -71,9 +71,9 @@ def with_absolute_path(override: str) -> str:
     return f"{key}={json.dumps(str(Path(value).expanduser().absolute()), ensure_ascii=False)}"
 
 
-def translate(tree: dict[str, Any], own_keys: Keys, folder: Path) -> Translation:
+def translate(tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter) -> Translation:
     """`own_keys` are what the user has set in our terms, from which others may follow."""
-    file = _File(tree, own_keys, folder)
+    file = _File(tree, own_keys, rows_of)
     keys = {
         "model.path": file.text("tokenizer_name_or_path"),
         "agent.path": file.text("agent_engine_wrapper_path"),
@@ -88,8 +88,8 @@ def translate(tree: dict[str, Any], own_keys: Keys, folder: Path) -> Translation
 class _File:
     """Their keys by dotted name. It notes which were read, so that none is dropped silently."""
 
-    def __init__(self, tree: dict[str, Any], own_keys: Keys, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter) -> None:
+        self.rows_of = rows_of
         self._own_keys = own_keys
         self.substitutions: list[str] = []
         self._values: dict[str, Any] = {}
@@ -294,8 +294,7 @@ def _verl(file: _File, group_size: int) -> Keys:
     train = file.text("verl.train_files")
     tasks_an_update = file.whole("verl.ppo_mini_batch_size", 16)
     if not (steps := file.whole("verl.total_training_steps", None)):
-        folder = Path(file.effective(f"data.{origin_key('train')}", str(file.folder)))
-        rows = len(read_tasks(Path(existing(file.effective("data.train", train), folder))))
+        rows = file.rows_of(file.effective("data.train", train))
         steps = file.whole("verl.total_epochs", 2) * max(1, rows // tasks)
     updates, epochs = math.ceil(tasks / tasks_an_update), file.whole("verl.ppo_epochs", 1)
     losses = {"vanilla": "ppo", "gpg": "cross_entropy"}  # GPG's is -advantage * log-prob

@@ -5,13 +5,13 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from jinja2 import TemplateError
 
+from agentic_rl.agents.config import AgentConfig
 from agentic_rl.agents.dialogue import ContextFullError
 from agentic_rl.agents.outcome import (
     failure_from,
@@ -27,20 +27,10 @@ from agentic_rl.compat.agentsdk.server import start_server
 from agentic_rl.compat.agentsdk.turns import TurnBuilder
 from agentic_rl.core.episode import Episode, Failure, Group, Task, Turn
 from agentic_rl.core.rollout import GroupRequest
-from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.splicing import Splicer
+from agentic_rl.samplers.config import RolloutConfig
 
 _LEAST_WAIT_S, _MOST_WAIT_S = 0.01, 1.0  # between looks at a deadline that calls move
-
-
-@dataclass(frozen=True)
-class PluginSettings:
-    name: str
-    max_steps: int
-    group_size: int
-    sampling: SamplingSettings
-    max_prompt_tokens: int | None = None  # None is what one reply leaves of the context
-    stepwise: bool = False
 
 
 class PluginRunner:
@@ -48,17 +38,17 @@ class PluginRunner:
         self,
         plugin_class: type[BaseEngineWrapper],
         policy: Policy,
-        timeout_s: float,
-        settings: PluginSettings,
+        agent: AgentConfig,
+        rollout: RolloutConfig,
     ) -> None:
         self._policy = policy
-        self._timeout_s = timeout_s
-        self._stepwise = settings.stepwise
+        self._timeout_s = agent.timeout_s
+        self._stepwise = agent.stepwise
         self._completions: Completions | None = None
         self._one_batch = asyncio.Lock()
         # All the plugin's code runs on this thread, where it may block or start its own loop.
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._plugin = self._thread.submit(self._create, plugin_class, settings).result()
+        self._plugin = self._thread.submit(self._create, plugin_class, agent, rollout).result()
 
     async def run(self, requests: list[GroupRequest]) -> list[Group]:
         members = [request for request in requests for _ in range(request.size)]
@@ -67,19 +57,19 @@ class PluginRunner:
         return [Group([next(episodes) for _ in range(request.size)]) for request in requests]
 
     def _create(
-        self, plugin_class: type[BaseEngineWrapper], settings: PluginSettings
+        self, plugin_class: type[BaseEngineWrapper], agent: AgentConfig, rollout: RolloutConfig
     ) -> BaseEngineWrapper:
         context, codec = self._policy.context_tokens, self._policy.codec
-        prompt = settings.max_prompt_tokens or context - settings.sampling.max_new_tokens
+        prompt = rollout.max_prompt_tokens or context - rollout.reply_tokens
         plugin = plugin_class(
-            agent_name=settings.name,
+            agent_name=agent.name,
             tokenizer=copy.deepcopy(codec.tokenizer),
-            sampling_params=sampling_params(settings.sampling)
+            sampling_params=sampling_params(rollout.sampling)
             | {"model_name": codec.tokenizer.name_or_path},
             max_prompt_length=prompt,
             max_response_length=context - prompt,
-            n_parallel_agents=settings.group_size,
-            max_steps=settings.max_steps,
+            n_parallel_agents=rollout.group_size,
+            max_steps=agent.max_steps,
         )
         plugin.completions = [self._complete]
         plugin._start_server = partial(start_server, self._complete, self._policy.template)

@@ -1,7 +1,7 @@
 """Conversations from the data, as episodes with the very tokens that a rollout would have."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,15 +21,24 @@ from agentic_rl.methods.sft.rows import Conversation, conversation
 class Sft(GradientMethod):
     """Every token counts alike."""
 
-    loss_name = "sft/loss"
-    trains_greedy = True
+    default_keys = {"loss": "cross_entropy"}
+    used_keys = ("sft",)
+    uses_rewards = False
+    is_supervised = True
+
+    def check_tasks(self, tasks: Sequence[Task], place_of_row: Callable[[int], str]) -> None:
+        if self.config.is_given:
+            self.given_episodes().check(tasks, place_of_row)
+
+    def given_episodes(self) -> "Demonstrations":
+        return Demonstrations(self.chat_model, self.config.sft.prompt, self.config.sft.completion)
 
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
         return torch.ones(len(experience.batch.columns.episode)), {}
 
     async def learn(self, groups: list[Group], roles: Roles) -> Learned:
         learned = await super().learn(groups, roles)
-        return learned.with_metrics({self.loss_name: learned.metrics.get("policy/loss", 0.0)})
+        return learned.with_metrics({"sft/loss": learned.metrics.get("policy/loss", 0.0)})
 
 
 @dataclass(frozen=True)

@@ -1,35 +1,42 @@
 """A step: critique the groups whose attempts differ, and reconcile what they propose."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from agentic_rl.agents.dialogue import ChatModel
+from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Group
 from agentic_rl.core.loop import Algorithm, Learned
 from agentic_rl.errors import UserError
+from agentic_rl.methods.config import Method
+from agentic_rl.methods.library import LibraryFolder
 from agentic_rl.methods.training_free.edits import Edit, applied
-from agentic_rl.methods.training_free.review import (
-    Critique,
-    LibraryRoles,
-    ReviewSettings,
-    Stages,
-    all_of,
-)
+from agentic_rl.methods.training_free.review import Critique, Reviewer, Stages, all_of
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.seeds import derive_seed
 
 
 @dataclass
-class TrainingFreeGrpo(Algorithm[LibraryRoles]):
-    settings: ReviewSettings
-    seed: int
+class TrainingFreeGrpo(Method, Algorithm[LibraryFolder]):
+    trains_weights = takes_replay = can_be_stage = False
+    used_keys = ("library", "cluster.device", "cluster.devices")
+    ignored_keys = (
+        *("trainer", "correction", "algorithm", "cluster", "rollout.workers"),
+        *("run.save_every", "run.export_mcore", "run.profile_step"),
+    )
+
+    config: Config
+    chat_model: ChatModel
     steps_done: int = 0
     has_reviewed: bool = False
 
-    async def learn(self, groups: list[Group], roles: LibraryRoles) -> Learned:
-        step, before = self.steps_done + 1, roles.library.lessons
-        stages = Stages(
-            roles.reviewer, self.settings, before, derive_seed(self.seed, "review", step)
+    async def learn(self, groups: list[Group], roles: LibraryFolder) -> Learned:
+        step, before, keys = self.steps_done + 1, roles.lessons, self.config.library
+        sampling = replace(
+            self.config.rollout.sampling, max_new_tokens=keys.max_new_tokens, min_new_tokens=0
         )
+        seed = derive_seed(self.config.run.seed, "review", step)
+        stages = Stages(Reviewer(self.chat_model, sampling), keys, before, seed)
         chosen = [group for group in groups if stages.is_instructive(group.graded, group)]
         critiques = await all_of(map(stages.critique, chosen))
         proposals = [edit for critique in critiques for edit in critique.edits or ()]
@@ -38,7 +45,7 @@ class TrainingFreeGrpo(Algorithm[LibraryRoles]):
         if stages.counts["refused"] and not self.has_reviewed:  # the settings, and not one task
             raise UserError(f"the API refuses every review, as this {stages.last_flaw}")
         after = applied(edits, before) if edits else before
-        roles.library.finish_step(step, after, _workings(groups, critiques, proposals, edits))
+        roles.finish_step(step, after, _workings(groups, critiques, proposals, edits))
         self.steps_done = step
         if skipped := stages.counts["skipped"]:
             logger.warning(

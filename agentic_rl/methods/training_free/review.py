@@ -5,17 +5,16 @@ import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from agentic_rl.agents.dialogue import ApiDownError, ChatModel, ContextFullError, RefusedCallError
 from agentic_rl.agents.library import Lessons
 from agentic_rl.core.episode import Episode, Group, Message
-from agentic_rl.core.model import Stored
 from agentic_rl.core.rewards import rewards_differ
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.errors import UserError
 from agentic_rl.methods.training_free import prompts
+from agentic_rl.methods.training_free.config import LibraryConfig
 from agentic_rl.methods.training_free.edits import (
     Edit,
     MalformedReplyError,
@@ -27,14 +26,6 @@ from agentic_rl.runtime.seeds import derive_seed
 _Result = TypeVar("_Result")
 
 
-class Library(Stored, Protocol):
-    lessons: Lessons
-
-    def finish_step(self, step: int, lessons: Lessons, workings: dict[str, Any]) -> None:
-        """Take the step's new lessons, and keep what led to them for the user to read."""
-        ...
-
-
 class Opinion(NamedTuple):
     text: str
     tokens: int  # read and written
@@ -42,26 +33,10 @@ class Opinion(NamedTuple):
     is_refused: bool = False  # by the API
 
 
-class Reviewer(Protocol):
-    async def __call__(self, messages: list[Message], seed: int) -> Opinion:
-        """The model, without its library."""
-        ...
-
-
 @dataclass(frozen=True)
-class LibraryRoles:
-    library: Library
-    reviewer: Reviewer
+class Reviewer:
+    """The model, without its library."""
 
-    def trainable(self) -> dict[str, Stored]:
-        return {"library": self.library}
-
-    async def export(self, folder: Path) -> None:
-        await self.library.save(folder)
-
-
-@dataclass(frozen=True)
-class ModelReviewer:
     chat_model: ChatModel
     settings: SamplingSettings
 
@@ -79,15 +54,6 @@ class ModelReviewer:
 
 
 @dataclass(frozen=True)
-class ReviewSettings:
-    domain: str = "general"
-    max_words: int = 32
-    max_edits: int = 1  # from one group
-    retries: int = 3
-    graded: bool = True
-
-
-@dataclass(frozen=True)
 class Critique:
     group: Group
     summaries: list[str | None]  # of its graded episodes; None where one was skipped
@@ -97,7 +63,7 @@ class Critique:
 @dataclass
 class Stages:
     reviewer: Reviewer
-    settings: ReviewSettings
+    settings: LibraryConfig
     lessons: Lessons
     seed: int
     counts: Counter[str] = field(default_factory=Counter, init=False)

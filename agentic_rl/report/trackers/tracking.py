@@ -5,12 +5,15 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from importlib.util import find_spec
 from time import monotonic
+from typing import Annotated, Literal
 
 from agentic_rl.core.loop import Metrics
+from agentic_rl.core.section import Label, OneOrSeveral, Positive, Resume, Section, UnusedIf
 from agentic_rl.errors import UserError
 from agentic_rl.report.trackers.tracker import Row, Tracker, TrackerSettings
 from agentic_rl.runtime.log import logger
 
+TrackerName = Literal["tensorboard", "swanlab", "wandb", "mlflow"]
 _PACKAGES = {"mlflow": "mlflow-skinny"}
 
 # Each library's own rule, which it would apply only once the run had begun.
@@ -18,6 +21,17 @@ _PROJECT_NAMES = {
     "swanlab": (r"[0-9a-zA-Z_\-+.]{1,100}", "at most 100 ASCII letters, digits and _ - + ."),
     "wandb": (r"[^/\\#?%:]{1,128}", "at most 128 characters, and none of / \\ # ? % :"),
 }
+
+
+class TrackersConfig(Section):
+    """The config's `trackers` section."""
+
+    marks = (Resume.OPERATIONAL, UnusedIf("trackers.use", (), because="trackers.use is empty"))
+
+    use: Annotated[tuple[TrackerName, ...], OneOrSeveral] = ()
+    project: Label = "agentic_rl"
+    run_name: Label | None = None
+    timeout_s: Positive = 60.0
 
 
 def check_trackers(names: Collection[str], project: str) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from agentic_rl.devices.cpu_matmul import tune_for_decoding
-from agentic_rl.samplers.embedded.scheduler import Generation
-from agentic_rl.samplers.settings import EmbeddedSettings
+from agentic_rl.samplers.backend import SamplerSettings
+from agentic_rl.samplers.embedded.scheduler import Capacity, Generation
 from agentic_rl.weights.hf_model import load_model
 from agentic_rl.weights.images import ImageProcessor
 
@@ -23,8 +23,8 @@ class CohortDecoder:
     So nothing is padded, which recurrent layers would have to be trusted to ignore.
     """
 
-    def __init__(self, folder: Path, settings: EmbeddedSettings) -> None:
-        self._device, self._most = settings.device.torch_device, settings.max_running
+    def __init__(self, folder: Path, settings: SamplerSettings, capacity: Capacity) -> None:
+        self._device, self._most = settings.device.torch_device, capacity.max_running
         model = load_model(folder, settings.device, settings.dtype, None)
         self._model = model.to(self._device).requires_grad_(False)
         self._model.tie_weights()  # a move to an NPU may make two parameters of one

@@ -12,10 +12,10 @@ from agentic_rl.devices.cpu_matmul import tune_for_decoding
 from agentic_rl.devices.device import Device
 from agentic_rl.models.architecture import head_size
 from agentic_rl.models.registry import family_of
+from agentic_rl.samplers.backend import CACHE_SHARE, SamplerSettings
 from agentic_rl.samplers.embedded.attention import CachePass, cached_attention
 from agentic_rl.samplers.embedded.prefix_cache import ROOT
-from agentic_rl.samplers.embedded.scheduler import Chunk, Generation, Scheduler
-from agentic_rl.samplers.settings import EMBEDDED_CACHE_SHARE, EmbeddedSettings
+from agentic_rl.samplers.embedded.scheduler import Capacity, Chunk, Generation, Scheduler
 from agentic_rl.weights.hf_model import load_model
 
 _ATTENTION = "agentic_rl_cached"
@@ -76,8 +76,8 @@ class CachedModel:
 
 
 class ForestDecoder:
-    def __init__(self, folder: Path, settings: EmbeddedSettings) -> None:
-        self._settings = settings
+    def __init__(self, folder: Path, settings: SamplerSettings, capacity: Capacity) -> None:
+        self._settings, self._capacity = settings, capacity
         self._model = CachedModel(folder, settings.device, settings.dtype)
         self._own_roots = itertools.count(ROOT - 1, -1)
         self.computed_tokens = 0
@@ -88,20 +88,20 @@ class ForestDecoder:
         return ((family.stored_name(name), tensor) for name, tensor in self._model.parameters())
 
     def start_empty(self) -> None:
-        settings = self._settings
-        share = settings.device.memory_bytes() * EMBEDDED_CACHE_SHARE
+        settings, capacity = self._settings, self._capacity
+        share = settings.device.memory_bytes() * CACHE_SHARE
         fitting = share / self._model.bytes_per_token
-        slots = max(settings.cache_tokens or int(fitting), settings.context_tokens)
+        slots = max(capacity.cache_tokens or int(fitting), settings.context_tokens)
         self.free()  # so that the old cache and the new never exist together
         self._model.allocate(slots)
-        self._scheduler = Scheduler(slots, settings.step_tokens, settings.max_running)
+        self._scheduler = Scheduler(slots, capacity.step_tokens, capacity.max_running)
 
     def free(self) -> None:
         self._model.allocate(0)
 
     def add(self, generation: Generation) -> None:
         generation.slots = []
-        if not self._settings.shares_prefixes:
+        if not self._settings.config.share_prefixes:
             generation.root = next(self._own_roots)
         self._scheduler.add(generation)
 

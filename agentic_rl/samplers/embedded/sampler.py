@@ -12,12 +12,12 @@ from agentic_rl.devices.profiling import Tracer
 from agentic_rl.models.architecture import read_config
 from agentic_rl.models.registry import can_branch
 from agentic_rl.runtime import heartbeat
+from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.embedded.choice import choose
 from agentic_rl.samplers.embedded.cohorts import CohortDecoder
 from agentic_rl.samplers.embedded.forest import ForestDecoder
-from agentic_rl.samplers.embedded.scheduler import Generation
+from agentic_rl.samplers.embedded.scheduler import Capacity, Generation
 from agentic_rl.samplers.reply import ReplyRules
-from agentic_rl.samplers.settings import EmbeddedSettings
 from agentic_rl.weights.transports import BucketMeta, Transport
 
 
@@ -26,11 +26,11 @@ class EmbeddedSampler:
 
     is_dead = False  # it has no other process
 
-    def __init__(self, folder: Path, settings: EmbeddedSettings) -> None:
+    def __init__(self, folder: Path, settings: SamplerSettings, **capacity: int) -> None:
         self._settings = settings
         settings.device.choose_kernels()
         kind = ForestDecoder if can_branch(read_config(folder)) else CohortDecoder
-        self._decoder = kind(folder, settings)
+        self._decoder = kind(folder, settings, Capacity(**capacity))
         self._rules = ReplyRules.read(folder, settings.context_tokens, settings.template)
         self._stale: dict[str, Tensor] = {}  # still to be replaced in this update
         self._version: int | None = 0  # None while the weights are half loaded

@@ -2,12 +2,19 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from agentic_rl.core.sampling import SampleRequest
 from agentic_rl.samplers.embedded.prefix_cache import ROOT, PrefixCache
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
+
+
+class Capacity(NamedTuple):
+    cache_tokens: int | None = None  # None fits them to the device
+    step_tokens: int = 1024  # read in one forward pass
+    max_running: int = 256
 
 
 class Generation(GrowingReply):

@@ -13,15 +13,17 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from agentic_rl.models.architecture import read_config
 from agentic_rl.models.registry import can_branch
+from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.reply import GrowingReply
-from agentic_rl.samplers.settings import VllmSettings
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
 _UNKNOWN_TO_TRANSFORMERS = ("extrapolation_factor", "apply_yarn_scaling")
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def start_engine(folder: Path, settings: VllmSettings) -> AsyncLLM:
+def start_engine(folder: Path, settings: SamplerSettings) -> AsyncLLM:
+    keys = settings.config
+    own = settings.device.vllm_arguments(keys.memory_fraction)
     arguments = AsyncEngineArgs(
         model=str(folder),
         config_format="hf",  # a Mistral folder has a second config, and second weights
@@ -29,26 +31,21 @@ def start_engine(folder: Path, settings: VllmSettings) -> AsyncLLM:
         dtype=settings.dtype,
         max_model_len=settings.context_tokens,
         hf_overrides=rope_overrides(read_config(folder)),
-        tensor_parallel_size=settings.tensor_parallel,
-        distributed_executor_backend="mp" if settings.tensor_parallel > 1 else "uni",
+        tensor_parallel_size=keys.tensor_parallel,
+        distributed_executor_backend="mp" if keys.tensor_parallel > 1 else "uni",
         worker_extension_cls="agentic_rl.samplers.vllm.worker.WorkerExtension",
-        enable_sleep_mode=settings.sleep_level is not None,
-        enable_prefix_caching=settings.shares_prefixes,
+        enable_sleep_mode=settings.sleeps,
+        enable_prefix_caching=keys.share_prefixes,
         scheduling_policy="priority",
         logprobs_mode="raw_logprobs",
         skip_tokenizer_init=True,
         generation_config="vllm",  # not the model's own sampling defaults
         disable_log_stats=True,
         use_tqdm_on_load=False,
-        **_device_arguments(settings),
+        **{"enforce_eager": not keys.capture_graphs} | own,
     )
     # In its default context, vLLM gives even the largest GPU the smallest batches.
     return AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
-
-
-def _device_arguments(settings: VllmSettings) -> dict[str, Any]:
-    arguments = settings.device.vllm_arguments(settings.memory_fraction)
-    return {"enforce_eager": not settings.capture_graphs} | arguments
 
 
 def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> SamplingParams:

@@ -13,8 +13,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.runtime.seeds import derive_seed
+from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
-from agentic_rl.samplers.settings import VllmSettings
 from agentic_rl.samplers.vllm.engine import sampling_params, start_engine
 from agentic_rl.weights.transports import BucketMeta, Transport
 
@@ -36,9 +36,11 @@ class VllmSampler:
         self.reused_tokens = 0  # of prompts, from the prefix cache
 
     @classmethod
-    async def start(cls, folder: Path, settings: VllmSettings) -> "VllmSampler":
+    async def start(
+        cls, folder: Path, settings: SamplerSettings, sleep_level: int | None
+    ) -> "VllmSampler":
         rules = ReplyRules.read(folder, settings.context_tokens, settings.template)
-        sampler = cls(start_engine(folder, settings), rules, settings.sleep_level)
+        sampler = cls(start_engine(folder, settings), rules, sleep_level)
         await sampler._on_workers("adapt", pickle.dumps(settings.device))
         return sampler
 
@@ -78,7 +80,7 @@ class VllmSampler:
         await self._on_workers("forget_weights")
 
     async def load(self, metas: list[BucketMeta]) -> None:
-        await self._on_workers("load_parcel", pickle.dumps(metas))
+        await self._on_workers("load_bucket", pickle.dumps(metas))
 
     async def finish_update(self, version: int) -> None:
         if missing := set().union(*await self._on_workers("missing_weights")):

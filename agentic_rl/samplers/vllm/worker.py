@@ -37,7 +37,7 @@ class WorkerExtension:
         for parameter in self.model_runner.get_model().parameters():
             parameter.data.fill_(torch.nan)
 
-    def load_parcel(self, pickled: bytes) -> None:
+    def load_bucket(self, pickled: bytes) -> None:
         tensors = pickle.loads(pickled)[self.rank].receive(self._receiver)
         self.model_runner.get_model().load_weights(tensors.items())
         self._own_device.synchronize()

@@ -1,7 +1,7 @@
 """What a dry run is asked, the made-up batches that it runs, and what it answers."""
 
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from agentic_rl.batching.tree import PrefixTree
 from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.model import Loss
-from agentic_rl.trainers.settings import TrainerSettings
+from agentic_rl.trainers.backend import TrainerSettings
 
 _INDEX_COLUMNS = ("episode", "turn", "sampler_version")
 
@@ -46,7 +46,7 @@ class Usage:
 @dataclass(frozen=True)
 class RankReport:
     phases: dict[str, Usage]  # train, sync, rollout and save
-    state_bytes: int  # on the device before training: weights, Adam, and Megatron's gradients
+    state_bytes: int  # on the device before training: weights, Adam, and any gradients
     checkpoint_bytes: int  # that this rank wrote
     recompute: bool
     micro_batch_tokens: int  # of the policy's largest
@@ -80,5 +80,5 @@ def as_batch(rows: list[Row], *, with_teacher: bool = False) -> Batch:
     """With every column that a loss may read."""
     actions = sum(len(row.actions) for row in rows)
     index, number = torch.zeros(actions, dtype=torch.long), torch.ones(actions)
-    columns = {f.name: index if f.name in _INDEX_COLUMNS else number for f in fields(Columns)}
+    columns = {n: index if n in _INDEX_COLUMNS else number for n in Columns.__annotations__}
     return Batch(rows, Columns(**columns), rows if with_teacher else None)

@@ -4,8 +4,10 @@ import importlib
 import warnings
 
 from agentic_rl.runtime.gc_freeze import heavy_imports
+from agentic_rl.trainers.config import TRAINERS
 
 with heavy_imports(), warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # Megatron announces each CUDA library that it lacks
-    for name in ("dry_run.rank", "megatron.trainer", "hf.trainer"):
-        importlib.import_module(f"agentic_rl.trainers.{name}")
+    warnings.simplefilter("ignore")  # an engine may announce each CUDA library that it lacks
+    importlib.import_module("agentic_rl.trainers.dry_run.rank")
+    for name in TRAINERS.built_in:
+        importlib.import_module(TRAINERS[name].dry_run_module)

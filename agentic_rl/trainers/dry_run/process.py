@@ -29,7 +29,7 @@ def dry_run(job: DryJob) -> list[RankReport]:
     """For the first pipeline stage and the last. Those between them hold less than the first."""
     warm_up()
     reports, pickled = [], pickle.dumps(job)  # or its tensors would go through shared memory
-    for stage in sorted({0, job.settings.compute.parallelism.pipeline - 1}):
+    for stage in sorted({0, job.settings.parallelism.pipeline - 1}):
         with ProcessPoolExecutor(1, _CONTEXT) as child:
             with _without_main_module():
                 report = child.submit(_run_stage, pickled, stage)

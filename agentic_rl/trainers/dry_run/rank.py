@@ -12,24 +12,25 @@ import torch
 from agentic_rl.batching.shares import Share, split_for_dp
 from agentic_rl.batching.sorted_rows import SortedRows
 from agentic_rl.core.batch import Batch
+from agentic_rl.core.model import POLICY, REFERENCE
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.models.architecture import read_config
 from agentic_rl.models.registry import can_branch
+from agentic_rl.trainers.backend import load_roles
 from agentic_rl.trainers.dry_run import stand_ins
 from agentic_rl.trainers.dry_run.job import CannotRunDryError, DryJob, RankReport, Usage
 from agentic_rl.trainers.dry_run.ledger import Ledger
 from agentic_rl.trainers.dry_run.mode import DryMode
 from agentic_rl.trainers.dry_run.stand_ins import DryDevice
-from agentic_rl.trainers.roles import load_roles
 from agentic_rl.weights.transports import BucketMeta, SharedMemory, in_buckets
 
 
 def run_stage(job: DryJob, stage: int) -> RankReport:
     """As the first rank of a pipeline stage. The process is of no other use afterwards."""
     torch.set_num_threads(1)
-    ledger, layout = Ledger(), job.settings.compute.parallelism
+    ledger, layout = Ledger(), job.settings.parallelism
     stand_ins.install(job.settings, ledger)
-    is_gloo = job.settings.compute.device.collective_backend == "gloo"
+    is_gloo = job.settings.device.collective_backend == "gloo"
     mode = DryMode(ledger, job.expert_load if layout.expert > 1 else 1.0, is_gloo=is_gloo)
     try:
         with tempfile.TemporaryDirectory() as scratch, mode:
@@ -44,12 +45,13 @@ def run_stage(job: DryJob, stage: int) -> RankReport:
 class _Rank:
     def __init__(self, job: DryJob, stage: int, ledger: Ledger, scratch: Path) -> None:
         self._job, self._stage, self._ledger, self._scratch = job, stage, ledger, scratch
-        compute = job.settings.compute
-        self._layout = layout = compute.parallelism
-        self._device = DryDevice(compute.device, ledger.device, job.room_bytes, layout.ranks)
-        settings = replace(job.settings, compute=replace(compute, device=self._device))
+        self._layout = layout = job.settings.parallelism
+        self._device = DryDevice(job.settings.device, ledger.device, job.room_bytes, layout.ranks)
+        settings = replace(job.settings, device=self._device)
         rank = stage * layout.ranks // layout.pipeline
-        self._models = load_roles(job.folder, settings, rank, FileRendezvous(scratch))
+        self._models: dict[str, Any] = load_roles(
+            job.folder, settings, rank, FileRendezvous(scratch)
+        )
         gc.collect()  # of what only the loading needed
         self._sizings = {role: model.sizing() for role, model in self._models.items()}
 
@@ -64,12 +66,12 @@ class _Rank:
         self._offload(keeps_policy=False)
         phases["rollout"] = self._measured(lambda: None)
         phases["save"] = self._measured(self._save)
-        sizes = [size for share in shares["policy"] for size in self._sizes(share)]
+        sizes = [size for share in shares[POLICY] for size in self._sizes(share)]
         return RankReport(
             phases=phases,
             state_bytes=state,
             checkpoint_bytes=sum(written),
-            recompute=shares["policy"][0].recompute,
+            recompute=shares[POLICY][0].recompute,
             micro_batch_tokens=max(sizes),
             computed_tokens=sum(sizes),
             forest_tokens=self._tokens(self._job.batch),
@@ -91,9 +93,9 @@ class _Rank:
         for role, model in self._models.items():
             share, loss = self._fullest(shares[role]), self._job.losses.get(role)
             if loss:
-                teacher = self._models["reference"] if has_teacher and role == "policy" else None
+                teacher = self._models[REFERENCE] if has_teacher and role == POLICY else None
                 model.forward_backward(share, loss, teacher)
-                model.step(0.0)
+                model.step(0.0, 1.0)
             else:
                 model.score(share)
 
@@ -106,7 +108,7 @@ class _Rank:
         return replace(share, runs=[run for _, run in by_size[: self._micro_batches_to_peak()]])
 
     def _micro_batches_to_peak(self) -> int:
-        if self._job.settings.backend == "hf":
+        if self._job.settings.backend.uses_fsdp:
             return 2  # the second finds the first's gradients in memory
         stages = self._layout.pipeline
         return 2 * stages if self._layout.virtual_pipeline > 1 else stages - self._stage
@@ -115,16 +117,16 @@ class _Rank:
         return list(map(self._tokens, share.micro_batches()))
 
     def _tokens(self, batch: Batch) -> int:
-        min_shared = self._sizings["policy"].min_shared
+        min_shared = self._sizings[POLICY].min_shared
         return int(SortedRows.of(batch, min_shared).work.tokens) if batch.rows else 0
 
     def _offload(self, *, keeps_policy: bool) -> None:
-        for role, model in self._models.items() if self._job.settings.offload else ():
-            model.offload(keep_weights=keeps_policy and role == "policy")
+        for role, model in self._models.items() if self._job.settings.offloads else ():
+            model.offload(keep_weights=keeps_policy and role == POLICY)
 
     def _sync(self) -> None:
         sender: Any = SharedMemory(self._device, receivers=1).open_sender(0)
-        for bucket in in_buckets(self._models["policy"].weights(), self._job.bucket_bytes):
+        for bucket in in_buckets(self._models[POLICY].weights(), self._job.bucket_bytes):
             BucketMeta.send(bucket, sender)
 
     def _save(self) -> None:

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from agentic_rl.errors import UserError
-from agentic_rl.trainers.settings import LoraSettings
+from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.weights.hf_folder import writing_weights
 
 _NAME = "default"
@@ -19,15 +19,16 @@ Whole = Callable[[Tensor], Tensor]  # gathers a sharded parameter
 
 
 class Lora:
-    def __init__(self, model: Any, settings: LoraSettings) -> None:
+    def __init__(self, model: Any, settings: TrainerSettings) -> None:
         import peft
 
-        names = _targets(model, settings.targets)
+        keys = settings.config
+        names = _targets(model, keys.lora_targets)
         self._config = peft.LoraConfig(
-            r=settings.rank,
-            lora_alpha=settings.alpha,
+            r=keys.lora_rank or 0,
+            lora_alpha=keys.lora_alpha,
             target_modules=names,
-            base_model_name_or_path=settings.base_name,
+            base_model_name_or_path=settings.model.path,
         )
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # the same on all ranks

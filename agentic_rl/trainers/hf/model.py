@@ -23,6 +23,7 @@ from agentic_rl.devices.offload import Offload
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import has_vision, read_config
 from agentic_rl.models.registry import can_branch
+from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
@@ -36,7 +37,6 @@ from agentic_rl.trainers.hf.scorer import (
     attend_in_forest,
 )
 from agentic_rl.trainers.ranks import write_export
-from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.weights.hf_model import load_model, reuse_last_encoding
 from agentic_rl.weights.images import ImageProcessor
 from agentic_rl.weights.transports import NamedTensors
@@ -54,7 +54,7 @@ class _MicroBatch:
 class HfModel:
     trains = False
 
-    def __init__(self, folder: Path, settings: ComputeSettings, *, critic: bool = False) -> None:
+    def __init__(self, folder: Path, settings: TrainerSettings, *, critic: bool = False) -> None:
         config, device = read_config(folder), settings.device
         self._source, self._settings, self._is_critic = folder, settings, critic
         self._device, self._memory = device.torch_device, Offload()
@@ -72,7 +72,7 @@ class HfModel:
         self._has_plain_head = critic or self._branches or self._head_is_one_product()
 
     def sizing(self) -> Sizing:
-        return measure_sizing(self._source, self._settings, "hf", critic=self._is_critic)
+        return measure_sizing(self._source, self._settings, critic=self._is_critic)
 
     @torch.no_grad()
     def score(self, share: Share) -> SharePass:
@@ -112,13 +112,13 @@ class HfModel:
 
     def _choose_what_learns(self) -> Lora | None:
         """The language model, or its adapters."""
-        model, lora = self._model, self._settings.lora
+        model, lora = self._model, self._settings.config.lora_rank
         model.requires_grad_(False)
         if self.trains and not lora:
             (model.get_decoder() if has_vision(model.config) else model).requires_grad_(True)
             model.get_output_embeddings().requires_grad_(not self._is_critic)
             model.get_input_embeddings().requires_grad_(True)
-        return Lora(model, lora) if self.trains and lora else None
+        return Lora(model, self._settings) if self.trains and lora else None
 
     def _whole(self, parameter: Tensor) -> Tensor:
         return sharding.whole(parameter, self._memory)

@@ -11,14 +11,14 @@ from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agentic_rl.devices.offload import Offload
-from agentic_rl.trainers.settings import ComputeSettings
+from agentic_rl.trainers.backend import TrainerSettings
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
     return [m for m in model.get_decoder().modules() if isinstance(m, GradientCheckpointingLayer)]
 
 
-def shard(root: nn.Module, model: Any, settings: ComputeSettings) -> None:
+def shard(root: nn.Module, model: Any, settings: TrainerSettings) -> None:
     """A vision encoder stays in the root's part: not every rank has an image to run it on."""
     mesh = init_device_mesh(settings.device.kind, (dist.get_world_size(),))
     # Inputs stay as they are, or a temperature would be rounded.

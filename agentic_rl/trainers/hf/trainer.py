@@ -12,21 +12,18 @@ from torch import Tensor
 
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.model import Loss
+from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.hf.model import HfModel, Teacher
 from agentic_rl.trainers.hf.sharding import fill, local
 from agentic_rl.trainers.ranks import ADAM_FILE, MOMENTS, clipping_factor, write_gathered
-from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 from agentic_rl.weights.hf_folder import WeightFiles
 
 
 class HfTrainer(HfModel):
     trains = True
 
-    def __init__(
-        self, folder: Path, settings: ComputeSettings, adam: AdamSettings, *, critic: bool = False
-    ) -> None:
+    def __init__(self, folder: Path, settings: TrainerSettings, *, critic: bool = False) -> None:
         super().__init__(folder, settings, critic=critic)
-        self._max_grad_norm = adam.max_grad_norm
         self._named: dict[str, Tensor] = {
             n.removeprefix("model."): p for n, p in self._scorer.named_parameters()
         }
@@ -35,8 +32,9 @@ class HfTrainer(HfModel):
             {"params": [p for p in self._learning if p.ndim > 1]},
             {"params": [p for p in self._learning if p.ndim <= 1], "weight_decay": 0.0},
         ]
+        keys = settings.config
         self._adam = torch.optim.AdamW(
-            groups, 0.0, adam.betas, adam.eps, adam.weight_decay, fused=True
+            groups, 0.0, keys.adam_betas, keys.adam_eps, keys.weight_decay, fused=True
         )
         # Torch would wait for the first step, but a checkpoint is loaded before it.
         for parameter in self._learning:
@@ -45,22 +43,26 @@ class HfTrainer(HfModel):
             # Held from the start, it counts when free memory is measured. Adam would also skip a
             # parameter without one, where a zero moves it by its momentum.
             parameter.grad = torch.zeros_like(parameter)
+        self._is_accumulating = False
 
     def forward_backward(
         self, share: Share, loss: Loss[Any], teacher: Teacher | None = None
     ) -> SharePass:
-        self._adam.zero_grad(set_to_none=False)
+        self._begin_gradient()
         return self._run(share, loss, teacher)
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
+    def step(self, lr: float, denominator: float = 1.0) -> float:
+        self._begin_gradient()
+        self._is_accumulating = False
         gradients = self._gradients()
         square = torch.nn.utils.get_total_norm(gradients).square()
         dist.all_reduce(square)
-        norm = float(square.sqrt())
+        norm = float(square.sqrt()) / denominator
         if not math.isfinite(norm):
             return norm
-        if (factor := clipping_factor(norm, self._max_grad_norm)) < 1:
+        factor = clipping_factor(norm, self._settings.config.max_grad_norm) / denominator
+        if factor != 1:
             for gradient in gradients:
                 gradient.mul_(factor)
         for group in self._adam.param_groups:
@@ -69,6 +71,7 @@ class HfTrainer(HfModel):
         return norm
 
     def offload(self, *, keep_weights: bool) -> None:
+        assert not self._is_accumulating, "the gradient would be lost"
         self._memory.discard(self._gradients())
         states = self._adam.state.values()
         self._memory.move_to_host(local(state[moment]) for state in states for moment in MOMENTS)
@@ -95,6 +98,11 @@ class HfTrainer(HfModel):
         updates = json.loads((folder / ADAM_FILE).read_bytes())["updates"]
         for state in self._adam.state.values():
             state["step"].fill_(updates)
+
+    def _begin_gradient(self) -> None:
+        if not self._is_accumulating:
+            self._adam.zero_grad(set_to_none=False)
+        self._is_accumulating = True
 
     def _gradients(self) -> list[Tensor]:
         return [local(p.grad) for p in self._learning if p.grad is not None]

@@ -14,18 +14,18 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from agentic_rl.batching.forest import Forest
 from agentic_rl.core.model import DistilledOutputs, TokenOutputs, ValueOutputs
 from agentic_rl.models.mcore_layout import padded_vocabulary
+from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
 from agentic_rl.trainers.megatron.layers import ForestParams, block_spec, transformer_config
 from agentic_rl.trainers.megatron.recompute import rederiving
-from agentic_rl.trainers.settings import ComputeSettings
 
 
 class ForestGPT(GPTModel):
     """One rank's run of layers: the whole model, unless it is split into a pipeline."""
 
     def __init__(
-        self, hf: PreTrainedConfig, settings: ComputeSettings, vp_stage: int | None, *, tied: bool
+        self, hf: PreTrainedConfig, settings: TrainerSettings, vp_stage: int | None, *, tied: bool
     ) -> None:
         rope = LlamaRotaryEmbedding(hf)  # all supported families compute frequencies as Llama does
         config = transformer_config(hf, settings, rope.attention_scaling)
@@ -84,7 +84,7 @@ class PolicyGPT(ForestGPT):
     outputs_type = TokenOutputs
 
     def __init__(
-        self, hf: PreTrainedConfig, settings: ComputeSettings, vp_stage: int | None
+        self, hf: PreTrainedConfig, settings: TrainerSettings, vp_stage: int | None
     ) -> None:
         super().__init__(hf, settings, vp_stage, tied=hf.tie_word_embeddings)
         self._real_vocabulary = hf.vocab_size
@@ -116,7 +116,7 @@ class CriticGPT(ForestGPT):
     outputs_type = ValueOutputs
 
     def __init__(
-        self, hf: PreTrainedConfig, settings: ComputeSettings, vp_stage: int | None
+        self, hf: PreTrainedConfig, settings: TrainerSettings, vp_stage: int | None
     ) -> None:
         super().__init__(hf, settings, vp_stage, tied=False)
         if self.post_process:

@@ -19,13 +19,13 @@ from agentic_rl.core.segments import Segments
 from agentic_rl.devices.kernels import rms_norm, swiglu
 from agentic_rl.models.architecture import head_size
 from agentic_rl.models.registry import family_of
+from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.megatron.context_parallel import attention_across_ranks
 from agentic_rl.trainers.megatron.recompute import rederivable
-from agentic_rl.trainers.settings import ComputeSettings
 
 
 def transformer_config(
-    hf: PreTrainedConfig, settings: ComputeSettings, rope_scaling: float
+    hf: PreTrainedConfig, settings: TrainerSettings, rope_scaling: float
 ) -> TransformerConfig:
     return TransformerConfig(
         **family_of(hf).mcore_config(),
@@ -49,7 +49,7 @@ def transformer_config(
     )
 
 
-def _parallelism(settings: ComputeSettings) -> dict[str, Any]:
+def _parallelism(settings: TrainerSettings) -> dict[str, Any]:
     parallelism = settings.parallelism
     runs = parallelism.virtual_pipeline
     return {

@@ -17,13 +17,13 @@ from agentic_rl.core.model import DistilledOutputs, Loss, total_loss
 from agentic_rl.devices.offload import Offload
 from agentic_rl.models.mcore_layout import McoreLayout
 from agentic_rl.models.registry import read_architecture
+from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.divergence import Predictions
 from agentic_rl.trainers.megatron.context_parallel import ForestPart
 from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
 from agentic_rl.trainers.megatron.shards import Shards
 from agentic_rl.trainers.ranks import write_export
-from agentic_rl.trainers.settings import ComputeSettings
 from agentic_rl.weights.transports import NamedTensors
 
 # From a micro-batch's last hidden states and its number, to a loss and a result on the host.
@@ -33,7 +33,7 @@ _TEACHERS_LEAD = 8
 
 
 class MegatronModel:
-    def __init__(self, folder: Path, settings: ComputeSettings, *, critic: bool = False) -> None:
+    def __init__(self, folder: Path, settings: TrainerSettings, *, critic: bool = False) -> None:
         hf_config, parallelism = read_architecture(folder), settings.parallelism
         self._source, self._is_critic = folder, critic
         self._settings = settings
@@ -46,7 +46,7 @@ class MegatronModel:
         self._shards.read(folder, self._set_weight, skip={"value_head.weight"})
 
     def sizing(self) -> Sizing:
-        return measure_sizing(self._source, self._settings, "megatron", critic=self._is_critic)
+        return measure_sizing(self._source, self._settings, critic=self._is_critic)
 
     @torch.no_grad()
     def score(self, share: Share) -> SharePass | None:

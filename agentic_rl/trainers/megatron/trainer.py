@@ -20,45 +20,43 @@ from torch import Tensor, nn
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.model import Loss
 from agentic_rl.devices.offload import Offload
+from agentic_rl.trainers.backend import TrainerSettings
+from agentic_rl.trainers.config import TrainerConfig
 from agentic_rl.trainers.megatron.model import MegatronModel
 from agentic_rl.trainers.megatron.shards import replica_group
 from agentic_rl.trainers.ranks import ADAM_FILE, MOMENTS, clipping_factor, write_gathered
-from agentic_rl.trainers.settings import AdamSettings, ComputeSettings
 
 KINDS = ("weights", *MOMENTS)
 
 
 class MegatronTrainer(MegatronModel):
-    def __init__(
-        self, folder: Path, settings: ComputeSettings, adam: AdamSettings, *, critic: bool = False
-    ) -> None:
+    def __init__(self, folder: Path, settings: TrainerSettings, *, critic: bool = False) -> None:
         super().__init__(folder, settings, critic=critic)
-        self._max_grad_norm = adam.max_grad_norm
         config = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=True
         )
         self._wrapped = [DistributedDataParallel(c.config, config, c) for c in self._chunks]
-        self._optimizer = make_optimizer(self._wrapped, settings.dtype, adam)
+        self._optimizer = make_optimizer(self._wrapped, settings.dtype, settings.config)
         self._state = AdamState(self._optimizer, self._shards.parameters, self._memory)
+        self._is_accumulating = False
 
     def forward_backward(
         self, share: Share, loss: Loss[Any], teacher: MegatronModel | None = None
     ) -> SharePass | None:
-        for chunk in self._wrapped:
-            chunk.zero_grad_buffer()
-        self._optimizer.zero_grad()
-        result = self._run(self._wrapped, share, loss, teacher)
-        finalize_model_grads(self._wrapped)
-        return result
+        self._begin_gradient()
+        return self._run(self._wrapped, share, loss, teacher)
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
+    def step(self, lr: float, denominator: float = 1.0) -> float:
         """The stages of Megatron's own `step`, which would apply a gradient that is not finite."""
+        self._begin_gradient()
+        self._finish_gradient()
         self._optimizer.prepare_grads()
-        norm = float(self._optimizer.get_grad_norm())
+        norm = float(self._optimizer.get_grad_norm()) / denominator
         if not math.isfinite(norm):
             return norm
-        if (factor := clipping_factor(norm, self._max_grad_norm)) < 1:
+        factor = clipping_factor(norm, self._settings.config.max_grad_norm) / denominator
+        if factor != 1:
             for chunk in self._wrapped:  # the optimizer's gradients are views of these buffers
                 chunk.scale_gradients(factor)
         for group in self._optimizer.param_groups:
@@ -67,6 +65,7 @@ class MegatronTrainer(MegatronModel):
         return norm
 
     def offload(self, *, keep_weights: bool) -> None:
+        assert not self._is_accumulating, "the gradient would be lost"
         buffers = (b for c in self._wrapped for b in c.buffers + c.expert_parallel_buffers)
         self._memory.discard(buffer.grad_data for buffer in buffers)
         self._memory.move_to_host(self._state.tensors())
@@ -86,14 +85,27 @@ class MegatronTrainer(MegatronModel):
         self._shards.read(folder / "weights", self._set_weight)
         self._state.updates = json.loads((folder / ADAM_FILE).read_bytes())["updates"]
 
+    def _begin_gradient(self) -> None:
+        if not self._is_accumulating:
+            for chunk in self._wrapped:
+                chunk.zero_grad_buffer()
+            self._optimizer.zero_grad()
+        self._is_accumulating = True
 
-def make_optimizer(chunks: Sequence[nn.Module], dtype: torch.dtype, adam: AdamSettings) -> Any:
+    def _finish_gradient(self) -> None:
+        """Sums it over the ranks, once for however many passes."""
+        if self._is_accumulating:
+            finalize_model_grads(self._wrapped)
+        self._is_accumulating = False
+
+
+def make_optimizer(chunks: Sequence[nn.Module], dtype: torch.dtype, keys: TrainerConfig) -> Any:
     config = OptimizerConfig(
         lr=0.0,  # each step brings its own
-        adam_beta1=adam.betas[0],
-        adam_beta2=adam.betas[1],
-        adam_eps=adam.eps,
-        weight_decay=adam.weight_decay,
+        adam_beta1=keys.adam_betas[0],
+        adam_beta2=keys.adam_betas[1],
+        adam_eps=keys.adam_eps,
+        weight_decay=keys.weight_decay,
         bf16=dtype == torch.bfloat16,
         params_dtype=dtype,
         use_distributed_optimizer=True,

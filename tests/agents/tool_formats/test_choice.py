@@ -14,9 +14,9 @@ from agentic_rl.agents.messages import normalised
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.agents.tool_formats import FORMATS, choose_format
 from agentic_rl.agents.tool_formats.tags import Tags
-from agentic_rl.config.schema import ModelConfig
 from agentic_rl.core.tool_call import ToolCall
 from agentic_rl.errors import UserError
+from agentic_rl.models.config import ModelConfig
 from agentic_rl.testing import ScriptedModel
 from agentic_rl.tools.tool import as_tool
 from tests.support.tiny import CHATML, HERMES, make_tokenizer

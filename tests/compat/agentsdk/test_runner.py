@@ -10,20 +10,21 @@ import pytest
 import torch
 
 from agentic_rl import BaseEngineWrapper, Step, StepTrajectory, Trajectory
-from agentic_rl.compat.agentsdk.runner import PluginRunner, PluginSettings
+from agentic_rl.agents.config import AgentConfig
+from agentic_rl.compat.agentsdk.runner import PluginRunner
 from agentic_rl.core.episode import Group, grade_overflows
 from tests.support.reference import prompt_of
-from tests.support.scripted import END, SETTINGS, group_request, scripted_policy
+from tests.support.scripted import END, SETTINGS, group_request, rollout_config, scripted_policy
 
 REPLY = [70, 71, END]
 
 
 def run(generate, policy=None, timeout_s=30, stepwise=False, **request):
     plugin = type("Plugin", (BaseEngineWrapper,), {"generate_agent_trajectories_async": generate})
-    settings = PluginSettings(
-        "mine", max_steps=5, group_size=2, sampling=SETTINGS, stepwise=stepwise
+    agent = AgentConfig(path="", name="mine", timeout_s=timeout_s, stepwise=stepwise)
+    runner = PluginRunner(
+        plugin, policy or scripted_policy(REPLY), agent, rollout_config(group_size=2)
     )
-    runner = PluginRunner(plugin, policy or scripted_policy(REPLY), timeout_s, settings)
     groups = asyncio.run(runner.run([group_request(i, **request) for i in (4, 5)]))
     return [episode for group in groups for episode in group.episodes]
 

@@ -66,7 +66,7 @@ def test_prefixes_are_computed_once_and_kept_across_turns(tiny):
 
 def test_without_sharing_every_token_is_computed_and_the_replies_are_the_same(tiny):
     requests = [request(seed=seed) for seed in range(8)]
-    apart = sample_all(sampler := make_sampler(tiny(), shares_prefixes=False), requests)
+    apart = sample_all(sampler := make_sampler(tiny(), share_prefixes=False), requests)
     assert sampler.computed_tokens == 8 * (len(PROMPT) + 9)
     assert [s.ids for s in apart] == [s.ids for s in sample_all(make_sampler(tiny()), requests)]
 

@@ -8,10 +8,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from agentic_rl.samplers.hosted import open_sampler
-from agentic_rl.samplers.settings import VllmSettings
+from agentic_rl.samplers.backend import open_sampler
 from tests.support import reference
-from tests.support.local import CPU, load_weights
+from tests.support.local import load_weights, sampler_settings
 from tests.support.requests import PROMPT, mixed_requests, request
 from tests.support.tiny import VOCABULARY
 
@@ -35,7 +34,7 @@ def models(tiny):
 @pytest.fixture(scope="module")
 def engine(tiny, run):
     with mock.patch.dict(os.environ):
-        sampler = run(open_sampler(tiny("qwen2"), VllmSettings(CPU, torch.float32, CONTEXT)))
+        sampler = run(open_sampler(tiny("qwen2"), sampler_settings(CONTEXT, backend="vllm")))
         yield sampler
         run(sampler.close())
 

@@ -8,7 +8,6 @@ from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers.dry_run.job import as_batch, groups
 from agentic_rl.trainers.dry_run.process import dry_run
-from agentic_rl.trainers.settings import LoraSettings
 from tests.support.local import make_trainer
 from tests.support.ranks import on_ranks
 from tests.support.tiny import save_model
@@ -23,7 +22,10 @@ LAYOUTS = {
     "context": ("qwen3", {"parallelism": Parallelism(context=2)}),
     "experts": ("qwen3-moe", {"parallelism": Parallelism(data=2, expert=2)}),
     "fsdp": ("qwen3", {"parallelism": Parallelism(data=2), "backend": "hf"}),
-    "lora": ("qwen2", {"parallelism": Parallelism(), "backend": "hf", "lora": LoraSettings(8, 8)}),
+    "lora": (
+        "qwen2",
+        {"parallelism": Parallelism(), "backend": "hf", "lora_rank": 8, "lora_alpha": 8},
+    ),
 }
 
 

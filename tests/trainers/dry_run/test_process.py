@@ -6,6 +6,7 @@ import torch
 from agentic_rl.algorithms.critic import ClippedValueLoss
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.models.config import ModelSpec
 from agentic_rl.trainers.dry_run.job import as_batch, groups
 from agentic_rl.trainers.dry_run.process import dry_run
 from agentic_rl.trainers.flops import parameter_shapes
@@ -23,7 +24,11 @@ def test_offloading_moves_every_roles_state_to_the_host(tmp_path):
     job = make_job(
         folder,
         as_batch(groups(1, 2, 10, 5)),
-        trainer={"with_reference": True, "with_critic": True, "teachers": {"a": folder}},
+        models={
+            "reference": ModelSpec(),
+            "critic": ModelSpec(trains=True, is_critic=True),
+            "teacher": ModelSpec(str(folder)),
+        },
         job={"losses": {"policy": PolicyLoss(), "critic": ClippedValueLoss()}},
     )
     [report] = dry_run(job)

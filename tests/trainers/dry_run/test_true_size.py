@@ -7,6 +7,7 @@ from agentic_rl.algorithms.losses import Divergence, PolicyLoss
 from agentic_rl.batching.tree import PrefixTree
 from agentic_rl.core.batch import Row
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.models.config import ModelSpec
 from agentic_rl.trainers.dry_run.job import as_batch, groups
 from agentic_rl.trainers.dry_run.process import dry_run
 from tests.support.true_size import GIB, make_job, save_config
@@ -56,7 +57,7 @@ def test_a_teachers_memory_does_not_grow_with_the_batch(tmp_path, backend):
             folder,
             as_batch(groups(count, 4, 100, 2000), with_teacher=True),
             backend=backend,
-            trainer={"with_reference": True},
+            models={"reference": ModelSpec()},
             job={"losses": {"policy": PolicyLoss(Divergence())}},
         )
         train = dry_run(job)[0].phases["train"]

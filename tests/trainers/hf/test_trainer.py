@@ -7,7 +7,6 @@ from agentic_rl.algorithms.critic import ClippedValueLoss
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
-from agentic_rl.trainers.settings import AdamSettings, LoraSettings
 from agentic_rl.weights.hf_folder import WeightFiles
 from tests.support import reference
 from tests.support.batches import LOSS, random_batch, train, trainable
@@ -16,9 +15,9 @@ from tests.support.local import gradients, make_trainer
 from tests.support.ranks import on_ranks
 from tests.support.tiny import save_model
 
-LORA = LoraSettings(rank=3, alpha=6)
+LORA = {"lora_rank": 3, "lora_alpha": 6}
 SAMPLE = episode(turn([5, 6, 7], [8, 9, 10]))
-SMOOTH = AdamSettings(eps=1e-3)
+SMOOTH = {"adam_eps": 1e-3}
 
 
 def scores(model):
@@ -27,7 +26,7 @@ def scores(model):
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3.5"])
 def test_lora_keeps_the_base_as_reference_and_exports_both_forms(tiny, tmp_path, family):
-    trainer = make_trainer(tiny(family), backend="hf", lora=LORA)
+    trainer = make_trainer(tiny(family), backend="hf", **LORA)
     train(trainer, [0, 1])
     trainer.export(tmp_path)
     base = reference.load(tiny(family))
@@ -42,7 +41,7 @@ def test_lora_keeps_the_base_as_reference_and_exports_both_forms(tiny, tmp_path,
 
 def test_an_unknown_lora_target(tiny):
     with pytest.raises(UserError, match=r"has no q_prj; it has .*q_proj"):
-        make_trainer(tiny(), backend="hf", lora=LoraSettings(2, 2, ("q_prj",)))
+        make_trainer(tiny(), backend="hf", lora_rank=2, lora_targets=("q_prj",))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3.5"])

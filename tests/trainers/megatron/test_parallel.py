@@ -1,14 +1,14 @@
 """Every layout against one process, which test_trainer.py checks against transformers."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from agentic_rl.algorithms.losses import PolicyLoss, SequenceClipped
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.trainers.settings import AdamSettings
 from tests.support import reference
 from tests.support.batches import LOSS, long_batch, random_batch, train
 from tests.support.local import gradients, make_trainer
@@ -17,7 +17,7 @@ from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.slow
 
-ADAM = AdamSettings(eps=1e-3, weight_decay=0.1, max_grad_norm=0.1)
+ADAM = {"adam_eps": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.1}
 DENSE = {
     "tp2": Parallelism(tensor=2),
     "pp2": Parallelism(pipeline=2),
@@ -110,7 +110,7 @@ def test_context_parallel_gradients_equal_plain_transformers(tmp_path, layout):
 def test_under_context_parallelism_a_loss_sees_whole_episodes(tmp_path):
     def loss(outputs, columns):
         old = -5.0 - columns.advantages
-        return PolicyLoss(SequenceClipped(9, 9))(outputs, replace(columns, old_logprobs=old))
+        return PolicyLoss(SequenceClipped(9, 9))(outputs, columns | {"old_logprobs": old})
 
     def work(**options):
         trainer, batch = make_trainer(folder, **options), long_batch()[2].select(range(4))
@@ -124,25 +124,6 @@ def test_under_context_parallelism_a_loss_sees_whole_episodes(tmp_path):
 
 def test_recomputation(tmp_path):
     assert_same_as_one_process(model(tmp_path, "qwen3"), DENSE["tp2-pp2-sp"], recompute=True)
-
-
-def test_recomputation_keeps_less_for_the_backward_pass(tmp_path, monkeypatch):
-    # Its hooks would hide the ones that count.
-    monkeypatch.setattr("agentic_rl.trainers.megatron.gpt.rederiving", nullcontext)
-
-    def kept(recompute):
-        trainer, sizes = make_trainer(model(tmp_path, "qwen3"), recompute=recompute), []
-
-        def count(tensor):
-            # What the backward pass saves as it recomputes is gone again a layer later.
-            sizes.append(tensor.numel() if torch._C._current_graph_task_id() < 0 else 0)
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            trainer.forward_backward(random_batch(0)[2], LOSS)
-        return sum(sizes)
-
-    assert kept(recompute=True) < kept(recompute=False) / 4
 
 
 def test_bfloat16_on_several_ranks_resumes_exactly_and_stays_near_float32(tmp_path):
@@ -197,3 +178,38 @@ def test_a_checkpoint_loads_into_another_layout(tmp_path, family, saved_at, load
     on_ranks(first, begin)
     unbroken = train(make_trainer(folder, ADAM), range(4), lr=1e-3)
     torch.testing.assert_close(on_ranks(second, go_on), unbroken, atol=1e-6, rtol=0)
+
+
+class Allocations(TorchDispatchMode):
+    """Notes every result's storage. Hooks on saved tensors would replace the trainer's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not operator.is_view:
+            self.sizes[StorageWeakRef(result.untyped_storage())] = result.untyped_storage().nbytes()
+        return result
+
+    def live_bytes(self):
+        return sum(size for storage, size in self.sizes.items() if not storage.expired())
+
+
+def test_recomputation_keeps_less_for_the_backward_pass(tmp_path, monkeypatch):
+    def kept(recompute):
+        trainer, live = make_trainer(model(tmp_path, "qwen3"), recompute=recompute), []
+
+        def loss(outputs, columns):
+            live.append(allocations.live_bytes())
+            return LOSS(outputs, columns)
+
+        trainer.forward_backward(long_batch()[2], LOSS)  # so that zeroing gradients is not counted
+        with Allocations() as allocations:
+            trainer.forward_backward(long_batch()[2], loss)
+        return max(live)
+
+    recomputed, usual = kept(recompute=True), kept(recompute=False)
+    monkeypatch.setattr("agentic_rl.trainers.megatron.gpt.rederiving", nullcontext)
+    assert 3 * recomputed < usual < 0.95 * kept(recompute=False)

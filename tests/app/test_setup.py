@@ -1,12 +1,11 @@
 import pytest
 import torch
 
-from agentic_rl.app.samplers import sampler_settings, with_backend_chosen
-from agentic_rl.cluster.layout import Layout
-from agentic_rl.core.chat_template import TemplateChoice
-from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.app.setup import with_sampler_chosen
 from agentic_rl.devices.selection import DEVICES
 from agentic_rl.errors import UserError
+from agentic_rl.samplers.backend import SamplerSettings
+from agentic_rl.samplers.config import RolloutConfig
 from tests.support.jobs import load_config, write_job
 
 
@@ -15,7 +14,7 @@ def choose(tiny, tmp_path, monkeypatch, warnings):
     def choose(device, installed, *overrides):
         monkeypatch.setattr("agentic_rl.devices.packages.installed_version", lambda _: installed)
         config = load_config(write_job(tmp_path, tiny()), overrides)
-        return with_backend_chosen(config, DEVICES[device]).rollout.backend, warnings
+        return with_sampler_chosen(config, DEVICES[device]).rollout.backend, warnings
 
     return choose
 
@@ -35,9 +34,6 @@ def test_a_missing_or_other_vllm_is_refused(choose, installed, message):
 
 
 @pytest.mark.parametrize(("kind", "level"), [("npu", 1), ("cuda", 2)])
-def test_the_default_sleep_level(tiny, tmp_path, kind, level):
-    config = load_config(write_job(tmp_path, tiny()), ["rollout.backend=vllm"])
-    settings = sampler_settings(
-        config, Layout(DEVICES[kind], Parallelism()), torch.bfloat16, 64, TemplateChoice()
-    )
-    assert settings.sleep_level == level
+def test_the_default_sleep_level(kind, level):
+    settings = SamplerSettings(RolloutConfig(backend="vllm"), DEVICES[kind], torch.bfloat16, 64)
+    assert settings.backend.sleep_level == level

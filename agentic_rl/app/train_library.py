@@ -1,9 +1,9 @@
-"""The training command for Training-Free GRPO. It runs in this process, with no Ray."""
+"""The training command for a method that learns a library. It runs in this process, with no Ray."""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.library import Lessons, library_file, read_library
@@ -20,7 +20,6 @@ from agentic_rl.app.resume import (
 )
 from agentic_rl.app.run_dir import claimed
 from agentic_rl.app.saved_config import with_todays_defaults
-from agentic_rl.app.settings import evaluation_settings, sampling_settings
 from agentic_rl.app.signals import interrupting
 from agentic_rl.app.watching import print_outcome, watching
 from agentic_rl.cluster.reaper import reaping
@@ -35,16 +34,16 @@ from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.evaluation import Evaluation, evaluation_requests
 from agentic_rl.loop.feed import TaskFeed
 from agentic_rl.loop.guards import Guards
+from agentic_rl.loop.metrics import step_metrics
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.training import StepSchedule, Training
-from agentic_rl.methods.training_free.method import TrainingFreeGrpo
-from agentic_rl.methods.training_free.review import LibraryRoles, ModelReviewer, ReviewSettings
-from agentic_rl.methods.training_free.storage import (
+from agentic_rl.methods.library import (
     LibraryFolder,
     RememberedRollouts,
     check_epochs,
     write_epochs,
 )
+from agentic_rl.methods.registry import METHODS
 from agentic_rl.runtime.response_cache import CACHE_FILE, ResponseCache, fingerprint
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.runtime.run_record import Fingerprint
@@ -68,7 +67,7 @@ class LibraryInputs:
         start = read_library(file) if file else {}
         if isinstance(open_agent(config), type):
             raise UserError("a plugin works in tokens, so it can use no library")
-        if config.rollout.backend != "remote":
+        if not config.rollout.is_remote:
             model = open_model(config, is_plugin=False, downloads_weights=downloads_weights)
         fingerprints = take_fingerprints(
             config,
@@ -124,27 +123,19 @@ async def _loop(
     progress: Progress,
 ) -> None:
     assert isinstance(local.runner, FunctionRunner)
-    run, rollout, keys = config.run, config.rollout, config.library
-    origin = _origin(config, inputs)
+    run, rollout, origin = config.run, config.rollout, _origin(config, inputs)
     rollouts = RememberedRollouts(local.runner.episode, cache, lambda: (origin, library.lessons))
-    review = ReviewSettings(keys.domain, keys.max_words, keys.max_edits, keys.retries, keys.graded)
-    algorithm, sampling = (
-        TrainingFreeGrpo(review, run.seed),
-        sampling_settings(config),
-    )
-    reviewing = replace(sampling, max_new_tokens=keys.max_new_tokens, min_new_tokens=0)
-    sizes = (rollout.tasks_per_step, rollout.group_size)
-    held_out = evaluation_requests(
-        inputs.eval_tasks, rollout.eval_samples, evaluation_settings(config), run.seed
-    )
+    algorithm = METHODS[config.algorithm.name](config, local.untaught)
+    held_out = evaluation_requests(inputs.eval_tasks, rollout, run.seed)
     await Training(
         schedule=StepSchedule(run.steps, run.eval_every, save_every=1),
-        feed=TaskFeed(order, rollouts, algorithm, *sizes, sampling, run.seed),
+        feed=TaskFeed(order, rollouts, algorithm, rollout, run.seed),
         algorithm=algorithm,
-        roles=LibraryRoles(library, ModelReviewer(local.untaught, reviewing)),
+        roles=library,
         placement=_NoDevices(),
         evaluation=Evaluation(held_out, rollouts) if held_out else None,
-        guards=Guards(config.guards.max_failure_rate, 0.0),
+        guards=Guards(config.guards),
+        measure=step_metrics,
         records=Records(run.dir),
         checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
         progress=progress,

@@ -1,4 +1,4 @@
-"""What a run keeps on disk, so that a resume pays for nothing twice."""
+"""What a run that learns a library keeps on disk, so that a resume pays for nothing twice."""
 
 import asyncio
 import fcntl
@@ -10,6 +10,7 @@ from typing import Any
 
 from agentic_rl.agents.library import LIBRARY_FILE, Lessons, read_library
 from agentic_rl.core.episode import Episode, Group, Task
+from agentic_rl.core.model import Stored
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.errors import UserError
@@ -30,11 +31,18 @@ class LibraryFolder:
     lessons: Lessons
 
     def finish_step(self, step: int, lessons: Lessons, workings: dict[str, Any]) -> None:
+        """Takes the step's new lessons, and keeps what led to them for the user to read."""
         for name, value in (workings | {LIBRARY_FILE: self.lessons}).items():
             write = write_lines if name.endswith(".jsonl") else write_json
             write(self.run_dir / f"step_{step - 1}" / name, value)
         write_json(self.run_dir / f"step_{step}" / LIBRARY_FILE, lessons)
         self.lessons = lessons
+
+    def trainable(self) -> dict[str, Stored]:
+        return {"library": self}
+
+    async def export(self, folder: Path) -> None:
+        await self.save(folder)
 
     async def save(self, folder: Path) -> None:
         write_json(folder / LIBRARY_FILE, self.lessons)

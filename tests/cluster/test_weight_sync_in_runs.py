@@ -1,5 +1,6 @@
 """Real Megatron ranks feeding real vLLM servers, through the command."""
 
+import asyncio
 import signal
 import subprocess
 from itertools import islice
@@ -10,6 +11,7 @@ import pytest
 
 from agentic_rl.cli.main import main
 from agentic_rl.cluster.actor import WorkerGroup
+from agentic_rl.cluster.sampler import SamplerActor
 from agentic_rl.cluster.weight_sync import WeightSync
 from tests.support import residency
 from tests.support.jobs import AGENT, REPOSITORY, command, read_lines, write_job
@@ -34,18 +36,26 @@ def assert_the_sampler_followed(steps):
         assert step["logprob_gap/max"] < 1e-3 < step["policy/grad_norm"]
 
 
+def __ray_call__(actor, function):
+    """Stands for Ray's method, which runs the function on the actor."""
+
+
 def watch_residency(monkeypatch):
     """After each call that the driver makes: the trainer's bytes, and the caches'."""
     call_each, teams, seen = WorkerGroup.call_each, {}, []
 
+    def cache_bytes(actor):
+        asking = actor._sampler._on_workers(residency.cache_bytes)
+        return asyncio.ensure_future(asking)
+
     async def call_and_look(group, method, arguments):
         answers = await call_each(group, method, arguments := list(arguments))
-        teams[group.actors[0].name] = group
-        if {"trainer", "sampler"} <= teams.keys() and arguments[0][:1] != ("close",):
-            look = ("__ray_call__", residency.tensor_bytes)
+        teams.update({actor.name: group for actor in group.actors})
+        if {"trainer", "sampler"} <= teams.keys() and method is not SamplerActor.close:
+            look = (__ray_call__, residency.tensor_bytes)
             held = [await rank.call(*look) for rank in teams["trainer"].actors]
             [server] = teams["sampler"].actors
-            cached = await server.call("use", "_on_workers", residency.cache_bytes)
+            cached = await server.call(__ray_call__, cache_bytes)
             seen.append((sum(held), sum(cached)))
         return answers
 
@@ -110,8 +120,9 @@ def test_experts_are_broadcast_to_a_server_that_is_replaced_and_dies_with_the_dr
 @pytest.mark.extended
 def test_a_skipped_sync_stops_the_run(tiny, tmp_path, monkeypatch, capsys):
     async def only_claim_the_version(sync, version):
-        for call in (["wake"], ["pause"], ["finish_update", version]):
-            await sync.samplers.call("use", *call)
+        await sync.samplers.call(SamplerActor.wake)
+        await sync.samplers.call(SamplerActor.pause)
+        await sync.samplers.call(SamplerActor.finish_update, version)
 
     monkeypatch.setattr(WeightSync, "run", only_claim_the_version)
     config = write_vllm_job(tmp_path, tiny(), {"sleep_level": 1})
@@ -129,7 +140,7 @@ def test_a_skipped_cache_reset_stops_the_run(tiny, tmp_path, monkeypatch, capsys
 
     async def connect_and_break(sync):
         await connect(sync)
-        await sync.samplers.call("__ray_call__", only_claim_resets)
+        await sync.samplers.call(__ray_call__, only_claim_resets)
 
     monkeypatch.setattr(WeightSync, "connect", connect_and_break)
     cluster = {"placement": "disaggregated", "max_staleness": 1}

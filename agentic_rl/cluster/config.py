@@ -1,0 +1,45 @@
+"""The config's `cluster` section."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from agentic_rl.core.section import (
+    IF_APART,
+    IF_NO_TASKS,
+    Auto,
+    Count,
+    OneOrSeveral,
+    Positive,
+    Resume,
+    Section,
+    Size,
+    UnusedIf,
+    VariableName,
+)
+
+_IF_PRIVATE = UnusedIf("cluster.address", None)
+
+
+class ClusterConfig(Section):
+    marks = (Resume.OPERATIONAL,)
+
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    devices: Size | Auto = "auto"
+    placement: Literal["colocated", "disaggregated"] = "colocated"
+    max_staleness: Annotated[Count, IF_NO_TASKS] = 0
+    address: str | None = None
+    send_variables: Annotated[tuple[VariableName, ...], OneOrSeveral, _IF_PRIVATE] = ()
+    send_files: Annotated[tuple[str, ...], OneOrSeveral, _IF_PRIVATE] = ()
+    sync_bucket_mib: Positive = 128.0
+    sync_via_host: Annotated[bool, IF_APART] = False
+    peak_tflops: Positive | Auto = "auto"
+
+    def conflicts(self) -> Iterator[str]:
+        if "://" in (self.address or "") or self.address in ("", "local"):
+            yield "cluster.address must be auto or HOST:PORT, with this command run on a node"
+        if self.max_staleness and self.placement == "colocated":
+            yield "cluster.max_staleness needs cluster.placement to be disaggregated"
+
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.sync_bucket_mib * 2**20)

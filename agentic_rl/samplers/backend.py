@@ -1,0 +1,137 @@
+"""What a sampler back end provides, and the settings that it is given."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+import torch
+from transformers import PreTrainedConfig
+
+from agentic_rl.core.chat_template import TemplateChoice
+from agentic_rl.core.sampling import Sampler
+from agentic_rl.core.section import Component
+from agentic_rl.devices.device import Device
+from agentic_rl.devices.packages import Package
+from agentic_rl.models.registry import register_families
+from agentic_rl.samplers.config import SAMPLERS, RolloutConfig
+from agentic_rl.weights.hf_folder import WeightFiles
+from agentic_rl.weights.transports import BucketMeta, Transport
+
+CACHE_SHARE = 1 / 8  # of the device's memory, unless the back end sizes its cache itself
+
+
+@dataclass(frozen=True)
+class SamplerSettings:
+    """The `rollout` section, with what the run has resolved."""
+
+    config: RolloutConfig
+    device: Device
+    dtype: torch.dtype
+    context_tokens: int
+    sleeps: bool = True  # or else it has its devices to itself, and only ever pauses
+    template: TemplateChoice = field(default_factory=TemplateChoice)  # says where a turn ends
+    families: tuple[str, ...] = ()
+
+    @property
+    def backend(self) -> "SamplerBackend":
+        return SAMPLERS[self.config.backend](self)
+
+
+@dataclass(frozen=True)
+class SamplerMemory:
+    """The bytes that a sampler takes on one of its devices."""
+
+    weights: float
+    awake: float
+    asleep: float
+    asleep_on_host: float
+    cache_tokens: int | None  # of a replica; None for a model whose cache we do not know
+
+
+class HostedSampler(Sampler, Protocol):
+    """An update is `pause` or `sleep`, `begin_update`, `load`s, `finish_update`, then `wake`.
+
+    Requests wait through all of it, and those under way go on under the new weights.
+    """
+
+    @property
+    def is_dead(self) -> bool:
+        """Whether it has lost a process of its own."""
+        ...
+
+    async def connect(self, transport: Transport, first_receiver: int) -> None:
+        """The sampler's devices become the transport's receivers from this one on."""
+        ...
+
+    async def pause(self) -> None: ...
+
+    async def sleep(self) -> None:
+        """Pause, and give up device memory."""
+        ...
+
+    async def begin_update(self) -> None:
+        """Take back the memory for the weights, but not for the cache."""
+        ...
+
+    async def load(self, metas: list[BucketMeta]) -> None:
+        """One bucket, with a `BucketMeta` for each of the sampler's devices."""
+        ...
+
+    async def finish_update(self, version: int) -> None:
+        """Raises unless every weight was replaced. No cached prefix survives."""
+        ...
+
+    async def wake(self) -> None: ...
+
+    async def trace(self, folder: Path | None) -> None:
+        """Begin a profiler's trace for this folder, or with None write it."""
+        ...
+
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class SamplerBackend(Component, ABC):
+    """Its module should import no engine, as the driver reads it too."""
+
+    # Whether it knows the weights of a model with no family by their names in transformers' memory.
+    has_names_as_in_memory: ClassVar[bool] = False
+
+    settings: SamplerSettings
+
+    @abstractmethod
+    async def open(self, folder: Path) -> HostedSampler:
+        """Returns an awake sampler with the model in this folder, at version 0."""
+
+    @classmethod
+    def packages(cls, device: Device) -> tuple[Package, ...]:
+        """Returns what must be installed for it."""
+        return ()
+
+    @classmethod
+    def check_model(cls, model: PreTrainedConfig, device: Device) -> None:
+        """Raises for a model that it cannot run on this device."""
+
+    @classmethod
+    def check_weights(cls, files: WeightFiles) -> None:
+        """Raises for a folder from which it would load other weights than the trainer does."""
+
+    @property
+    def sleep_is_in_doubt(self) -> bool:
+        """Whether a run must first show that sleeping leaves the model as it was."""
+        return False
+
+    def memory(self, weights: float, token: int, device_bytes: int, most: float) -> SamplerMemory:
+        """Estimates it, from the bytes of weights and of a cached token, and a step's tokens."""
+        cache = max(CACHE_SHARE * device_bytes, self.settings.context_tokens * token)
+        # On a CPU, only the pages that are written count.
+        used = cache if self.settings.device.is_accelerator else min(cache, most * token)
+        return SamplerMemory(
+            weights, weights + used, weights, 0, int(cache / token) if token else None
+        )
+
+
+async def open_sampler(folder: Path, settings: SamplerSettings) -> HostedSampler:
+    register_families(settings.families)
+    return await settings.backend.open(folder)
