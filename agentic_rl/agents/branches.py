@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Generic, Protocol, TypeVar
 
+from agentic_rl.agents.dialogue import Recording
 from agentic_rl.agents.images import Vision
-from agentic_rl.agents.recording import Recording
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.image import Image

@@ -14,7 +14,7 @@ from typing import Any
 
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.crash_log import CrashLog
-from agentic_rl.agents.dialogue import ChatModel
+from agentic_rl.agents.dialogue import ChatModel, Recording
 from agentic_rl.agents.outcome import (
     Grade,
     checked_grade,
@@ -23,7 +23,6 @@ from agentic_rl.agents.outcome import (
     sampler_failure,
     timeout_failure,
 )
-from agentic_rl.agents.recording import Recording
 from agentic_rl.core.episode import Episode, Failure, Group, Task
 from agentic_rl.core.rollout import EpisodeId, GroupRequest
 from agentic_rl.runtime.seeds import derive_seed

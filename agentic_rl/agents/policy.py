@@ -8,10 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from agentic_rl.agents.branches import Branches, Prompt
-from agentic_rl.agents.dialogue import ContextFullError, Exchange, Reply
+from agentic_rl.agents.dialogue import ContextFullError, Exchange, Recording, Reply
 from agentic_rl.agents.images import Vision, has_images
 from agentic_rl.agents.messages import normalised, normalised_message
-from agentic_rl.agents.recording import Recording
 from agentic_rl.agents.spelling import Speller
 from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import DecodedReply, TextCodec, unescaped

@@ -13,11 +13,11 @@ from agentic_rl.agents.dialogue import (
     ApiDownError,
     ContextFullError,
     Exchange,
+    Recording,
     RefusedCallError,
     Reply,
 )
 from agentic_rl.agents.messages import THOUGHT_KEYS, normalised
-from agentic_rl.agents.recording import Recording
 from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.sampling import FinishReason, SamplingSettings
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, functions_of

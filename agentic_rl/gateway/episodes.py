@@ -20,8 +20,7 @@ from agentic_rl.agents.function import Agent
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
 from agentic_rl.core.episode import Task
 from agentic_rl.errors import UserError
-from agentic_rl.gateway.answering import Attempt
-from agentic_rl.gateway.api import POLICY, Answer, ApiError, Call
+from agentic_rl.gateway.api import POLICY, Answer, ApiError, Attempt, Call
 from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.routes import listen, unknown_key
 from agentic_rl.runtime.side_loop import SideLoop

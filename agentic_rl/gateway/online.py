@@ -15,8 +15,7 @@ from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.errors import UserError
-from agentic_rl.gateway.answering import Attempt
-from agentic_rl.gateway.api import Answer, ApiError, Call
+from agentic_rl.gateway.api import Answer, ApiError, Attempt, Call
 from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.routes import Session, listen, read_body
 from agentic_rl.loop.feedback import FeedbackLog, Verdict

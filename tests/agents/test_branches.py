@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast
 from agentic_rl import BaseEngineWrapper, Step, StepTrajectory
 from agentic_rl.agents.branches import Branches, PieceCache
 from agentic_rl.agents.config import AgentConfig
-from agentic_rl.agents.recording import Recording
+from agentic_rl.agents.dialogue import Recording
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.compat.agentsdk.completions import PromptEncoder
 from agentic_rl.compat.agentsdk.runner import PluginRunner

@@ -7,9 +7,14 @@ from jinja2 import TemplateError
 
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.agents.tool_formats.base import ToolFormat
-from agentic_rl.agents.tool_formats.deepseek import DeepSeekV3, DeepSeekV31
 from agentic_rl.agents.tool_formats.harmony import Harmony
-from agentic_rl.agents.tool_formats.json_calls import Hermes, Llama, Mistral
+from agentic_rl.agents.tool_formats.json_calls import (
+    DeepSeekV3,
+    DeepSeekV31,
+    Hermes,
+    Llama,
+    Mistral,
+)
 from agentic_rl.agents.tool_formats.tags import Tags
 from agentic_rl.agents.tool_formats.xml_calls import DeepSeekDsml, Glm, QwenXml
 from agentic_rl.core.episode import Message
