@@ -1,32 +1,35 @@
 """A plugin's `server_addresses`: its completions over HTTP, in OpenAI's format."""
 
+import asyncio
 import json
 import os
-import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
+
+from aiohttp import web
 
 from agentic_rl.agents.dialogue import ContextFullError
 from agentic_rl.agents.external import SecondModelError
 from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.compat.agentsdk.completions import chat_prompt
 from agentic_rl.compat.agentsdk.dual_call import Response
+from agentic_rl.runtime.side_loop import SideLoop
 
 _LOOPBACK = "0100007F"  # as Linux lists 127.0.0.1, also at the end of its IPv6 form
 _ESTABLISHED = "01"
-Complete = Callable[[dict[str, Any]], Response]
+Complete = Callable[[dict[str, Any]], Awaitable[Response]]
+_BACKLOG = 1024  # a whole batch connects at once
 _MAX_BODY_BYTES = 16 * 2**20
 _ROUTES = {"/v1/completions": "text_completion", "/v1/chat/completions": "chat.completion"}
 
 
 def is_own_user(peer_port: int, own_port: int) -> bool:
-    """A plugin's HTTP client sends no key of ours, but the kernel knows who owns its socket."""
+    """Whether this user owns the caller's socket. A plugin's HTTP client sends no key of ours."""
     ends = (f"{_LOOPBACK}:{peer_port:04X}", f"{_LOOPBACK}:{own_port:04X}")
     for table in filter(Path.exists, (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))):
         for line in table.read_text().splitlines():
@@ -37,73 +40,64 @@ def is_own_user(peer_port: int, own_port: int) -> bool:
 
 
 def start_server(complete: Complete, template: ChatTemplate) -> str:
-    server = _Server(("127.0.0.1", 0), partial(_Handler, complete, template))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    return f"127.0.0.1:{server.server_port}"
+    """Returns the address. The server has a loop of its own, as a plugin may block on it."""
+    listening = _listen(partial(_handle, complete, template))
+    return f"127.0.0.1:{SideLoop('plugin server').submit(listening).result()}"
 
 
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 1024  # a whole batch connects at once
+async def _listen(handler: Callable[[web.BaseRequest], Awaitable[web.Response]]) -> int:
+    runner = web.ServerRunner(web.Server(handler, access_log=None, auto_decompress=False))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, backlog=_BACKLOG).start()
+    return runner.addresses[0][1]
 
 
-class _Handler(BaseHTTPRequestHandler):
-    def __init__(self, complete: Complete, template: ChatTemplate, *args: Any) -> None:
-        self._complete, self._template = complete, template
-        super().__init__(*args)
-
-    def do_POST(self) -> None:
-        if not is_own_user(self.client_address[1], self.connection.getsockname()[1]):
-            self._refuse(HTTPStatus.FORBIDDEN, "only the user who started the run may call this")
-            return
-        if self.path not in _ROUTES:
-            self._refuse(HTTPStatus.NOT_FOUND, f"the routes are {' and '.join(_ROUTES)}")
-            return
-        try:
-            request = self._read_request()
-            streams = request.pop("stream", False)
-            response = self._answer(request)
-        except (ValueError, TypeError, KeyError, ContextFullError, SecondModelError) as error:
-            self._refuse(HTTPStatus.BAD_REQUEST, f"{type(error).__name__}: {error}")
-        except Exception as error:  # a sampler's failure also fails the batch
-            self._refuse(HTTPStatus.INTERNAL_SERVER_ERROR, f"{type(error).__name__}: {error}")
-        else:
-            self._send(HTTPStatus.OK, *(_events if streams else _json)(response))
-
-    def log_message(self, *_: Any, **__: Any) -> None:
-        """Log nothing, where the base class prints a line for every request."""
-
-    def _read_request(self) -> dict[str, Any]:
-        if not 0 < (size := int(self.headers.get("Content-Length", 0))) <= _MAX_BODY_BYTES:
+async def _handle(
+    complete: Complete, template: ChatTemplate, request: web.BaseRequest
+) -> web.Response:
+    if request.method != "POST":
+        return _refusal(HTTPStatus.NOT_IMPLEMENTED, f"Unsupported method ({request.method!r})")
+    peer, own = request.get_extra_info("peername"), request.get_extra_info("sockname")
+    if not peer or not await asyncio.to_thread(is_own_user, peer[1], own[1]):
+        return _refusal(HTTPStatus.FORBIDDEN, "only the user who started the run may call this")
+    if not (kind := _ROUTES.get("/" + request.raw_path.lstrip("/"))):
+        return _refusal(HTTPStatus.NOT_FOUND, f"the routes are {' and '.join(_ROUTES)}")
+    try:
+        if not 0 < (size := request.content_length or 0) <= _MAX_BODY_BYTES:
             raise ValueError(f"a body needs a Content-Length of 1 to {_MAX_BODY_BYTES} bytes")
-        return dict(json.loads(self.rfile.read(size)))
-
-    def _answer(self, request: dict[str, Any]) -> Response:
-        kind, model = _ROUTES[self.path], request.get("model", "")
-        if kind == "chat.completion":
-            request["prompt"] = chat_prompt(self._template, request.pop("messages"))
-        response = dict(self._complete(request))
-        if kind == "chat.completion":
-            response["choices"] = list(map(_as_chat_choice, response["choices"]))
-        names = {"id": uuid.uuid4().hex, "object": kind, "model": model}
-        return response | names | {"created": int(time.time())}
-
-    def _refuse(self, status: HTTPStatus, message: str) -> None:
-        self._send(status, *_json({"error": {"message": message, "type": status.phrase}}))
-
-    def _send(self, status: HTTPStatus, content_type: str, text: str) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body := text.encode())))
-        self.end_headers()
-        self.wfile.write(body)
+        body = dict(json.loads(await request.content.readexactly(size)))
+        streams = body.pop("stream", False)
+        response = await _answer(complete, template, kind, body)
+    except (ValueError, TypeError, KeyError, ContextFullError, SecondModelError) as error:
+        return _refusal(HTTPStatus.BAD_REQUEST, f"{type(error).__name__}: {error}")
+    except Exception as error:  # a sampler's failure also fails the batch
+        return _refusal(HTTPStatus.INTERNAL_SERVER_ERROR, f"{type(error).__name__}: {error}")
+    if streams:
+        events = f"data: {json.dumps(_as_chunk(response))}\n\ndata: [DONE]\n\n"
+        return _reply(HTTPStatus.OK, events, "text/event-stream")
+    return _reply(HTTPStatus.OK, json.dumps(response))
 
 
-def _json(value: Response) -> tuple[str, str]:
-    return "application/json", json.dumps(value)
+async def _answer(
+    complete: Complete, template: ChatTemplate, kind: str, body: dict[str, Any]
+) -> Response:
+    if kind == "chat.completion":
+        body["prompt"] = chat_prompt(template, body.pop("messages"))
+    response = await complete(body)
+    if kind == "chat.completion":
+        response["choices"] = list(map(_as_chat_choice, response["choices"]))
+    names = {"id": uuid.uuid4().hex, "object": kind, "model": body.get("model", "")}
+    return response | names | {"created": int(time.time())}
 
 
-def _events(response: Response) -> tuple[str, str]:
-    return "text/event-stream", f"data: {json.dumps(_as_chunk(response))}\n\ndata: [DONE]\n\n"
+def _refusal(status: HTTPStatus, message: str) -> web.Response:
+    return _reply(status, json.dumps({"error": {"message": message, "type": status.phrase}}))
+
+
+def _reply(status: HTTPStatus, text: str, content_type: str = "application/json") -> web.Response:
+    reply = web.Response(status=status, body=text.encode(), content_type=content_type)
+    reply.force_close()  # idle connections would use up the process's file descriptors
+    return reply
 
 
 def _as_chat_choice(choice: dict[str, Any]) -> dict[str, Any]:
@@ -117,7 +111,7 @@ def _as_chat_choice(choice: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_chunk(response: Response) -> Response:
-    """A stream has the whole reply in its one chunk."""
+    """The only chunk of a stream, which holds the whole reply."""
     if response["object"] != "chat.completion":
         return response
     choices = [choice | {"delta": choice["message"]} for choice in response["choices"]]
