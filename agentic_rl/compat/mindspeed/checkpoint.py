@@ -12,18 +12,16 @@ import torch
 from torch import Tensor, serialization
 from transformers import PreTrainedConfig
 
-from agentic_rl.compat.mindspeed.arguments import (
-    from_arguments,
-    model_arguments,
-    sizes_config,
-    to_arguments,
-)
 from agentic_rl.compat.mindspeed.layout import (
     TRACKER_FILE,
     CheckpointLayout,
     Entry,
     Rank,
+    from_arguments,
     iteration_folder,
+    model_arguments,
+    sizes_config,
+    to_arguments,
 )
 from agentic_rl.errors import UserError
 
