@@ -16,7 +16,6 @@ from agentic_rl.agents.messages import normalised
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import TextCodec
-from agentic_rl.compat.agentsdk.dual_call import Response
 from agentic_rl.core.episode import Message
 from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
@@ -24,6 +23,7 @@ from agentic_rl.runtime.redaction import redacted_prompt
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.runtime.service_calls import ServiceCalls
 
+Response = dict[str, Any]
 _SETTINGS = {
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",

@@ -3,9 +3,10 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections import UserDict
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
 from time import monotonic
 from typing import Any
 
@@ -21,8 +22,7 @@ from agentic_rl.agents.outcome import (
 )
 from agentic_rl.agents.policy import Policy
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper, Trajectory
-from agentic_rl.compat.agentsdk.completions import Completions, sampling_params
-from agentic_rl.compat.agentsdk.dual_call import blocking_or_awaitable
+from agentic_rl.compat.agentsdk.completions import Completions, Response, sampling_params
 from agentic_rl.compat.agentsdk.server import start_server
 from agentic_rl.compat.agentsdk.turns import TurnBuilder
 from agentic_rl.core.episode import Episode, Failure, Group, Task, Turn
@@ -81,7 +81,7 @@ class PluginRunner:
         if self._completions is None:
             raise RuntimeError("completions work only inside generate_agent_trajectories_async")
         call = self._completions.complete(dict(request))
-        return blocking_or_awaitable(asyncio.run_coroutine_threadsafe(call, self._loop))
+        return _blocking_or_awaitable(asyncio.run_coroutine_threadsafe(call, self._loop))
 
     async def _episodes(self, members: list[GroupRequest]) -> list[Episode]:
         tasks = [copy.deepcopy(member.task) | {"id": i} for i, member in enumerate(members)]
@@ -153,3 +153,55 @@ def _episode(
 def _total(metric: Any) -> float:
     """A metric as one number. rLLM's Step mode gives its times as lists, with one for each step."""
     return float(sum(metric) if isinstance(metric, list | tuple) else metric)
+
+
+def _blocking_or_awaitable(future: Future[Response]) -> Any:
+    """A response that suits both kinds of plugin: it can be read as it is, or awaited."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return _Finished(future)
+    return _Pending(future)  # blocking now would make the loop's calls run one by one
+
+
+class _Awaitable(Coroutine[Any, Any, Response]):
+    """A full coroutine, because `asyncio.run` and `create_task` accept nothing less."""
+
+    _future: Future[Response]
+
+    @cached_property
+    def _steps(self) -> Generator[Any, None, Response]:
+        return asyncio.wrap_future(self._future).__await__()
+
+    def __await__(self) -> Generator[Any, None, Response]:
+        return self._steps
+
+    def send(self, value: Any) -> Any:
+        return self._steps.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._steps.throw(*error)
+
+    def close(self) -> None:
+        self._future.cancel()
+
+    def __hash__(self) -> int:
+        return id(self)  # asyncio.gather keeps its arguments in a dict
+
+
+class _Finished(_Awaitable, Response):  # type: ignore[misc]
+    def __init__(self, future: Future[Response]) -> None:
+        super().__init__(future.result())
+        self._future = future
+
+    def __reduce__(self) -> tuple[type, tuple[Response]]:
+        return dict, (dict(self),)  # copies and pickles leave the future behind
+
+
+class _Pending(_Awaitable, UserDict[str, Any]):
+    def __init__(self, future: Future[Response]) -> None:
+        self._future = future
+
+    @cached_property
+    def data(self) -> Response:  # type: ignore[override]
+        return self._future.result()

@@ -16,8 +16,7 @@ from aiohttp import web
 from agentic_rl.agents.dialogue import ContextFullError
 from agentic_rl.agents.external import SecondModelError
 from agentic_rl.agents.template import ChatTemplate
-from agentic_rl.compat.agentsdk.completions import chat_prompt
-from agentic_rl.compat.agentsdk.dual_call import Response
+from agentic_rl.compat.agentsdk.completions import Response, chat_prompt
 from agentic_rl.runtime.side_loop import SideLoop
 
 _LOOPBACK = "0100007F"  # as Linux lists 127.0.0.1, also at the end of its IPv6 form
