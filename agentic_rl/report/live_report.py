@@ -1,6 +1,8 @@
 """Keeping a run's report current while it trains."""
 
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -9,6 +11,7 @@ from pathlib import Path
 from time import monotonic
 
 from agentic_rl.core.loop import Metrics
+from agentic_rl.errors import UserError
 from agentic_rl.report.run_files import REPORT_FILE, TOKENIZER_FILE
 from agentic_rl.runtime.log import logger
 
@@ -38,7 +41,7 @@ class LiveReport:
             if self._writer:
                 self._writer.terminate()
         self._thread.join()
-        self._attempt(self._write_here)
+        self._attempt(lambda: _write(self._run_dir))
 
     def step_done(self, step: int, metrics: Metrics) -> None:
         with self._changed:
@@ -64,7 +67,7 @@ class LiveReport:
             if self._is_over:
                 return
             self._writer = subprocess.Popen(
-                [sys.executable, "-m", "agentic_rl.report.background", self._run_dir.absolute()],
+                [sys.executable, "-m", __name__, self._run_dir.absolute()],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -74,18 +77,13 @@ class LiveReport:
         if (status := self._writer.returncode) and not self._is_over:
             raise ChildProcessError(complaint or f"its writer ended with status {status}")
 
-    def _write_here(self) -> None:
-        from agentic_rl.report.html import write_report
-
-        write_report([self._run_dir], self._run_dir / REPORT_FILE)
-
     def _copy_tokenizer(self) -> None:
-        """So that the run's ids can be read on any machine."""
+        """Copies the model's tokenizer, so that the run's ids can be read on any machine."""
         if self._model_folder and (source := self._model_folder / TOKENIZER_FILE).is_file():
             shutil.copyfile(source, self._run_dir / TOKENIZER_FILE)
 
     def _attempt(self, work: Callable[[], None]) -> None:
-        """Failures in a row draw one warning."""
+        """Does the work, and warns if it fails. Failures in a row draw one warning."""
         try:
             work()
         except Exception as error:  # whatever it is, the run matters more
@@ -94,3 +92,18 @@ class LiveReport:
             self._has_warned = True
         else:
             self._has_warned = False
+
+
+def _write(run_dir: Path) -> None:
+    from agentic_rl.report.html import write_report
+
+    write_report([run_dir], run_dir / REPORT_FILE)
+
+
+if __name__ == "__main__":  # the writer's process
+    os.nice(10)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that no scratch file is left
+    try:
+        _write(Path(sys.argv[1]))
+    except UserError as error:
+        sys.exit(str(error))
