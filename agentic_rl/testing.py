@@ -40,7 +40,11 @@ class ScriptedModel:
         self, replies: str | Sequence[str] | Callable[[str], str], tokenizer: Any = None
     ) -> None:
         self.prompts: list[str] = []  # as the model saw them
-        script = itertools.cycle(() if callable(replies) else _as_list(replies))
+        if isinstance(replies, str):
+            replies = [replies]
+        if not callable(replies) and not len(replies):
+            raise ValueError("a ScriptedModel needs at least one reply")
+        script = itertools.cycle(() if callable(replies) else list(replies))
         self._reply = replies if callable(replies) else lambda _: next(script)
         tokenizer = tokenizer or _byte_tokenizer()
         self._codec = TextCodec(tokenizer, find_turn_ends(tokenizer).ids)
@@ -69,12 +73,6 @@ class ScriptedModel:
 
     def _policy(self) -> Policy:
         return Policy(self, self._codec, _CONTEXT_TOKENS, len(self._codec.tokenizer))
-
-
-def _as_list(replies: str | Sequence[str]) -> list[str]:
-    if not len(replies) and not isinstance(replies, str):
-        raise ValueError("a ScriptedModel needs at least one reply")
-    return [replies] if isinstance(replies, str) else list(replies)
 
 
 def _byte_tokenizer() -> Any:

@@ -181,9 +181,10 @@ class Branches:
             return self._latest_ids
         if branch.turn is None:
             return list(branch.given_ids)
-        return self._recording.sequence(branch.turn)
+        return self._recording.splicer.sequence(branch.turn)
 
     def _encode(self, text: str, *, continues: bool) -> list[int]:
         if not self._has_forked:  # no text comes twice
             return self._codec.encode(text, continues=continues)
-        return self._pieces.encode(text, continues=continues, room=self._recording.stored_ids)
+        room = self._recording.splicer.stored_ids
+        return self._pieces.encode(text, continues=continues, room=room)

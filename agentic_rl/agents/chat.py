@@ -48,7 +48,11 @@ class Chat:
         self._has_completed = True
         begun = [{"role": "assistant", "content": prefill}] if prefill else []
         messages = [*_checked(messages), *begun]
-        settings = self._settings_for(max_new_tokens, temperature, stop)
+        settings = replace(self._settings, stop=(stop,) if isinstance(stop, str) else tuple(stop))
+        if max_new_tokens is not None:
+            settings = replace(settings, max_new_tokens=max_new_tokens)
+        if temperature is not None:
+            settings = replace(settings, temperature=temperature)
         schemas = [tool if isinstance(tool, dict) else as_tool(tool).schema for tool in tools or ()]
         try:
             exchange = await self._dialogue.reply(messages, schemas, settings)
@@ -83,14 +87,6 @@ class Chat:
         if not self._address:
             raise RuntimeError("chat.base_url and chat.api_key need gateway.enabled: true")
         return self._address
-
-    def _settings_for(
-        self, max_new_tokens: int | None, temperature: float | None, stop: str | Sequence[str]
-    ) -> SamplingSettings:
-        settings = replace(self._settings, stop=(stop,) if isinstance(stop, str) else tuple(stop))
-        if max_new_tokens is not None:
-            settings = replace(settings, max_new_tokens=max_new_tokens)
-        return settings if temperature is None else replace(settings, temperature=temperature)
 
 
 def _checked(messages: Sequence[Message]) -> list[Message]:

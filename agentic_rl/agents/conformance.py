@@ -11,7 +11,7 @@ from agentic_rl.agents.messages import normalised
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import TextCodec, unescaped
-from agentic_rl.agents.tool_formats import choose_format
+from agentic_rl.agents.tool_formats.choice import choose_format
 from agentic_rl.core.episode import Message
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
 from agentic_rl.core.tool_call import ToolCall, tool_schema

@@ -67,13 +67,13 @@ class Recording(ServiceCalls):
         self.dropped: set[int] = set()  # turns that the agent never got
         self.counts: Counter[str] = Counter()
         self.notes: dict[str, Any] = {}
+        self.splicer = Splicer()  # holds each turn's ids, by the index that `add` returns
         self._turns: list[Turn] = []
-        self._splicer = Splicer()
         self._lock = threading.Lock()
 
     def add(self, turn: Turn, history: list[Message]) -> int:
         with self._lock:
-            self._turns.append(self._splicer.add(turn))
+            self._turns.append(self.splicer.add(turn))
             self.messages = [*history, turn.message]
             self.is_full = False
             return len(self._turns) - 1
@@ -81,15 +81,6 @@ class Recording(ServiceCalls):
     def note_full_context(self) -> None:
         """Say that the latest call had no room for a reply, or for the end of one."""
         self.ran_out_of_context = self.is_full = True
-
-    def sequence(self, turn: int) -> list[int]:
-        """The ids of a turn's whole prompt and of its reply. `turn` is as `add` returned it."""
-        return self._splicer.sequence(turn)
-
-    @property
-    def stored_ids(self) -> int:
-        """How many ids the turns hold, without those that they repeat."""
-        return self._splicer.stored_ids
 
     def count_calls(self, calls: list[ToolCall]) -> None:
         malformed = sum(bool(call.error) for call in calls)

@@ -112,29 +112,25 @@ class SharedLoop:
         resume: Any = work.send
         value = None
         while True:
-            started = self._enter(account)
+            self._note_running(account.episode)
+            started = monotonic()
             try:
                 awaited = resume(value)
             except StopIteration as end:
                 return end.value
             finally:
-                self._leave(account, started)
+                held_s = monotonic() - started
+                account.held_s += held_s
+                self._held_s += held_s
+                self._note_running(None)
             try:
                 resume, value = work.send, (yield awaited)
             except BaseException as error:
                 resume, value = work.throw, error
 
-    def _enter(self, account: Account) -> float:
+    def _note_running(self, episode: EpisodeId | None) -> None:
         if self._crash_log:
-            self._crash_log.running(account.episode)
-        return monotonic()
-
-    def _leave(self, account: Account, started: float) -> None:
-        held_s = monotonic() - started
-        account.held_s += held_s
-        self._held_s += held_s
-        if self._crash_log:
-            self._crash_log.running(None)
+            self._crash_log.running(episode)
 
 
 class FunctionRunner:

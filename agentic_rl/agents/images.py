@@ -80,10 +80,13 @@ def has_images(messages: list[Message]) -> bool:
 
 def _png(source: _Source) -> bytes:
     """Upright, and on white: dropping transparency would leave a drawing black on black."""
-    image = ImageOps.exif_transpose(_opened(source)).convert("RGBA")
-    flat = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image).convert(
-        "RGB"
-    )
+    if isinstance(source, str):
+        source = base64.b64decode(source.partition(",")[2])
+    if isinstance(source, bytes):
+        source = PIL.Image.open(io.BytesIO(source))
+    image = ImageOps.exif_transpose(source).convert("RGBA")
+    white = PIL.Image.new("RGBA", image.size, "white")
+    flat = PIL.Image.alpha_composite(white, image).convert("RGB")
     flat.save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
 
@@ -108,9 +111,3 @@ def _digest(source: _Source) -> bytes:
     shape = source.size, source.getexif().get(ExifTags.Base.Orientation)
     digest.update(repr((colours, shape)).encode())
     return digest.digest()
-
-
-def _opened(source: _Source) -> PIL.Image.Image:
-    if isinstance(source, str):
-        source = base64.b64decode(source.partition(",")[2])
-    return PIL.Image.open(io.BytesIO(source)) if isinstance(source, bytes) else source

@@ -13,7 +13,8 @@ from jinja2 import TemplateError
 from agentic_rl.agents.messages import THOUGHT_KEYS, as_parts, is_image, joined
 from agentic_rl.agents.text import NO_TEXT, Escaped, TextCodec, escaper
 from agentic_rl.agents.thinking import Split, ThoughtChannel, ThoughtMarks, find_marks
-from agentic_rl.agents.tool_formats import ToolFormat, choose_format
+from agentic_rl.agents.tool_formats.base import ToolFormat
+from agentic_rl.agents.tool_formats.choice import choose_format
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, ToolSchema
 
@@ -63,26 +64,19 @@ class ChatTemplate:
     def split(self, reply: Message) -> Split:
         """A message's thought and answer, whether the thought has a key or begins the content."""
         thought, content = reply.get("reasoning_content", ""), reply["content"]
-        if (
-            thought
-            or not self.marks
-            or not isinstance(content, str)
-            or isinstance(content, Escaped)
-        ):
+        if thought or not self.marks or not _is_plain(content):
             return Split(thought, content)
         return self.marks.split_given(content)
 
     def escape_reply(self, text: Any) -> Any:
         """An assistant's text keeps the added tokens that a reply can hold, such as <tool_call>."""
-        is_plain = isinstance(text, str) and not isinstance(text, Escaped)
-        return Escaped(self._escape_frame(text)) if is_plain else text
+        return Escaped(self._escape_frame(text)) if _is_plain(text) else text
 
     def escape_part(self, text: Any) -> Any:
         """As `escape_reply`, for a thought or an answer alone, where a mark is only quoted."""
-        if not self.marks or not isinstance(text, str) or isinstance(text, Escaped):
-            return self.escape_reply(text)
-        for mark in (self.marks.opening, self.marks.closing):
-            text = text.replace(mark, self.codec.escape(mark))
+        if self.marks and _is_plain(text):
+            for mark in (self.marks.opening, self.marks.closing):
+                text = text.replace(mark, self.codec.escape(mark))
         return self.escape_reply(text)
 
     def tried(self, *messages: Message) -> str:
@@ -99,8 +93,10 @@ class ChatTemplate:
             messages = [self._with_thought_in_content(m, self.marks) for m in messages]
         if messages[0]["role"] == "system" and not self._has_system_role:
             messages = _with_system_as_user(self.codec.escape(messages))
+        if self._needs_parts:
+            messages = [m | {"content": as_parts(m["content"] or "")} for m in messages]
         try:
-            return self._apply(messages, tools, asks)
+            return self.codec.render(self.codec.escape(messages), tools, asks=asks)
         except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages[-8:])
             raise ValueError(
@@ -125,11 +121,6 @@ class ChatTemplate:
             return message
         answer = self.codec.escape(message["content"])
         return message | {"content": Escaped(marks.around(message["reasoning_content"]) + answer)}
-
-    def _apply(self, messages: list[Message], tools: list[ToolSchema], asks: bool) -> str:
-        if self._needs_parts:
-            messages = [m | {"content": as_parts(m["content"] or "")} for m in messages]
-        return self.codec.render(self.codec.escape(messages), tools, asks=asks)
 
     def _require_all_written(
         self, messages: list[Message], tools: list[ToolSchema], asks: bool
@@ -194,6 +185,10 @@ class ChatTemplate:
             if (token.special or token.content in frames or id in self.codec.ends)
             and token.content not in own
         )
+
+
+def _is_plain(text: Any) -> bool:
+    return isinstance(text, str) and not isinstance(text, Escaped)
 
 
 def _or_nothing(codec: TextCodec, messages: list[Message], *, asks: bool) -> str:

@@ -127,7 +127,7 @@ def escaper(spellings: Iterable[str]) -> Callable[[str], str]:
     for spelling in (*spellings, _QUOTED_CUT):  # or a text that quotes the cut would become one
         rests[re.escape(spelling[0])].append(re.escape(spelling[1:]))
     starts = (f"{first}(?={'|'.join(rest)})" for first, rest in rests.items())
-    pattern = re.compile("|".join(starts) or "(?!)")
+    pattern = re.compile("|".join(starts))
     return lambda text: pattern.sub(lambda start: start[0] + _CUT, text)
 
 

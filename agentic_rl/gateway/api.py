@@ -74,11 +74,6 @@ class Answer:
     prompt_tokens: int
     sampled_tokens: int
 
-    @classmethod
-    def of(cls, id: str, exchanges: list[Exchange], stops: tuple[str, ...]) -> "Answer":
-        sampled = sum(exchange.sampled_tokens for exchange in exchanges)
-        return cls(id, [_choice(e, stops) for e in exchanges], exchanges[0].prompt_tokens, sampled)
-
 
 def _choice(exchange: Exchange, stops: tuple[str, ...]) -> Choice:
     """A malformed call is shown as text, since a client may raise on it. A prefill is left out."""
@@ -140,24 +135,27 @@ class Attempt:
             settings = never_greedy(settings, usual)
         if settings.temperature < _NEARLY_GREEDY:
             settings = replace(settings, temperature=0.0)
-        choices = [
-            asyncio.create_task(self._choice(call, settings, gateway.repairs))
+        tasks = [
+            asyncio.create_task(self._exchange(call, settings, gateway.repairs))
             for _ in range(call.count)
         ]
         try:
-            return Answer.of(uuid.uuid4().hex, await asyncio.gather(*choices), call.stop)
+            exchanges = await asyncio.gather(*tasks)
         except ContextFullError:
             if not (gateway.empty_reply_when_full and self.dialogue.recording.turns):
                 raise
-            return Answer.of(uuid.uuid4().hex, [_NOTHING] * call.count, call.stop)
+            exchanges = [_NOTHING] * call.count
         finally:
-            for choice in choices:
-                choice.cancel()
+            for task in tasks:
+                task.cancel()
+        choices = [_choice(exchange, call.stop) for exchange in exchanges]
+        sampled = sum(exchange.sampled_tokens for exchange in exchanges)
+        return Answer(uuid.uuid4().hex, choices, exchanges[0].prompt_tokens, sampled)
 
     def drop(self) -> None:
         self.dialogue.recording.dropped.update(self.turns)
 
-    async def _choice(self, call: Call, settings: SamplingSettings, repairs: int) -> Exchange:
+    async def _exchange(self, call: Call, settings: SamplingSettings, repairs: int) -> Exchange:
         """The reply for the client. After a malformed tool call, the model is told and asked again.
 
         The client's reward is for the reply that it gets, so those before it are not trained.

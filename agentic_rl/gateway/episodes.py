@@ -7,9 +7,8 @@ import secrets
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from http import HTTPStatus
 from typing import Any
 
@@ -35,23 +34,18 @@ def with_gateway(
         return agent
     if missing := [name for name in settings.pass_env if name not in os.environ]:
         raise UserError(f"gateway.pass_env: the variable {missing[0]} is not set")
-    return _Served(agent, settings)
+    return partial(_run_served, agent, settings)
 
 
-@dataclass(frozen=True)
-class _Served:
-    agent: Agent
-    settings: GatewayConfig
-
-    async def __call__(self, task: Task, chat: Chat) -> Any:
-        server, key = _server(self.settings.max_body_bytes), f"sk-{secrets.token_urlsafe(24)}"
-        chat._address = (server.url, key)
-        chat._passed_variables = {name: os.environ[name] for name in self.settings.pass_env}
-        server.sessions[key] = _EpisodeSession(chat, self.settings)
-        try:
-            return await self.agent(task, chat)
-        finally:
-            await asyncio.shield(server.loop.run(server.sessions.pop(key).close()))
+async def _run_served(agent: Agent, settings: GatewayConfig, task: Task, chat: Chat) -> Any:
+    server, key = _server(settings.max_body_bytes), f"sk-{secrets.token_urlsafe(24)}"
+    chat._address = (server.url, key)
+    chat._passed_variables = {name: os.environ[name] for name in settings.pass_env}
+    server.sessions[key] = _EpisodeSession(chat, settings)
+    try:
+        return await agent(task, chat)
+    finally:
+        await asyncio.shield(server.loop.run(server.sessions.pop(key).close()))
 
 
 class _Server:
@@ -60,19 +54,15 @@ class _Server:
     def __init__(self, max_body_bytes: int) -> None:
         self.sessions: dict[str, _EpisodeSession] = {}
         self.loop = SideLoop("gateway")
-        _allow_many_connections()
+        # Both ends of each connection are in this process, and the usual soft limit is 1,024.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
         starting = listen(self.sessions.get, ("127.0.0.1", 0), max_body_bytes)
         self._runner = self.loop.submit(starting).result()
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
 
 
 _server = cache(_Server)
-
-
-def _allow_many_connections() -> None:
-    """Both ends of each are in this process, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
 
 
 class _EpisodeSession:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from agentic_rl.agents.dialogue import Reply
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, tool_schema
 from agentic_rl.gateway.api import Answer, Call, Choice, Event, Json, Request, Stops, Text
@@ -162,13 +163,8 @@ def _entry(index: int, ending: str | None, **content: Any) -> Json:
 
 
 def _message(choice: Choice) -> Json:
-    message: Json = {"role": "assistant", "content": choice.text}
-    if choice.reasoning:
-        message["reasoning_content"] = choice.reasoning
-    if not choice.calls:
-        return message
-    calls = [call.as_json() for call in choice.calls]
-    return message | {"content": choice.text or None, "tool_calls": calls}
+    message = Reply(choice.text, "stop", choice.calls, choice.reasoning).message
+    return message | {"content": choice.text or None} if choice.calls else message
 
 
 def _usage(answer: Answer) -> Json:

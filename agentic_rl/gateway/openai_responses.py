@@ -114,10 +114,8 @@ class Response(Request):
             place = {"output_index": index, "item_id": item["id"]}
             steps += ((name, place | data) for name, data in _item_events(item))
         for number, (name, data) in enumerate([*steps, ("completed", {"response": response})]):
-            yield (
-                f"response.{name}",
-                {"type": f"response.{name}", "sequence_number": number, **data},
-            )
+            kind = f"response.{name}"
+            yield kind, {"type": kind, "sequence_number": number, **data}
 
 
 def _output(answer: Answer) -> list[Json]:

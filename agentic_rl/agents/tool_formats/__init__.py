@@ -3,8 +3,3 @@
 The parsers are our own. vLLM is optional, and its parsers return a malformed call as text.
 transformers' need a response template in the model's folder, and differ between its versions.
 """
-
-from agentic_rl.agents.tool_formats.base import ToolFormat
-from agentic_rl.agents.tool_formats.choice import FORMATS, choose_format
-
-__all__ = ["FORMATS", "ToolFormat", "choose_format"]

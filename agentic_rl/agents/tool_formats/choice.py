@@ -1,5 +1,6 @@
 """Finding the tool format of a chat template, by reading back what the template writes."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -73,11 +74,8 @@ def choose_format(name: str, codec: TextCodec) -> ToolFormat:
 def _variants(name: str) -> Iterator[ToolFormat]:
     for format in FORMATS:
         if name in ("auto", format.name) and not isinstance(format, Tags):
-            for one_call_a_turn in (False, True):
-                for as_text in (False, True):
-                    yield replace(
-                        format, arguments_as_text=as_text, one_call_a_turn=one_call_a_turn
-                    )
+            for one_call_a_turn, as_text in itertools.product((False, True), repeat=2):
+                yield replace(format, arguments_as_text=as_text, one_call_a_turn=one_call_a_turn)
 
 
 def _fault(format: ToolFormat, codec: TextCodec) -> str | None:

@@ -12,7 +12,7 @@ import pytest
 from agentic_rl import use_tools
 from agentic_rl.agents.messages import normalised
 from agentic_rl.agents.text import TextCodec
-from agentic_rl.agents.tool_formats import FORMATS, choose_format
+from agentic_rl.agents.tool_formats.choice import FORMATS, choose_format
 from agentic_rl.agents.tool_formats.tags import Tags
 from agentic_rl.core.tool_call import ToolCall
 from agentic_rl.errors import UserError

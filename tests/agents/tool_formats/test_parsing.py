@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from agentic_rl.agents.tool_formats import FORMATS
+from agentic_rl.agents.tool_formats.choice import FORMATS
 from agentic_rl.agents.tool_formats.harmony import split_channels
 from agentic_rl.agents.tool_formats.xml_calls import read_value
 from agentic_rl.tools.tool import as_tool
