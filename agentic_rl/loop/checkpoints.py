@@ -50,7 +50,7 @@ class Checkpoints:
         problems = []
         for folder in reversed(self._folders()):
             if not (damage := _damage(folder)):
-                return _read_state(folder)
+                return _read_state(folder)[0]
             problems.append(f"\n  {folder.name}: {damage}")
         if problems:
             raise UserError(
@@ -76,7 +76,7 @@ class Checkpoints:
         """Yields the state of each checkpoint that may be sound, oldest first, unverified."""
         for folder in self._folders():
             with suppress(*_MALFORMED):
-                yield _read_state(folder)
+                yield _read_state(folder)[0]
 
     async def save(self, state: RunState, roles: Learners) -> None:
         folder = self._folder(state.step)
@@ -154,19 +154,15 @@ def _step_of(folder: Path) -> int:
     return int(folder.stem.removeprefix("step_"))
 
 
-def _read_state(folder: Path) -> RunState:
-    return _parsed_state(folder)[1]
-
-
-def _parsed_state(folder: Path) -> tuple[int, RunState]:
-    """Returns the checkpoint's format and its state."""
+def _read_state(folder: Path) -> tuple[RunState, int]:
+    """Returns the checkpoint's state and its format."""
     state = json.loads((folder / _STATE_FILE).read_bytes())
     if (version := state.pop("format_version")) > FORMAT_VERSION:
         raise UserError(
             f"{folder / _STATE_FILE} has format {version}, and this agentic_rl reads up to format "
             f"{FORMAT_VERSION}; upgrade it to resume"
         )
-    return version, RunState(**state)
+    return RunState(**state), version
 
 
 def _stamp(folder: Path) -> _Stamp:
@@ -194,7 +190,7 @@ def _verify(folder: Path, part: str, _stamp: _Stamp) -> str | None:
             if mismatch := first_mismatch(folder, {_STATE_FILE: listed[_STATE_FILE]} | wanted):
                 return mismatch
         name = _STATE_FILE
-        if _parsed_state(folder)[0] > 1:
+        if _read_state(folder)[1] > 1:
             return None if has_checksums else f"{CHECKSUMS_FILE} is missing"
         for file in _files_of_format_1(folder, part):
             name = str(file.relative_to(folder))

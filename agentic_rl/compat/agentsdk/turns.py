@@ -99,14 +99,15 @@ class TurnBuilder:
         reply = messages[-1].get("content") or ""
         prompt = self._step_prompt(messages[:-1], digest := text_digest(reply))
         self._require_room(len(prompt))
-        if calls := self._calls_with(prompt, digest):
-            return self._turn(None, prompt, calls[0].sample.ids, calls)
+        calls = self._by_prompt.get(ids_digest(prompt), [])
+        if same_reply := [call for call in calls if call.reply_digest == digest]:
+            return self._turn(None, prompt, same_reply[0].sample.ids, same_reply)
         if apart := [key for key in THOUGHT_KEYS if (messages[-1].get(key) or "") not in reply]:
             raise ValueError(
                 f"a Step's `{apart[0]}` would not be trained; put it in the reply's content"
             )
         ids = [*self._codec.encode(reply, continues=True), self._codec.turn_ends.after_reply]
-        return self._turn(None, prompt, ids, self._by_prompt.get(ids_digest(prompt), []))
+        return self._turn(None, prompt, ids, calls)
 
     def _step_prompt(self, messages: list[Message], reply: bytes) -> list[int]:
         """The ids that the model read, whoever made the messages into a prompt.
@@ -123,9 +124,6 @@ class TurnBuilder:
         if own := min((p for p in prompts if _quotes(p, messages)), key=len, default=None):
             return self._encoder.encode(own)
         return self._encoder.encode(chat_prompt(self._policy.template, messages))
-
-    def _calls_with(self, prompt: list[int], reply: bytes) -> list[Call]:
-        return [c for c in self._by_prompt.get(ids_digest(prompt), []) if c.reply_digest == reply]
 
     def _turn(
         self, parent: int | None, context: list[int], ids: list[int], calls: list[Call]

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import accumulate, pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,8 +75,17 @@ class CheckpointLayout:
         for parts, kind, size, what in self._splits():
             if size % parts:
                 raise UserError(f"{kind} is {parts}, which does not divide the {size} {what}")
-        if problem := self._pipeline_problem():
-            raise UserError(problem)
+        counts, noops, places = self.layers_per_stage, self.noop_layers, self.places
+        if counts and self.layers_per_virtual_stage:
+            raise UserError(
+                "a list of layers for each stage cannot be combined with virtual stages"
+            )
+        if counts and (len(counts), sum(counts)) != (self.pipeline, places):
+            raise UserError(f"the layer list needs {self.pipeline} numbers that add up to {places}")
+        if self.layers_per_virtual_stage and self.pipeline == 1:
+            raise UserError("virtual stages need a pipeline-parallel size above 1")
+        if len(set(noops)) < len(noops) or any(place >= places for place in noops):
+            raise UserError(f"no-op layers must be different numbers below {places}")
 
     @property
     def places(self) -> int:
@@ -116,9 +125,7 @@ class CheckpointLayout:
         """The places of each run of layers, in the order that they compute."""
         size = self.layers_per_virtual_stage or self.places // self.pipeline
         counts = self.layers_per_stage or [size] * (self.places // size)
-        return [
-            range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(len(counts))
-        ]
+        return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
     def _layer(self, model: str, local: int, layer: int, rank: Rank) -> Iterator[Entry]:
         here, whole = f"decoder.layers.{local}", f"decoder.layers.{layer}"
@@ -166,18 +173,6 @@ class CheckpointLayout:
             per_stage = self.places // self.pipeline
             splits.append((size, "a virtual stage's size", per_stage, "layers of a stage"))
         return splits
-
-    def _pipeline_problem(self) -> str | None:
-        counts, noops = self.layers_per_stage, self.noop_layers
-        if counts and self.layers_per_virtual_stage:
-            return "a list of layers for each stage cannot be combined with virtual stages"
-        if counts and (len(counts), sum(counts)) != (self.pipeline, self.places):
-            return f"the layer list needs {self.pipeline} numbers that add up to {self.places}"
-        if self.layers_per_virtual_stage and self.pipeline == 1:
-            return "virtual stages need a pipeline-parallel size above 1"
-        if len(set(noops)) < len(noops) or any(place >= self.places for place in noops):
-            return f"no-op layers must be different numbers below {self.places}"
-        return None
 
 
 def _expert_weight(layer: str, expert: int, matrix: int) -> str:
