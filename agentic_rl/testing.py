@@ -31,7 +31,7 @@ _CHATML = (
 
 
 class ScriptedModel:
-    """It gives `replies` in turn and then again, or what a function makes of each prompt.
+    """A model that gives `replies` in turn and then again, or what a function makes of each prompt.
 
     Without a `tokenizer`, prompts are in ChatML, tools are called by tags, and a token is a byte.
     """
@@ -61,7 +61,7 @@ class ScriptedModel:
         return group.episodes[0]
 
     async def sample(self, request: SampleRequest) -> Sample:
-        """What the agent's calls come down to."""
+        """The next scripted reply, cut at a stop string or at the token limit."""
         await asyncio.sleep(0)  # or an endless agent could never be timed out
         self.prompts.append(prompt := self._codec.decode(request.prompt_ids))
         text, settings = self._reply(prompt), request.settings

@@ -52,7 +52,7 @@ class Encode(Protocol):
 
 
 class PieceCache:
-    """Gives the same ids as `encode` does. A piece runs from one added token to the next."""
+    """Encodes as `encode` does, but caches each piece from one added token to the next."""
 
     def __init__(self, tokenizer: Any, encode: Encode) -> None:
         self._tokenizer, self._encode = tokenizer, encode
@@ -60,7 +60,7 @@ class PieceCache:
         self._held_ids = 0
 
     def encode(self, text: str, *, continues: bool, room: int) -> list[int]:
-        """Beside this text's pieces, it keeps others of about `room` ids."""
+        """The text's ids. Beside its pieces, the cache keeps others of about `room` ids."""
         starts = [found.start() for found in _boundary(self._tokenizer).finditer(text)]
         first, *rest = (text[a:b] for a, b in itertools.pairwise([0, *starts, len(text)]))
         ids = self._encode(first, continues=continues)

@@ -71,12 +71,12 @@ class Chat:
 
     @property
     def malformed_calls(self) -> int:
-        """So far, with those that the gateway had the model repair. For a reward to count."""
+        """How many tool calls were malformed so far, with those that the gateway had repaired."""
         return self._dialogue.recording.counts["malformed_calls"]
 
     @property
     def base_url(self) -> str:
-        """For an OpenAI or Anthropic client, whose calls then belong to this episode."""
+        """The URL for an OpenAI or Anthropic client, whose calls then belong to this episode."""
         return self._gateway_address()[0]
 
     @property

@@ -88,7 +88,7 @@ def _refusing() -> Iterator[None]:
 
 
 class _Conversation:
-    """It is also the sampler."""
+    """The scripted conversation of `try_conversation`. It is also its own sampler."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = replace(policy, sampler=self, context_tokens=sys.maxsize, vision=None)

@@ -28,7 +28,7 @@ class CrashReport:
 
 
 class CrashLog:
-    """Written by the kernel and by faulthandler, which work while Python is stuck or crashing."""
+    """A worker's crash log. The kernel and faulthandler write it, even if Python is stuck."""
 
     def __init__(self, file: Path, patience_s: float) -> None:
         self._file = file.open("xb+")
@@ -68,7 +68,7 @@ def recover(file: Path) -> CrashReport:
 
 
 def _agents_frames(dump: str) -> str:
-    """Of the thread that crashed, or else of the first that is in an agent. Outermost first."""
+    """The frames, outermost first, of the thread that crashed or else the first in an agent."""
     threads = re.findall(r"(?m)^(Current thread|Thread) 0x.*\n((?:  .*\n)*)", dump)
     crashed = [frames for title, frames in threads if title == "Current thread"]
     in_an_agent = [frames for _, frames in threads if _OURS in frames]

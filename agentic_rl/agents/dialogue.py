@@ -56,7 +56,7 @@ class Exchange:
 
 
 class Recording(ServiceCalls):
-    """The gateway adds to it from a thread of its own."""
+    """What happened in one episode, unseen by the agent. The gateway's thread also adds to it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -122,11 +122,11 @@ class Dialogue(Protocol):
     async def reply(
         self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
     ) -> Exchange:
-        """A last message of the assistant's is a prefill: the reply begins with it."""
+        """The model's next reply. A last message of the assistant's is a prefill, and begins it."""
         ...
 
     async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
-        """For a caller that applies the template itself."""
+        """The model's continuation of a raw prompt, for a caller that applies the template."""
         ...
 
 

@@ -19,7 +19,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Plain values, unless the environment has a `snapshot` that gives others."""
+    """A game's state: plain values, unless the environment's own `snapshot` gives others."""
 
     seed: int | None
     moves: tuple[Move, ...]
@@ -28,7 +28,10 @@ class Snapshot:
 
 @dataclass
 class Game:
-    """`env` has `reset(seed=)` and `step(action)`, blocking or async. An episode needs its own."""
+    """One play of an environment.
+
+    `env` has `reset(seed=)` and `step(action)`, blocking or async. An episode needs its own.
+    """
 
     env: Any
     seed: int | None = 0
@@ -54,7 +57,7 @@ class Game:
         return Snapshot(self.seed, tuple(self.moves), state)
 
     async def restore(self, snapshot: Snapshot) -> None:
-        """By the environment's own `restore`, or else by playing the same moves again."""
+        """Go back to a snapshot, by the environment's own `restore` or by replaying its moves."""
         self.seed = snapshot.seed
         if hasattr(self.env, "snapshot"):
             await call_off_loop(self.env.restore, snapshot.state)
@@ -77,9 +80,10 @@ async def play(
     max_turns: int = 50,
     action: Callable[[str], Any] = str.strip,
 ) -> float:
-    """Observations are the user's messages, and `action` reads each answer. Returns what it earned.
+    """Let the model play the game, and return the reward that it earned.
 
-    A game that is under way, such as a restored one, goes on from its last observation.
+    Observations are the user's messages, and `action` reads each answer. A game that is under way,
+    such as a restored one, goes on from its last observation.
     """
     if not game.moves:
         await game.reset()

@@ -74,7 +74,7 @@ async def run_command(
 
 @dataclass(frozen=True)
 class CommandAgent:
-    """It reads its task as JSON, and prints its reward as the last line."""
+    """A program that reads its task as JSON, and prints its reward as the last line."""
 
     file: Path
 

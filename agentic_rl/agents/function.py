@@ -70,7 +70,7 @@ _ACCOUNT: ContextVar[Account] = ContextVar("account")
 
 
 class SharedLoop:
-    """Takes over the running loop's task factory and its default executor."""
+    """Times each episode's use of the running loop, whose task factory and executor it sets."""
 
     def __init__(self, crash_log: CrashLog | None) -> None:
         self._crash_log = crash_log
@@ -80,7 +80,7 @@ class SharedLoop:
         loop.set_default_executor(_ThreadEach())
 
     def start(self, work: Coroutine[Any, Any, Any], account: Account) -> asyncio.Task[Any]:
-        """The tasks that it starts in turn go on the same account."""
+        """Run `work` as a task. Its time, and that of the tasks it starts, goes on `account`."""
         token = _ACCOUNT.set(account)
         try:
             return asyncio.create_task(work)
@@ -177,7 +177,7 @@ class FunctionRunner:
     async def _within_timeout(
         self, episode: EpisodeId, task: Task, chat: Chat, calls: ServiceCalls
     ) -> Grade | Failure:
-        """Time does not count while the episode waits for its `calls`, or others hold the loop."""
+        """Run the agent. Time spent waiting for its `calls`, or for the loop, does not count."""
         account = Account(episode)
         deadline = self._loop.clock(account) + self._timeout_s
         with calls.as_current():

@@ -24,7 +24,7 @@ _Source = PIL.Image.Image | bytes | str  # the text is a data URL
 
 @dataclass(frozen=True)
 class Vision:
-    """Each call repeats the earlier images, so it remembers those that an episode still holds."""
+    """Turns images into tokens. Calls repeat images, so it caches those that an episode holds."""
 
     tokenizer: ImageTokenizer
     options: dict[str, Any]
@@ -42,7 +42,7 @@ class Vision:
         return plain, tuple(images)
 
     def expanded(self, ids: list[int], images: tuple[Image, ...]) -> list[int]:
-        """With each mark replaced by its image's tokens."""
+        """The ids, with each mark replaced by its image's tokens."""
         if (marks := ids.count(self.tokenizer.mark_id)) != len(images):
             raise ValueError(
                 f"the chat template marks {marks} image(s), and there are {len(images)}"
@@ -79,7 +79,7 @@ def has_images(messages: list[Message]) -> bool:
 
 
 def _png(source: _Source) -> bytes:
-    """Upright, and on white: dropping transparency would leave a drawing black on black."""
+    """The image as an upright PNG on white, or a transparent drawing would be black on black."""
     if isinstance(source, str):
         source = base64.b64decode(source.partition(",")[2])
     if isinstance(source, bytes):
@@ -103,7 +103,7 @@ def _source(source: Any) -> _Source:
 
 
 def _digest(source: _Source) -> bytes:
-    """Of the contents, as an agent may draw on an image or save over a file between calls."""
+    """A hash of the contents, as an agent may change an image or its file between calls."""
     if not isinstance(source, PIL.Image.Image):
         return hashlib.sha256(source.encode() if isinstance(source, str) else source).digest()
     digest = hashlib.sha256(source.tobytes())

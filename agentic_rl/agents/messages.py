@@ -88,7 +88,7 @@ def _all_text(message: Message) -> str:
 
 
 def _order_results(messages: list[Message]) -> None:
-    """Most templates write no ids, so only its place tells the model whose result it reads."""
+    """Sort tool results into the order of their calls, as most templates write no ids."""
     for start, message in enumerate(messages, 1):
         if len(calls := message.get("tool_calls", ())) > 1:
             places = {call.get("id"): place for place, call in enumerate(calls) if call.get("id")}
@@ -136,7 +136,7 @@ def _from_parts(content: Sequence[Any], role: str, place: str) -> tuple[str | li
 
 
 def _merged(parts: list[Any], separator: str) -> str | list[Any]:
-    """With each run of text parts made one, and just that text if there is no image."""
+    """The parts with each run of text made one, or just that text if there is no image."""
     if not any(map(is_image, parts)):
         return separator.join(part["text"] for part in parts)
     merged: list[Any] = []
@@ -163,7 +163,7 @@ def _are_calls(calls: Any) -> bool:
 
 
 def with_system_text(messages: list[Message], text: str) -> list[Message]:
-    """`text` ends the system message, or else is the whole of a new one."""
+    """The messages with `text` at the end of the system message, which is added if missing."""
     first, *rest = messages
     if first["role"] != "system":
         return [{"role": "system", "content": text}, *messages]

@@ -37,7 +37,7 @@ def checked_reward(value: object) -> float:
 
 
 def checked_grade(value: object) -> Grade:
-    """An agent returns a reward, or a dict of its named parts."""
+    """The grade for what an agent returned: a reward, or a dict of its named parts."""
     if isinstance(value, dict) and value:
         if len(value) > 1 and (total := next(filter(_TOTAL.fullmatch, map(str, value)), None)):
             raise InvalidRewardError(
@@ -51,7 +51,7 @@ def checked_grade(value: object) -> Grade:
 
 
 def failure_from(error: BaseException) -> Failure:
-    """The traceback starts at the user's first frame."""
+    """The error as a failure, whose traceback starts at the user's first frame."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
         frames = frames.tb_next
@@ -60,7 +60,10 @@ def failure_from(error: BaseException) -> Failure:
 
 
 def sampler_failure(error: BaseException) -> Failure:
-    """A `UserError` is raised: a dead sampler's episodes are redone, and a bad key stops all."""
+    """The failure of an episode whose sampler raised `error`.
+
+    A `UserError` is raised: a dead sampler's episodes are redone, and a bad key stops all.
+    """
     if isinstance(error, UserError):
         raise error
     return failure_from(error)

@@ -170,7 +170,7 @@ class TokenDialogue:
     def _parsed(
         self, text: str, split: Split, ending: FinishReason, tools: list[ToolSchema], id: str
     ) -> Reply:
-        """Only the answer can call a tool."""
+        """The reply in the sampled text. Only its answer can call a tool."""
         raw_text, thought, answer = map(unescaped, (text, *split))
         calls: list[ToolCall] = []
         if tools and answer:
@@ -195,7 +195,7 @@ class TokenDialogue:
         self._keep(prompt, turn, history, self._codec.decode_reply(ids))
 
     def _remember(self, reply: Reply, text: str, prompt: str) -> None:
-        """So that the reply is known when it comes back, even from a client that drops thoughts."""
+        """Keep the reply as sampled, to know it again even from a client that drops thoughts."""
         for message in (replace(reply, reasoning="").message, reply.message):
             sampled = self._speller.as_sampled(message, text, prompt)
             self._own_replies[_key(message)] = message, sampled
@@ -216,7 +216,7 @@ def _key(reply: Message) -> _Key:
 
 
 def _has_same_calls(one: Message, other: Message) -> bool:
-    """Parsing is the slow way, for a client that spells the arguments differently."""
+    """Whether two replies make the same calls. Parsing is slow, so the spelling goes first."""
     return one.get("tool_calls") == other.get("tool_calls") or _calls(one) == _calls(other)
 
 

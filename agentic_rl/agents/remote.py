@@ -1,8 +1,4 @@
-"""One episode's calls to a model behind an API.
-
-Thinking models refuse a conversation without these, and agents and their frameworks drop them. So
-they are kept here, out of the agent's sight, and a message is known by its tool calls or its text.
-"""
+"""One episode's calls to a model behind an API."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -40,14 +36,18 @@ _LOST = ToolCall("", "", {}, "the API could not parse it")
 
 
 class History:
-    """The messages that an API has returned in one episode."""
+    """The messages that an API has returned in one episode, with their thoughts and signatures.
+
+    Thinking models refuse a conversation without these, and agents and their frameworks drop them.
+    So they are kept here, out of the agent's sight, and a message is known by its calls or text.
+    """
 
     def __init__(self) -> None:
         self._known: dict[Hashable, ReturnedMessage] = {}
         self._thought_key = "reasoning_content"  # an API takes a thought back only as it gave it
 
     def add(self, returned: ReturnedMessage, as_given: Message, place: int) -> None:
-        """`as_given` is what the agent got, and `place` the number of messages before it."""
+        """Keep a message. `as_given` is what the agent got, after `place` other messages."""
         self._known |= dict.fromkeys(_keys(as_given, place), returned)
         if returned.reasoning and not returned.reasoning_content:
             self._thought_key = "reasoning"

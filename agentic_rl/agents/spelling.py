@@ -14,7 +14,7 @@ _PREFILL_END = "PrefillProbe"
 
 @dataclass(frozen=True)
 class Speller:
-    """All its texts are in `TextCodec`'s escaped form, so only a sampled mark ends a thought."""
+    """Reads and writes replies. Its texts are escaped, so only a sampled mark ends a thought."""
 
     template: ChatTemplate
 
@@ -64,7 +64,7 @@ class Speller:
         return ids
 
     def _require_calls(self, calls: list[ToolCall], answer: str, tools: list[ToolSchema]) -> None:
-        """Without its schema a call's values cannot be typed, so only names are compared."""
+        """Raise unless the calls read back. Only names are compared, as values need a schema."""
         unlisted = [tool_schema(c.name, "", {}) for c in calls if c.name not in functions_of(tools)]
         format = self.template.tool_format
         found = format.parse(answer, [*tools, *unlisted], "")[1]

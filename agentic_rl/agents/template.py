@@ -26,7 +26,7 @@ _THOUGHT_OUT = ANSWERED | dict.fromkeys(THOUGHT_KEYS, THOUGHT)
 
 
 class ChatTemplate:
-    """It takes `normalised` messages, and gives text in `TextCodec`'s escaped form."""
+    """Renders `normalised` messages as text in `TextCodec`'s escaped form."""
 
     def __init__(self, codec: TextCodec, tool_format_name: str = "auto") -> None:
         self.codec = codec
@@ -39,7 +39,7 @@ class ChatTemplate:
 
     @cached_property
     def marks(self) -> ThoughtMarks | None:
-        """None if the template knows no thought."""
+        """How the template marks a thought, or None if it knows none."""
         source = str(self.codec.tokenizer.chat_template)
         return find_marks(source, self.tried(ASKED, _THOUGHT_OUT), THOUGHT, ANSWER)
 
@@ -52,7 +52,7 @@ class ChatTemplate:
         return THOUGHT in self.tried(ASKED, reply)
 
     def render(self, messages: list[Message], tools: list[ToolSchema], asks: bool = True) -> str:
-        """With `asks`, it ends where the assistant's reply begins.
+        """The conversation's text. With `asks`, it ends where the assistant's reply begins.
 
         It raises a ValueError if the template refuses the conversation, or leaves out a message.
         """
@@ -69,7 +69,7 @@ class ChatTemplate:
         return self.marks.split_given(content)
 
     def escape_reply(self, text: Any) -> Any:
-        """An assistant's text keeps the added tokens that a reply can hold, such as <tool_call>."""
+        """Escape an assistant's text, but for the tokens that a reply can hold, as <tool_call>."""
         return Escaped(self._escape_frame(text)) if _is_plain(text) else text
 
     def escape_part(self, text: Any) -> Any:
@@ -104,7 +104,7 @@ class ChatTemplate:
             ) from error
 
     def _reply(self, message: Message) -> Message:
-        """With its thought under every key that some template reads."""
+        """An assistant's message, with its thought under every key that some template reads."""
         is_bare = message["content"] and message.keys() == {"role", "content"}
         if is_bare and self.keeps_thoughts_in_content:
             return message | {"content": self.escape_reply(message["content"])}
@@ -125,7 +125,10 @@ class ChatTemplate:
     def _require_all_written(
         self, messages: list[Message], tools: list[ToolSchema], asks: bool
     ) -> None:
-        """Each text is replaced by a word of its own, as templates may trim or quote a real one."""
+        """Raise a ValueError if the template leaves out a message or a call.
+
+        Each text is replaced by a word of its own, as templates may trim or quote a real one.
+        """
         names: dict[str, str] = {}
         words = (f"Probe{number}Word" for number in itertools.count())
         marked = [self._marked(message, words, names) for message in messages]
@@ -134,7 +137,7 @@ class ChatTemplate:
             raise ValueError(f"the chat template leaves out {lost}, so the model would not see it")
 
     def _marked(self, message: Message, words: Iterator[str], names: dict[str, str]) -> Message:
-        """`names` gets, by each word that is put in, what it stands for."""
+        """The message with a word in place of each text. `names` gets what each stands for."""
         role, calls = message["role"], ToolCall.all_in(message)
 
         def word(name: str) -> str:
@@ -159,7 +162,7 @@ class ChatTemplate:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some vision models' templates read no content that is a string."""
+        """Whether content must be a list of parts, as in some vision models' templates."""
         in_parts = ASKED | {"content": as_parts(QUESTION)}
         texts = (_or_nothing(self.codec, [message], asks=True) for message in (ASKED, in_parts))
         return [QUESTION in text for text in texts] == [False, True]

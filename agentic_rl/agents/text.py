@@ -36,7 +36,7 @@ class DecodedReply(NamedTuple):
 
 
 class TextCodec:
-    """Rendered text is in escaped form; `encode` takes that form."""
+    """A tokenizer and its chat template. `render` gives escaped text, and `encode` takes it."""
 
     def __init__(
         self, tokenizer: Any, ends: frozenset[int], template_kwargs: dict[str, Any] | None = None
@@ -57,7 +57,7 @@ class TextCodec:
     def render(
         self, escaped_messages: list[Message], tools: Sequence[Any] | None, *, asks: bool = True
     ) -> str:
-        """With `asks`, it ends where the assistant's reply begins."""
+        """The template's text. With `asks`, it ends where the assistant's reply begins."""
         text = self.tokenizer.apply_chat_template(
             escaped_messages,
             tools=self.escape(list(tools)) if tools else None,
@@ -80,7 +80,7 @@ class TextCodec:
         return value
 
     def encode(self, text: str, *, continues: bool) -> list[int]:
-        """`continues` says that the text follows earlier tokens."""
+        """The ids of escaped text. `continues` says that the text follows earlier tokens."""
         first, *rest = text.split(_CUT)
         ids = self._encode_continuation(first) if continues else self._encode(first)
         return ids + [token for piece in rest for token in self._encode_continuation(piece)]

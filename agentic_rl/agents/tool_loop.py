@@ -20,7 +20,7 @@ class ToolRun:
 
     @property
     def answer(self) -> str | None:
-        """None if the model was cut off, or was still calling tools."""
+        """The final text, or None if the model was cut off or was still calling tools."""
         is_final = self.reply.finish_reason == "stop" and not self.reply.tool_calls
         return self.reply.text if is_final else None
 
@@ -33,7 +33,10 @@ async def use_tools(
     max_turns: int = 8,
     max_calls: int | None = None,
 ) -> ToolRun:
-    """A malformed call or a `ToolError` goes back to the model. Any other error is raised."""
+    """Let the model call tools until it answers, or its turns run out.
+
+    A malformed call or a `ToolError` goes back to the model. Any other error is raised.
+    """
     by_name = {tool.name: tool for tool in map(as_tool, tools)}
     if len(by_name) < len(tools):
         raise ValueError(f"two tools have the same name, among {', '.join(by_name)}")

@@ -76,7 +76,10 @@ class Answer:
 
 
 def _choice(exchange: Exchange, stops: tuple[str, ...]) -> Choice:
-    """A malformed call is shown as text, since a client may raise on it. A prefill is left out."""
+    """The reply as the client gets it.
+
+    A malformed call is shown as text, since a client may raise on it. A prefill is left out.
+    """
     reply = exchange.reply
     if reply.tool_calls and not any(call.error for call in reply.tool_calls):
         text = reply.text.removeprefix(exchange.prefill.strip())

@@ -49,7 +49,7 @@ async def _run_served(agent: Agent, settings: GatewayConfig, task: Task, chat: C
 
 
 class _Server:
-    """It has a loop of its own, so an agent that blocks on it does not wait for itself."""
+    """The HTTP server. It has its own loop, so an agent that blocks does not wait for itself."""
 
     def __init__(self, max_body_bytes: int) -> None:
         self.sessions: dict[str, _EpisodeSession] = {}
@@ -66,7 +66,7 @@ _server = cache(_Server)
 
 
 class _EpisodeSession:
-    """A reply that the agent never saw had no part in its reward, so it is not trained."""
+    """One episode's calls. A reply that the agent never saw earned nothing, and is not trained."""
 
     def __init__(self, chat: Chat, settings: GatewayConfig) -> None:
         self._chat, self._recording = chat, chat._dialogue.recording
@@ -105,7 +105,7 @@ class _EpisodeSession:
             self._under_way.discard(work)
 
     def refused(self, refusal: ApiError, cause: Exception) -> None:
-        """Many agents catch an API's errors, and would then be graded as if nothing was wrong."""
+        """Record a refusal, or an agent that catches it would be graded as if all was well."""
         recording = self._recording
         self._second_model(refusal.model)
         if refusal.status == HTTPStatus.INTERNAL_SERVER_ERROR:
@@ -153,7 +153,7 @@ class _EpisodeSession:
         return error
 
     def _write_off_one(self, fingerprint: bytes) -> None:
-        """An agent may ask the same on purpose, so a retry stands for just one earlier attempt."""
+        """Drop one earlier attempt for a retry. Only one, as an agent may repeat on purpose."""
         if self._lost[fingerprint]:
             self._lost[fingerprint] -= 1
         elif self._sent[fingerprint]:

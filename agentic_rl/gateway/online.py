@@ -48,7 +48,7 @@ class _Feedback(BaseModel):
 
 @dataclass(frozen=True)
 class OnlineService:
-    """Each completion is an episode of its own."""
+    """Serves the policy and takes feedback. Each completion is an episode of its own."""
 
     policy: Policy
     sampling: SamplingSettings
@@ -58,7 +58,7 @@ class OnlineService:
 
     @asynccontextmanager
     async def listening(self, host: str, port: int) -> AsyncIterator[int]:
-        """Yields the port."""
+        """Serve for as long as the context lasts, and yield the port."""
         routes = {"/v1/feedback": self._take_feedback}
         try:
             server = await listen(self._for_key, (host, port), self.settings.max_body_bytes, routes)
@@ -101,7 +101,7 @@ class OnlineService:
 
 
 def _last_alone(turns: list[Turn]) -> Turn:
-    """Malformed calls before it are only context: the caller never saw them, nor rated them."""
+    """The last turn, with earlier malformed calls as mere context: the caller never saw them."""
     turn = turns[-1]
     while turn.parent is not None:
         parent = turns[turn.parent]

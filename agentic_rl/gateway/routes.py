@@ -52,7 +52,7 @@ async def listen(
     max_body_bytes: int,
     more_routes: Mapping[str, Handler] | None = None,
 ) -> web.AppRunner:
-    """`sessions` finds the one for a key."""
+    """Serve the APIs at `address`. `sessions` finds the session for a key."""
     posts = {path: partial(_complete, api) for path, api in _APIS.items()} | {**(more_routes or {})}
     routes = {("POST", path): handler for path, handler in posts.items()}
     routes["GET", "/v1/models"] = _models

@@ -95,7 +95,7 @@ def _call(part: _Part) -> ToolCall:
 
 
 def _with_preamble(message: Message, escape: Escape) -> Message:
-    """The template refuses a call with both thought and text. The text is then a commentary."""
+    """Make a call's text a commentary if it has a thought too, as the template refuses both."""
     if not all(message.get(key) for key in ("tool_calls", "thinking", "content")):
         return message
     between = "<|end|><|start|>assistant<|channel|>commentary<|message|>"
@@ -104,7 +104,7 @@ def _with_preamble(message: Message, escape: Escape) -> Message:
 
 
 def _with_text_defaults(tool: ToolSchema) -> ToolSchema:
-    """The template fails on a choice whose default is not a string."""
+    """The tool with each choice's default as a string, as the template fails on any other."""
     tool = copy.deepcopy(tool)
     for schema in tool["function"]["parameters"].get("properties", {}).values():
         is_choice = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}

@@ -84,7 +84,7 @@ def _referred(reference: str, root: Any) -> Any:
 
 
 def _read_json_or_python(text: str) -> Any:
-    """Some of Qwen's templates write values as Python does, so their models do too."""
+    """A value in JSON, or in Python as some of Qwen's templates and models write it."""
     try:
         return read_json(text)
     except ValueError:
