@@ -1,37 +1,18 @@
 """A model's size and the arithmetic of a pass over a batch, from its config.json alone."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from agentic_rl.batching.sorted_rows import Cost, Work
 from agentic_rl.devices.cpu import Cpu
-from agentic_rl.devices.device import Device
-from agentic_rl.models.architecture import (
-    active_expert_count,
-    expert_count,
-    has_vision,
-    read_config,
-)
+from agentic_rl.models.architecture import active_expert_count, expert_count, read_config
 from agentic_rl.models.family import Shapes
 from agentic_rl.models.registry import can_branch, family_of
+from agentic_rl.weights.hf_model import empty_model
 
 _NOT_LAYERS = ("embed", "lm_head", "wte", "wpe", "vis", "connector", "mtp.")
-
-
-def empty_model(folder: Path, device: Device, dtype: torch.dtype, attention: str | None) -> Any:
-    """What `load_model` returns, on the meta device."""
-    config = read_config(folder)
-    auto_class: Any = AutoModelForImageTextToText if has_vision(config) else AutoModelForCausalLM
-    experts = None if device.has_grouped_matmul else "eager"
-    with torch.device("meta"):
-        model = auto_class.from_config(
-            config, dtype=dtype, attn_implementation=attention, experts_implementation=experts
-        )
-    return model.eval()
 
 
 def parameter_shapes(folder: Path) -> Shapes:

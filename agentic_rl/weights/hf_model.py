@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
+from agentic_rl.devices.cpu_matmul import tune_for_decoding
 from agentic_rl.devices.device import Device
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import has_vision, read_config
@@ -19,7 +20,7 @@ def auto_class(config: PreTrainedConfig) -> Any:
 
 
 def load_model(folder: Path, device: Device, dtype: torch.dtype, attention: str | None) -> Any:
-    """On the host."""
+    """Returns the folder's model, on the host."""
     model, report = auto_class(read_config(folder)).from_pretrained(
         folder,
         dtype=dtype,
@@ -32,6 +33,26 @@ def load_model(folder: Path, device: Device, dtype: torch.dtype, attention: str 
         raise UserError(
             f"the model in {folder} lacks {len(missing)} tensor(s), such as {min(missing)}"
         )
+    return model
+
+
+def empty_model(folder: Path, device: Device, dtype: torch.dtype, attention: str | None) -> Any:
+    """Returns the same model as `load_model`, but on the meta device and without weights."""
+    config = read_config(folder)
+    experts = None if device.has_grouped_matmul else "eager"
+    with torch.device("meta"):
+        model = auto_class(config).from_config(
+            config, dtype=dtype, attn_implementation=attention, experts_implementation=experts
+        )
+    return model.eval()
+
+
+def load_decoder(folder: Path, device: Device, dtype: torch.dtype, attention: str | None) -> Any:
+    """Returns the folder's model on the device, frozen and tuned for decoding."""
+    model = load_model(folder, device, dtype, attention)
+    model.to(device.torch_device).requires_grad_(False)
+    model.tie_weights()  # a move to an NPU may make two parameters of one
+    tune_for_decoding(model)
     return model
 
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agentic_rl.devices.cpu_matmul import tune_for_decoding
 from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.embedded.scheduler import Capacity, Generation
-from agentic_rl.weights.hf_model import load_model
+from agentic_rl.weights.hf_model import load_decoder
 from agentic_rl.weights.images import ImageProcessor
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model and by release
@@ -25,11 +24,8 @@ class CohortDecoder:
 
     def __init__(self, folder: Path, settings: SamplerSettings, capacity: Capacity) -> None:
         self._device, self._most = settings.device.torch_device, capacity.max_running
-        model = load_model(folder, settings.device, settings.dtype, None)
-        self._model = model.to(self._device).requires_grad_(False)
-        self._model.tie_weights()  # a move to an NPU may make two parameters of one
-        tune_for_decoding(self._model)
-        taken = inspect.signature(model.forward).parameters
+        self._model = load_decoder(folder, settings.device, settings.dtype, None)
+        taken = inspect.signature(self._model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in taken), _CACHE_NAMES[0])
         self._images = ImageProcessor(folder)
         self.computed_tokens = 0

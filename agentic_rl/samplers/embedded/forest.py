@@ -8,96 +8,52 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from agentic_rl.devices.cpu_matmul import tune_for_decoding
-from agentic_rl.devices.device import Device
 from agentic_rl.models.architecture import head_size
 from agentic_rl.models.registry import family_of
 from agentic_rl.samplers.backend import CACHE_SHARE, SamplerSettings
 from agentic_rl.samplers.embedded.attention import CachePass, cached_attention
 from agentic_rl.samplers.embedded.prefix_cache import ROOT
 from agentic_rl.samplers.embedded.scheduler import Capacity, Chunk, Generation, Scheduler
-from agentic_rl.weights.hf_model import load_model
+from agentic_rl.weights.hf_model import load_decoder
 
 _ATTENTION = "agentic_rl_cached"
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-class CachedModel:
-    def __init__(self, folder: Path, device: Device, dtype: torch.dtype) -> None:
-        AttentionInterface.register(_ATTENTION, cached_attention)
-        model = load_model(folder, device, dtype, _ATTENTION)
-        self._model = model.to(device.torch_device).requires_grad_(False)
-        self._model.tie_weights()  # a move to an NPU may make two parameters of one
-        tune_for_decoding(self._model)
-        self.config = model.config
-        self.allocate(0)
-
-    @property
-    def bytes_per_token(self) -> int:
-        keys_and_values = len(self._keys_values) * self._keys_values.shape[2:].numel()
-        return (keys_and_values + self._hidden.shape[1]) * self._hidden.itemsize
-
-    def allocate(self, slots: int) -> None:
-        """Replace the cache by an empty one of this size."""
-        config, like = self.config, self._model.lm_head.weight
-        shape = (config.num_hidden_layers, slots, 2, config.num_key_value_heads, head_size(config))
-        self._keys_values = like.new_empty(shape)
-        # Kept too, so that a prompt that is wholly cached needs no pass at all.
-        self._hidden = like.new_empty(slots, config.hidden_size)
-
-    @torch.inference_mode()
-    def read(self, chunks: list[Chunk]) -> None:
-        cache_pass = CachePass(chunks, self._keys_values, self.config.num_attention_heads)
-        output = self._model.model(
-            input_ids=cache_pass.tokens[None],
-            position_ids=cache_pass.positions[None],
-            use_cache=False,
-            cache_pass=cache_pass,
-        )
-        self._hidden[cache_pass.slots] = output.last_hidden_state[0]
-
-    @torch.inference_mode()
-    def logits_after(self, slots: list[int]) -> Tensor:
-        distinct, copies = torch.tensor(slots).unique(return_inverse=True)
-        logits: Tensor = self._model.lm_head(self._hidden[distinct])
-        return logits.float()[copies]
-
-    def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor once, with each expert apart. A tied head goes by the embedding's name."""
-        for name, parameter in self._model.named_parameters():
-            module, _, fused = name.rpartition(".")
-            if not module.endswith(".experts"):
-                yield name, parameter
-                continue
-            parts = _EXPERT_PARTS[fused]  # in memory, a layer's experts share two tensors
-            for expert, matrix in enumerate(parameter):
-                for part, view in zip(parts, matrix.chunk(len(parts)), strict=True):
-                    yield f"{module}.{expert}.{part}.weight", view
-
-
 class ForestDecoder:
     def __init__(self, folder: Path, settings: SamplerSettings, capacity: Capacity) -> None:
         self._settings, self._capacity = settings, capacity
-        self._model = CachedModel(folder, settings.device, settings.dtype)
+        AttentionInterface.register(_ATTENTION, cached_attention)
+        self._model = load_decoder(folder, settings.device, settings.dtype, _ATTENTION)
         self._own_roots = itertools.count(ROOT - 1, -1)
         self.computed_tokens = 0
         self.start_empty()
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor once, with each expert apart. A tied head goes by the embedding's name."""
         family = family_of(self._model.config)
-        return ((family.stored_name(name), tensor) for name, tensor in self._model.parameters())
+        for name, parameter in self._model.named_parameters():
+            module, _, fused = name.rpartition(".")
+            if not module.endswith(".experts"):
+                yield family.stored_name(name), parameter
+                continue
+            parts = _EXPERT_PARTS[fused]  # in memory, a layer's experts share two tensors
+            for expert, matrix in enumerate(parameter):
+                for part, view in zip(parts, matrix.chunk(len(parts)), strict=True):
+                    yield family.stored_name(f"{module}.{expert}.{part}.weight"), view
 
     def start_empty(self) -> None:
         settings, capacity = self._settings, self._capacity
-        share = settings.device.memory_bytes() * CACHE_SHARE
-        fitting = share / self._model.bytes_per_token
-        slots = max(capacity.cache_tokens or int(fitting), settings.context_tokens)
         self.free()  # so that the old cache and the new never exist together
-        self._model.allocate(slots)
+        keys_and_values = len(self._keys_values) * self._keys_values.shape[2:].numel()
+        bytes_per_token = (keys_and_values + self._hidden.shape[1]) * self._hidden.itemsize
+        fitting = settings.device.memory_bytes() * CACHE_SHARE / bytes_per_token
+        slots = max(capacity.cache_tokens or int(fitting), settings.context_tokens)
+        self._allocate(slots)
         self._scheduler = Scheduler(slots, capacity.step_tokens, capacity.max_running)
 
     def free(self) -> None:
-        self._model.allocate(0)
+        self._allocate(0)
 
     def add(self, generation: Generation) -> None:
         generation.slots = []
@@ -111,8 +67,33 @@ class ForestDecoder:
     def advance(self) -> tuple[list[Generation], Tensor | None]:
         """Those whose next token can be chosen now, and their logits."""
         if chunks := self._scheduler.next_chunks():
-            self._model.read(chunks)
+            self._read(chunks)
             self.computed_tokens += sum(chunk.length for chunk in chunks)
         ready = [generation for generation in self._scheduler.running if generation.is_read]
         last_slots = [generation.slots[-1] for generation in ready]
-        return ready, self._model.logits_after(last_slots) if ready else None
+        return ready, self._logits_after(last_slots) if ready else None
+
+    def _allocate(self, slots: int) -> None:
+        """Replace the cache by an empty one of this size."""
+        config, like = self._model.config, self._model.lm_head.weight
+        shape = (config.num_hidden_layers, slots, 2, config.num_key_value_heads, head_size(config))
+        self._keys_values = like.new_empty(shape)
+        # Kept too, so that a prompt that is wholly cached needs no pass at all.
+        self._hidden = like.new_empty(slots, config.hidden_size)
+
+    @torch.inference_mode()
+    def _read(self, chunks: list[Chunk]) -> None:
+        cache_pass = CachePass(chunks, self._keys_values, self._model.config.num_attention_heads)
+        output = self._model.model(
+            input_ids=cache_pass.tokens[None],
+            position_ids=cache_pass.positions[None],
+            use_cache=False,
+            cache_pass=cache_pass,
+        )
+        self._hidden[cache_pass.slots] = output.last_hidden_state[0]
+
+    @torch.inference_mode()
+    def _logits_after(self, slots: list[int]) -> Tensor:
+        distinct, copies = torch.tensor(slots).unique(return_inverse=True)
+        logits: Tensor = self._model.lm_head(self._hidden[distinct])
+        return logits.float()[copies]

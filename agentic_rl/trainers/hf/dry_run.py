@@ -8,8 +8,8 @@ from torch import Tensor
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.architecture import reshapes_logits
 from agentic_rl.trainers.dry_run.stand_ins import stand_in
-from agentic_rl.trainers.flops import empty_model
 from agentic_rl.trainers.hf.scorer import Scorer
+from agentic_rl.weights.hf_model import empty_model
 
 
 def install(parallelism: Parallelism) -> None:
