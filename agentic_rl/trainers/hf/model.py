@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributions import Categorical
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 from transformers.core_model_loading import revert_weight_conversion
 
-from agentic_rl.batching.forest import build_forest
+from agentic_rl.batching.forest import build_forest, join
 from agentic_rl.batching.micro_batches import Sizing
-from agentic_rl.batching.padded import build_block
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.batch import Row
 from agentic_rl.core.model import DistilledOutputs, Loss, TokenOutputs, ValueOutputs, total_loss
@@ -196,12 +196,23 @@ class HfModel:
             inputs = {"input_ids": forest.tokens[None], "position_ids": forest.positions[None]}
             with_layout = {**inputs, "segments": forest.segments}
             return _MicroBatch(with_layout, forest.predictors, forest.targets)
-        block = build_block(rows)
-        ids, predictors, targets = (
-            t.to(self._device) for t in (block.tokens, block.predictors, block.targets)
-        )
-        inputs = {"input_ids": ids, **self._images.inputs(block.images, ids)}
+        ids, predictors, targets = (tensor.to(self._device) for tensor in _side_by_side(rows))
+        images = rows[0].images if rows else ()
+        inputs = {"input_ids": ids, **self._images.inputs(images, ids)}
         return _MicroBatch(inputs, predictors, targets)
+
+
+def _side_by_side(rows: list[Row]) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the tokens [rows, length], the predictors in the flattened tokens, and the targets.
+
+    It is for a model that can neither branch nor tell packed rows apart. The padding is on the
+    right, where a causal model needs no mask to ignore it.
+    """
+    if not rows:  # two tokens that predict nothing
+        return torch.zeros(1, 2, dtype=torch.long), join([]), join([])
+    tokens = pad_sequence([torch.from_numpy(row.inputs.ids()) for row in rows], batch_first=True)
+    predictors = [n * tokens.shape[1] + row.actions - 1 for n, row in enumerate(rows)]
+    return tokens, join(predictors), join([row.targets for row in rows])
 
 
 @dataclass(frozen=True)
