@@ -15,9 +15,10 @@ from agentic_rl.runtime.files import read_object
 _PROBE = "It's 123456, or  so 89.5%!\n\n\tdef camelCase():\r\n    x = '你好。' I'LL e\u0301 नमस्ते 🙂"
 
 
-def load_tokenizer(folder: Path) -> Any:
-    """transformers' choice, unless the class that the folder names contradicts its tokenizer.json.
+def read_tokenizer(folder: Path, chat_template: str | None = None) -> Any:
+    """Returns the folder's tokenizer. The text of `chat_template` replaces all of its templates.
 
+    It is transformers' choice, unless the class that the folder names contradicts tokenizer.json.
     transformers 5 takes only the vocabulary from that file, and the rules for splitting text from
     the class. DeepSeek's folders name Llama's class, which then drops every space.
     """
@@ -31,6 +32,8 @@ def load_tokenizer(folder: Path) -> Any:
     files = ["tokenizer.json", "tekken.json", *tokenizer.vocab_files_names.values()]
     if not any((folder / name).exists() for name in files):  # transformers makes an empty one
         raise UserError(f"{folder} has no tokenizer.json, nor any other file of a vocabulary")
+    if chat_template is not None:
+        tokenizer.chat_template = chat_template
     return tokenizer
 
 
@@ -59,14 +62,6 @@ def _contradicts_file(tokenizer: Any, folder: Path) -> bool:
     stored.no_truncation()
     ids = stored.encode(_PROBE, add_special_tokens=False).ids
     return bool(ids != tokenizer.encode(_PROBE, add_special_tokens=False))
-
-
-def read_tokenizer(folder: Path, chat_template: str | None = None) -> Any:
-    """The text of `chat_template` replaces all of the folder's own templates."""
-    tokenizer = load_tokenizer(folder)
-    if chat_template is not None:
-        tokenizer.chat_template = chat_template
-    return tokenizer
 
 
 def read_turn_ends(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,28 +30,6 @@ def in_buckets(tensors: NamedTensors, bucket_bytes: int) -> Iterator[dict[str, T
         yield bucket
 
 
-class Sender(Protocol):
-    """A trainer rank's end of a transport."""
-
-    def buffer(self, size: int) -> Tensor:
-        """Bytes to fill. Ask only once the last bucket has been loaded."""
-        ...
-
-    def send(self, buffer: Tensor) -> Any:
-        """Return at once, with what a receiver needs to get the bytes."""
-        ...
-
-    def release(self) -> None:
-        """Free the buffer until the next sync."""
-        ...
-
-
-class Receiver(Protocol):
-    """A sampler device's end of a transport."""
-
-    def receive(self, size: int, ticket: Any) -> Tensor: ...
-
-
 @dataclass(frozen=True)
 class BucketMeta:
     """Says what is in the buffer. It holds no weights itself, so it may pass through Ray."""
@@ -66,14 +44,14 @@ class BucketMeta:
         return cls({name: tensor.shape for name, tensor in bucket.items()}, dtype)
 
     @classmethod
-    def send(cls, bucket: dict[str, Tensor], sender: Sender) -> "BucketMeta":
+    def send(cls, bucket: dict[str, Tensor], sender: "End") -> "BucketMeta":
         meta = cls.about(bucket)
         buffer = sender.buffer(sum(tensor.nbytes for tensor in bucket.values()))
         for name, place in _carve(buffer.view(meta.dtype), meta.shapes).items():
             place.copy_(bucket[name])
         return replace(meta, ticket=sender.send(buffer))
 
-    def receive(self, receiver: Receiver) -> dict[str, Tensor]:
+    def receive(self, receiver: "End") -> dict[str, Tensor]:
         """Views of the transport's buffer, which the next bucket may overwrite."""
         size = sum(shape.numel() for shape in self.shapes.values()) * self.dtype.itemsize
         return _carve(receiver.receive(size, self.ticket).view(self.dtype), self.shapes)
@@ -92,13 +70,10 @@ class SharedMemory:
     receivers: int
     via_host: bool = False
 
-    def open_sender(self, rank: int) -> Sender | None:
-        return self._end() if rank < self.receivers else None
+    def open_sender(self, rank: int) -> "End | None":
+        return self.open_receiver(rank) if rank < self.receivers else None  # both ends are alike
 
-    def open_receiver(self, receiver: int) -> Receiver:
-        return self._end()
-
-    def _end(self) -> "_SharedEnd":
+    def open_receiver(self, receiver: int) -> "End":
         return _SharedEnd(HostBuffer if self.via_host else self.device.shared_buffer)
 
 
@@ -111,10 +86,10 @@ class Broadcast:
     rendezvous: Rendezvous
     name: str = "weights"  # each group that meets there needs its own
 
-    def open_sender(self, rank: int) -> Sender | None:
+    def open_sender(self, rank: int) -> "End | None":
         return self._end(0) if rank == 0 else None
 
-    def open_receiver(self, receiver: int) -> Receiver:
+    def open_receiver(self, receiver: int) -> "End":
         return self._end(1 + receiver)
 
     def _end(self, member: int) -> "_BroadcastEnd":
@@ -173,3 +148,9 @@ class _BroadcastEnd:
         buffer = self.buffer(size)
         self._group.broadcast(buffer, 0).wait()
         return buffer
+
+
+# A trainer rank's or a sampler device's end of a transport. A sender asks for a `buffer` only once
+# the last bucket has been loaded. `send` returns at once, with the ticket that `receive` needs,
+# and `release` frees the buffer until the next sync.
+End = _SharedEnd | _BroadcastEnd

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -53,7 +54,8 @@ class DryDevice(Device):
         """Nothing is cached."""
 
     def shared_buffer(self, size: int) -> Any:
-        return _Buffer(torch.empty(size, dtype=torch.uint8, device=self.kind))
+        unread = torch.empty(size, dtype=torch.uint8, device=self.kind)
+        return SimpleNamespace(bytes=unread, handle=lambda: None)
 
     @contextmanager
     def adapting_megatron(self) -> Iterator[None]:
@@ -71,27 +73,14 @@ class DryDevice(Device):
         return 1 if self.is_accelerator else self.ranks
 
 
-@dataclass(frozen=True)
-class _Buffer:
-    bytes: torch.Tensor
-
-    def handle(self) -> None:
-        """Nobody reads it."""
-
-
-def register_backend() -> None:
-    """Torch's fake process group, which returns at once, for meta tensors too."""
-
+def install(settings: TrainerSettings, ledger: Ledger) -> None:
+    # Torch's fake process group, which returns at once, for meta tensors too.
     dist.Backend.register_backend(
         DryDevice.collective_backend,
         _create_fake_pg,
         extended_api=True,
         devices=["cpu", DryDevice.kind],
     )
-
-
-def install(settings: TrainerSettings, ledger: Ledger) -> None:
-    register_backend()
     _count_resizes(ledger)
     _make_tensors_on_host()
     if not settings.device.is_accelerator:  # attention and the head choose by this

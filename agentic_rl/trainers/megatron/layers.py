@@ -27,9 +27,19 @@ from agentic_rl.trainers.megatron.recompute import rederivable
 def transformer_config(
     hf: PreTrainedConfig, settings: TrainerSettings, rope_scaling: float
 ) -> TransformerConfig:
+    parallelism = settings.parallelism
+    runs = parallelism.virtual_pipeline
     return TransformerConfig(
         **family_of(hf).mcore_config(),
-        **_parallelism(settings),
+        tensor_model_parallel_size=parallelism.tensor,
+        sequence_parallel=parallelism.sequence,
+        context_parallel_size=parallelism.context,
+        pipeline_model_parallel_size=parallelism.pipeline,
+        virtual_pipeline_model_parallel_size=runs if runs > 1 else None,
+        expert_model_parallel_size=parallelism.expert,
+        expert_tensor_parallel_size=1,
+        # With two stages and virtual ones, batched sends silently mix up their tensors.
+        batch_p2p_comm=False,
         # YaRN scales both queries and keys, which is the same as scaling their product.
         softmax_scale=head_size(hf) ** -0.5 * rope_scaling**2,
         use_te_activation_func=True,  # only means that the spec supplies the activation
@@ -47,22 +57,6 @@ def transformer_config(
         # Megatron then divides by no count of its own: the loss weights hold the denominators.
         calculate_per_token_loss=True,
     )
-
-
-def _parallelism(settings: TrainerSettings) -> dict[str, Any]:
-    parallelism = settings.parallelism
-    runs = parallelism.virtual_pipeline
-    return {
-        "tensor_model_parallel_size": parallelism.tensor,
-        "sequence_parallel": parallelism.sequence,
-        "context_parallel_size": parallelism.context,
-        "pipeline_model_parallel_size": parallelism.pipeline,
-        "virtual_pipeline_model_parallel_size": runs if runs > 1 else None,
-        "expert_model_parallel_size": parallelism.expert,
-        "expert_tensor_parallel_size": 1,
-        # With two stages and virtual ones, batched sends silently mix up their tensors.
-        "batch_p2p_comm": False,
-    }
 
 
 @dataclass

@@ -37,6 +37,7 @@ class MegatronModel:
         hf_config, parallelism = read_architecture(folder), settings.parallelism
         self._source, self._is_critic = folder, critic
         self._settings = settings
+        self._device = settings.device.torch_device
         self._memory = Offload()
         stages = range(runs) if (runs := parallelism.virtual_pipeline) > 1 else [None]
         build = CriticGPT if critic else PolicyGPT
@@ -80,10 +81,6 @@ class MegatronModel:
 
     def export(self, folder: Path) -> None:
         write_export(self.weights(), self._source, folder, self._settings)
-
-    @property
-    def _device(self) -> torch.device:
-        return self._settings.device.torch_device
 
     def _set_weight(self, name: str, shard: Tensor) -> None:
         self._shards.parameters[name].copy_(shard)
