@@ -13,13 +13,13 @@ from agentic_rl.runtime.log import logger
 # Files joined with `cat` keep each part's byte-order mark.
 _BLANKS = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder()
-_CHUNK_CHARS = 2**20
+_CHUNK_CHARS = 2**16
 _MAX_ROW_CHARS = 3 * MAX_ROW_BYTES  # JSON's escapes take up to three characters a byte
 
 
 def read_json(file: TextIO, path: Path) -> Iterator[Numbered]:
     count, task = 0, dict[str, Any]()
-    for line, task in _tasks(file, path):
+    for line, task in _Window(file, path).tasks():
         count += 1
         yield line, task
     file.seek(0)
@@ -40,29 +40,13 @@ def _doubt_a_wrapper(only: dict[str, Any], path: Path) -> None:
     logger.warning(message)
 
 
-def _tasks(file: TextIO, path: Path) -> Iterator[Numbered]:
-    """Line by line for as long as each holds one object. The rest is read in chunks."""
-    lines = iter(lambda: file.readline(MAX_ROW_BYTES), "")
-    for number, line in enumerate(lines, start=1):
-        if isinstance(task := _whole_value(line), dict):
-            yield number, task
-        elif not line.isspace():
-            yield from _Text(line, file, path, number).tasks()
+class _Window:
+    """A file's text from the next task on, which grows only until it holds that task."""
 
-
-def _whole_value(line: str) -> Any:
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        return None  # `_Text` says what is wrong, if anything is
-
-
-class _Text:
-    """A window on the rest of a file, which grows only until it holds the next task."""
-
-    def __init__(self, text: str, file: TextIO, path: Path, first_line: int) -> None:
-        self._text, self._file, self._path = text, file, path
-        self._position, self._line = 0, first_line
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file, self._path = file, path
+        self._text = ""
+        self._position, self._line = 0, 1
         self._columns_before = 0  # of the window's first line
 
     def tasks(self) -> Iterator[Numbered]:
