@@ -42,10 +42,7 @@ class HubDataset:
         return ":".join(part for part in (self.name, self.subset, self.split) if part)
 
 
-def read_tasks(
-    source: Path | HubDataset,
-    encoding: str | None = None,
-) -> Sequence[Task]:
+def read_tasks(source: Path | HubDataset, encoding: str | None = None) -> Sequence[Task]:
     """Every row of a file is read now, so that a bad one shows before the run and not in it."""
     try:
         tasks = _read_file(source, encoding) if isinstance(source, Path) else _read_hub(source)
@@ -80,14 +77,15 @@ def revision_of(tasks: Sequence[Task]) -> str | None:
     return commit_of(Path(files[0]["filename"]).parent) if files else None
 
 
-def _read_file(path: Path, encoding: str | None) -> Sequence[Task]:
+def _read_file(path: Path, named_encoding: str | None) -> Sequence[Task]:
     suffix = path.suffix.lower()
     if suffix == _PARQUET:
         return TaskStore(_read_parquet(path), str(path), "row")
     if suffix not in _JSON + _CSV:
         raise UserError(f"{path}: a task file must end in {', '.join((*_JSON, *_CSV, _PARQUET))}")
-    named, remedy = encoding, "save it as UTF-8, or set data.encoding"
-    if (encoding := find_encoding(path, remedy, named)) == "gb18030" and not named:
+    remedy = "save it as UTF-8, or set data.encoding"
+    encoding = find_encoding(path, remedy, named_encoding)
+    if encoding == "gb18030" and not named_encoding:
         logger.warning(f"{path} is not UTF-8, and is read as GBK; if that is wrong, {remedy}")
     # A line break inside a quoted value is the same whichever system saved the file.
     with path.open(encoding=encoding) as file:
@@ -106,7 +104,6 @@ def _read_parquet(path: Path) -> Iterator[Numbered]:
 
 
 def _rows_of(batch: Any) -> Iterator[Task]:
-
     columns = without_added_nulls(batch.to_pydict(), batch.schema)
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 

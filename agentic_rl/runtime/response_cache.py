@@ -13,10 +13,7 @@ from agentic_rl.errors import UserError
 CACHE_FILE = "memo.db"
 FORMAT_VERSION = 1
 _BUSY_S = 60.0  # another process may be writing
-_SCHEMA = f"""
-CREATE TABLE IF NOT EXISTS memo (key TEXT PRIMARY KEY, value TEXT NOT NULL);
-PRAGMA user_version = {FORMAT_VERSION};
-"""
+_SCHEMA = "CREATE TABLE IF NOT EXISTS memo (key TEXT PRIMARY KEY, value TEXT NOT NULL)"
 
 
 def fingerprint(value: Any) -> str:
@@ -30,8 +27,8 @@ class ResponseCache:
         self._file, self._lock = file, threading.Lock()
         if (version := self._execute("PRAGMA user_version")[0]) > FORMAT_VERSION:
             raise UserError(f"{file} has format {version}; upgrade agentic_rl to use it")
-        for statement in _SCHEMA.strip().splitlines():
-            self._execute(statement)
+        self._execute(_SCHEMA)
+        self._execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def get(self, key: Any) -> Any:
         """None for a key that was never put."""

@@ -1,20 +1,19 @@
 """How often a run may replace its processes."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 
 from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.runtime.log import logger
 
 
-@dataclass
 class Restarts:
     """A long run may lose any number of processes, but one that gets nowhere must stop."""
 
-    limit: int
-    _furthest_step: int = field(default=0, init=False)
-    is_stopping: bool = field(default=False, init=False)
-    _counts: Counter[object] = field(default_factory=Counter, init=False)
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.is_stopping = False
+        self._furthest_step = 0
+        self._counts: Counter[object] = Counter()
 
     def reached(self, step: int) -> None:
         if step > self._furthest_step:
