@@ -118,7 +118,7 @@ class Checkpoints:
         self._remove_leftovers()
 
     def _is_sound(self, folder: Path) -> bool:
-        """One that is untouched since it was written here is not read, as it may be terabytes."""
+        """Whether it is undamaged. One untouched since we wrote it is not read: it may be huge."""
         return self._written.get(folder) == _stamp(folder) or not _damage(folder)
 
     def _remove_leftovers(self) -> None:
@@ -181,7 +181,7 @@ def _damage(folder: Path, part: str = "") -> str | None:
 
 @functools.lru_cache(maxsize=16)
 def _verify(folder: Path, part: str, _stamp: _Stamp) -> str | None:
-    """Cached, as a command asks more than once before it loads a checkpoint."""
+    """Returns the damage, if any. Cached, as a command asks more than once before it loads."""
     name = CHECKSUMS_FILE
     try:
         if has_checksums := (folder / CHECKSUMS_FILE).exists():

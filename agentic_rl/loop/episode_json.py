@@ -19,7 +19,7 @@ _LONGEST_SEQUENCE = 2**24  # spans can nest, so a short line could stand for any
 
 
 def as_json(episode: Episode) -> Saved:
-    """In format 1, which more programs read, unless that takes over twice as many ids."""
+    """The episode in format 1, which more programs read, unless that more than doubles its ids."""
     turns = self_contained(episode.turns)
     spelled = sum(len(turn.context_ids) + len(turn.sampled_ids) for turn in turns)
     stored = sum(len(ids) for turn in turns for ids in turn.stored_ids)
@@ -38,7 +38,7 @@ def as_json(episode: Episode) -> Saved:
 
 
 def as_line(episode: Episode) -> str:
-    """Numbers are most of it, and pydantic writes them far faster."""
+    """The episode as a line of JSON. It is mostly numbers, which pydantic writes far faster."""
     saved = as_json(episode)
     try:
         return to_json(saved, inf_nan_mode="constants", fallback=str).decode()
@@ -72,7 +72,7 @@ def _in_format_1(turns: list[Turn]) -> Saved:
 
 
 def _in_format_2(turns: list[Turn]) -> Saved:
-    """No turn has `context_ids`, so a reader of format 1 fails instead of missing the spans."""
+    """The turns with spans. None has `context_ids`, so a format 1 reader fails, not misreads."""
     distinct = dict.fromkeys(image for turn in turns for image in turn.images)
     numbers = {image: number for number, image in enumerate(distinct)}
 
@@ -116,7 +116,7 @@ def _part(saved: Any, earlier: Sequences) -> Part:
 
 
 def _fields(turn: Turn) -> Saved:
-    """`train` is saved only if false. A reader that predates it then refuses just those turns."""
+    """A turn's fields, with `train` only if false, so an older reader refuses just those turns."""
     fields = vars(turn) | {"settings": vars(turn.settings)}
     return {k: v for k, v in fields.items() if k != "images" and (k != "train" or not v)}
 

@@ -45,7 +45,7 @@ async def run_held_out(
 def evaluation_requests(
     tasks: Sequence[Task], config: RolloutConfig, seed: int
 ) -> list[GroupRequest]:
-    """Always with the same seeds, so that two evaluations differ by their weights alone."""
+    """The held-out requests, with fixed seeds so that evaluations differ by their weights alone."""
     samples, settings = config.eval_samples, config.eval_sampling
     return [
         GroupRequest(n, task, samples, settings, derive_seed(seed, "eval", n), evaluation=True)

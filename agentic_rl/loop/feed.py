@@ -19,7 +19,7 @@ class Feed(Protocol):
 
     @property
     def task_count(self) -> int | None:
-        """Of the data that it is a position in."""
+        """The number of tasks in the data that `taken` is a position in."""
         ...
 
     def admit(self, steps: int) -> None:
@@ -55,7 +55,7 @@ class TaskFeed:
         self._start(steps * self.config.tasks_per_step)
 
     async def take(self) -> list[Group]:
-        """Each unwanted group is replaced at once. Which are drawn does not depend on timing."""
+        """A step's groups. An unwanted one is replaced at once; timing does not affect which."""
         drawn = [self._draw() for _ in range(self.config.tasks_per_step)]
         pending = set(drawn)
         try:
@@ -81,7 +81,7 @@ class TaskFeed:
         return self._started.popleft()
 
     def _start(self, groups: int) -> None:
-        """A step's at a time, until so many are under way."""
+        """Starts groups, a step's worth at a time, until that many are under way."""
         while (missing := groups - len(self._started)) > 0:
             first = self.taken + len(self._started)
             positions = range(first, first + min(missing, self.config.tasks_per_step))

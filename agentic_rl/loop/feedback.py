@@ -30,7 +30,7 @@ PRAGMA user_version = {FORMAT_VERSION};
 
 
 class FeedbackLog(Protocol):
-    """`add` and `rate` return only once their record is on disk."""
+    """A store of completions and rewards. `add` and `rate` return once their record is on disk."""
 
     async def opened(self) -> None:
         """Waits until the run has resumed: its samplers have the weights, and this its position."""
@@ -39,7 +39,7 @@ class FeedbackLog(Protocol):
     async def add(self, id: str, episode: Episode) -> None: ...
 
     async def rate(self, id: str, reward: float) -> Verdict:
-        """The same feedback may be sent again. Only what is "kept" will be trained."""
+        """Records a reward, which may be sent again. Only what is "kept" will be trained."""
         ...
 
 
@@ -127,7 +127,7 @@ class FeedbackFeed:
         return "kept"
 
     def _forget_trained(self) -> None:
-        """Up to the oldest checkpoint, as a resume falls back to that if the others are damaged."""
+        """Deletes feedback from before the oldest checkpoint, to which a resume may fall back."""
         saved = min((state.groups_taken for state in self._checkpoints.states()), default=0)
         with self._database as database:
             database.execute(
@@ -137,7 +137,7 @@ class FeedbackFeed:
             )
 
     def _next_groups(self) -> list[Group]:
-        """None until there are enough."""
+        """The next step's groups, or an empty list until there are enough."""
         rows = self._database.execute(
             "SELECT serial, episode, reward, position FROM completions"
             " WHERE position >= ? ORDER BY position LIMIT ?",

@@ -20,7 +20,7 @@ def step_metrics(groups: list[Group], step: int, trained: Metrics, synced: Metri
 
 
 def rollout_metrics(groups: list[Group]) -> Metrics:
-    """Failed episodes are counted, and left out of every mean."""
+    """The figures of a rollout. Failed episodes are counted, and left out of every mean."""
     episodes = episodes_of(groups)
     graded = [episode for group in groups for episode in group.graded]
     rewards = [reward for group in groups for reward in group.rewards]
@@ -56,7 +56,7 @@ def staleness(groups: list[Group], step: int) -> Metrics:
 
 
 def evaluation_metrics(groups: list[Group], earlier: Iterable[Metrics] = ()) -> Metrics:
-    """A failed episode counts as a miss, which is no higher than in the run's `earlier` rows."""
+    """An evaluation's figures. A failed episode is a miss, no higher than in `earlier` rows."""
     episodes, graded = episodes_of(groups), [r for group in groups for r in group.rewards]
     miss = min([miss_reward(groups), *(row.get("eval/miss_reward", 0.0) for row in earlier)])
     causes = Counter(episode.failure.cause for episode in episodes if episode.failure)
@@ -86,7 +86,7 @@ def held_out_parts(groups: list[Group], prefix: str = "") -> Metrics:
 
 
 def reward_parts(graded: list[Episode], prefix: str = "") -> Metrics:
-    """A part that an episode lacks counts as 0, so the means add up to the mean reward."""
+    """Each reward part's mean. A missing part is 0, so the means add up to the mean reward."""
     names = dict.fromkeys(name for episode in graded for name in episode.reward_parts)
     return {prefix + name: fmean(e.reward_parts.get(name, 0.0) for e in graded) for name in names}
 

@@ -24,7 +24,7 @@ class Records:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
 
     def flush(self) -> None:
-        """Before a checkpoint, so that a power cut cannot leave it without its steps' metrics."""
+        """Syncs the metrics to disk, so that a power cut cannot leave a checkpoint without them."""
         with writing(self._metrics):
             flush(self._metrics)
 

@@ -71,5 +71,5 @@ class ReplayFeed:
 
 
 def _is_within(answer: str, written: str) -> bool:
-    """gpt-oss writes an answer in several messages, which the answer joins by line breaks."""
+    """Whether the answer was written, whole or line by line as in gpt-oss's several messages."""
     return answer in written or all(line in written for line in answer.splitlines())

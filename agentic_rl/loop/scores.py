@@ -28,8 +28,9 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 def scores(groups: list[Group], pass_reward: float) -> dict[str, Any]:
-    """A failed episode is a miss in all but `graded_reward`. Each task weighs the same.
+    """The scores of a data set, in which each task weighs the same.
 
+    A failed episode is a miss in all but `graded_reward`.
     Rows that repeat a task are more samples of it, not more tasks.
     """
     episodes, tasks = episodes_of(groups), rows_by_task(groups)
@@ -95,7 +96,7 @@ def _filled(outcomes: _Outcomes, miss: float) -> list[float]:
 
 
 def _pass_rate(outcomes: list[_Outcomes], pass_reward: float, k: int) -> dict[str, float]:
-    """Over the tasks that have k episodes. A failed one does not pass."""
+    """Pass@k over the tasks that have k episodes. A failed one does not pass."""
     counts = [(len(own), sum(_reaches(reward, pass_reward) for reward in own)) for own in outcomes]
     return _proportion([pass_at_k(n, passed, k) for n, passed in counts if n >= k])
 
@@ -116,7 +117,10 @@ def _proportion(values: list[float]) -> dict[str, float]:
 
 
 def _mean(values: list[float]) -> dict[str, float]:
-    """By the bootstrap, but for right-or-wrong rewards, where that is too sure near 0 and 1."""
+    """The mean and its interval: the bootstrap's, or Wilson's for 0-or-1 rewards.
+
+    For those, the bootstrap is too sure near 0 and 1.
+    """
     nearest = [float(value > 0.5) for value in values]
     if not any(map(rewards_differ, zip(values, nearest, strict=True))):
         return _proportion(nearest)

@@ -18,7 +18,7 @@ Trained = dict[int, NDArray[np.float32]]  # by turn
 
 
 def card(episode: Saved, trained: Trained, speller: Speller | None) -> dict[str, Any]:
-    """An episode that the first release saved may hold secrets, so they are hidden here too."""
+    """The page's data for an episode, with secrets hidden: the first release saved them."""
     failure = episode.get("failure")
     return {
         "status": str(episode["status"]),
@@ -36,7 +36,7 @@ def as_text(value: Any) -> str:
 
 
 def _turns(episode: Saved) -> Iterator[Saved]:
-    """Each with its `context` in parts. In format 2, only the first to have an image shows it."""
+    """The turns, each with its `context` in parts. In format 2, an image is shown only once."""
     if (version := episode.get("format_version", 1)) not in (1, 2):
         raise ValueError(f"it has format {version!r}; upgrade agentic_rl to read it")
     unseen = dict(enumerate(episode.get("pictures", ())))

@@ -29,7 +29,7 @@ def curves(rows: list[Row]) -> dict[str, dict[str, Any]]:
 
 
 def totals(rows: list[Row]) -> dict[str, float]:
-    """Over the whole run, which a thinned curve could not give."""
+    """The sums of counts and times over the whole run, which a thinned curve could not give."""
     sums: dict[str, float] = defaultdict(float)
     for row in rows:
         for key, value in row.items():
@@ -39,7 +39,7 @@ def totals(rows: list[Row]) -> dict[str, float]:
 
 
 def finite(value: float | None) -> float | None:
-    """To six digits. JSON has no NaN."""
+    """The value to six digits, or None if it is not finite, as JSON has no NaN."""
     return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None
 
 
@@ -52,7 +52,7 @@ def _per_episode(row: Row, causes: set[str]) -> Row:
 
 
 def _curve(key: str, points: list[tuple[int, float]]) -> dict[str, Any]:
-    """A long one has a point for each stretch of steps. What is not finite leaves a gap."""
+    """A metric's curve, pooled over stretches of steps if long. A non-finite value is a gap."""
     pooled = math.ceil(len(points) / _MOST_POINTS)
     stretches = [points[first : first + pooled] for first in range(0, len(points), pooled)]
     return {

@@ -16,7 +16,7 @@ LEGEND = f"Trained tokens are between {_OPEN} and {_CLOSE}."
 
 
 def show_episode(episode: Episode, title: str, decode: Callable[[list[int]], str] | None) -> None:
-    """Without `decode`, only its messages."""
+    """Prints the episode's tokens, or without `decode` its messages."""
     text = Text.assemble((f"=== {title}: {_outcome(episode)}\n", "bold"))
     if decode:
         _add_turns(text, episode, decode)
@@ -54,7 +54,7 @@ def _add_turns(text: Text, episode: Episode, decode: Callable[[list[int]], str])
 
 
 def _context(ids: list[int] | SplicedIds, decode: Callable[[list[int]], str]) -> str:
-    """A long repeat is only named, or a rewritten history would be printed for every turn."""
+    """A context's text. A long repeat is only named, or each turn would print its history."""
     if not isinstance(ids, SplicedIds):
         return decode(ids)
     said, run = "", list[int]()
@@ -71,5 +71,5 @@ def repeat_note(span: Span) -> str:
 
 
 def _printable(text: str) -> str:
-    """A model's or a tool's text must not steer the terminal."""
+    """Escapes control characters, so that a model's or a tool's text cannot steer the terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

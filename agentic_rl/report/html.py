@@ -38,7 +38,7 @@ def write_report(run_dirs: Sequence[Path], file: Path, only_steps: Collection[in
 
 
 def _page(data: dict[str, Any]) -> str:
-    """In base64, no text of a model's or a user's can pass for markup."""
+    """The page's HTML. Its data is in base64, so no model's or user's text passes for markup."""
     packed = gzip.compress(json.dumps(data, allow_nan=False, separators=(",", ":")).encode(), 4)
     plotly = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
     library = Path(str(plotly)).read_text("utf-8")
@@ -67,7 +67,7 @@ def _check_replaceable(file: Path) -> None:
 
 
 def _replace(file: Path, page: str) -> None:
-    """At once, as a browser may be reading it, and training and the command both writing it."""
+    """Replaces the file atomically, as a browser may read it while two processes write it."""
     file.parent.mkdir(parents=True, exist_ok=True)
     scratch = file.with_name(f".{file.name}.{os.getpid()}")
     try:

@@ -20,7 +20,7 @@ _REST_PER_WRITE = 50  # times as long as the write took
 
 
 class LiveReport:
-    """Writes in a process of its own, so that a step never waits for the interpreter's lock."""
+    """Rewrites the report in another process, so no step waits for the interpreter's lock."""
 
     def __init__(self, run_dir: Path, model_folder: Path | None = None) -> None:
         self._run_dir, self._model_folder = run_dir, model_folder

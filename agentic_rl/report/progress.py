@@ -79,7 +79,7 @@ class ConsoleProgress:
         self._bar.update(self._task, completed=step, status=status)
 
     def _time_left(self, step: int) -> str:
-        """From recent steps by the clock, so evaluation and saving count too."""
+        """The time left, from recent steps by the clock, so evaluation and saving count too."""
         now = monotonic()
         started, self._step_started = self._step_started or now, now
         if not self._steps or step in (0, self._steps):

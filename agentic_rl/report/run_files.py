@@ -44,7 +44,7 @@ class RunFiles:
 
     @contextmanager
     def reading(self, file: Path, line: int | None = None) -> Iterator[None]:
-        """What cannot be read is left out, and noted."""
+        """Catches an error in reading the file, and notes it among the `problems`."""
         try:
             yield
         except (*_DAMAGE, BadZipFile, yaml.YAMLError) as error:
@@ -55,7 +55,7 @@ class RunFiles:
         self.problems.setdefault(file, f"{place} could not be read ({cause:.200})")
 
     def metrics(self) -> list[dict[str, Any]]:
-        """By step. A last line that is cut short is not yet a record."""
+        """The rows of metrics, in order of step. A last line that is cut short is not yet a row."""
         file, rows = self.folder / "metrics.jsonl", {}
         with self.reading(file):
             lines = file.read_bytes().split(b"\n") if file.exists() else []

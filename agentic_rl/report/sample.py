@@ -34,7 +34,7 @@ class Budget:
 
 
 class Sampling:
-    """Files take turns to give their next group, until the budget is spent."""
+    """Chooses a run's groups: files take turns to give their next, until the budget is spent."""
 
     def __init__(self, run: RunFiles, speller: Speller | None) -> None:
         self._run, self._speller = run, speller
@@ -43,7 +43,10 @@ class Sampling:
     def training(
         self, budget: Budget, failing_steps: list[int], only_steps: Collection[int]
     ) -> dict[str, Any]:
-        """Failures are sought out, as they are rare and are what one comes to look for."""
+        """The training groups to show.
+
+        Failures are sought out, as they are rare and matter most.
+        """
         every = self._run.steps("episodes")
         files = {step: every[step] for step in every if step in only_steps or not only_steps}
         failing = _spread([step for step in failing_steps if step in files], _MOST_FAILING_STEPS)
@@ -54,9 +57,9 @@ class Sampling:
         return {"groups": groups, "isSampled": not is_all or len(every) > len(steps)}
 
     def held_out(self, budget: Budget, only_steps: Collection[int], since: int) -> dict[str, Any]:
-        """Every evaluation lists the tasks in the same order, so all give the same ones.
+        """The held-out groups to show: the same tasks of each evaluation, as all have one order.
 
-        The first from step `since` is always among them, as the last is compared with it.
+        The first evaluation from step `since` is always shown, as the last is compared with it.
         """
         files = self._run.steps("eval")
         asked = [step for step in files if step in only_steps]
@@ -69,7 +72,10 @@ class Sampling:
     def _take(
         self, sources: list[tuple[int, Iterator[_Members]]], budget: Budget, *, is_training: bool
     ) -> tuple[list[Saved], bool]:
-        """Also whether that is all. The first and the last step always give a group."""
+        """The groups within the budget, and whether that is all.
+
+        The first and the last step always give a group.
+        """
         taken: dict[tuple[int, int], Saved] = {}
         episodes = characters = 0
         for step, members in _in_turns(sources):
@@ -133,7 +139,7 @@ class Sampling:
                 yield line, episode
 
     def _lines(self, file: Path) -> Iterator[bytes]:
-        """The file is not held open, as hundreds are read by turns."""
+        """Yields the file's lines without holding it open, as hundreds are read by turns."""
         offset = 0
         with self._run.reading(file):
             while True:
@@ -155,7 +161,7 @@ def _in_turns(sources: list[tuple[int, Iterator[_Members]]]) -> Iterator[tuple[i
 
 
 def _spread(steps: list[int], most: int) -> list[int]:
-    """The last, the first, and then ever finer between, so that any first few span the run."""
+    """Up to `most` steps, of which any first few span the run: last, first, then ever finer."""
     chosen = list(dict.fromkeys(steps[-1:] + steps[:1]))
     gaps = deque([(0, len(steps) - 1)])
     while gaps and len(chosen) < most:

@@ -21,7 +21,7 @@ class Speller:
         self.text = lru_cache(maxsize=256)(self._spell)  # a group's members share their prompt
 
     def tokens(self, ids: list[int]) -> list[str]:
-        """Where a character takes several tokens, the last has the text and the others none."""
+        """Each token's text. Of the tokens that share a character, only the last has text."""
         texts, first = list(map(self._token, ids)), 0
         if _BROKEN not in "".join(texts):
             return texts
@@ -34,14 +34,14 @@ class Speller:
         return texts
 
     def _tokens_to_finish(self, ids: list[int]) -> int:
-        """One, for a token that is whole or that nothing mends."""
+        """How many tokens make the first one's text whole: 1 if it is whole, or if none do."""
         if not self._token(ids[0]).endswith(_BROKEN):
             return 1
         counts = range(2, len(ids) + 1)
         return next((n for n in counts if _BROKEN not in self.text(tuple(ids[:n]))), 1)
 
     def _spell_token(self, id: int) -> str:
-        """A model may have more ids than its tokenizer."""
+        """A token's text, or its number if the model has more ids than its tokenizer."""
         return self._spell((id,)) if self._tokenizer.id_to_token(id) else f"⟨{id}⟩"
 
     def _spell(self, ids: tuple[int, ...]) -> str:

@@ -49,7 +49,7 @@ def chat_prompt(template: ChatTemplate, messages: list[Message]) -> str:
 
 
 class PromptEncoder:
-    """Gives the tokenizer's ids, with those that it adds unless the prompt has its start token."""
+    """Encodes prompts, adding the tokenizer's special ids unless a prompt has its start token."""
 
     def __init__(self, codec: TextCodec) -> None:
         self._tokenizer = tokenizer = codec.tokenizer
@@ -60,7 +60,7 @@ class PromptEncoder:
         self._longest = 0
 
     def encode(self, prompt: str, conversations: int = 1) -> list[int]:
-        """`conversations` is how many take turns, and so how many are worth remembering."""
+        """The prompt's ids. The cache has room for as many `conversations` as take turns."""
         ids = self._pieces.encode(prompt, continues=False, room=2 * conversations * self._longest)
         self._longest = max(self._longest, len(ids))
         start = self._tokenizer.bos_token
@@ -68,7 +68,7 @@ class PromptEncoder:
 
 
 def ids_digest(ids: "list[int] | memoryview") -> bytes:
-    """Stands for a prompt, which is too long to keep for every call."""
+    """A hash of a prompt's ids, which are too long to keep for every call."""
     return hashlib.sha256(array("i", ids) if isinstance(ids, list) else ids).digest()
 
 
@@ -171,7 +171,7 @@ class Completions(ServiceCalls):
         return derive_seed(self._batch.seed, prompt, self._repeats[digest])
 
     def _group_of(self, prompt: str) -> int:
-        """A plugin does not say which task a prompt is for, but a later turn extends the first."""
+        """The prompt's group, by the first turn that it extends, as a plugin names no task."""
         if groups := self._openings.prefixes_of(prompt):
             return min(groups)
         self._openings.add(prompt, group := next(self._groups))

@@ -62,7 +62,7 @@ def is_agentsdk(tree: dict[str, Any]) -> bool:
 
 
 def with_absolute_path(override: str) -> str:
-    """As with our own keys, a path on the command line is relative to the working directory."""
+    """The override, with a path in it resolved from the working directory, as for our keys."""
     key, _, value = override.partition("=")
     is_path = re.fullmatch(r"(mindspeed_rl\.|verl\.)?\w+_(path|files)", key)
     is_hub_name = key == "tokenizer_name_or_path" and not Path(value).exists()
@@ -72,7 +72,10 @@ def with_absolute_path(override: str) -> str:
 
 
 def translate(tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter) -> Translation:
-    """`own_keys` are what the user has set in our terms, from which others may follow."""
+    """Our keys for an AgentSDK file.
+
+    Some follow from `own_keys`, which the user set in our terms.
+    """
     file = _File(tree, own_keys, rows_of)
     keys = {
         "model.path": file.text("tokenizer_name_or_path"),
@@ -107,7 +110,7 @@ class _File:
         return self.substitutions + [f"these keys have no effect here: {unread}"] * bool(unread)
 
     def effective(self, own_key: str, translated: Any) -> Any:
-        """A bad value of the user's is left for the schema to name."""
+        """The user's value if it has the right type (the schema names a bad one), else ours."""
         value = self._own_keys.get(own_key)
         return value if value and type(value) is type(translated) else translated
 

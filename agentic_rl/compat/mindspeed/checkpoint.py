@@ -45,7 +45,7 @@ _HARMLESS: dict[str, Any] = {
 
 
 def read_rank_file(path: Path) -> dict[str, Any]:
-    """Its tensors are mapped, so they take no memory until they are read."""
+    """A rank's file, with its tensors mapped so that they take no memory until they are read."""
     if not path.is_file():
         raise UserError(f"{path} is missing, so the checkpoint is incomplete")
     try:
@@ -60,7 +60,7 @@ def read_rank_file(path: Path) -> dict[str, Any]:
 
 
 def _load_with_stand_ins(path: Path) -> Any:
-    """What other libraries have declared safe is set aside: it would choke on the stand-ins."""
+    """Loads with stand-ins, and without other libraries' safe globals, which choke on those."""
     declared = serialization.get_safe_globals()
     serialization.clear_safe_globals()
     try:
@@ -72,7 +72,7 @@ def _load_with_stand_ins(path: Path) -> Any:
 
 
 class McoreCheckpoint(Mapping[str, Tensor]):
-    """Every file is checked at once. A tensor is put together only when it is asked for."""
+    """A checkpoint's Hugging Face tensors, each joined on demand. Files are checked at once."""
 
     def __init__(self, folder: Path, config: PreTrainedConfig | None = None) -> None:
         self.folder = _latest_iteration(folder)
@@ -189,7 +189,7 @@ def write_iteration(
 
 
 def _models(tensors: Mapping[str, Tensor], layout: CheckpointLayout, rank: Rank) -> dict[str, Any]:
-    """Megatron's linear layers each expect an `_extra_state`, even an empty one."""
+    """A rank's state dicts, with the empty `_extra_state` that each linear layer expects."""
     models: dict[str, dict[str, Tensor | None]] = {}
     for entry in layout.entries(rank):
         state = models.setdefault(entry.model, {})

@@ -180,7 +180,7 @@ def _expert_weight(layer: str, expert: int, matrix: int) -> str:
 
 
 def model_arguments(config: PreTrainedConfig) -> dict[str, Any]:
-    """All that decides which tensors a model has, and how they are cut."""
+    """The `args` that decide which tensors a model has, and how they are cut."""
     experts, family = expert_count(config), family_of(config)
     return {
         "num_layers": config.num_hidden_layers,
@@ -225,7 +225,7 @@ def to_arguments(layout: CheckpointLayout) -> dict[str, Any]:
 
 
 def from_arguments(args: Namespace, config: PreTrainedConfig | None) -> CheckpointLayout:
-    """Without the model's own config, the layout gets one that has only its sizes right."""
+    """The layout that `args` describe. Without `config`, only the model's sizes are right."""
     optional = vars(args).get
     noops = _numbers(optional("noop_layers"))
     has_experts = bool(optional("num_experts"))
@@ -244,7 +244,10 @@ def from_arguments(args: Namespace, config: PreTrainedConfig | None) -> Checkpoi
 
 
 def sizes_config(args: Namespace) -> PreTrainedConfig:
-    """The rest of `args` cannot be trusted: MindSpeed's converter leaves its default RoPE base."""
+    """A config with only the sizes in `args`.
+
+    The rest cannot be trusted: MindSpeed's converter leaves its default RoPE base.
+    """
     optional, heads = vars(args).get, args.num_attention_heads
     family = (
         "qwen3" if optional("qk_layernorm") else "qwen2" if optional("add_qkv_bias") else "llama"
@@ -269,5 +272,5 @@ def sizes_config(args: Namespace) -> PreTrainedConfig:
 
 
 def _numbers(value: str | Iterable[int] | None) -> tuple[int, ...]:
-    """MindSpeed keeps these as they were typed, or as it parsed them."""
+    """A list of numbers, which MindSpeed keeps either as typed or as parsed."""
     return tuple(map(int, value.split(",") if isinstance(value, str) else value or ()))

@@ -20,7 +20,7 @@ _USER_TURN = re.compile(r"<\|im_start\|>user\n(.*?)<\|im_end\|>", re.DOTALL)
 
 
 class IndexedSequences:
-    """Mapped, so a sequence is read only when it is asked for."""
+    """One column's sequences, mapped so that each is read only when it is asked for."""
 
     def __init__(self, index_file: Path) -> None:
         data_file = self._data_file = index_file.with_suffix(".bin")
@@ -77,12 +77,12 @@ def index_file(prefix: Path, column: str) -> Path:
 
 
 def column_files(prefix: Path) -> list[Path]:
-    """Empty unless `prefix` names such a data set."""
+    """The files of the data set that `prefix` names, or none if it names no such set."""
     return sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}_packed_*_document.*"))
 
 
 class TokenizedTasks(Sequence[Task]):
-    """`question` is the prompt's last user turn, and `ground_truth` the labels, both as text."""
+    """Text tasks: `question` is the prompt's last user turn, and `ground_truth` the labels."""
 
     def __init__(self, prefix: Path, tokenizer: Any, max_prompt_tokens: int | None) -> None:
         stems = (file.stem.removeprefix(f"{prefix.name}_packed_") for file in column_files(prefix))

@@ -25,7 +25,7 @@ class Library(Protocol):
     run_id: str
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        """A step comes again when the run has gone back to a checkpoint."""
+        """Logs a step, which may come again when the run has gone back to a checkpoint."""
 
     def finish(self, failed: bool) -> None: ...
 
@@ -139,7 +139,7 @@ class _MLflow:
         return self._client.create_run(where, run_name=opening.run_name).info.run_id
 
     def _describe(self, config: dict[str, str]) -> None:
-        """A parameter cannot change, so a resumed run's new value is a tag."""
+        """Logs the config as parameters. Those cannot change, so a new value is a tag."""
         from mlflow.entities import Param, RunTag
 
         known = self._client.get_run(self.run_id).data.params
@@ -155,7 +155,10 @@ class _MLflow:
 
 
 def _mlflow_name(key: str) -> str:
-    """It refuses a whole batch for one odd character, and its file store for a/b beside a/b/c."""
+    """A name that MLflow takes.
+
+    It refuses a whole batch for one odd character, and its file store for a/b beside a/b/c.
+    """
     section, slash, rest = re.sub(r"[^/\w.\- ]", "_", key).partition("/")
     return section + slash + rest.replace("/", ".")
 

@@ -57,7 +57,7 @@ class TrackerProcess:
         self._process.wait()
 
     def close(self) -> None:
-        """By the thread that calls, as a pipe in use cannot be closed."""
+        """Kills it and closes its pipes. Only the calling thread may: a pipe in use can't close."""
         self.kill()
         with suppress(BrokenPipeError):  # for a call that it never read
             self._process.__exit__(None, None, None)

@@ -40,7 +40,7 @@ class Bookmark:
         scratch.replace(file)
 
     def lacks(self, row: Row) -> bool:
-        """The last row grows when a resumed run makes up for its evaluation."""
+        """Whether the row is yet to be sent. The last one grows if a resume evaluates its step."""
         last = self.last_row
         if not last or row["step"] > last["step"] or row["step"] in self.missed:
             return True
@@ -57,7 +57,7 @@ class TrackerSettings:
 
 
 class Tracker:
-    """Only the constructor raises, with an OSError."""
+    """Sends steps to one tracker from a thread. Only the constructor raises, with an OSError."""
 
     def __init__(self, name: str, settings: TrackerSettings, resumes: bool) -> None:
         self._name, self._settings = name, settings
@@ -92,7 +92,7 @@ class Tracker:
         self._rows.put(None)
 
     def wait(self, since: float) -> None:
-        """Time that it has already been silent for counts too."""
+        """Waits for the last steps to be sent. Time already spent silent counts as waiting."""
         timeout_s = self._settings.timeout_s
         self._thread.join(timeout_s - max(monotonic() - since, self._silent_s()))
         if self._thread.is_alive():
@@ -103,7 +103,7 @@ class Tracker:
         self._process.kill()
 
     def _feed(self) -> None:
-        """A process that dies or cannot open its run is started again with the next step."""
+        """Sends the steps. A process that dies or cannot open its run restarts with the next."""
         for _ in range(_STARTS - 1):
             if self._use_process() or self._is_ending:
                 return
@@ -149,7 +149,7 @@ class Tracker:
         self._is_ending = row is None
 
     def _send_unsent(self) -> None:
-        """In order, so that an outage costs two calls a step and leaves no gap."""
+        """Sends waiting steps in order, so an outage costs two calls a step and leaves no gap."""
         rows = list(self._unsent.values())
         if all(map(self._send, rows)) or len(self._unsent) < 2 or not self._send(rows[-1]):
             return
@@ -204,7 +204,7 @@ class Tracker:
         self._bookmark.write(self._file)
 
     def _warn(self, what: str, detail: str) -> None:
-        """Each kind of trouble once."""
+        """Warns once for each kind of trouble."""
         if what not in self._warned and not self._is_abandoned:
             self._warned.add(what)
             logger.warning(f"the {self._name} tracker {what} {detail}; see {self._log}")

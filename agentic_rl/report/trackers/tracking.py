@@ -83,7 +83,7 @@ class Tracking:
                 tracker.wait(since=now)
 
     def _catch_up(self) -> None:
-        """Once, and not at the start, as a resuming run may yet add to its last row."""
+        """Sends the earlier rows, once. Not at the start, as a resume may add to its last row."""
         read, self._earlier_rows = self._earlier_rows, None
         rows = read() if read and self._trackers else []
         for tracker in self._trackers:
