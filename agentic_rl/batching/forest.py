@@ -39,7 +39,7 @@ def shared_length(before: Prefix, inputs: Prefix, min_shared: int | None) -> int
 
 
 def build_forest(rows: Sequence[Row], min_shared: int | None, multiple: int = 1) -> Forest:
-    """Correct for rows in any order, and smallest for rows in depth-first order.
+    """Returns the rows' forest. They may be in any order, and depth-first makes it smallest.
 
     A last segment that predicts nothing rounds its length up to a positive `multiple`.
     """

@@ -92,7 +92,7 @@ class Sizing:
 
 
 class Run(NamedTuple):
-    """A micro-batch to be."""
+    """A planned micro-batch."""
 
     cost: float
     tokens: float
@@ -105,7 +105,7 @@ class Plan:
     recompute: bool
 
     def cost(self, *, in_lockstep: bool) -> float:
-        """Until the last rank is done."""
+        """The cost until the last rank is done."""
         costs = [[run.cost for run in runs] for runs in self.ranks]
         rounds = zip_longest(*costs, fillvalue=0.0)
         total = sum(map(max, rounds)) if in_lockstep else max(map(sum, costs))

@@ -95,7 +95,7 @@ def _columns(trained: list[Turn], owners: list[tuple[int, int]]) -> Columns:
 
 
 def _joined(parts: Sequence[Sequence[Any]], dtype: type) -> NDArray[Any]:
-    """Faster than making an array of each part."""
+    """Concatenates the parts, faster than by making an array of each."""
     return np.fromiter(chain.from_iterable(parts), dtype, sum(map(len, parts)))
 
 

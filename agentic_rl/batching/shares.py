@@ -72,7 +72,7 @@ def split_for_dp(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
 
 
 def assemble(answers: Iterable[SharePass | None]) -> Pass[Any]:
-    """From every rank's answer. One rank answers for each share."""
+    """Joins the ranks' answers in the batch's order. One rank answers for each share."""
     passes = [answer for answer in answers if answer]
     index = torch.cat([one.column_index for one in passes])
     columns = map(torch.cat, zip(*(one.outputs for one in passes), strict=True))

@@ -84,7 +84,7 @@ class SortedRows:
 
     @property
     def work(self) -> Work:
-        """Of one forest that holds them all."""
+        """The work of one forest that holds all the rows."""
         pairs = _pairs(self.lengths) - _pairs(self.shared)
         return Work((self.lengths - self.shared).sum(), pairs.sum(), self.actions.sum())
 

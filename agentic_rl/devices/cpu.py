@@ -74,8 +74,9 @@ class Cpu(Device):
 
 
 def _keep_freed(trains: bool) -> str:
-    """By default, freed activations go back to the system, and are faulted in again page by page.
+    """Returns the glibc settings under which a process keeps the memory that it frees.
 
+    By default, freed activations go back to the system, and are faulted in again page by page.
     A sampler still gives back its largest block, the cache. In a trainer, the scraps that are left
     from aligning a tensor must not be kept for reuse, or its place cannot be joined to the next.
     """

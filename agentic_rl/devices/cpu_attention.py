@@ -17,9 +17,8 @@ _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _LEAST_TILED_SCORES = 2**19  # for a head; fewer do not repay the kernels that oneDNN compiles
 _TILE = 256  # queries
-_LN_2 = math.log(
-    2
-)  # scores are in base 2, as `exp` is also MKL's, and `exp2` is four times as fast
+# Scores are in base 2, as `exp` is also MKL's, and `exp2` is four times as fast.
+_LN_2 = math.log(2)
 
 
 class CpuAttention:

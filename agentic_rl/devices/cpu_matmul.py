@@ -40,7 +40,7 @@ def is_zen_5_or_later(cpuinfo: str) -> bool:
 
 @functools.cache  # the kernel stays registered for as long as the library lives
 def multiply_with_onednn() -> torch.library.Library:
-    """For the whole process, and so for the layers of any model and for their gradients."""
+    """Sends the whole process's products to oneDNN: any model's layers, and their gradients."""
     for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(capacity, str(_KEPT_KERNELS))
     library = torch.library.Library("aten", "IMPL")

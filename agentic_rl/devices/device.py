@@ -28,7 +28,7 @@ class Environment:
 
 @dataclass(frozen=True)
 class Device(ABC):
-    """It holds no state, so it can be made where there is no such device, and sent to one."""
+    """A kind of device. It has no state, so it can be made on any machine and sent to another."""
 
     kind: ClassVar[str]
     is_accelerator: ClassVar[bool]
@@ -48,15 +48,15 @@ class Device(ABC):
 
     @abstractmethod
     def count(self) -> int | None:
-        """None for the CPU, which can stand for any number of devices."""
+        """How many this machine has. None for the CPU, which can stand for any number."""
 
     @abstractmethod
     def describe(self) -> str:
-        """This machine's, for a bug report."""
+        """A line about this machine's devices, for a bug report."""
 
     @abstractmethod
     def memory_bytes(self) -> int:
-        """The total, not what is free: sizes derived from it must repeat from run to run."""
+        """The total memory, not the free: sizes derived from it must repeat from run to run."""
 
     @abstractmethod
     def free_bytes(self) -> int:
@@ -71,11 +71,11 @@ class Device(ABC):
 
     @abstractmethod
     def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:
-        """For collectives among processes that each have a default group of their own."""
+        """Returns a process group for processes that each have a default group of their own."""
 
     @abstractmethod
     def environment(self, ids: list[str], *, trains: bool) -> Environment:
-        """For a process that computes on the devices with these ids, or with none on all."""
+        """The variables of a process that computes on the devices with these ids, or on all."""
 
     @abstractmethod
     def vllm_arguments(self, memory_fraction: float) -> dict[str, Any]: ...
@@ -89,11 +89,11 @@ class Device(ABC):
         return torch.profiler.profile(on_trace_ready=write)
 
     def choose_kernels(self) -> None:  # noqa: B027
-        """Called by a process that will run a model."""
+        """Selects the fastest kernels. Called by a process that will run a model."""
 
     def adapting_megatron(self) -> AbstractContextManager[None]:
         """Import Megatron inside this, and for the first time."""
         return nullcontext()
 
     def adapt_vllm_worker(self, worker: Any) -> None:  # noqa: B027
-        """Called once it has loaded its model."""
+        """Patches the worker for this device, once it has loaded its model."""

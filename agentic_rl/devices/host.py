@@ -24,7 +24,7 @@ def usable_memory_bytes() -> int:
 
 
 def free_memory_bytes() -> int:
-    """A container's count includes the files that it has cached, which give way."""
+    """The memory left to allocate. A container's cached files give way, so they count as free."""
     free = int(psutil.virtual_memory().available)
     for limit in _cgroup_numbers("memory.max"):
         counts = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))

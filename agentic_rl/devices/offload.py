@@ -29,7 +29,7 @@ class Offload:
                 self._free(storage)
 
     def discard(self, tensors: Iterable[Tensor]) -> None:
-        """They come back uninitialised."""
+        """Frees the tensors' memory without a copy, so they come back uninitialised."""
         for tensor in tensors:
             if (storage := tensor.untyped_storage()) not in self._absent_bytes:
                 self._on_host.pop(storage, None)

@@ -18,7 +18,7 @@ TIMEOUT = timedelta(days=7)
 
 @dataclass(frozen=True)
 class FileRendezvous:
-    """For one machine, where it needs no open port."""
+    """A meeting place in a folder, for one machine. It needs no open port."""
 
     folder: Path
 
@@ -52,7 +52,7 @@ def lengthen_default_timeouts() -> None:
 
 @contextmanager
 def serve_rendezvous(host: str) -> Iterator[TcpRendezvous]:
-    """Left to open its own socket, the store would listen on every interface."""
+    """Serves a store on `host` alone. With a socket of its own, it would listen everywhere."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
     port = listener.getsockname()[1]
@@ -62,7 +62,7 @@ def serve_rendezvous(host: str) -> Iterator[TcpRendezvous]:
 
 @contextmanager
 def connecting_quietly() -> Iterator[None]:
-    """In torch 2.10, gloo prints a line to standard output for every group that it joins."""
+    """Silences standard output, where torch 2.10's gloo prints a line for every group it joins."""
     sys.stdout.flush()
     console, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)

@@ -13,7 +13,7 @@ DEVICES: dict[str, Device] = {device.kind: device for device in (Npu(), Cuda(), 
 
 
 def local_device(wanted: str) -> Device:
-    """Of this machine. `wanted` is a kind, or auto."""
+    """Returns this machine's device. `wanted` is a kind, or auto."""
     if wanted == "auto":
         return next(device for device in DEVICES.values() if device.count() != 0)
     if (device := DEVICES[wanted]).count() == 0:

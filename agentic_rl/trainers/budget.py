@@ -39,7 +39,7 @@ class Peak(NamedTuple):
 
 
 def measure_sizing(folder: Path, settings: TrainerSettings, *, critic: bool) -> Sizing:
-    """Call it when all the models are on the device, and the samplers have left it."""
+    """Measures what fits. Call it with all the models on the device, and the samplers off it."""
     whole, device, layout = read_config(folder), settings.device, settings.parallelism
     free = device.free_bytes() // (1 if device.is_accelerator else layout.ranks)
 
@@ -65,7 +65,7 @@ def measure_sizing(folder: Path, settings: TrainerSettings, *, critic: bool) -> 
 
 
 def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool) -> list[Peak]:
-    """In the backward pass of the head, of the last layer and of the embedding.
+    """The memory's peaks in the backward pass: of the head, the last layer and the embedding.
 
     A pipeline does not lower them: its first stage holds a micro-batch for every stage.
     """
@@ -145,7 +145,7 @@ def _fsdp_bytes(
 
 
 def _rounded_down(tokens: float) -> int:
-    """To three binary digits, so that a little more or less free memory changes no micro-batch."""
+    """Keeps three binary digits, so that slightly different free memory changes no micro-batch."""
     whole = max(1, int(tokens))
     dropped = max(0, whole.bit_length() - 3)
     return whole >> dropped << dropped

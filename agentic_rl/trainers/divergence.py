@@ -15,7 +15,7 @@ from agentic_rl.trainers.head import VocabularyShard, logit_chunks, token_output
 
 @dataclass(frozen=True)
 class Predictions:
-    """All that a model's distributions follow from."""
+    """The hidden states and the head that a model's next-token distributions follow from."""
 
     hidden: Tensor  # for each action token
     vocabulary: VocabularyShard
@@ -31,7 +31,10 @@ def policy_outputs(
 
 
 def js_divergence(student: Predictions, teacher: Predictions, temperature: Tensor) -> Tensor:
-    """Both vocabularies must be split alike. The student's hidden gradient covers one shard."""
+    """Returns the divergence at each action token.
+
+    Both vocabularies must be split alike. The student's hidden gradient covers one shard.
+    """
     weight, group = student.vocabulary.weight, student.vocabulary.group
     teacher_tensors = (teacher.hidden.detach(), teacher.vocabulary.weight.detach())
     return _Divergence.apply(student.hidden, weight, *teacher_tensors, temperature, group)

@@ -17,7 +17,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def on_any_rank(flag: bool, device: Device) -> bool:
-    """It is also a barrier."""
+    """Whether the flag is set on any rank. It is also a barrier."""
     count = torch.tensor(float(flag)).to(device.torch_device)
     dist.all_reduce(count)
     return bool(count.item())

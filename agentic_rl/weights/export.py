@@ -36,7 +36,7 @@ def with_rest_of(source: Path, trained: NamedTensors) -> NamedTensors:
 def write_policy_files(
     source: Path, folder: Path, dtype: torch.dtype, template: TemplateChoice
 ) -> None:
-    """The source's files, changed only where they would prompt or stop unlike the policy."""
+    """Copies the source's files, changed only where they would prompt or stop unlike the policy."""
     copy_model_files(source, folder, dtype)
     tokenizer = read_tokenizer(source, template.text)
     _list_ends(folder, read_turn_ends(source, tokenizer, template.kwargs).ids)
@@ -52,7 +52,7 @@ def write_policy_files(
 
 
 def _list_ends(folder: Path, ends: frozenset[int]) -> None:
-    """transformers, vLLM and SGLang all stop at the generation config's ids."""
+    """Adds `ends` to the generation config, at whose ids transformers, vLLM and SGLang stop."""
     file, listed = folder / "generation_config.json", listed_ends(folder)
     if ends == set(listed) and (not file.exists() or read_object(file).get("eos_token_id")):
         return
@@ -70,7 +70,7 @@ def _with_defaults(text: str, kwargs: dict[str, Any]) -> str:
 
 
 def _replace_templates(folder: Path, templates: dict[str, str]) -> None:
-    """A folder has several places for them, and programs differ in which they prefer."""
+    """Writes the chat templates, and clears the other places that some programs would prefer."""
     (folder / "chat_template.json").unlink(missing_ok=True)
     if (folder / _NAMED_TEMPLATES).exists():
         shutil.rmtree(folder / _NAMED_TEMPLATES)
@@ -84,6 +84,6 @@ def _replace_templates(folder: Path, templates: dict[str, str]) -> None:
 
 
 def _update(file: Path, **changes: Any) -> None:
-    """None removes a key."""
+    """Changes keys of a JSON file. None removes a key."""
     keys = read_object(file) | changes
     write_object(file, {k: v for k, v in keys.items() if v is not None or k not in changes})

@@ -45,7 +45,7 @@ def mcore_digest(iteration: Path) -> str:
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
-    """By what it does, as each version of transformers writes its files in another way."""
+    """A digest of what it does, as each version of transformers writes its files in another way."""
     return fingerprint([tokenizer.get_vocab(), tokenizer.encode(_PROBE, add_special_tokens=False)])
 
 
@@ -58,7 +58,7 @@ def config_digest(folder: Path) -> str:
 
 
 def _tensors_in(file: Path) -> Iterator[_Span]:
-    """safetensors' own reader gives no offsets, and its mapped reads would fetch far more."""
+    """Where each tensor lies. safetensors' reader gives no offsets, and would fetch far more."""
     with file.open("rb") as opened:
         length = int.from_bytes(opened.read(8), "little")
         header = json.loads(opened.read(length))

@@ -134,7 +134,7 @@ def _names_in(path: Path) -> list[str]:
 
 @contextmanager
 def writing_weights(place: Path) -> Iterator[None]:
-    """torch and safetensors each have an error of their own for a full disk."""
+    """Turns a failed write into a `UserError`; torch and safetensors each have their own errors."""
     try:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:
@@ -193,7 +193,7 @@ def model_files(source: Path) -> list[Path]:
 
 
 def _visible(paths: Iterable[Path], root: Path) -> list[Path]:
-    """Hidden files are caches, version control or secrets."""
+    """The paths that are not hidden. Hidden files are caches, version control or secrets."""
     return sorted(p for p in paths if not any(n.startswith(".") for n in p.relative_to(root).parts))
 
 

@@ -57,7 +57,7 @@ def load_decoder(folder: Path, device: Device, dtype: torch.dtype, attention: st
 
 
 def reuse_last_encoding(model: Any) -> None:
-    """A group's rows come one after another with the same image. For a frozen encoder only."""
+    """Caches a frozen image encoder's last result, as a group's rows come with the same image."""
     if not has_vision(model.config) or (encoder := model.get_encoder(modality="image")) is model:
         return
     encode, last = encoder.forward, dict[str, Any]()

@@ -21,7 +21,7 @@ _OTHER_COPIES = ["model*/*", "tokenizer*/*"]  # a hub's `*` also matches a slash
 def model_folder(
     path: str, hub: Hub = "huggingface", *, with_weights: bool = True, revision: str | None = None
 ) -> Path:
-    """A folder is itself. A hub name is downloaded once, by the driver alone."""
+    """Returns the model's local folder. A hub name is downloaded once, by the driver alone."""
     folder = Path(path)
     if not folder.is_absolute():
         folder = download(path, hub, with_weights=with_weights, revision=revision)
@@ -38,7 +38,7 @@ def model_folder(
 def download(
     path: str, hub: Hub = "huggingface", *, with_weights: bool, revision: str | None = None
 ) -> Path:
-    """The files of a hub's repository that we use. None of them is code.
+    """Downloads the files that we use from a hub's repository. None of them is code.
 
     `revision` is a commit on Hugging Face.
     """

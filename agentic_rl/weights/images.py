@@ -17,7 +17,7 @@ _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
 
 class ImageProcessor:
-    """An `ImageTokenizer`."""
+    """An `ImageTokenizer` that uses the model folder's own processor."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -31,7 +31,7 @@ class ImageProcessor:
         return self._process((image,))["input_ids"][0].tolist()
 
     def inputs(self, images: tuple[Image, ...], ids: Tensor) -> dict[str, Any]:
-        """For one row of ids, on its device."""
+        """The model's image inputs for one row of ids, on the row's device."""
         if not images:
             return {}
         processed, is_image = self._process(images), ids == self._patch_id
@@ -46,7 +46,7 @@ class ImageProcessor:
 
     @functools.cached_property
     def _patch_id(self) -> int:
-        """In Gemma's case, not the mark."""
+        """The id that stands for a patch of an image. In Gemma's case, it is not the mark."""
         return getattr(read_config(self._folder), "image_token_id", self.mark_id)
 
     @functools.cached_property

@@ -16,7 +16,7 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 def in_buckets(tensors: NamedTensors, bucket_bytes: int) -> Iterator[dict[str, Tensor]]:
-    """A tensor larger than a bucket travels alone, and a bucket has one dtype."""
+    """Groups tensors into buckets of one dtype each. One larger than a bucket travels alone."""
     bucket: dict[str, Tensor] = {}
     size, dtype = 0, None
     for name, tensor in tensors:

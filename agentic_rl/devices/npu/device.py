@@ -129,7 +129,7 @@ class Npu(Accelerator):
 
 @functools.cache
 def _can_share_memory() -> bool:
-    """Once, and with one byte: memory whose handle nobody opens is never freed."""
+    """Tries it once, with one byte, as memory whose handle nobody opens is never freed."""
     with _fixed_segments():
         trial = DeviceBuffer(1, Npu.kind)
     try:
@@ -146,7 +146,7 @@ def _can_share_memory() -> bool:
 
 @contextmanager
 def _fixed_segments() -> Iterator[None]:
-    """Another process cannot map an expandable segment."""
+    """Turns expandable segments off meanwhile, as another process cannot map one."""
     import torch_npu
 
     are_expandable = _EXPANDABLE in os.environ[_ALLOCATOR].replace(" ", "")

@@ -65,7 +65,7 @@ class ForestDecoder:
         self._scheduler.remove(generation)
 
     def advance(self) -> tuple[list[Generation], Tensor | None]:
-        """Those whose next token can be chosen now, and their logits."""
+        """Runs a step. Returns the generations whose next token is due, and their logits."""
         if chunks := self._scheduler.next_chunks():
             self._read(chunks)
             self.computed_tokens += sum(chunk.length for chunk in chunks)

@@ -64,7 +64,7 @@ class Scheduler:
             self._waiting.remove(generation)
 
     def next_chunks(self) -> list[Chunk]:
-        """The caller must compute them all in one pass: later ones may rest on earlier ones."""
+        """The chunks to read next. They must share a pass: later ones may rest on earlier ones."""
         chunks = []
         budget = self._step_tokens
         index = 0

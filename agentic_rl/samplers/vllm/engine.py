@@ -49,7 +49,7 @@ def start_engine(folder: Path, settings: SamplerSettings) -> AsyncLLM:
 
 
 def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> SamplingParams:
-    """For the rest of the reply."""
+    """vLLM's parameters for the rest of the reply."""
     settings, room = reply.settings, reply.max_length - len(reply.tokens)
     if 0 < settings.temperature < _LOWEST_TEMPERATURE:
         raise ValueError(f"with vLLM, temperature must be 0 or at least {_LOWEST_TEMPERATURE}")

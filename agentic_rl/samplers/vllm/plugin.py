@@ -15,7 +15,7 @@ OWNER_VARIABLE = "AGENTIC_RL_VLLM_OWNER"
 
 
 def adapt_engine() -> None:
-    """Other programs' engines have no owner, and are left alone."""
+    """Adapts a process of our own engine. Other programs' have no owner, and are left alone."""
     if (pid := int(os.environ.get(OWNER_VARIABLE, os.getpid()))) == os.getpid():
         return
     heartbeat.attach()

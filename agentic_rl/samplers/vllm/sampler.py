@@ -105,7 +105,7 @@ class VllmSampler:
         self._engine.shutdown()
 
     async def _extend(self, reply: GrowingReply, seed: int) -> None:
-        """Until the reply ends, or a pause aborts it. All these tokens have one version."""
+        """Adds tokens, all of one version, until the reply ends or a pause aborts it."""
         name, version = next(self._names), self._version
         assert version is not None
         prompt = TokensPrompt(prompt_token_ids=list(reply.tokens))

@@ -77,7 +77,7 @@ def groups_of(shapes: list[tuple[int, int, int]]) -> list[Row]:
 
 
 def as_batch(rows: list[Row], *, with_teacher: bool = False) -> Batch:
-    """With every column that a loss may read."""
+    """A batch of these rows, with every column that a loss may read."""
     actions = sum(len(row.actions) for row in rows)
     index, number = torch.zeros(actions, dtype=torch.long), torch.ones(actions)
     columns = {n: index if n in _INDEX_COLUMNS else number for n in Columns.__annotations__}

@@ -60,6 +60,6 @@ class Ledger:
         self.host_reads = self._operator_count = 0
 
     def usage(self) -> Usage:
-        """Since the phase started."""
+        """What was used since the phase started."""
         counts = self.operators.copy(), self.collectives.copy()
         return Usage(self.device.peak, self.host.peak, *counts, self.host_reads)

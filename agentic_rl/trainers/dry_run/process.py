@@ -26,7 +26,7 @@ def warm_up() -> None:
 
 
 def dry_run(job: DryJob) -> list[RankReport]:
-    """For the first pipeline stage and the last. Those between them hold less than the first."""
+    """Reports on the first pipeline stage and the last. Those between hold less than the first."""
     warm_up()
     reports, pickled = [], pickle.dumps(job)  # or its tensors would go through shared memory
     for stage in sorted({0, job.settings.parallelism.pipeline - 1}):

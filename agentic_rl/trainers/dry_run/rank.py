@@ -26,7 +26,7 @@ from agentic_rl.weights.transports import BucketMeta, SharedMemory, in_buckets
 
 
 def run_stage(job: DryJob, stage: int) -> RankReport:
-    """As the first rank of a pipeline stage. The process is of no other use afterwards."""
+    """Runs a step as a pipeline stage's first rank. The process is of no other use afterwards."""
     torch.set_num_threads(1)
     ledger, layout = Ledger(), job.settings.parallelism
     stand_ins.install(job.settings, ledger)

@@ -106,7 +106,7 @@ def stand_in(name: str, value: object) -> None:
 
 
 def _count_resizes(ledger: Ledger) -> None:
-    """Offloading and FSDP resize storages, which no dispatch mode sees."""
+    """Counts the resizing of storages by offloading and FSDP, which no dispatch mode sees."""
     resize = UntypedStorage.resize_
 
     def counted(storage: UntypedStorage, size: int) -> None:

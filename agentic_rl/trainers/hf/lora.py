@@ -37,7 +37,7 @@ class Lora:
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
-        """peft's own switch would also freeze the parameters, behind FSDP's back."""
+        """Scales the adapters to zero. peft's own switch would freeze them behind FSDP's back."""
         scales = [(layer.scaling, layer.scaling[_NAME]) for layer in self._layers.values()]
         try:
             for scaling, _ in scales:
@@ -61,7 +61,7 @@ class Lora:
                 yield name.replace(".base_layer.", "."), whole(parameter)
 
     def export(self, folder: Path, whole: Whole) -> None:
-        """As `PeftModel.from_pretrained` reads it."""
+        """Writes the adapters as `PeftModel.from_pretrained` reads them."""
         tensors = {
             f"base_model.model.{name}.lora_{letter}.weight": whole(matrix).cpu().contiguous()
             for name in self._layers

@@ -111,7 +111,7 @@ class HfModel:
         return BaseWeights(self, self._lora)
 
     def _choose_what_learns(self) -> Lora | None:
-        """The language model, or its adapters."""
+        """Unfreezes the language model or adds adapters to it, and returns any adapters."""
         model, lora = self._model, self._settings.config.lora_rank
         model.requires_grad_(False)
         if self.trains and not lora:
@@ -130,7 +130,7 @@ class HfModel:
             yield name, tensor.to(self._settings.dtype)
 
     def _buffers(self) -> NamedTensors:
-        """Those that a model folder holds, such as a router's bias. They never change."""
+        """The buffers that a model folder holds, such as a router's bias. They never change."""
         return ((n, b) for n, b in self._model.named_buffers() if n in self._stored_names)
 
     def _as_stored(self) -> NamedTensors:
@@ -139,7 +139,7 @@ class HfModel:
 
     @torch.no_grad()
     def _head_is_one_product(self) -> bool:
-        """Some models scale or cap their logits, and so must compute them whole."""
+        """False for a model that scales or caps its logits, and so must compute them whole."""
         head, ids = self._model.get_output_embeddings(), torch.arange(1, 5, device=self._device)
 
         def compare(hidden: Tensor, logits: Tensor) -> tuple[Tensor]:
@@ -217,7 +217,7 @@ def _side_by_side(rows: list[Row]) -> tuple[Tensor, Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class BaseWeights:
-    """With LoRA, the starting model is still in the policy, and costs no memory."""
+    """The starting model, as the policy with its adapters switched off. It costs no memory."""
 
     policy: HfModel
     lora: Lora

@@ -58,7 +58,7 @@ def attend_in_forest(
 
 
 class Recomputation:
-    """transformers' own needs the layers in training mode, which would turn their dropout on."""
+    """Recomputes layers while `is_on`. transformers' own needs training mode, and so dropout."""
 
     def __init__(self, layers: list[nn.Module]) -> None:
         self.is_on = False

@@ -19,7 +19,7 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 
 
 def shard(root: nn.Module, model: Any, settings: TrainerSettings) -> None:
-    """A vision encoder stays in the root's part: not every rank has an image to run it on."""
+    """Shards by layer. A vision encoder stays with the root, as not every rank has an image."""
     mesh = init_device_mesh(settings.device.kind, (dist.get_world_size(),))
     # Inputs stay as they are, or a temperature would be rounded.
     precision = MixedPrecisionPolicy(settings.dtype, torch.float32, cast_forward_inputs=False)
@@ -39,7 +39,7 @@ def local(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def whole(tensor: Tensor, memory: Offload) -> Tensor:
-    """Collective."""
+    """Gathers a sharded tensor. It is collective."""
     assert isinstance(tensor, DTensor)
     own, mesh = memory.readable(local(tensor)), tensor.device_mesh
     spread = DTensor.from_local(

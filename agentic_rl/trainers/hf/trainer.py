@@ -78,7 +78,7 @@ class HfTrainer(HfModel):
         super().offload(keep_weights=keep_weights)
 
     def save(self, folder: Path) -> None:
-        """Whole tensors, whatever the layout. With LoRA, only the adapters."""
+        """Writes whole tensors, whatever the layout. With LoRA, only the adapters."""
         for kind, tensors in self._state().items():
             gathered = ((name, self._whole(tensor)) for name, tensor in tensors.items())
             write_gathered(

@@ -67,7 +67,7 @@ class ForestGPT(GPTModel):
         )
 
     def globally_named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Megatron numbers layers and experts from 0 on every rank; these names do not."""
+        """Parameters, named as in the whole model. Megatron numbers from 0 on every rank."""
         for name, parameter in self.named_parameters():
             if found := re.match(r"decoder\.layers\.(\d+)\.(.+)", name):
                 layer, rest = self.decoder.layers[int(found[1])], found[2]

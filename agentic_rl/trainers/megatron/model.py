@@ -98,7 +98,7 @@ class MegatronModel:
         loss: Loss[Any] | None,
         teacher: "MegatronModel | None",
     ) -> SharePass | None:
-        """None on all but one of the share's ranks."""
+        """Runs a pass over the share. Returns None on all but one of its ranks."""
         layout, batches = self._settings.parallelism, share.micro_batches()
         for chunk in self._chunks:
             chunk.set_recomputation(share.recompute)

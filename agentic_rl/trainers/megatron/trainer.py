@@ -72,7 +72,7 @@ class MegatronTrainer(MegatronModel):
         super().offload(keep_weights=keep_weights)
 
     def save(self, folder: Path) -> None:
-        """Under Hugging Face's names and in float32, whatever the layout and the precision."""
+        """Writes float32 tensors under Hugging Face's names, whatever the layout and precision."""
         for kind in KINDS:
             shard_of = functools.partial(self._state.get, kind)
             write_gathered(self._shards.gather(shard_of, torch.float32), folder / kind)
@@ -137,7 +137,7 @@ class AdamState:
                 self._owned[parameter] = slice(span.start, span.end), state | {"weights": master}
 
     def get(self, kind: str, name: str) -> Tensor:
-        """Collective over the ranks that hold this parameter."""
+        """Joins a parameter's stretches. It is collective over the ranks that hold them."""
         parameter = self._parameters[name]
         whole = torch.zeros_like(parameter, dtype=torch.float32)
         if parameter in self._owned:
@@ -152,7 +152,7 @@ class AdamState:
             tensors[kind].copy_(whole.flatten()[span])
 
     def tensors(self) -> list[Tensor]:
-        """In float32 the master weights are views of the model's own."""
+        """All that this rank owns. In float32 the master weights are views of the model's own."""
         return [tensors[kind] for _, tensors in self._owned.values() for kind in KINDS]
 
     @property
