@@ -28,12 +28,12 @@ class Dialect:
     is_spaced: bool = False  # a blank follows each delimiter
 
     def lines(self) -> Iterator[str]:
-        """From the start. Files that were joined with `cat` keep each part's byte-order mark."""
+        """All lines, without the byte-order marks that files joined with `cat` keep."""
         self.file.seek(0)
         return (line.removeprefix("\ufeff") for line in self.file)
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each with its first line; without the blank ones, and Excel's `sep=`."""
+        """The rows with their line numbers, without blank rows and Excel's `sep=`."""
         reader = csv.reader(
             self.lines(),
             delimiter=self.delimiter,
@@ -62,7 +62,7 @@ class Dialect:
         return sample
 
     def title_rows(self) -> int:
-        """Leading rows with one value, above a table that is wider."""
+        """The number of leading rows with one value, above a table that is wider."""
         sample = self.sample()
         widths = [sum(bool(cell.strip()) for cell in cells) for cells in sample]
         first = next((index for index, width in enumerate(widths) if width > 1), 0)
@@ -87,7 +87,7 @@ def find_dialect(file: TextIO, path: Path) -> Dialect:
 
 
 def _fit(dialect: Dialect) -> tuple[int, int]:
-    """More is better: the rows that are as wide as the header, and then fewer title rows."""
+    """A score to maximise: the rows as wide as the header, and then fewer title rows."""
     header, *rows = dialect.table()
     matching = 1 + sum(len(row) == len(header) for row in rows) if len(header) > 1 else 0
     return matching, -dialect.title_rows()
@@ -104,7 +104,7 @@ def _is_title_of(title: list[str], header: list[str]) -> bool:
 
 
 def _has_quoting(dialect: Dialect) -> bool:
-    """Many programs write TSV without quoting. Every line is then a whole row."""
+    """Whether quotes enclose values. Many programs write TSV without, one row to a line."""
     if dialect.delimiter != "\t":
         return True
     tabs = {line.count("\t") for line in dialect.lines() if line.strip()}
@@ -126,7 +126,7 @@ def _has_quoting(dialect: Dialect) -> bool:
 
 
 class AnyCaseTask(dict[str, Any]):
-    """The keys are the header's own, and a name in another case finds them too."""
+    """A task whose keys are spelled as in the header, and can be looked up in any case."""
 
     def __missing__(self, key: str) -> Any:
         if (own := self._own(key)) is None:
@@ -182,7 +182,7 @@ class _Header:
                 raise UserError(f"{path}, line {line}: two columns have the name {name!r}")
 
     def is_repeated(self, line: int, cells: list[str]) -> bool:
-        """As in files that were joined with `cat`."""
+        """Whether a row repeats the header, as in files that were joined with `cat`."""
         if cells[0].strip().casefold() not in self._folded:
             return False
         folded = _folded(cells[: len(self.names)])

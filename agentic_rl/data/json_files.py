@@ -28,7 +28,7 @@ def read_json(file: TextIO, path: Path) -> Iterator[Numbered]:
 
 
 def _doubt_a_wrapper(only: dict[str, Any], path: Path) -> None:
-    """Such as {"data": [...]}, or a table by columns. Either would pass for one task."""
+    """Refuses or warns of {"data": [...]} or a table by columns, which would pass for one task."""
     if not any(isinstance(value, list | dict) for value in only.values()):
         return
     message = (

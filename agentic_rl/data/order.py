@@ -58,7 +58,7 @@ class TaskOrder:
         return self._tasks[index]
 
     def epochs(self, positions: int) -> Iterator[Epoch]:
-        """Those that begin within so many positions, each at its final size."""
+        """The epochs that begin within so many positions, each at its final size."""
         grown = {epoch.number: epoch for epoch in self._from.values()}
         start = 0
         while start < positions:

@@ -16,7 +16,7 @@ Numbered = tuple[int, Task]  # with the line or row at which it starts
 
 
 class TaskStore(Sequence[Task]):
-    """A private copy, so a file that is edited during a run changes nothing."""
+    """A copy of the tasks in a temporary file, so that editing theirs does not affect a run."""
 
     def __init__(self, rows: Iterable[Numbered], source: str, unit: str) -> None:
         self._source, self._unit = source, unit
@@ -62,7 +62,7 @@ def too_large(place: str) -> str:
 
 
 def place_of(tasks: Sequence[Task], index: int, source: str) -> str:
-    """For an error message, as in "train.csv, line 7"."""
+    """Where a task is, for an error message, as in "train.csv, line 7"."""
     return tasks.place(index) if isinstance(tasks, TaskStore) else f"{source}, row {index + 1}"
 
 

@@ -43,7 +43,7 @@ class HubDataset:
 
 
 def read_tasks(source: Path | HubDataset, encoding: str | None = None) -> Sequence[Task]:
-    """Every row of a file is read now, so that a bad one shows before the run and not in it."""
+    """Returns the tasks. A file is read whole now, so that a bad row shows before the run."""
     try:
         tasks = _read_file(source, encoding) if isinstance(source, Path) else _read_hub(source)
     except OSError as error:
@@ -64,7 +64,7 @@ def canonical_rows(tasks: Sequence[Task]) -> Iterator[bytes]:
 
 
 def _as_text(value: Any) -> str:
-    """An image's or an array's `str` has its address, or leaves out its middle."""
+    """A stable text for a value. An image's or array's `str` has its address, or omits a part."""
     data = value.tobytes() if hasattr(value, "tobytes") else value
     return hashlib.sha256(data).hexdigest() if isinstance(data, bytes) else str(data)
 
@@ -144,12 +144,12 @@ def _holds_messages(kind: pa.DataType) -> bool:
 
 
 def _message(message: dict[str, Any] | None, fields: pa.StructType) -> dict[str, Any] | None:
-    """Its own keys stay, as `"content": null` is usual beside a tool call."""
+    """A message without nested nulls. Its own stay, as `"content": null` is usual with a call."""
     return message and {k: _restored(v, fields.field(k).type) for k, v in message.items()}
 
 
 def _restored(value: Any, kind: pa.DataType) -> Any:
-    """Only structs gain nulls. Those in JSON text or in a map are the row's own."""
+    """A value without its structs' nulls. Those in JSON text or in a map are the row's own."""
     if isinstance(value, dict) and isinstance(kind, pa.StructType):
         return {k: _restored(v, kind.field(k).type) for k, v in value.items() if v is not None}
     if isinstance(value, list) and isinstance(kind, pa.MapType):

@@ -52,7 +52,7 @@ class Judge:
         self._instructions = _INSTRUCTIONS.format(rubric=rubric)
 
     async def grade(self, task: str, response: str, reference: str | None = None) -> float:
-        """From 0 to 1. An API's failure, or a verdict with no score, is raised."""
+        """Returns a score from 0 to 1. An API's failure, or a verdict with no score, is raised."""
         material = {"task": task, "response": response}
         material |= {} if reference is None else {"reference answer": reference}
         for _ in range(_ATTEMPTS):
@@ -76,5 +76,5 @@ class Judge:
 
     @cached_property
     def _api(self) -> Api:
-        """Made on first use, so that until then a Judge can be sent to another process."""
+        """The client, made on first use so that until then a Judge can go to another process."""
         return Api(self._settings, None)

@@ -54,7 +54,7 @@ async def grade_math(
 
 
 def _verdict(question: dict[str, Any]) -> Any:
-    """One death may be chance. If a new, sound worker dies too, the response is the cause."""
+    """A worker's verdict. One death may be chance; if a new worker dies too, it is "wrong"."""
     for _ in range(2):
         if not hasattr(_own, "worker") or not _own.worker.is_alive():
             _own.worker = _Worker()
@@ -64,7 +64,7 @@ def _verdict(question: dict[str, Any]) -> Any:
 
 
 class _Worker:
-    """It ends when its input closes, so it cannot outlive this process."""
+    """A grading process. It ends when its input closes, so it cannot outlive this one."""
 
     def __init__(self) -> None:
         command = [sys.executable, "-m", f"{__package__}.maths_worker"]

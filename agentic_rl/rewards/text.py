@@ -44,7 +44,7 @@ def _references(answers: str | Sequence[str]) -> list[list[str]]:
 
 
 def _words(text: str) -> list[str]:
-    """An answer that is only an article or a sign, such as the choice "A", keeps it."""
+    """The words to compare. An answer that is only an article or a sign, such as "A", keeps it."""
     if not isinstance(text, str):
         raise TypeError(f"an answer must be a string, not {text!r:.80}")
     plain = unicodedata.normalize("NFKC", text).casefold()

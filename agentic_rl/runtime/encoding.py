@@ -14,7 +14,7 @@ _LEAST_CHINESE_SHARE = 0.9
 
 
 def find_encoding(path: Path, remedy: str, named: str | None = None) -> str:
-    """A form of Unicode; or else the `named` one; or else GBK, which Windows writes in China."""
+    """Returns the file's encoding: Unicode if valid, else `named`, else GBK (Chinese Windows)."""
     with path.open("rb") as file:
         unicode = json.detect_encoding(file.read(4))
     if not (line := _first_bad_line(path, unicode)):
@@ -45,7 +45,7 @@ def _first_bad_line(path: Path, encoding: str) -> int | None:
 
 
 def _reads_as_chinese(path: Path) -> bool:
-    """Other encodings can be valid GBK by chance, but then give characters that nobody uses."""
+    """Whether it gives common characters as GBK. Text that is valid GBK by chance does not."""
     texts = (text for text in _decoded(path, "gb18030") if not text.isascii())
     foreign = [char for char in next(texts, "") if not char.isascii()]
     common = sum(bool(char.encode("gb2312", "ignore")) for char in foreign)

@@ -108,7 +108,7 @@ def _sync(entry: Path) -> None:
 
 
 def read_object(file: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """The JSON object in a file, or an empty one if there is no such file."""
     try:
         value = json.loads(file.read_bytes()) if file.exists() else {}
     except (OSError, ValueError) as error:

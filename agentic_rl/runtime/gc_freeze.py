@@ -11,9 +11,10 @@ _MANY_MODULES = 100
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    """Modules never become garbage, yet searching them takes a fifth of an import's time.
+    """Turns the garbage collector off for the imports inside, and then freezes what they made.
 
-    Frozen, they are also left out of later searches, which would stall a step.
+    Modules never become garbage, yet searching them takes a fifth of an import's time. Frozen,
+    they are also left out of later searches, which would stall a step.
     """
     was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()

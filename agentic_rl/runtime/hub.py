@@ -16,7 +16,7 @@ def commit_of(cached: Path) -> str | None:
 
 
 def from_modelscope(name: str, kind: Literal["model", "dataset"], **patterns: Any) -> Path:
-    """Only its files: ModelScope's own loaders would run a repository's code."""
+    """Downloads a repository's files. ModelScope's own loaders would also run its code."""
     try:
         from modelscope_hub import HubApi
     except ImportError:

@@ -168,7 +168,10 @@ class _Known(NamedTuple):
 
 
 def _known() -> _Known:
-    """An agent may load keys at any time. The raw table is copied at once, and is not decoded."""
+    """The secrets as of now, since an agent may load keys at any time.
+
+    The raw table is copied at once, and is not decoded.
+    """
     return _read_variables(tuple(vars(os.environ)["_data"].items()))
 
 
@@ -205,7 +208,7 @@ def _in_urls(value: str) -> Iterator[str]:
 
 
 def _is_path(value: str) -> bool:
-    """A key in base64 may also begin with a slash."""
+    """Whether a value is a path. A key in base64 may also begin with a slash."""
     return value.startswith(("~/", "./")) or (value.startswith("/") and os.path.lexists(value))
 
 
@@ -221,7 +224,7 @@ def _hide(text: str, spellings: list[tuple[str, str]]) -> str:
 
 
 def _without_credential(found: re.Match[str]) -> str:
-    """A traceback's source lines have placeholders there, which help the reader."""
+    """The match with its credential hidden. A placeholder, as in a traceback's source, stays."""
     return found[0] if found[2].startswith(("(hidden", "{", "$")) else found[1] + HIDDEN
 
 

@@ -31,7 +31,7 @@ class ResponseCache:
         self._execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def get(self, key: Any) -> Any:
-        """None for a key that was never put."""
+        """The stored value, or None for a key that was never put."""
         row = self._execute("SELECT value FROM memo WHERE key = ?", fingerprint(key))
         return json.loads(row[0]) if row else None
 

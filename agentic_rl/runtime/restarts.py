@@ -7,7 +7,7 @@ from agentic_rl.runtime.log import logger
 
 
 class Restarts:
-    """A long run may lose any number of processes, but one that gets nowhere must stop."""
+    """Counts restarts since the last new step, so that only a run that gets nowhere stops."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -21,7 +21,7 @@ class Restarts:
             self._counts.clear()
 
     def forbid(self) -> None:
-        """For a run that was told to stop. The same signal may have ended its processes."""
+        """Allow no more, as the run was told to stop. That signal may have ended its processes."""
         self.is_stopping = True
 
     def allow(self, death: ProcessDiedError, remedy: str, *, of: object) -> None:

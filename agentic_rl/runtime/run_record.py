@@ -71,7 +71,7 @@ class RunRecord(BaseModel):
         return next((own for own in self.inputs if (own.key, own.part) == (key, part)), None)
 
     def as_of(self, step: int) -> "RunRecord":
-        """Without tasks that were appended after this checkpoint, so that they can be mended."""
+        """The record without tasks appended after this checkpoint, so that they can be mended."""
         old = self.before_append
         if not old or old.step != step or (self.exported_step or 0) > step:
             return self

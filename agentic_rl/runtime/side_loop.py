@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 
 
 class SideLoop:
-    """It lasts as long as the process."""
+    """An event loop on a daemon thread, which lasts as long as the process."""
 
     def __init__(self, name: str) -> None:
         self._loop = asyncio.new_event_loop()
@@ -21,5 +21,5 @@ class SideLoop:
         return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     def run(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Future[_Result]:
-        """To await from any other loop. Cancelling it cancels the work."""
+        """Returns a future to await from any other loop. Cancelling it cancels the work."""
         return asyncio.wrap_future(self.submit(work))

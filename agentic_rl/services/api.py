@@ -92,7 +92,7 @@ class Api:
         return [entry.root for entry in listed if entry.id == model and entry.root]
 
     async def _persistently(self, body: Body, key: object) -> Completion:
-        """A throttled call goes on waiting for as long as other calls get through."""
+        """Calls with retries. A throttled call goes on for as long as other calls get through."""
         attempts = self._settings.limits.max_attempts
         while True:
             answered = self.usage["calls"]

@@ -108,7 +108,7 @@ class Dialect:
                 logger.warning(f"{self._api_name} {fix.warning}")
 
     def _shortened(self, request: Body, error: ServiceError) -> Body | None:
-        """With no more room for the reply than the model has."""
+        """The request with a reply limit that the model has room for, or None."""
         if not (name := next(filter(request.get, _LIMITS), None)):
             return None
         limit = request[name]

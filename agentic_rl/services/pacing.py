@@ -31,7 +31,10 @@ class Ticket:
 
 
 class Pacer:
-    """A 429 halves the calls at once, and each round of successes adds one. For one event loop."""
+    """Decides when calls start, on one event loop.
+
+    A 429 halves the calls at once, and each round of successes adds one.
+    """
 
     def __init__(self, limits: ApiConfig) -> None:
         self.concurrency = float(limits.max_concurrency)
@@ -58,7 +61,7 @@ class Pacer:
         )
 
     def throttled(self, ticket: Ticket, pause_s: float) -> None:
-        """A call that started before the last cut does not cause another."""
+        """Notes a 429. A call that started before the last cut does not cause another."""
         ticket.tokens, now = 0, monotonic()
         self._paused_until = max(self._paused_until, now + pause_s)
         if ticket.started > self._last_cut:

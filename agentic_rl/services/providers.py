@@ -61,7 +61,7 @@ class Endpoint:
 
     @classmethod
     def find(cls, base_url: str | None, api_key_env: str | None) -> "Endpoint":
-        """Unless `api_key_env` names a key, only a known provider's URL gets one: its own."""
+        """The endpoint with the key in `api_key_env`, or else a known provider's own, or none."""
         url = checked_url(base_url or _OPENAI.url or "")
         if "@" in urlsplit(url).netloc:
             raise UserError("the API's URL holds a password, which would be saved with the config")

@@ -45,7 +45,7 @@ class SandboxLimits:
 
 
 def run_python(code: str, limits: SandboxLimits, *, isolated: bool = True) -> str:
-    """What it printed, and why it was stopped if it was."""
+    """Runs the code, and returns what it printed and why it was stopped if it was."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as job:
         user = secrets.choice(_SPARE_USERS) if isolated and _lends_users() else None
         order = asdict(limits) | {"code": code, "user": user, "isolated": isolated}
@@ -112,7 +112,7 @@ def _bubblewrap(limits: SandboxLimits) -> list[str]:
 
 
 def _lends_users() -> bool:
-    """The kernel does not count root's processes, so root lends each run a user of its own.
+    """Whether each run gets a user of its own, as the kernel does not count root's processes.
 
     The root of a rootless container has none to lend, but is counted as the user outside is.
     """
@@ -131,7 +131,7 @@ def _readable_paths() -> list[str]:
 def python_tool(
     limits: SandboxLimits | None = None, *, name: str = "python", unsafe_no_sandbox: bool = False
 ) -> Tool:
-    """Each call gets a new process. Without a sandbox, the code has your files and network."""
+    """A tool that runs Python in a new process. Without a sandbox it has your files and network."""
     chosen, isolated = limits or SandboxLimits(), not unsafe_no_sandbox
     try:
         run_python("", chosen, isolated=isolated)

@@ -24,7 +24,10 @@ _TIMEOUT_S = 60.0
 
 
 def bm25_search(corpus: str | Path | Sequence[str], *, results: int = 3) -> Tool:
-    """`corpus` is the passages, or a file of rows with `contents`, or `text` and maybe `title`."""
+    """A tool that searches a local corpus by its words.
+
+    `corpus` is the passages, or a file of rows with `contents`, or `text` and maybe `title`.
+    """
     try:
         import bm25s
     except ImportError as error:
@@ -49,7 +52,10 @@ def bm25_search(corpus: str | Path | Sequence[str], *, results: int = 3) -> Tool
 
 
 def http_search(url: str, *, results: int = 3) -> Tool:
-    """For a server with the protocol of Search-R1's retriever or reranker, at /retrieve."""
+    """A tool that asks a server with the protocol of Search-R1's retriever or reranker.
+
+    `url` is the server's /retrieve.
+    """
     checked_url(url)
 
     async def search(query: str) -> str:
@@ -81,7 +87,7 @@ def serper_search(*, results: int = 5, url: str = _SERPER, api_key_env: str | No
 
 
 def jina_reader(*, max_chars: int = 8000, url: str = _JINA, api_key_env: str | None = None) -> Tool:
-    """Jina fetches the page, so the model cannot reach your network. JINA_API_KEY is optional."""
+    """A tool that reads a page through Jina, not from your network. JINA_API_KEY is optional."""
     service = checked_url(url)
     if not api_key_env and origin(url) == origin(_JINA) and os.environ.get("JINA_API_KEY"):
         api_key_env = "JINA_API_KEY"

@@ -32,7 +32,7 @@ class Tool:
 
 
 def as_tool(function: Tool | Callable[..., Any]) -> Tool:
-    """The annotations give the schema and check each call. The docstring describes it."""
+    """A function as a tool. Its annotations check each call, and its docstring describes it."""
     if isinstance(function, Tool):
         return function
     if not inspect.isroutine(function):
@@ -53,7 +53,7 @@ def as_tool(function: Tool | Callable[..., Any]) -> Tool:
 
 
 async def call_off_loop(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Await it, or else run it in a thread, as all episodes share the event loop."""
+    """Awaits a function, or else runs it in a thread, as all episodes share the event loop."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
     result = await asyncio.to_thread(function, *args, **kwargs)
