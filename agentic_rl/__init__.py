@@ -7,9 +7,8 @@ if TYPE_CHECKING:
     from agentic_rl import rewards, tools
     from agentic_rl.agents.chat import Chat
     from agentic_rl.agents.dialogue import ContextFullError, Reply
-    from agentic_rl.agents.environment import Game, play
     from agentic_rl.agents.external import run_command
-    from agentic_rl.agents.tool_loop import use_tools
+    from agentic_rl.agents.loops import Game, play, use_tools
     from agentic_rl.app.python_api import Run, train
     from agentic_rl.compat.agentsdk.api import BaseEngineWrapper, Step, StepTrajectory, Trajectory
     from agentic_rl.compat.agentsdk.memory import MemoryConfig, MemorySummary
@@ -60,8 +59,8 @@ _HOMES = {
     "Chat": "agents.chat",
     "ContextFullError": "agents.dialogue",
     "Reply": "agents.dialogue",
-    "Game": "agents.environment",
-    "play": "agents.environment",
+    "Game": "agents.loops",
+    "play": "agents.loops",
     "play_segment": "methods.tempo.agent",
     "Experience": "methods.base",
     "GradientMethod": "methods.base",
@@ -69,7 +68,7 @@ _HOMES = {
     "ModelFamily": "models.family",
     "SamplerBackend": "samplers.backend",
     "run_command": "agents.external",
-    "use_tools": "agents.tool_loop",
+    "use_tools": "agents.loops",
     "ToolCall": "core.tool_call",
     "train": "app.python_api",
     "Run": "app.python_api",

@@ -14,7 +14,7 @@ from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.chat_template import find_turn_ends
 from agentic_rl.core.episode import Episode, Task
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
 from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.episodes import with_gateway

@@ -21,9 +21,9 @@ from agentic_rl.cluster.ray_cluster import PrivateRay
 from agentic_rl.cluster.trainer import RemoteModel
 from agentic_rl.config.load import load_job
 from agentic_rl.core.episode import Episode, Group, Turn
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.model import Roles, TokenOutputs
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.devices.selection import DEVICES

@@ -12,7 +12,7 @@ from agentic_rl.agents.dialogue import Recording
 from agentic_rl.agents.images import Vision
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.episode import Message, Turn
-from agentic_rl.core.image import Image
+from agentic_rl.core.sampling import Image
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
-from agentic_rl.core.rollout import EpisodeId
+from agentic_rl.core.loop import EpisodeId
 
 _MARK = struct.Struct("??qq")  # whether there is an episode, then its id
 _BEAT_S = 0.5

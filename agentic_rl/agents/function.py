@@ -24,7 +24,7 @@ from agentic_rl.agents.outcome import (
     timeout_failure,
 )
 from agentic_rl.core.episode import Episode, Failure, Group, Task
-from agentic_rl.core.rollout import EpisodeId, GroupRequest
+from agentic_rl.core.loop import EpisodeId, GroupRequest
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.runtime.service_calls import ServiceCalls
 

@@ -16,7 +16,7 @@ from PIL import ExifTags, ImageOps
 
 from agentic_rl.agents.messages import is_image
 from agentic_rl.core.episode import Message
-from agentic_rl.core.image import Image, ImageTokenizer
+from agentic_rl.core.sampling import Image, ImageTokenizer
 
 _SOURCES = ("image", "image_url", "url", "bytes", "path")
 _Source = PIL.Image.Image | bytes | str  # the text is a data URL

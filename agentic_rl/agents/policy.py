@@ -16,8 +16,14 @@ from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import DecodedReply, TextCodec, unescaped
 from agentic_rl.agents.thinking import Split
 from agentic_rl.core.episode import Message, Turn
-from agentic_rl.core.image import Image
-from agentic_rl.core.sampling import FinishReason, Sample, Sampler, SampleRequest, SamplingSettings
+from agentic_rl.core.sampling import (
+    FinishReason,
+    Image,
+    Sample,
+    Sampler,
+    SampleRequest,
+    SamplingSettings,
+)
 from agentic_rl.core.tool_call import ToolCall, ToolSchema
 from agentic_rl.runtime.seeds import derive_seed
 

@@ -38,6 +38,25 @@ def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevi
     return layout
 
 
+def describe_layout(config: Config, layout: Layout) -> str:
+    rows = {
+        "placement": f"{config.cluster.placement}, on {layout.devices} x {layout.device.kind}",
+        "trainer": describe_split(layout.trainer),
+        "samplers": f"{layout.replicas} x {config.rollout.backend}, tensor {layout.replica_size}",
+    }
+    return as_table(rows)
+
+
+def describe_split(split: Parallelism) -> str:
+    context = f" x context {split.context}" if split.context > 1 else ""
+    sizes = f"tensor {split.tensor}{context} x pipeline {split.pipeline} x data {split.data}"
+    return sizes + (f", with experts over {split.expert}" if split.expert > 1 else "")
+
+
+def as_table(rows: dict[str, str]) -> str:
+    return "\n".join(f"{name:<11}{text}" for name, text in rows.items())
+
+
 def _is_apart(config: Config) -> bool:
     return config.cluster.placement == "disaggregated"
 

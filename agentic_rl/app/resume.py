@@ -16,10 +16,11 @@ from agentic_rl.app.saved_config import (
     save_config,
     saved_values,
     todays_defaults,
+    with_current_secrets,
+    with_references,
 )
 from agentic_rl.app.watching import watching
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS
-from agentic_rl.config.references import with_current_secrets, with_references
 from agentic_rl.config.schema import Config, marked
 from agentic_rl.core.section import Resume
 from agentic_rl.errors import UserError

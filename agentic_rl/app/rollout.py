@@ -11,7 +11,7 @@ from agentic_rl.app.inputs import open_tasks
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Episode, Task, grade_overflows
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.data.store import place_of
 from agentic_rl.errors import UserError
 from agentic_rl.loop.records import write_episodes

@@ -1,7 +1,11 @@
-"""A run's `config.yaml`, and how it is read after a move of the project, or an upgrade."""
+"""A run's `config.yaml`, and how it is read after a move of the project, or an upgrade.
+
+It has `${oc.env:NAME}` in the place of each secret, so a run may resume with other keys.
+"""
 
 import json
 import os
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,12 +16,18 @@ from pydantic_core import PydanticUndefined, to_jsonable_python
 from agentic_rl.compat.mindspeed.tokenized import column_files
 from agentic_rl.config.load import VERSIONS_KEY
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS
-from agentic_rl.config.references import with_references
 from agentic_rl.config.schema import Config, defaults, marked
 from agentic_rl.core.section import Resume
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.files import replacing
 from agentic_rl.runtime.load_object import split_agent_path
+from agentic_rl.runtime.redaction import (
+    CREDENTIAL_IN_URL,
+    could_be_random,
+    is_secret,
+    secret_variables,
+    secrets_in,
+)
 from agentic_rl.runtime.run_record import RECORD_FILES, read_record
 
 CONFIG_FILE = "config.yaml"
@@ -32,6 +42,7 @@ _RELEASED_DEFAULTS: dict[str, Any] = {
     "library.max_new_tokens": 4096,
     "trainer.recompute": False,
 }
+_MARK = "\0"  # no variable can hold it
 
 
 def save_config(config: Config) -> None:
@@ -132,3 +143,57 @@ def is_operational(key: str) -> bool:
 def _is_given(key: str, config: Config) -> bool:
     section, name = key.split(".")
     return name in getattr(config, section).model_fields_set
+
+
+def with_references(values: Any, key: str = "") -> Any:
+    """A config's values as a run saves them. Loaded with the same variables, they are the same."""
+    if isinstance(values, dict):
+        return {name: with_references(value, str(name)) for name, value in values.items()}
+    if isinstance(values, list):
+        return [with_references(value, key) for value in values]
+    return _as_saved(_pieces(values, key)) if isinstance(values, str) else values
+
+
+def with_current_secrets(saved: Any, current: Any, key: str = "") -> Any:
+    """Saved values with today's secrets, so that comparing them finds no change in a rotated key.
+
+    `current` is resolved. `saved` has references, or in an old run the secrets of that time.
+    """
+    if isinstance(saved, dict) and isinstance(current, dict):
+        return {n: with_current_secrets(v, current.get(n), str(n)) for n, v in saved.items()}
+    if isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current):
+        return [with_current_secrets(*pair, key) for pair in zip(saved, current, strict=True)]
+    if not (isinstance(saved, str) and isinstance(current, str)):
+        return saved
+    pieces = _pieces(current, key)
+    with_any_secrets = ".+".join(map(re.escape, pieces[::2]))
+    is_same = saved == _as_saved(pieces) or re.fullmatch(with_any_secrets, saved, re.DOTALL)
+    return current if is_same else saved
+
+
+def _pieces(text: str, key: str) -> list[str]:
+    """Plain text and the names of secret variables, by turns."""
+    if _MARK in text:
+        return [text]
+    for name, secret in sorted(secret_variables().items(), key=lambda pair: -len(pair[1])):
+        text = _marked(text, key, secret, f"{_MARK}{name}{_MARK}", os.environ[name])
+    return text.split(_MARK)
+
+
+def _marked(text: str, key: str, secret: str, mark: str, unstripped: str) -> str:
+    """A secret that is short or a plain word counts only where a secret would stand."""
+    if secrets_in(secret):
+        return text.replace(unstripped, mark).replace(secret, mark)
+    if text == unstripped and (could_be_random(secret) or is_secret(key, secret)):
+        return mark
+    return CREDENTIAL_IN_URL.sub(lambda url: url[1] + mark if url[2] == secret else url[0], text)
+
+
+def _as_saved(pieces: list[str]) -> str:
+    """In OmegaConf's syntax, where backslashes count double before a `${`."""
+    saved = ""
+    for text, name in zip(pieces[::2], [*pieces[1::2], ""], strict=True):
+        saved += re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+        if name:
+            saved += "\\" * (len(text) - len(text.rstrip("\\"))) + f"${{oc.env:{name}}}"
+    return saved

@@ -28,7 +28,7 @@ from agentic_rl.config.load import Job, describe_errors
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.episode import Task
-from agentic_rl.core.image import Image
+from agentic_rl.core.sampling import Image
 from agentic_rl.data.store import place_of
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.packages import first_problem

@@ -19,11 +19,10 @@ from agentic_rl.app.resume import (
     record_start,
 )
 from agentic_rl.app.run_dir import claimed
-from agentic_rl.app.saved_config import with_todays_defaults
+from agentic_rl.app.saved_config import with_references, with_todays_defaults
 from agentic_rl.app.signals import interrupting
 from agentic_rl.app.watching import print_outcome, watching
 from agentic_rl.cluster.reaper import reaping
-from agentic_rl.config.references import with_references
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.episode import Task

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from agentic_rl.batching.micro_batches import Sizing, plan
+from agentic_rl.batching.rows import PackedRows
 from agentic_rl.batching.sorted_rows import SortedRows, Work
-from agentic_rl.batching.tree import PackedRows
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.model import Pass
 

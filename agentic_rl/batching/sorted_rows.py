@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentic_rl.batching.forest import shared_length
-from agentic_rl.batching.tree import depth_first_order
+from agentic_rl.batching.rows import depth_first_order
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.prefix import Indices, Prefix
 

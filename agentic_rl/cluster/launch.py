@@ -1,27 +1,24 @@
-"""Starting a run's actors."""
+"""Starting a run's actors, and giving the loop its handles on them."""
 
 import asyncio
 import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-from agentic_rl.cluster.actor import MAX_CALLS, WorkerGroup
+from agentic_rl.cluster.actor import MAX_CALLS, Actor, WorkerGroup
 from agentic_rl.cluster.config import ClusterConfig
 from agentic_rl.cluster.layout import SAMPLER, TRAINER, Layout
-from agentic_rl.cluster.meters import ClusterMeters
 from agentic_rl.cluster.nodes import ResourcePool
-from agentic_rl.cluster.rollout_worker import WorkerSettings
-from agentic_rl.cluster.rollouts import RolloutPool, Worker
-from agentic_rl.cluster.sampler import Router, SamplerActor
-from agentic_rl.cluster.sampler_supervisor import SamplerSupervisor, Started
+from agentic_rl.cluster.rollout_worker import RolloutPool, Worker, WorkerSettings
+from agentic_rl.cluster.sampler import Router, SamplerActor, SamplerSupervisor, Started
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.cluster.weight_sync import WeightSync, require_sound_sleep
-from agentic_rl.core.loop import Meters, Placement
+from agentic_rl.core.loop import Meters, Metrics, Placement, Rollouts
 from agentic_rl.core.model import Roles
-from agentic_rl.core.rollout import Rollouts
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.loop.config import RunConfig
@@ -145,3 +142,38 @@ class _Models:
         if layout.takes_turns:
             return SharedMemory(device, receivers, self._plan.config.sync_via_host)
         return Broadcast(device, receivers, self._rendezvous, f"weights-{generation}")
+
+
+@dataclass
+class ClusterMeters(Meters):
+    """Each is traced in its own phase, as an NPU serves one process's profiler at a time."""
+
+    trainer: WorkerGroup
+    supervisor: SamplerSupervisor
+    devices: int
+    run: RunConfig
+    _readings: Metrics = field(default_factory=dict, init=False)
+
+    @asynccontextmanager
+    async def during(self, phase: Literal["rollout", "train"], step: int) -> AsyncIterator[None]:
+        traces = self.run.dir / "traces" if step == self.run.profile_step else None
+        if phase == "train":
+            await self.trainer.actors[0].call(TrainerActor.start_meter, traces)
+            yield
+            self._readings |= await self.trainer.actors[0].call(TrainerActor.stop_meter)
+            return
+        # Whoever needs a dead sampler next reports its death, and replaces it.
+        with suppress(ProcessDiedError):
+            await self._first_sampler.call(SamplerActor.start_meter, traces)
+        yield
+        with suppress(ProcessDiedError):
+            self._readings |= await self._first_sampler.call(SamplerActor.stop_meter)
+
+    def read(self, step: Metrics) -> Metrics:
+        tokens_per_s = step["tokens/total"] / step["time/step"]
+        readings, self._readings = self._readings, {}
+        return readings | {"speed/tokens_per_device_s": tokens_per_s / self.devices}
+
+    @property
+    def _first_sampler(self) -> Actor:
+        return self.supervisor.samplers.replicas.actors[0]

@@ -1,23 +1,39 @@
-"""The rollout workers' actor."""
+"""The rollout workers' actor, and the driver's view of them. Lost work is done again."""
 
 import asyncio
+import itertools
 import os
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from agentic_rl.agent_runners import PolicySettings, load_agent, make_runner
 from agentic_rl.agents.config import AgentConfig
 from agentic_rl.agents.crash_log import CrashLog, CrashReport, recover
+from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.core.episode import Group
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.cluster.sampler import SamplerSupervisor
+from agentic_rl.cluster.watchdog import Watchdog
+from agentic_rl.core.episode import Failure, Group
+from agentic_rl.core.loop import EpisodeId, GroupRequest
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
+from agentic_rl.errors import ProcessDiedError
 from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.runtime import heartbeat
 from agentic_rl.runtime.gc_freeze import heavy_imports
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.redaction import redact_console
+from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.samplers.config import RolloutConfig
+
+_ROLE = "rollout worker"
+_REMEDY = "it is replaced, and its episodes are redone"
+_BLOCKED = "the agent held the event loop for agent.timeout_s; use asyncio.to_thread for slow calls"
+_CRASHED = "the agent ended its worker's process twice"
+_BAD_TASK = "two episodes of this task ended their worker's process, and none had finished"
+_SKIPPED = Failure("skipped", "")
 
 
 @dataclass(frozen=True)
@@ -57,3 +73,145 @@ class RolloutWorker:
     async def sample(self, request: SampleRequest) -> Sample:
         """From the newest samplers, as dead ones are replaced."""
         return await self._samplers.sample(request)
+
+
+@dataclass
+class Blame:
+    """Which members of one group must not run again, after the deaths of their worker.
+
+    A member is at fault if it blocked the loop, or was running at two deaths. The task may be the
+    cause, so one other member then runs without the rest. If that one ends the process too, the
+    whole group fails. A bad task thus costs three or four restarts, whatever the size of its group.
+    """
+
+    request: GroupRequest
+    culprits: dict[int, Failure] = field(default_factory=dict)
+    _deaths: Counter[int] = field(default_factory=Counter)
+    task_is_cleared: bool = False
+
+    @property
+    def on_trial(self) -> int | None:
+        """The member that must finish before the others run."""
+        others = [member for member in range(self.request.size) if member not in self.culprits]
+        is_in_doubt = self.culprits or self._deaths.total() > 1
+        return others[0] if is_in_doubt and others[1:] and not self.task_is_cleared else None
+
+    def to_run(self) -> GroupRequest:
+        failed = self.request.failed_members | self.culprits
+        if (alone := self.on_trial) is not None:
+            failed = {member: _SKIPPED for member in range(self.request.size) if member != alone}
+        return replace(self.request, failed_members=failed)
+
+    def note(self, member: int, *, was_blocked: bool, where: str) -> None:
+        """The process ended while this member was running."""
+        fails_trial = member == self.on_trial and bool(self.culprits)
+        self._deaths[member] += 1
+        if was_blocked:
+            self.culprits[member] = Failure("blocked", _BLOCKED + where)
+        elif self._deaths[member] > 1:
+            self.culprits[member] = Failure("crashed", _CRASHED + where)
+        if fails_trial:
+            failure = Failure("blocked" if was_blocked else "crashed", _BAD_TASK + where)
+            self.culprits = dict.fromkeys(range(self.request.size), failure) | self.culprits
+
+
+class Worker:
+    """One worker's place, which a new process takes when the last has died."""
+
+    def __init__(
+        self,
+        number: int,
+        place: ActorPlacement,
+        watchdog: Watchdog,
+        folder: Path,
+        settings: WorkerSettings,
+        restarts: Restarts,
+    ) -> None:
+        self._places, self._watchdog, self._restarts = {number: place}, watchdog, restarts
+        self._start_arguments = (folder, settings)
+        self._under_way: dict[EpisodeId, tuple[Blame, int]] = {}  # with the member's number
+        self.actor = asyncio.create_task(self._start(None))
+
+    async def run(
+        self, requests: list[GroupRequest], samplers: Callable[[], Sampler]
+    ) -> list[Group]:
+        blames = [Blame(request) for request in requests]
+        own = {b.request.episode_id(m): (b, m) for b in blames for m in range(b.request.size)}
+        self._under_way |= own
+        try:
+            while True:
+                if (groups := await self._try(blames, samplers)) is not None:
+                    return groups
+        finally:
+            for episode in own:
+                self._under_way.pop(episode, None)
+
+    async def _try(
+        self, blames: list[Blame], samplers: Callable[[], Sampler]
+    ) -> list[Group] | None:
+        """None if the process died, or if this was only a trial."""
+        current = self.actor
+        actor = await asyncio.shield(current)
+        trials = [blame for blame in blames if blame.on_trial is not None]
+        try:
+            requests = [blame.to_run() for blame in trials or blames]
+            groups = await actor.call(RolloutWorker.run, requests, samplers())
+        except ProcessDiedError as death:
+            if death.role != _ROLE:
+                raise
+            if self.actor is current:
+                self.actor = asyncio.create_task(self._start(death))
+            return None
+        for blame in trials:
+            blame.task_is_cleared = True
+        return None if trials else groups
+
+    async def _start(self, death: ProcessDiedError | None) -> Actor:
+        options = {"max_concurrency": MAX_CALLS}
+        [actor] = (
+            await self._watchdog.launch(_ROLE, RolloutWorker, self._places, **options)
+        ).actors
+        crash = await actor.call(RolloutWorker.start, *self._start_arguments)
+        if death:
+            cause = "its event loop was blocked" if crash.was_blocked else death.cause
+            self._account_for(ProcessDiedError(_ROLE, cause), crash)
+        return actor
+
+    def _account_for(self, death: ProcessDiedError, crash: CrashReport) -> None:
+        where = f". It was in:\n{crash.traceback}" if crash.traceback else ""
+        if not crash.episode or crash.episode not in self._under_way:
+            self._restarts.allow(death, _REMEDY + where, of=self)
+            return
+        blame, member = self._under_way[crash.episode]
+        blame.note(member, was_blocked=crash.was_blocked, where=where)
+        but = ", but for those at fault" if member in blame.culprits else ""
+        logger.warning(f"{death}; {_REMEDY}{but}{where}")
+
+
+class RolloutPool:
+    def __init__(
+        self, workers: list[Worker], supervisor: SamplerSupervisor, *, whole_batches: bool
+    ) -> None:
+        """`whole_batches` is for plugins. Otherwise each group goes to the next worker in turn."""
+        self._workers = itertools.cycle(workers)
+        self._supervisor = supervisor
+        self._whole_batches = whole_batches
+
+    def start(self, requests: list[GroupRequest]) -> list[asyncio.Future[Group]]:
+        futures: list[asyncio.Future[Group]] = []
+        for share in [requests] if self._whole_batches else [[request] for request in requests]:
+            groups = asyncio.create_task(self._run(next(self._workers), share))
+            futures += (asyncio.create_task(_item(groups, index)) for index in range(len(share)))
+        return futures
+
+    async def _run(self, worker: Worker, requests: list[GroupRequest]) -> list[Group]:
+        while True:
+            samplers = self._supervisor.samplers
+            try:
+                return await worker.run(requests, lambda: self._supervisor.samplers)
+            except ProcessDiedError as death:
+                await self._supervisor.replace(samplers, death)
+
+
+async def _item(groups: asyncio.Future[list[Group]], index: int) -> Group:
+    return (await groups)[index]

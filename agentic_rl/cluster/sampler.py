@@ -1,18 +1,22 @@
-"""The samplers' actors, one for each replica, and the replicas as rollout workers see them."""
+"""The samplers' actor, the routing among replicas, and replacing them when one dies."""
 
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from agentic_rl.cluster.actor import WorkerGroup
+from agentic_rl.cluster.layout import SAMPLER
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.core.loop import Metrics
+from agentic_rl.core.loop import Metrics, Placement
 from agentic_rl.core.sampling import Sample, SampleRequest
+from agentic_rl.errors import ProcessDiedError
 from agentic_rl.runtime import heartbeat
+from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.runtime.stopwatch import Stopwatch
 from agentic_rl.samplers.backend import SamplerSettings, open_sampler
 from agentic_rl.weights.transports import BucketMeta, Transport
@@ -113,3 +117,85 @@ class Router:
     async def sample(self, request: SampleRequest) -> Sample:
         actors = self.replicas.actors
         return await actors[request.group % len(actors)].call(SamplerActor.sample, request)
+
+
+Started = tuple[Router, Placement]
+
+
+class SamplerSupervisor:
+    """A `Placement` that outlasts the samplers' deaths.
+
+    All replicas are replaced at once, as a survivor may be stuck in a collective with the dead
+    one, or hold half an update. The trainer stays as it is.
+    """
+
+    def __init__(
+        self, first: Started, start: Callable[[], Awaitable[Started]], restarts: Restarts
+    ) -> None:
+        self.samplers, self._placement = first
+        self._start, self._restarts = start, restarts
+        self._version = 0
+        # Held from a step's training to its sync, while the trainer's weights have no version.
+        self._turn = asyncio.Lock()
+        self._replacing: dict[int, asyncio.Task[None]] = {}
+
+    @asynccontextmanager
+    async def training(self) -> AsyncIterator[None]:
+        await self._turn.acquire()
+        async with AsyncExitStack() as stack:
+            while True:
+                try:
+                    await stack.enter_async_context(self._placement.training())
+                    break
+                except ProcessDiedError as death:
+                    await self._start_anew(death)
+            yield
+
+    async def publish(self, version: int) -> Metrics:
+        self._version = version
+        try:
+            metrics = await self._placement.publish(version)
+        except ProcessDiedError as death:
+            # A run that is stopping only has to save, which takes no sampler.
+            is_needless = self._restarts.is_stopping and death.role == SAMPLER
+            metrics = {} if is_needless else await self._start_anew(death)
+        self._turn.release()
+        return metrics
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        """For the driver's own requests, which outlast a sampler's death."""
+        while True:
+            samplers = self.samplers
+            try:
+                return await samplers.sample(request)
+            except ProcessDiedError as death:
+                await self.replace(samplers, death)
+
+    async def replace(self, dead: Router, death: ProcessDiedError) -> None:
+        """All who notice one death share one replacement, which goes on if they are cancelled."""
+        if death.role != SAMPLER:
+            raise death
+        if dead.generation not in self._replacing:
+            self._replacing[dead.generation] = asyncio.create_task(self._in_turn(dead, death))
+        await asyncio.shield(self._replacing[dead.generation])
+
+    async def _in_turn(self, dead: Router, death: ProcessDiedError) -> None:
+        async with self._turn:
+            if self.samplers is dead:
+                await self._start_anew(death)
+
+    async def _start_anew(self, death: ProcessDiedError) -> Metrics:
+        """A death during this is left to the caller, as the trainer may be stuck waiting."""
+        if death.role != SAMPLER:
+            raise death
+        self._restarts.allow(death, "the samplers are replaced, and their episodes redone", of=self)
+        self.samplers.replicas.kill()
+        samplers, self._placement = await self._start()
+        try:
+            await samplers.replicas.call(SamplerActor.pause)
+            metrics = await self._placement.publish(self._version)
+        except ProcessDiedError:
+            samplers.replicas.kill()
+            raise
+        self.samplers = samplers  # only now, as they began with the starting model's weights
+        return metrics

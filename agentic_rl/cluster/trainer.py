@@ -24,7 +24,7 @@ from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.runtime import heartbeat
 from agentic_rl.trainers.backend import RankTrainer, TrainerSettings, load_roles
-from agentic_rl.trainers.meter import TrainerMeter
+from agentic_rl.trainers.flops import TrainerMeter
 from agentic_rl.trainers.ranks import on_any_rank
 from agentic_rl.weights.transports import BucketMeta, Transport, in_buckets
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentic_rl.core.image import Image
 from agentic_rl.core.prefix import Indices, Prefix
+from agentic_rl.core.sampling import Image
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from agentic_rl.core.image import Image
-from agentic_rl.core.sampling import FinishReason, Sample, SamplingSettings
+from agentic_rl.core.sampling import FinishReason, Image, Sample, SamplingSettings
 from agentic_rl.core.spans import Span, SplicedIds, parts_of
 from agentic_rl.runtime.redaction import redacted_error
 

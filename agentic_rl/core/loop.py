@@ -1,10 +1,12 @@
-"""What the loop asks of the other parts: a method, the devices, and whoever shows progress."""
+"""What the loop asks of the other parts: episodes, a method, the devices, and progress."""
 
+import asyncio
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
-from agentic_rl.core.episode import Group, Task
+from agentic_rl.core.episode import Failure, Group, Task
+from agentic_rl.core.sampling import SamplingSettings
 
 if TYPE_CHECKING:  # numpy is slow to import, and most importers only want `Metrics`
     from agentic_rl.core.advantages import Advantages
@@ -73,3 +75,30 @@ class Progress(Protocol):
     def phase(self, name: str) -> None: ...
 
     def step_done(self, step: int, metrics: Metrics) -> None: ...
+
+
+class EpisodeId(NamedTuple):
+    evaluation: bool
+    group: int
+    member: int
+
+
+@dataclass(frozen=True)
+class GroupRequest:
+    id: int
+    task: Task
+    size: int
+    settings: SamplingSettings
+    seed: int
+    evaluation: bool = False
+    failed_members: dict[int, Failure] = field(default_factory=dict)  # not to be run again
+    first_member: int = 0  # above 0 to run a later member again, with its own seed
+
+    def episode_id(self, member: int) -> EpisodeId:
+        return EpisodeId(self.evaluation, self.id, self.first_member + member)
+
+
+class Rollouts(Protocol):
+    def start(self, requests: list[GroupRequest]) -> list[asyncio.Future[Group]]:
+        """Begin all the requests, and return a future for each, in order."""
+        ...

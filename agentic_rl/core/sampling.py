@@ -1,12 +1,31 @@
 """What a sampler is asked, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
-
-from agentic_rl.core.image import Image
 
 FinishReason = Literal["stop", "length"]
 _NEARLY_ZERO = 0.01  # clients send such a temperature or top_p where 0 is not allowed
+
+
+@dataclass(frozen=True)
+class Image:
+    """All that sampler and trainer need to see the same pixels."""
+
+    png: bytes = field(repr=False)
+    options: str  # for the model's processor, in JSON
+
+
+class ImageTokenizer(Protocol):
+    """How a vision model turns an image into tokens."""
+
+    @property
+    def mark_id(self) -> int:
+        """What the chat template writes for one."""
+        ...
+
+    def ids(self, image: Image) -> list[int]:
+        """What the model reads in place of that mark."""
+        ...
 
 
 @dataclass(frozen=True)

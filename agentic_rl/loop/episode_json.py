@@ -7,8 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from agentic_rl.core.episode import Episode, Failure, Turn
-from agentic_rl.core.image import Image
-from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.core.sampling import Image, SamplingSettings
 from agentic_rl.core.spans import Part, Sequences, Span, SplicedIds, parts_of
 from agentic_rl.core.splicing import self_contained
 from agentic_rl.runtime.files import json_line

@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from agentic_rl.core.episode import Group, Task
-from agentic_rl.core.loop import Metrics
-from agentic_rl.core.rollout import GroupRequest, Rollouts
+from agentic_rl.core.loop import GroupRequest, Metrics, Rollouts
 from agentic_rl.loop.metrics import evaluation_metrics
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.config import RolloutConfig

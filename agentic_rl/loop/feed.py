@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from agentic_rl.core.episode import Group, grade_overflows
-from agentic_rl.core.loop import Algorithm
-from agentic_rl.core.rollout import GroupRequest, Rollouts
+from agentic_rl.core.loop import Algorithm, GroupRequest, Rollouts
 from agentic_rl.core.stages import StageSchedule
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.runtime.seeds import derive_seed

@@ -22,10 +22,9 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Episode, Group, Task
-from agentic_rl.core.loop import Algorithm, Learned, Metrics
+from agentic_rl.core.loop import Algorithm, Learned, Metrics, Rollouts
 from agentic_rl.core.model import POLICY, REFERENCE, Roles
 from agentic_rl.core.rewards import rewards_differ
-from agentic_rl.core.rollout import Rollouts
 from agentic_rl.errors import UserError
 from agentic_rl.methods.config import Method
 from agentic_rl.methods.registry import METHODS

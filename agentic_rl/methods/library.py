@@ -10,8 +10,8 @@ from typing import Any
 
 from agentic_rl.agents.library import LIBRARY_FILE, Lessons, read_library
 from agentic_rl.core.episode import Episode, Group, Task
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.model import Stored
-from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.errors import UserError
 from agentic_rl.loop.episode_json import as_json, from_json

@@ -9,7 +9,7 @@ from typing import Any
 import PIL.Image
 from torch import Tensor
 
-from agentic_rl.core.image import Image
+from agentic_rl.core.sampling import Image
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import read_config
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.agents.tool_loop import use_tools
+from agentic_rl.agents.loops import use_tools
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.tool_call import tool_schema
 from agentic_rl.gateway.anthropic_messages import Messages

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentic_rl.batching.tree import PackedRows, PrefixTree, depth_first_order
+from agentic_rl.batching.rows import PackedRows, PrefixTree, depth_first_order
 from agentic_rl.core.batch import Row
 from tests.support.workloads import Workload
 

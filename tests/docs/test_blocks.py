@@ -17,7 +17,7 @@ from agentic_rl.agent_runners import PolicySettings
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.cli.main import main
 from agentic_rl.core.chat_template import TemplateChoice
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.online import OnlineService

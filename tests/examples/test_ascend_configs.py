@@ -3,8 +3,7 @@ import pytest
 from agentic_rl.app.inputs import open_model
 from agentic_rl.app.layout import fit_layout
 from agentic_rl.app.plan.estimator import Estimator
-from agentic_rl.app.plan.footprint import describe_footprint
-from agentic_rl.app.plan.hardware import Hardware
+from agentic_rl.app.plan.footprint import Hardware, describe_footprint
 from agentic_rl.cluster.layout import AvailableDevices
 from agentic_rl.config.unused import unused_keys
 from agentic_rl.devices.selection import DEVICES

@@ -4,7 +4,7 @@ import pytest
 
 from agentic_rl.agent_runners import load_agent
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.data.tasks import read_tasks
 from tests.support.jobs import REPOSITORY, load_config
 from tests.support.scripted import SETTINGS, scripted_policy

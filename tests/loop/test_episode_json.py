@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from agentic_rl.core.image import Image
+from agentic_rl.core.sampling import Image
 from agentic_rl.core.splicing import spliced
 from agentic_rl.errors import UserError
 from agentic_rl.loop.episode_json import as_json, as_line, from_json

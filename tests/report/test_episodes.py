@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from agentic_rl.core.image import Image
+from agentic_rl.core.sampling import Image
 from agentic_rl.core.splicing import spliced
 from agentic_rl.loop.episode_json import as_json
 from agentic_rl.report.cards import card

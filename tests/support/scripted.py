@@ -5,7 +5,7 @@ import itertools
 
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.sampling import Sample, SamplingSettings
 from agentic_rl.samplers.config import RolloutConfig
 from tests.support.tiny import CHATML, VOCABULARY, make_tokenizer

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from agentic_rl.batching.micro_batches import Sizing
+from agentic_rl.batching.rows import PrefixTree
 from agentic_rl.batching.sorted_rows import Cost
-from agentic_rl.batching.tree import PrefixTree
 from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.parallelism import Parallelism
 

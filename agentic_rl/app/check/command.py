@@ -6,14 +6,13 @@ from dataclasses import replace
 
 from agentic_rl.agents.conformance import try_conversation
 from agentic_rl.agents.policy import Policy
-from agentic_rl.app.check.plan import describe_library_plan, describe_plan
 from agentic_rl.app.check.trials import Trials
 from agentic_rl.app.fingerprints import training_fingerprints
 from agentic_rl.app.in_process import api_settings
 from agentic_rl.app.inputs import Inputs
+from agentic_rl.app.layout import as_table, describe_layout
 from agentic_rl.app.plan.estimator import Estimator
-from agentic_rl.app.plan.footprint import describe_footprint
-from agentic_rl.app.plan.hardware import find_hardware
+from agentic_rl.app.plan.footprint import describe_footprint, find_hardware
 from agentic_rl.app.resume import find_start
 from agentic_rl.app.run_dir import check_writable
 from agentic_rl.app.setup import Stage, set_up
@@ -126,3 +125,42 @@ async def check_template(policy: Policy, *, is_trained: bool) -> None:
             "the tokenizer gives a later turn other ids when it is appended than within the whole "
             "chat. Training is exact, but a server that re-encodes chats will see other ids"
         )
+
+
+def describe_plan(config: Config, inputs: Inputs, layout: Layout, done: int) -> str:
+    rollout, steps = config.rollout, config.run.steps
+    passes = steps * rollout.tasks_per_step / len(inputs.train_tasks)
+    rows = {
+        "model": f"{config.model.path}, with a context of {inputs.model.context_tokens} tokens",
+        "tasks": f"{len(inputs.train_tasks):,} to train on, {len(inputs.eval_tasks):,} held out",
+        "run": f"{steps} steps, {passes:.3g} pass(es) over the tasks, in {config.run.dir}"
+        + (f"; it resumes after step {done}" if done else ""),
+        **_steps(config),
+    }
+    return f"{as_table(rows)}\n{describe_layout(config, layout)}"
+
+
+def describe_library_plan(config: Config, tasks: int, done: int) -> str:
+    rollout, steps = config.rollout, config.run.steps
+    groups = (steps - done) * rollout.tasks_per_step
+    episodes, passes = groups * rollout.group_size, steps * rollout.tasks_per_step / tasks
+    return (
+        f"{steps} steps, {passes:.3g} pass(es) over {tasks:,} tasks, "
+        f"in {config.run.dir}. Still to run: {episodes:,} episodes, and at most "
+        f"{episodes + groups + steps - done:,} reviews, beside evaluations and retries."
+    )
+
+
+def _steps(config: Config) -> dict[str, str]:
+    if not config.stage_schedule:
+        return {"step": _step(config)}
+    stages = enumerate(zip(config.stage_schedule.steps, config.stage_configs(), strict=True))
+    return {
+        f"stage {number}": f"{steps} step(s) of {_step(own)}" for number, (steps, own) in stages
+    }
+
+
+def _step(config: Config) -> str:
+    tasks, episodes = config.rollout.tasks_per_step, config.episodes_per_step
+    updates = f"{config.algorithm.updates} {config.algorithm.name} update(s)"
+    return f"{tasks} tasks x {episodes // tasks} = {episodes} episodes, then {updates}"

@@ -12,7 +12,7 @@ from agentic_rl.agent_runners import load_agent, make_runner
 from agentic_rl.app.inputs import ModelInputs
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Episode, Task
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.data.store import place_of
 from agentic_rl.errors import UserError
 from agentic_rl.gateway.episodes import with_gateway

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from agentic_rl.app.check.plan import describe_layout, describe_split
 from agentic_rl.app.inputs import open_architecture, open_model
-from agentic_rl.app.layout import check_trainer_split, fit_layout
+from agentic_rl.app.layout import check_trainer_split, describe_layout, describe_split, fit_layout
 from agentic_rl.app.plan.estimator import Estimator
 from agentic_rl.app.plan.footprint import (
+    GIB,
     Footprint,
     cache_problem,
     describe_footprint,
+    find_hardware,
     process_bytes,
 )
-from agentic_rl.app.plan.hardware import GIB, find_hardware
 from agentic_rl.app.setup import adapted, open_models, with_sampler_chosen
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.load import Job, describe_errors

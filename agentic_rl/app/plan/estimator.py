@@ -8,8 +8,7 @@ from typing import Any
 from agentic_rl.algorithms.critic import ClippedValueLoss
 from agentic_rl.algorithms.losses import Clipped, Divergence, PolicyLoss
 from agentic_rl.app.inputs import ModelInputs
-from agentic_rl.app.plan.footprint import Footprint, process_bytes, sampler_bytes
-from agentic_rl.app.plan.hardware import Hardware
+from agentic_rl.app.plan.footprint import Footprint, Hardware, process_bytes, sampler_bytes
 from agentic_rl.app.setup import model_dtype, sampler_settings, trainer_settings
 from agentic_rl.cluster.layout import SAMPLER, Layout
 from agentic_rl.config.schema import Config

@@ -17,7 +17,7 @@ from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.episode import Message
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
 from agentic_rl.runtime.redaction import redacted_prompt
 from agentic_rl.runtime.seeds import derive_seed

@@ -26,7 +26,7 @@ from agentic_rl.compat.agentsdk.completions import Completions, Response, sampli
 from agentic_rl.compat.agentsdk.server import start_server
 from agentic_rl.compat.agentsdk.turns import TurnBuilder
 from agentic_rl.core.episode import Episode, Failure, Group, Task, Turn
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.splicing import Splicer
 from agentic_rl.samplers.config import RolloutConfig
 

@@ -10,9 +10,8 @@ from torch import Tensor
 from agentic_rl.agents.dialogue import ContextFullError
 from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Episode, Failure, Group, Task, Turn
-from agentic_rl.core.loop import Learned, Metrics
+from agentic_rl.core.loop import GroupRequest, Learned, Metrics
 from agentic_rl.core.model import Roles
-from agentic_rl.core.rollout import GroupRequest
 from agentic_rl.errors import UserError
 from agentic_rl.methods.base import Experience, GradientMethod
 from agentic_rl.methods.sft.rows import Conversation, conversation

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.dialogue import ContextFullError
-from agentic_rl.agents.environment import Game, Move, Snapshot, play, play_on
+from agentic_rl.agents.loops import Game, Move, Snapshot, play, play_on
 from agentic_rl.agents.policy import TokenDialogue
 from agentic_rl.core.episode import Message, Task
 

@@ -12,8 +12,7 @@ from agentic_rl.models.architecture import head_size
 from agentic_rl.models.registry import family_of
 from agentic_rl.samplers.backend import CACHE_SHARE, SamplerSettings
 from agentic_rl.samplers.embedded.attention import CachePass, cached_attention
-from agentic_rl.samplers.embedded.prefix_cache import ROOT
-from agentic_rl.samplers.embedded.scheduler import Capacity, Chunk, Generation, Scheduler
+from agentic_rl.samplers.embedded.scheduler import ROOT, Capacity, Chunk, Generation, Scheduler
 from agentic_rl.weights.hf_model import load_decoder
 
 _ATTENTION = "agentic_rl_cached"

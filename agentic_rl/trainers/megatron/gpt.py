@@ -17,8 +17,12 @@ from agentic_rl.models.mcore_layout import padded_vocabulary
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
-from agentic_rl.trainers.megatron.layers import ForestParams, block_spec, transformer_config
-from agentic_rl.trainers.megatron.recompute import rederiving
+from agentic_rl.trainers.megatron.layers import (
+    ForestParams,
+    block_spec,
+    rederiving,
+    transformer_config,
+)
 
 
 class ForestGPT(GPTModel):

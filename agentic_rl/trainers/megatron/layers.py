@@ -1,5 +1,6 @@
 """Megatron's transformer layers: their config, and the modules that go into them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from megatron.core.transformer.transformer_block import (
     get_num_layers_to_build,
 )
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedConfig
 
 from agentic_rl.core.segments import Segments
@@ -21,7 +23,8 @@ from agentic_rl.models.architecture import head_size
 from agentic_rl.models.registry import family_of
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.megatron.context_parallel import attention_across_ranks
-from agentic_rl.trainers.megatron.recompute import rederivable
+
+_Recipe = Callable[[], Tensor]
 
 
 def transformer_config(
@@ -109,3 +112,32 @@ class _SwiGLU(nn.Module):
 
     def forward(self, gate_and_up: Tensor) -> Tensor:
         return rederivable(swiglu, gate_and_up)
+
+
+def rederivable(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    output, kept = function(x), x.detach()
+    if output.requires_grad:
+        vars(output)["recipe"] = output._version, lambda: function(kept)
+    return output
+
+
+def rederiving() -> saved_tensors_hooks:
+    """Inside this, autograd keeps the recipe of a `rederivable` in its place."""
+    return saved_tensors_hooks(_pack, _unpack)
+
+
+def _pack(tensor: Tensor) -> _Recipe:
+    base = tensor._base  # Megatron's linear layers may keep an alias
+    source = base if base is not None and _geometry(base) == _geometry(tensor) else tensor
+    version, recipe = vars(source).get("recipe", (None, None))
+    kept = tensor.detach()
+    return recipe if version == tensor._version else lambda: kept
+
+
+@torch.no_grad()
+def _unpack(recipe: _Recipe) -> Tensor:
+    return recipe()
+
+
+def _geometry(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()

@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from agentic_rl.batching.rows import to_batch
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
 from agentic_rl.methods.distillation import Hinter

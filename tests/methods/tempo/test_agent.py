@@ -3,7 +3,7 @@ from dataclasses import asdict
 
 from agentic_rl.agent_runners import load_agent
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.methods.tempo.agent import Order
 from tests.support import reference
 from tests.support.jobs import REPOSITORY

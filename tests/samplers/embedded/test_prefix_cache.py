@@ -1,4 +1,4 @@
-from agentic_rl.samplers.embedded.prefix_cache import ROOT, PrefixCache
+from agentic_rl.samplers.embedded.scheduler import ROOT, PrefixCache
 
 
 def test_eviction_takes_the_oldest_leaves_and_spares_what_is_pinned():

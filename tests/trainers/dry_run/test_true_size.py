@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from agentic_rl.algorithms.losses import Divergence, PolicyLoss
-from agentic_rl.batching.tree import PrefixTree
+from agentic_rl.batching.rows import PrefixTree
 from agentic_rl.core.batch import Row
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.config import ModelSpec

@@ -1,8 +1,8 @@
 import pytest
 import yaml
 
+from agentic_rl.app.saved_config import with_current_secrets, with_references
 from agentic_rl.config.compose import compose
-from agentic_rl.config.references import with_current_secrets, with_references
 from agentic_rl.runtime.redaction import SECRETS, secret_variables
 
 OLD, NEW = "made-up-old-4f9a7c21", "made-up-new-b83e55d0"

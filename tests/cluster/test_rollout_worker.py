@@ -4,9 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from agentic_rl.agents.crash_log import CrashReport
-from agentic_rl.cluster.rollout_worker import RolloutWorker
-from agentic_rl.cluster.rollouts import Worker
-from agentic_rl.core.rollout import GroupRequest
+from agentic_rl.cluster.rollout_worker import RolloutWorker, Worker
+from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.runtime.restarts import Restarts

@@ -4,7 +4,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from agentic_rl.cluster.actor import WorkerGroup
-from agentic_rl.cluster.meters import ClusterMeters
+from agentic_rl.cluster.launch import ClusterMeters
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.loop.config import RunConfig
 

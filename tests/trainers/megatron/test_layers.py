@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from agentic_rl.trainers.megatron.recompute import rederivable, rederiving
+from agentic_rl.trainers.megatron.layers import rederivable, rederiving
 
 
 @pytest.mark.parametrize(
