@@ -2,6 +2,7 @@ import functools
 import gc
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -43,6 +44,19 @@ def pytest_pyfunc_call(pyfuncitem):
         check=True,
     )
     return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI, a program or a package that is missing must not hide its tests."""
+    report = yield
+    is_excused = re.search("not part of the repository|the right to", str(report.longrepr))
+    if report.skipped and "FAIL_ON_SKIP" in os.environ and not is_excused:
+        report.outcome, report.longrepr = "failed", f"CI skips no test: {report.longrepr[-1]}"
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport
 
 
 @pytest.fixture(scope="session")

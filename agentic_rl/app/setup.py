@@ -23,7 +23,7 @@ from agentic_rl.app.inputs import (
 from agentic_rl.app.layout import check_trainer_split, fit_layout
 from agentic_rl.app.saved_config import with_todays_defaults
 from agentic_rl.cluster.layout import AvailableDevices, Layout
-from agentic_rl.compat.agentsdk.fitting import AtHand, fitted
+from agentic_rl.compat.agentsdk.fitting import fitted
 from agentic_rl.config.load import Job, describe_errors
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys
@@ -91,7 +91,7 @@ def adapted(job: Job, available: AvailableDevices) -> Config:
     accelerators = sum(available.free or ()) if available.device.is_accelerator else None
     changes = {
         key: value
-        for key, value in fitted(keys, AtHand(model, accelerators)).items()
+        for key, value in fitted(keys, model, accelerators).items()
         if key in job.translated_keys and value != keys[key]
     }
     print("Read an AgentSDK config. The run's config.yaml has it in our keys.")

@@ -18,14 +18,18 @@ _IGNORED_OPTIONS = (
 )
 
 
-def config_parser(command: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser(command: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
         prog=f"agentic_rl {command}".strip(),
         description=summary,
         epilog=epilog,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+
+
+def config_parser(command: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
+    parser = _parser(command, summary, epilog)
     parser.add_argument(
         "--config-path", required=True, type=Path, metavar="FILE", help="the YAML file"
     )
@@ -82,20 +86,14 @@ def eval_parser() -> argparse.ArgumentParser:
 
 
 def init_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="agentic_rl init",
-        description="Write an agent, its tasks and a config. No file is overwritten.",
-        allow_abbrev=False,
-    )
+    parser = _parser("init", "Write an agent, its tasks and a config. No file is overwritten.")
     parser.add_argument("folder", type=Path, metavar="DIR", help="made if it does not exist")
     return parser
 
 
 def report_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="agentic_rl report",
-        description="Write one page with the runs' curves and episodes. It opens offline.",
-        allow_abbrev=False,
+    parser = _parser(
+        "report", "Write one page with the runs' curves and episodes. It opens offline."
     )
     parser.add_argument(
         "runs", nargs="+", type=Path, metavar="RUN_DIR", help="several are overlaid"
@@ -118,11 +116,7 @@ def report_parser() -> argparse.ArgumentParser:
 
 
 def parse_doctor(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="agentic_rl doctor",
-        description="Report the installed versions, and what is missing.",
-        allow_abbrev=False,
-    )
+    parser = _parser("doctor", "Report the installed versions, and what is missing.")
     parser.add_argument("--device", choices=["cpu", "cuda", "npu"], help="default: what is present")
     parser.add_argument(
         "--self-test",
@@ -178,11 +172,10 @@ def _count(text: str) -> int:
 
 
 def parse_convert(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="agentic_rl convert",
-        description="Convert between Hugging Face folders and Megatron checkpoints of any layout.",
-        epilog="convert_ckpt.py's flags that describe the model are accepted, and not needed.",
-        allow_abbrev=False,
+    parser = _parser(
+        "convert",
+        "Convert between Hugging Face folders and Megatron checkpoints of any layout.",
+        "convert_ckpt.py's flags that describe the model are accepted, and not needed.",
     )
     add = parser.add_argument
     add("--load-dir", required=True, help="a checkpoint, a Hugging Face folder, or a hub name")
@@ -205,19 +198,13 @@ def parse_convert(argv: Sequence[str]) -> argparse.Namespace:
 def _add_layout_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the layout to write").add_argument
     for kind in ("tensor", "pipeline", "expert"):
-        add(f"--target-{kind}-parallel-size", type=_size, default=1, metavar="N")
-    add("--num-layers-per-virtual-pipeline-stage", type=_size, metavar="N")
+        add(f"--target-{kind}-parallel-size", type=_count, default=1, metavar="N")
+    add("--num-layers-per-virtual-pipeline-stage", type=_count, metavar="N")
     add("--num-layer-list", type=_counts, default=(), metavar="N,N", help="for each stage")
     add("--noop-layers", type=_counts, default=(), metavar="N,N", help="places to leave empty")
-    add("--make-vocab-size-divisible-by", type=_size, default=1, metavar="N")
+    add("--make-vocab-size-divisible-by", type=_count, default=1, metavar="N")
     add("--moe-grouped-gemm", action="store_true", help="a rank's experts in two tensors")
     add("--moe-tp-extend-ep", action="store_true", help="tensor-parallel ranks get whole experts")
-
-
-def _size(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
 
 
 def _counts(text: str) -> tuple[int, ...]:

@@ -88,16 +88,16 @@ def _translate_in_place(tree: dict[str, Any], file: Path) -> tuple[list[str], li
     """Our own keys, from the file or the command line, stay as they are."""
     theirs = {name: tree.pop(name) for name in list(tree) if name not in Config.model_fields}
     try:
-        translation = translate(theirs, _own_keys(tree), partial(_train_rows, tree, file))
+        keys, warnings = translate(theirs, _own_keys(tree), partial(_train_rows, tree, file))
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
     added = []
-    for key, value in translation.keys.items():
+    for key, value in keys.items():
         section, name = key.split(".")
         if isinstance(tree[section], dict) and name not in tree[section]:
             tree[section] |= {name: value, origin_key(name): str(file.parent)}
             added.append(key)
-    return added, [f"{file}: {warning}" for warning in translation.warnings]
+    return added, [f"{file}: {warning}" for warning in warnings]
 
 
 def _train_rows(tree: dict[str, Any], file: Path, path: str) -> int:

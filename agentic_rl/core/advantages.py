@@ -68,7 +68,7 @@ class Advantages:
 
 
 def _differs(values: NDArray[np.generic]) -> NDArray[np.bool_]:
-    """From the one before."""
+    """Returns whether each value differs from the one before it."""
     differs = np.ones(len(values), bool)
     differs[1:] = values[1:] != values[:-1]
     return differs

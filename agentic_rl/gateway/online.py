@@ -18,7 +18,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.gateway.api import Answer, ApiError, Attempt, Call
 from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.routes import Session, listen, read_body
-from agentic_rl.loop.feedback import FeedbackLog, Verdict
+from agentic_rl.loop.feedback import FeedbackFeed, Verdict
 from agentic_rl.runtime.seeds import derive_seed
 
 _REFUSALS: dict[Verdict, tuple[HTTPStatus, str]] = {
@@ -53,7 +53,7 @@ class OnlineService:
     policy: Policy
     sampling: SamplingSettings
     settings: GatewayConfig
-    log: FeedbackLog
+    log: FeedbackFeed
     key: str
 
     @asynccontextmanager

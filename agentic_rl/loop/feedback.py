@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.errors import UserError
@@ -29,23 +29,10 @@ PRAGMA user_version = {FORMAT_VERSION};
 """
 
 
-class FeedbackLog(Protocol):
-    """A store of completions and rewards. `add` and `rate` return once their record is on disk."""
-
-    async def opened(self) -> None:
-        """Waits until the run has resumed: its samplers have the weights, and this its position."""
-        ...
-
-    async def add(self, id: str, episode: Episode) -> None: ...
-
-    async def rate(self, id: str, reward: float) -> Verdict:
-        """Records a reward, which may be sent again. Only what is "kept" will be trained."""
-        ...
-
-
 class FeedbackFeed:
-    """A `FeedbackLog`. Feedback has a position, in order of arrival, which a checkpoint records.
+    """Stores completions and rewards. `add` and `rate` return once their record is on disk.
 
+    Feedback has a position, in order of arrival, which a checkpoint records.
     It keeps the last `max_waiting` completions, and older feedback that a resume may train on.
     """
 

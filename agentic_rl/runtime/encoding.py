@@ -1,4 +1,8 @@
-"""Opening a text file, whichever of the usual encodings it was saved in."""
+"""Finding a text file's encoding, among those that people usually save in.
+
+No detection library will do: charset-normalizer takes some cp1252 and valid UTF-8 for GBK, and
+chardet refuses a GBK file that has only a few Chinese words.
+"""
 
 import codecs
 import json
@@ -28,6 +32,7 @@ def find_encoding(path: Path, remedy: str, named: str | None = None) -> str:
             raise UserError(f"{path}, line {line}: not {named}; {remedy}")
         return named
     if not _first_bad_line(path, "gb18030") and _reads_as_chinese(path):
+        logger.warning(f"{path} is not UTF-8, and is read as GBK; if that is wrong, {remedy}")
         return "gb18030"
     raise UserError(f"{path}, line {line}: not {unicode}; {remedy}")
 

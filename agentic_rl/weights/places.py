@@ -100,6 +100,6 @@ def _transformers_places(config: PreTrainedConfig) -> Places:
             tuple(first_name[id(tensors[n])] for n in names if n in tensors), bool(pattern)
         )
 
-    optional = model._keys_to_ignore_on_load_missing or ()
+    optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()  # a private name
     needed = (n for n in first_name.values() if not any(re.search(p, n) for p in optional))
     return Places({name: tuple(tensors[name].shape) for name in needed}, place)

@@ -96,7 +96,6 @@ def test_a_checkpoint_is_scored_as_a_folder_with_its_weights_is(tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_vllm_gives_the_embedded_samplers_greedy_score(needs_vllm, tiny, tmp_path):
     run_command("eval", "--config-path", job := write_job(tmp_path, tiny()), "rollout.backend=vllm")
     vllm, embedded = evaluate(job)

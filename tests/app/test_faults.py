@@ -68,7 +68,6 @@ def test_a_run_survives_each_kind_of_fault_unchanged(job, unbroken, tmp_path):
     assert not [*scratch.glob("agentic_rl-*"), *scratch.glob("ray")]
 
 
-@pytest.mark.extended
 def test_ctrl_c_and_sigterm_save_the_last_step(job, unbroken, tmp_path):
     words = command(job, f"run.dir={tmp_path / 'run'}", "run.save_every=0")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -84,7 +83,6 @@ def test_ctrl_c_and_sigterm_save_the_last_step(job, unbroken, tmp_path):
     Chaos(job, tmp_path / "run").run([]).assert_equals(unbroken)
 
 
-@pytest.mark.extended
 def test_an_agent_that_blocks_or_crashes_fails_only_its_own_episode(tiny, tmp_path):
     agent = AGENT.replace("solve", "behave") + MISBEHAVING
     job = write_job(tmp_path, tiny(), agent, guards={"max_failure_rate": 0.9}, run={"steps": 1})
@@ -100,7 +98,6 @@ def test_an_agent_that_blocks_or_crashes_fails_only_its_own_episode(tiny, tmp_pa
     assert not sound["failure"]
 
 
-@pytest.mark.extended
 def test_a_run_that_stops_on_failures_keeps_its_training(tiny, tmp_path):
     agent = AGENT.replace("    messages =", '    assert task["answer"] < "4"\n    messages =')
     job = write_job(

@@ -77,7 +77,7 @@ def test_it_runs_and_resumes_exactly(method, tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["megatron", pytest.param("hf", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("backend", ["megatron", "hf"])
 def test_stages_of_several_methods_on_two_ranks_and_ray(backend, tiny, tmp_path, needs_vllm):
     own = REPOSITORY / "examples/own_method/method.py"
     stages = [

@@ -50,7 +50,6 @@ def test_a_script_that_would_train_on_import_is_told_of_the_guard(tiny, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_the_run_saves_and_stops_with_its_caller(tiny, tmp_path, number):
     config = write_job(tmp_path, tiny(), run={"steps": 1000, "save_every": 1000})

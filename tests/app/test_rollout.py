@@ -29,7 +29,6 @@ def test_a_blocking_agent_needs_the_gateway(tiny, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_replaying_a_runs_episodes_gives_its_weights(tiny, tmp_path):
     job = write_job(tmp_path, tiny(), data={"eval": None}, trainer={"adam_eps": 1e-3})
     run(job)

@@ -139,7 +139,6 @@ def test_another_models_feedback_is_refused_even_before_a_checkpoint(job, tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_a_library_is_learned_against_a_served_model(job, tmp_path, monkeypatch):
     (folder := tmp_path / "pupil").mkdir()
     monkeypatch.setenv("OPENAI_API_KEY", "key")

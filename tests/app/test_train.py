@@ -147,7 +147,6 @@ def test_ray_contacts_no_other_host_and_leaves_the_users_home_alone(config, fini
     assert not list(config.with_name("users_home").glob("*ray*"))
 
 
-@pytest.mark.extended
 def test_experts_on_four_ranks_reach_the_sampler_and_the_export(tiny, tmp_path):
     layout = {"pipeline_parallel": 2, "expert_parallel": 2}
     run(write_job(tmp_path, tiny("qwen3-moe"), trainer=layout, run={"steps": 3}))
@@ -156,7 +155,6 @@ def test_experts_on_four_ranks_reach_the_sampler_and_the_export(tiny, tmp_path):
     assert_export_was_evaluated(tmp_path / "run", step=3)
 
 
-@pytest.mark.extended
 def test_with_heavy_tailed_episodes_the_lag_reaches_its_bound_and_no_more(tiny, tmp_path):
     cluster = {"placement": "disaggregated", "max_staleness": 2}
     config = write_job(tmp_path, tiny(), HEAVY_TAILED, cluster=cluster, run={"steps": 12})
@@ -175,7 +173,6 @@ def test_with_heavy_tailed_episodes_the_lag_reaches_its_bound_and_no_more(tiny, 
     assert any(abs(step["correction/weight"] - 1) > 0.01 for step in steps)
 
 
-@pytest.mark.extended
 def test_ppo_continues_a_finished_run_with_its_critic(tiny, tmp_path):
     config = write_job(tmp_path, tiny(), algorithm={"name": "ppo"}, critic={"warmup_steps": 1})
     run(config)
@@ -196,7 +193,6 @@ def test_a_failing_agent_stops_the_run_with_its_own_traceback(tiny, tmp_path):
     assert stderr.count("Traceback") == 1
 
 
-@pytest.mark.extended
 def test_an_evaluation_that_stopped_the_run_is_made_up_for(tiny, tmp_path):
     agent = AGENT.replace("solve", "train") + FAILS_IN_THE_LAST_EVALUATION
     config = write_job(tmp_path, tiny(), agent, run={"save_every": 0}, data={"max_eval_tasks": 1})
@@ -217,7 +213,6 @@ def test_a_plugin_trains_on_the_samplers_logprobs(tiny, tmp_path):
     assert all(step["logprob_gap/mean"] < 0.1 for step in steps)
 
 
-@pytest.mark.extended
 def test_the_gsm8k_config_trains_on_real_rows(tiny, gsm8k, tmp_path):
     run(
         REPOSITORY / "configs/gsm8k.yaml",

@@ -54,7 +54,6 @@ def on_two_nodes():
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_two_nodes_match_one(tiny, tmp_path, on_two_nodes):
     (code := tmp_path / "code").mkdir()
     (code / "neighbour.py").write_text(AGENT)

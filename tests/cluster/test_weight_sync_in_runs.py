@@ -91,7 +91,6 @@ def test_pipeline_into_tensor_parallel_with_state_and_cache_never_resident_toget
     assert max(held for held, _ in seen) > 9 * model_bytes  # three roles, two with Adam
 
 
-@pytest.mark.extended
 def test_experts_are_broadcast_to_a_server_that_is_replaced_and_dies_with_the_driver(
     tiny, tmp_path
 ):
@@ -117,7 +116,6 @@ def test_experts_are_broadcast_to_a_server_that_is_replaced_and_dies_with_the_dr
 
 
 @pytest.mark.own_process
-@pytest.mark.extended
 def test_a_skipped_sync_stops_the_run(tiny, tmp_path, monkeypatch, capsys):
     async def only_claim_the_version(sync, version):
         await sync.samplers.call(SamplerActor.wake)

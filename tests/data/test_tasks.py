@@ -73,6 +73,14 @@ def test_what_is_wrong_is_named(tmp_path, name, content, message):
         read_tasks(tmp_path / name)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16-le"])
+@pytest.mark.parametrize("plain_rows", [300, 1500])
+def test_the_first_foreign_character_may_come_late(tmp_path, encoding, plain_rows):
+    text = f'{{"q": "{"a" * 1000}"}}\n' * plain_rows + '{"q": "一加一等于几"}\n'
+    (file := tmp_path / "a.jsonl").write_bytes(text.encode(encoding))
+    assert read_tasks(file)[plain_rows] == {"q": "一加一等于几"}
+
+
 def test_gbk_is_read_with_a_warning_and_other_encodings_need_naming(tmp_path, warnings):
     file = tmp_path / "tasks.jsonl"
     file.write_bytes('{"q": "一加一等于几"}\n'.encode("gbk"))

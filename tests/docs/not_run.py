@@ -10,7 +10,6 @@ NOT_RUN = {
         "script/install.sh vllm",
         "script/test.sh -n 2 -m 'not slow'",
         "script/test.sh tests/batching",
-        "script/test.sh -m extended",
         ".ci/run",
     ],
     "it needs Ascend's software or an NPU": [

@@ -78,7 +78,6 @@ def test_a_reader_can_follow(page, checkout, tiny, capfd, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 @pytest.mark.parametrize("page", [page for page in PLAYED if str(page) in WITH_RAY_TOO], ids=str)
 def test_with_real_processes_a_reader_can_follow(page, checkout, tiny, capfd):
     follow(page, Reader(RealShell(tiny()), capfd), tiny)

@@ -17,7 +17,7 @@ from tests.support.true_size import GIB, save_config
     [
         ("qwen2.5-7b", (8,), 4, 8),
         ("qwen2.5-32b", (8, 8), 1, 4),
-        pytest.param("qwen3-30b-a3b", (8, 8), 8, 4, marks=pytest.mark.extended),
+        ("qwen3-30b-a3b", (8, 8), 8, 4),
     ],
 )
 def test_each_fits_its_model_and_nodes(tmp_path, name, nodes, data_parallel, replicas):

@@ -4,7 +4,7 @@ from transformers import AutoConfig
 
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.devices.selection import DEVICES
-from agentic_rl.trainers.dry_run.job import DryJob
+from agentic_rl.trainers.dry_run.job import DryJob, groups_of
 from tests.support.local import trainer_settings
 from tests.support.tiny import make_tokenizer
 
@@ -50,3 +50,7 @@ def make_job(folder, batch, device="npu", backend="megatron", job=None, **option
     settings = trainer_settings(device, backend=backend, offloads=device.is_accelerator, **options)
     usual = {"losses": {"policy": PolicyLoss()}, "room_bytes": 60 * GIB}
     return DryJob(folder, settings, batch, **usual | (job or {}))
+
+
+def groups(count, size, prompt_tokens, reply_tokens):
+    return groups_of([(size, prompt_tokens, reply_tokens)] * count)

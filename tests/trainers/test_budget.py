@@ -5,9 +5,9 @@ from transformers import AutoConfig
 
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers.budget import peaks_of_a_pass
-from agentic_rl.trainers.dry_run.job import as_batch, groups
+from agentic_rl.trainers.dry_run.job import as_batch
 from agentic_rl.trainers.dry_run.process import dry_run
-from tests.support.true_size import GIB, make_job, save_config
+from tests.support.true_size import GIB, groups, make_job, save_config
 
 pytestmark = pytest.mark.slow
 HF = {"backend": "hf", "parallelism": Parallelism(data=2)}
@@ -72,7 +72,7 @@ def test_a_short_pass_of_a_whole_model_needs_what_fsdp_gathers(tmp_path):
         ("gemma2", {}, 1, 3500),
         ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}, 8, 1536),
         ("glm4_moe", {"num_hidden_layers": 8, "n_routed_experts": 16}, 16, 1024),
-        pytest.param("qwen3_5_text", {}, 16, 1024, marks=pytest.mark.extended),
+        ("qwen3_5_text", {}, 16, 1024),
     ],
 )
 def test_other_families_fit_with_default_settings(tmp_path, family, sizes, rows, length):

@@ -5,7 +5,6 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +50,6 @@ _OTHER_KEYS = {
 }
 
 
-@dataclass(frozen=True)
-class Translation:
-    keys: Keys
-    warnings: list[str]
-
-
 def is_agentsdk(tree: dict[str, Any]) -> bool:
     return bool(tree.keys() & {"agent_engine_wrapper_path", "tokenizer_name_or_path"})
 
@@ -71,7 +64,7 @@ def with_absolute_path(override: str) -> str:
     return f"{key}={json.dumps(str(Path(value).expanduser().absolute()), ensure_ascii=False)}"
 
 
-def translate(tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter) -> Translation:
+def translate(tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter) -> tuple[Keys, list[str]]:
     """Our keys for an AgentSDK file.
 
     Some follow from `own_keys`, which the user set in our terms.
@@ -85,7 +78,7 @@ def translate(tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter) -> Tran
         "run.seed": 1234,
     }
     keys |= _second_generation(file) if "train_backend" in tree else _seven_keys(file)
-    return Translation(keys, file.warnings())
+    return keys, file.warnings()
 
 
 class _File:

@@ -1,23 +1,14 @@
 """Fitting a translated AgentSDK config to the model and the devices at hand."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from agentic_rl.compat.agentsdk.config import Keys
 
 
-@dataclass(frozen=True)
-class AtHand:
-    """What a translated config is fitted to."""
-
-    model: Any  # its Hugging Face config
-    accelerators: int | None  # None on a CPU
-
-
-def fitted(keys: Keys, at_hand: AtHand) -> Keys:
+def fitted(keys: Keys, model: Any, accelerators: int | None) -> Keys:
     """New values for keys that were written for 8 NPUs and a model with a long context."""
-    limit, context = at_hand.model.max_position_embeddings, keys["rollout.max_context_tokens"]
+    limit, context = model.max_position_embeddings, keys["rollout.max_context_tokens"]
     context = limit if context == "auto" else context
     allowed, prompt = min(context, limit), keys["rollout.max_prompt_tokens"] or context
     prompt = prompt if prompt < allowed else max(1, min(prompt * allowed // context, allowed // 2))
@@ -25,7 +16,7 @@ def fitted(keys: Keys, at_hand: AtHand) -> Keys:
         "rollout.max_context_tokens": allowed,
         "rollout.max_prompt_tokens": prompt,
         "rollout.max_new_tokens": min(keys["rollout.max_new_tokens"], allowed - prompt),
-        **(_ON_A_CPU if at_hand.accelerators is None else _fitted_layout(keys, at_hand)),
+        **(_ON_A_CPU if accelerators is None else _fitted_layout(keys, model, accelerators)),
     }
 
 
@@ -37,8 +28,8 @@ _ON_A_CPU = {
 }
 
 
-def _fitted_layout(keys: Keys, at_hand: AtHand) -> Keys:
-    model, wanted, present = at_hand.model, keys["cluster.devices"], at_hand.accelerators or 1
+def _fitted_layout(keys: Keys, model: Any, accelerators: int | None) -> Keys:
+    wanted, present = keys["cluster.devices"], accelerators or 1
     devices = present if wanted == "auto" else min(present, wanted)
     splittable = math.gcd(devices, model.num_key_value_heads, model.intermediate_size)
     tensor = math.gcd(keys["trainer.tensor_parallel"], splittable)

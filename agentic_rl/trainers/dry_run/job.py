@@ -58,10 +58,6 @@ class CannotRunDryError(Exception):
     """The model needs what a dry run does not have, such as the values that it computes."""
 
 
-def groups(count: int, size: int, prompt_tokens: int, reply_tokens: int) -> list[Row]:
-    return groups_of([(size, prompt_tokens, reply_tokens)] * count)
-
-
 def groups_of(shapes: list[tuple[int, int, int]]) -> list[Row]:
     """Groups of rows that share a prompt. Each group's first row trains on the prompt too.
 

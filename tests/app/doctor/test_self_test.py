@@ -13,7 +13,6 @@ def verdicts(output):
     return [line.split()[:2] for line in output.splitlines() if line.startswith(("  ok", "  FAIL"))]
 
 
-@pytest.mark.extended
 def test_it_passes_on_npus_whose_driver_cannot_share_memory(ascend):
     words = ["--self-test", "rollout.backend=embedded"]
     result = run_command("doctor", *words, NPU_DOUBLE_OLD_DRIVER="1", **ascend)
@@ -23,7 +22,6 @@ def test_it_passes_on_npus_whose_driver_cannot_share_memory(ascend):
 
 
 @pytest.mark.own_process
-@pytest.mark.extended
 def test_it_names_each_fault(monkeypatch, capsys):
     forward_backward = RemoteModel.forward_backward
 

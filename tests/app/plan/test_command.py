@@ -82,7 +82,6 @@ def test_plan_leaves_room_to_save_beside_vllm(command):
     assert "lower rollout.memory_fraction" in errors
 
 
-@pytest.mark.extended
 def test_lora_fits_where_the_whole_model_does_not(command):
     words = [*cluster(1, 1, 32), "trainer.backend=hf", "rollout.max_context_tokens=8192"]
     words += ["rollout.memory_fraction=0.5"]
@@ -101,7 +100,6 @@ def test_plan_passes_over_a_layout_that_repeats_prefixes(command):
     assert float(re.search(r"sharing +the trainer computes ([\d.]+)x", output.out)[1]) <= 1.3
 
 
-@pytest.mark.extended
 def test_plan_splits_only_as_a_teacher_can_be_split(command, tmp_path):
     sizes = {"num_hidden_layers": 2, "num_key_value_heads": 1}
     teacher = save_config(tmp_path / "teacher", "qwen3-8b", **sizes)

@@ -4,7 +4,7 @@ import pyarrow.parquet
 import pytest
 import yaml
 
-from agentic_rl.compat.agentsdk.fitting import AtHand, fitted
+from agentic_rl.compat.agentsdk.fitting import fitted
 from agentic_rl.config.load import load_job
 from agentic_rl.errors import UserError
 
@@ -166,7 +166,7 @@ def test_a_fault_is_named_in_the_files_own_terms(load, keys, message):
 def test_fitting_to_the_devices_and_the_model(load, accelerators, context, expected):
     sizes = {"num_key_value_heads": 4, "num_attention_heads": 28, "intermediate_size": 18944}
     model = SimpleNamespace(max_position_embeddings=context, num_hidden_layers=28, **sizes)
-    keys = fitted(load(SEVEN).config.flat(), AtHand(model, accelerators))
+    keys = fitted(load(SEVEN).config.flat(), model, accelerators)
     names = ["cluster.devices", "trainer.tensor_parallel", "rollout.tensor_parallel"]
     names += ["rollout.max_prompt_tokens", "rollout.max_new_tokens"]
     assert tuple(keys[name] for name in names) == expected

@@ -45,7 +45,6 @@ def test_experts_train_through_several_sleeps_and_syncs(tiny, tmp_path, ascend):
         assert step["logprob_gap/max"] < 1e-3 < step["policy/grad_norm"]
 
 
-@pytest.mark.extended
 def test_a_deep_sleep_that_changes_the_model_is_refused(tiny, tmp_path, ascend):
     job = npu_job(tmp_path, tiny(), devices=1, sync_via_host=True)
     result = run(job, "rollout.sleep_level=2", status=1, NPU_DOUBLE_BAD_DEEP_SLEEP="1", **ascend)

@@ -6,12 +6,12 @@ import torch.distributed as dist
 
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.trainers.dry_run.job import as_batch, groups
+from agentic_rl.trainers.dry_run.job import as_batch
 from agentic_rl.trainers.dry_run.process import dry_run
 from tests.support.local import make_trainer
 from tests.support.ranks import on_ranks
 from tests.support.tiny import save_model
-from tests.support.true_size import make_job
+from tests.support.true_size import groups, make_job
 
 pytestmark = pytest.mark.slow
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 1024}

@@ -7,10 +7,10 @@ from agentic_rl.algorithms.critic import ClippedValueLoss
 from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.config import ModelSpec
-from agentic_rl.trainers.dry_run.job import as_batch, groups
+from agentic_rl.trainers.dry_run.job import as_batch
 from agentic_rl.trainers.dry_run.process import dry_run
 from agentic_rl.trainers.flops import parameter_shapes
-from tests.support.true_size import GIB, make_job, save_config
+from tests.support.true_size import GIB, groups, make_job, save_config
 
 pytestmark = pytest.mark.slow
 BATCH = as_batch(groups(8, 2, 1000, 500))
@@ -39,7 +39,7 @@ def test_offloading_moves_every_roles_state_to_the_host(tmp_path):
     assert report.checkpoint_bytes == pytest.approx(12 * (policy + critic), rel=1e-3)
 
 
-@pytest.mark.parametrize("virtual", [1, pytest.param(2, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("virtual", [1, 2])
 def test_a_sample_reaches_the_peak_of_the_whole_batch(tmp_path, virtual):
     folder = save_config(tmp_path, "qwen3-8b", num_hidden_layers=4, vocab_size=1024)
     split = Parallelism(pipeline=2, virtual_pipeline=virtual)

@@ -8,9 +8,9 @@ from agentic_rl.batching.rows import PrefixTree
 from agentic_rl.core.batch import Row
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.config import ModelSpec
-from agentic_rl.trainers.dry_run.job import as_batch, groups
+from agentic_rl.trainers.dry_run.job import as_batch
 from agentic_rl.trainers.dry_run.process import dry_run
-from tests.support.true_size import GIB, make_job, save_config
+from tests.support.true_size import GIB, groups, make_job, save_config
 
 pytestmark = pytest.mark.slow
 ONE_NODE = Parallelism(tensor=2, data=4, sequence=True)  # as in configs/ascend/qwen2.5-7b.yaml
