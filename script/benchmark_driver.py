@@ -131,7 +131,7 @@ def training(episodes: int, folder: Path, ranks: WorkerGroup, around: Any) -> Tr
     groups = episodes // GROUP_SIZE
     keys = [f"rollout.tasks_per_step={groups}", f"rollout.group_size={GROUP_SIZE}"]
     config = load_job(QUICKSTART, [*keys, f"rollout.max_new_tokens={TOKENS}"]).config
-    method = Grpo(config, chat_model=None)
+    method = Grpo(config=config, chat_model=None)
     tasks = TaskOrder([{"question": "word " * TOKENS}] * groups, shuffle_seed=0)
     return Training(
         schedule=StepSchedule(STEPS, eval_every=0, save_every=0),

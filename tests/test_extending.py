@@ -173,3 +173,49 @@ def test_no_modules_import_each_other():
     imports = ((m, i) for m in graph.modules for i in graph.find_modules_directly_imported_by(m))
     cycles = networkx.strongly_connected_components(networkx.DiGraph(imports))
     assert [cycle for cycle in cycles if len(cycle) > 1] == []
+
+
+FAULTY = """
+from dataclasses import dataclass
+from agentic_rl import GradientMethod, ModelSpec
+@dataclass
+class Faulty(GradientMethod):
+    async def estimate(self, experience, roles):
+        return experience.on_tokens(experience.rewards), {}
+"""
+ADDING = "async def add_columns(self, experience, roles): return "
+ASKING = "@classmethod\n    def models(cls, config): return "
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("member", "message"),
+    [
+        ("config: str = ''", "Faulty has a field config"),
+        (ASKING + "{'other': ModelSpec()}", "must add to those of super()"),
+        (ADDING + "{'temperature': experience.batch.columns.turn}", "has a column temperature"),
+        (ADDING + "{'own': experience.rewards}", "own must have a value for each action token"),
+        (ADDING + "roles['critic']", "uses a critic model, for which its `models` does not ask"),
+    ],
+)
+def test_a_mistake_in_ones_own_method_is_named(
+    tiny, tmp_path, monkeypatch, capsys, member, message
+):
+    run_without_ray(monkeypatch)
+    (tmp_path / "faulty.py").write_text(f"{FAULTY}    {member}\n")
+    job = write_job(tmp_path, tiny(), algorithm={"name": "faulty.py:Faulty"})
+    assert main(["--config-path", str(job)]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_model_that_trains_cannot_be_swapped_on_a_resume(tiny, tmp_path, monkeypatch, capsys):
+    run_without_ray(monkeypatch)
+    spec = "ModelSpec(config.distillation.teacher_spec().path, trains=True)"
+    (tmp_path / "own.py").write_text(
+        f"{FAULTY}    {ASKING}super().models(config) | {{'other': {spec}}}\n"
+    )
+    words = ["--config-path", str(write_job(tmp_path, tiny(), algorithm={"name": "own.py:Faulty"}))]
+    assert main([*words, f"distillation.teachers.a={tiny('qwen2')}", "run.steps=1"]) == 0
+    assert main([*words, f"distillation.teachers.a={tiny('qwen3')}"]) == 1
+    assert "does not have the weights of the run" in capsys.readouterr().err

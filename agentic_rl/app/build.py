@@ -84,7 +84,7 @@ async def build(
     for method in methods:
         method.check_gap = guards.check_before_update
         send_by_value(type(method))
-        send_by_value(getattr(method.objective, "function", None))
+        send_by_value(getattr(method.policy_objective, "function", None))
     held_out = evaluation_requests(setup.inputs.eval_tasks, config.rollout, run.seed)
     checkpoints = Checkpoints(run.dir, run.keep_checkpoints)
     schedule = StepSchedule(run.steps, run.eval_every, run.save_every, config.cluster.max_staleness)

@@ -217,6 +217,9 @@ def _weights(key: str, source: str, folder: Path, with_hub_weights: bool) -> Ite
 
 def _code(config: Config) -> Iterator[Fingerprint]:
     paths = {"agent.path": config.agent.path}
+    paths |= {f"model.families[{n}]": path for n, path in enumerate(config.model.families)}
+    if split_agent_path(config.rollout.backend)[1]:
+        paths["rollout.backend"] = config.rollout.backend
     for number, stage in enumerate(config.stage_configs()):
         section = f"curriculum.stages[{number}].algorithm" if config.stage_schedule else "algorithm"
         for name in ("name", "loss", "advantage"):

@@ -250,8 +250,8 @@ class _Run:
                     added = (now.count or 0) - (before.count or 0)
                     yield _Difference(now.key, f"{added:,} task(s) were appended")
                 continue
-            # Another teacher may be chosen on purpose.
-            is_teacher = now.part == "weights" and not now.key.startswith("model.")
+            models = self._config.models.items()  # another teacher may be chosen on purpose
+            is_teacher = any(now.key == (s.key or role) and not s.trains for role, s in models)
             is_chosen = is_teacher and not self._is_same_place(before.source, now.source)
             if now.part in _FIXED_PARTS and not is_chosen:
                 raise UserError(self._refusal(before, now))

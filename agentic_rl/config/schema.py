@@ -64,12 +64,13 @@ class Config(MethodSections, _CommonSections):
                 "curriculum.stages need tasks and weights to train, so they cannot go with "
                 "`serve`, rollout.replay or a library"
             )
+        if self.curriculum.stages and (found := list(self.conflicts())):
+            raise ValueError("; ".join(found))
         for number, stage in enumerate(self.stage_configs()):
             try:
-                found = list(stage.conflicts())
+                found = [*stage.conflicts(), *stage.method.conflicts(stage)]
                 if self.curriculum.stages and not stage.method.can_be_stage:
                     found.append(f"{stage.algorithm.name} cannot be a stage")
-                stage.method.models(stage)
             except ValueError as error:  # from the method's `models`
                 found = [f"{stage.algorithm.name} {error}"]
             if found:
@@ -86,7 +87,6 @@ class Config(MethodSections, _CommonSections):
             for key in self.keys_refused_by(chooser, component):
                 able = REGISTRIES[chooser].names_of(methodcaller("uses", key))
                 yield f"{key} needs {chooser}: {able}"
-        yield from self.method.conflicts(self)
 
     def components(self) -> dict[str, type[Component]]:
         """Returns the method and the back ends, by their keys. An `auto` is left out."""

@@ -20,7 +20,6 @@ from agentic_rl.data.store import Numbered, TaskStore
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.encoding import find_encoding
 from agentic_rl.runtime.hub import Hub, commit_of, from_modelscope
-from agentic_rl.runtime.log import logger
 
 _JSON, _CSV, _PARQUET = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), ".parquet"
 _PARQUET_BATCH_ROWS = 1024
@@ -83,10 +82,7 @@ def _read_file(path: Path, named_encoding: str | None) -> Sequence[Task]:
         return TaskStore(_read_parquet(path), str(path), "row")
     if suffix not in _JSON + _CSV:
         raise UserError(f"{path}: a task file must end in {', '.join((*_JSON, *_CSV, _PARQUET))}")
-    remedy = "save it as UTF-8, or set data.encoding"
-    encoding = find_encoding(path, remedy, named_encoding)
-    if encoding == "gb18030" and not named_encoding:
-        logger.warning(f"{path} is not UTF-8, and is read as GBK; if that is wrong, {remedy}")
+    encoding = find_encoding(path, "save it as UTF-8, or set data.encoding", named_encoding)
     # A line break inside a quoted value is the same whichever system saved the file.
     with path.open(encoding=encoding) as file:
         rows = (read_json if suffix in _JSON else read_csv)(file, path)

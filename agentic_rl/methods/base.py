@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,7 @@ from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.config.schema import Config
 from agentic_rl.core.advantages import Advantages
-from agentic_rl.core.batch import Batch
+from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.episode import Episode, Group, Task
 from agentic_rl.core.loop import Algorithm, Learned, Metrics, Rollouts
 from agentic_rl.core.model import POLICY, REFERENCE, Roles
@@ -30,6 +30,8 @@ from agentic_rl.methods.config import Method
 from agentic_rl.methods.registry import METHODS
 from agentic_rl.models.config import ModelSpec
 from agentic_rl.runtime.load_object import load_function
+
+_RESERVED_COLUMNS = Columns.__annotations__.keys() - {"old_logprobs", "old_values", "returns"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Experience:
         )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GradientMethod(Method, Algorithm[Roles]):
     """A subclass's own fields are set by `algorithm.options`."""
 
@@ -89,13 +91,23 @@ class GradientMethod(Method, Algorithm[Roles]):
         return {POLICY: ModelSpec(trains=True), **reference}
 
     @classmethod
+    def conflicts(cls, config: Config) -> Iterator[str]:
+        own = (base for base in cls.__mro__ if base not in GradientMethod.__mro__)
+        declared = {name for base in own for name in vars(base).get("__annotations__", ())}
+        if taken := declared & {"config", "chat_model", "check_gap", "models", "update_critic"}:
+            raise UserError(f"{cls.__name__} has a field {min(taken)}, as its base does; rename it")
+        yield from super().conflicts(config)
+        if cls.models(config).get(POLICY) != ModelSpec(trains=True):
+            yield f"{cls.__name__}.models must add to those of super().models(config)"
+
+    @classmethod
     def of(cls, config: Config, chat_model: Policy) -> "GradientMethod":
         """Returns the method that the config describes, having learned nothing."""
         keys, own = config.algorithm, {field.name for field in fields(cls)}
         options = {} if keys.name in METHODS.built_in else keys.options
         if unknown := options.keys() - (own - GradientMethod.__dataclass_fields__.keys()):
             raise UserError(f"algorithm.options: {cls.__name__} has no field {min(unknown)}")
-        method = cls(config, chat_model, **options)
+        method = cls(config=config, chat_model=chat_model, **options)
         method._updates()  # so that a fault in the user's loss shows now
         return method
 
@@ -135,7 +147,7 @@ class GradientMethod(Method, Algorithm[Roles]):
         return KlControl(keys.kl_coef, estimator, in_reward, keys.kl_target, keys.kl_horizon)
 
     @cached_property
-    def objective(self) -> Objective:
+    def policy_objective(self) -> Objective:
         keys = self.config.algorithm
         return {
             "ppo": losses.Clipped(keys.clip_low, keys.clip_high, keys.dual_clip),
@@ -191,6 +203,8 @@ class GradientMethod(Method, Algorithm[Roles]):
     async def _learn_from(self, experience: Experience, roles: Roles) -> Learned:
         experience, metrics = await self._penalised(experience, roles)
         columns = await self.add_columns(experience, roles)
+        if taken := columns.keys() & _RESERVED_COLUMNS:
+            raise UserError(f"add_columns: every method has a column {min(taken)}; rename yours")
         experience = experience.with_columns(**{n: c.detach() for n, c in columns.items()})
         advantages, own = await self.estimate(experience, roles)
         batch = self._for_update(experience).with_columns(advantages=advantages.detach().float())
@@ -244,7 +258,7 @@ class GradientMethod(Method, Algorithm[Roles]):
         is_corrected = correction.mode != "none" or correction.veto != "none"
         kl_coef = 0.0 if kl.in_reward else kl.coef
         return PolicyUpdates(
-            PolicyLoss(self.objective, kl_coef, kl.estimator, keys.entropy_coef),
+            PolicyLoss(self.policy_objective, kl_coef, kl.estimator, keys.entropy_coef),
             keys.aggregation,
             keys.updates_per_batch,
             keys.epochs_per_batch,

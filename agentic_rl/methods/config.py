@@ -27,7 +27,7 @@ from agentic_rl.models.config import ModelSpec
 LossName = Literal["ppo", "gspo", "cispo", "importance_sampling", "cross_entropy", "jsd"]
 _IF_BUILT_IN = UnusedIf("algorithm.name", *METHODS.built_in, because="the method is not your own")
 _IF_OWN_ADVANTAGE = UnusedIf("algorithm.advantage", because="the advantage is your own")
-_IF_UNCLIPPED = UnusedIf("algorithm.loss", "importance_sampling", "cross_entropy", "jsd")
+_IF_UNCLIPPED = UnusedIf("algorithm.clips", False, because="the loss is {c.algorithm.loss}")
 _IF_ONE_UPDATE = UnusedIf("algorithm.updates", 1, because="a batch gets only one update")
 _IF_NO_KL = UnusedIf("algorithm.kl_coef", 0, because="algorithm.kl_coef is 0")
 _IF_NO_REWARD = UnusedIf("method.uses_rewards", False, because="{c.algorithm.name} uses no reward")
@@ -118,6 +118,10 @@ class AlgorithmConfig(Section):
     def conflicts(self) -> Iterator[str]:
         if self.kl_target and not self.kl_coef:
             yield "algorithm.kl_target needs an algorithm.kl_coef to start from"
+
+    @property
+    def clips(self) -> bool:
+        return self.loss in ("ppo", "gspo", "cispo")
 
     @property
     def updates(self) -> int:

@@ -117,7 +117,7 @@ def load_roles(
     register_families(settings.model.families)
     settings.device.choose_kernels()
     models: dict[str, RankModel] = {}
-    for role, spec in settings.models.items():
+    for role, spec in {POLICY: settings.models[POLICY], **settings.models}.items():
         own = Path(spec.path or folder)
         models[role] = settings.backend.load(own, settings, spec, models.get(POLICY))
     return models
