@@ -46,7 +46,7 @@ class ScriptedModel:
             raise ValueError("a ScriptedModel needs at least one reply")
         script = itertools.cycle(() if callable(replies) else list(replies))
         self._reply = replies if callable(replies) else lambda _: next(script)
-        tokenizer = tokenizer or _byte_tokenizer()
+        tokenizer = tokenizer or byte_tokenizer()
         self._codec = TextCodec(tokenizer, find_turn_ends(tokenizer).ids)
 
     async def run(
@@ -75,7 +75,7 @@ class ScriptedModel:
         return Policy(self, self._codec, _CONTEXT_TOKENS, len(self._codec.tokenizer))
 
 
-def _byte_tokenizer() -> Any:
+def byte_tokenizer() -> Any:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({char: id for id, char in enumerate(alphabet)}, merges=[]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -5,7 +5,7 @@ import hashlib
 import site
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -157,7 +157,8 @@ def take_fingerprints(
 ) -> list[Fingerprint]:
     """A remote model has none. Without `with_hub_weights`, those may be partly downloaded."""
     state = Checkpoints(config.run.dir, config.run.keep_checkpoints).latest()
-    earlier = read_record(config.run.dir).as_of(state.step if state else 0)
+    done = state.step if state else 0
+    earlier = read_record(config.run.dir).as_of(done)
     found = list(_code(config))
     if model:
         found += _model(config, model, with_hub_weights)
@@ -166,7 +167,7 @@ def take_fingerprints(
         found += _weights(spec.key or role, spec.path or "", folder, with_hub_weights)
     for number, (stage, tasks) in enumerate(zip(config.stage_configs(), stage_tasks, strict=True)):
         if config.rollout.replay:
-            found.append(_episodes(config.rollout.replay, config.run.steps, earlier))
+            found.append(_episodes(config.rollout.replay, config.run.steps, done, earlier))
         elif tasks:
             found.append(
                 _tasks(data_key(config, number), "tasks", stage.data.train, tasks, earlier)
@@ -233,17 +234,36 @@ def _code(config: Config) -> Iterator[Fingerprint]:
 def _tasks(
     key: str, part: Part, source: str, tasks: Sequence[Task], earlier: RunRecord
 ) -> Fingerprint:
-    found = _sequence(key, part, canonical_rows(tasks), earlier)
-    return found.model_copy(update={"source": source, "revision": revision_of(tasks)})
+    before = earlier.input(key, part)
+    digest, count, earlier_digest = hashlib.sha256(), 0, None
+    for count, row in enumerate(canonical_rows(tasks), start=1):
+        digest.update(row)
+        if before and count == before.count:
+            earlier_digest = digest.hexdigest()
+    return Fingerprint(
+        key=key,
+        part=part,
+        digest=digest.hexdigest(),
+        source=source,
+        revision=revision_of(tasks),
+        count=count,
+        earlier_digest=earlier_digest,
+    )
 
 
-def _episodes(source: Path, steps: int, earlier: RunRecord) -> Fingerprint:
-    """Of the files that the run will use, as the one that writes them may be going on."""
-    before = earlier.input("rollout.replay", "episodes")
-    files = replay_files(source)[: max(steps, (before and before.count) or 0)]
+def _episodes(source: Path, steps: int, done: int, earlier: RunRecord) -> Fingerprint:
+    """It joins a short digest of each file, as one that is not yet trained on may be mended."""
+    files = replay_files(source)[:steps]  # the run that writes them may be going on
     with ThreadPoolExecutor() as pool:
-        found = _sequence("rollout.replay", "episodes", pool.map(_file_digest, files), earlier)
-    return found.model_copy(update={"source": str(source)})
+        digests = [digest.hex()[:16] for digest in pool.map(_file_digest, files)]
+    key, digest = "rollout.replay", "".join(digests)
+    found = Fingerprint(
+        key=key, part="episodes", digest=digest, source=str(source), count=len(files)
+    )
+    before = earlier.input(key, "episodes")
+    if before and before.digest.startswith("".join(digests[:done])):
+        found.earlier_digest = before.digest
+    return found
 
 
 def _file_digest(file: Path) -> bytes:
@@ -252,15 +272,3 @@ def _file_digest(file: Path) -> bytes:
         while chunk := opened.read(2**22):
             digest.update(chunk)
     return digest.digest()
-
-
-def _sequence(key: str, part: Part, items: Iterable[bytes], earlier: RunRecord) -> Fingerprint:
-    before = earlier.input(key, part)
-    digest, count, earlier_digest = hashlib.sha256(), 0, None
-    for count, item in enumerate(items, start=1):
-        digest.update(item)
-        if before and count == before.count:
-            earlier_digest = digest.hexdigest()
-    return Fingerprint(
-        key=key, part=part, digest=digest.hexdigest(), count=count, earlier_digest=earlier_digest
-    )

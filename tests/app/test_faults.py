@@ -71,6 +71,7 @@ def test_a_run_survives_each_kind_of_fault_unchanged(job, unbroken, tmp_path):
 def test_ctrl_c_and_sigterm_save_the_last_step(job, unbroken, tmp_path):
     words = command(job, f"run.dir={tmp_path / 'run'}", "run.save_every=0")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pipes["env"] = os.environ | {"CHAOS_MARK": "ctrl-c"}  # which the job's agent reads
     # A terminal sends Ctrl-C to the whole group.
     for step, send, number in ((3, os.killpg, signal.SIGINT), (7, os.kill, signal.SIGTERM)):
         with psutil.Popen(words, start_new_session=True, **pipes) as driver:

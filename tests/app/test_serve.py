@@ -145,6 +145,7 @@ def test_a_library_is_learned_against_a_served_model(job, tmp_path, monkeypatch)
     sections = {"algorithm": {"name": "training_free_grpo"}, "rollout": {"backend": "remote"}}
     pupil = write_job(folder, "policy", library={"max_new_tokens": 4, "retries": 0}, **sections)
     with serving(job) as (_, client):
-        assert main(["--config-path", str(pupil), f"model.base_url={client.base_url}"]) == 0
+        model = [f"model.base_url={client.base_url}", "model.api_key_env=OPENAI_API_KEY"]
+        assert main(["--config-path", str(pupil), *model]) == 0
     row = read_lines(folder / "run/metrics.jsonl")[-1]
     assert (row["step"], row["episodes/failed"], row["library/tokens"] > 0) == (2, 0, True)

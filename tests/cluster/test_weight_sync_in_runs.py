@@ -98,7 +98,9 @@ def test_experts_are_broadcast_to_a_server_that_is_replaced_and_dies_with_the_dr
     rollout, trainer = {"tensor_parallel": 2}, {"expert_parallel": 2}
     config = write_vllm_job(tmp_path, tiny("qwen3-moe"), rollout, cluster, trainer=trainer)
     endless = command(config, "run.steps=999")
-    with psutil.Popen(endless, stdout=subprocess.PIPE, text=True) as driver:
+    with psutil.Popen(
+        endless, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as driver:
         next(line for line in driver.stdout if line.startswith("step 1/"))
         next(p for p in driver.children(recursive=True) if "EngineCore" in p.cmdline()[0]).kill()
         next(line for line in driver.stdout if "the samplers are replaced" in line)

@@ -29,7 +29,8 @@ def test_each_fits_its_model_and_nodes(tmp_path, name, nodes, data_parallel, rep
     hardware = Hardware(AvailableDevices(DEVICES["npu"], nodes), 64 * GIB, is_here=False)
     layout = fit_layout(config, model.architecture, hardware.available)
     assert (layout.trainer.data, layout.replicas) == (data_parallel, replicas)
-    footprint = Estimator(model, {}, hardware, model.context_tokens).footprint(config, layout)
+    estimator = Estimator(model, config.models, hardware, model.context_tokens)
+    footprint = estimator.footprint(config, layout)
     print(describe_footprint(footprint))
     assert footprint.problem() is None
     assert footprint.repetition <= 1.3

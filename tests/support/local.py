@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -110,7 +111,9 @@ def gradients(trainer):
         learning = ((name, p) for name, p in trainer._named.items() if p.requires_grad)
         return as_stored({name: parameter.grad.full_tensor() for name, parameter in learning})
 
-    trainer._finish_gradient()
+    if (model := trainer.model)._is_accumulating:  # sum it over the ranks now, and not in `step`
+        model._finish_gradient()
+        model.step = mock.patch.object(model, "_begin_gradient", mock.Mock())(model.step)
 
     def shard_of(name):
         parameter = trainer._shards.parameters[name]

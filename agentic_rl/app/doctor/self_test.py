@@ -12,10 +12,9 @@ from typing import Any
 import torch
 import yaml
 from rich.text import Text
-from tokenizers import Tokenizer, models
 from torch import Tensor, nn
 from torch.distributions import Categorical
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
 from agentic_rl.app.build import choose_ray, cluster_plan
@@ -33,6 +32,7 @@ from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.samplers.config import SAMPLERS
+from agentic_rl.testing import byte_tokenizer
 
 _VOCABULARY = 1024
 # Small, but in the shapes that fused kernels are written for.
@@ -164,10 +164,7 @@ def _save_model(folder: Path, architecture: dict[str, Any]) -> None:
         spread = 0.3 if name.endswith("mlp.gate.weight") else 0.05
         parameter.normal_(1.0 if "norm" in name else 0.0, spread, generator=generator)
     model.to(torch.bfloat16).save_pretrained(folder)  # the same weights in either precision
-    words = models.WordLevel({f"<{token}>": token for token in range(_VOCABULARY)}, "<0>")
-    PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer(words), eos_token="<9>", chat_template="{{ messages }}"
-    ).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
 
 
 @dataclass(frozen=True)

@@ -85,18 +85,17 @@ def test_a_recurrent_critic_equals_plain_transformers(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "lora"), [("qwen3-moe", None), ("qwen3.5", LORA)])
+@pytest.mark.parametrize(("family", "lora"), [("qwen3-moe", {}), ("qwen3.5", LORA)])
 def test_three_ranks_train_as_one_does_and_resume_on_one(tiny, tmp_path, family, lora):
     folder, split = tiny(family), Parallelism(data=3)
 
     def make(**options):
-        return make_trainer(
-            folder, SMOOTH, backend="hf", lora=lora, micro_batch_tokens=70, **options
-        )
+        return make_trainer(folder, SMOOTH, backend="hf", **lora, micro_batch_tokens=70, **options)
 
     def spread():
         trainer = make(parallelism=split)
-        trainer.forward_backward(trainable([SAMPLE], [1.0]), LOSS)  # fewer rows than ranks
+        fewer_rows_than_ranks = trainable([SAMPLE], [1.0])
+        trainer.forward_backward(fewer_rows_than_ranks, lambda outputs, _: 0 * outputs.logprobs)
         weights = train(trainer, [0, 1])
         trainer.offload(keep_weights=False)
         trainer.save(tmp_path)
