@@ -1,6 +1,5 @@
 """Real Megatron ranks feeding real vLLM servers, through the command."""
 
-import asyncio
 import signal
 import subprocess
 from itertools import islice
@@ -44,21 +43,18 @@ def watch_residency(monkeypatch):
     """After each call that the driver makes: the trainer's bytes, and the caches'."""
     call_each, teams, seen = WorkerGroup.call_each, {}, []
 
-    def cache_bytes(actor):
-        asking = actor._sampler._on_workers(residency.cache_bytes)
-        return asyncio.ensure_future(asking)
-
     async def call_and_look(group, method, arguments):
         answers = await call_each(group, method, arguments := list(arguments))
         teams.update({actor.name: group for actor in group.actors})
-        if {"trainer", "sampler"} <= teams.keys() and method is not SamplerActor.close:
+        if {"trainer", "sampler"} <= teams.keys() and method.__name__ != "close":
             look = (__ray_call__, residency.tensor_bytes)
             held = [await rank.call(*look) for rank in teams["trainer"].actors]
             [server] = teams["sampler"].actors
-            cached = await server.call(__ray_call__, cache_bytes)
+            cached = await server.call(residency.LookingSampler.cache_bytes)
             seen.append((sum(held), sum(cached)))
         return answers
 
+    monkeypatch.setattr("agentic_rl.cluster.launch.SamplerActor", residency.LookingSampler)
     monkeypatch.setattr(WorkerGroup, "call_each", call_and_look)
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # to send a function
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY), prepend=":")
@@ -102,7 +98,7 @@ def test_experts_are_broadcast_to_a_server_that_is_replaced_and_dies_with_the_dr
         endless, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as driver:
         next(line for line in driver.stdout if line.startswith("step 1/"))
-        next(p for p in driver.children(recursive=True) if "EngineCore" in p.cmdline()[0]).kill()
+        next(p for p in driver.children(recursive=True) if "VLLM::Engine" in p.name()).kill()
         next(line for line in driver.stdout if "the samplers are replaced" in line)
         next(islice((line for line in driver.stdout if line.startswith("step ")), STEPS - 1, None))
         children = driver.children(recursive=True)

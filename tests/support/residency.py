@@ -4,6 +4,8 @@ import gc
 
 import torch
 
+from agentic_rl.cluster.sampler import SamplerActor
+
 
 def tensor_bytes(_):
     """Of every live tensor in this process. Host copies are bare storages, so they don't count."""
@@ -16,3 +18,8 @@ def cache_bytes(vllm_worker):
 
 
 _TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class LookingSampler(SamplerActor):
+    async def cache_bytes(self):
+        return await self._sampler._on_workers(cache_bytes)

@@ -17,7 +17,7 @@ def test_it_passes_on_npus_whose_driver_cannot_share_memory(ascend):
     words = ["--self-test", "rollout.backend=embedded"]
     result = run_command("doctor", *words, NPU_DOUBLE_OLD_DRIVER="1", **ascend)
     assert "npu: 2 x Ascend double" in result.stdout
-    assert [verdict for verdict, _ in verdicts(result.stdout)] == ["ok"] * 16
+    assert [verdict for verdict, _ in verdicts(result.stdout)] == ["ok"] * 20
     assert "weights go through the host's memory" in result.stderr
 
 
