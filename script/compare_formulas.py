@@ -62,9 +62,7 @@ class Case:
         return matrix[self.mask.bool()]
 
     def columns(self, **matrices: Tensor) -> Any:
-        return replace(
-            self.experience.batch.columns, **{k: self.flat(m) for k, m in matrices.items()}
-        )
+        return self.experience.batch.columns | {k: self.flat(m) for k, m in matrices.items()}
 
 
 def turn(parent: int | None, length: int) -> Turn:

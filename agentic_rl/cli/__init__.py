@@ -1,1 +1,1 @@
-"""The command line, and the wiring of a run from its config."""
+"""The command line: arguments and dispatch."""
