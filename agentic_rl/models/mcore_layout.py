@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.architecture import head_size
 from agentic_rl.models.family import ModelFamily, Module
 from agentic_rl.models.registry import family_of
@@ -18,6 +20,19 @@ _EXPERT = re.compile(r"experts\.local_experts\.(\d+)\.")
 
 def is_expert(mcore_name: str) -> bool:
     return bool(_EXPERT.search(mcore_name))
+
+
+def parallel_sizes(parallelism: Parallelism) -> dict[str, Any]:
+    """Returns the sizes that megatron-core's process groups and its model config must agree on."""
+    runs = parallelism.virtual_pipeline
+    return {
+        "tensor_model_parallel_size": parallelism.tensor,
+        "context_parallel_size": parallelism.context,
+        "pipeline_model_parallel_size": parallelism.pipeline,
+        "virtual_pipeline_model_parallel_size": runs if runs > 1 else None,
+        "expert_model_parallel_size": parallelism.expert,
+        "expert_tensor_parallel_size": 1,
+    }
 
 
 def padded_vocabulary(config: PreTrainedConfig, multiple: int) -> int:

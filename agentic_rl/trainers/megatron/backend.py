@@ -8,6 +8,7 @@ from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.megatron_patches import patch_megatron
 from agentic_rl.devices.rendezvous import TIMEOUT, Rendezvous, connecting_quietly
 from agentic_rl.models.config import ModelSpec
+from agentic_rl.models.mcore_layout import parallel_sizes
 from agentic_rl.trainers.backend import RankModel, TrainerBackend, TrainerSettings, join_ranks
 
 
@@ -48,14 +49,8 @@ class Megatron(TrainerBackend):
 def _join_groups(parallelism: Parallelism) -> None:
     from megatron.core import parallel_state
 
-    runs = parallelism.virtual_pipeline
     parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=parallelism.tensor,
-        context_parallel_size=parallelism.context,
-        pipeline_model_parallel_size=parallelism.pipeline,
-        virtual_pipeline_model_parallel_size=runs if runs > 1 else None,
-        expert_model_parallel_size=parallelism.expert,
-        expert_tensor_parallel_size=1,
+        **parallel_sizes(parallelism),
         distributed_timeout_minutes=int(TIMEOUT.total_seconds() // 60),
         create_gloo_process_groups=False,  # only its own checkpoints use them
     )

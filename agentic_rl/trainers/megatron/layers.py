@@ -20,6 +20,7 @@ from transformers import PreTrainedConfig
 from agentic_rl.core.segments import Segments
 from agentic_rl.devices.kernels import rms_norm, swiglu
 from agentic_rl.models.architecture import head_size
+from agentic_rl.models.mcore_layout import parallel_sizes
 from agentic_rl.models.registry import family_of
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.megatron.context_parallel import attention_across_ranks
@@ -30,17 +31,10 @@ _Recipe = Callable[[], Tensor]
 def transformer_config(
     hf: PreTrainedConfig, settings: TrainerSettings, rope_scaling: float
 ) -> TransformerConfig:
-    parallelism = settings.parallelism
-    runs = parallelism.virtual_pipeline
     return TransformerConfig(
         **family_of(hf).mcore_config(),
-        tensor_model_parallel_size=parallelism.tensor,
-        sequence_parallel=parallelism.sequence,
-        context_parallel_size=parallelism.context,
-        pipeline_model_parallel_size=parallelism.pipeline,
-        virtual_pipeline_model_parallel_size=runs if runs > 1 else None,
-        expert_model_parallel_size=parallelism.expert,
-        expert_tensor_parallel_size=1,
+        **parallel_sizes(settings.parallelism),
+        sequence_parallel=settings.parallelism.sequence,
         # With two stages and virtual ones, batched sends silently mix up their tensors.
         batch_p2p_comm=False,
         # YaRN scales both queries and keys, which is the same as scaling their product.
