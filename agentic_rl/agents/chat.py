@@ -1,8 +1,12 @@
 """`Chat`: what an agent is given."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from numbers import Real
+from typing import Any, SupportsFloat
+
+import numpy as np
 
 from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Reply
 from agentic_rl.agents.outcome import checked_reward
@@ -18,9 +22,15 @@ class Chat:
     """One episode's access to the model."""
 
     def __init__(
-        self, dialogue: Dialogue, settings: SamplingSettings, *, evaluating: bool = False
+        self,
+        dialogue: Dialogue,
+        settings: SamplingSettings,
+        *,
+        evaluating: bool = False,
+        step: int = 0,
     ) -> None:
         self.evaluating = evaluating  # whether the episode is held out, and so never trained
+        self.step = step  # of the run, which trains or evaluates the episode
         self._dialogue = dialogue
         self._settings = settings
         self._overflows = 0
@@ -69,10 +79,17 @@ class Chat:
         """Say that the latest reply earned this much of the reward that the agent will return."""
         self._dialogue.recording.credit(checked_reward(reward))
 
+    def log(self, /, **numbers: SupportsFloat) -> None:
+        """Report figures as the metrics `agent/NAME`, which are never a reward.
+
+        The latest value of a name counts, and replaces any count of ours with that name.
+        """
+        self._dialogue.recording.log({n: _checked_figure(n, v) for n, v in numbers.items()})
+
     @property
     def malformed_calls(self) -> int:
         """How many tool calls were malformed so far, with those that the gateway had repaired."""
-        return self._dialogue.recording.counts["malformed_calls"]
+        return self._dialogue.recording.own_counts["malformed_calls"]
 
     @property
     def base_url(self) -> str:
@@ -87,6 +104,15 @@ class Chat:
         if not self._address:
             raise RuntimeError("chat.base_url and chat.api_key need gateway.enabled: true")
         return self._address
+
+
+def _checked_figure(name: str, value: object) -> float:
+    rule = f"chat.log needs a finite number for {name}, not {value!r:.80}"
+    if not isinstance(value, Real | np.bool_):
+        raise TypeError(rule)
+    if not math.isfinite(value):
+        raise ValueError(rule)
+    return float(value)
 
 
 def _checked(messages: Sequence[Message]) -> list[Message]:

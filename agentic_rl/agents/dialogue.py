@@ -65,10 +65,11 @@ class Recording(ServiceCalls):
         self.is_full = False  # at the latest: an agent may shorten its history and go on
         self.sampler_error: Exception | None = None
         self.dropped: set[int] = set()  # turns that the agent never got
-        self.counts: Counter[str] = Counter()
+        self.own_counts: Counter[str] = Counter()
         self.notes: dict[str, Any] = {}
         self.splicer = Splicer()  # holds each turn's ids, by the index that `add` returns
         self._turns: list[Turn] = []
+        self._logged: dict[str, float] = {}
         self._lock = threading.Lock()
 
     def add(self, turn: Turn, history: list[Message]) -> int:
@@ -85,7 +86,17 @@ class Recording(ServiceCalls):
     def count_calls(self, calls: list[ToolCall]) -> None:
         malformed = sum(bool(call.error) for call in calls)
         with self._lock:
-            self.counts.update(tool_calls=len(calls), malformed_calls=malformed)
+            self.own_counts.update(tool_calls=len(calls), malformed_calls=malformed)
+
+    def log(self, numbers: dict[str, float]) -> None:
+        with self._lock:
+            self._logged |= numbers
+
+    @property
+    def counts(self) -> dict[str, float]:
+        """The episode's metrics: our own counts, and over them what the agent has logged."""
+        with self._lock:
+            return {**self.own_counts, **self._logged}
 
     def leave_untrained(self, turn: int) -> None:
         """Keep the turn in the episode, but train none of its tokens."""

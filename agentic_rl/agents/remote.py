@@ -191,7 +191,7 @@ class RemoteDialogue:
         reply = replace(reply, raw_text="\n\n".join(filter(None, (reply.reasoning, reply.text))))
         turn = Turn(None, [], [], None, None, settings, reply.finish_reason, reply.message)
         tokens = answer.tokens()
-        self.recording.counts.update(tokens)
+        self.recording.own_counts.update(tokens)
         read, written = tokens["prompt_tokens"], tokens["completion_tokens"]
         index = self.recording.add(turn, list(history))
         if answer.limited_by_context and reply.finish_reason == "length":

@@ -113,7 +113,7 @@ class _EpisodeSession:
         elif refusal.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
             recording.note_full_context()  # no context holds as much as a body may
         elif refusal.status == HTTPStatus.BAD_REQUEST and not isinstance(cause, ContextFullError):
-            recording.counts["refused_calls"] += 1
+            recording.own_counts["refused_calls"] += 1
             self._refusal = refusal, len(recording.turns)
 
     async def close(self) -> None:
