@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from agentic_rl.compat.agentsdk.api import BaseEngineWrapper, Step, StepTrajectory, Trajectory
     from agentic_rl.compat.agentsdk.memory import MemoryConfig, MemorySummary
     from agentic_rl.core.tool_call import ToolCall
+    from agentic_rl.data.sampler import TaskSampler
     from agentic_rl.errors import UserError
     from agentic_rl.methods.base import Experience, GradientMethod
     from agentic_rl.methods.tempo.agent import play_segment
@@ -36,6 +37,7 @@ __all__ = [
     "SamplerBackend",
     "Step",
     "StepTrajectory",
+    "TaskSampler",
     "ToolCall",
     "Trajectory",
     "UserError",
@@ -69,6 +71,7 @@ _HOMES = {
     "SamplerBackend": "samplers.backend",
     "run_command": "agents.external",
     "use_tools": "agents.loops",
+    "TaskSampler": "data.sampler",
     "ToolCall": "core.tool_call",
     "train": "app.python_api",
     "Run": "app.python_api",

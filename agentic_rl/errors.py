@@ -22,5 +22,12 @@ class ProcessDiedError(UserError):
         return f"a {self.role} process died ({self.cause})"
 
 
+class StoppedError(UserError):
+    """The run was asked to stop, and has saved all its finished steps."""
+
+    def __str__(self) -> str:
+        return "stopped on request; the same command resumes"
+
+
 class GraderError(Exception):
     """The grader could not decide. That is not a wrong answer, so it has no score."""

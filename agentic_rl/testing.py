@@ -2,7 +2,8 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -50,11 +51,18 @@ class ScriptedModel:
         self._codec = TextCodec(tokenizer, find_turn_ends(tokenizer).ids)
 
     async def run(
-        self, agent: Callable[..., Any], task: Task, *, timeout_s: float = 60.0
+        self,
+        agent: Callable[..., Any],
+        task: Task,
+        *,
+        timeout_s: float = 60.0,
+        options: Mapping[str, Any] | None = None,
     ) -> Episode:
         """One episode. It has `reward`, `status`, `messages`, and `failure` if the agent failed."""
-        served = with_gateway(as_agent(agent), GatewayConfig(enabled=True))
-        keys = AgentConfig.model_construct(path="", timeout_s=timeout_s)
+        own, options = as_agent(agent), dict(options or {})
+        own = own if isinstance(own, type) else partial(own, **options)
+        served = with_gateway(own, GatewayConfig(enabled=True))
+        keys = AgentConfig.model_construct(path="", timeout_s=timeout_s, options=options)
         rollout = RolloutConfig(group_size=1, max_new_tokens=_SAMPLING.max_new_tokens)
         runner = make_runner(served, self._policy(), keys, rollout)
         [group] = await runner.run([GroupRequest(0, task, 1, _SAMPLING, seed=0)])

@@ -25,7 +25,9 @@ from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.model import Roles, TokenOutputs
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.data.order import TaskOrder
+from agentic_rl.data.config import SetSpec
+from agentic_rl.data.sampler import TaskDraws
+from agentic_rl.data.sets import TaskSets
 from agentic_rl.devices.selection import DEVICES
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.feed import TaskFeed
@@ -132,7 +134,8 @@ def training(episodes: int, folder: Path, ranks: WorkerGroup, around: Any) -> Tr
     keys = [f"rollout.tasks_per_step={groups}", f"rollout.group_size={GROUP_SIZE}"]
     config = load_job(QUICKSTART, [*keys, f"rollout.max_new_tokens={TOKENS}"]).config
     method = Grpo(config=config, chat_model=None)
-    tasks = TaskOrder([{"question": "word " * TOKENS}] * groups, shuffle_seed=0)
+    rows = [{"question": "word " * TOKENS}] * groups
+    tasks = TaskDraws(TaskSets([(SetSpec("rows"), rows)]), config.data, seed=0)
     return Training(
         schedule=StepSchedule(STEPS, eval_every=0, save_every=0),
         feed=TaskFeed(tasks, around, method, config.rollout, seed=0),
@@ -156,7 +159,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=64, help="all data parallel")
     args = parser.parse_args()
     ray_cluster, layout = (
-        PrivateRay("cpu", ""),
+        PrivateRay("cpu"),
         Layout(DEVICES["cpu"], {"trainer": DeviceRange(Parallelism())}),
     )
     with ray_cluster.running(layout), tempfile.TemporaryDirectory() as folder:

@@ -54,7 +54,7 @@ def run(folder: str, keys: list[str], buckets_mib: list[int]) -> None:
     keys = [f"model.path={folder}", f"run.dir={folder}", "trainer.tensor_parallel=2", *keys]
     job = load_job(QUICKSTART, [*keys, "cluster.device=cpu"])
     ray_cluster = choose_ray(job.config)
-    plan = cluster_plan(set_up(job, ray_cluster.available()), ray_cluster.agent_path)
+    plan = cluster_plan(set_up(job, ray_cluster.available()))
     with ray_cluster.running(plan.layout) as rendezvous:
         asyncio.run(measure(plan, rendezvous, buckets_mib))
 

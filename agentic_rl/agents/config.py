@@ -1,8 +1,8 @@
 """The config's `agent` section."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from agentic_rl.core.section import Names, Positive, Resume, Section, Size, UnusedIf
+from agentic_rl.core.section import ImportPath, Names, Positive, Resume, Section, Size, UnusedIf
 
 _IF_NO_PLUGIN = UnusedIf("agent_is_plugin", False, because="the agent is not a plugin")
 
@@ -11,6 +11,9 @@ class AgentConfig(Section):
     marks = (Resume.RESCORES,)
 
     path: Annotated[str, Names.AGENT]
+    options: dict[str, Any] = {}
+    setup: Annotated[ImportPath | None, Names.CODE] = None
+    group_reward: Annotated[ImportPath | None, Names.CODE] = None
     timeout_s: Positive = 600.0
     name: Annotated[str, _IF_NO_PLUGIN] = "agent"
     max_steps: Annotated[Size, _IF_NO_PLUGIN] = 5

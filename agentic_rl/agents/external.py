@@ -78,8 +78,11 @@ class CommandAgent:
 
     file: Path
 
-    async def __call__(self, task: Task, chat: Chat) -> Any:
-        output = await run_command(chat, [self.file], stdin=json.dumps(task, default=str) + "\n")
+    async def __call__(self, task: Task, chat: Chat, /, **options: Any) -> Any:
+        told = {"OPTIONS": options, "STEP": chat.step, "EVALUATING": chat.evaluating}
+        env = {f"AGENTIC_RL_{name}": json.dumps(value, default=str) for name, value in told.items()}
+        stdin = json.dumps(task, default=str) + "\n"
+        output = await run_command(chat, [self.file], stdin=stdin, env=env)
         last = output.strip().rpartition("\n")[2]
         try:
             return json.loads(last)
@@ -91,10 +94,10 @@ class CommandAgent:
 
 @dataclass(frozen=True)
 class BlockingAgent:
-    function: Callable[[Task, Chat], Any]
+    function: Callable[..., Any]
 
-    async def __call__(self, task: Task, chat: Chat) -> Any:
-        return await asyncio.to_thread(self.function, task, chat)
+    async def __call__(self, task: Task, chat: Chat, /, **options: Any) -> Any:
+        return await asyncio.to_thread(self.function, task, chat, **options)
 
 
 def never_greedy(asked: SamplingSettings, usual: SamplingSettings) -> SamplingSettings:

@@ -26,10 +26,7 @@ from agentic_rl.agents.outcome import (
 from agentic_rl.core.episode import Episode, Failure, Group, Task
 from agentic_rl.core.loop import EpisodeId, GroupRequest
 from agentic_rl.runtime.seeds import derive_seed
-from agentic_rl.runtime.service_calls import ServiceCalls
-
-_LEAST_WAIT_S = 0.01  # while the clock stands still
-_MOST_WAIT_S = 1.0  # as calls can bring the deadline forward
+from agentic_rl.runtime.service_calls import LEAST_WAIT_S, MOST_WAIT_S, ServiceCalls
 
 Agent = Callable[[Task, Chat], Awaitable[Any]]
 
@@ -169,7 +166,7 @@ class FunctionRunner:
             return Episode(request.task, request.id, [], failure=failure)
         id = request.episode_id(member)
         dialogue = self._policy.dialogue(derive_seed(request.seed, id.member), request.id)
-        chat = Chat(dialogue, request.settings, evaluating=request.evaluation)
+        chat = Chat(dialogue, request.settings, evaluating=request.evaluation, step=request.step)
         async with self._vacancies:  # outside the timeout: waiting for a place is not slowness
             outcome = await self._within_timeout(id, request.task, chat, dialogue.recording)
         return _recorded(request, dialogue.recording, outcome)
@@ -186,7 +183,7 @@ class FunctionRunner:
             while not attempt.done() and account.held_s <= self._timeout_s:
                 if (left := deadline + calls.excused_s - self._loop.clock(account)) <= 0:
                     break
-                await asyncio.wait([attempt], timeout=min(max(left, _LEAST_WAIT_S), _MOST_WAIT_S))
+                await asyncio.wait([attempt], timeout=min(max(left, LEAST_WAIT_S), MOST_WAIT_S))
             in_time = attempt.done() and account.held_s <= self._timeout_s
             return attempt.result() if in_time else timeout_failure(self._timeout_s)
         finally:

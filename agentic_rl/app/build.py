@@ -4,15 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 
-from agentic_rl.app.setup import (
-    Setup,
-    Stage,
-    model_dtype,
-    sampler_settings,
-    service_key,
-    trainer_settings,
-)
+from agentic_rl.agents.config import AgentConfig
+from agentic_rl.app.inputs import agent_settings, held_out_evaluation
+from agentic_rl.app.model_inputs import model_dtype
+from agentic_rl.app.run_dir import open_best
+from agentic_rl.app.setup import Setup, Stage, sampler_settings, service_key, trainer_settings
 from agentic_rl.cluster.launch import Cluster, ClusterPlan
 from agentic_rl.cluster.ray_cluster import AgentCode, PrivateRay, RayCluster, SharedRay
 from agentic_rl.cluster.rollout_worker import WorkerSettings
@@ -21,10 +19,10 @@ from agentic_rl.cluster.variables import sent_variables
 from agentic_rl.config.schema import Config
 from agentic_rl.core.loop import Progress
 from agentic_rl.core.model import Roles
-from agentic_rl.data.order import TaskOrder
+from agentic_rl.data.sampler import TaskDraws
 from agentic_rl.gateway.online import OnlineService
+from agentic_rl.loop.breakdown import Breakdown
 from agentic_rl.loop.checkpoints import Checkpoints
-from agentic_rl.loop.evaluation import Evaluation, evaluation_requests
 from agentic_rl.loop.feed import Feed, StagedFeed, TaskFeed
 from agentic_rl.loop.feedback import FEEDBACK_FILE, FeedbackFeed
 from agentic_rl.loop.guards import Guards
@@ -47,11 +45,11 @@ def choose_ray(config: Config) -> RayCluster:
     if cluster.address:
         code = AgentCode.of(agent_path)
         return SharedRay(cluster.address, cluster.device, code, config.run.dir, cluster.send_files)
-    return PrivateRay(cluster.device, agent_path)
+    return PrivateRay(cluster.device)
 
 
-def cluster_plan(setup: Setup, agent_path: str) -> ClusterPlan:
-    """Returns what each process is started with. `agent_path` is as the nodes see it."""
+def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
+    """Returns what each process is started with. The workers work in a copy of `sent_folder`."""
     config, model, layout = setup.config, setup.inputs.model, setup.layout
     is_plugin, keys = setup.inputs.agent_is_plugin, config.cluster
     return ClusterPlan(
@@ -62,15 +60,21 @@ def cluster_plan(setup: Setup, agent_path: str) -> ClusterPlan:
         trainer=trainer_settings(config, model, layout, setup.models),
         sampler=sampler_settings(config, model, layout.device, sleeps=layout.takes_turns),
         worker=WorkerSettings(
-            config.agent.model_copy(update={"path": agent_path}),
+            replace(agent_settings(config), config=_as_sent(config.agent, sent_folder)),
             config.rollout,
-            config.gateway,
             model.policy_settings,
             sent_variables(keys.send_variables) if keys.address else {},
         ),
         workers=0 if not config.agent.path else 1 if is_plugin else config.rollout.workers,
         whole_batches=is_plugin,
+        reward_model=setup.reward_model,
     )
+
+
+def _as_sent(agent: AgentConfig, folder: Path | None) -> AgentConfig:
+    paths = agent.model_dump(include={"path", "setup", "group_reward"}, exclude_none=True)
+    relative = {key: path.removeprefix(f"{folder}/") for key, path in paths.items()}
+    return agent.model_copy(update=relative) if folder else agent
 
 
 @asynccontextmanager
@@ -85,9 +89,9 @@ async def build(
         method.check_gap = guards.check_before_update
         send_by_value(type(method))
         send_by_value(getattr(method.policy_objective, "function", None))
-    held_out = evaluation_requests(setup.inputs.eval_tasks, config.rollout, run.seed)
     checkpoints = Checkpoints(run.dir, run.keep_checkpoints)
-    schedule = StepSchedule(run.steps, run.eval_every, run.save_every, config.cluster.max_staleness)
+    staleness, first = config.cluster.max_staleness, read_record(run.dir).first_step
+    schedule = StepSchedule(run.steps, run.eval_every, run.save_every, staleness, first)
     source: AbstractAsyncContextManager[Feed]
     if config.is_served:  # a rating may come any number of steps after its completion
         save_every = run.save_every or _SERVED_SAVE_EVERY
@@ -106,7 +110,7 @@ async def build(
             algorithm=Staged(methods, stage_schedule) if stage_schedule else methods[0],
             roles=cluster.roles,
             placement=cluster.placement,
-            evaluation=Evaluation(held_out, cluster.rollouts) if held_out else None,
+            evaluation=held_out_evaluation(config, setup.inputs.eval_tasks, cluster.rollouts),
             guards=guards,
             measure=step_metrics,
             records=Records(run.dir),
@@ -115,6 +119,7 @@ async def build(
             restarts=restarts,
             stop=stop,
             meters=cluster.meters,
+            best=open_best(config),
         )
 
 
@@ -123,9 +128,10 @@ def _task_feed(number: int, stage: Stage, method: GradientMethod, cluster: Clust
     # Two stages on the same data would otherwise meet the same tasks.
     seed = derive_seed(config.run.seed, "stage", number) if number else config.run.seed
     appended = read_record(config.run.dir).appended.get(number, [])
-    tasks = TaskOrder(stage.tasks, seed if config.data.shuffle else None, appended)
+    draws = TaskDraws(stage.tasks, config.data, seed, appended, stage.too_long)
     rollouts = method.given_episodes() if config.is_given else cluster.rollouts
-    return TaskFeed(tasks, rollouts, method, config.rollout, seed, config.algorithm.max_draws)
+    most, breakdown = config.algorithm.max_draws, Breakdown(config.data.metrics_by)
+    return TaskFeed(draws, rollouts, method, config.rollout, seed, most, breakdown)
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """Converting between Hugging Face folders and Megatron checkpoints, as a command and in a run."""
 
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from agentic_rl.app.saved_model import START_FOLDER, SavedModel
 from agentic_rl.compat.mindspeed.checkpoint import (
     McoreCheckpoint,
     write_checkpoint,
@@ -61,6 +63,22 @@ class _Model(Mapping[str, Tensor]):
 
 
 def convert(flags: Namespace) -> None:
+    source = Path(flags.load_dir).resolve()
+    # A run that has `run.export_mcore` is a Megatron checkpoint too.
+    if (source / TRACKER_FILE).exists() or not (saved := SavedModel.find(source)):
+        _convert(flags)
+        return
+    print(f"The model is that of {saved}", flush=True)
+    with writing_weights(flags.save_dir):  # a temporary folder elsewhere may lack the room
+        flags.save_dir.absolute().parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".", dir=flags.save_dir.absolute().parent)
+    with scratch as folder:
+        with writing_weights(Path(folder)):
+            saved.write(Path(folder))
+        _convert(Namespace(**vars(flags) | {"load_dir": folder, "load_model_type": "hf"}))
+
+
+def _convert(flags: Namespace) -> None:
     model, target = _open(flags), flags.save_dir
     dtype = model["model.norm.weight"].dtype
     if flags.save_model_type == "hf":
@@ -69,12 +87,12 @@ def convert(flags: Namespace) -> None:
                 "--hf-cfg-dir must name the original model, for its config and tokenizer"
             )
         target = target / _BESIDE_THE_ORIGINAL if _is_hf_folder(target) else target
-        with _new_folder(target) as scratch:
+        with new_folder("--save-dir", target) as scratch:
             write_weights(model.items(), scratch)
             copy_model_files(model.files, scratch, dtype)
     else:
         layout = _target_layout(flags, model.config)
-        with _new_folder(target) as scratch:
+        with new_folder("--save-dir", target) as scratch:
             write_checkpoint(model, layout, scratch)
             if model.files:
                 copy_model_files(model.files, scratch / _KEPT_FILES, dtype)
@@ -130,20 +148,20 @@ def _target_layout(flags: Namespace, config: PreTrainedConfig) -> CheckpointLayo
 
 
 @contextmanager
-def _new_folder(folder: Path) -> Iterator[Path]:
+def new_folder(flag: str, folder: Path) -> Iterator[Path]:
     with writing_weights(folder):
         try:
             with filling(folder) as scratch:
                 yield scratch
         except FileExistsError:
-            raise UserError(f"--save-dir: {folder} is not an empty folder") from None
+            raise UserError(f"{flag}: {folder} is not an empty folder") from None
 
 
 def as_hf_folder(
     start: McoreCheckpoint, model_files: Path, run_dir: Path, *, is_resuming: bool
 ) -> Path:
     """Every process of the run loads such a folder."""
-    folder = run_dir / "start_model"
+    folder = run_dir / START_FOLDER
     if not (is_resuming and folder.exists()):
         with writing_weights(folder), replacing(folder) as scratch:
             write_weights(start.items(), scratch)

@@ -5,26 +5,30 @@ import json
 import uuid
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from agentic_rl.agent_runners import Runner
 from agentic_rl.agents.library import Lessons, library_file, read_library
 from agentic_rl.app.in_process import Local, in_process
-from agentic_rl.app.inputs import open_eval_tasks
 from agentic_rl.app.run_dir import check_writable
+from agentic_rl.app.saved_model import SavedModel
+from agentic_rl.app.start_model import named_checkpoint, with_checkpoint_as_folder
+from agentic_rl.app.tasks import open_eval_tasks
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.paths import tasks_path
 from agentic_rl.config.profiles import folder_name
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Group, Task
 from agentic_rl.errors import UserError
+from agentic_rl.loop.breakdown import Breakdown
 from agentic_rl.loop.evaluation import evaluation_requests, run_held_out
 from agentic_rl.loop.guards import Guards
-from agentic_rl.loop.metrics import episodes_of
+from agentic_rl.loop.metrics import agent_metrics, episodes_of, miss_reward
 from agentic_rl.loop.records import write_episodes
 from agentic_rl.loop.scores import headline, paired_difference, scores
 from agentic_rl.runtime.files import writing
@@ -39,8 +43,8 @@ _DIFFERENCE = "{mean:+.3f}  (95%: {low:+.3f} to {high:+.3f}, paired over {tasks}
 @reaping()
 def evaluate(config: Config, flags: Namespace) -> None:
     named = [tasks_path(value, Path.cwd()) for value in flags.data or ()]
-    sources = filter(None, named or [config.data.eval or ""])
-    data = {source: open_eval_tasks(source, config) for source in sources}
+    sets = open_eval_tasks(named or config.data.eval, config).sets
+    data = {spec.source: tasks for spec, tasks in sets}
     if not data:
         raise UserError("there are no tasks to evaluate on; set data.eval, or give --data")
     if config.rollout.eval_samples > 1 and config.rollout.eval_temperature == 0:
@@ -65,6 +69,7 @@ class _Evaluator:
     flags: Namespace
     libraries: dict[Path | None, Lessons]
     library: Path | None = None  # the one in use
+    checkpoint: SavedModel | None = None
 
     @property
     def history(self) -> Path:
@@ -75,36 +80,47 @@ class _Evaluator:
         config = self.config
         cache = ResponseCache(config.run.dir / CACHE_FILE) if config.rollout.is_remote else None
         lessons = (lambda: self.libraries[self.library]) if any(self.libraries) else None
-        with in_process(config, self.flags.checkpoint, lessons=lessons, cache=cache) as local:
-            self.config = local.config
+        self.checkpoint = named_checkpoint(config, self.flags.checkpoint)
+        with (
+            with_checkpoint_as_folder(config, self.flags.checkpoint) as own,
+            in_process(own, lessons=lessons, cache=cache) as local,
+        ):
+            self.config = local.config.model_copy(update={"model": config.model})
             asyncio.run(self._score_each(local, data))
 
     async def _score_each(self, local: Local, data: dict[str, Sequence[Task]]) -> None:
-        guards = Guards(self.config.guards)
-        for source, tasks in data.items():
-            without = None
-            for library in self.libraries:
-                self.library = library
-                groups = await self._groups(local, tasks)
-                record = self._record(source, groups)
-                if without:
-                    record["difference"] = paired_difference(without, groups)
-                add_to_history(self.history, record, groups)
-                print(describe_scores(record), flush=True)
-                guards.check_failures(episodes_of(groups), source)
-                without = groups
+        async with local.running() as runner:
+            for source, tasks in data.items():
+                await self._score(runner, source, tasks)
 
-    async def _groups(self, local: Local, tasks: Sequence[Task]) -> list[Group]:
-        requests = evaluation_requests(tasks, self.config.rollout, self.config.run.seed)
+    async def _score(self, runner: Runner, source: str, tasks: Sequence[Task]) -> None:
+        without = None
+        for library in self.libraries:
+            self.library = library
+            groups = await self._groups(runner, tasks)
+            record = self._record(source, groups)
+            if without:
+                record["difference"] = paired_difference(without, groups)
+            add_to_history(self.history, record, groups)
+            print(describe_scores(record), flush=True)
+            Guards(self.config.guards).check_failures(episodes_of(groups), source)
+            without = groups
+
+    async def _groups(self, runner: Runner, tasks: Sequence[Task]) -> list[Group]:
+        config, step = self.config, self.checkpoint.step if self.checkpoint else 0
+        requests = evaluation_requests(tasks, config.rollout, config.run.seed)
+        requests, together = [replace(r, step=step) for r in requests], config.agent.group_reward
         with Console(stderr=True).status(f"evaluating {len(tasks)} tasks"):
-            return await run_held_out(requests, local.runner.run)
+            return await run_held_out(requests, runner.run, grades_groups=bool(together))
 
     def _record(self, source: str, groups: list[Group]) -> dict[str, Any]:
         config, flags = self.config, self.flags
-        figures = scores(groups, flags.pass_reward)
+        figures, breakdown = scores(groups, flags.pass_reward), Breakdown(config.data.metrics_by)
+        by = breakdown.held_out(groups, [None] * len(groups), miss_reward(groups))
         return {
             "model": config.model.path,
-            "checkpoint": str(flags.checkpoint.resolve()) if flags.checkpoint else None,
+            "checkpoint": str(self.checkpoint.folder) if self.checkpoint else None,
+            "step": self.checkpoint.step if self.checkpoint else None,
             "experience_file": str(self.library) if self.library else None,
             "agent": config.agent.path,
             "settings": vars(config.rollout.eval_sampling),
@@ -113,6 +129,10 @@ class _Evaluator:
             "data": source,
             **headline(groups, figures, config.rollout.eval_samples),
             **figures,
+            "agent_metrics": agent_metrics([e for group in groups for e in group.graded]),
+            "reward_by": {
+                key.removeprefix("eval/").removesuffix("/reward"): r for key, r in by.items()
+            },
         }
 
 
@@ -138,6 +158,8 @@ def describe_scores(record: dict[str, Any]) -> str:
     if causes and record["graded_reward"] is not None:
         lines.append(f"  reward without the failed episodes: {record['graded_reward']:.3f}")
     lines += (f"  part {name}: {value:.3f}" for name, value in record["reward_parts"].items())
+    lines += (f"  {name}: {value:.3f}" for name, value in record["reward_by"].items())
+    lines += (f"  agent/{name}: {value:.4g}" for name, value in record["agent_metrics"].items())
     if difference := record.get("difference"):
         doubt = ", which may be chance" * (difference["low"] <= 0 <= difference["high"])
         lines.append(f"The library changes the reward by {_DIFFERENCE.format(**difference)}{doubt}")

@@ -8,13 +8,15 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import ModuleSpec, PathFinder
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 
 from agentic_rl.agents.library import Lessons
-from agentic_rl.app.inputs import ModelInputs
+from agentic_rl.app.model_inputs import ModelInputs
 from agentic_rl.app.setup import Setup
 from agentic_rl.config.schema import Config
-from agentic_rl.core.episode import Task
+from agentic_rl.data.sets import TaskSets
 from agentic_rl.data.tasks import canonical_rows, revision_of
 from agentic_rl.errors import UserError
 from agentic_rl.loop.checkpoints import Checkpoints
@@ -135,7 +137,7 @@ def _names_a_script(value: object) -> bool:
 
 
 def training_fingerprints(setup: Setup, *, with_hub_weights: bool = True) -> list[Fingerprint]:
-    return take_fingerprints(
+    found = take_fingerprints(
         setup.config,
         model=setup.inputs.model,
         stage_tasks=[stage.tasks for stage in setup.stages],
@@ -143,14 +145,17 @@ def training_fingerprints(setup: Setup, *, with_hub_weights: bool = True) -> lis
         folders={role: Path(spec.path) for role, spec in setup.models.items() if spec.path},
         with_hub_weights=with_hub_weights,
     )
+    if own := setup.reward_model:
+        found += _weights("reward_model.path", own.config.path or "", own.folder, with_hub_weights)
+    return found
 
 
 def take_fingerprints(
     config: Config,
     *,
     model: ModelInputs | None,
-    stage_tasks: Sequence[Sequence[Task]],
-    eval_tasks: Sequence[Task],
+    stage_tasks: Sequence[TaskSets],
+    eval_tasks: TaskSets,
     folders: Mapping[str, Path] = {},  # of the roles that have a model of their own
     lessons: Lessons | None = None,
     with_hub_weights: bool = True,
@@ -165,15 +170,13 @@ def take_fingerprints(
     for role, folder in folders.items():
         spec = config.models[role]
         found += _weights(spec.key or role, spec.path or "", folder, with_hub_weights)
-    for number, (stage, tasks) in enumerate(zip(config.stage_configs(), stage_tasks, strict=True)):
+    for number, tasks in enumerate(stage_tasks):
         if config.rollout.replay:
             found.append(_episodes(config.rollout.replay, config.run.steps, done, earlier))
         elif tasks:
-            found.append(
-                _tasks(data_key(config, number), "tasks", stage.data.train, tasks, earlier)
-            )
+            found.append(_tasks(data_key(config, number), "tasks", tasks, earlier))
     if config.data.eval:
-        found.append(_tasks("data.eval", "held-out tasks", config.data.eval, eval_tasks, earlier))
+        found.append(_tasks("data.eval", "held-out tasks", eval_tasks, earlier))
     if config.library.start:
         digest, source = fingerprint(lessons), str(config.library.start)
         found.append(Fingerprint(key="library.start", part="lessons", digest=digest, source=source))
@@ -217,7 +220,8 @@ def _weights(key: str, source: str, folder: Path, with_hub_weights: bool) -> Ite
 
 
 def _code(config: Config) -> Iterator[Fingerprint]:
-    paths = {"agent.path": config.agent.path}
+    keys = ("agent.path", "agent.setup", "agent.group_reward", "data.sampler")
+    paths = {key: attrgetter(key)(config) for key in keys}
     paths |= {f"model.families[{n}]": path for n, path in enumerate(config.model.families)}
     if split_agent_path(config.rollout.backend)[1]:
         paths["rollout.backend"] = config.rollout.backend
@@ -231,12 +235,14 @@ def _code(config: Config) -> Iterator[Fingerprint]:
             yield Fingerprint(key=key, part="code", digest=code_digest(path), source=path)
 
 
-def _tasks(
-    key: str, part: Part, source: str, tasks: Sequence[Task], earlier: RunRecord
-) -> Fingerprint:
+def _tasks(key: str, part: Part, tasks: TaskSets, earlier: RunRecord) -> Fingerprint:
     before = earlier.input(key, part)
     digest, count, earlier_digest = hashlib.sha256(), 0, None
-    for count, row in enumerate(canonical_rows(tasks), start=1):
+    if tasks.weights:  # a position in a mix depends on these, so nothing can be appended
+        shares = [f"{weight / sum(tasks.weights):.9g}" for weight in tasks.weights]
+        digest.update(repr((shares, tasks.starts)).encode())
+    rows = chain.from_iterable(canonical_rows(own) for _, own in tasks.sets)
+    for count, row in enumerate(rows, start=1):
         digest.update(row)
         if before and count == before.count:
             earlier_digest = digest.hexdigest()
@@ -244,8 +250,8 @@ def _tasks(
         key=key,
         part=part,
         digest=digest.hexdigest(),
-        source=source,
-        revision=revision_of(tasks),
+        source=str(tasks),
+        revisions={s.source: found for s, own in tasks.sets if (found := revision_of(own))},
         count=count,
         earlier_digest=earlier_digest,
     )

@@ -3,35 +3,37 @@
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from agentic_rl.agent_runners import make_runner
+from agentic_rl.agent_runners import Runner, UserAgent
 from agentic_rl.agents.dialogue import ChatModel
-from agentic_rl.agents.function import FunctionRunner
+from agentic_rl.agents.group_reward import GroupGrader
 from agentic_rl.agents.library import Lessons, Taught
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.convert import as_hf_folder
-from agentic_rl.app.inputs import open_agent, open_model
+from agentic_rl.app.inputs import open_agent
+from agentic_rl.app.model_inputs import AUTO_CONTEXT_TOKENS, open_model
+from agentic_rl.app.reward_model import reward_model_settings
 from agentic_rl.app.setup import sampler_settings, with_sampler_chosen
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
-from agentic_rl.compat.agentsdk.runner import PluginRunner
 from agentic_rl.config.schema import Config
+from agentic_rl.core.episode import Group
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
+from agentic_rl.devices.device import Device
 from agentic_rl.devices.selection import local_device
 from agentic_rl.errors import UserError
-from agentic_rl.gateway.episodes import with_gateway
-from agentic_rl.loop.checkpoints import policy_weights
 from agentic_rl.models.config import ModelConfig
+from agentic_rl.reward_model.loading import open_reward_model
+from agentic_rl.reward_model.model import cases_of, with_scores
 from agentic_rl.runtime.response_cache import ResponseCache
 from agentic_rl.runtime.side_loop import SideLoop
 from agentic_rl.samplers.backend import open_sampler
 from agentic_rl.services.api import Api, ApiSettings
 from agentic_rl.services.pacing import ApiConfig
 from agentic_rl.services.providers import Endpoint
-from agentic_rl.weights.hf_folder import model_files
 
 # Fields that would silently override a config key.
 _KEYS = {
@@ -70,31 +72,70 @@ def described(usage: Counter[str]) -> str:
 
 @dataclass(frozen=True)
 class Local:
-    runner: FunctionRunner | PluginRunner
+    agent: UserAgent
+    chat_model: ChatModel
     untaught: ChatModel  # the model without any library
     config: Config  # with the reply limit that suits the model
+    reward_model: list[GroupGrader]
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Runner]:
+        async with self.agent.running(self.chat_model, self.config.rollout) as runner:
+            yield replace(runner, graders=[*runner.graders, *self.reward_model])
 
 
 @contextmanager
 def in_process(
     config: Config,
-    checkpoint: Path | None = None,
     *,
     lessons: Callable[[], Lessons] | None = None,
     cache: ResponseCache | None = None,
 ) -> Iterator[Local]:
-    agent = with_gateway(open_agent(config), config.gateway)
-    is_plugin, is_remote = isinstance(agent, type), config.rollout.is_remote
-    if is_plugin and (is_remote or lessons):
+    agent, is_remote = open_agent(config), config.rollout.is_remote
+    if agent.is_plugin and (is_remote or lessons):
         raise UserError("a plugin works in tokens, so it can use no remote model and no library")
-    if is_remote and checkpoint:
-        raise UserError("with rollout.backend: remote, there can be no --checkpoint")
-    own = _own_policy(config, checkpoint, is_plugin=is_plugin)
+    if config.reward_model.path and not is_remote:  # both models stay on the device
+        config = config.with_values({"rollout.memory_fraction": config.rollout.memory_fraction / 2})
+    own = _own_policy(config, is_plugin=agent.is_plugin)
     with _remote_policy(config, cache) if is_remote else own as model:
+        tokens = model.context_tokens if isinstance(model, Policy) else AUTO_CONTEXT_TOKENS
         if isinstance(model, Policy):
-            config = config.with_reply_limit(model.context_tokens)
-        chat_model = Taught(model, lessons) if lessons else model
-        yield Local(make_runner(agent, chat_model, config.agent, config.rollout), model, config)
+            config = config.with_reply_limit(tokens)
+        with _reward_model(config, tokens) as graders:
+            yield Local(agent, Taught(model, lessons) if lessons else model, model, config, graders)
+
+
+@contextmanager
+def _reward_model(config: Config, episode_tokens: int) -> Iterator[list[GroupGrader]]:
+    if not (keys := config.reward_model).path:
+        yield []
+        return
+    device = local_device(config.cluster.device)
+    local = config.with_values({"rollout.backend": "auto"}) if config.rollout.is_remote else config
+    settings = reward_model_settings(
+        with_sampler_chosen(local, device), device, episode_tokens, sleeps=False
+    )
+    assert settings
+    with _engine_variables(device):
+        model = (loop := SideLoop("reward model")).submit(open_reward_model(settings)).result()
+
+        async def grade(group: Group) -> Group:
+            return with_scores(
+                group, await loop.run(model.score(cases_of(group, keys))), keys.weight
+            )
+
+        try:
+            yield [grade]
+        finally:
+            loop.submit(model.close()).result()
+
+
+def _engine_variables(device: Device) -> AbstractContextManager[None]:
+    environment = device.environment([], trains=False)
+    variables = {k: os.environ.get(k, v) for k, v in environment.defaults.items()}
+    return with_variables(
+        variables | environment.required | dict.fromkeys(INTERFACE_VARIABLES, "lo")
+    )
 
 
 @contextmanager
@@ -106,19 +147,13 @@ def _remote_policy(config: Config, cache: ResponseCache | None) -> Iterator[Chat
 
 
 @contextmanager
-def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> Iterator[ChatModel]:
+def _own_policy(config: Config, *, is_plugin: bool) -> Iterator[ChatModel]:
     device = local_device(config.cluster.device)
     config = with_sampler_chosen(config, device)
-    weights = policy_weights(checkpoint) if checkpoint else None
-    model = open_model(config, is_plugin=is_plugin, downloads_weights=not weights)
+    model = open_model(config, is_plugin=is_plugin, downloads_weights=True)
     settings = sampler_settings(config, model, device, sleeps=False)
-    environment = device.environment([], trains=False)
-    variables = {k: os.environ.get(k, v) for k, v in environment.defaults.items()}
-    variables |= environment.required | dict.fromkeys(INTERFACE_VARIABLES, "lo")
-    with tempfile.TemporaryDirectory() as scratch, with_variables(variables):
-        if weights:
-            model = replace(model, folder=_joined(model.folder, weights, Path(scratch)))
-        elif model.mcore_weights:
+    with tempfile.TemporaryDirectory() as scratch, _engine_variables(device):
+        if model.mcore_weights:
             folder = as_hf_folder(
                 model.mcore_weights, model.folder, Path(scratch), is_resuming=False
             )
@@ -129,14 +164,6 @@ def _own_policy(config: Config, checkpoint: Path | None, *, is_plugin: bool) -> 
             yield model.policy(_FromAnyLoop(sampler, loop))
         finally:
             loop.submit(sampler.close()).result()
-
-
-def _joined(model_folder: Path, weights: Path, into: Path) -> Path:
-    """A checkpoint has no config and no tokenizer of its own."""
-    described = {name.parts[0]: model_folder / name.parts[0] for name in model_files(model_folder)}
-    for name, file in (described | {file.name: file for file in weights.iterdir()}).items():
-        (into / name).symlink_to(file.resolve())
-    return into
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ def open_job(
 
 def train_job(job: Job) -> None:
     check_trackers(job.config.trackers.use, job.config.trackers.project)
+    with heavy_imports():
+        from agentic_rl.app.start_model import with_start_model
+
+    job = replace(job, config=with_start_model(job.config))
     if not job.config.method.trains_weights:
         from agentic_rl.app.train_library import train_library
 

@@ -5,7 +5,14 @@ from itertools import accumulate
 
 from transformers import PreTrainedConfig
 
-from agentic_rl.cluster.layout import SAMPLER, TRAINER, AvailableDevices, DeviceRange, Layout
+from agentic_rl.cluster.layout import (
+    REWARD_MODEL,
+    SAMPLER,
+    TRAINER,
+    AvailableDevices,
+    DeviceRange,
+    Layout,
+)
 from agentic_rl.config.schema import Config
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
@@ -16,7 +23,7 @@ from agentic_rl.samplers.config import SAMPLERS
 
 def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevices) -> Layout:
     keys, size = config.trainer, config.rollout.tensor_parallel
-    devices = _devices(config, available)
+    devices = _devices(config, available) - _reward_model_devices(config)
     replicas = _replicas(config, available, devices)
     ranks = _trainer_ranks(config, devices, replicas * size)
     trainer = Parallelism(
@@ -29,7 +36,10 @@ def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevi
         sequence=keys.sequence_parallel and keys.tensor_parallel > 1,
     )
     samplers = DeviceRange(Parallelism(size, data=replicas), ranks if _is_apart(config) else 0)
-    layout = Layout(available.device, {TRAINER: DeviceRange(trainer), SAMPLER: samplers})
+    roles = {TRAINER: DeviceRange(trainer), SAMPLER: samplers}
+    if config.reward_model.path:
+        roles[REWARD_MODEL] = _place_reward_model(config, available, devices)
+    layout = Layout(available.device, roles)
     if can_branch(model):  # the layers of others are not ours to know
         _check_model(trainer, size, model)
     if config.rollout.backend in SAMPLERS:
@@ -44,6 +54,9 @@ def describe_layout(config: Config, layout: Layout) -> str:
         "trainer": describe_split(layout.trainer),
         "samplers": f"{layout.replicas} x {config.rollout.backend}, tensor {layout.replica_size}",
     }
+    if own := layout.roles.get(REWARD_MODEL):
+        where = "shared" if layout.reward_model_takes_turns else "its own"
+        rows["reward"] = f"{own.parallelism.data} x {own.parallelism.tensor} device(s), {where}"
     return as_table(rows)
 
 
@@ -78,13 +91,32 @@ def _devices(config: Config, available: AvailableDevices) -> int:
             f"the run needs {devices} {available.device.ray_resource}(s), and {free} are free; "
             "see cluster.devices"
         )
+    if devices <= _reward_model_devices(config):
+        raise UserError(f"reward_model.replicas would take all of the run's {devices} device(s)")
     return devices
+
+
+def _reward_model_devices(config: Config) -> int:
+    return config.reward_model_replicas * config.reward_model.tensor_parallel
+
+
+def _place_reward_model(config: Config, available: AvailableDevices, others: int) -> DeviceRange:
+    """After the devices of the other roles, or on them."""
+    size = config.reward_model.tensor_parallel
+    if replicas := config.reward_model_replicas:
+        return DeviceRange(Parallelism(size, data=replicas), others)
+    if size > others:
+        raise UserError(f"reward_model.tensor_parallel is {size}, and the run has {others} devices")
+    return DeviceRange(
+        Parallelism(size, data=others // size if available.device.is_accelerator else 1)
+    )
 
 
 def _fewest_devices(config: Config) -> int:
     unit, rollout = _trainer_unit(config), config.rollout
     samplers = rollout.tensor_parallel * (1 if rollout.replicas == "auto" else rollout.replicas)
-    return unit + samplers if _is_apart(config) else unit * math.ceil(samplers / unit)
+    policy = unit + samplers if _is_apart(config) else unit * math.ceil(samplers / unit)
+    return policy + _reward_model_devices(config)
 
 
 def _replicas(config: Config, available: AvailableDevices, devices: int) -> int:
@@ -118,11 +150,15 @@ def _trainer_ranks(config: Config, devices: int, for_samplers: int) -> int:
 
 
 def _check_nodes(layout: Layout, available: AvailableDevices) -> None:
-    for first_of_node in accumulate(available.free or ()):
-        if any(first_of_node in layout.replica_devices(r)[1:] for r in range(layout.replicas)):
+    firsts = set(accumulate(available.free or ()))
+    for role, section in ((SAMPLER, "rollout"), (REWARD_MODEL, "reward_model")):
+        own = layout.roles.get(role)
+        if own and any(
+            firsts.intersection(own.replica(r)[1:]) for r in range(own.parallelism.data)
+        ):
             raise UserError(
-                f"a sampler needs its {layout.replica_size} devices on one node "
-                f"(rollout.tensor_parallel), and the nodes have {available.free} free"
+                f"a {role} needs its {own.parallelism.tensor} devices on one node "
+                f"({section}.tensor_parallel), and the nodes have {available.free} free"
             )
 
 

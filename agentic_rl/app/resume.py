@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.app.branch import Branch, find_branch
 from agentic_rl.app.fingerprints import data_key
-from agentic_rl.app.run_dir import check_no_outputs
+from agentic_rl.app.run_dir import check_best_folder, check_no_outputs, last_step
 from agentic_rl.app.saved_config import (
     CONFIG_FILE,
     defaults_of_run,
@@ -23,7 +24,10 @@ from agentic_rl.app.watching import watching
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS
 from agentic_rl.config.schema import Config, marked
 from agentic_rl.core.section import Resume
+from agentic_rl.data.config import set_specs
+from agentic_rl.data.sampler import position_in
 from agentic_rl.errors import UserError
+from agentic_rl.loop.best import Best
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.records import Records
@@ -51,13 +55,15 @@ class Start:
     record: RunRecord
     is_exported: bool = False  # `export/` is that of the last step, so nothing is left to do
     is_changed: bool = False  # the job differs from the run so far
+    branch: Branch | None = None  # whose checkpoint is still to be taken over
 
 
 def find_start(config: Config, inputs: list[Fingerprint]) -> Start:
     """Refuse a directory whose contents this job would overwrite or misread. It writes nothing."""
     run = _Run(config, inputs)
+    check_best_folder(config)
     if run.is_empty:
-        return Start(0, run.new_record())
+        return _anew(config, inputs, run.new_record())
     if not saved_values(config.run.dir):
         logger.warning(
             f"{config.run.dir / CONFIG_FILE} is missing or damaged, so changed keys go unnoticed"
@@ -69,17 +75,25 @@ def find_start(config: Config, inputs: list[Fingerprint]) -> Start:
             logger.warning(
                 f"{change.describe()}, but the run has all its steps, and stays as it is"
             )
-        return Start(config.run.steps, run.record, is_exported=True, is_changed=bool(changes))
+        return Start(last_step(config), run.record, is_exported=True, is_changed=bool(changes))
     if not run.state:
         if run.last_step:
             logger.warning(
                 f"the run stopped at step {run.last_step} with no checkpoint, so it starts again"
             )
-        return Start(0, run.new_record())
+        return _anew(config, inputs, run.new_record())
     for change in changes:
         logger.warning(change.describe(run.state.step))
     _warn_of_schedule(config, run.saved.get("run.steps", config.run.steps))
     return Start(run.state.step, run.next_record(run.state, changes), is_changed=bool(changes))
+
+
+def _anew(config: Config, inputs: list[Fingerprint], record: RunRecord) -> Start:
+    if not config.run.start_from:
+        return Start(0, record)
+    branch = find_branch(config, inputs)
+    record.first_step, record.appended = branch.state.step, branch.appended
+    return Start(branch.state.step, record, branch=branch)
 
 
 def _warn_of_schedule(config: Config, before: int) -> None:
@@ -98,11 +112,17 @@ def record_start(config: Config, start: Start) -> None:
     else:
         _write_record(config.run.dir, start.record.model_copy(update={"dir": str(config.run.dir)}))
         save_config(config)
+    if branch := start.branch:
+        Records(config.run.dir).forget_from(0)
+        Best(config.run).forget()
+        Checkpoints(config.run.dir, config.run.keep_checkpoints).adopt(
+            branch.checkpoint, branch.state
+        )
 
 
 def all_steps_done(config: Config) -> str:
-    run = config.run
-    return f"{run.dir} has all its {run.steps} steps. Raise run.steps or change run.dir to train."
+    run, limits = config.run, "run.epochs (and any run.steps)" if config.run.epochs else "run.steps"
+    return f"{run.dir} has all its {run.steps} steps. Raise {limits} or change run.dir to train."
 
 
 def catch_up(config: Config, start: Start) -> None:
@@ -114,7 +134,7 @@ def catch_up(config: Config, start: Start) -> None:
 
 def record_export(config: Config) -> None:
     record = read_record(config.run.dir)
-    _write_record(config.run.dir, record.model_copy(update={"exported_step": config.run.steps}))
+    _write_record(config.run.dir, record.model_copy(update={"exported_step": last_step(config)}))
 
 
 def _write_record(run_dir: Path, record: RunRecord) -> None:
@@ -169,7 +189,7 @@ class _Run:
     @property
     def is_exported(self) -> bool:
         """An export of unknown step is written again, if a checkpoint has the same step."""
-        steps = self._config.run.steps
+        steps = last_step(self._config)
         if not self.state or not self._has_export or self._finished_step != steps:
             return False
         return self.record.exported_step == steps or self.state.step < steps
@@ -204,6 +224,12 @@ class _Run:
             raise UserError(
                 f"curriculum.stages: the run in {self._dir} has {len(stages)}; "
                 "choose another run.dir"
+            )
+        before, now = self.saved.get("run.start_from"), self._config.run.start_from
+        if now and self.state and not self._is_same_place(before, now):
+            raise UserError(
+                f"run.start_from is {now}, but the run in {self._dir} started from "
+                f"{before or 'model.path'}; restore it {_REMEDY}"
             )
         return [*self._changed_values(), *self._changed_contents()]
 
@@ -252,6 +278,7 @@ class _Run:
                 continue
             models = self._config.models.items()  # another teacher may be chosen on purpose
             is_teacher = any(now.key == (s.key or role) and not s.trains for role, s in models)
+            is_teacher |= now.key == "reward_model.path"
             is_chosen = is_teacher and not self._is_same_place(before.source, now.source)
             if now.part in _FIXED_PARTS and not is_chosen:
                 raise UserError(self._refusal(before, now))
@@ -272,8 +299,15 @@ class _Run:
         unit = "task(s)" if now.part == "tasks" else "file(s)"
         return (
             f"{problem}. That had {before.count:,} {unit}, of which some are edited, reordered or "
-            f"gone, and a resume can only add more at the end; restore them {_REMEDY}"
+            f"gone, and a resume can only add more at the end{self._of_a_mix}; "
+            f"restore them {_REMEDY}"
         )
+
+    @property
+    def _of_a_mix(self) -> str:
+        specs = set_specs(self._config.data.train) + set_specs(self.saved.get("data.train"))
+        has_weights = any(spec.weight for spec in specs)
+        return " (or, with weights, change nothing; run.start_from can)" if has_weights else ""
 
     def new_record(self) -> RunRecord:
         values = with_references(self._config.flat())
@@ -284,6 +318,7 @@ class _Run:
         """The steps after the checkpoint run again, so what changed in them now changes here."""
         step, record = state.step, self.new_record()
         record.dir, record.exported_step = self.record.dir, self._exported_step()
+        record.first_step = self.record.first_step
         record.defaults |= defaults_of_run(self._dir)
         record.appended = self._appended(state)
         if record.appended != self.record.appended:
@@ -319,7 +354,7 @@ class _Run:
     def _appended(self, state: RunState) -> dict[int, list[tuple[int, int]]]:
         appended = dict(self.record.appended)
         positions = state.groups_taken[1:] if self._config.stage_schedule else [state.groups_taken]
-        for stage, position in enumerate(positions):
+        for stage, position in enumerate(map(position_in, positions)):
             key = data_key(self._config, stage)
             now = next((own for own in self._inputs if (own.key, own.part) == (key, "tasks")), None)
             if now and (before := self._earlier(now)) and before.count != now.count:

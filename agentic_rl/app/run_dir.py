@@ -12,12 +12,14 @@ from agentic_rl.config.permissions import STRICT_UMASK, make_strict
 from agentic_rl.config.schema import Config
 from agentic_rl.core.rewards import describe_reward
 from agentic_rl.errors import UserError
+from agentic_rl.loop.best import BEST_FILE, BEST_FOLDER, Best, Kept
 from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.records import Records
 from agentic_rl.report.run_files import REPORT_FILE, TOKENIZER_FILE
 from agentic_rl.runtime.response_cache import CACHE_FILE
 from agentic_rl.runtime.run_record import HELD_OUT_SCORE, RECORD_FILES, TRAINING_SCORE, read_record
 
+ORIGIN_FILE = ".origin.json"  # in a `start_model/` that was made from another run's checkpoint
 _REPLACED = ("checkpoints", "export", "start_model")
 _OUTPUTS = (
     *(CONFIG_FILE, *RECORD_FILES, "metrics.jsonl", "episodes", "eval", "advantages", *_REPLACED),
@@ -63,7 +65,8 @@ def check_writable(run_dir: Path) -> None:
 
 def check_no_outputs(folder: Path) -> None:
     """Refuse a folder that is no run, but has files with the names of a run's."""
-    if present := [entry.name for name in _OUTPUTS for entry in folder.glob(name)]:
+    entries = (entry for name in _OUTPUTS for entry in folder.glob(name))
+    if present := [entry.name for entry in entries if not (entry / ORIGIN_FILE).exists()]:
         raise UserError(
             f"run.dir: {folder} has a {present[0]} that is not from a run, and would be "
             "overwritten; choose another"
@@ -72,7 +75,8 @@ def check_no_outputs(folder: Path) -> None:
 
 def _check_outside_runs(run_dir: Path) -> None:
     for folder in (run_dir, *run_dir.parents):
-        if folder.name in _REPLACED and (folder.parent / "metrics.jsonl").exists():
+        is_in_a_run = folder.name in _REPLACED and (folder.parent / "metrics.jsonl").exists()
+        if is_in_a_run or (folder.name == BEST_FOLDER and (folder / BEST_FILE).exists()):
             raise UserError(
                 f"run.dir: {folder} belongs to the run in {folder.parent}, which may replace all "
                 "that is in it; choose a folder outside it"
@@ -97,7 +101,50 @@ def before_and_after(config: Config) -> str:
     return line
 
 
+def check_best_folder(config: Config) -> None:
+    folder = config.run.dir / BEST_FOLDER
+    if config.data.eval and config.run.keep_best and folder.exists() and not Kept.read(folder):
+        raise UserError(
+            f"{folder} is not from a run, and the best model would replace it; move it, or set "
+            "run.keep_best=null"
+        )
+
+
+def open_best(config: Config) -> Best | None:
+    return Best(config.run) if config.data.eval else None
+
+
+def last_step(config: Config) -> int:
+    """Returns the step at which the run ends, which is earlier if its patience has run out."""
+    if not config.run.patience or not Best(config.run).is_out_of_patience(
+        rows := Records(config.run.dir).metrics()
+    ):
+        return config.run.steps
+    return int(max(row["step"] for row in rows if HELD_OUT_SCORE in row))
+
+
+def about_the_best(config: Config) -> str:
+    """The closing lines on an early stop, and on a model that is better than the last."""
+    run, best = config.run, open_best(config)
+    rows = [row for row in Records(run.dir).metrics() if HELD_OUT_SCORE in row]
+    if not best or not rows or not (kept := best.kept):
+        return ""
+    lines = ""
+    if (last := last_step(config)) < run.steps:
+        lines += (
+            f"Stopped at step {last}, as {run.patience} evaluation(s) brought no better "
+            f"{kept.metric}; raise run.patience to go on\n"
+        )
+    if best.beats(rows[-1]):
+        lines += (
+            f"The best model is not the last: step {kept.step} had {kept.metric.lstrip('-')} "
+            f"{kept.value:.3f}, and is in {best.folder}\n"
+        )
+    return lines
+
+
 def own_files(run_dir: Path) -> list[Path]:
     """All that runs have written. The user may keep other files beside them."""
     tops = [top for name in (*_OUTPUTS, *_SHARED) for top in run_dir.glob(name)]
+    tops += [file.parent for file in run_dir.glob(f"{BEST_FOLDER}/{BEST_FILE}")]
     return [entry for top in tops for entry in (top, *top.rglob("*"))]

@@ -18,6 +18,7 @@ from agentic_rl.config.load import VERSIONS_KEY
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS
 from agentic_rl.config.schema import Config, defaults, marked
 from agentic_rl.core.section import Resume
+from agentic_rl.data.shards import is_glob
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.files import replacing
 from agentic_rl.runtime.load_object import split_agent_path
@@ -80,10 +81,13 @@ def overrides_for_saved(file: Path) -> list[str]:
         paths = (key for key in (*PATH_KEYS, *NESTED_KEYS) if key in saved)
         values |= {key: moved(saved[key], Path(was), folder) for key in paths}
     return [
-        f"{key}={value if key in PATH_KEYS else json.dumps(value, ensure_ascii=False)}"
-        for key, value in values.items()
-        if value != saved[key]
+        f"{key}={_as_override(key, value)}" for key, value in values.items() if value != saved[key]
     ]
+
+
+def _as_override(key: str, value: Any) -> str:
+    is_path = key in PATH_KEYS and isinstance(value, str)
+    return value if is_path else json.dumps(value, ensure_ascii=False)
 
 
 def moved(value: Any, was: Path, now: Path) -> Any:
@@ -96,7 +100,8 @@ def moved(value: Any, was: Path, now: Path) -> Any:
         return value
     source, name = split_agent_path(value)
     new = Path(os.path.normpath(now / os.path.relpath(source, was)))
-    if not os.path.lexists(new) and not column_files(new):
+    has_matches = is_glob(new) and next(Path("/").glob(str(new).lstrip("/")), None)
+    if not (os.path.lexists(new) or column_files(new) or has_matches):
         return value
     return f"{new}:{name}" if name else str(new)
 

@@ -3,33 +3,34 @@
 import io
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import PIL.Image
-import torch
 from pydantic import ValidationError
 
-from agentic_rl.app.inputs import (
-    Inputs,
+from agentic_rl.agent_runners import NoSampler
+from agentic_rl.agents.policy import Policy
+from agentic_rl.app.inputs import Inputs, open_inputs
+from agentic_rl.app.layout import check_trainer_split, fit_layout
+from agentic_rl.app.model_inputs import (
     ModelInputs,
     check_folder_weights,
+    model_dtype,
     open_architecture,
-    open_inputs,
     open_model_folder,
-    open_tasks,
 )
-from agentic_rl.app.layout import check_trainer_split, fit_layout
+from agentic_rl.app.reward_model import reward_model_settings
 from agentic_rl.app.saved_config import with_todays_defaults
+from agentic_rl.app.tasks import find_too_long, open_train_tasks
 from agentic_rl.cluster.layout import AvailableDevices, Layout
 from agentic_rl.compat.agentsdk.fitting import fitted
 from agentic_rl.config.load import Job, describe_errors
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys
-from agentic_rl.core.episode import Task
 from agentic_rl.core.sampling import Image
-from agentic_rl.data.store import place_of
+from agentic_rl.data.sets import TaskSets
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.packages import first_problem
 from agentic_rl.errors import UserError
@@ -40,11 +41,11 @@ from agentic_rl.models.architecture import has_vision, read_config, reshapes_log
 from agentic_rl.models.config import ModelSpec
 from agentic_rl.models.context import trainable_context
 from agentic_rl.models.registry import can_branch, read_architecture
+from agentic_rl.reward_model.model import RewardModelSettings
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.run_record import recorded_revision
 from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.config import SAMPLERS
-from agentic_rl.testing import ScriptedModel
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.images import ImageProcessor
@@ -54,7 +55,8 @@ from agentic_rl.weights.tokenizer import read_tokenizer
 @dataclass(frozen=True)
 class Stage:
     config: Config
-    tasks: Sequence[Task]
+    tasks: TaskSets
+    too_long: frozenset[int]  # the tasks that are left out
     new_method: Callable[[], GradientMethod]  # a restart needs one that has learned nothing
 
 
@@ -65,6 +67,7 @@ class Setup:
     layout: Layout
     stages: list[Stage]
     models: dict[str, ModelSpec]  # by role; their paths are folders
+    reward_model: RewardModelSettings | None
 
 
 def set_up(
@@ -76,10 +79,24 @@ def set_up(
     inputs = open_inputs(config, downloads_weights=downloads_weights)
     config = config.with_reply_limit(inputs.model.context_tokens)
     layout = fit_layout(config, inputs.model.architecture, available)
-    stages = [_open_stage(own, config, inputs) for own in config.stage_configs()]
+    policy = inputs.model.policy(NoSampler())
+    too_long = find_too_long(inputs.train_tasks, config, policy)
+    config = config.with_steps_for(len(inputs.train_tasks) - len(too_long))
+    stages = [_open_stage(own, config, inputs, policy, too_long) for own in config.stage_configs()]
     models = open_models(config, inputs.model, layout, downloads_weights=downloads_weights)
     warn_of_unused_keys(with_todays_defaults(config), agent_is_plugin=inputs.agent_is_plugin)
-    return Setup(config, inputs, layout, stages, models)
+    if sleeps := layout.reward_model_takes_turns:
+        config = _with_weights_kept_asleep(config)
+    reward_model = reward_model_settings(
+        config, layout.device, policy.context_tokens, sleeps=sleeps, with_weights=downloads_weights
+    )
+    return Setup(config, inputs, layout, stages, models, reward_model)
+
+
+def _with_weights_kept_asleep(config: Config) -> Config:
+    """No sync follows a reward model's turn."""
+    key = "rollout.sleep_level"
+    return config.with_values({key: 1}) if SAMPLERS[config.rollout.backend].uses(key) else config
 
 
 def adapted(job: Job, available: AvailableDevices) -> Config:
@@ -125,11 +142,6 @@ def with_sampler_chosen(config: Config, device: Device, *, is_here: bool = True)
     return config.with_values({"rollout.backend": chosen})
 
 
-def model_dtype(config: Config, device: Device) -> torch.dtype:
-    name = config.model.dtype
-    return device.default_dtype if name == "auto" else getattr(torch, name)
-
-
 def sampler_settings(
     config: Config, model: ModelInputs, device: Device, *, sleeps: bool
 ) -> SamplerSettings:
@@ -172,6 +184,8 @@ def _check_feed(config: Config) -> None:
         if not config.method.can_serve:
             able = METHODS.names_of(lambda method: method.can_serve)
             raise UserError(f"a served completion has no group; set algorithm.name to {able}")
+        if run.epochs or run.start_from:
+            raise UserError("a served model has no tasks, so no run.epochs and no run.start_from")
         service_key(config)
     if source := config.rollout.replay:
         files = replay_files(source)
@@ -184,17 +198,18 @@ def _check_feed(config: Config) -> None:
             )
 
 
-def _open_stage(own: Config, config: Config, inputs: Inputs) -> Stage:
-    keys, source = own.algorithm, own.data.train
-    tasks = inputs.train_tasks if source == config.data.train else open_tasks(source, own)
+def _open_stage(
+    own: Config, config: Config, inputs: Inputs, policy: Policy, too_long: frozenset[int]
+) -> Stage:
+    keys, tasks = own.algorithm, inputs.train_tasks
+    if own.data.train != config.data.train:
+        too_long = find_too_long(tasks := open_train_tasks(own), own, policy)
     if inputs.agent_is_plugin and (keys.max_draws > 1 or not own.method.takes_plugins):
         raise UserError(f"a plugin takes whole batches of tokens, so it cannot go with {keys.name}")
     if keys.loss == "jsd" and reshapes_logits(inputs.model.architecture):
         raise UserError("algorithm.loss: jsd cannot go with a model that caps or scales its logits")
-    never_asked = ScriptedModel("")
-    policy = inputs.model.policy(never_asked)
-    stage = Stage(own, tasks, lambda: METHODS[keys.name].of(own, policy))
-    stage.new_method().check_tasks(tasks, lambda row: place_of(tasks, row, source))
+    stage = Stage(own, tasks, too_long, lambda: METHODS[keys.name].of(own, policy))
+    stage.new_method().check_tasks(tasks, tasks.place)
     return stage
 
 

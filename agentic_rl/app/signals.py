@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -10,6 +11,11 @@ from agentic_rl.runtime.log import logger
 
 INTERRUPTED = "interrupted; the same command resumes"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_S = 2.0  # a scheduler signals every process, and a wrapper script passes its own signal on
+
+
+class SecondSignal(KeyboardInterrupt):
+    """The user would not wait for the run to save."""
 
 
 def interrupting() -> AbstractContextManager[None]:
@@ -23,9 +29,11 @@ def stop_requests(at_once: Callable[[], None]) -> Iterator[asyncio.Event]:
     loop, stop, signals = asyncio.get_running_loop(), asyncio.Event(), []
 
     def handle(number: int, _: object) -> None:
-        signals.append(number)
+        signals.append(time.monotonic())
         if len(signals) > 1:
-            raise KeyboardInterrupt
+            if number == signal.SIGTERM and signals[-1] - signals[0] < _ECHO_S:
+                return
+            raise SecondSignal
         at_once()
         loop.call_soon_threadsafe(stop.set)
         loop.call_soon_threadsafe(

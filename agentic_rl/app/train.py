@@ -6,8 +6,16 @@ from dataclasses import replace
 from agentic_rl.app.build import build, choose_ray, cluster_plan
 from agentic_rl.app.convert import as_hf_folder, export_mcore, has_mcore_export
 from agentic_rl.app.fingerprints import training_fingerprints
-from agentic_rl.app.resume import all_steps_done, catch_up, find_start, record_export, record_start
-from agentic_rl.app.run_dir import claimed
+from agentic_rl.app.model_inputs import model_dtype
+from agentic_rl.app.resume import (
+    Start,
+    all_steps_done,
+    catch_up,
+    find_start,
+    record_export,
+    record_start,
+)
+from agentic_rl.app.run_dir import claimed, last_step
 from agentic_rl.app.setup import Setup, set_up
 from agentic_rl.app.signals import interrupting, stop_requests
 from agentic_rl.app.watching import print_outcome, watching
@@ -40,8 +48,8 @@ def train_weights(job: Job) -> None:
 def _train_in_directory(setup: Setup, ray_cluster: RayCluster) -> None:
     config, run, model = setup.config, setup.config.run, setup.inputs.model
     start, mcore = find_start(config, training_fingerprints(setup)), model.mcore_weights
-    record_start(config, start)
-    print(_introduction(config, setup.layout, start.done), flush=True)
+    _record_start(setup, start)
+    print(_introduction(config, setup.layout, start), flush=True)
     if start.is_exported:
         catch_up(config, start)
     else:
@@ -52,13 +60,19 @@ def _train_in_directory(setup: Setup, ray_cluster: RayCluster) -> None:
         with watching(config, start.done, model.folder) as progress:
             _run_with_restarts(setup, ray_cluster, progress)
             record_export(config)
-    if run.export_mcore and not (start.is_exported and has_mcore_export(run.dir, run.steps)):
-        export_mcore(run.dir, run.steps, mcore, setup.layout.trainer)
+    step = last_step(config)
+    if run.export_mcore and not (start.is_exported and has_mcore_export(run.dir, step)):
+        export_mcore(run.dir, step, mcore, setup.layout.trainer)
+
+
+def _record_start(setup: Setup, start: Start) -> None:
+    start.record.dtype = str(model_dtype(setup.config, setup.layout.device)).removeprefix("torch.")
+    record_start(setup.config, start)
 
 
 def _run_with_restarts(setup: Setup, ray_cluster: RayCluster, progress: Progress) -> None:
     """A death that gets this far is a trainer's, or came while another was being mended."""
-    config, plan = setup.config, cluster_plan(setup, ray_cluster.agent_path)
+    config, plan = setup.config, cluster_plan(setup, ray_cluster.sent_folder)
     restarts = Restarts(config.run.max_restarts)
 
     async def run(rendezvous: Rendezvous) -> None:
@@ -75,13 +89,15 @@ def _run_with_restarts(setup: Setup, ray_cluster: RayCluster, progress: Progress
             restarts.allow(death, "restarting from the last checkpoint", of=ray_cluster)
             # The new processes read the model and the agent again, and those may have changed.
             load_class.cache_clear()
-            record_start(config, find_start(config, training_fingerprints(setup)))
+            _record_start(setup, find_start(config, training_fingerprints(setup)))
 
 
-def _introduction(config: Config, layout: Layout, done: int) -> str:
-    run, rollout = config.run, config.rollout
+def _introduction(config: Config, layout: Layout, start: Start) -> str:
+    run, rollout, done = config.run, config.rollout, start.done
     if done == run.steps:
         return all_steps_done(config)
+    if start.is_exported:
+        return f"{run.dir} has stopped early."
     plan = f"{run.steps} steps of {rollout.tasks_per_step} tasks x {rollout.group_size} episodes"
     if config.is_served:
         plan = f"a step for every {config.serve.records_per_step} rated completions"
@@ -91,7 +107,7 @@ def _introduction(config: Config, layout: Layout, done: int) -> str:
         plan = f"{run.steps} steps of {rollout.tasks_per_step} conversations"
     elif rollout.replay:
         plan = f"{run.steps} steps from {rollout.replay}"
-    return (
-        f"{f'Resuming after step {done}:' if done else 'Training'} {config.model.path} on "
-        f"{layout.device.kind}, {plan}, in {run.dir}"
-    )
+    verb = f"Resuming after step {done}:" if done else "Training"
+    if start.branch:
+        verb = f"Going on from step {done} of {start.branch.checkpoint.parents[1]}:"
+    return f"{verb} {config.model.path} on {layout.device.kind}, {plan}, in {run.dir}"

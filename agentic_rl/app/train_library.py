@@ -1,15 +1,18 @@
 """The training command for a method that learns a library. It runs in this process, with no Ray."""
 
 import asyncio
+import json
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 
+from agentic_rl.agent_runners import NoSampler
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.library import Lessons, library_file, read_library
 from agentic_rl.app.fingerprints import take_fingerprints
 from agentic_rl.app.in_process import Local, in_process
-from agentic_rl.app.inputs import ModelInputs, open_agent, open_eval_tasks, open_model, open_tasks
+from agentic_rl.app.inputs import held_out_evaluation, open_agent
+from agentic_rl.app.model_inputs import ModelInputs, open_model
 from agentic_rl.app.resume import (
     Start,
     all_steps_done,
@@ -18,9 +21,10 @@ from agentic_rl.app.resume import (
     record_export,
     record_start,
 )
-from agentic_rl.app.run_dir import claimed
+from agentic_rl.app.run_dir import claimed, open_best
 from agentic_rl.app.saved_config import with_references, with_todays_defaults
 from agentic_rl.app.signals import interrupting
+from agentic_rl.app.tasks import find_too_long, open_eval_tasks, open_train_tasks
 from agentic_rl.app.watching import print_outcome, watching
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.schema import Config
@@ -28,10 +32,12 @@ from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.episode import Task
 from agentic_rl.core.loop import Metrics, Progress
 from agentic_rl.data.order import TaskOrder
+from agentic_rl.data.sampler import TaskDraws
+from agentic_rl.data.sets import TaskSets
 from agentic_rl.errors import UserError
+from agentic_rl.loop.breakdown import Breakdown
 from agentic_rl.loop.checkpoints import Checkpoints
-from agentic_rl.loop.evaluation import Evaluation, evaluation_requests
-from agentic_rl.loop.feed import TaskFeed
+from agentic_rl.loop.feed import GradedRollouts, TaskFeed
 from agentic_rl.loop.guards import Guards
 from agentic_rl.loop.metrics import step_metrics
 from agentic_rl.loop.records import Records
@@ -50,8 +56,10 @@ from agentic_rl.runtime.run_record import Fingerprint
 
 @dataclass(frozen=True)
 class LibraryInputs:
-    tasks: Sequence[Task]
-    eval_tasks: Sequence[Task]
+    config: Config  # with its steps resolved
+    tasks: TaskSets
+    eval_tasks: TaskSets
+    too_long: frozenset[int]
     start: Lessons
     model: ModelInputs | None  # None if it is remote
     fingerprints: list[Fingerprint]
@@ -60,14 +68,17 @@ class LibraryInputs:
     def open(cls, config: Config, *, downloads_weights: bool = True) -> "LibraryInputs":
         data, file, model = config.data, config.library.start, None
         warn_of_unused_keys(with_todays_defaults(config), agent_is_plugin=False)
-        tasks = open_tasks(data.train, config)
-        check_epochs(config.shared_dir, _order(config, tasks), data.train)
-        eval_tasks = open_eval_tasks(data.eval, config) if data.eval else []
+        if (tasks := open_train_tasks(config)).weights:
+            raise UserError("data.train: a library is learned in whole epochs, so give no weights")
+        check_epochs(config.shared_dir, _order(config, tasks), str(tasks))
+        eval_tasks, too_long = open_eval_tasks(data.eval, config), frozenset[int]()
         start = read_library(file) if file else {}
-        if isinstance(open_agent(config), type):
+        if open_agent(config).is_plugin:
             raise UserError("a plugin works in tokens, so it can use no library")
         if not config.rollout.is_remote:
             model = open_model(config, is_plugin=False, downloads_weights=downloads_weights)
+            too_long = find_too_long(tasks, config, model.policy(NoSampler()))
+        config = config.with_steps_for(len(tasks) - len(too_long))
         fingerprints = take_fingerprints(
             config,
             model=model,
@@ -76,12 +87,13 @@ class LibraryInputs:
             lessons=start,
             with_hub_weights=downloads_weights,
         )
-        return cls(tasks, eval_tasks, start, model, fingerprints)
+        return cls(config, tasks, eval_tasks, too_long, start, model, fingerprints)
 
 
 @reaping()
 def train_library(config: Config) -> None:
-    run, inputs = config.run, LibraryInputs.open(config)
+    inputs = LibraryInputs.open(config)
+    config, run = inputs.config, config.run
     with claimed(config):
         start = find_start(config, inputs.fingerprints)
         if start.is_exported:
@@ -93,7 +105,9 @@ def train_library(config: Config) -> None:
 
 
 def _learn(config: Config, inputs: LibraryInputs, start: Start) -> None:
-    run, order = config.run, _order(config, inputs.tasks, start.record.appended.get(0, []))
+    run, appended = config.run, start.record.appended.get(0, [])
+    order = _order(config, inputs.tasks, appended)
+    draws = TaskDraws(inputs.tasks, config.data, run.seed, appended, inputs.too_long)
     library, cache = LibraryFolder(run.dir, inputs.start), ResponseCache(run.dir / CACHE_FILE)
     with in_process(config, lessons=lambda: library.lessons, cache=cache) as local:
         record_start(config, start)
@@ -102,7 +116,7 @@ def _learn(config: Config, inputs: LibraryInputs, start: Start) -> None:
         print(f"{verb} a library for {config.model.path}, in {run.dir}", flush=True)
         # A signal ends it at once, as all that was paid for is already on disk.
         with watching(config, start.done) as progress, interrupting():
-            asyncio.run(_loop(local.config, inputs, order, local, library, cache, progress))
+            asyncio.run(_loop(inputs, draws, local, library, cache, progress))
             record_export(config)
 
 
@@ -113,36 +127,39 @@ def _order(
 
 
 async def _loop(
-    config: Config,
     inputs: LibraryInputs,
-    order: TaskOrder,
+    draws: TaskDraws,
     local: Local,
     library: LibraryFolder,
     cache: ResponseCache,
     progress: Progress,
 ) -> None:
-    assert isinstance(local.runner, FunctionRunner)
-    run, rollout, origin = config.run, config.rollout, _origin(config, inputs)
-    rollouts = RememberedRollouts(local.runner.episode, cache, lambda: (origin, library.lessons))
+    config, run, origin = local.config, local.config.run, _origin(local.config, inputs)
     algorithm = METHODS[config.algorithm.name](config, local.untaught)
-    held_out = evaluation_requests(inputs.eval_tasks, rollout, run.seed)
-    await Training(
-        schedule=StepSchedule(run.steps, run.eval_every, save_every=1),
-        feed=TaskFeed(order, rollouts, algorithm, rollout, run.seed),
-        algorithm=algorithm,
-        roles=library,
-        placement=_NoDevices(),
-        evaluation=Evaluation(held_out, rollouts) if held_out else None,
-        guards=Guards(config.guards),
-        measure=step_metrics,
-        records=Records(run.dir),
-        checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
-        progress=progress,
-        restarts=Restarts(0),
-        stop=asyncio.Event(),
-    ).run(run.dir / "export")
-    if rollouts.reused:
-        print(f"{rollouts.reused} saved episodes were reused, with their rewards")
+    breakdown = Breakdown(config.data.metrics_by)
+    async with local.running() as runner:
+        assert isinstance(runner.episodes, FunctionRunner)
+        episode = runner.episodes.episode
+        remembered = RememberedRollouts(episode, cache, lambda: (origin, library.lessons))
+        rollouts = GradedRollouts(remembered, runner.grade)
+        await Training(
+            schedule=StepSchedule(run.steps, run.eval_every, save_every=1),
+            feed=TaskFeed(draws, rollouts, algorithm, config.rollout, run.seed, 1, breakdown),
+            algorithm=algorithm,
+            roles=library,
+            placement=_NoDevices(),
+            evaluation=held_out_evaluation(config, inputs.eval_tasks, rollouts),
+            best=open_best(config),
+            guards=Guards(config.guards),
+            measure=step_metrics,
+            records=Records(run.dir),
+            checkpoints=Checkpoints(run.dir, run.keep_checkpoints),
+            progress=progress,
+            restarts=Restarts(0),
+            stop=asyncio.Event(),
+        ).run(run.dir / "export")
+    if remembered.reused:
+        print(f"{remembered.reused} saved episodes were reused, with their rewards")
 
 
 def _origin(config: Config, inputs: LibraryInputs) -> str:
@@ -153,6 +170,7 @@ def _origin(config: Config, inputs: LibraryInputs) -> str:
     contents = [own.digest for own in inputs.fingerprints if own.key.startswith(("model", "agent"))]
     places = {"path", "mcore_weights", "chat_template"} if inputs.model else set()
     model = config.model.model_dump(mode="json", exclude={"api_key_env", *places})
+    contents += map(json.dumps, sorted(with_references(config.agent.options).items()))
     return fingerprint([with_references(model), contents, config.gateway.model_dump()])
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_rl.app.run_dir import before_and_after
+from agentic_rl.app.run_dir import about_the_best, before_and_after
 from agentic_rl.config.schema import Config
 from agentic_rl.core.loop import Metrics, Progress
 from agentic_rl.loop.config import ENDLESS
@@ -34,7 +34,7 @@ def watching(config: Config, done: int, model_folder: Path | None = None) -> Ite
 def print_outcome(config: Config, result: str) -> None:
     report = config.run.dir / REPORT_FILE
     where = f"The report is {report}\n" if report.exists() else ""
-    print(f"{before_and_after(config)}{where}{result}")
+    print(f"{before_and_after(config)}{about_the_best(config)}{where}{result}")
 
 
 def _tracking(config: Config, done: int) -> Tracking:

@@ -31,7 +31,7 @@ def _parser(command: str, summary: str, epilog: str = "") -> argparse.ArgumentPa
 def config_parser(command: str, summary: str, epilog: str = "") -> argparse.ArgumentParser:
     parser = _parser(command, summary, epilog)
     parser.add_argument(
-        "--config-path", required=True, type=Path, metavar="FILE", help="the YAML file"
+        "--config-path", type=Path, metavar="FILE", help="the YAML file; verl's keys need none"
     )
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="replaces a value of the file"
@@ -115,6 +115,20 @@ def report_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def export_parser() -> argparse.ArgumentParser:
+    parser = _parser("export", "Write a run's checkpoint or best model as a Hugging Face folder.")
+    parser.add_argument("run", type=Path, metavar="RUN_DIR", help="or a checkpoint's own folder")
+    parser.add_argument("--step", type=_step, metavar="N|best", help="default: the newest")
+    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="new or empty")
+    return parser
+
+
+def _step(text: str) -> int | str:
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is neither a step's number nor `best`")
+    return text if text == "best" else int(text)
+
+
 def parse_doctor(argv: Sequence[str]) -> argparse.Namespace:
     parser = _parser("doctor", "Report the installed versions, and what is missing.")
     parser.add_argument("--device", choices=["cpu", "cuda", "npu"], help="default: what is present")
@@ -139,6 +153,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     args = parser.parse_intermixed_args(argv)
     if words := [word for word in args.overrides if not is_override(word)]:
         parser.error(f"unknown command {words[0]!r}; an override is written key=value")
+    if not args.config_path and not any("actor_rollout_ref." in word for word in args.overrides):
+        parser.error("the following arguments are required: --config-path")
     return args
 
 
@@ -154,7 +170,7 @@ def _model_parser(command: str, summary: str) -> argparse.ArgumentParser:
         "--checkpoint",
         type=Path,
         metavar="DIR",
-        help="weights for model.path: a checkpoint's folder, or a run's for its newest",
+        help="in place of model.path: a checkpoint, a best/, or a run's folder for its newest",
     )
     return parser
 
@@ -178,7 +194,11 @@ def parse_convert(argv: Sequence[str]) -> argparse.Namespace:
         "convert_ckpt.py's flags that describe the model are accepted, and not needed.",
     )
     add = parser.add_argument
-    add("--load-dir", required=True, help="a checkpoint, a Hugging Face folder, or a hub name")
+    add(
+        "--load-dir",
+        required=True,
+        help="a model folder or hub name, a run's checkpoint, or Megatron's",
+    )
     add("--save-dir", required=True, type=Path, help="a new or empty folder")
     add("--load-model-type", choices=["hf", "mg"], help="default: what --load-dir holds")
     add("--save-model-type", choices=["hf", "mg"], default="mg", help="default: mg")

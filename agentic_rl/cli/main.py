@@ -1,16 +1,20 @@
 """The `agentic_rl` command. Heavy imports wait until the arguments and the config are sound."""
 
 import argparse
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from agentic_rl.app.doctor.command import doctor
 from agentic_rl.app.init import init
-from agentic_rl.app.signals import INTERRUPTED, interrupting
+from agentic_rl.app.signals import INTERRUPTED, SecondSignal, interrupting
 from agentic_rl.cli.flags import (
     config_parser,
     eval_parser,
+    export_parser,
     init_parser,
     job_parser,
     parse,
@@ -20,12 +24,13 @@ from agentic_rl.cli.flags import (
     rollout_parser,
     sizing_parser,
 )
-from agentic_rl.errors import UserError
+from agentic_rl.errors import StoppedError, UserError
 from agentic_rl.runtime.redaction import redact_console
 
 if TYPE_CHECKING:
     from agentic_rl.config.load import Job
 
+RESUMABLE = os.EX_TEMPFAIL  # 75
 _TRAINS = "Train an LLM agent with reinforcement learning. The same command resumes."
 _CHECKS = "Check the config, the data, the chat template and the agent, and print the plan."
 _PLANS = "Find the best layout that fits a cluster, and print its memory and its overrides."
@@ -45,6 +50,7 @@ other commands, each with its own --help:
   agentic_rl eval         the agent's scores, with a checkpoint or a remote model
   agentic_rl serve        the model over HTTP, learning from feedback
   agentic_rl report       one HTML page with the curves and episodes of one run or several
+  agentic_rl export       any checkpoint, or the best model, as a Hugging Face folder
   agentic_rl convert      between Hugging Face folders and Megatron checkpoints
   agentic_rl preprocess   tasks into MindSpeed-RL's tokenized data set
   agentic_rl doctor       what is installed, and whether it computes correctly
@@ -54,23 +60,30 @@ other commands, each with its own --help:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     redact_console()
+    command = _COMMANDS[words.pop(0)] if words and words[0] in _COMMANDS else _train
     try:
         with interrupting():
-            if words and words[0] in _COMMANDS:
-                _COMMANDS[words[0]](words[1:])
-            else:
-                _train(words)
+            command(words)
+    except StoppedError as stop:
+        print(f"agentic_rl: {stop}", file=sys.stderr)
+        return RESUMABLE
     except UserError as error:
         print(f"agentic_rl: error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print(f"agentic_rl: {INTERRUPTED}", file=sys.stderr)
-        return 1
+        # A run is interrupted like this only while it has nothing unsaved, or by a second signal.
+        is_saved = command in (_train, _serve) and not isinstance(interrupt, SecondSignal)
+        return RESUMABLE if is_saved else 1
     return 0
 
 
 def _train(argv: Sequence[str]) -> None:
-    flags = parse(job_parser("", _TRAINS, _EXAMPLES), argv)
+    parser = job_parser("", _TRAINS, _EXAMPLES)
+    parser.add_argument(
+        "--version", action="version", version=f"agentic_rl {version('agentic_rl')}"
+    )
+    flags = parse(parser, argv)
     from agentic_rl.app.jobs import train_job
 
     train_job(_open(flags))
@@ -89,8 +102,10 @@ def _plan(argv: Sequence[str]) -> None:
     job = _open(flags, usual={"data.train": "", "agent.path": ""})
     _start_dry_runs(job)
     from agentic_rl.app.plan.command import plan
+    from agentic_rl.app.start_model import with_checkpoint_as_folder
 
-    plan(job, flags)
+    with with_checkpoint_as_folder(job.config, with_weights=False) as config:
+        plan(replace(job, config=config), flags)
 
 
 def _start_dry_runs(job: "Job") -> None:
@@ -133,6 +148,13 @@ def _report(argv: Sequence[str]) -> None:
     report(flags)
 
 
+def _export(argv: Sequence[str]) -> None:
+    flags = export_parser().parse_args(argv)
+    from agentic_rl.app.export import export
+
+    export(flags)
+
+
 def _convert(argv: Sequence[str]) -> None:
     flags = parse_convert(argv)
     from agentic_rl.app.convert import convert
@@ -147,7 +169,7 @@ def _preprocess(argv: Sequence[str]) -> None:
     preprocess(load_preprocess_config(args.config_path, args.overrides))
 
 
-_COMMANDS = {
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "init": lambda argv: init(init_parser().parse_args(argv).folder),
     "check": _check,
     "plan": _plan,
@@ -155,6 +177,7 @@ _COMMANDS = {
     "eval": _eval,
     "serve": _serve,
     "report": _report,
+    "export": _export,
     "convert": _convert,
     "preprocess": _preprocess,
     "doctor": lambda argv: doctor(parse_doctor(argv)),
@@ -163,5 +186,7 @@ _COMMANDS = {
 
 def _open(flags: argparse.Namespace, **values: dict[str, Any]) -> "Job":
     from agentic_rl.app.jobs import open_job
+    from agentic_rl.config.load import ConfigText
 
-    return open_job(flags.config_path, flags.overrides, getattr(flags, "model", None), **values)
+    source = flags.config_path or ConfigText("{}")
+    return open_job(source, flags.overrides, getattr(flags, "model", None), **values)

@@ -10,8 +10,9 @@ from typing import Literal
 
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, WorkerGroup
 from agentic_rl.cluster.config import ClusterConfig
-from agentic_rl.cluster.layout import SAMPLER, TRAINER, Layout
+from agentic_rl.cluster.layout import REWARD_MODEL, SAMPLER, TRAINER, Layout
 from agentic_rl.cluster.nodes import ResourcePool
+from agentic_rl.cluster.reward_model import RemoteRewardModel, RewardModelActor, ScoredInTurns
 from agentic_rl.cluster.rollout_worker import RolloutPool, Worker, WorkerSettings
 from agentic_rl.cluster.sampler import Router, SamplerActor, SamplerSupervisor, Started
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
@@ -22,6 +23,8 @@ from agentic_rl.core.model import Roles
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.loop.config import RunConfig
+from agentic_rl.loop.feed import GradedRollouts
+from agentic_rl.reward_model.model import RewardModelSettings
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.trainers.backend import TrainerSettings
@@ -39,6 +42,7 @@ class ClusterPlan:
     worker: WorkerSettings
     workers: int
     whole_batches: bool
+    reward_model: RewardModelSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ async def launch(
     plan: ClusterPlan, rendezvous: Rendezvous, restarts: Restarts
 ) -> AsyncIterator[Cluster]:
     shared = {"model.path": plan.model_folder, "run.dir": plan.run.dir}
+    shared |= {"reward_model.path": plan.reward_model.folder} if plan.reward_model else {}
     resources = await ResourcePool.make(plan.layout, shared)
     watchdog = Watchdog(resources.holders, plan.run.stall_timeout_s, restarts)
     async with watchdog.watching():
@@ -65,12 +70,16 @@ async def launch(
             Worker(n, resources.worker_place(n), watchdog, plan.model_folder, plan.worker, restarts)
             for n in range(plan.workers)
         ]
-        workers_started = asyncio.gather(*(worker.actor for worker in workers))
-        first, _ = await asyncio.gather(models.start_samplers(), workers_started)
-        supervisor = SamplerSupervisor(first, models.start_samplers, restarts)
-        pool = RolloutPool(workers, supervisor, whole_batches=plan.whole_batches)
-        meters = ClusterMeters(trainer, supervisor, plan.layout.devices, plan.run)
-        yield Cluster(remote_roles(trainer, plan.trainer), pool, supervisor, meters)
+        try:
+            workers_started = asyncio.gather(*(worker.actor for worker in workers))
+            first, _ = await asyncio.gather(models.start_samplers(), workers_started)
+            supervisor = SamplerSupervisor(first, models.start_samplers, restarts)
+            pool = RolloutPool(workers, supervisor, whole_batches=plan.whole_batches)
+            rollouts = await models.with_reward_model(pool, supervisor)
+            meters = ClusterMeters(trainer, supervisor, plan.layout.devices, plan.run)
+            yield Cluster(remote_roles(trainer, plan.trainer), rollouts, supervisor, meters)
+        finally:
+            await asyncio.gather(*(worker.close() for worker in workers))
         with suppress(ProcessDiedError):  # the work is done, and a dead sampler needs no closing
             await supervisor.samplers.replicas.call(SamplerActor.close)
 
@@ -98,6 +107,43 @@ class _Models:
         self._trainer_started = asyncio.create_task(
             trainer.call_each(TrainerActor.start, arguments)
         )
+        self._reward_model = asyncio.create_task(self._start_reward_model())
+
+    async def with_reward_model(self, pool: Rollouts, samplers: SamplerSupervisor) -> Rollouts:
+        if not (model := await self._reward_model):
+            return pool
+        if self._plan.layout.reward_model_takes_turns:
+            return ScoredInTurns(pool, model, samplers.vacated)
+        return GradedRollouts(pool, model.grade)
+
+    async def _start_reward_model(self) -> RemoteRewardModel | None:
+        layout = self._plan.layout
+        if not (settings := self._plan.reward_model):
+            return None
+        own, takes_turns = layout.roles[REWARD_MODEL], layout.reward_model_takes_turns
+        busy = own.devices if takes_turns else range(layout.devices)
+        places = {
+            n: self._resources.place(own.replica(n), busy) for n in range(own.parallelism.data)
+        }
+        replicas = await self._watchdog.launch(
+            REWARD_MODEL, RewardModelActor, places, max_concurrency=MAX_CALLS
+        )
+        if takes_turns and self._starts_in_turn:
+            await self._offload_trainer()
+        await replicas.call(RewardModelActor.start, settings)
+        if takes_turns:
+            await replicas.call(RewardModelActor.sleep)
+        return RemoteRewardModel(replicas, settings.config)
+
+    @property
+    def _starts_in_turn(self) -> bool:
+        """An engine may size its cache by the memory that it finds free, so it must start last."""
+        layout = self._plan.layout
+        return layout.takes_turns and (layout.device.is_accelerator or self._plan.trainer.offloads)
+
+    async def _offload_trainer(self) -> None:
+        await self._trainer_started
+        await self.trainer.call(TrainerActor.offload, "everything")
 
     async def start_samplers(self) -> Started:
         samplers = Router(await self._launch_samplers(), next(self._generations))
@@ -109,11 +155,9 @@ class _Models:
             raise
 
     async def _load_models(self, samplers: Router) -> None:
-        plan, layout = self._plan, self._plan.layout
-        # An engine may size its cache by the memory that it finds free, so it must start last.
-        if layout.takes_turns and (layout.device.is_accelerator or plan.trainer.offloads):
-            await self._trainer_started
-            await self.trainer.call(TrainerActor.offload, "everything")
+        plan = self._plan
+        if self._starts_in_turn:
+            await asyncio.gather(self._offload_trainer(), self._reward_model)
         starting = samplers.replicas.call(SamplerActor.start, plan.model_folder, plan.sampler)
         await asyncio.gather(self._trainer_started, starting)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.device import Device
 
-TRAINER, SAMPLER = "trainer", "sampler"
+TRAINER, SAMPLER, REWARD_MODEL = "trainer", "sampler", "reward model"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class DeviceRange:
     @property
     def devices(self) -> range:
         return range(self.first, self.first + self.parallelism.ranks)
+
+    def replica(self, number: int) -> range:
+        return self.devices[number * self.parallelism.tensor :][: self.parallelism.tensor]
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,13 @@ class Layout:
     def takes_turns(self) -> bool:
         return any(map(self.shares, range(self.replicas)))
 
+    @property
+    def reward_model_takes_turns(self) -> bool:
+        return REWARD_MODEL in self.roles and not self.roles[REWARD_MODEL].first
+
     def shares(self, replica: int) -> bool:
         """Whether this replica has any of the trainer's devices."""
         return any(d in self.roles[TRAINER].devices for d in self.replica_devices(replica))
 
     def replica_devices(self, replica: int) -> range:
-        return self.roles[SAMPLER].devices[replica * self.replica_size :][: self.replica_size]
+        return self.roles[SAMPLER].replica(replica)

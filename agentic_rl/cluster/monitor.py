@@ -1,7 +1,9 @@
 """Looking at one machine's watched processes from outside: their progress and their stacks."""
 
+import faulthandler
 import os
 import re
+import signal
 import socket
 import threading
 import time
@@ -55,7 +57,19 @@ def poll_interval_s(limit_s: float) -> float:
 def join_run() -> bool:
     """An actor calls this first. Returns whether a watchdog is watching it."""
     reaper.mark_children()
-    return heartbeat.attach()
+    if is_watched := heartbeat.attach():
+        _outlast_sigterm()
+    return is_watched
+
+
+def _outlast_sigterm() -> None:
+    """It is the driver's to act on. The actor's own children get it as usual.
+
+    They would inherit a blocked or ignored signal, and `signal.signal` needs the main thread.
+    """
+    faulthandler.register(signal.SIGTERM, os.open(os.devnull, os.O_WRONLY), all_threads=False)
+    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 class Monitor:

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import site
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -51,8 +52,8 @@ _SETTINGS = {
 
 class RayCluster(Protocol):
     @property
-    def agent_path(self) -> str:
-        """As a rollout worker there must spell it."""
+    def sent_folder(self) -> Path | None:
+        """The folder of which a rollout worker there has a copy, as its working directory."""
         ...
 
     def available(self) -> AvailableDevices:
@@ -67,7 +68,7 @@ class RayCluster(Protocol):
 @dataclass(frozen=True)
 class PrivateRay:
     wanted: str
-    agent_path: str
+    sent_folder = None
 
     def available(self) -> AvailableDevices:
         device = local_device(self.wanted)
@@ -81,7 +82,7 @@ class PrivateRay:
         with with_variables(_SETTINGS), reaper(os.environ.get("RAY_TMPDIR") or None) as folder:
             users_home = {"HOME": str(Path.home())}
             try:
-                with marking(folder), with_variables(_living_in(folder)):
+                with marking(folder), with_variables(_living_in(folder)), _deaf_to_sigterm():
                     ray.init(
                         address="local",
                         **_amounts(layout),
@@ -89,9 +90,30 @@ class PrivateRay:
                         logging_level=logging.ERROR,
                         runtime_env={"env_vars": users_home},
                     )
+                _kill_at_shutdown()
                 yield FileRendezvous(folder)
             finally:
                 ray.shutdown()
+
+
+@contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Processes that start inside this never get SIGTERM, whatever handler they set for it.
+
+    A scheduler sends it to every process of a job, and the run needs Ray to save.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _kill_at_shutdown() -> None:
+    """Ray would send each of its processes SIGTERM first, and wait a second for it."""
+    node: Any = ray._private.worker._global_node
+    kill = node.kill_all_processes
+    node.kill_all_processes = lambda **options: kill(**options | {"allow_graceful": False})
 
 
 def _amounts(layout: Layout) -> dict[str, Any]:
@@ -120,18 +142,17 @@ def _living_in(folder: Path) -> dict[str, str]:
 @dataclass(frozen=True)
 class AgentCode:
     folder: Path | None  # None for a module that is installed
-    path: str  # for a process that works in that folder
 
     @classmethod
     def of(cls, agent_path: str) -> "AgentCode":
         source, _ = split_agent_path(agent_path)
         if not source:  # a served model needs no agent
-            return cls(None, agent_path)
+            return cls(None)
         if is_in_a_file(agent_path):
-            return cls(Path(source).parent, Path(agent_path).name)
+            return cls(Path(source).parent)
         top = source.partition(".")[0]
         is_here = Path(top).is_dir() or Path(f"{top}.py").is_file()
-        return cls(Path.cwd() if is_here else None, agent_path)
+        return cls(Path.cwd() if is_here else None)
 
     def runtime_env(self, run_dir: Path, sent_anyway: Sequence[str] = ()) -> dict[str, Any]:
         """It has no variables, as Ray's dashboard would show their values."""
@@ -150,8 +171,8 @@ class SharedRay:
     send_files: Sequence[str] = ()
 
     @property
-    def agent_path(self) -> str:
-        return self.code.path
+    def sent_folder(self) -> Path | None:
+        return self.code.folder
 
     def available(self) -> AvailableDevices:
         with self._connected({}):

@@ -11,6 +11,7 @@ import os
 import resource
 import select
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -150,6 +151,7 @@ def _main(folder: str, leftovers: str) -> None:
     # With no mark and no parent it is spared by other reapers, and by Ray, which kills an actor's
     # children.
     _set_limit(resource.RLIM_INFINITY)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to every process
     owner = psutil.Process(os.getppid())
     if os.fork():
         return

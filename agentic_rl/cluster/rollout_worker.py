@@ -5,11 +5,17 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, NoReturn
 
-from agentic_rl.agent_runners import PolicySettings, load_agent, make_runner
-from agentic_rl.agents.config import AgentConfig
+from agentic_rl.agent_runners import (
+    AgentSettings,
+    PolicySettings,
+    Runner,
+    UserAgent,
+)
 from agentic_rl.agents.crash_log import CrashLog, CrashReport, recover
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement
 from agentic_rl.cluster.monitor import join_run
@@ -19,8 +25,6 @@ from agentic_rl.core.episode import Failure, Group
 from agentic_rl.core.loop import EpisodeId, GroupRequest
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
 from agentic_rl.errors import ProcessDiedError
-from agentic_rl.gateway.config import GatewayConfig
-from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.runtime import heartbeat
 from agentic_rl.runtime.gc_freeze import heavy_imports
 from agentic_rl.runtime.log import logger
@@ -33,14 +37,14 @@ _REMEDY = "it is replaced, and its episodes are redone"
 _BLOCKED = "the agent held the event loop for agent.timeout_s; use asyncio.to_thread for slow calls"
 _CRASHED = "the agent ended its worker's process twice"
 _BAD_TASK = "two episodes of this task ended their worker's process, and none had finished"
+_TEAR_DOWN_S = 60.0
 _SKIPPED = Failure("skipped", "")
 
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    agent: AgentConfig  # with its path as the nodes see it
+    agent: AgentSettings  # with its paths as the nodes see them
     rollout: RolloutConfig
-    gateway: GatewayConfig
     policy: PolicySettings
     # They come in a call, as Ray's dashboard and logs show the variables of a runtime_env.
     variables: dict[str, str] = field(default_factory=dict, repr=False)
@@ -57,10 +61,14 @@ class RolloutWorker:
         with heavy_imports():
             policy = settings.policy.open(folder, self)
         # On a thread, as the agent's module may run an event loop of its own when imported.
-        agent = await asyncio.to_thread(load_agent, settings.agent.path)
-        agent = with_gateway(agent, settings.gateway)
-        crash_log = CrashLog(file, settings.agent.timeout_s)
-        self._runner = make_runner(agent, policy, settings.agent, settings.rollout, crash_log)
+        agent = await asyncio.to_thread(UserAgent, settings.agent)
+        crash_log = CrashLog(file, settings.agent.config.timeout_s)
+        ready: asyncio.Future[Runner] = asyncio.get_running_loop().create_future()
+        running = agent.running(policy, settings.rollout, crash_log)
+        self._holding = asyncio.create_task(_hold(running, ready))
+        either: list[asyncio.Future[Any]] = [ready, self._holding]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        self._runner = ready.result() if ready.done() else await self._holding
         crash_log.watch()
         # Episodes have their own time limit, and the crash log ends a blocked loop.
         heartbeat.beat_while(lambda: True)
@@ -73,6 +81,20 @@ class RolloutWorker:
     async def sample(self, request: SampleRequest) -> Sample:
         """From the newest samplers, as dead ones are replaced."""
         return await self._samplers.sample(request)
+
+    async def close(self) -> None:
+        self._holding.cancel()
+        await asyncio.wait([self._holding])
+
+
+async def _hold(
+    running: AbstractAsyncContextManager[Runner], ready: asyncio.Future[Runner]
+) -> NoReturn:
+    """Sets up and tears down in one task, as anyio's scopes and so MCP's clients require."""
+    async with running as runner:
+        ready.set_result(runner)
+        while True:
+            await asyncio.Event().wait()
 
 
 @dataclass
@@ -146,6 +168,15 @@ class Worker:
             for episode in own:
                 self._under_way.pop(episode, None)
 
+    async def close(self) -> None:
+        """Runs the agent's tear-down, if it has one and its process is still there to run it."""
+        has_started = self.actor.done() and not (self.actor.cancelled() or self.actor.exception())
+        if has_started and self._start_arguments[1].agent.config.setup:
+            try:
+                await asyncio.wait_for(self.actor.result().call(RolloutWorker.close), _TEAR_DOWN_S)
+            except (ProcessDiedError, asyncio.TimeoutError) as error:
+                logger.warning(f"agent.setup's tear-down did not finish: {str(error) or 'it hung'}")
+
     async def _try(
         self, blames: list[Blame], samplers: Callable[[], Sampler]
     ) -> list[Group] | None:
@@ -201,7 +232,7 @@ class RolloutPool:
         futures: list[asyncio.Future[Group]] = []
         for share in [requests] if self._whole_batches else [[request] for request in requests]:
             groups = asyncio.create_task(self._run(next(self._workers), share))
-            futures += (asyncio.create_task(_item(groups, index)) for index in range(len(share)))
+            futures += each_group(groups, len(share))
         return futures
 
     async def _run(self, worker: Worker, requests: list[GroupRequest]) -> list[Group]:
@@ -211,6 +242,10 @@ class RolloutPool:
                 return await worker.run(requests, lambda: self._supervisor.samplers)
             except ProcessDiedError as death:
                 await self._supervisor.replace(samplers, death)
+
+
+def each_group(groups: asyncio.Future[list[Group]], count: int) -> list[asyncio.Future[Group]]:
+    return [asyncio.create_task(_item(groups, index)) for index in range(count)]
 
 
 async def _item(groups: asyncio.Future[list[Group]], index: int) -> Group:

@@ -162,6 +162,24 @@ class SamplerSupervisor:
         self._turn.release()
         return metrics
 
+    @asynccontextmanager
+    async def vacated(self) -> AsyncIterator[None]:
+        """Inside this the samplers sleep, with their weights kept, for another model's turn."""
+        async with self._turn:
+            while not await self._survives(SamplerActor.sleep):
+                pass
+            yield
+            await self._survives(SamplerActor.wake)
+
+    async def _survives(self, method: Callable[[SamplerActor], Awaitable[None]]) -> bool:
+        """Calls the samplers. If one dies, they are replaced by new ones, which are awake."""
+        try:
+            await self.samplers.replicas.call(method)
+        except ProcessDiedError as death:
+            await self._start_anew(death)
+            return False
+        return True
+
     async def sample(self, request: SampleRequest) -> Sample:
         """For the driver's own requests, which outlast a sampler's death."""
         while True:

@@ -17,7 +17,9 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from agentic_rl.config.limits import bounded_repeats, check_depth, check_shape, check_size, too_deep
-from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS, model_source, origin_key
+from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS, model_source, origin_key, tasks_path
+from agentic_rl.config.schema import marked
+from agentic_rl.core.section import Names
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.encoding import find_encoding
 from agentic_rl.runtime.redaction import declare_secrets
@@ -85,21 +87,35 @@ def _with_defaults(file: Path, content: str | None, choices: list[str]) -> DictC
 def _override(tree: DictConfig, key: str, text: str) -> None:
     """Any key can be set without Hydra's `+`, and a path needs none of its quoting."""
     if key in PATH_KEYS:
-        OmegaConf.update(tree, key, None if text in ("", "null") else text.strip("'\""))
+        OmegaConf.update(tree, key, _path_or_sets(key, text), merge=False)
         section, name = key.split(".")
         tree[section][origin_key(name)] = str(Path.cwd())
         return
     if key.startswith("distillation.teachers."):  # the others stay relative to their file
         OmegaConf.update(tree, key, model_source(text.strip("'\""), Path.cwd()))
         return
+    if key.startswith(("data.eval.", "data.train.")) and not key.endswith(".weight"):
+        OmegaConf.update(tree, key, tasks_path(text.strip("'\""), Path.cwd()))
+        return
+    _merge(tree, key, text)
+    if key in NESTED_KEYS:
+        section, name = key.split(".")
+        tree[section][origin_key(name)] = str(Path.cwd())
+
+
+def _path_or_sets(key: str, text: str) -> Any:
+    if key in marked(Names.TASKS) and text[:1] + text[-1:] in ("[]", "{}"):
+        _merge(parsed := OmegaConf.create(), key, text)
+        return OmegaConf.select(parsed, key)
+    return None if text in ("", "null") else text.strip("'\"")
+
+
+def _merge(tree: DictConfig, key: str, text: str) -> None:
     try:
         check_shape(text, key)
         tree.merge_with_dotlist([f"{key}={text}"])
     except yaml.YAMLError as error:
         raise UserError(f"{key}={text}: the value is not valid YAML") from error
-    if key in NESTED_KEYS:
-        section, name = key.split(".")
-        tree[section][origin_key(name)] = str(Path.cwd())
 
 
 class _Source(FileConfigSource):
@@ -179,6 +195,6 @@ def _note_origins(tree: DictConfig, folder: Path, *, all_are_paths: bool = False
     """By name alone: a file does not know in which section Hydra will put its keys."""
     for name, value in tree.items_ex(resolve=False):
         if isinstance(value, DictConfig):
-            _note_origins(value, folder, all_are_paths=name == "teachers")
+            _note_origins(value, folder, all_are_paths=name in ("teachers", "eval"))
         elif all_are_paths or name in _PATH_NAMES:
             tree[origin_key(str(name))] = str(folder)

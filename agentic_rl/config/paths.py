@@ -1,8 +1,10 @@
 """The config's paths: making them absolute, and telling them from hub and module names."""
 
 import difflib
+import glob
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from agentic_rl.compat.mindspeed.tokenized import column_files
 from agentic_rl.config.permissions import check_strictly
 from agentic_rl.config.schema import marked
 from agentic_rl.core.section import Names
+from agentic_rl.data.shards import is_glob, shard_files
 from agentic_rl.data.tasks import HubDataset
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.hub import Hub
@@ -17,8 +20,10 @@ from agentic_rl.runtime.load_object import is_in_a_file, split_agent_path
 
 _HUB_NAME = r"[\w][\w.-]*/[\w][\w.-]*"
 _HUB_DATASET = re.compile(rf"({_HUB_NAME})(?::([^:]+))?:([\w-]+)")
+CHECKPOINT_PATH = re.compile(r"/checkpoints/step_\d+$")
 MAY_BE_UNNEEDED = ("data.train", "agent.path")
 _ORIGIN = "__folder_of_"
+Resolver = Callable[[str, Path], str]  # of a path as written, and the folder it is relative to
 
 
 def origin_key(name: str) -> str:
@@ -33,14 +38,34 @@ def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
         if _is_a_path(key, sections):
             folder = Path(section.get(origin_key(name), "."))
             try:
-                written = str(section[name])
-                section[name] = resolve(written, folder)
-                for path in _local_paths(key, written, folder) if strict else ():
-                    check_strictly(path, with_contents=key != "run.dir")
+                one = partial(_resolved, key, resolve, strict)
+                section[name] = each_path(section[name], folder, one)
             except UserError as error:
                 raise UserError(f"{key}: {error}") from None
     _resolve_nested(sections)
     _drop_origins(sections)
+
+
+def _resolved(key: str, resolve: Resolver, strict: bool, written: str, folder: Path) -> str:
+    resolved = resolve(written, folder)
+    for path in _local_paths(key, written, folder) if strict else ():
+        check_strictly(path, with_contents=key != "run.dir")
+    return resolved
+
+
+def each_path(value: Any, folder: Path, resolve: Resolver) -> Any:
+    """Resolves a path, or those of several data sets. What is neither is left to the schema."""
+    if isinstance(value, list):
+        return [each_path(entry, folder, resolve) for entry in value]
+    if isinstance(value, dict):
+        return {
+            name: entry
+            if name == "weight" and "path" in value
+            else each_path(entry, Path(value.get(origin_key(str(name)), folder)), resolve)
+            for name, entry in value.items()
+            if not str(name).startswith(_ORIGIN)
+        }
+    return resolve(str(value), folder) if type(value) in (str, int) else value
 
 
 def _resolve_nested(sections: dict[str, Any]) -> None:
@@ -59,7 +84,8 @@ def _is_a_path(key: str, sections: dict[str, Any]) -> bool:
     if key == "model.path" and values["rollout"].get("backend") == "remote":
         return False  # it is the API's name for a model
     value = values[section].get(name)
-    return type(value) in (str, int) and not (value == "" and key in MAY_BE_UNNEEDED)
+    kinds = (str, int, list, dict) if key in marked(Names.TASKS) else (str, int)
+    return type(value) in kinds and not (value == "" and key in MAY_BE_UNNEEDED)
 
 
 def task_source(value: str, hub: Hub = "huggingface") -> Path | HubDataset:
@@ -71,6 +97,8 @@ def _local_paths(key: str, written: str, folder: Path) -> list[Path]:
     """With their links unresolved. A hub or module name has none."""
     name = split_agent_path(written)[0] if key == "agent.path" else written
     path = folder.absolute() / Path(name).expanduser()
+    if is_glob(path):
+        return shard_files(path)
     return column_files(path) or ([path] if path.exists() else [])
 
 
@@ -104,14 +132,17 @@ def model_source(value: str, folder: Path) -> str:
     # "models/qwen" is a mistyped folder, not a hub name, if there is a folder "models".
     if re.fullmatch(_HUB_NAME, value) and not (folder / value).parent.exists():
         return value
-    return existing(value, folder)
+    # A run may have removed a checkpoint, of which this one has a copy by then.
+    path = _absolute(value, folder)
+    return path if CHECKPOINT_PATH.search(path) else existing(value, folder)
 
 
 def tasks_path(value: str, folder: Path) -> str:
     if _HUB_DATASET.fullmatch(value):
         return value
-    if column_files(Path(_absolute(value, folder))):
-        return _absolute(value, folder)
+    path = Path(_absolute(value, folder))
+    if column_files(path) or (glob.has_magic(value) and shard_files(path)):
+        return str(path)
     hint = "" if Path(value).suffix else "; a hub data set is written owner/name[:subset]:split"
     return existing(value, folder, hint)
 
@@ -142,8 +173,8 @@ def _teachers(paths: Any, folder: Path) -> Any:
 
 def _stages(stages: Any, folder: Path) -> Any:
     for stage in stages if isinstance(stages, list) else ():
-        if isinstance(stage, dict) and isinstance(stage.get("data"), str):
-            stage["data"] = tasks_path(stage["data"], folder)
+        if isinstance(stage, dict) and "data" in stage:
+            stage["data"] = each_path(stage["data"], folder, tasks_path)
         if isinstance(stage, dict) and isinstance(keys := stage.get("algorithm"), dict):
             code = (name for name in keys if f"algorithm.{name}" in marked(Names.CODE))
             keys |= {name: _code(keys[name], folder) for name in code}

@@ -1,5 +1,6 @@
 """A run's config: every part's section, and the rules that span several of them."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from operator import attrgetter, methodcaller
@@ -28,6 +29,7 @@ from agentic_rl.methods.config import (
 from agentic_rl.methods.registry import METHODS, MethodSections
 from agentic_rl.models.config import ModelConfig, ModelSpec
 from agentic_rl.report.trackers.tracking import TrackersConfig
+from agentic_rl.reward_model.config import RewardModelConfig
 from agentic_rl.samplers.config import SAMPLERS, RolloutConfig
 from agentic_rl.services.pacing import ApiConfig
 from agentic_rl.trainers.config import TRAINERS, TrainerConfig
@@ -39,6 +41,7 @@ class _CommonSections(Section):
     model: ModelConfig
     data: DataConfig
     agent: AgentConfig
+    reward_model: RewardModelConfig
     gateway: GatewayConfig
     serve: ServeConfig
     api: ApiConfig
@@ -83,10 +86,36 @@ class Config(MethodSections, _CommonSections):
             yield from section.conflicts()
         if self.run.dir == self.model.mcore_weights:
             yield "run.dir must not be the folder of model.mcore_weights"
+        yield from self._run_conflicts()
+        if self.reward_model.path:
+            yield from self._reward_model_conflicts()
         for chooser, component in self.components().items():
             for key in self.keys_refused_by(chooser, component):
                 able = REGISTRIES[chooser].names_of(methodcaller("uses", key))
                 yield f"{key} needs {chooser}: {able}"
+
+    def _run_conflicts(self) -> Iterator[str]:
+        run = self.run
+        if run.epochs and (self.curriculum.stages or self.rollout.replay):
+            yield "run.epochs counts passes over data.train, so set run.steps for this run"
+        if run.patience and not self.data.eval:
+            yield "run.patience needs data.eval"
+        if run.start_from and (self.rollout.replay or not self.method.trains_weights):
+            yield "run.start_from cannot go with rollout.replay or a library; see model.path"
+
+    def _reward_model_conflicts(self) -> Iterator[str]:
+        if not self.agent.path:
+            yield "reward_model.path scores an agent's episodes, so it needs an agent.path"
+        if not self.reward_model_replicas and self.cluster.placement == "disaggregated":
+            yield "disaggregated samplers never sleep, so reward_model.replicas must be above 0"
+        if not self.reward_model_replicas and self.rollout.sleep_level == 2:
+            yield "with a reward model on the samplers' devices, rollout.sleep_level must be 1"
+
+    @property
+    def reward_model_replicas(self) -> int:
+        """Those that have devices of their own."""
+        keys, usual = self.reward_model, int(self.cluster.placement == "disaggregated")
+        return 0 if not keys.path else usual if keys.replicas == "auto" else keys.replicas
 
     def components(self) -> dict[str, type[Component]]:
         """Returns the method and the back ends, by their keys. An `auto` is left out."""
@@ -190,6 +219,14 @@ class Config(MethodSections, _CommonSections):
             return self
         limit = max(min(rollout.reply_tokens, context_tokens // 2), rollout.min_new_tokens, 1)
         return self.with_values({"rollout.max_new_tokens": limit})
+
+    def with_steps_for(self, tasks: int) -> "Config":
+        """With the steps that `run.epochs` take, or `run.steps` if those are given and fewer."""
+        if not (run := self.run).epochs or not tasks:
+            return self
+        steps = math.ceil(round(run.epochs * tasks / self.rollout.tasks_per_step, 9))
+        most = run.steps if "steps" in run.model_fields_set else steps
+        return self.with_values({"run.steps": max(1, min(steps, most))})
 
     def with_values(self, values: dict[str, Any]) -> "Config":
         """Returns a validated copy with these values, by dotted key."""

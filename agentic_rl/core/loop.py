@@ -93,6 +93,7 @@ class GroupRequest:
     evaluation: bool = False
     failed_members: dict[int, Failure] = field(default_factory=dict)  # not to be run again
     first_member: int = 0  # above 0 to run a later member again, with its own seed
+    step: int = 0  # that it is sampled for; in an evaluation, the last that the weights have had
 
     def episode_id(self, member: int) -> EpisodeId:
         return EpisodeId(self.evaluation, self.id, self.first_member + member)

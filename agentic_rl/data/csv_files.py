@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from agentic_rl.data.shards import format_of
 from agentic_rl.data.store import MAX_ROW_BYTES, Numbered, too_large
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.log import logger
@@ -78,7 +79,7 @@ class Dialect:
 def find_dialect(file: TextIO, path: Path) -> Dialect:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     declared = re.fullmatch(r"sep=(.)\s*", file.readline(16))
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    usual = "\t" if format_of(path) == ".tsv" else ","
     delimiters = declared[1] if declared else usual + _DELIMITERS
     dialect = max((Dialect(file, path, delimiter) for delimiter in delimiters), key=_fit)
     later_names = dialect.table()[0][1:]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from agentic_rl.data.shards import format_of
 from agentic_rl.data.store import MAX_ROW_BYTES, Numbered, too_large
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.log import logger
@@ -35,7 +36,7 @@ def _doubt_a_wrapper(only: dict[str, Any], path: Path) -> None:
         f"{path} is one object, with the keys {', '.join(only):.100}. Save the tasks as an array "
         "of objects; if this is the only task, put [ ] around it"
     )
-    if path.suffix.lower() == ".json":
+    if format_of(path) == ".json":
         raise UserError(message)
     logger.warning(message)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agentic_rl.core.episode import Task
+from agentic_rl.data.sets import TaskSets
 from agentic_rl.runtime.seeds import derive_seed
 
 
@@ -43,6 +43,7 @@ class TaskOrder:
     ) -> None:
         self._tasks, self._seed = tasks, shuffle_seed
         self.per_epoch = len(tasks)
+        self._shuffled: tuple[Epoch | None, NDArray[np.int64]] = None, np.empty(0, np.int64)
         sizes = [*(count for _, count in appended), len(tasks)]
         self._from = {0: (epoch := Epoch(0, 0, sizes[0]))}
         for (position, before), size in zip(appended, sizes[1:], strict=True):
@@ -51,11 +52,16 @@ class TaskOrder:
             self._from[position] = epoch = Epoch(epoch.number, epoch.start, size, growth)
 
     def __getitem__(self, position: int) -> Task:
+        return self._tasks[self.index(position)]
+
+    def index(self, position: int) -> int:
         epoch = self._epoch_at(position)
         index = position - epoch.start
-        if self._seed is not None:
-            index = int(_permutation(epoch, self._seed)[index])
-        return self._tasks[index]
+        if self._seed is None:
+            return index
+        if self._shuffled[0] != epoch:
+            self._shuffled = epoch, _permutation(epoch, self._seed)
+        return int(self._shuffled[1][index])
 
     def epochs(self, positions: int) -> Iterator[Epoch]:
         """The epochs that begin within so many positions, each at its final size."""
@@ -74,7 +80,29 @@ class TaskOrder:
         return self._from[max(first for first in self._from if first <= position)].later(position)
 
 
-@lru_cache(maxsize=8)  # stages take turns
+class TaskMix:
+    """Like a `TaskOrder`, for sets that each have their own, and take turns by weight.
+
+    A set's k-th task is due at the time (k + 1/2) / weight, so any stretch has the right shares.
+    """
+
+    def __init__(self, tasks: TaskSets, weights: Sequence[float], shuffle_seed: int | None) -> None:
+        self._starts, self._shares = tasks.starts, np.array(weights) / sum(weights)
+        self._orders = [
+            TaskOrder(own, None if shuffle_seed is None else derive_seed(shuffle_seed, "set", n))
+            for n, (_, own) in enumerate(tasks.sets)
+        ]
+
+    def index(self, position: int) -> int:
+        # From a time at which fewer tasks than this were due, as rounding adds under 1 a set.
+        drawn = np.floor(max(0, position - len(self._shares)) * self._shares + 0.5 - 1e-6)
+        while True:
+            number = int(np.argmin((drawn + 0.5) / self._shares))
+            if drawn.sum() == position:
+                return self._starts[number] + self._orders[number].index(int(drawn[number]))
+            drawn[number] += 1
+
+
 def _permutation(epoch: Epoch, seed: int) -> NDArray[np.int64]:
     sizes = [*(before for _, before in epoch.growth), epoch.size]
     order = np.random.default_rng(derive_seed(seed, "shuffle", epoch.number)).permutation(sizes[0])

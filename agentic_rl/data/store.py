@@ -5,6 +5,7 @@ import pickle
 import tempfile
 import weakref
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,12 +19,15 @@ Numbered = tuple[int, Task]  # with the line or row at which it starts
 class TaskStore(Sequence[Task]):
     """A copy of the tasks in a temporary file, so that editing theirs does not affect a run."""
 
-    def __init__(self, rows: Iterable[Numbered], source: str, unit: str) -> None:
-        self._source, self._unit = source, unit
-        self.original: Sequence[Task] | None = None  # a hub's data set that these were made from
+    def __init__(self) -> None:
+        self.original: Sequence[Task] | None = None  # what these were made from, one for one
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._ends, self._numbers = array("q", [0]), array("q")
+        self._sources: list[tuple[int, str, str]] = []  # each one's first task, name and unit
+
+    def add(self, rows: Iterable[Numbered], source: str, unit: str) -> None:
+        self._sources.append((len(self), source, unit))
         for number, task in rows:
             self._numbers.append(number)
             self._ends.append(self._ends[-1] + self._write(task))
@@ -39,21 +43,24 @@ class TaskStore(Sequence[Task]):
         return pickle.loads(os.pread(self._file.fileno(), end - start, start))
 
     def place(self, index: int) -> str:
-        return f"{self._source}, {self._unit} {self._numbers[index]}"
+        _, source, unit = self._sources[bisect_right(self._sources, index, key=lambda s: s[0]) - 1]
+        if self.original:
+            return place_of(self.original, index, source)
+        return f"{source}, {unit} {self._numbers[index]}"
 
     def _write(self, task: Task) -> int:
         try:
             data = pickle.dumps(task)
         except RecursionError:
-            raise UserError(f"{self.place(-1)}: the task is nested too deeply") from None
+            raise UserError(f"{self.place(len(self) - 1)}: the task is nested too deeply") from None
         if len(data) > MAX_ROW_BYTES:
-            raise UserError(too_large(self.place(-1)))
+            raise UserError(too_large(self.place(len(self) - 1)))
         try:
             return self._file.write(data)
         except OSError as error:
             raise UserError(
-                f"{self._source} cannot be copied to {tempfile.gettempdir()}: {error.strerror}; "
-                "set TMPDIR to a folder with more room"
+                f"{self._sources[-1][1]} cannot be copied to {tempfile.gettempdir()}: "
+                f"{error.strerror}; set TMPDIR to a folder with more room"
             ) from error
 
 
@@ -68,10 +75,7 @@ def place_of(tasks: Sequence[Task], index: int, source: str) -> str:
 
 def derived(original: Sequence[Task], rows: Iterable[Task], source: str) -> TaskStore:
     """A store of `rows`, made one for one from `original`, whose line numbers they keep."""
-    if isinstance(original, TaskStore):
-        store = TaskStore(zip(original._numbers, rows, strict=False), source, original._unit)
-        store.original = original.original
-    else:
-        store = TaskStore(enumerate(rows, start=1), source, "row")
-        store.original = original
+    store = TaskStore()
+    store.original = original
+    store.add(enumerate(rows), source, "row")
     return store

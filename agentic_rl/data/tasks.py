@@ -1,27 +1,28 @@
-"""Reading tasks from a file or a hub data set. A row reaches the agent as it was written.
+"""Reading tasks from files or a hub data set. A row reaches the agent as it was written.
 
 A call to `search(query)` would otherwise gain `"url": null` from a row that calls `read(url)`.
 """
 
 import hashlib
+import io
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
 from agentic_rl.core.episode import Task
 from agentic_rl.data.csv_files import read_csv
 from agentic_rl.data.json_files import read_json
+from agentic_rl.data.shards import CSV, JSON, PARQUET, decompressed, format_of, shard_files
 from agentic_rl.data.store import Numbered, TaskStore
 from agentic_rl.errors import UserError
-from agentic_rl.runtime.encoding import find_encoding
+from agentic_rl.runtime.encoding import encoding_of
 from agentic_rl.runtime.hub import Hub, commit_of, from_modelscope
 
-_JSON, _CSV, _PARQUET = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), ".parquet"
 _PARQUET_BATCH_ROWS = 1024
 # A loading script, and ModelScope's description, which `datasets` would take for its own.
 _NOT_DATA = ["*.py", "dataset_infos.json"]
@@ -43,10 +44,7 @@ class HubDataset:
 
 def read_tasks(source: Path | HubDataset, encoding: str | None = None) -> Sequence[Task]:
     """Returns the tasks. A file is read whole now, so that a bad row shows before the run."""
-    try:
-        tasks = _read_file(source, encoding) if isinstance(source, Path) else _read_hub(source)
-    except OSError as error:
-        raise UserError(f"{source} cannot be read: {error}") from error
+    tasks = _read_files(source, encoding) if isinstance(source, Path) else _read_hub(source)
     if not len(tasks):
         raise UserError(f"{source} holds no tasks")
     return tasks
@@ -76,24 +74,35 @@ def revision_of(tasks: Sequence[Task]) -> str | None:
     return commit_of(Path(files[0]["filename"]).parent) if files else None
 
 
-def _read_file(path: Path, named_encoding: str | None) -> Sequence[Task]:
-    suffix = path.suffix.lower()
-    if suffix == _PARQUET:
-        return TaskStore(_read_parquet(path), str(path), "row")
-    if suffix not in _JSON + _CSV:
-        raise UserError(f"{path}: a task file must end in {', '.join((*_JSON, *_CSV, _PARQUET))}")
-    encoding = find_encoding(path, "save it as UTF-8, or set data.encoding", named_encoding)
+def _read_files(path: Path, named_encoding: str | None) -> TaskStore:
+    store = TaskStore()
+    for shard in shard_files(path):
+        if (suffix := format_of(shard)) not in (known := (*JSON, *CSV, PARQUET)):
+            raise UserError(f"{shard}: a task file must end in {', '.join(known)}")
+        try:
+            with decompressed(shard) as file:
+                if suffix == PARQUET:
+                    store.add(_read_parquet(file, shard), str(shard), "row")
+                else:
+                    store.add(_read_text(file, shard, named_encoding), str(shard), "line")
+        except OSError as error:
+            raise UserError(f"{shard} cannot be read: {error}") from error
+    return store
+
+
+def _read_text(file: IO[bytes], path: Path, named_encoding: str | None) -> Iterator[Numbered]:
+    encoding = encoding_of(file, path, "save it as UTF-8, or set data.encoding", named_encoding)
+    file.seek(0)
     # A line break inside a quoted value is the same whichever system saved the file.
-    with path.open(encoding=encoding) as file:
-        rows = (read_json if suffix in _JSON else read_csv)(file, path)
-        return TaskStore(rows, str(path), "line")
+    with io.TextIOWrapper(file, encoding) as text:
+        yield from (read_json if format_of(path) in JSON else read_csv)(text, path)
 
 
-def _read_parquet(path: Path) -> Iterator[Numbered]:
+def _read_parquet(file: IO[bytes], path: Path) -> Iterator[Numbered]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_BATCH_ROWS)
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_BATCH_ROWS)
         yield from enumerate((row for batch in batches for row in _rows_of(batch)), start=1)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a Parquet file: {error}") from error

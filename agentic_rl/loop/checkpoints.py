@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -16,11 +17,12 @@ from agentic_rl.core.model import Learners
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.checksums import (
     CHECKSUMS_FILE,
+    Checksum,
     first_mismatch,
     read_checksums,
     write_checksums,
 )
-from agentic_rl.runtime.files import flush, remove, replacing, writing
+from agentic_rl.runtime.files import flush, link_or_copy, remove, replacing, writing
 from agentic_rl.runtime.log import logger
 
 FORMAT_VERSION = 2  # format 1 has no checksums
@@ -85,19 +87,28 @@ class Checkpoints:
             scratch.mkdir()
             for role, model in roles.trainable().items():
                 await model.save(scratch / role)
-            await asyncio.to_thread(self._finish, scratch, state)
+            await asyncio.to_thread(self._finish, scratch, state, {})
         self._written[folder] = _stamp(folder)
         with writing(self._root):
             await asyncio.to_thread(self._rotate, state.step)
+
+    def adopt(self, source: Path, state: RunState) -> None:
+        """Makes another run's checkpoint this run's own, which that run may then remove."""
+        known = read_checksums(source) if (source / CHECKSUMS_FILE).exists() else {}
+        known.pop(_STATE_FILE, None)
+        with replacing(self._folder(state.step)) as scratch:
+            own = shutil.ignore_patterns(_STATE_FILE, CHECKSUMS_FILE)
+            shutil.copytree(source, scratch, ignore=own, copy_function=link_or_copy)
+            self._finish(scratch, state, known)
 
     async def load(self, state: RunState, roles: Learners) -> None:
         for role, model in roles.trainable().items():
             await model.load(self._folder(state.step) / role)
 
-    def _finish(self, scratch: Path, state: RunState) -> None:
+    def _finish(self, scratch: Path, state: RunState, known: dict[str, Checksum]) -> None:
         record = {"format_version": FORMAT_VERSION, **asdict(state)}
         (scratch / _STATE_FILE).write_text(json.dumps(record, indent=2, default=str))
-        write_checksums(scratch, {})
+        write_checksums(scratch, known)
         flush(scratch)
         # With no older one to fall back to, this one must prove itself before it replaces that.
         if self._keep == 1 and self._folders() and (damage := _damage(scratch)):
@@ -133,21 +144,22 @@ class Checkpoints:
         return sorted(found, key=_step_of)
 
 
-def policy_weights(folder: Path) -> Path:
-    """Returns the verified folder of the policy's weights in a checkpoint, or in a run's newest."""
-    checkpoint, part = [folder, *Checkpoints(folder, keep=1)._folders()][-1], "policy/weights"
-    if not any((checkpoint / name).exists() for name in (_STATE_FILE, CHECKSUMS_FILE)):
-        raise UserError(
-            f"{folder} is not a checkpoint, nor a run that has one; a model folder such as "
-            "export/ goes in model.path"
-        )
-    if (checkpoint / "policy/adapters").exists():
-        raise UserError(
-            f"{checkpoint} holds only LoRA's adapters; put the run's export/ in model.path"
-        )
-    if damage := _damage(checkpoint, part):
-        raise UserError(f"the checkpoint {checkpoint} is damaged ({damage}); name an older one")
-    return checkpoint / part
+def checkpoints_in(run_dir: Path) -> dict[int, Path]:
+    """Returns a run's checkpoints by step, oldest first and unverified."""
+    return {_step_of(folder): folder for folder in Checkpoints(run_dir, keep=1)._folders()}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "policy").is_dir() and any(
+        (folder / name).exists() for name in (_STATE_FILE, CHECKSUMS_FILE)
+    )
+
+
+def verified_state(folder: Path, part: str = "") -> RunState:
+    """Returns a checkpoint's state, having verified all its files, or those in one subfolder."""
+    if damage := _damage(folder, part):
+        raise UserError(f"the checkpoint {folder} is damaged ({damage}); name an older one")
+    return _read_state(folder)[0]
 
 
 def _step_of(folder: Path) -> int:

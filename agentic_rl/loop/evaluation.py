@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from agentic_rl.core.episode import Group, Task
 from agentic_rl.core.loop import GroupRequest, Metrics, Rollouts
+from agentic_rl.data.sets import TaskSets
+from agentic_rl.loop.breakdown import Breakdown
 from agentic_rl.loop.metrics import evaluation_metrics
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.config import RolloutConfig
@@ -16,17 +18,34 @@ class Evaluation:
     requests: list[GroupRequest]
     rollouts: Rollouts
     measure: Callable[[list[Group], list[Metrics]], Metrics] = evaluation_metrics
+    grades_groups: bool = False
 
-    async def run(self) -> list[Group]:
-        return await run_held_out(self.requests, lambda r: asyncio.gather(*self.rollouts.start(r)))
+    async def run(self, step: int) -> list[Group]:
+        return await run_held_out(
+            [replace(request, step=step) for request in self.requests],
+            lambda requests: asyncio.gather(*self.rollouts.start(requests)),
+            grades_groups=self.grades_groups,
+        )
+
+
+def held_out_metrics(
+    tasks: TaskSets, breakdown: Breakdown, groups: list[Group], earlier: list[Metrics]
+) -> Metrics:
+    """Returns an evaluation's figures, and each set's. `groups` has one for each task."""
+    metrics, names = evaluation_metrics(groups, earlier), map(tasks.name_of, range(len(tasks)))
+    return metrics | breakdown.held_out(groups, list(names), metrics["eval/miss_reward"])
 
 
 async def run_held_out(
-    requests: list[GroupRequest], run: Callable[[list[GroupRequest]], Awaitable[list[Group]]]
+    requests: list[GroupRequest],
+    run: Callable[[list[GroupRequest]], Awaitable[list[Group]]],
+    *,
+    grades_groups: bool = False,
 ) -> list[Group]:
     """Run the requests, and then each failed episode once more, unless it overflowed.
 
     It keeps its seed, so that an outage is made good but a bad reply gets no second chance.
+    Where a group is graded as a whole, all of it runs again.
     """
     episodes = [list(group.episodes) for group in await run(requests)]
     failed = [
@@ -35,9 +54,14 @@ async def run_held_out(
         for member, episode in enumerate(group)
         if episode.failure and not episode.failed_by_overflow
     ]
-    if again := [replace(requests[row], size=1, first_member=member) for row, member in failed]:
-        for (row, member), retried in zip(failed, await run(again), strict=True):
-            [episodes[row][member]] = retried.episodes
+    if grades_groups:
+        failed = sorted({(row, 0) for row, _ in failed})
+    again = [
+        requests[row] if grades_groups else replace(requests[row], size=1, first_member=member)
+        for row, member in failed
+    ]
+    for (row, first), retried in zip(failed, await run(again) if again else [], strict=True):
+        episodes[row][first : first + len(retried.episodes)] = retried.episodes
     return list(map(Group, episodes))
 
 

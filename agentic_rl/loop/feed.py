@@ -1,14 +1,16 @@
 """The stream of groups that training consumes."""
 
 import asyncio
-from collections import Counter, deque
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from agentic_rl.core.episode import Group, grade_overflows
-from agentic_rl.core.loop import Algorithm, GroupRequest, Rollouts
+from agentic_rl.core.loop import Algorithm, GroupRequest, Metrics, Rollouts
 from agentic_rl.core.stages import StageSchedule
-from agentic_rl.data.order import TaskOrder
+from agentic_rl.data.sampler import Draw, TaskDraws
+from agentic_rl.loop.breakdown import Breakdown
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.config import RolloutConfig
 
@@ -21,8 +23,13 @@ class Feed(Protocol):
         """The number of tasks in the data that `taken` is a position in."""
         ...
 
-    def admit(self, steps: int) -> None:
-        """Have the groups of the next `steps` under way."""
+    @property
+    def metrics(self) -> Metrics:
+        """What it can tell of the groups that were last taken."""
+        return {}
+
+    def admit(self, steps: Sequence[int]) -> None:
+        """Have the groups of these steps under way. The first is the next to be taken."""
         ...
 
     async def take(self) -> list[Group]: ...
@@ -37,59 +44,81 @@ class TaskFeed:
     So a group admitted S steps ahead is never more than S steps stale, and slow tasks lose no turn.
     """
 
-    tasks: TaskOrder
+    draws: TaskDraws
     rollouts: Rollouts
     algorithm: Algorithm[Any]
     config: RolloutConfig
     seed: int
     max_draws: int = 1  # a step may draw this many times its groups, to replace unwanted ones
-    taken: int = 0  # groups so far, which is also the position of the next one's task
+    breakdown: Breakdown = field(default_factory=Breakdown)
+    metrics: Metrics = field(default_factory=dict, init=False)
+    _step: int = field(default=1, init=False)
     _started: deque[asyncio.Future[Group]] = field(default_factory=deque, init=False)
 
     @property
-    def task_count(self) -> int:
-        return self.tasks.per_epoch
+    def taken(self) -> Any:
+        return self.draws.state
 
-    def admit(self, steps: int) -> None:
-        self._start(steps * self.config.tasks_per_step)
+    @taken.setter
+    def taken(self, state: Any) -> None:
+        self.draws.state = state
+
+    @property
+    def task_count(self) -> int:
+        return len(self.draws.tasks)
+
+    def admit(self, steps: Sequence[int]) -> None:
+        self._step = steps[0]
+        for count, step in enumerate(steps, start=1):
+            self._start(count * self.config.tasks_per_step, step)
 
     async def take(self) -> list[Group]:
         """A step's groups. An unwanted one is replaced at once; timing does not affect which."""
-        drawn = [self._draw() for _ in range(self.config.tasks_per_step)]
+        drawn = self._draw(self.config.tasks_per_step)
         pending = set(drawn)
         try:
             while pending:
                 done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
                 unwanted = sum(not self.algorithm.wants(group.result()) for group in done)
                 room = self.max_draws * self.config.tasks_per_step - len(drawn)
-                drawn += (more := [self._draw() for _ in range(min(unwanted, room))])
+                drawn |= (more := self._draw(min(unwanted, room)))
                 pending.update(more)
         finally:
             for group in pending:
                 group.cancel()
         groups = grade_overflows([group.result() for group in drawn])
-        return list(map(self.algorithm.review, groups))
+        groups = list(map(self.algorithm.review, groups))
+        self._observe(list(drawn.values()), groups)
+        return groups
 
     def close(self) -> None:
         while self._started:
             self._started.pop().cancel()
 
-    def _draw(self) -> asyncio.Future[Group]:
-        self._start(1)
-        self.taken += 1
-        return self._started.popleft()
+    def _draw(self, groups: int) -> dict[asyncio.Future[Group], Draw]:
+        self._start(groups, self._step)
+        return {self._started.popleft(): self.draws.take() for _ in range(groups)}
 
-    def _start(self, groups: int) -> None:
-        """Starts groups, a step's worth at a time, until that many are under way."""
-        while (missing := groups - len(self._started)) > 0:
-            first = self.taken + len(self._started)
-            positions = range(first, first + min(missing, self.config.tasks_per_step))
-            self._started += self.rollouts.start(list(map(self._request, positions)))
+    def _start(self, groups: int, step: int) -> None:
+        """Starts groups until that many are under way."""
+        if (missing := groups - len(self._started)) > 0:
+            self._started += self.rollouts.start([self._request(step) for _ in range(missing)])
 
-    def _request(self, position: int) -> GroupRequest:
-        task = self.algorithm.prepare(self.tasks[position])
+    def _request(self, step: int) -> GroupRequest:
+        position, index = self.draws.next()
+        task, keys = self.algorithm.prepare(self.draws.tasks[index]), self.config
         seed = derive_seed(self.seed, "train", position)
-        return GroupRequest(position, task, self.config.group_size, self.config.sampling, seed)
+        return GroupRequest(position, task, keys.group_size, keys.sampling, seed, step=step)
+
+    def _observe(self, drawn: list[Draw], groups: list[Group]) -> None:
+        draws = self.draws
+        for draw, group in zip(drawn, groups, strict=True):
+            draws.observe(draw, group.rewards)
+        counts = {"tasks/skipped": draws.skipped, "tasks/too_long": len(draws.too_long)}
+        names, draws.skipped = [draws.tasks.name_of(draw.task) for draw in drawn], 0
+        self.metrics = {k: n for k, n in counts.items() if n} | self.breakdown.training(
+            groups, names
+        )
 
 
 @dataclass
@@ -98,6 +127,7 @@ class StagedFeed:
     stage_schedule: StageSchedule
     steps_taken: int = 0
     task_count = None
+    metrics: Metrics = field(default_factory=dict, init=False)
 
     @property
     def taken(self) -> Any:
@@ -109,18 +139,33 @@ class StagedFeed:
         for feed, position in zip(self.feeds, own, strict=True):
             feed.taken = position
 
-    def admit(self, steps: int) -> None:
-        coming = map(
-            self.stage_schedule.stage_after, range(self.steps_taken, self.steps_taken + steps)
-        )
-        for stage, count in Counter(coming).items():
-            self.feeds[stage].admit(count)
+    def admit(self, steps: Sequence[int]) -> None:
+        stages = [self.stage_schedule.stage_after(self.steps_taken + n) for n in range(len(steps))]
+        for stage in dict.fromkeys(stages):
+            self.feeds[stage].admit(
+                [s for s, own in zip(steps, stages, strict=True) if own == stage]
+            )
 
     async def take(self) -> list[Group]:
-        groups = await self.feeds[self.stage_schedule.stage_after(self.steps_taken)].take()
+        feed = self.feeds[self.stage_schedule.stage_after(self.steps_taken)]
+        groups, self.metrics = await feed.take(), feed.metrics
         self.steps_taken += 1
         return groups
 
     def close(self) -> None:
         for feed in self.feeds:
             feed.close()
+
+
+@dataclass(frozen=True)
+class GradedRollouts:
+    """`Rollouts` whose groups each go through a grader as they finish."""
+
+    rollouts: Rollouts
+    grade: Callable[[Group], Awaitable[Group]]
+
+    def start(self, requests: list[GroupRequest]) -> list[asyncio.Future[Group]]:
+        return [asyncio.create_task(self._graded(own)) for own in self.rollouts.start(requests)]
+
+    async def _graded(self, group: asyncio.Future[Group]) -> Group:
+        return await self.grade(await group)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from agentic_rl.core.episode import Episode, Group
 from agentic_rl.errors import UserError
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.episode_json import as_json, from_json
+from agentic_rl.loop.feed import Feed
 
 Verdict = Literal["kept", "unknown", "conflict", "backlog"]
 FEEDBACK_FILE = "feedback.db"
@@ -29,7 +30,7 @@ PRAGMA user_version = {FORMAT_VERSION};
 """
 
 
-class FeedbackFeed:
+class FeedbackFeed(Feed):
     """Stores completions and rewards. `add` and `rate` return once their record is on disk.
 
     Feedback has a position, in order of arrival, which a checkpoint records.
@@ -59,7 +60,7 @@ class FeedbackFeed:
         rating.add_done_callback(lambda _: self._news.set())
         return await asyncio.shield(rating)
 
-    def admit(self, steps: int) -> None:
+    def admit(self, steps: Sequence[int]) -> None:
         self._opened.set()  # callers start the episodes
 
     async def take(self) -> list[Group]:

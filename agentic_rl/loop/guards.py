@@ -166,8 +166,8 @@ class Guards:
             )
         if metrics.get("agent/refused_calls"):
             self._warn_once(
-                "the gateway refused some of the agent's calls, and the agent went on; "
-                "see docs/gateway.md for what it does not support"
+                "the gateway refused some of the agent's calls, and the agent went on; each "
+                "refusal's body names what is not supported"
             )
         if metrics["tokens/unchecked"]:
             self._warn_once(

@@ -44,7 +44,7 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
         "tokens/unchecked": sum(
             len(turn.sampled_ids) for e in sampled for turn in e.turns if turn.logprobs is None
         ),
-        **_agent_metrics(graded),
+        **agent_metrics(graded, "agent/"),
     }
 
 
@@ -69,6 +69,7 @@ def evaluation_metrics(groups: list[Group], earlier: Iterable[Metrics] = ()) -> 
         "eval/truncated": sum(episode.status == "truncated" for episode in episodes),
         "eval/failed": causes.total(),
         **{f"eval/failed/{cause}": count for cause, count in causes.items()},
+        **agent_metrics([episode for episode in episodes if not episode.failure], "eval/agent/"),
     }
 
 
@@ -96,9 +97,9 @@ def _is_forked(episode: Episode) -> bool:
     return len(set(parents)) < len(parents)
 
 
-def _agent_metrics(episodes: list[Episode]) -> Metrics:
+def agent_metrics(episodes: list[Episode], prefix: str = "") -> Metrics:
     values = defaultdict(list)
     for episode in episodes:
         for name, value in episode.metrics.items():
-            values[f"agent/{name}"].append(value)
+            values[prefix + name].append(value)
     return {name: fmean(present) for name, present in values.items()}

@@ -45,8 +45,8 @@ class Records:
                     rows.append(row)
         return rows
 
-    def steps_without_metrics(self, last: int) -> list[int]:
-        return sorted(set(range(1, last + 1)) - {row["step"] for row in self.metrics()})
+    def steps_without_metrics(self, first: int, last: int) -> list[int]:
+        return sorted(set(range(first, last + 1)) - {row["step"] for row in self.metrics()})
 
     def has(self, step: int, key: str) -> bool:
         return any(row["step"] == step and key in row for row in self.metrics())

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.rewards import REWARD_RULE, is_trainable_reward
 from agentic_rl.errors import UserError
 from agentic_rl.loop.episode_json import from_json
+from agentic_rl.loop.feed import Feed
 
 
 def replay_files(source: Path) -> list[Path]:
@@ -19,14 +20,14 @@ def replay_files(source: Path) -> list[Path]:
 
 
 @dataclass
-class ReplayFeed:
+class ReplayFeed(Feed):
     files: list[Path]
     decode: Callable[[list[int]], str]
     vocabulary_size: int
     taken: int = 0  # files
     task_count = None
 
-    def admit(self, steps: int) -> None:
+    def admit(self, steps: Sequence[int]) -> None:
         """There is nothing to start."""
 
     async def take(self) -> list[Group]:

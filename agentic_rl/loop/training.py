@@ -12,7 +12,8 @@ from typing import Generic, TypeVar
 from agentic_rl.core.episode import Group
 from agentic_rl.core.loop import Algorithm, Learned, Meters, Metrics, Placement, Progress
 from agentic_rl.core.model import Learners
-from agentic_rl.errors import ProcessDiedError, UserError
+from agentic_rl.errors import ProcessDiedError, StoppedError, UserError
+from agentic_rl.loop.best import Best
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.evaluation import Evaluation
 from agentic_rl.loop.feed import Feed
@@ -33,13 +34,15 @@ class StepSchedule:
     eval_every: int  # 0 evaluates only before the first step and after the last
     save_every: int  # 0 saves nothing on schedule
     max_staleness: int = 0  # for a feed that has no bound, `steps`
+    first: int = 0  # the step that the run starts after: 0, or that of another run's checkpoint
 
-    def steps_to_sample(self, step: int) -> int:
+    def steps_to_sample(self, step: int) -> range:
         """This one, and the later ones that its weights are fresh enough for."""
-        return 1 + min(self.max_staleness, self.steps - step)
+        return range(step, min(step + self.max_staleness, self.steps) + 1)
 
     def evaluates(self, step: int) -> bool:
-        return step == self.steps or bool(self.eval_every and step % self.eval_every == 0)
+        is_due = self.eval_every and step % self.eval_every == 0
+        return step in (self.first, self.steps) or bool(is_due)
 
     def saves(self, step: int) -> bool:
         return bool(self.save_every) and (step == self.steps or step % self.save_every == 0)
@@ -61,6 +64,7 @@ class Training(Generic[_Roles]):
     restarts: Restarts
     stop: asyncio.Event
     meters: Meters = field(default_factory=Meters)
+    best: Best | None = None
     _times: Metrics = field(default_factory=dict, init=False)
     # The last step, for as long as the trainer holds just that and no checkpoint does.
     _unsaved: RunState | None = field(default=None, init=False)
@@ -69,11 +73,18 @@ class Training(Generic[_Roles]):
         state = await asyncio.to_thread(self.checkpoints.latest)
         await (self._resume(state) if state else self._begin())
         async with self._saving_on_error():
-            for step in range(state.step + 1 if state else 1, self.schedule.steps + 1):
-                await self._step(step)
+            step = state.step if state else 0
+            while step < self.schedule.steps and not self._is_out_of_patience(step):
+                await self._step(step := step + 1)
+            if self.schedule.save_every:
+                await self._save()
             with self._phase("export"), replacing(export_dir) as scratch:
                 await self.roles.export(scratch)
                 await asyncio.to_thread(flush, scratch)
+
+    def _is_out_of_patience(self, step: int) -> bool:
+        best = self.best if self.schedule.evaluates(step) else None
+        return bool(best and best.patience and best.is_out_of_patience(self.records.metrics()))
 
     async def _step(self, step: int) -> None:
         groups = await self._rollout(step)
@@ -85,7 +96,8 @@ class Training(Generic[_Roles]):
                 record(partial(self.records.add_advantages, step, learned.advantages))
             with self._phase("sync"):
                 synced = await self.placement.publish(version=step)
-        await self._after_step(step, self.measure(groups, step, learned.metrics, synced))
+        metrics = self.measure(groups, step, learned.metrics, synced)
+        await self._after_step(step, metrics | self.feed.metrics)
 
     async def _rollout(self, step: int) -> list[Group]:
         async with self.meters.during("rollout", step):
@@ -130,10 +142,15 @@ class Training(Generic[_Roles]):
                 raise
             except UserError as failure:
                 raise UserError(f"{error}\nThe last step could not be saved: {failure}") from error
+            # The signal may have reached a sampler's engine too, which the saving did not need.
+            if self.stop.is_set() and isinstance(error.__cause__, ProcessDiedError):
+                raise StoppedError from error
             raise
 
     async def _begin(self) -> None:
         self.records.forget_from(0)
+        if self.best:
+            self.best.forget()
         if self.evaluation:
             self._log(0, await self._evaluate(0, self.evaluation))
 
@@ -155,7 +172,7 @@ class Training(Generic[_Roles]):
 
     def _roll_back_to(self, step: int) -> None:
         self.checkpoints.set_aside_after(step)
-        if lost := self.records.steps_without_metrics(step):
+        if lost := self.records.steps_without_metrics(self.schedule.first + 1, step):
             logger.warning(
                 f"metrics.jsonl has lost the rows of {len(lost)} step(s), the first being step "
                 f"{lost[0]}; training is not affected"
@@ -181,10 +198,21 @@ class Training(Generic[_Roles]):
 
     async def _evaluate(self, step: int, evaluation: Evaluation) -> Metrics:
         with self._phase("eval"):
-            groups = await unless_stopped(evaluation.run(), self.stop)
+            groups = await unless_stopped(evaluation.run(step), self.stop)
         self.records.add_episodes(step, episodes_of(groups), evaluation=True)
         self.guards.check_failures(episodes_of(groups), f"the evaluation at step {step}")
-        return evaluation.measure(groups, self.records.metrics())
+        metrics = evaluation.measure(groups, self.records.metrics())
+        if self.best:
+            await self._offer(self.best, step, metrics)
+        return metrics
+
+    async def _offer(self, best: Best, step: int, metrics: Metrics) -> None:
+        """The starting model is no candidate, as the user has that already."""
+        if not best.kept:
+            best.check_metric(metrics)
+        if step and best.is_beaten_by(metrics):
+            with self._phase("best"):
+                await best.keep(step, metrics, self.roles)
 
     async def _save(self) -> None:
         state, self._unsaved = self._unsaved, None
@@ -204,11 +232,6 @@ class Training(Generic[_Roles]):
         started = time.perf_counter()
         yield
         self._times[f"time/{name}"] = time.perf_counter() - started
-
-
-class StoppedError(UserError):
-    def __str__(self) -> str:
-        return "stopped on request; the same command resumes"
 
 
 async def unless_stopped(work: Awaitable[_Result], stop: asyncio.Event) -> _Result:

@@ -21,6 +21,7 @@ from agentic_rl.core.section import (
     Size,
     UnusedIf,
 )
+from agentic_rl.data.config import TrainSets
 from agentic_rl.methods.registry import DEFAULT_METHOD, METHODS
 from agentic_rl.models.config import ModelSpec
 
@@ -148,7 +149,7 @@ class DistillationConfig(Section):
 
 class StageConfig(Section):
     steps: Size
-    data: str | None = None
+    data: TrainSets | None = None
     algorithm: AlgorithmConfig | None = None
     teacher: str | None = None
     lr: Amount | None = None

@@ -13,12 +13,16 @@ from agentic_rl.errors import UserError
 _SCORING_HEADS = ("Classification", "RewardModel", "QuestionAnswering")
 
 
-def read_config(folder: Path) -> PreTrainedConfig:
-    """Of any language model."""
+def read_any_config(folder: Path) -> PreTrainedConfig:
     try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # a bad value may raise anything, in a config class's own code
         raise UserError(f"{folder / 'config.json'} cannot be read: {error}") from error
+
+
+def read_config(folder: Path) -> PreTrainedConfig:
+    """Of any language model."""
+    config = read_any_config(folder)
     if config.is_encoder_decoder or not (config.model_type in _CAUSAL or has_vision(config)):
         raise UserError(
             f"{folder} holds a {config.model_type} model, which is no causal language model"

@@ -84,6 +84,14 @@ def write_text(path: Path, lines: Iterable[str]) -> None:
         file.writelines(f"{line}\n" for line in lines)
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """For a file that is never edited in place. A link costs nothing, but not all volumes can."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

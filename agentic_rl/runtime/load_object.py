@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from agentic_rl.errors import UserError
 
 _Base = TypeVar("_Base")
+Modules = dict[Path, ModuleType]
 _NAMED = re.compile(r"(.*\.py|[^\W\d][\w.]*):(\w+)", re.DOTALL)
 
 
@@ -28,9 +29,9 @@ def is_in_a_file(path: str) -> bool:
     return not name or source.endswith(".py")
 
 
-def load_named(path: str, key: str) -> Any:
+def load_named(path: str, key: str, loaded: Modules | None = None) -> Any:
     source, name = split_agent_path(path)
-    module = load_module(source, key)
+    module = load_module(source, key, loaded)
     if not hasattr(module, name):
         close = difflib.get_close_matches(name, vars(module), n=1)
         hint = f"; did you mean {close[0]}?" if close else ""
@@ -38,8 +39,8 @@ def load_named(path: str, key: str) -> Any:
     return getattr(module, name)
 
 
-def load_function(path: str, key: str) -> Any:
-    if not callable(found := load_named(path, key)):
+def load_function(path: str, key: str, loaded: Modules | None = None) -> Any:
+    if not callable(found := load_named(path, key, loaded)):
         raise UserError(f"{key}: {path} is not a function")
     return found
 
@@ -55,10 +56,12 @@ def load_class(path: str, key: str, base: type[_Base]) -> type[_Base]:
     return found
 
 
-def load_module(source: str, key: str) -> ModuleType:
+def load_module(source: str, key: str, loaded: Modules | None = None) -> ModuleType:
+    """A file runs anew, unless it is among those `loaded`, to which it is added."""
     try:
         if source.endswith(".py"):
-            return _run_file(Path(source).absolute())
+            file, loaded = Path(source).absolute(), {} if loaded is None else loaded
+            return loaded.get(file) or loaded.setdefault(file, _run_file(file))
         _search_last(Path.cwd())
         return importlib.import_module(source)
     except Exception as error:

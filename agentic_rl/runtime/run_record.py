@@ -35,6 +35,7 @@ class Fingerprint(BaseModel):
     digest: str
     source: str = ""  # the path or hub name
     revision: str | None = None  # the hub's commit
+    revisions: dict[str, str] = {}  # the same for each data set, by hub name
     count: int | None = None  # of tasks or files
     # Of as many of the first ones as the run had before, which tells appending from editing.
     earlier_digest: str | None = Field(default=None, exclude=True)
@@ -66,6 +67,8 @@ class RunRecord(BaseModel):
     # For each score: the steps from which it was measured in a new way.
     rescored_from: dict[str, list[int]] = {}
     exported_step: int | None = None
+    dtype: str | None = None  # of the export, which `model.dtype: auto` leaves to the device
+    first_step: int = 0  # of the checkpoint that `run.start_from` named
 
     def input(self, key: str, part: Part) -> Fingerprint | None:
         return next((own for own in self.inputs if (own.key, own.part) == (key, part)), None)
@@ -99,9 +102,13 @@ def read_record(run_dir: Path) -> RunRecord:
     return RunRecord()
 
 
+def has_trained(run_dir: Path) -> bool:
+    return any(any(run_dir.glob(name)) for name in _SIGNS_OF_TRAINING)
+
+
 def recorded_revision(run_dir: Path, hub_name: str) -> str | None:
     """The commit of a hub's model or data set that the run began with, once it has trained."""
-    if not any(any(run_dir.glob(name)) for name in _SIGNS_OF_TRAINING):
+    if not has_trained(run_dir):
         return None
-    inputs = read_record(run_dir).inputs
-    return next((own.revision for own in inputs if own.source == hub_name and own.revision), None)
+    known = ({own.source: own.revision, **own.revisions} for own in read_record(run_dir).inputs)
+    return next(filter(None, (revisions.get(hub_name) for revisions in known)), None)

@@ -5,15 +5,18 @@ reward. Graders and tools find their episode by a context variable, which follow
 `asyncio.to_thread`.
 """
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import TypeVar
+from time import monotonic
+from typing import Any, TypeVar
 
 from agentic_rl.runtime.stopwatch import Stopwatch
 
 # Each later call counts as a second, whatever it took. So an endless agent ends, at any load.
 FREE_CALLS = 500
+LEAST_WAIT_S, MOST_WAIT_S = 0.01, 1.0  # between looks at a deadline that calls move
 
 _Error = TypeVar("_Error", bound=BaseException)
 
@@ -30,6 +33,13 @@ class ServiceCalls:
     def excused_s(self) -> float:
         """The seconds to add to the deadline that `agent.timeout_s` sets."""
         return self.waiting.seconds - max(0, self.waiting.starts / self._episodes - FREE_CALLS)
+
+    async def wait_for(self, work: asyncio.Future[Any], timeout_s: float) -> bool:
+        """Returns whether the work has ended in that time, which stands still during its calls."""
+        deadline = monotonic() + timeout_s
+        while not work.done() and (left := deadline + self.excused_s - monotonic()) > 0:
+            await asyncio.wait([work], timeout=min(max(left, LEAST_WAIT_S), MOST_WAIT_S))
+        return work.done()
 
     @contextmanager
     def as_current(self) -> Iterator[None]:

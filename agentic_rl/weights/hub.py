@@ -31,7 +31,8 @@ def model_folder(
             "merge_and_unload(), and save that and the tokenizer in a new folder"
         )
     if not (folder / "config.json").is_file():
-        raise UserError(f"{path} is not a model folder: it has no config.json")
+        hint = "; `agentic_rl export` makes one of a checkpoint" * (folder / "policy").exists()
+        raise UserError(f"{path} is not a model folder: it has no config.json{hint}")
     return folder
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from agentic_rl.app.build import cluster_plan
-from agentic_rl.app.inputs import open_model
+from agentic_rl.app.model_inputs import open_model
 from agentic_rl.app.setup import set_up
 from agentic_rl.cluster.layout import AvailableDevices
 from agentic_rl.config.load import load_job
@@ -149,6 +149,6 @@ def test_the_sampler_and_the_exporting_trainer_get_the_jobs_template(tiny, tmp_p
         "model.chat_template_kwargs={think: false}",
     ]
     job = load_job(write_job(tmp_path, tiny()), keys)
-    plan = cluster_plan(set_up(job, AvailableDevices(DEVICES["cpu"], None)), "")
+    plan = cluster_plan(set_up(job, AvailableDevices(DEVICES["cpu"], None)))
     expected = TemplateChoice(CHATML, {"think": False})
     assert plan.sampler.template == plan.trainer.template == expected

@@ -33,6 +33,6 @@ def test_an_actor_sees_just_its_own_gpus_among_those_that_the_user_allows():
 
     with (
         mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="2,3,6,7"),
-        PrivateRay("cuda", "").running(layout),
+        PrivateRay("cuda").running(layout),
     ):
         assert asyncio.run(scenario()) == ["2", "3", "6,7"]

@@ -27,11 +27,11 @@ async def solve(task, chat):
 
 def test_what_is_shipped(tmp_path, monkeypatch):
     code = AgentCode.of(f"{tmp_path}/agent.py:solve")
-    assert code == AgentCode(tmp_path, "agent.py:solve")
+    assert code == AgentCode(tmp_path)
     assert code.runtime_env(tmp_path / "runs/a").keys() == {"working_dir", "excludes"}
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine").mkdir()
-    assert AgentCode.of("mine.agent:solve") == AgentCode(tmp_path, "mine.agent:solve")
+    assert AgentCode.of("mine.agent:solve") == AgentCode(tmp_path)
     assert AgentCode.of("installed.agent:solve").runtime_env(tmp_path) == {}
 
 

@@ -160,7 +160,7 @@ def a_server(reader, _, cleanup):
         listening = online.listening("127.0.0.1", 0)
         reader.port = await listening.__aenter__()
         cleanup.callback(lambda: loop.submit(listening.__aexit__(None, None, None)).result())
-        feed.admit(1)
+        feed.admit([1])
 
     def run_or_serve(line):
         run(line)

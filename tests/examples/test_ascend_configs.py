@@ -1,7 +1,7 @@
 import pytest
 
-from agentic_rl.app.inputs import open_model
 from agentic_rl.app.layout import fit_layout
+from agentic_rl.app.model_inputs import open_model
 from agentic_rl.app.plan.estimator import Estimator
 from agentic_rl.app.plan.footprint import Hardware, describe_footprint
 from agentic_rl.cluster.layout import AvailableDevices

@@ -35,7 +35,7 @@ def ask(client, **options):
 
 def test_only_the_reply_that_was_rated_is_trained(tmp_path):
     async def work(client, feed):
-        feed.admit(1)
+        feed.admit([1])
         answers = [await ask(client), await ask(client)]
         await feed.rate(answers[0].id, 1.0)
         return {a.choices[0].message.tool_calls[0].id for a in answers}, await feed.take()
@@ -60,7 +60,7 @@ def test_requests_wait_until_the_run_has_resumed(tmp_path):
 @pytest.mark.parametrize("greedy", [{"temperature": 0}, {"top_p": 0}, {"extra_body": {"top_k": 1}}])
 def test_a_greedy_request_is_sampled_so_that_its_feedback_is_trained(tmp_path, greedy):
     async def work(client, feed):
-        feed.admit(1)
+        feed.admit([1])
         await feed.rate((await ask(client, **greedy)).id, 1.0)
         return await feed.take()
 

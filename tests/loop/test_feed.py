@@ -4,8 +4,8 @@ import pytest
 
 from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.loop import Algorithm
-from agentic_rl.data.order import TaskOrder
 from agentic_rl.loop.feed import TaskFeed
+from tests.support.jobs import task_draws
 from tests.support.scripted import rollout_config
 
 
@@ -26,7 +26,7 @@ class Annotating(Algorithm):
 
 def test_groups_keep_their_order_and_pass_through_the_algorithm():
     rollouts = LastFinishesFirst()
-    tasks = TaskOrder([{"n": n} for n in range(3)], None)
+    tasks = task_draws([{"n": n} for n in range(3)])
     feed = TaskFeed(
         tasks,
         rollouts,
@@ -37,7 +37,7 @@ def test_groups_keep_their_order_and_pass_through_the_algorithm():
     )
 
     async def step():
-        feed.admit(1)
+        feed.admit([1])
         return await feed.take()
 
     episodes = [episode for group in asyncio.run(step()) for episode in group.episodes]
@@ -55,7 +55,7 @@ class Picky(Algorithm):
 @pytest.mark.parametrize(("max_draws", "drawn"), [(9, 7), (2, 6), (1, 3)])
 def test_unwanted_groups_are_replaced_up_to_a_bound(max_draws, drawn):
     feed = TaskFeed(
-        TaskOrder([{}], None),
+        task_draws([{}]),
         LastFinishesFirst(),
         Picky(),
         rollout_config(tasks_per_step=3, group_size=2),
@@ -64,7 +64,7 @@ def test_unwanted_groups_are_replaced_up_to_a_bound(max_draws, drawn):
     )
 
     async def step():
-        feed.admit(1)
+        feed.admit([1])
         return await feed.take()
 
     assert [group.episodes[0].group for group in asyncio.run(step())] == list(range(drawn))
@@ -82,7 +82,7 @@ def test_a_replacement_does_not_wait_for_the_slowest():
 
     async def step():
         feed = TaskFeed(
-            TaskOrder([{}], None),
+            task_draws([{}]),
             FirstWaitsForAReplacement(),
             Picky(),
             rollout_config(tasks_per_step=2, group_size=1),

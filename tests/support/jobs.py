@@ -10,6 +10,9 @@ import yaml
 
 from agentic_rl.config.load import load_job
 from agentic_rl.config.schema import Config
+from agentic_rl.data.config import DataConfig, SetSpec
+from agentic_rl.data.sampler import TaskDraws
+from agentic_rl.data.sets import TaskSets
 
 REPOSITORY = Path(__file__).parents[2]
 # Two turns, and a reward that a random model can learn: write letters.
@@ -82,3 +85,8 @@ def make_config(**sections):
 def make_method(name, chat_model=None, algorithm=None, **sections):
     config = make_config(algorithm={"name": name, **(algorithm or {})}, **sections)
     return config.method.of(config, chat_model)
+
+
+def task_draws(tasks, seed=0, **keys):
+    config = DataConfig(train="tasks", **{"shuffle": False} | keys)
+    return TaskDraws(TaskSets([(SetSpec("tasks"), tasks)]), config, seed)

@@ -1,9 +1,9 @@
 """The training command with its real trainer, sampler and loop in this process, which is quick."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
-from agentic_rl.agent_runners import load_agent, make_runner
+from agentic_rl.agent_runners import UserAgent
 from agentic_rl.app import train as command
 from agentic_rl.app.build import build, cluster_plan
 from agentic_rl.cluster.launch import Cluster, remote_roles
@@ -23,11 +23,16 @@ def run_without_ray(monkeypatch):
 
 
 async def _run(setup, ray_cluster, progress):
-    plan = cluster_plan(setup, ray_cluster.agent_path)
+    plan = cluster_plan(setup)
     here = _Here(plan)
     cluster = Cluster(remote_roles(here, plan.trainer), here, here, Meters())
-    async with build(setup, cluster, progress, command.Restarts(0), asyncio.Event()) as training:
-        await training.run(setup.config.run.dir / "export")
+    async with AsyncExitStack() as stack:
+        if plan.workers:
+            policy = plan.worker.policy.open(plan.model_folder, here)
+            running = UserAgent(plan.worker.agent).running(policy, plan.worker.rollout)
+            here.runner = await stack.enter_async_context(running)
+        building = build(setup, cluster, progress, command.Restarts(0), asyncio.Event())
+        await (await stack.enter_async_context(building)).run(setup.config.run.dir / "export")
 
 
 class _Here:
@@ -42,10 +47,6 @@ class _Here:
         )
         self._trainer.start(plan.model_folder, plan.trainer, 0, None)
         self.sample = self._sampler.sample
-        if plan.workers:
-            policy = plan.worker.policy.open(plan.model_folder, self._sampler)
-            agent = load_agent(plan.worker.agent.path)
-            self._runner = make_runner(agent, policy, plan.worker.agent, plan.worker.rollout)
 
     async def call(self, method, *args):
         return [method(self._trainer, *args)]
@@ -58,7 +59,7 @@ class _Here:
 
     def start(self, requests):
         async def group(request):
-            return (await self._runner.run([request]))[0]
+            return (await self.runner.run([request]))[0]
 
         return [asyncio.create_task(group(request)) for request in requests]
 

@@ -16,12 +16,14 @@ from agentic_rl.app.plan.footprint import describe_footprint, find_hardware
 from agentic_rl.app.resume import find_start
 from agentic_rl.app.run_dir import check_writable
 from agentic_rl.app.setup import Stage, set_up
+from agentic_rl.app.start_model import with_checkpoint_as_folder
 from agentic_rl.app.train_library import LibraryInputs
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import Job
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Episode
+from agentic_rl.data.sets import TaskSets
 from agentic_rl.errors import UserError
 from agentic_rl.report.trackers.tracking import check_trackers
 from agentic_rl.runtime.log import logger
@@ -37,22 +39,24 @@ _THINKING = {
 @reaping()
 def check(job: Job, flags: argparse.Namespace) -> None:
     check_trackers(job.config.trackers.use, job.config.trackers.project)
-    config = job.config
-    tried, rows = _check(job, flags) if config.method.trains_weights else _check_library_job(config)
+    with with_checkpoint_as_folder(job.config, with_weights=False) as config:
+        job, trains = replace(job, config=config), config.method.trains_weights
+        tried, rows = _check(job, flags) if trains else _check_library_job(config)
     print(f"The config and the data are sound. The agent ran on {tried} of {rows:,} rows.")
 
 
 def _check_library_job(config: Config) -> tuple[int, int]:
     """It calls no API; `doctor --model` does."""
     inputs = LibraryInputs.open(config, downloads_weights=False)
-    done, model = find_start(config, inputs.fingerprints).done, inputs.model
+    config, model = inputs.config, inputs.model
+    done = find_start(config, inputs.fingerprints).done
     check_writable(config.run.dir)
     if not model:
         api_settings(config.model, config.api)
     trials = Trials(config, model)
     if model:  # its warnings are about training
         asyncio.run(check_template(trials.policy, is_trained=False))
-    episodes = asyncio.run(trials.run(inputs.tasks, inputs.eval_tasks))
+    episodes = asyncio.run(trials.run(inputs.tasks, inputs.too_long, inputs.eval_tasks))
     print(describe_library_plan(config, len(inputs.tasks), done))
     return len(episodes), len(inputs.tasks) + len(inputs.eval_tasks)
 
@@ -65,7 +69,7 @@ def _check(job: Job, flags: argparse.Namespace) -> tuple[int, int]:
     check_writable(config.run.dir)
     done = find_start(config, training_fingerprints(setup, with_hub_weights=False)).done
     episodes = asyncio.run(_try_stages(setup.stages, inputs))
-    print(describe_plan(config, inputs, layout, done))
+    print(describe_plan(config, inputs, layout, done, len(setup.stages[0].too_long)))
     estimator = Estimator(inputs.model, setup.models, hardware, inputs.model.context_tokens)
     check_fit(config, layout, estimator, episodes)
     return len(episodes), sum(len(s.tasks) for s in setup.stages) + len(inputs.eval_tasks)
@@ -74,10 +78,11 @@ def _check(job: Job, flags: argparse.Namespace) -> tuple[int, int]:
 async def _try_stages(stages: list[Stage], inputs: Inputs) -> list[Episode]:
     episodes = []
     for stage in stages:
-        trials, held_out = Trials(stage.config, inputs.model), inputs.eval_tasks
+        trials = Trials(stage.config, inputs.model)
+        held_out = inputs.eval_tasks if stage is stages[0] else TaskSets()
         if not inputs.agent_is_plugin and stage is stages[0]:
             await check_template(trials.policy, is_trained=True)
-        episodes += await trials.run(stage.tasks, held_out if stage is stages[0] else [])
+        episodes += await trials.run(stage.tasks, stage.too_long, held_out)
     return episodes
 
 
@@ -127,17 +132,26 @@ async def check_template(policy: Policy, *, is_trained: bool) -> None:
         )
 
 
-def describe_plan(config: Config, inputs: Inputs, layout: Layout, done: int) -> str:
-    rollout, steps = config.rollout, config.run.steps
-    passes = steps * rollout.tasks_per_step / len(inputs.train_tasks)
+def describe_plan(config: Config, inputs: Inputs, layout: Layout, done: int, too_long: int) -> str:
+    rollout, steps, tasks = config.rollout, config.run.steps, inputs.train_tasks
+    too_long = 0 if config.stage_schedule else too_long
+    passes = steps * rollout.tasks_per_step / (len(tasks) - too_long)
     rows = {
         "model": f"{config.model.path}, with a context of {inputs.model.context_tokens} tokens",
-        "tasks": f"{len(inputs.train_tasks):,} to train on, {len(inputs.eval_tasks):,} held out",
+        "tasks": f"{len(tasks) - too_long:,} to train on, {len(inputs.eval_tasks):,} held out"
+        + (f", {too_long:,} too long" if too_long else ""),
+        **({"mix": _mix(tasks)} if len(tasks.sets) > 1 else {}),
         "run": f"{steps} steps, {passes:.3g} pass(es) over the tasks, in {config.run.dir}"
         + (f"; it resumes after step {done}" if done else ""),
         **_steps(config),
     }
     return f"{as_table(rows)}\n{describe_layout(config, layout)}"
+
+
+def _mix(tasks: TaskSets) -> str:
+    weights = tasks.weights or [len(own) for _, own in tasks.sets]
+    shares = zip(tasks.sets, weights, strict=True)
+    return ", ".join(f"{weight / sum(weights):.0%} {spec.name}" for (spec, _), weight in shares)
 
 
 def describe_library_plan(config: Config, tasks: int, done: int) -> str:

@@ -5,17 +5,17 @@ import heapq
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from agentic_rl.agent_runners import load_agent, make_runner
-from agentic_rl.app.inputs import ModelInputs
+from agentic_rl.app.inputs import open_agent
+from agentic_rl.app.model_inputs import ModelInputs
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Episode, Task
 from agentic_rl.core.loop import GroupRequest
+from agentic_rl.data.sets import TaskSets
 from agentic_rl.data.store import place_of
 from agentic_rl.errors import UserError
-from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.methods.registry import METHODS
 from agentic_rl.runtime.log import logger
 from agentic_rl.testing import ScriptedModel
@@ -39,17 +39,28 @@ class Trials:
             policy = model.policy(scripted)
         else:
             policy = replace(ScriptedModel(REPLY)._policy(), context_tokens=sys.maxsize)
-        self.policy, self._is_plugin = policy, False
-        if config.agent.path:
-            agent = with_gateway(load_agent(config.agent.path), config.gateway)
-            self._is_plugin = isinstance(agent, type)
-            self._runner = make_runner(agent, policy, config.agent, config.rollout)
+        self.policy, self._agent = policy, open_agent(config) if config.agent.path else None
+        self._is_plugin = bool(self._agent and self._agent.is_plugin)
 
-    async def run(self, train: Sequence[Task], held_out: Sequence[Task]) -> list[Episode]:
-        data = self._config.data
-        trying = self._demonstrate if self._config.is_given else self._try_source
-        episodes = await trying(data.train, train)
-        return episodes + (await self._try_source(data.eval or "", held_out) if held_out else [])
+    async def run(
+        self, train: TaskSets, too_long: Collection[int], held_out: TaskSets
+    ) -> list[Episode]:
+        """Only the agent's own reward is tried, as a judge or a reward model would need a model."""
+        episodes, trying = [], [(held_out, set[int]())]
+        if self._config.is_given:
+            for spec, tasks in train.sets:
+                episodes += await self._demonstrate(spec.source, tasks)
+        else:
+            trying.insert(0, (train, set(too_long)))
+        if not self._agent:
+            return episodes
+        async with self._agent.running(self.policy, self._config.rollout) as runner:
+            self._runner = runner.episodes
+            for sets, left_out in trying:
+                for (spec, tasks), start in zip(sets.sets, sets.starts, strict=False):
+                    own = {index - start for index in left_out}
+                    episodes += await self._try_source(spec.source, tasks, own)
+        return episodes
 
     def _reply(self, prompt: str) -> str:
         """`REPLY` as an answer, and so after the end of a thought that the prompt opens."""
@@ -74,8 +85,10 @@ class Trials:
             logger.warning(f"{problem}; such rows are left out")
         return [episode for episode in episodes if not episode.failure]
 
-    async def _try_source(self, source: str, tasks: Sequence[Task]) -> list[Episode]:
-        shapes, longest = _survey(tasks)
+    async def _try_source(
+        self, source: str, tasks: Sequence[Task], left_out: set[int]
+    ) -> list[Episode]:
+        shapes, longest = _survey(tasks, left_out)
         if len(shapes) > _MAX_SHAPES:
             logger.warning(
                 f"{source} has rows of {len(shapes)} shapes; the first {_MAX_SHAPES} are tried"
@@ -119,11 +132,13 @@ class Trials:
         return episodes
 
 
-def _survey(tasks: Sequence[Task]) -> tuple[list[int], list[int]]:
+def _survey(tasks: Sequence[Task], left_out: Collection[int] = ()) -> tuple[list[int], list[int]]:
     """The first row of each shape, and the longest rows. A shape is keys and kinds of value."""
     shapes: dict[object, int] = {}
     longest: list[tuple[int, int]] = []
     for row, task in enumerate(tasks):
+        if row in left_out:
+            continue
         shapes.setdefault(frozenset((k, _kind(v)) for k, v in task.items()), row)
         push = heapq.heappush if len(longest) < _MAX_LONGEST else heapq.heappushpop
         push(

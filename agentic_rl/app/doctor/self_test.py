@@ -110,7 +110,7 @@ def _passes(scenario: _Scenario, device: Device, overrides: list[str]) -> bool:
         )
         ray_cluster = choose_ray(config)
         setup = set_up(replace(job, config=config), ray_cluster.available())
-        plan = cluster_plan(setup, config.agent.path)
+        plan = cluster_plan(setup)
         dtype = str(plan.trainer.dtype).removeprefix("torch.")
         print(f"\n{scenario.title}: {config.rollout.backend} sampler, {dtype}", flush=True)
         try:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from agentic_rl.app.inputs import open_architecture, open_model
 from agentic_rl.app.layout import check_trainer_split, describe_layout, describe_split, fit_layout
+from agentic_rl.app.model_inputs import open_architecture, open_model
 from agentic_rl.app.plan.estimator import Estimator
 from agentic_rl.app.plan.footprint import (
     GIB,

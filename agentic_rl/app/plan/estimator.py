@@ -7,9 +7,9 @@ from typing import Any
 
 from agentic_rl.algorithms.critic import ClippedValueLoss
 from agentic_rl.algorithms.losses import Clipped, Divergence, PolicyLoss
-from agentic_rl.app.inputs import ModelInputs
+from agentic_rl.app.model_inputs import ModelInputs, model_dtype
 from agentic_rl.app.plan.footprint import Footprint, Hardware, process_bytes, sampler_bytes
-from agentic_rl.app.setup import model_dtype, sampler_settings, trainer_settings
+from agentic_rl.app.setup import sampler_settings, trainer_settings
 from agentic_rl.cluster.layout import SAMPLER, Layout
 from agentic_rl.config.schema import Config
 from agentic_rl.core.model import POLICY, Loss

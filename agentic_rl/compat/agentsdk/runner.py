@@ -7,7 +7,6 @@ from collections import UserDict
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
-from time import monotonic
 from typing import Any
 
 from jinja2 import TemplateError
@@ -29,8 +28,6 @@ from agentic_rl.core.episode import Episode, Failure, Group, Task, Turn
 from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.splicing import Splicer
 from agentic_rl.samplers.config import RolloutConfig
-
-_LEAST_WAIT_S, _MOST_WAIT_S = 0.01, 1.0  # between looks at a deadline that calls move
 
 
 class PluginRunner:
@@ -70,6 +67,7 @@ class PluginRunner:
             max_response_length=context - prompt,
             n_parallel_agents=rollout.group_size,
             max_steps=agent.max_steps,
+            **agent.options,
         )
         plugin.completions = [self._complete]
         plugin._start_server = partial(start_server, self._complete, self._policy.template)
@@ -100,12 +98,10 @@ class PluginRunner:
     ) -> list[Trajectory] | Failure:
         """The batch's trajectories. Time does not count while it waits for a call."""
         self._loop, self._completions = asyncio.get_running_loop(), completions
-        deadline = monotonic() + self._timeout_s
         attempt = asyncio.wrap_future(self._thread.submit(self._generate, tasks, completions))
-        while not attempt.done() and (left := deadline + completions.excused_s - monotonic()) > 0:
-            await asyncio.wait([attempt], timeout=min(max(left, _LEAST_WAIT_S), _MOST_WAIT_S))
+        in_time = await completions.wait_for(attempt, self._timeout_s)
         self._completions = None
-        return attempt.result() if attempt.done() else timeout_failure(self._timeout_s)
+        return attempt.result() if in_time else timeout_failure(self._timeout_s)
 
     def _generate(self, tasks: list[Task], completions: Completions) -> list[Trajectory] | Failure:
         count = len(tasks)

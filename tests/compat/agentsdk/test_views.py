@@ -15,4 +15,5 @@ def test_the_two_views():
 
 
 def test_a_view_keeps_the_lines():
-    assert viewed(TaskStore([(7, ROW)], "file", "line"), "verl", "file").place(0) == "file, line 7"
+    (store := TaskStore()).add([(7, ROW)], "file", "line")
+    assert viewed(store, "verl", "file").place(0) == "file, line 7"

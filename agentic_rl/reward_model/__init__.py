@@ -1,0 +1,1 @@
+"""A model that the run hosts to score its episodes."""
