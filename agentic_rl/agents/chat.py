@@ -10,6 +10,7 @@ import numpy as np
 
 from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Reply
 from agentic_rl.agents.outcome import checked_reward
+from agentic_rl.agents.schemas import Schema, with_schema
 from agentic_rl.core.episode import Message
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.tools.tool import as_tool
@@ -47,13 +48,15 @@ class Chat:
         temperature: float | None = None,
         stop: str | Sequence[str] = (),
         prefill: str = "",
+        schema: Schema | None = None,
         train: bool = True,
     ) -> Reply:
         """Sample the assistant's reply to the whole conversation so far.
 
         The reply begins with `prefill`, which is not trained, and keeps the `stop` string that
         ended it. When a conversation outgrows the context, the reply is empty, with finish reason
-        "length". A greedy reply, or one with `train=False`, is recorded but not trained.
+        "length". A greedy reply, or one with `train=False`, is recorded but not trained. With a
+        `schema`, the answer is JSON that fits it, unless the reply is cut off.
         """
         self._has_completed = True
         begun = [{"role": "assistant", "content": prefill}] if prefill else []
@@ -63,16 +66,17 @@ class Chat:
             settings = replace(settings, max_new_tokens=max_new_tokens)
         if temperature is not None:
             settings = replace(settings, temperature=temperature)
-        schemas = [tool if isinstance(tool, dict) else as_tool(tool).schema for tool in tools or ()]
+        settings = with_schema(settings, schema)
+        offered = [tool if isinstance(tool, dict) else as_tool(tool).schema for tool in tools or ()]
         try:
-            exchange = await self._dialogue.reply(messages, schemas, settings)
+            exchange = await self._dialogue.reply(messages, offered, settings, train=train)
         except ContextFullError:
             self._overflows += 1
             if self._overflows > _MAX_EMPTY_REPLIES or not self._dialogue.recording.turns:
                 raise
             return Reply("", "length")
-        if not train:
-            self._dialogue.recording.leave_untrained(exchange.turn)
+        if max_new_tokens is not None:
+            self._dialogue.recording.note_own_cap(exchange.turn)
         return exchange.reply
 
     def credit(self, reward: float) -> None:

@@ -60,7 +60,7 @@ class Recording(ServiceCalls):
 
     def __init__(self) -> None:
         super().__init__()
-        self.messages: list[Message] = []  # of the latest call, with its reply
+        self.messages: list[Message] = []  # of the latest call but a side call, with its reply
         self.ran_out_of_context = False  # at any call
         self.is_full = False  # at the latest: an agent may shorten its history and go on
         self.sampler_error: Exception | None = None
@@ -70,12 +70,15 @@ class Recording(ServiceCalls):
         self.splicer = Splicer()  # holds each turn's ids, by the index that `add` returns
         self._turns: list[Turn] = []
         self._logged: dict[str, float] = {}
+        self._has_main_call = False
         self._lock = threading.Lock()
 
     def add(self, turn: Turn, history: list[Message]) -> int:
         with self._lock:
             self._turns.append(self.splicer.add(turn))
-            self.messages = [*history, turn.message]
+            self._has_main_call |= turn.train
+            if turn.train or not self._has_main_call:
+                self.messages = [*history, turn.message]
             self.is_full = False
             return len(self._turns) - 1
 
@@ -102,6 +105,12 @@ class Recording(ServiceCalls):
         """Keep the turn in the episode, but train none of its tokens."""
         with self._lock:
             self._turns[turn] = replace(self._turns[turn], train=False)
+
+    def note_own_cap(self, turn: int) -> None:
+        """Say that the agent chose the turn's length limit, so a cut there truncates nothing."""
+        with self._lock:
+            if self._turns[turn].finish_reason == "length":
+                self._turns[turn] = replace(self._turns[turn], has_own_cap=True)
 
     def credit(self, reward: float) -> None:
         with self._lock:
@@ -131,12 +140,22 @@ class Dialogue(Protocol):
     recording: Recording
 
     async def reply(
-        self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
+        self,
+        messages: list[Message],
+        tools: list[ToolSchema],
+        settings: SamplingSettings,
+        *,
+        train: bool = True,
     ) -> Exchange:
-        """The model's next reply. A last message of the assistant's is a prefill, and begins it."""
+        """The model's next reply. A last message of the assistant's is a prefill, and begins it.
+
+        With `train` false it is a side call, whose reply is only context for later ones.
+        """
         ...
 
-    async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
+    async def continuation(
+        self, prompt: str, settings: SamplingSettings, *, train: bool = True
+    ) -> Exchange:
         """The model's continuation of a raw prompt, for a caller that applies the template."""
         ...
 

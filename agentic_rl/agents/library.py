@@ -38,12 +38,20 @@ class _TaughtDialogue:
         self._plain, self._text = plain, text
 
     async def reply(
-        self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
+        self,
+        messages: list[Message],
+        tools: list[ToolSchema],
+        settings: SamplingSettings,
+        *,
+        train: bool = True,
     ) -> Exchange:
-        return await self._plain.reply(with_system_text(messages, self._text), tools, settings)
+        taught = with_system_text(messages, self._text)
+        return await self._plain.reply(taught, tools, settings, train=train)
 
-    async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
-        return await self._plain.continuation(f"{self._text}\n\n{prompt}", settings)
+    async def continuation(
+        self, prompt: str, settings: SamplingSettings, *, train: bool = True
+    ) -> Exchange:
+        return await self._plain.continuation(f"{self._text}\n\n{prompt}", settings, train=train)
 
 
 def library_file(path: Path) -> Path:

@@ -11,6 +11,7 @@ from agentic_rl.agents.branches import Branches, Prompt
 from agentic_rl.agents.dialogue import ContextFullError, Exchange, Recording, Reply
 from agentic_rl.agents.images import Vision, has_images
 from agentic_rl.agents.messages import normalised, normalised_message
+from agentic_rl.agents.schemas import framed
 from agentic_rl.agents.spelling import Speller
 from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import DecodedReply, TextCodec, unescaped
@@ -76,38 +77,45 @@ class TokenDialogue:
         self._own_replies: dict[_Key, tuple[Message, Message]] = {}  # as given out, and as sampled
 
     async def reply(
-        self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
+        self,
+        messages: list[Message],
+        tools: list[ToolSchema],
+        settings: SamplingSettings,
+        *,
+        train: bool = True,
     ) -> Exchange:
         history, images = self._separated(messages)
         begun = history.pop() if history[-1]["role"] == "assistant" else None
         asked = self._render(history, tools)
         prefill = self._speller.prefill(begun, tools, asked) if begun else ""
-        if tools:
-            stops = self._template.tool_format.stops(tools)
-            settings = replace(settings, stop=settings.stop + stops)
+        settings = self._for_call(settings, tools, asked, prefill)
         prompt = self._branches.prompt(asked + prefill, images)
         seed = derive_seed(self._seed, next(self._calls))
         sample = await self._sample(prompt, settings, seed)
         decoded = self._codec.decode_reply(sample.ids)
         text = prefill + decoded.escaped
-        split = self._speller.read(text, asked)
+        read = self._speller.read_constrained if settings.constraint else self._speller.read
+        split = read(text, asked)
         # Clients refuse an id that they have seen, and a served conversation is many dialogues.
         reply = self._parsed(text, split, sample.finish_reason, tools, f"call_{seed:x}")
         if tools:
             self.recording.count_calls(list(reply.tool_calls))
         self._remember(reply, text, asked)
         turn = Turn.of(sample, prompt.parent, prompt.new_ids, settings, reply.message)
-        index = self._keep(prompt, turn, history, decoded)
-        answers = unescaped(split.answer), unescaped(self._speller.read(prefill, asked).answer)
+        index = self._keep(prompt, replace(turn, train=train), history, decoded)
+        answers = unescaped(split.answer), unescaped(read(prefill, asked).answer)
         return Exchange(reply, answers[0], index, len(prompt.ids), len(sample.ids), answers[1])
 
-    async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
+    async def continuation(
+        self, prompt: str, settings: SamplingSettings, *, train: bool = True
+    ) -> Exchange:
         encoded = self._branches.prompt(self._codec.with_start(prompt), ())
         sample = await self._sample(encoded, settings, derive_seed(self._seed, next(self._calls)))
         decoded = self._codec.decode_reply(sample.ids)
         reply = Reply(decoded.text, sample.finish_reason, raw_text=decoded.text)
         turn = Turn.of(sample, encoded.parent, encoded.new_ids, settings, reply.message)
-        index = self._keep(encoded, turn, [{"role": "user", "content": prompt}], decoded)
+        history = [{"role": "user", "content": prompt}]
+        index = self._keep(encoded, replace(turn, train=train), history, decoded)
         return Exchange(reply, reply.text, index, len(encoded.ids), len(sample.ids))
 
     def demonstrate(self, messages: list[Message], tools: list[ToolSchema], reply: Message) -> None:
@@ -154,6 +162,21 @@ class TokenDialogue:
         if not messages:
             raise ValueError("a prefill needs a message before it")
         return self._template.render(list(map(self._as_sampled, messages)), tools)
+
+    def _for_call(
+        self, settings: SamplingSettings, tools: list[ToolSchema], prompt: str, prefill: str
+    ) -> SamplingSettings:
+        """The settings, with what the template adds for tools or for a schema."""
+        if tools and settings.constraint:
+            raise ValueError(
+                "a call with a schema cannot have tools, as its reply could call none; use the "
+                "tools first, and then ask for the answer in a call without them"
+            )
+        if tools:
+            return replace(settings, stop=settings.stop + self._template.tool_format.stops(tools))
+        if constraint := settings.constraint:
+            return replace(settings, constraint=framed(constraint, self._speller, prompt, prefill))
+        return settings
 
     async def _sample(self, prompt: Prompt, settings: SamplingSettings, seed: int) -> Sample:
         self._require_room(len(prompt.ids))

@@ -14,6 +14,7 @@ from agentic_rl.agents.dialogue import (
     Reply,
 )
 from agentic_rl.agents.messages import THOUGHT_KEYS, normalised
+from agentic_rl.agents.schemas import response_format
 from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.sampling import FinishReason, SamplingSettings
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, functions_of
@@ -123,7 +124,12 @@ class RemoteDialogue:
         self._history = History()
 
     async def reply(
-        self, messages: list[Message], tools: list[ToolSchema], settings: SamplingSettings
+        self,
+        messages: list[Message],
+        tools: list[ToolSchema],
+        settings: SamplingSettings,
+        *,
+        train: bool = True,
     ) -> Exchange:
         messages = normalised(messages)
         if messages[-1]["role"] == "assistant":
@@ -134,6 +140,8 @@ class RemoteDialogue:
         offer = [{"type": "function", "function": function} for function in functions.values()]
         body: Body = {"messages": self._history.as_sent(messages)}
         body |= {"tools": offer} if offer else {}
+        if settings.constraint:
+            body["response_format"] = response_format(settings.constraint)
         completion = await self._ask(body, settings)
         message = completion.message
         calls = [call.among(functions) for call in ToolCall.all_in(message.model_dump())]
@@ -142,15 +150,18 @@ class RemoteDialogue:
                 [*calls, *[_LOST] * completion.choices[0].has_malformed_call]
             )
         reply = Reply(message.text, _finish_reason(completion), tuple(calls), message.thought)
-        exchange = self._record(reply, messages, settings, completion)
+        exchange = self._record(reply, messages, settings, completion, train)
         self._history.add(message, exchange.reply.message, len(messages))
         return exchange
 
-    async def continuation(self, prompt: str, settings: SamplingSettings) -> Exchange:
+    async def continuation(
+        self, prompt: str, settings: SamplingSettings, *, train: bool = True
+    ) -> Exchange:
         prompt = redacted_prompt(prompt)
         completion = await self._ask({"prompt": prompt}, settings)
         reply = Reply(completion.choices[0].text or "", _finish_reason(completion))
-        return self._record(reply, [{"role": "user", "content": prompt}], settings, completion)
+        history = [{"role": "user", "content": prompt}]
+        return self._record(reply, history, settings, completion, train)
 
     async def _ask(self, body: Body, settings: SamplingSettings) -> Completion:
         # No `stop`: APIs leave that string out without saying so, where `Chat` promises to keep it.
@@ -184,7 +195,12 @@ class RemoteDialogue:
         return error
 
     def _record(
-        self, reply: Reply, history: list[Message], settings: SamplingSettings, answer: Completion
+        self,
+        reply: Reply,
+        history: list[Message],
+        settings: SamplingSettings,
+        answer: Completion,
+        train: bool,
     ) -> Exchange:
         if ends := [reply.text.index(s) + len(s) for s in settings.stop if s in reply.text]:
             reply = replace(reply, text=reply.text[: min(ends)], finish_reason="stop")
@@ -193,7 +209,7 @@ class RemoteDialogue:
         tokens = answer.tokens()
         self.recording.own_counts.update(tokens)
         read, written = tokens["prompt_tokens"], tokens["completion_tokens"]
-        index = self.recording.add(turn, list(history))
+        index = self.recording.add(replace(turn, train=train), list(history))
         if answer.limited_by_context and reply.finish_reason == "length":
             self.recording.note_full_context()
         return Exchange(reply, reply.text, index, read, written)

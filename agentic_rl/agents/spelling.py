@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from agentic_rl.agents.template import ANSWER, ANSWERED, ASKED, QUESTION, ChatTemplate
-from agentic_rl.agents.text import Escaped, unescaped
+from agentic_rl.agents.text import Escaped, escaper, unescaped
 from agentic_rl.agents.thinking import Split, ThoughtChannel, ThoughtMarks
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, functions_of, tool_schema
@@ -24,6 +24,24 @@ class Speller:
             return Split("", text.removesuffix(self._footer))
         thought, answer = marks.split(self._whole(text, prompt, marks))
         return Split(thought, answer.removesuffix(self._footer))
+
+    def read_constrained(self, text: str, prompt: str) -> Split:
+        """As `read`, where the answer is JSON, whose strings may spell marks that are no tokens."""
+        marks = self.template.marks
+        if not marks or isinstance(marks, ThoughtChannel):
+            return self.read(text, prompt)
+        start = 0
+        if marks.is_open(prompt) or text.lstrip().startswith(marks.opening):
+            start = len("".join(text.partition(marks.closing)[:2]))
+        quoted = escaper([marks.opening, marks.closing])(text[start:])
+        return self.read(text[:start] + quoted, prompt)
+
+    def as_written(self, reply: Message, prompt: str) -> str:
+        """What the model should write after `prompt`, up to the token that ends its turn."""
+        codec = self.template.codec
+        *ids, end = self.ids(reply, [], prompt)
+        # After a token, as SentencePiece drops the space that begins a text.
+        return codec.decode([end, *ids]).removeprefix(codec.decode([end]))
 
     def as_sampled(self, reply: Message, text: str, prompt: str) -> Message:
         """What to give the template in place of `reply`, which the model wrote as `text`.

@@ -9,17 +9,13 @@ from typing import Any, NamedTuple
 
 from agentic_rl.core.chat_template import TurnEnds, find_turn_ends
 from agentic_rl.core.episode import Message
+from agentic_rl.core.grammar import Grammars
+from agentic_rl.core.markup import is_tag
 
 # Two Unicode noncharacters, which no text is meant to hold. They mark where to cut the spelling
 # of an added token in two, so that the tokenizer sees plain text on both sides.
 _CUT = "\ufdd0\ufdef"
 _QUOTED_CUT = ascii(_CUT).strip("'")  # as a template writes it in JSON, or in a printed list
-# Tokenizers also add runs of blanks, words and (Gemma's) HTML tags. Those are how they spell text.
-_TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]")
-_HTML_TAG = re.compile(
-    r"</?(a|b|i|s|u|em|strong|su[bp]|code|h[1-6]|t[dhr]|thead|tbody|tfoot|table|caption"
-    r"|blockquote|html|body|img|span|div|ul|li|iframe|footer)>"
-)
 
 
 class Escaped(str):
@@ -53,6 +49,10 @@ class TextCodec:
     def turn_ends(self) -> TurnEnds:
         """Which of the `ends` the template writes after a reply, and which after a call."""
         return find_turn_ends(self.tokenizer, self.ends, self.template_kwargs)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(lambda: self.tokenizer)
 
     def render(
         self, escaped_messages: list[Message], tools: Sequence[Any] | None, *, asks: bool = True
@@ -138,6 +138,5 @@ def unescaped(text: str) -> str:
 def _is_markup(token: Any, template: str) -> bool:
     """Whether an added token has a meaning beyond its spelling. Many that do are not `special`."""
     spelling = token.content
-    is_tag = _TAG.fullmatch(spelling) and not _HTML_TAG.fullmatch(spelling)
     is_named = re.match(r"[^\w\s]+\w", spelling) and spelling in template  # as GLM's /nothink
-    return bool(token.special or is_tag or is_named)
+    return bool(token.special or is_tag(spelling) or is_named)

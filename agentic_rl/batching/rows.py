@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from agentic_rl.core.batch import Batch, Columns, Row
+from agentic_rl.core.batch import Batch, Columns, ConstrainedReply, Row
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.prefix import Branch, Indices, Prefix, common_length
 from agentic_rl.core.sampling import Image
@@ -69,6 +69,7 @@ class PackedRows:
     lengths: Indices
     action_counts: Indices
     images: list[tuple[Image, ...]]
+    constrained: list[tuple[ConstrainedReply, ...]]
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "PackedRows":
@@ -81,6 +82,7 @@ class PackedRows:
             np.array([path.length for path in paths], np.int64),
             np.array([len(row.actions) for row in rows], np.int64),
             [row.images for row in rows],
+            [row.constrained for row in rows],
         )
 
     def unpacked(self) -> list[Row]:
@@ -90,7 +92,7 @@ class PackedRows:
         actions = np.split(self.actions, self.action_counts.cumsum())
         for number, shared in enumerate(self.shared.tolist()):
             path = tree.extend(path.cut(shared), own[number])
-            rows.append(Row(path, actions[number], self.images[number]))
+            rows.append(Row(path, actions[number], self.images[number], self.constrained[number]))
         return rows
 
 
@@ -119,7 +121,16 @@ def _rows(turns: list[Turn], tree: PrefixTree) -> Iterator[tuple[Row, list[int]]
         seen.update(path := _path_to(leaf, turns, seen))
         to_train = [index for index in path if turns[index].train]
         spans = [ends[i].length + np.arange(-len(turns[i].sampled_ids), 0) for i in to_train]
-        yield Row(ends[leaf], np.concatenate(spans), images[leaf]), to_train
+        constrained = tuple(_constrained([turns[index] for index in to_train]))
+        yield Row(ends[leaf], np.concatenate(spans), images[leaf], constrained), to_train
+
+
+def _constrained(trained: list[Turn]) -> Iterator[ConstrainedReply]:
+    stop = 0
+    for turn in trained:
+        start, stop = stop, stop + len(turn.sampled_ids)
+        if turn.settings.constraint:
+            yield ConstrainedReply(start, stop, turn.settings.constraint)
 
 
 def _leaves(turns: list[Turn]) -> list[int]:

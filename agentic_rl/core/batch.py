@@ -4,13 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from agentic_rl.core.prefix import Indices, Prefix
-from agentic_rl.core.sampling import Image
+from agentic_rl.core.sampling import Constraint, Image
+
+
+class ConstrainedReply(NamedTuple):
+    start: int  # among its row's actions
+    stop: int
+    constraint: Constraint
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class Row:
     path: Prefix  # in a tree that all the rows of a batch share; it ends with an action
     actions: Indices  # the positions of the sampled tokens that this row trains
     images: tuple[Image, ...] = ()
+    constrained: tuple[ConstrainedReply, ...] = ()
 
     @property
     def tokens(self) -> Indices:

@@ -30,6 +30,7 @@ class Turn:
     reward: float = 0.0  # the part of the episode's that was earned here
     images: tuple[Image, ...] = ()  # those that `context_ids` has tokens for
     train: bool = True  # if not, its reply is only context for later turns
+    has_own_cap: bool = False  # the agent chose its length limit, and so meant any cut
 
     @classmethod
     def of(
@@ -99,7 +100,7 @@ class Episode:
     def status(self) -> Status:
         if self.failure:
             return "failed"
-        cut_short = any(turn.finish_reason == "length" for turn in self.turns)
+        cut_short = any(t.finish_reason == "length" and not t.has_own_cap for t in self.turns)
         return "truncated" if cut_short or self.ran_out_of_context else "ok"
 
     @property
@@ -116,6 +117,14 @@ class Episode:
         """For an episode from another run, whose version numbers mean nothing in this one."""
         turns = [replace(turn, version=None, version_changes=()) for turn in self.turns]
         return replace(self, turns=turns)
+
+    def unconstrained(self) -> "Episode":
+        """For imitation: its replies as if they had no schema, to be scored among all tokens."""
+
+        def freed(turn: Turn) -> Turn:
+            return replace(turn, settings=replace(turn.settings, constraint=None), logprobs=None)
+
+        return replace(self, turns=[freed(t) if t.settings.constraint else t for t in self.turns])
 
     @property
     def sampled_tokens(self) -> int:

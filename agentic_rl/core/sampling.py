@@ -1,7 +1,7 @@
 """What a sampler is asked, and what it answers."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 FinishReason = Literal["stop", "length"]
 _NEARLY_ZERO = 0.01  # clients send such a temperature or top_p where 0 is not allowed
@@ -29,6 +29,19 @@ class ImageTokenizer(Protocol):
 
 
 @dataclass(frozen=True)
+class Constraint:
+    """All that sampler and trainer need to allow the same tokens in a reply."""
+
+    schema: str  # a JSON Schema for the answer, in JSON
+    frame: str = ""  # a Lark grammar of the whole reply around the rule `answer`; an API needs none
+    begun_ids: tuple[int, ...] = ()  # the start of the reply, which the prompt already holds
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Constraint":
+        return cls(saved["schema"], saved["frame"], tuple(saved["begun_ids"]))
+
+
+@dataclass(frozen=True)
 class SamplingSettings:
     max_new_tokens: int
     min_new_tokens: int = 0
@@ -39,6 +52,7 @@ class SamplingSettings:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     stop: tuple[str, ...] = ()
+    constraint: Constraint | None = None
 
     def __post_init__(self) -> None:
         rules = {
@@ -55,6 +69,20 @@ class SamplingSettings:
         for name, (holds, expected) in rules.items():
             if not holds:
                 raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+        if self.constraint and (self.stop or self.min_new_tokens):
+            name = "stop" if self.stop else "min_new_tokens"
+            raise ValueError(f"a call with a schema cannot have {name}: it ends when its JSON does")
+
+    def as_json(self) -> dict[str, Any]:
+        """Its fields, with `constraint` only if there is one, as older files and keys lack it."""
+        fields = {name: value for name, value in vars(self).items() if name != "constraint"}
+        return fields | ({"constraint": dict(vars(self.constraint))} if self.constraint else {})
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "SamplingSettings":
+        constraint = Constraint.from_json(saved["constraint"]) if saved.get("constraint") else None
+        typed: dict[str, Any] = {"stop": tuple(saved["stop"]), "constraint": constraint}
+        return cls(**saved | typed)
 
     @property
     def is_greedy(self) -> bool:
@@ -84,7 +112,7 @@ class SampleRequest:
 
 @dataclass(frozen=True)
 class Sample:
-    """`logprobs` are at the request's temperature, before any filter, penalty or EOS ban."""
+    """`logprobs` follow the temperature and any constraint, but no filter, penalty or EOS ban."""
 
     ids: list[int]  # with the end-of-sequence token, if one was sampled
     logprobs: list[float]

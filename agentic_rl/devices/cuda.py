@@ -16,7 +16,7 @@ class Cuda(Accelerator):
     collective_backend = "nccl"
     visibility_variable = "CUDA_VISIBLE_DEVICES"
     # The one that vLLM's kernels were built with.
-    packages = (Package("torch", "2.11.0", ">=2.10", "`script/install.sh vllm` installs it"),)
+    packages = (Package("torch", "2.11.0", ">=2.10", "`pip install torch==2.11.0` installs it"),)
 
     def describe(self) -> str:
         return f"{super().describe()}, CUDA {torch.version.cuda}"

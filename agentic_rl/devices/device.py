@@ -39,7 +39,7 @@ class Device(ABC):
     has_grouped_matmul: ClassVar[bool] = True
     packages: ClassVar[tuple[Package, ...]] = ()
     vllm_packages: ClassVar[tuple[Package, ...]] = (
-        vllm_package("`script/install.sh vllm` installs it"),
+        vllm_package("`pip install vllm==0.23.0` installs it"),
     )
 
     @property

@@ -29,8 +29,13 @@ class _ToolChoice(BaseModel):
     type: Literal["auto", "none"]
 
 
+class _Format(BaseModel):
+    type: Literal["json_schema"]
+    given: Json = Field(alias="schema")
+
+
 class _OutputConfig(BaseModel):
-    format: None = None
+    format: _Format | None = None
 
 
 class _Block(BaseModel):
@@ -74,13 +79,16 @@ class Messages(Request):
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     output_config: _OutputConfig | None = None
+    output_format: _Format | None = None  # its name in the beta
 
     def call(self) -> Call:
         messages = [{"role": "system", "content": self.system}] if self.system else []
         messages += (plain for message in self.messages for plain in message.plain())
         offered = [] if self.tool_choice and self.tool_choice.type == "none" else self.tools or []
         tools = [tool_schema(t.name, t.description or "", t.input_schema) for t in offered]
-        return Call(messages, self._sampling(self.max_tokens), self.stop_sequences, tools)
+        format = (self.output_config.format if self.output_config else None) or self.output_format
+        sampling, schema = self._sampling(self.max_tokens), format.given if format else None
+        return Call(messages, sampling, self.stop_sequences, tools, schema=schema)
 
     def response(self, answer: Answer) -> Json:
         [choice] = answer.choices

@@ -5,14 +5,16 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from http import HTTPStatus
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel, BeforeValidator, StrictBool
 
 from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Exchange, Reply
 from agentic_rl.agents.external import never_greedy
 from agentic_rl.agents.messages import is_image, normalised_message
+from agentic_rl.agents.schemas import with_schema
 from agentic_rl.core.episode import Message
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.tool_call import ToolCall, ToolSchema
@@ -55,7 +57,10 @@ class Call:
     stop: tuple[str, ...] = ()
     tools: list[ToolSchema] = field(default_factory=list)
     count: int = 1
+    schema: Json | None = None
     model: str = POLICY
+    prefill: str = ""  # unlike a last message of the assistant's, it is part of the answer
+    train: bool = True
 
 
 @dataclass(frozen=True)
@@ -75,19 +80,20 @@ class Answer:
     sampled_tokens: int
 
 
-def _choice(exchange: Exchange, stops: tuple[str, ...]) -> Choice:
+def _choice(exchange: Exchange, call: Call) -> Choice:
     """The reply as the client gets it.
 
-    A malformed call is shown as text, since a client may raise on it. A prefill is left out.
+    A malformed call is shown as text, since a client may raise on it. A prefill is left out
+    if the client has it as a message.
     """
-    reply = exchange.reply
-    if reply.tool_calls and not any(call.error for call in reply.tool_calls):
-        text = reply.text.removeprefix(exchange.prefill.strip())
+    reply, begun = exchange.reply, exchange.prefill if call.prefill else ""
+    if reply.tool_calls and not any(each.error for each in reply.tool_calls):
+        text = reply.text if call.prefill else reply.text.removeprefix(exchange.prefill.strip())
         return Choice(text, reply.tool_calls, "tool_calls", reasoning=reply.reasoning)
     text = exchange.answer.removeprefix(exchange.prefill)
-    if stop := min((stop for stop in stops if stop in text), key=text.index, default=None):
-        return Choice(text[: text.index(stop)], (), "stop", stop, reply.reasoning)
-    return Choice(text, (), reply.finish_reason, reasoning=reply.reasoning)
+    if stop := min((stop for stop in call.stop if stop in text), key=text.index, default=None):
+        return Choice(begun + text[: text.index(stop)], (), "stop", stop, reply.reasoning)
+    return Choice(begun + text, (), reply.finish_reason, reasoning=reply.reasoning)
 
 
 class Request(BaseModel, ABC):
@@ -102,9 +108,23 @@ class Request(BaseModel, ABC):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    prefill: str | None = None  # these two are our own, as on `chat.complete`
+    train: StrictBool | None = None
 
     @abstractmethod
     def call(self) -> Call: ...
+
+    def whole_call(self) -> Call:
+        """The call, with the fields that every API has."""
+        call = self.call()
+        if (
+            self.prefill
+            and isinstance(call.prompt, list)
+            and call.prompt[-1]["role"] == "assistant"
+        ):
+            raise ValueError("give either prefill or a last message of the assistant's, not both")
+        train = self.train is not False
+        return replace(call, model=self.model, prefill=self.prefill or "", train=train)
 
     @abstractmethod
     def response(self, answer: Answer) -> Json: ...
@@ -128,13 +148,14 @@ class Attempt:
     """The turns that one request adds to a dialogue, to `drop` if its answer never arrives."""
 
     dialogue: Dialogue
-    must_sample: bool = False  # a greedy request then gets the usual settings
+    must_sample: bool = False  # a greedy request that is to be trained then samples as usual
     turns: list[int] = field(default_factory=list)
 
     async def answer(self, call: Call, usual: SamplingSettings, gateway: GatewayConfig) -> Answer:
         given = {name: value for name, value in call.sampling.items() if value is not None}
         settings = replace(usual, stop=call.stop, **({} if gateway.ignore_sampling else given))
-        if self.must_sample:
+        settings = with_schema(settings, call.schema)
+        if self.must_sample and call.train:
             settings = never_greedy(settings, usual)
         if settings.temperature < _NEARLY_GREEDY:
             settings = replace(settings, temperature=0.0)
@@ -151,7 +172,10 @@ class Attempt:
         finally:
             for task in tasks:
                 task.cancel()
-        choices = [_choice(exchange, call.stop) for exchange in exchanges]
+        if settings.max_new_tokens < usual.max_new_tokens:  # many clients always send a large one
+            for turn in self.turns:
+                self.dialogue.recording.note_own_cap(turn)
+        choices = [_choice(exchange, call) for exchange in exchanges]
         sampled = sum(exchange.sampled_tokens for exchange in exchanges)
         return Answer(uuid.uuid4().hex, choices, exchanges[0].prompt_tokens, sampled)
 
@@ -164,9 +188,13 @@ class Attempt:
         The client's reward is for the reply that it gets, so those before it are not trained.
         """
         if isinstance(call.prompt, str):
-            return self._noted(await self.dialogue.continuation(call.prompt, settings))
-        messages = list(call.prompt)
-        exchange = self._noted(await self.dialogue.reply(messages, call.tools, settings))
+            prompt = call.prompt + call.prefill
+            rest = self._noted(await self.dialogue.continuation(prompt, settings, train=call.train))
+            return replace(rest, answer=call.prefill + rest.answer, prefill=call.prefill)
+        begun = [{"role": "assistant", "content": call.prefill}] if call.prefill else []
+        messages = [*call.prompt, *begun]
+        ask = partial(self.dialogue.reply, tools=call.tools, settings=settings, train=call.train)
+        exchange = self._noted(await ask(messages))
         for _ in range(repairs):
             reply = exchange.reply
             if reply.finish_reason == "length" or not any(c.error for c in reply.tool_calls):
@@ -176,7 +204,7 @@ class Attempt:
                 messages.pop()
             messages += [reply.message, *errors]
             try:
-                repaired = self._noted(await self.dialogue.reply(messages, call.tools, settings))
+                repaired = self._noted(await ask(messages))
             except ContextFullError:  # the client's own prompt fitted, so it gets its reply
                 break
             self.dialogue.recording.leave_untrained(exchange.turn)

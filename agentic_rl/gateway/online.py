@@ -11,6 +11,7 @@ from http import HTTPStatus
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, model_validator
 
+from agentic_rl.agents.dialogue import Recording
 from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.sampling import SamplingSettings
@@ -22,7 +23,10 @@ from agentic_rl.loop.feedback import FeedbackFeed, Verdict
 from agentic_rl.runtime.seeds import derive_seed
 
 _REFUSALS: dict[Verdict, tuple[HTTPStatus, str]] = {
-    "unknown": (HTTPStatus.NOT_FOUND, "no completion has this id, or it is too old"),
+    "unknown": (
+        HTTPStatus.NOT_FOUND,
+        "no completion has this id, or it is too old or had train: false",
+    ),
     "conflict": (HTTPStatus.CONFLICT, "this completion already has other feedback"),
     "backlog": (HTTPStatus.TOO_MANY_REQUESTS, "too much feedback awaits training; send it later"),
 }
@@ -81,8 +85,8 @@ class OnlineService:
         dialogue = self.policy.dialogue(secrets.randbits(63), derive_seed(str(opening)))
         attempt = Attempt(dialogue, must_sample=True)  # or its feedback could not be trained
         answer = await attempt.answer(call, self.sampling, self.settings)
-        turns, messages = [_last_alone(dialogue.recording.turns)], dialogue.recording.messages
-        await self.log.add(answer.id, Episode({"id": answer.id}, 0, turns, 0.0, messages=messages))
+        if call.train:
+            await self.log.add(answer.id, _episode(answer.id, dialogue.recording))
         yield answer
 
     def refused(self, refusal: ApiError, cause: Exception) -> None:
@@ -98,6 +102,11 @@ class OnlineService:
         if refusal := _REFUSALS.get(await self.log.rate(feedback.id, feedback.value)):
             raise ApiError(*refusal)
         return web.json_response({"id": feedback.id, "reward": feedback.value})
+
+
+def _episode(id: str, recording: Recording) -> Episode:
+    turns, messages, is_full = [_last_alone(recording.turns)], recording.messages, recording.is_full
+    return Episode({"id": id}, 0, turns, 0.0, messages=messages, ran_out_of_context=is_full)
 
 
 def _last_alone(turns: list[Turn]) -> Turn:

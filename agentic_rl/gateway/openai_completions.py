@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from agentic_rl.agents.dialogue import Reply
+from agentic_rl.agents.schemas import ANY_OBJECT
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, tool_schema
 from agentic_rl.gateway.api import Answer, Call, Choice, Event, Json, Request, Stops, Text
@@ -24,7 +26,25 @@ class Function(BaseModel):
         return tool_schema(self.name, self.description or "", parameters)
 
 
-class TextFormat(BaseModel):
+class _Schema(BaseModel):
+    given: Json | None = Field(None, alias="schema")
+
+
+class Format(_Schema):
+    """What an answer must be. A chat completion nests the schema, and a response does not."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    def as_schema(self) -> Json | None:
+        if self.type != "json_schema":
+            return ANY_OBJECT if self.type == "json_object" else None
+        if (schema := (self.json_schema or self).given) is None:
+            raise ValueError("the format json_schema needs a schema")
+        return schema
+
+
+class _TextFormat(BaseModel):
     type: Literal["text"]
 
 
@@ -101,7 +121,7 @@ class ChatCompletion(_Completion):
     max_completion_tokens: int | None = None
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none"] | None = None
-    response_format: TextFormat | None = None
+    response_format: Format | None = None
     functions: None = None
     continue_final_message: bool | None = None  # vLLM's
 
@@ -118,7 +138,10 @@ class ChatCompletion(_Completion):
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )
         messages = [message.plain() for message in self.messages]
-        return self._call(messages, limit, [] if self.tool_choice == "none" else tools)
+        call = self._call(messages, limit, [] if self.tool_choice == "none" else tools)
+        return (
+            replace(call, schema=self.response_format.as_schema()) if self.response_format else call
+        )
 
     def response(self, answer: Answer) -> Json:
         choices = [
@@ -143,6 +166,7 @@ class TextCompletion(_Completion):
     prompt: str | tuple[str]
     echo: Literal[False] | None = None
     suffix: None = None
+    response_format: _TextFormat | None = None
     best_of: Literal[1] | None = None
 
     def call(self) -> Call:

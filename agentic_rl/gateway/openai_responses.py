@@ -9,7 +9,7 @@ from pydantic import BaseModel, field_validator
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall
 from agentic_rl.gateway.api import Answer, Call, Event, Json, Request, Text
-from agentic_rl.gateway.openai_completions import Function, TextFormat
+from agentic_rl.gateway.openai_completions import Format, Function
 
 
 class _Tool(Function):
@@ -17,7 +17,7 @@ class _Tool(Function):
 
 
 class _Output(BaseModel):
-    format: TextFormat | None = None
+    format: Format | None = None
 
 
 class _Said(BaseModel):
@@ -85,9 +85,10 @@ class Response(Request):
         if not messages:
             raise ValueError("the input is empty")
         if messages[-1]["role"] == "assistant":
-            raise ValueError("the input must not end with the assistant's: this API has no prefill")
+            raise ValueError("the input must not end with the assistant's; use the field prefill")
         tools = [tool.as_schema() for tool in self.tools or () if self.tool_choice != "none"]
-        return Call(messages, self._sampling(self.max_output_tokens), tools=tools)
+        schema = self.text.format.as_schema() if self.text and self.text.format else None
+        return Call(messages, self._sampling(self.max_output_tokens), tools=tools, schema=schema)
 
     def response(self, answer: Answer) -> Json:
         """A cut-off reply is called complete: the Agents SDK raises on any other, ungraded."""

@@ -5,7 +5,6 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from typing import Protocol, TypeVar
@@ -135,7 +134,7 @@ async def _complete(api: type[Request], request: web.Request, session: Session) 
     body = await read_body(request, api)
     fingerprint = hashlib.sha256(await request.read()).digest()
     is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # from both makers' SDKs
-    call = replace(body.call(), model=body.model)
+    call = body.whole_call()
     async with session.answering(call, fingerprint, is_retry=is_retry) as answer:
         if body.stream:
             text = "".join(map(_encoded, body.events(answer)))

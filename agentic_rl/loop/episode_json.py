@@ -14,6 +14,7 @@ from agentic_rl.runtime.files import json_line
 from agentic_rl.runtime.redaction import redacted
 
 Saved = dict[str, Any]
+_NOT_FIELDS = ("images", "has_own_cap")  # of a saved turn
 _LONGEST_SEQUENCE = 2**24  # spans can nest, so a short line could stand for any number of ids
 
 
@@ -48,10 +49,13 @@ def as_line(episode: Episode) -> str:
 def from_json(saved: Saved) -> Episode:
     if (version := dict(saved).get("format_version", 1)) not in (1, 2):
         raise ValueError(f"it has format {version!r}; upgrade agentic_rl to read it")
+    turns = _from_format_1(saved) if version == 1 else _from_format_2(saved)
+    if saved.get("status") == "ok":  # so any cut was the agent's own, and that needs no new key
+        turns = [replace(t, has_own_cap=True) if t.finish_reason == "length" else t for t in turns]
     return Episode(
         task=saved["task"],
         group=saved["group"],
-        turns=_from_format_1(saved) if version == 1 else _from_format_2(saved),
+        turns=turns,
         reward=saved["reward"],
         reward_parts=saved.get("reward_parts", {}),
         failure=Failure(**saved["failure"]) if saved.get("failure") else None,
@@ -116,12 +120,12 @@ def _part(saved: Any, earlier: Sequences) -> Part:
 
 def _fields(turn: Turn) -> Saved:
     """A turn's fields, with `train` only if false, so an older reader refuses just those turns."""
-    fields = vars(turn) | {"settings": vars(turn.settings)}
-    return {k: v for k, v in fields.items() if k != "images" and (k != "train" or not v)}
+    fields = vars(turn) | {"settings": turn.settings.as_json()}
+    return {k: v for k, v in fields.items() if k not in _NOT_FIELDS and (k != "train" or not v)}
 
 
 def _turn(saved: Saved, images: tuple[Image, ...]) -> Turn:
-    settings = SamplingSettings(**saved["settings"] | {"stop": tuple(saved["settings"]["stop"])})
+    settings = SamplingSettings.from_json(saved["settings"])
     changes = tuple((first, version) for first, version in saved.get("version_changes", ()))
     fields = {key: value for key, value in saved.items() if key != "pictures"}
     return replace(Turn(**fields), settings=settings, version_changes=changes, images=images)

@@ -165,6 +165,8 @@ class GradientMethod(Method, Algorithm[Roles]):
     async def learn(self, groups: list[Group], roles: Roles) -> Learned:
         graded = sum(len(group.graded) for group in groups)
         groups = [group.for_training(with_greedy=self.trains_greedy) for group in groups]
+        if self.is_supervised:  # under a mask, the model would not learn the format itself
+            groups = [Group([e.unconstrained() for e in group.episodes]) for group in groups]
         untrained = graded - sum(len(group.graded) for group in groups)
         if wanted := [group for group in groups if group.graded and self.wants(group)]:
             learned = await self._learn_from(Experience.of(wanted), roles)

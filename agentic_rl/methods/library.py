@@ -122,7 +122,8 @@ class RememberedRollouts:
         )
 
     async def _episode(self, request: GroupRequest, member: int) -> Episode:
-        asked = (request.task, vars(request.settings), request.seed, request.first_member + member)
+        settings = request.settings.as_json()
+        asked = (request.task, settings, request.seed, request.first_member + member)
         key = ("episode", self.circumstances(), asked)
         if saved := self.cache.get(key):
             self.reused += 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentic_rl.core.chat_template import TemplateChoice
+from agentic_rl.core.grammar import Grammars, Matcher
 from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest
 from agentic_rl.models.architecture import media_token_ids, read_config
 from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
@@ -17,6 +18,7 @@ class ReplyRules:
     ends: frozenset[int]
     decode: Callable[[list[int]], str]
     banned: frozenset[int] = frozenset()  # a reply's would be taken for the place of an image
+    grammars: Grammars | None = None
 
     @classmethod
     def read(cls, folder: Path, context_tokens: int, template: TemplateChoice) -> "ReplyRules":
@@ -24,7 +26,8 @@ class ReplyRules:
         ends = read_turn_ends(folder, tokenizer, template.kwargs).ids
         config = read_config(folder)
         vocabulary_size = config.get_text_config().vocab_size
-        return cls(context_tokens, vocabulary_size, ends, tokenizer.decode, media_token_ids(config))
+        banned, grammars = media_token_ids(config), Grammars(lambda: tokenizer)
+        return cls(context_tokens, vocabulary_size, ends, tokenizer.decode, banned, grammars)
 
     def check(self, prompt: list[int]) -> None:
         limit, vocabulary = self.context_tokens, self.vocabulary_size
@@ -46,6 +49,10 @@ class GrowingReply:
         self._prompt_length = len(self.tokens)
         self._rules = rules
         self._first_token_of: dict[int, int] = {}  # by version of the weights
+        self._matcher: Matcher | None = None
+        if self.settings.constraint:
+            assert rules.grammars
+            self._matcher = rules.grammars.matcher(self.settings.constraint)
 
     @property
     def sampled_ids(self) -> list[int]:
@@ -55,17 +62,33 @@ class GrowingReply:
     def may_stop(self) -> bool:
         return len(self.logprobs) >= self.settings.min_new_tokens
 
+    def mask(self) -> bytes | None:
+        """The next tokens that its constraint allows, for `TokenMasks.of`. None allows all."""
+        return self._matcher.mask() if self._matcher else None
+
+    @property
+    def error(self) -> Exception | None:
+        """Why it has no result: its grammar gave up, or the sampler did not apply its `mask`."""
+        problem = self._matcher and self._matcher.problem
+        return (
+            ValueError(f"a reply could not be held to its schema: {problem}") if problem else None
+        )
+
     def append(self, token: int, logprob: float, version: int) -> None:
         self._first_token_of.setdefault(version, len(self.logprobs))
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        if token in self._rules.ends or (self.may_stop and self._wrote_stop_string()):
+        if self._matcher:
+            self._matcher.advance([token])
+        if token in self._rules.ends or self.error or (self.may_stop and self._wrote_stop_string()):
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
 
     def result(self) -> Sample:
         assert self.finish_reason
+        if error := self.error:
+            raise error
         (_, version), *changes = ((first, v) for v, first in self._first_token_of.items())
         return Sample(self.sampled_ids, self.logprobs, self.finish_reason, version, tuple(changes))
 

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
@@ -13,6 +14,7 @@ from agentic_rl.batching.forest import MIN_SHARED_TOKENS
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.chat_template import TemplateChoice
+from agentic_rl.core.grammar import Grammars
 from agentic_rl.core.model import POLICY, Loss
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.section import Component
@@ -22,6 +24,7 @@ from agentic_rl.models.config import ModelConfig, ModelSpec
 from agentic_rl.models.registry import register_families
 from agentic_rl.runtime.gc_freeze import heavy_imports
 from agentic_rl.trainers.config import TRAINERS, TrainerConfig
+from agentic_rl.weights.tokenizer import read_tokenizer
 from agentic_rl.weights.transports import NamedTensors
 
 
@@ -40,6 +43,7 @@ class TrainerSettings:
     template: TemplateChoice = field(default_factory=TemplateChoice)  # for the export
     peak_flops: float | None = None  # of one device; None measures it
     shortest_shared: int = MIN_SHARED_TOKENS
+    tokenizer_folder: Path | None = None  # the samplers'; None is each model's own
 
     @property
     def backend(self) -> type["TrainerBackend"]:
@@ -49,6 +53,10 @@ class TrainerSettings:
     def min_shared_tokens(self) -> int | None:
         """The length of the shortest prefix that is computed only once, if any is."""
         return self.shortest_shared if self.config.share_prefixes else None
+
+    def grammars(self, folder: Path) -> Grammars:
+        """For the model in this folder. A teacher must allow just what the samplers did."""
+        return Grammars(partial(read_tokenizer, self.tokenizer_folder or folder))
 
 
 class RankModel(Protocol):
@@ -116,6 +124,7 @@ def load_roles(
         settings.backend.start(settings, rank, rendezvous)
     register_families(settings.model.families)
     settings.device.choose_kernels()
+    settings = replace(settings, tokenizer_folder=folder)
     models: dict[str, RankModel] = {}
     for role, spec in {POLICY: settings.models[POLICY], **settings.models}.items():
         own = Path(spec.path or folder)

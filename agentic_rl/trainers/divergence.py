@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from agentic_rl.core.model import DistilledOutputs, TokenOutputs
-from agentic_rl.trainers.head import VocabularyShard, logit_chunks, token_outputs
+from agentic_rl.core.token_masks import TokenMasks
+from agentic_rl.trainers.head import Sampling, VocabularyShard, logit_chunks, token_outputs
 
 
 @dataclass(frozen=True)
@@ -22,45 +23,53 @@ class Predictions:
 
 
 def policy_outputs(
-    own: Predictions, targets: Tensor, temperature: Tensor, teacher: Predictions | None
+    own: Predictions,
+    targets: Tensor,
+    temperature: Tensor,
+    masks: TokenMasks | None,
+    teacher: Predictions | None,
 ) -> TokenOutputs | DistilledOutputs:
-    outputs = token_outputs(own.hidden, own.vocabulary, targets, temperature)
+    outputs = token_outputs(own.hidden, own.vocabulary, targets, temperature, masks)
     if teacher is None:
         return outputs
-    return DistilledOutputs(*outputs, js_divergence(own, teacher, temperature))
+    return DistilledOutputs(*outputs, js_divergence(own, teacher, temperature, masks))
 
 
-def js_divergence(student: Predictions, teacher: Predictions, temperature: Tensor) -> Tensor:
+def js_divergence(
+    student: Predictions, teacher: Predictions, temperature: Tensor, masks: TokenMasks | None = None
+) -> Tensor:
     """Returns the divergence at each action token.
 
     Both vocabularies must be split alike. The student's hidden gradient covers one shard.
     """
     weight, group = student.vocabulary.weight, student.vocabulary.group
     teacher_tensors = (teacher.hidden.detach(), teacher.vocabulary.weight.detach())
-    return _Divergence.apply(student.hidden, weight, *teacher_tensors, temperature, group)
+    sampling = Sampling(temperature, masks, student.vocabulary.first_id)
+    return _Divergence.apply(student.hidden, weight, *teacher_tensors, sampling, group)
 
 
 class _Divergence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, weight, their_hidden, their_weight, temperature, group = inputs
+        hidden, weight, their_hidden, their_weight, sampling, group = inputs
         pairs = ((hidden, weight), (their_hidden, their_weight))
-        totals = torch.stack([_log_total(*pair, temperature, group) for pair in pairs])
+        totals = torch.stack([_log_total(*pair, sampling, group) for pair in pairs])
         kls = torch.zeros_like(totals)  # from each of the two to their mixture
-        for _, log_p, excess in _chunks(*inputs[:5], totals):
+        for _, log_p, excess in _chunks(sampling, *inputs[:4], totals):
             kls += (log_p.exp_() * excess).sum(2)
         if group:
             dist.all_reduce(kls, group=group)
-        ctx.save_for_backward(*inputs[:5], totals, kls[0])
+        ctx.save_for_backward(*inputs[:4], totals, kls[0])
+        ctx.sampling = sampling
         return kls.mean(0)
 
     @staticmethod
     def backward(ctx: Any, d_divergence: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, totals, own_kl = ctx.saved_tensors
-        hidden, weight, temperature = inputs[0], inputs[1], inputs[4]
+        hidden, weight, temperature = inputs[0], inputs[1], ctx.sampling.temperature
         d_hidden, d_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
         factor = (d_divergence / temperature / 2)[:, None]
-        for rows, log_p, excess in _chunks(*inputs, totals):
+        for rows, log_p, excess in _chunks(ctx.sampling, *inputs, totals):
             # By the student's scaled logits, it is p * (log(p / mixture) - KL(p || mixture)) / 2.
             d_logits = (log_p[0].exp() * (excess[0] - own_kl[:, None]) * factor).to(weight.dtype)
             d_hidden += d_logits @ weight[rows]
@@ -69,9 +78,9 @@ class _Divergence(torch.autograd.Function):
 
 
 def _log_total(
-    hidden: Tensor, weight: Tensor, temperature: Tensor, group: dist.ProcessGroup | None
+    hidden: Tensor, weight: Tensor, sampling: Sampling, group: dist.ProcessGroup | None
 ) -> Tensor:
-    parts = [logits.logsumexp(1) for _, logits in logit_chunks(hidden, weight, temperature)]
+    parts = [logits.logsumexp(1) for _, logits in logit_chunks(hidden, weight, sampling)]
     total = torch.stack(parts).logsumexp(0)
     if not group:
         return total
@@ -80,11 +89,11 @@ def _log_total(
     return torch.stack(everyone).logsumexp(0)
 
 
-def _chunks(*tensors: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _chunks(sampling: Sampling, *tensors: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For the student and the teacher: log-probs, and how far they exceed the mixture's."""
-    hidden, weight, their_hidden, their_weight, temperature, totals = tensors
-    ours = logit_chunks(hidden, weight, temperature)
-    theirs = logit_chunks(their_hidden, their_weight, temperature)
+    hidden, weight, their_hidden, their_weight, totals = tensors
+    ours = logit_chunks(hidden, weight, sampling)
+    theirs = logit_chunks(their_hidden, their_weight, sampling)
     for (rows, our_logits), (_, their_logits) in zip(ours, theirs, strict=True):
         log_p = torch.stack([our_logits, their_logits]).sub_(totals[:, :, None])
         yield rows, log_p, log_p - (torch.logaddexp(*log_p) - math.log(2))

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from agentic_rl.core.model import TokenOutputs
+from agentic_rl.core.token_masks import TokenMasks
 
 CHUNK_LOGITS = 2**22  # 16 MiB in float32, for a CPU's cache
 _ACCELERATOR_CHUNK_LOGITS = 2**26  # enough work to hide the launches of its kernels
@@ -24,12 +25,26 @@ class VocabularyShard:
     group: dist.ProcessGroup | None = None  # whose ranks hold the other shards
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """How a shard's logits become those that the action tokens were drawn from."""
+
+    temperature: Tensor
+    masks: TokenMasks | None
+    first_id: int  # of the shard
+
+
 def token_outputs(
-    hidden: Tensor, vocabulary: VocabularyShard, targets: Tensor, temperature: Tensor
+    hidden: Tensor,
+    vocabulary: VocabularyShard,
+    targets: Tensor,
+    temperature: Tensor,
+    masks: TokenMasks | None = None,
 ) -> TokenOutputs:
     """Score each target from its row of `hidden`, whose gradient covers only this shard."""
     weight, local_targets = vocabulary.weight, targets - vocabulary.first_id
-    outputs = _ChunkedHead.apply(hidden, weight, local_targets, temperature, vocabulary.group)
+    sampling = Sampling(temperature, masks, vocabulary.first_id)
+    outputs = _ChunkedHead.apply(hidden, weight, local_targets, sampling, vocabulary.group)
     return TokenOutputs(*outputs)
 
 
@@ -42,17 +57,18 @@ class _ChunkedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         targets: Tensor,
-        temperature: Tensor,
+        sampling: Sampling,
         group: dist.ProcessGroup | None,
     ) -> tuple[Tensor, Tensor]:
-        chunks = logit_chunks(hidden, weight, temperature)
+        chunks = logit_chunks(hidden, weight, sampling)
         summary = _merge([_summarize(logits, targets - rows.start) for rows, logits in chunks])
         if group:  # to the merge, another rank's shard is just another chunk
             everyone = [torch.empty_like(summary) for _ in range(group.size())]
             dist.all_gather(everyone, summary, group)
             summary = _merge(everyone)
         log_total, entropy, target_logit = summary
-        ctx.save_for_backward(hidden, weight, targets, temperature, log_total, entropy)
+        ctx.save_for_backward(hidden, weight, targets, log_total, entropy)
+        ctx.sampling = sampling
         ctx.set_materialize_grads(False)
         return target_logit - log_total, entropy.clone()
 
@@ -60,11 +76,12 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(
         ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None
     ) -> tuple[Tensor, Tensor, None, None, None]:
-        hidden, weight, targets, temperature, log_total, entropy = ctx.saved_tensors
+        hidden, weight, targets, log_total, entropy = ctx.saved_tensors
+        temperature = ctx.sampling.temperature
         at_target = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs / temperature
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight = torch.empty_like(weight)
-        for rows, logits in logit_chunks(hidden, weight, temperature):
+        for rows, logits in logit_chunks(hidden, weight, ctx.sampling):
             # By the scaled logits, d logprob = onehot - p and d entropy = -p * (log p + entropy).
             log_p = logits.sub_(log_total[:, None])
             factor = at_target[:, None]
@@ -88,13 +105,17 @@ def working_bytes(*, is_cpu: bool) -> int:
 
 
 def logit_chunks(
-    hidden: Tensor, weight: Tensor, temperature: Tensor
+    hidden: Tensor, weight: Tensor, sampling: Sampling
 ) -> Iterator[tuple[slice, Tensor]]:
     logits = CHUNK_LOGITS if hidden.is_cpu else _ACCELERATOR_CHUNK_LOGITS
     size = max(1, logits // max(1, len(hidden)))
     for start in range(0, len(weight), size):
         rows = slice(start, start + size)
-        yield rows, (hidden @ weight[rows].T).float().div_(temperature[:, None])
+        chunk = (hidden @ weight[rows].T).float().div_(sampling.temperature[:, None])
+        if sampling.masks:
+            sampling.masks.apply_(chunk, sampling.first_id + start)
+        yield rows, chunk
+        del chunk  # or it would stay beside the next one
 
 
 def _summarize(logits: Tensor, targets: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def test_auto_is_vllm_on_an_accelerator_that_has_it(choose):
     assert choose("cpu", "0.23.0") == ("embedded", [])
     backend, [warning] = choose("cuda", None)
     assert backend == "embedded"
-    assert "install.sh vllm" in warning
+    assert "pip install vllm==0.23.0" in warning
 
 
 @pytest.mark.parametrize(("installed", "message"), [(None, "install.sh"), ("0.9.1", "0.9.1 is")])

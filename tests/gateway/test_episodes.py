@@ -254,7 +254,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"messages": []}, 400, "messages"),
         ({"messages": IMAGE}, 400, "messages.0.content: .*only text"),
         ({"temperature": -1}, 400, "temperature must be"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"response_format": {"type": "grammar"}}, 400, "response_format"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
         ({"messages": [{"role": "user", "content": "x" * 600}]}, 400, "the context holds 512"),
         ({"messages": [{"role": "user", "content": "x" * 5000}]}, 413, "4,096 bytes"),
@@ -285,7 +285,7 @@ def test_a_samplers_failure_is_never_a_reward():
 def test_a_refusal_that_the_agent_catches_is_counted():
     def agent(task, chat):
         with pytest.raises(openai.BadRequestError):
-            ask(chat, response_format={"type": "json_object"})
+            ask(chat, response_format={"type": "grammar"})
         ask(chat)
         return 0
 
@@ -297,7 +297,7 @@ def test_an_agent_that_gives_up_at_a_refusal_gets_no_reward():
     def agent(task, chat):
         ask(chat)
         with pytest.raises(openai.BadRequestError):
-            ask(chat, response_format={"type": "json_object"})
+            ask(chat, response_format={"type": "grammar"})
         return 0
 
     [done] = episodes(agent, scripted_policy("a"))
@@ -345,8 +345,8 @@ def judges_meanwhile(task, chat):
         return threads.submit(judge, chat).result()
 
 
-def judges_in_json(task, chat):
-    score = judge(chat, response_format={"type": "json_object"})
+def judges_by_a_grammar(task, chat):
+    score = judge(chat, response_format={"type": "grammar"})
     with suppress(openai.APIError):
         ask(chat)
     return score
@@ -360,7 +360,7 @@ async def judges_before_chat(task, chat):
 
 @pytest.mark.parametrize("models", [(), ("m",)])
 @pytest.mark.parametrize(
-    "agent", [judges_last, judges_first, judges_meanwhile, judges_in_json, judges_before_chat]
+    "agent", [judges_last, judges_first, judges_meanwhile, judges_by_a_grammar, judges_before_chat]
 )
 def test_a_call_for_a_second_model_fails_the_episode_even_if_caught(agent, models):
     policy = scripted_policy("1")

@@ -16,6 +16,7 @@ from agentic_rl.models.config import ModelSpec
 from tests.algorithms.test_estimates import Fixed, of_length
 from tests.support.episodes import episode, failed, turn
 from tests.support.jobs import make_method
+from tests.support.schemas import constraint
 
 
 def trained(name, *groups, algorithm=None, **sections):
@@ -120,3 +121,17 @@ def test_a_later_stages_warm_up_is_of_its_own_steps_and_the_decay_goes_on(stage_
             staged.learn([Group([of_length(1, 1.0), of_length(1, 0.0)])], Roles({"policy": policy}))
         )
     assert policy.rates == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("name", "is_masked"), [("sft", False), ("grpo", True)])
+def test_only_imitation_scores_a_reply_without_its_schema(name, is_masked):
+    class Noting(Fixed):
+        async def forward_backward(self, batch, *others):
+            rows.extend(batch.rows)
+            return await super().forward_backward(batch, *others)
+
+    rows, free = [], turn([3], [4], logprobs=[0.0])
+    bound = replace(free, settings=replace(free.settings, constraint=constraint()))
+    group = Group([episode(bound, reward=reward) for reward in (0.0, 1.0)])
+    asyncio.run(make_method(name).learn([group], Roles({"policy": Noting()})))
+    assert [bool(row.constrained) for row in rows] == [is_masked] * 2

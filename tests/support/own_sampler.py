@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from agentic_rl import SamplerBackend
+from agentic_rl.core.token_masks import TokenMasks
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
 
 
@@ -29,7 +30,8 @@ class PlainSampler:
         generator = torch.Generator().manual_seed(request.seed)
         await self.awake.wait()
         while not reply.finish_reason:
-            logits = self.model(torch.tensor([reply.tokens])).logits[0, -1]
+            logits = self.model(torch.tensor([reply.tokens])).logits[:, -1]
+            [logits] = TokenMasks.of([reply.mask()]).apply_(logits)
             logprobs = (logits / request.settings.logprob_temperature).log_softmax(0)
             drawn = torch.multinomial(logprobs.exp(), 1, generator=generator)
             token = int(drawn if request.settings.temperature else logprobs.argmax())

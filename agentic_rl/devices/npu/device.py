@@ -19,7 +19,10 @@ from agentic_rl.devices.npu.vllm_ascend import draw_noise_in_order, keep_experts
 from agentic_rl.devices.packages import Package, vllm_package
 from agentic_rl.devices.shared_buffer import DeviceBuffer, HostBuffer, SharedBuffer
 
-_GUIDE = "see docs/ascend.md"
+_IMAGE = "vllm-ascend 0.23.0's container image has it"
+_MINDSPEED = (
+    "PyPI has only a placeholder, so install branch core_r0.16.0 of github.com/Ascend/MindSpeed"
+)
 _ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
 _EXPANDABLE, _FIXED = "expandable_segments:True", "expandable_segments:False"
 
@@ -63,13 +66,15 @@ class Npu(Accelerator):
     trusted_sleep_level = 1  # users of vllm-ascend report fluent but wrong text after level 2
     has_grouped_matmul = False  # under torch's name for it
     packages = (
-        Package("torch", "2.10.0", ">=2.10", _GUIDE),
-        Package("torch_npu", "2.10.0.post4", ">=2.10", _GUIDE),
-        Package("mindspeed", "0.16.0", "==0.16.*", f"PyPI has only a placeholder, so {_GUIDE}"),
-        Package("transformers", "5.5.4", ">=5.5,<6", _GUIDE),
-        Package("numpy", "1.26.0", ">=1.26", _GUIDE),
+        Package("torch", "2.10.0", ">=2.10", _IMAGE),
+        Package("torch_npu", "2.10.0.post4", ">=2.10", _IMAGE),
+        Package("mindspeed", "0.16.0", "==0.16.*", _MINDSPEED),
+        Package(
+            "transformers", "5.5.4", ">=5.5,<6", "`pip install transformers==5.5.4` installs it"
+        ),
+        Package("numpy", "1.26.0", ">=1.26", "`pip install 'numpy>=1.26,<2'` installs it"),
     )
-    vllm_packages = (vllm_package(_GUIDE), Package("vllm-ascend", "0.23.0", "==0.23.*", _GUIDE))
+    vllm_packages = (vllm_package(_IMAGE), Package("vllm-ascend", "0.23.0", "==0.23.*", _IMAGE))
 
     @property
     def api(self) -> ModuleType:

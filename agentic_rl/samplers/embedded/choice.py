@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.core.token_masks import TokenMasks
 from agentic_rl.samplers.embedded.scheduler import Generation
 
 
@@ -15,6 +16,9 @@ def choose(
     logits: Tensor, generations: list[Generation], ends: frozenset[int]
 ) -> list[tuple[int, float]]:
     """A token and its log-prob for each row. `logits` is overwritten."""
+    if any(generation.settings.constraint for generation in generations):
+        masks = TokenMasks.of(generation.mask() for generation in generations)
+        masks.to(logits.device).apply_(logits, banned=-math.inf)
     temperature = logits.new_tensor([g.settings.logprob_temperature for g in generations])
     logprobs = torch.log_softmax(logits.div_(temperature[:, None]), dim=1)
     for scores, generation in zip(logits, generations, strict=True):

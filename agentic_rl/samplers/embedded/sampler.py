@@ -142,7 +142,10 @@ class EmbeddedSampler:
     def _retire(self) -> None:
         for generation, future in list(self._pending.items()):
             if generation.finish_reason and not future.cancelled():
-                future.set_result(generation.result())
+                if error := generation.error:  # its own, so its batch mates go on
+                    future.set_exception(error)
+                else:
+                    future.set_result(generation.result())
             if future.done() and generation not in self._arrivals:
                 self._decoder.remove(generation)
                 del self._pending[generation]

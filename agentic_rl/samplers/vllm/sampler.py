@@ -21,6 +21,7 @@ from agentic_rl.models.registry import can_branch
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
+from agentic_rl.samplers.vllm.constraints import extra_args
 from agentic_rl.weights.transports import BucketMeta, Transport
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
@@ -50,7 +51,7 @@ class VllmSampler:
     ) -> "VllmSampler":
         rules = ReplyRules.read(folder, settings.context_tokens, settings.template)
         sampler = cls(start_engine(folder, settings), rules, sleep_level)
-        await sampler._on_workers("adapt", pickle.dumps(settings.device))
+        await sampler._on_workers("adapt", pickle.dumps(settings.device), str(folder))
         return sampler
 
     @property
@@ -192,6 +193,7 @@ def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> Sam
         presence_penalty=settings.presence_penalty,
         frequency_penalty=settings.frequency_penalty,
         seed=seed,
+        extra_args=extra_args(reply),
         logprobs=0,  # of the chosen token alone
         flat_logprobs=True,
         detokenize=False,

@@ -1,13 +1,18 @@
 """Methods that vLLM adds to each of its workers, for `VllmSampler` to call."""
 
 import pickle
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from agentic_rl.core.grammar import Grammars
 from agentic_rl.devices.profiling import Tracer
 from agentic_rl.devices.vllm_patches import report_tempered_logprobs
 from agentic_rl.runtime import heartbeat
+from agentic_rl.samplers.vllm.constraints import MaskLogits
+from agentic_rl.weights.tokenizer import read_tokenizer
 
 
 class WorkerExtension:
@@ -16,10 +21,12 @@ class WorkerExtension:
     model_runner: Any
     rank: int
 
-    def adapt(self, pickled_device: bytes) -> None:
+    def adapt(self, pickled_device: bytes, folder: str) -> None:
         self._own_device = pickle.loads(pickled_device)
         self._own_device.adapt_vllm_worker(self)
         report_tempered_logprobs(self.model_runner.sampler)
+        masking = MaskLogits(self.model_runner, Grammars(partial(read_tokenizer, Path(folder))))
+        self.model_runner.sampler.register_forward_pre_hook(masking, with_kwargs=True)
         # At each of the engine's steps, as a reply reaches us only when it is whole.
         self.model_runner.sampler.register_forward_hook(lambda *_: heartbeat.beat())
         self._own_tracer = Tracer(self._own_device, "sampler")

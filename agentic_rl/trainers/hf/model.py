@@ -19,12 +19,14 @@ from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.batch import Row
 from agentic_rl.core.model import DistilledOutputs, Loss, TokenOutputs, ValueOutputs, total_loss
+from agentic_rl.core.token_masks import TokenMasks
 from agentic_rl.devices.offload import Offload
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import has_vision, read_config
 from agentic_rl.models.registry import can_branch
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.budget import measure_sizing
+from agentic_rl.trainers.constraints import action_masks
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
 from agentic_rl.trainers.hf import sharding
@@ -59,6 +61,7 @@ class HfModel:
         self._source, self._settings, self._is_critic = folder, settings, critic
         self._device, self._memory = device.torch_device, Offload()
         self._images = ImageProcessor(folder)
+        self._grammars = settings.grammars(folder)
         self._branches = can_branch(config)
         AttentionInterface.register(FOREST_ATTENTION, attend_in_forest)
         attention = FOREST_ATTENTION if self._branches else None
@@ -159,7 +162,10 @@ class HfModel:
             if teacher and vocabulary:
                 theirs = Predictions(teacher.predict(batch.teacher_rows or []), vocabulary)
             own, columns = self._micro_batch(batch.rows), batch.columns.to(self._device)
-            head = partial(self._head, own.targets, columns.temperature, theirs)
+            masks = action_masks(
+                [] if self._is_critic else batch.rows, self._grammars, self._device
+            )
+            head = partial(self._head, own.targets, columns.temperature, masks, theirs)
             outputs = kind(*self._forward(own, head))
             if loss:  # FSDP averages over the ranks, and the weights already hold the denominator
                 (total_loss(loss, outputs, columns) * dist.get_world_size()).backward()
@@ -176,6 +182,7 @@ class HfModel:
         self,
         targets: Tensor,
         temperature: Tensor,
+        masks: TokenMasks | None,
         teacher: Predictions | None,
         hidden: Tensor,
         logits: Tensor,
@@ -184,8 +191,10 @@ class HfModel:
             return (hidden.float() @ self._scorer.score.weight.float().squeeze(0),)
         if self._has_plain_head:
             own = Predictions(hidden, VocabularyShard(self._model.get_output_embeddings().weight))
-            return tuple(policy_outputs(own, targets, temperature, teacher))
+            return tuple(policy_outputs(own, targets, temperature, masks, teacher))
         scaled = logits.float() / temperature[:, None]
+        if masks:
+            masks.apply_(scaled)
         distribution = Categorical(logits=scaled, validate_args=False)
         logprobs = distribution.log_prob(targets).clone()  # FSDP wants no view
         return logprobs, distribution.entropy()

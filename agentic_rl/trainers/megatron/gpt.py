@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from agentic_rl.batching.forest import Forest
 from agentic_rl.core.model import DistilledOutputs, TokenOutputs, ValueOutputs
+from agentic_rl.core.token_masks import TokenMasks
 from agentic_rl.models.mcore_layout import padded_vocabulary
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
@@ -94,10 +95,15 @@ class PolicyGPT(ForestGPT):
         self._real_vocabulary = hf.vocab_size
 
     def head(
-        self, hidden: Tensor, forest: Forest, temperature: Tensor, teacher: Predictions | None
+        self,
+        hidden: Tensor,
+        forest: Forest,
+        temperature: Tensor,
+        masks: TokenMasks | None,
+        teacher: Predictions | None,
     ) -> TokenOutputs | DistilledOutputs:
         own = self.predictions(hidden, forest)
-        return policy_outputs(own, forest.targets, temperature, teacher)
+        return policy_outputs(own, forest.targets, temperature, masks, teacher)
 
     def predictions(self, hidden: Tensor, forest: Forest) -> Predictions:
         # Each rank's part of the vocabulary gives a part of the gradient; both of these sum it.

@@ -19,6 +19,7 @@ from agentic_rl.models.mcore_layout import McoreLayout
 from agentic_rl.models.registry import read_architecture
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.budget import measure_sizing
+from agentic_rl.trainers.constraints import action_masks
 from agentic_rl.trainers.divergence import Predictions
 from agentic_rl.trainers.megatron.context_parallel import ForestPart
 from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
@@ -39,6 +40,7 @@ class MegatronModel:
         self._settings = settings
         self._device = settings.device.torch_device
         self._memory = Offload()
+        self._grammars = settings.grammars(folder)
         stages = range(runs) if (runs := parallelism.virtual_pipeline) > 1 else [None]
         build = CriticGPT if critic else PolicyGPT
         self._chunks = [build(hf_config, settings, stage).to(self._device) for stage in stages]
@@ -128,7 +130,10 @@ class MegatronModel:
                 states = predicted[number].to(self._device)[part.actions]
                 theirs = Predictions(states, teacher._chunks[-1].vocabulary())
             temperature = columns.temperature[part.actions]
-            own = self._chunks[-1].head(hidden, part.forest, temperature, theirs)
+            rows = [] if self._is_critic else batches[number].rows
+            if masks := action_masks(rows, self._grammars, self._device):
+                masks = masks[part.actions]
+            own = self._chunks[-1].head(hidden, part.forest, temperature, masks, theirs)
             outputs = type(own)(*map(part.joined, own))
             total = total_loss(loss, outputs, columns) if loss else hidden.new_zeros(())
             return total, torch.stack(outputs).detach().cpu()

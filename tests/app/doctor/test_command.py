@@ -32,7 +32,7 @@ def test_a_sound_installation(capsys):
 def test_it_says_what_an_npu_lacks(capsys):
     assert main(["doctor", "--device", "npu"]) == 1
     output = capsys.readouterr().out
-    assert "problem: torch_npu>=2.10 is needed, and it is absent; see docs/ascend.md" in output
+    assert "problem: torch_npu>=2.10 is needed, and it is absent; vllm-ascend 0.23.0's" in output
     assert "problem: torch sees no NPU" in output
 
 

@@ -1,6 +1,7 @@
 """Real vLLM on our CPU platform. An engine is slow to start, so the tests share one."""
 
 import asyncio
+import json
 import os
 from unittest import mock
 
@@ -8,10 +9,13 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from agentic_rl.batching.rows import to_batch
+from agentic_rl.core.episode import Turn
 from agentic_rl.samplers.backend import open_sampler
-from tests.support import reference
-from tests.support.local import load_weights, sampler_settings
-from tests.support.requests import PROMPT, mixed_requests, request
+from tests.support import reference, schemas
+from tests.support.episodes import episode
+from tests.support.local import load_weights, make_trainer, sampler_settings
+from tests.support.requests import PROMPT, bound_request, mixed_requests, request
 from tests.support.tiny import VOCABULARY
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("needs_vllm")]
@@ -214,3 +218,37 @@ def test_a_trace_shows_the_workers_operators(sampler, run, tmp_path):
     run(sampler.trace(None))
     [trace] = tmp_path.glob("sampler.*.json")
     assert "aten::linear" in trace.read_text()
+
+
+def test_a_schema_masks_the_logprobs_through_a_chunked_prefill(sampler, models, run):
+    asked = [("", bound_request(prompt=[5 + n] * 540, seed=n)) for n in range(8)]
+    asked += [('{"a": "t', bound_request('{"a": "t', temperature=0)), (None, request())]
+
+    async def scenario():
+        requests = [bound_request(schema=schemas.DEAD_END), *(each for _, each in asked)]
+        return await asyncio.gather(*map(sampler.sample, requests), return_exceptions=True)
+
+    error, *samples = run(scenario())
+    assert "could not be held to its schema" in str(error)
+    for (begun, each), sample in zip(asked, samples, strict=True):
+        assert begun is None or begun + schemas.spelled(sample.ids) in schemas.ANSWERS
+        expected = schemas.logprobs(models[0], each, sample, begun)
+        assert sample.logprobs == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_reply_keeps_its_place_in_its_schema_across_an_update(sampler, models, run, tiny):
+    keys = "abcdefghijklmnop"
+    asked = bound_request('{"a": "t', schemas.schema_of(keys), tokens=500)
+
+    async def scenario():
+        under_way = asyncio.create_task(sampler.sample(asked))
+        await sampler.sample(request(tokens=5))
+        await update(sampler, models[1], 7)
+        return await under_way
+
+    sample = run(scenario())
+    [(first, _)] = sample.version_changes
+    assert list(json.loads('{"a": "t' + schemas.spelled(sample.ids))) == list(keys)
+    batch = to_batch([episode(Turn.of(sample, None, PROMPT, asked.settings, {}))])
+    old, new = (make_trainer(tiny("qwen2", n)).score(batch).outputs.logprobs for n in range(2))
+    assert sample.logprobs == pytest.approx(old[:first].tolist() + new[first:].tolist(), abs=1e-4)
