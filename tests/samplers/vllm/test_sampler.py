@@ -221,7 +221,7 @@ def test_a_trace_shows_the_workers_operators(sampler, run, tmp_path):
 
 
 def test_a_schema_masks_the_logprobs_through_a_chunked_prefill(sampler, models, run):
-    asked = [("", bound_request(prompt=[5 + n] * 540, seed=n)) for n in range(8)]
+    asked = [("", bound_request(prompt=[5 + n] * 540, seed=n)) for n in range(24)]
     asked += [('{"a": "t', bound_request('{"a": "t', temperature=0)), (None, request())]
 
     async def scenario():
