@@ -91,7 +91,7 @@ def test_a_last_message_of_the_assistants_is_continued_or_refused():
     def agent(task, chat):
         with pytest.raises(openai.BadRequestError, match="continue_final_message"):
             ask(chat, begun)
-        with pytest.raises(openai.BadRequestError, match="no prefill"):
+        with pytest.raises(openai.BadRequestError, match="use the field prefill"):
             client(chat).responses.create(model="m", input=begun)
         response = ask(chat, begun, extra_body={"continue_final_message": True})
         assert response.choices[0].message.content == " 7."

@@ -60,7 +60,6 @@ class MaskLogits:
         self._progress = {id: own for id, own in self._progress.items() if id in requests}
         # Async scheduling leaves -1 for each sampled id unless asked, and asking makes each step
         # wait for the one before. So we ask only while it is needed, from this very step on.
-        batch.logitsprocs_need_output_token_ids = bool(self._constrained)
         if self._constrained:
             batch.sampling_metadata.output_token_ids = batch.req_output_token_ids
 
