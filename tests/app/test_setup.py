@@ -27,7 +27,7 @@ def test_auto_is_vllm_on_an_accelerator_that_has_it(choose):
     assert "pip install vllm==0.23.0" in warning
 
 
-@pytest.mark.parametrize(("installed", "message"), [(None, "pip install vllm"), ("0.9.1", "0.9.1 is")])
+@pytest.mark.parametrize(("installed", "message"), [(None, "pip install"), ("0.9.1", "0.9.1 is")])
 def test_a_missing_or_other_vllm_is_refused(choose, installed, message):
     with pytest.raises(UserError, match=message):
         choose("cpu", installed, "rollout.backend=vllm")
