@@ -123,7 +123,7 @@ class _Evaluator:
             "step": self.checkpoint.step if self.checkpoint else None,
             "experience_file": str(self.library) if self.library else None,
             "agent": config.agent.path,
-            "settings": vars(config.rollout.eval_sampling),
+            "settings": config.rollout.eval_sampling.as_json(),
             "seed": config.run.seed,
             "pass_reward": flags.pass_reward,
             "data": source,

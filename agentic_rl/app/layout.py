@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from transformers import PreTrainedConfig
 
+from agentic_rl.app.splits import check_splits
 from agentic_rl.cluster.layout import (
     REWARD_MODEL,
     SAMPLER,
@@ -16,7 +17,6 @@ from agentic_rl.cluster.layout import (
 from agentic_rl.config.schema import Config
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import expert_count, feed_forward_width
 from agentic_rl.models.registry import can_branch
 from agentic_rl.samplers.config import SAMPLERS
 
@@ -41,7 +41,7 @@ def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevi
         roles[REWARD_MODEL] = _place_reward_model(config, available, devices)
     layout = Layout(available.device, roles)
     if can_branch(model):  # the layers of others are not ours to know
-        _check_model(trainer, size, model)
+        check_splits(trainer, size, model)
     if config.rollout.backend in SAMPLERS:
         SAMPLERS[config.rollout.backend].check_model(model, available.device)
     _check_nodes(layout, available)
@@ -165,35 +165,4 @@ def _check_nodes(layout: Layout, available: AvailableDevices) -> None:
 def check_trainer_split(layout: Layout, model: PreTrainedConfig) -> None:
     """For a model that no sampler holds."""
     if can_branch(model):
-        _check_model(layout.trainer, 1, model)
-
-
-def _check_model(trainer: Parallelism, replica_size: int, model: PreTrainedConfig) -> None:
-    for key, parts, size, what in _splits(trainer, replica_size, model):
-        if size % parts:
-            raise UserError(f"{key} is {parts}, which does not divide the model's {size} {what}")
-    if trainer.virtual_pipeline > 1 and trainer.pipeline == 1:
-        raise UserError("trainer.virtual_pipeline_parallel needs trainer.pipeline_parallel above 1")
-    if expert_count(model) and trainer.tensor > 1 and not trainer.sequence:
-        raise UserError("with experts, trainer.tensor_parallel needs trainer.sequence_parallel")
-
-
-def _splits(
-    trainer: Parallelism, sampler: int, model: PreTrainedConfig
-) -> list[tuple[str, int, int, str]]:
-    """A key, its value, and the count and name of what it must divide."""
-    key_heads, channels = model.num_key_value_heads, model.intermediate_size
-    stages = "trainer.pipeline_parallel x virtual_pipeline_parallel"
-    heads, in_attention = model.num_attention_heads, "trainer.tensor_parallel x context_parallel"
-    splits = [
-        ("trainer.tensor_parallel", trainer.tensor, key_heads, "key-value heads"),
-        ("trainer.tensor_parallel", trainer.tensor, channels, "feed-forward channels"),
-        (in_attention, trainer.tensor * trainer.context, heads, "attention heads"),
-        (stages, trainer.pipeline * trainer.virtual_pipeline, model.num_hidden_layers, "layers"),
-        ("trainer.expert_parallel", trainer.expert, expert_count(model) or 1, "expert(s)"),
-        ("rollout.tensor_parallel", sampler, heads, "attention heads"),
-        ("rollout.tensor_parallel", sampler, feed_forward_width(model), "feed-forward channels"),
-    ]
-    if sampler % key_heads:  # at a multiple of them, an engine copies each to several devices
-        splits.append(("rollout.tensor_parallel", sampler, key_heads, "key-value heads"))
-    return splits
+        check_splits(layout.trainer, 1, model)

@@ -1,9 +1,7 @@
 """The trainer's actors, one for each rank, and their models as the driver sees them."""
 
-import asyncio
 import sys
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +14,7 @@ from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass, assemble, split_for_dp
 from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.cluster.sampler import SamplerActor
+from agentic_rl.cluster.weight_sender import WeightSender
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass
@@ -25,8 +23,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.runtime import heartbeat
 from agentic_rl.trainers.backend import RankTrainer, TrainerSettings, load_roles
 from agentic_rl.trainers.flops import TrainerMeter
-from agentic_rl.trainers.ranks import on_any_rank
-from agentic_rl.weights.transports import BucketMeta, Transport, in_buckets
+from agentic_rl.weights.transports import Transport, in_buckets
 
 _BACKWARD_BEAT_S = 0.1  # of the forward pass, between two layers that beat in the backward one
 
@@ -104,34 +101,6 @@ class TrainerActor:
         if not isinstance(model := self._models[role], RankTrainer):
             raise UserError(f"the method trains its {role}, so `models` must give it trains=True")
         return model
-
-
-class WeightSender:
-    """Every rank has each bucket, and announces it to its own share of the samplers' devices."""
-
-    def __init__(self, transport: Transport, rank: int, ranks: int, replicas: WorkerGroup) -> None:
-        self._device, self._sender = transport.device, transport.open_sender(rank)
-        replica_size = transport.receivers // len(replicas.actors)
-        receivers = range(rank, transport.receivers, ranks)
-        self._replicas = WorkerGroup([replicas.actors[n // replica_size] for n in receivers])
-        self._addresses = [(n % replica_size, replica_size) for n in receivers]
-
-    def send(self, buckets: Iterable[dict[str, Tensor]]) -> None:
-        """One at a time. If any rank cannot deliver one, all stop there, and that rank raises."""
-        for bucket in buckets:
-            meta = (
-                BucketMeta.send(bucket, self._sender) if self._sender else BucketMeta.about(bucket)
-            )
-            notes = [(meta, *address) for address in self._addresses]
-            try:
-                asyncio.run(self._replicas.call_each(SamplerActor.deliver, notes))
-            except Exception:
-                on_any_rank(True, self._device)
-                raise
-            if on_any_rank(False, self._device):
-                return
-        if self._sender:
-            self._sender.release()
 
 
 @dataclass

@@ -6,7 +6,8 @@ import torch.distributed as dist
 from ray.exceptions import RayTaskError
 
 from agentic_rl.cluster.actor import WorkerGroup
-from agentic_rl.cluster.trainer import TrainerActor, WeightSender
+from agentic_rl.cluster.trainer import TrainerActor
+from agentic_rl.cluster.weight_sender import WeightSender
 from agentic_rl.cluster.weight_sync import WeightSync
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import ProcessDiedError
