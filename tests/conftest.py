@@ -116,6 +116,14 @@ def mindspeed_files():
 
 
 @pytest.fixture
+def cli(monkeypatch, capsys):
+    """The command, with its trainer and sampler in this process."""
+    from tests.support.without_ray import command_without_ray
+
+    return command_without_ray(monkeypatch, capsys)
+
+
+@pytest.fixture
 def no_backoff(monkeypatch):
     monkeypatch.setattr("agentic_rl.services.http.FIRST_DELAY_S", 0.0001)
 

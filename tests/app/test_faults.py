@@ -3,10 +3,13 @@
 import os
 import signal
 import subprocess
+import time
+from contextlib import suppress
 
 import psutil
 import pytest
 
+from agentic_rl.cluster.reaper import living
 from tests.support.chaos import Chaos, Fault, write_chaos_job
 from tests.support.jobs import AGENT, command, read_lines, run, write_job
 
@@ -68,17 +71,30 @@ def test_a_run_survives_each_kind_of_fault_unchanged(job, unbroken, tmp_path):
     assert not [*scratch.glob("agentic_rl-*"), *scratch.glob("ray")]
 
 
+def signal_every_process(pid, number):
+    """As a scheduler does, with the driver last, and twice as if a script had passed it on."""
+    for process in living():
+        if process.variables.get("CHAOS_MARK") == "ctrl-c" and process.pid != pid:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+    for _ in range(2):
+        os.kill(pid, number)
+        time.sleep(0.01)
+
+
 def test_ctrl_c_and_sigterm_save_the_last_step(job, unbroken, tmp_path):
     words = command(job, f"run.dir={tmp_path / 'run'}", "run.save_every=0")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     pipes["env"] = os.environ | {"CHAOS_MARK": "ctrl-c"}  # which the job's agent reads
     # A terminal sends Ctrl-C to the whole group.
-    for step, send, number in ((3, os.killpg, signal.SIGINT), (7, os.kill, signal.SIGTERM)):
+    stops = (3, os.killpg, signal.SIGINT), (7, signal_every_process, signal.SIGTERM)
+    for step, send, number in stops:
         with psutil.Popen(words, start_new_session=True, **pipes) as driver:
             next(line for line in driver.stdout if line.startswith(f"step {step}/"))
             send(driver.pid, number)
             _, errors = driver.communicate(timeout=120)
-        assert errors == "agentic_rl: error: stopped on request; the same command resumes\n"
+        assert errors == "agentic_rl: stopped on request; the same command resumes\n"
+        assert driver.returncode == 75
         last = read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"]
         assert (tmp_path / f"run/checkpoints/step_{last:06d}/state.json").exists()
     Chaos(job, tmp_path / "run").run([]).assert_equals(unbroken)

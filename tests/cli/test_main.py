@@ -1,11 +1,14 @@
+import ast
+import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
 from agentic_rl.cli.main import main
-from tests.support.jobs import write_job
+from tests.support.jobs import REPOSITORY, write_job
 
 
 def modules_after(code):
@@ -68,3 +71,22 @@ def test_a_bad_input_is_named_before_ray_starts(config, capsys, override, messag
 def test_an_incomplete_model_is_named_before_ray_starts(config, capsys, lost, message):
     (config.with_name("model") / lost).unlink()
     assert_refused(config, capsys, message)
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"agentic_rl {version('agentic_rl')}\n"
+
+
+def test_no_message_cites_what_the_wheel_lacks():
+    cited = []
+    for file in (REPOSITORY / "agentic_rl").rglob("*.py"):
+        tree = ast.parse(file.read_bytes())
+        docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        texts = (
+            n for n in ast.walk(tree) if isinstance(n, ast.Constant) and id(n) not in docstrings
+        )
+        pattern = r"(?<![\w/<])(docs|script|configs|examples|tests)/\w|README\.md|CHANGELOG"
+        cited += [text.value for text in texts if re.search(pattern, str(text.value))]
+    assert not cited

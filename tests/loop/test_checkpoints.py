@@ -10,7 +10,7 @@ import torch
 
 from agentic_rl.core.model import Roles
 from agentic_rl.errors import UserError
-from agentic_rl.loop.checkpoints import Checkpoints, RunState, policy_weights
+from agentic_rl.loop.checkpoints import Checkpoints, RunState, verified_state
 from agentic_rl.runtime import checksums
 from agentic_rl.weights import hf_folder
 from tests.support.local import Awaited, make_trainer
@@ -121,7 +121,7 @@ def test_with_no_sound_checkpoint_each_is_named_and_all_stay(tmp_path):
     with pytest.raises(UserError, match=r"(?s)every checkpoint.*its checksum.*state.json is miss"):
         Checkpoints(tmp_path, keep=1).latest()
     with pytest.raises(UserError, match="step_000002 is damaged"):
-        policy_weights(tmp_path)
+        verified_state(tmp_path / "checkpoints/step_000002", "policy/weights")
     assert names(tmp_path) == ["step_000001", "step_000002"]
 
 

@@ -33,8 +33,8 @@ def test_groups_keep_their_order_and_pass_through_the_algorithm():
         Annotating(),
         rollout_config(tasks_per_step=4, group_size=3),
         seed=0,
-        taken=2,
     )
+    feed.taken = 2
 
     async def step():
         feed.admit([1])

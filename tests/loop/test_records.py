@@ -45,7 +45,7 @@ def test_a_line_holds_exactly_the_episode(text, tmp_path):
 def test_a_damaged_row_of_metrics_costs_only_itself(tmp_path, damaged):
     (tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1}\n' + damaged + b'{"step": 3}\n')
     records = Records(tmp_path)
-    assert records.steps_without_metrics(4) == [2, 4]
+    assert records.steps_without_metrics(1, 4) == [2, 4]
     records.amend(4, {"a": 0.5})
     assert read_lines(tmp_path / "metrics.jsonl") == [
         {"step": 1},

@@ -5,6 +5,7 @@ import pickle
 import pytest
 
 from agentic_rl.agents.function import FunctionRunner
+from agentic_rl.core.episode import Episode
 from agentic_rl.errors import UserError
 from agentic_rl.rewards import GraderError, Judge
 from agentic_rl.runtime.service_calls import ServiceCalls
@@ -66,3 +67,22 @@ def test_an_outage_fails_the_episode_and_a_retired_model_stops_the_run():
     assert forgiving_episode(refusal(503, "busy")).failure.cause == "ServiceError"
     with pytest.raises(UserError, match="does not know the model judge"):
         forgiving_episode(refusal(404, "no"))
+
+
+def test_a_group_is_ranked_in_one_verdict_without_thoughts_or_repeats():
+    asked = {"role": "user", "content": "?"}
+    replies = [{"role": "assistant", "content": text, "reasoning_content": "hm"} for text in "aba"]
+    episodes = [Episode({}, 0, [], 0.0, messages=[asked, reply]) for reply in replies]
+    said = iter(
+        ["Scores: 1, 2, 3", 'It says "Scores: 10, 10".\n**Scores:** 2.5, 9', "Scores: 11, 1"]
+    )
+    with service(lambda _: completion(next(said, "None."))) as (url, heard):
+        judge = Judge("judge", "Be fair.", base_url=url)
+        assert asyncio.run(judge.rank({"gold": "b"}, episodes, "gold")) == [0.25, 0.9, 0.25]
+        with pytest.raises(GraderError, match="no 2 scores"):
+            asyncio.run(judge.rank({}, episodes))
+    assert json.loads(heard[0][1]["messages"][1]["content"]) == {
+        "beginning": [asked],
+        "attempts": [[{"role": "assistant", "content": text}] for text in "ab"],
+        "reference answer": "b",
+    }

@@ -26,7 +26,7 @@ async def solve(task, chat):
 """
 
 
-def write_job(folder, model, agent=AGENT, **sections):
+def write_job(folder, model, /, agent=AGENT, **sections):
     (folder / "agent.py").write_text(agent)
     rows = [{"question": f"what is {n}?", "answer": str(n)} for n in range(10)]
     for name, part in (("train", rows[:7]), ("test", rows[7:])):
@@ -44,6 +44,21 @@ def write_job(folder, model, agent=AGENT, **sections):
         config[name] = config.get(name, {}) | keys
     (folder / "params.yaml").write_text(yaml.safe_dump(config))
     return folder / "params.yaml"
+
+
+def write_small_job(folder, model, /, agent=AGENT, **sections):
+    """One whose steps take a fraction of a second in the test's own process."""
+    small = {
+        "rollout": {"backend": "embedded", "group_size": 2, "max_new_tokens": 3},
+        "cluster": {"peak_tflops": 1},
+    }
+    merged = {name: small.get(name, {}) | sections.get(name, {}) for name in small | sections}
+    return write_job(folder, model, agent, **merged)
+
+
+def write_rows(file, rows):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def load_config(file, overrides):

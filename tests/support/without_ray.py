@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from agentic_rl.agent_runners import UserAgent
 from agentic_rl.app import train as command
 from agentic_rl.app.build import build, cluster_plan
+from agentic_rl.cli.main import main
 from agentic_rl.cluster.launch import Cluster, remote_roles
 from agentic_rl.cluster.trainer import TrainerActor
 from agentic_rl.core.loop import Meters
@@ -72,3 +73,17 @@ class _Here:
         await load_weights(self._sampler, self._trainer._models["policy"].weights(), version)
         await self._sampler.wake()
         return {}
+
+
+def command_without_ray(monkeypatch, capsys):
+    """Returns a function that runs the command with some words, and gives all that it said."""
+    run_without_ray(monkeypatch)
+
+    def call(*words, status=0):
+        capsys.readouterr()
+        found = main(list(map(str, words)))
+        said = "".join(capsys.readouterr())
+        assert found == status, said
+        return said
+
+    return call

@@ -59,7 +59,10 @@ def test_one_row_without_a_column_among_many_is_found(check, tmp_path):
 
 def test_prompts_that_overflow_only_once_rendered_are_named(check, tmp_path):
     add_rows(tmp_path, *[{"question": "7" * 60, "answer": "1"}] * 6)
-    errors = check("rollout.max_context_tokens=64", status=1).err
+    said = check("rollout.max_context_tokens=64")
+    assert "6 of the 13 prompts in" in said.err
+    assert "7 to train on, 3 held out, 6 too long" in said.out
+    errors = check("rollout.max_context_tokens=64", "data.prompt_column=null", status=1).err
     assert "failed on 6 of" in errors
     assert "(also line 9, line 10, line 11, line 12, line 13)" in errors
     assert "the context holds 64" in errors
