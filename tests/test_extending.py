@@ -145,7 +145,7 @@ NAMES = {
         *("methods/ppo.py", "methods/grpo.py", "compat/"),
         *("methods/config.py", "methods/base.py", "algorithms/losses.py"),
     ],
-    "reinforce": ["methods/reinforce.py"],
+    "reinforce": ["methods/reinforce.py", "compat/verl/"],
     "sft": ["methods/sft/"],
     "opd|opsd": ["methods/distillation.py"],
     "tempo": ["methods/tempo/", "__init__.py"],  # which exports `play_segment`
@@ -155,6 +155,7 @@ NAMES = {
     "megatron": [
         *("trainers/megatron/", "trainers/config.py", *DEVICES),
         *("compat/mindspeed/", "cli/"),  # the checkpoint format
+        "compat/verl/",  # a strategy of verl's
         "app/doctor/command.py",  # the tested version of a dependency
     ],
     "trainers.hf|hf trainer": ["trainers/hf/", "trainers/config.py"],

@@ -2,7 +2,7 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from agentic_rl.compat.agentsdk.config import is_agentsdk, translate, with_absolute_path
+from agentic_rl.compat.verl import config as verl
 from agentic_rl.config.compose import compose
 from agentic_rl.config.paths import MAY_BE_UNNEEDED, existing, origin_key, resolve_paths
 from agentic_rl.config.permissions import SecurityConfig, check_strictly, writable_by_anyone
@@ -58,7 +59,7 @@ def load_job(
     for name in Config.model_fields:
         if tree.get(name) is None:
             tree[name] = {}
-    translated, warnings = _translate_in_place(tree, found) if is_agentsdk(tree) else ([], [])
+    translated, warnings = _translate_in_place(tree, found, file)
     _fill_in(tree, {**_implied(tree), **(usual or {})}, fixed or {})
     config = _validated(tree, file, is_on_disk=not content)
     if config.model.profile and not is_saved:  # a run's saved config is in that folder already
@@ -84,25 +85,65 @@ def _fill_in(tree: dict[str, Any], usual: Mapping[str, Any], fixed: Mapping[str,
                 keys.setdefault(name, {**usual, **fixed}[key])
 
 
-def _translate_in_place(tree: dict[str, Any], file: Path) -> tuple[list[str], list[str]]:
-    """Our own keys, from the file or the command line, stay as they are."""
+def _translate_in_place(
+    tree: dict[str, Any], found: Path, file: Path
+) -> tuple[list[str], list[str]]:
+    """Returns the keys that an AgentSDK file set, and the warnings of any translation."""
+    if is_agentsdk(tree):
+        return _add_translation(tree, translate, _take_foreign(tree), found, found.parent)
+    if not verl.is_verl(tree):
+        return [], []
+    theirs = _take_foreign(tree, verl.SHARED_SECTIONS)
+    translation = partial(verl.translate, our_names=list(defaults()))
+    # verl takes its paths from the working directory, even those in a file.
+    return [], _add_translation(tree, translation, theirs, file, Path.cwd())[1]
+
+
+def _take_foreign(tree: dict[str, Any], shared: Sequence[str] = ()) -> dict[str, Any]:
+    """Removes the sections that are not ours, and such keys from the `shared` sections."""
     theirs = {name: tree.pop(name) for name in list(tree) if name not in Config.model_fields}
+    for section in shared:
+        if isinstance(keys := tree.get(section), dict):
+            names = [n for n in keys if f"{section}.{n}" not in defaults() and not _is_origin(n)]
+            theirs[section] = {name: keys.pop(name) for name in names}
+    return _without_origins(theirs)
+
+
+def _is_origin(name: object) -> bool:
+    return str(name).startswith(origin_key(""))
+
+
+def _without_origins(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    return {name: _without_origins(v) for name, v in tree.items() if not _is_origin(name)}
+
+
+def _add_translation(
+    tree: dict[str, Any],
+    translation: Callable[..., tuple[dict[str, Any], list[str]]],
+    theirs: dict[str, Any],
+    file: Path,
+    folder: Path,
+) -> tuple[list[str], list[str]]:
+    """Our own keys, from the file or the command line, stay as they are."""
     try:
-        keys, warnings = translate(theirs, _own_keys(tree), partial(_train_rows, tree, file))
+        keys, warnings = translation(theirs, _own_keys(tree), partial(_train_rows, tree, folder))
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
     added = []
     for key, value in keys.items():
         section, name = key.split(".")
         if isinstance(tree[section], dict) and name not in tree[section]:
-            tree[section] |= {name: value, origin_key(name): str(file.parent)}
+            tree[section] |= {name: value, origin_key(name): str(folder)}
             added.append(key)
     return added, [f"{file}: {warning}" for warning in warnings]
 
 
-def _train_rows(tree: dict[str, Any], file: Path, path: str) -> int:
-    folder = Path(_own_keys(tree).get(f"data.{origin_key('train')}", file.parent))
-    return len(read_tasks(Path(existing(path, folder))))
+def _train_rows(tree: dict[str, Any], folder: Path, paths: str | list[str]) -> int:
+    folder = Path(_own_keys(tree).get(f"data.{origin_key('train')}", folder))
+    files = paths if isinstance(paths, list) else [paths]
+    return sum(len(read_tasks(Path(existing(str(path), folder)))) for path in files)
 
 
 def _own_keys(tree: dict[str, Any]) -> dict[str, Any]:
@@ -149,7 +190,7 @@ def _key_of(error: ErrorDetails) -> str:
 def _describe_key(key: str, errors: list[ErrorDetails]) -> str:
     kind, value = errors[0]["type"], errors[0]["input"]
     if kind == "extra_forbidden":
-        return f"unknown key {key}{_suggest_key(key)}"
+        return f"unknown key {key}{verl.hint(key, value) or _suggest_key(key)}"
     if kind == "missing" and len(errors[0]["loc"]) == key.count(".") + 1:
         return f"{key} is required"
     if kind == "model_type":

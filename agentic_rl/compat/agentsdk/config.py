@@ -4,17 +4,18 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.compat.foreign_config import (
+    KL_ESTIMATORS,
+    NO_TIMEOUT_S,
+    VERL_DUAL_CLIP,
+    ForeignConfig,
+    Keys,
+    RowCounter,
+)
 from agentic_rl.errors import UserError
-
-RowCounter = Callable[[str], int]  # of a task file
-Keys = dict[str, Any]  # ours, by dotted name
-_KL_ESTIMATORS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
-_VERL_DUAL_CLIP = 3.0
-_NO_TIMEOUT_S = 7 * 24 * 3600
 
 # Every key of the second generation, by section. Each of the first kind shapes what is learned,
 # so it is honoured or refused, unless the other keys leave it idle in AgentSDK too.
@@ -69,92 +70,33 @@ def translate(tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter) -> tupl
 
     Some follow from `own_keys`, which the user set in our terms.
     """
-    file = _File(tree, own_keys, rows_of)
+    file = ForeignConfig(_dotted(tree), own_keys, rows_of)
     keys = {
         "model.path": file.text("tokenizer_name_or_path"),
         "agent.path": file.text("agent_engine_wrapper_path"),
         "agent.name": file.text("agent_name"),
-        "agent.timeout_s": _NO_TIMEOUT_S,
+        "agent.timeout_s": NO_TIMEOUT_S,
         "run.seed": 1234,
     }
     keys |= _second_generation(file) if "train_backend" in tree else _seven_keys(file)
     return keys, file.warnings()
 
 
-class _File:
-    """Their keys by dotted name. It notes which were read, so that none is dropped silently."""
-
-    def __init__(self, tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter) -> None:
-        self.rows_of = rows_of
-        self._own_keys = own_keys
-        self.substitutions: list[str] = []
-        self._values: dict[str, Any] = {}
-        for name, value in tree.items():
-            is_section = name in ("mindspeed_rl", "verl") and isinstance(value, dict)
-            own = {f"{name}.{key}": v for key, v in value.items()} if is_section else {name: value}
-            self._values |= {str(key): v for key, v in own.items() if v is not None}
-        self._read: set[str] = set()
-
-    def unread(self) -> list[str]:
-        return [name for name in self._values if name not in self._read]
-
-    def warnings(self) -> list[str]:
-        unread = ", ".join(self.unread())
-        return self.substitutions + [f"these keys have no effect here: {unread}"] * bool(unread)
-
-    def effective(self, own_key: str, translated: Any) -> Any:
-        """The user's value if it has the right type (the schema names a bad one), else ours."""
-        value = self._own_keys.get(own_key)
-        return value if value and type(value) is type(translated) else translated
-
-    def sets(self, own_key: str) -> bool:
-        return bool(self._own_keys.get(own_key))
-
-    def accept(self, *names: str) -> None:
-        self._read.update(names)
-
-    def text(self, name: str, default: Any = ...) -> Any:
-        return self._get(name, default, "text", str)
-
-    def flag(self, name: str) -> bool:
-        return self._get(name, False, "true or false", bool)
-
-    def number(self, name: str, default: float) -> float:
-        return self._get(name, default, "a number", int, float)
-
-    def whole(self, name: str, default: Any = ..., least: int = 1) -> int:
-        value = self._get(name, default, "a whole number", int)
-        if name in self._values and value < least:
-            raise UserError(f"{name} should be at least {least}, not {value}")
-        return value
-
-    def choice(self, name: str, meanings: dict[str, Any], own_key: str | None = None) -> Any:
-        """The meaning of the key's value. The first is the default, and any other value is refused.
-
-        If the user has set `own_key`, which replaces this key, that is the meaning.
-        """
-        value = self.text(name, next(iter(meanings)))
-        if own_key and self.sets(own_key):
-            return self._own_keys[own_key]
-        if value not in meanings:
-            remedy = f"; change it, or set {own_key}" if own_key else ""
-            raise UserError(f"{name} should be {' or '.join(meanings)}, not {value!r}{remedy}")
-        return meanings[value]
-
-    def _get(self, name: str, default: Any, kind: str, *types: type) -> Any:
-        self._read.add(name)
-        if name not in self._values and default is ...:
-            raise UserError(f"{name} is required")
-        if name in self._values and type(self._values[name]) not in types:
-            raise UserError(f"{name} should be {kind}, not {self._values[name]!r}")
-        return self._values.get(name, default)
+def _dotted(tree: dict[str, Any]) -> Keys:
+    values: Keys = {}
+    for name, value in tree.items():
+        is_section = name in ("mindspeed_rl", "verl") and isinstance(value, dict)
+        values |= (
+            {f"{name}.{key}": v for key, v in value.items()} if is_section else {str(name): value}
+        )
+    return values
 
 
 def _names(keys: dict[str, str]) -> list[str]:
     return [section + name for section, names in keys.items() for name in names.split()]
 
 
-def _seven_keys(file: _File) -> Keys:
+def _seven_keys(file: ForeignConfig) -> Keys:
     keys = {
         **_checkpoints(file, ""),
         "data.train": file.text("data_path"),
@@ -188,7 +130,7 @@ def _seven_keys(file: _File) -> Keys:
     return keys
 
 
-def _checkpoints(file: _File, section: str) -> Keys:
+def _checkpoints(file: ForeignConfig, section: str) -> Keys:
     return {
         "model.mcore_weights": file.text(f"{section}load_params_path"),
         "run.dir": file.text(f"{section}save_params_path"),
@@ -196,7 +138,7 @@ def _checkpoints(file: _File, section: str) -> Keys:
     }
 
 
-def _second_generation(file: _File) -> Keys:
+def _second_generation(file: ForeignConfig) -> Keys:
     backend = file.choice("train_backend", {"mindspeed_rl": _mindspeed, "verl": _verl})
     known = _names(_LEARNING_KEYS) + _names(_OTHER_KEYS)
     if unknown := [name for name in file.unread() if name not in known]:
@@ -219,7 +161,7 @@ def _second_generation(file: _File) -> Keys:
     return keys | {"trainer.warmup_steps": warmup}
 
 
-def _shared(file: _File) -> Keys:
+def _shared(file: ForeignConfig) -> Keys:
     clip = file.number("clip_ratio", 0.2)
     nodes = max(file.whole("num_node", 1), file.whole("verl.nnodes", 1))
     if file.choice("dtype", {"bfloat16": False, "float16": True}):  # it is the sampler's alone
@@ -247,7 +189,7 @@ def _shared(file: _File) -> Keys:
     }
 
 
-def _trackers(file: _File) -> Keys:
+def _trackers(file: ForeignConfig) -> Keys:
     if not file.flag("use_tensorboard") and not file.sets("trackers.use"):
         return {}
     return {
@@ -257,7 +199,7 @@ def _trackers(file: _File) -> Keys:
     }
 
 
-def _mindspeed(file: _File, group_size: int) -> Keys:
+def _mindspeed(file: ForeignConfig, group_size: int) -> Keys:
     tasks = file.effective(
         "rollout.tasks_per_step", file.whole("mindspeed_rl.global_batch_size", 16)
     )
@@ -285,7 +227,7 @@ def _mindspeed(file: _File, group_size: int) -> Keys:
     }
 
 
-def _verl(file: _File, group_size: int) -> Keys:
+def _verl(file: ForeignConfig, group_size: int) -> Keys:
     tasks = file.effective("rollout.tasks_per_step", file.whole("verl.train_batch_size", 8))
     train = file.text("verl.train_files")
     tasks_an_update = file.whole("verl.ppo_mini_batch_size", 16)
@@ -307,7 +249,7 @@ def _verl(file: _File, group_size: int) -> Keys:
         "algorithm.name": file.choice("verl.adv_estimator", {"grpo": "grpo", "gae": "ppo"}),
         "algorithm.aggregation": file.text("verl.loss_agg_mode", "token-mean"),
         "algorithm.loss": loss,
-        "algorithm.dual_clip": _VERL_DUAL_CLIP if loss == "ppo" and updates * epochs > 1 else None,
+        "algorithm.dual_clip": VERL_DUAL_CLIP if loss == "ppo" and updates * epochs > 1 else None,
         "algorithm.updates_per_batch": updates,
         "algorithm.epochs_per_batch": epochs,
         "rollout.tasks_per_step": tasks,
@@ -322,7 +264,7 @@ def _verl(file: _File, group_size: int) -> Keys:
     }
 
 
-def _verl_kl(file: _File) -> Keys:
+def _verl_kl(file: ForeignConfig) -> Keys:
     in_reward, in_loss = file.flag("use_kl_in_reward"), file.flag("verl.use_kl_loss")
     if in_reward and in_loss:
         raise UserError(
@@ -331,7 +273,7 @@ def _verl_kl(file: _File) -> Keys:
         )
     if not in_loss:
         return _controlled_kl(file, "reward") if in_reward else {}
-    estimators = {"low_var_kl": "k3"} | _KL_ESTIMATORS
+    estimators = {"low_var_kl": "k3"} | KL_ESTIMATORS
     return {
         "algorithm.kl_coef": file.number("verl.kl_loss_coef", 0.001),
         "algorithm.kl_estimator": file.choice(
@@ -340,7 +282,7 @@ def _verl_kl(file: _File) -> Keys:
     }
 
 
-def _controlled_kl(file: _File, place: str) -> Keys:
+def _controlled_kl(file: ForeignConfig, place: str) -> Keys:
     """The KL penalty that the top-level keys describe, in the loss or in the reward."""
     if not (coef := file.effective("algorithm.kl_coef", float(file.number("kl_coef", 0.05)))):
         return {}
@@ -348,7 +290,7 @@ def _controlled_kl(file: _File, place: str) -> Keys:
         "algorithm.kl_coef": coef,
         "algorithm.kl_in": place,
         "algorithm.kl_estimator": file.choice(
-            "kl_penalty", _KL_ESTIMATORS, "algorithm.kl_estimator"
+            "kl_penalty", KL_ESTIMATORS, "algorithm.kl_estimator"
         ),
     }
     if file.choice("kl_ctrl_type", {"fixed": False, "adaptive": True}):
