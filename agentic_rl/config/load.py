@@ -8,16 +8,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from agentic_rl.compat.agentsdk.config import is_agentsdk, translate, with_absolute_path
 from agentic_rl.compat.verl import config as verl
 from agentic_rl.config.compose import compose
-from agentic_rl.config.paths import MAY_BE_UNNEEDED, existing, origin_key, resolve_paths
+from agentic_rl.config.paths import (
+    MAY_BE_UNNEEDED,
+    each_path,
+    existing,
+    origin_key,
+    resolve_paths,
+    task_source,
+    tasks_path,
+)
 from agentic_rl.config.permissions import SecurityConfig, check_strictly, writable_by_anyone
 from agentic_rl.config.profiles import folder_name
 from agentic_rl.config.schema import Config, defaults
+from agentic_rl.data.config import TrainSets, set_specs
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.load_object import split_agent_path
@@ -104,9 +113,15 @@ def _take_foreign(tree: dict[str, Any], shared: Sequence[str] = ()) -> dict[str,
     theirs = {name: tree.pop(name) for name in list(tree) if name not in Config.model_fields}
     for section in shared:
         if isinstance(keys := tree.get(section), dict):
-            names = [n for n in keys if f"{section}.{n}" not in defaults() and not _is_origin(n)]
+            names = [n for n in keys if not _is_ours(section, n, keys[n])]
             theirs[section] = {name: keys.pop(name) for name in names}
     return _without_origins(theirs)
+
+
+def _is_ours(section: str, name: object, value: Any) -> bool:
+    key = f"{section}.{name}"
+    is_homonym = key in verl.SECTIONS_NAMED_AS_OUR_KEYS and isinstance(value, dict)
+    return _is_origin(name) or (key in defaults() and not is_homonym)
 
 
 def _is_origin(name: object) -> bool:
@@ -140,10 +155,13 @@ def _add_translation(
     return added, [f"{file}: {warning}" for warning in warnings]
 
 
-def _train_rows(tree: dict[str, Any], folder: Path, paths: str | list[str]) -> int:
+def _train_rows(tree: dict[str, Any], folder: Path, value: Any) -> int:
     folder = Path(_own_keys(tree).get(f"data.{origin_key('train')}", folder))
-    files = paths if isinstance(paths, list) else [paths]
-    return sum(len(read_tasks(Path(existing(str(path), folder)))) for path in files)
+    try:
+        sets = TypeAdapter(TrainSets).validate_python(each_path(value, folder, tasks_path))
+    except ValidationError as error:
+        raise UserError(_describe_key("data.train", error.errors())) from None
+    return sum(len(read_tasks(task_source(spec.source))) for spec in set_specs(sets))
 
 
 def _own_keys(tree: dict[str, Any]) -> dict[str, Any]:

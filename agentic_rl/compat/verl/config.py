@@ -33,6 +33,7 @@ from agentic_rl.compat.verl.keys import (
 from agentic_rl.errors import UserError
 
 SHARED_SECTIONS = ("data", "algorithm", "trainer", "critic", "reward_model")
+SECTIONS_NAMED_AS_OUR_KEYS = ("data.sampler",)
 _OURS = {name: own for name, (own, _) in RENAMED.items()} | DERIVED
 _METHODS = {
     "gae": "ppo",
@@ -84,7 +85,7 @@ def translate(
     for part in (_data, _reward, _sampling, _method, _loss, _kl, _layout, _optimizer, _run):
         job.put(part(job))
     job.put(_redrawing(job) | _overlong(job) | _correction(job) | _lora(job))
-    job.put(_critic(job))
+    job.put(_critic(job) | _reward_model(job))
     return job.keys, job.warnings()
 
 
@@ -190,7 +191,13 @@ def _reward(job: _Job) -> Keys:
         return keys
     if (manager := _manager(job))[1] not in ("naive", "dapo", "prime"):
         job.refuse(manager[0], "the reward function is called for one reply at a time")
-    if source := job.text("custom_reward_function.path", None):
+    source = job.text("custom_reward_function.path", None)
+    if job.flag("reward_model.enable"):
+        if source:
+            why = "with reward_model.enable, it would call the model or be replaced by it"
+            job.refuse("custom_reward_function.path", f"{why}, and here the two scores are added")
+        return keys | {"agent.path": "agentic_rl.compat.verl.no_score:compute_score"}
+    if source:
         if source.startswith("pkg://"):
             source = source.removeprefix("pkg://").replace("/", ".")
         name = job.text("custom_reward_function.name", "compute_score")
@@ -203,6 +210,22 @@ def _reward(job: _Job) -> Keys:
             "reward_score/gsm8k.py is one"
         )
     return keys | {"agent.path": "verl.utils.reward_score:default_compute_score"}
+
+
+def _reward_model(job: _Job) -> Keys:
+    if not job.flag("reward_model.enable"):
+        return {}
+    size = job.whole("reward_model.rollout.tensor_model_parallel_size", 1)
+    keys = {
+        "reward_model.path": job["reward_model.path"] or job.text("reward_model.model.path"),
+        "reward_model.tensor_parallel": size,
+    }
+    if job.flag("reward_model.enable_resource_pool"):
+        devices = job.whole("reward_model.n_gpus_per_node", 8) * job.whole("reward_model.nnodes")
+        keys["reward_model.replicas"] = max(1, devices // size)
+        if others := job.keys.get("cluster.devices"):  # verl's count leaves this pool out
+            keys["cluster.devices"] = others + devices
+    return keys
 
 
 def _manager(job: _Job) -> tuple[str, str]:

@@ -130,7 +130,16 @@ DERIVED: dict[str, str] = {
         for name in ("enable", "len", "penalty_factor")
     },
     "reward_model.reward_kwargs.max_resp_len": "rollout.max_new_tokens",
-    "reward_model.reward_manager": "agent.path",
+    **_under(
+        "reward_model.",
+        reward_manager="agent.path",
+        enable="reward_model.path",
+        enable_resource_pool="reward_model.replicas",
+        n_gpus_per_node="reward_model.replicas",
+        nnodes="reward_model.replicas",
+    ),
+    "reward_model.model.path": "reward_model.path",
+    "reward_model.rollout.tensor_model_parallel_size": "reward_model.tensor_parallel",
     "reward_manager.name": "agent.path",
     **_under("custom_reward_function.", path="agent.path", name="agent.path"),
     **_under(
@@ -176,7 +185,7 @@ LIMITED: dict[str, tuple[tuple[Any, ...], str | None]] = {
     "data.tool_config_path": ((), "agent.path"),
     "data.custom_cls.path": ((), "agent.path"),
     "data.datagen.path": ((), "data.train"),
-    "data.sampler.class_path": ((), "curriculum.stages"),
+    "data.sampler.class_path": ((), "data.sampler"),
     **_under(
         MODEL,
         hf_config_path=((), "model.path"),
@@ -241,7 +250,6 @@ LIMITED: dict[str, tuple[tuple[Any, ...], str | None]] = {
         f"critic.optim.{name}": (("constant",), "critic.lr")
         for name in ("lr_scheduler_type", "warmup_style", "lr_decay_style")
     },
-    "reward_model.enable": ((False,), "reward_model.path"),
     "reward_model.sandbox_fusion.url": ((), "agent.options"),
     "reward_model.reward_loop_source": (("register",), "agent.path"),
     "reward_manager.source": (("register",), "agent.path"),
@@ -284,9 +292,8 @@ _IDLE = {
     CORRECTION: "rollout_rs_threshold* loss_type",
     "critic.": """strategy megatron.* optim.min_lr* optim.num_cycles optim.lr_decay_steps
         model.tokenizer_path model.external_lib model.lora_alpha model.target_modules""",
-    "reward_model.": """model.* rollout.* megatron.* sandbox_fusion.* strategy enable_resource_pool
-        n_gpus_per_node nnodes max_length launch_reward_fn_async use_reward_loop num_workers
-        reward_loop_* *overlong_buffer*.log""",
+    "reward_model.": """model.* rollout.* megatron.* sandbox_fusion.* strategy max_length
+        launch_reward_fn_async use_reward_loop num_workers reward_loop_* *overlong_buffer*.log""",
     "trainer.": """balance_batch log_val_generations rollout_data_dir validation_data_dir device
         esi_redundant_time resume_from_path val_before_train del_local_ckpt_after_load
         max_critic_ckpt_to_keep ray_wait_register_center_timeout use_legacy_worker_impl""",

@@ -9,6 +9,7 @@ from agentic_rl.config.load import ConfigText, load_job
 from agentic_rl.config.schema import defaults
 from agentic_rl.config.unused import unused_keys
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.load_object import load_function
 
 PLAIN = "A.model.path=org/model data.train_files=a.parquet"
 GRADED = f"{PLAIN} custom_reward_function.path=reward.py"
@@ -140,6 +141,7 @@ def test_a_recipe_keeps_its_meaning(words, expected):
         ("critic.model.path=org/other", "the critic here has org/model"),
         (f"{OVERLONG} {BUFFER}.penalty_factor=0.1", "see algorithm.overlong_share"),
         (f"{OVERLONG} algorithm.filter_groups.metric=seq_reward", "should be score or acc"),
+        ("reward_model.enable=True", "the two scores are added; see agent.path"),
         ("trainer.logger=clearml", "see trackers.use"),
         ("data.train_files=null", "data.train_files is required"),
     ],
@@ -147,6 +149,15 @@ def test_a_recipe_keeps_its_meaning(words, expected):
 def test_what_cannot_be_honoured_is_refused(words, message):
     with pytest.raises(UserError, match=f"(?s){message}"):
         load(words)
+
+
+def test_a_reward_model_alone_gives_the_reward():
+    words = """reward_model.enable=True reward_model.model.path=org/judge trainer.n_gpus_per_node=4
+        reward_model.enable_resource_pool=True reward_model.nnodes=1 reward_model.n_gpus_per_node=4
+        reward_model.rollout.tensor_model_parallel_size=2"""
+    job = load(words, base=PLAIN)
+    assert_has(job, "reward_model.path=org/judge reward_model.replicas=2 cluster.devices=8")
+    assert load_function(job.config.agent.path, "agent.path")("any reply") == 0
 
 
 def test_nothing_is_dropped_silently():
@@ -165,7 +176,7 @@ def test_nothing_is_dropped_silently():
 def test_a_file_has_verls_shape_and_its_paths_follow_the_shell(tmp_path):
     tree = {
         "actor_rollout_ref": {"model": {"path": "org/model", "_target_": "verl.Model"}},
-        "data": {"train_files": "a.parquet", "shuffle": False},
+        "data": {"train_files": "a.parquet", "shuffle": False, "sampler": {"class_path": None}},
         "custom_reward_function": {"path": "reward.py", "name": "grade"},
     }
     (file := tmp_path / "configs/job.yaml").parent.mkdir()
@@ -203,4 +214,4 @@ def test_a_stray_key_in_a_config_of_ours_is_told_our_name(word, ours):
 def test_the_tables_name_only_keys_of_ours():
     named = {own for own, _ in keys.RENAMED.values()} | set(keys.DERIVED.values())
     named |= {own for _, own in keys.LIMITED.values() if own and " " not in own}
-    assert named - set(defaults()) <= {"reward_model.path"}
+    assert named - set(defaults()) == set()
