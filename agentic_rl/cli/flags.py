@@ -150,6 +150,10 @@ def parse_doctor(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    if any(word.startswith("--config-name") for word in argv):
+        parser.error(
+            "leave out verl's --config-name and --config-path; its keys choose the trainer"
+        )
     args = parser.parse_intermixed_args(argv)
     if words := [word for word in args.overrides if not is_override(word)]:
         parser.error(f"unknown command {words[0]!r}; an override is written key=value")

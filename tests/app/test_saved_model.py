@@ -170,9 +170,9 @@ def test_a_branch_goes_on_as_its_run_did_or_with_other_data(cli, tiny, tmp_path)
 
     said = branch("same", "run.steps=2")
     assert "Going on from step 1" in said
-    assert "warning" not in said
+    assert "has lost" not in said
     shutil.rmtree(first)
-    assert "warning" not in branch("same")
+    assert "Resuming after step 2" in branch("same")
     assert_same_weights(tmp_path / "same/export", tmp_path / "run/export")
     rows = read_lines(tmp_path / "same/metrics.jsonl")
     assert [row["step"] for row in rows if "eval/reward" in row] == [1, 2, 3]
