@@ -1,6 +1,6 @@
 // The curves: a chart for each metric, with a line for each run.
 
-// A key that ends in "/" stands for all those under it.
+// A key that ends in "/" stands for all those under it, and a "*" for a data set's name.
 const SECTIONS = {
   Reward: {
     "reward/mean": "Training reward",
@@ -10,6 +10,7 @@ const SECTIONS = {
     "reward/std": "Spread of rewards",
     "groups/without_signal": "Groups with equal rewards",
   },
+  "Data sets": { "eval/*/reward": "Held-out: ", "train/*/reward": "Training: " },
   "Reward parts": { "reward/parts/": "Training: ", "eval/parts/": "Held-out: " },
   Policy: {
     "policy/entropy": "Entropy",
@@ -72,10 +73,12 @@ class CurvesTab {
 
   #sections() {
     const left = new Set(this.runs.flatMap((run) => Object.keys(run.curves)).sort());
-    const charts = (key, title) =>
-      [...left]
-        .filter((own) => (key.endsWith("/") ? own.startsWith(key) : own === key) && left.delete(own))
-        .map((own) => this.#lineChart(own, title + own.slice(key.length)));
+    const charts = (key, title) => {
+      const pattern = new RegExp(`^${key.replace("*", "(?!parts/|agent/)(.+)").replace(/\/$/, "/(.+)")}$`, "s");
+      return [...left]
+        .filter((own) => pattern.test(own) && left.delete(own))
+        .map((own) => this.#lineChart(own, title + (own.match(pattern)[1] ?? "")));
+    };
     const overviews = { "Stop reasons": () => this.#stopBars(), Time: () => this.#phaseBars() };
     const sections = Object.entries(SECTIONS).map(([name, titles]) => {
       const figures = Object.entries(titles).flatMap(([key, title]) => charts(key, title));
