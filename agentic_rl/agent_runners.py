@@ -27,6 +27,7 @@ from agentic_rl.agents.text import TextCodec
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
 from agentic_rl.compat.agentsdk.runner import PluginRunner
 from agentic_rl.compat.verl.agent import ARGUMENTS, ScoreAgent, is_score_function
+from agentic_rl.compat.verl.score_processes import ScoreProcesses
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.episode import Group, Task
 from agentic_rl.core.loop import GroupRequest
@@ -58,7 +59,7 @@ def load_agent(path: str, loaded: Modules | None = None) -> Agent | type[BaseEng
         return _only_plugin(load_module(source, "agent.path", loaded), source)
     agent = load_named(path, "agent.path", loaded)
     if is_score_function(agent):
-        return ScoreAgent(agent)
+        return ScoreAgent(agent, ScoreProcesses(path))
     if _is_plugin(agent) or _takes_two(agent):
         return as_agent(agent)
     raise UserError(

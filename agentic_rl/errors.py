@@ -22,6 +22,10 @@ class ProcessDiedError(UserError):
         return f"a {self.role} process died ({self.cause})"
 
 
+class RewardModelDiedError(ProcessDiedError):
+    """The trainer never waits for that process, so it can save before the run restarts."""
+
+
 class StoppedError(UserError):
     """The run was asked to stop, and has saved all its finished steps."""
 

@@ -169,7 +169,13 @@ VERL_ROW = {
 @pytest.mark.parametrize(
     ("source", "metrics"),
     [
-        ("def score(solution_str, ground_truth, bonus=0): return int(ground_truth) + bonus", {}),
+        (
+            "import signal\n"
+            "def score(solution_str, ground_truth, bonus=0):\n"
+            "    print(signal.signal(signal.SIGALRM, print))  # only a main thread may\n"
+            "    return int(ground_truth) + bonus",
+            {},
+        ),
         (
             "async def score(data_source, solution_str, ground_truth, extra_info=None, **more):\n"
             "    return {'score': 2 + more['bonus'], 'acc': True, 'pred': 'a', **extra_info}",
@@ -182,3 +188,12 @@ def test_verls_reward_function_needs_no_agent(tmp_path, source, metrics):
     [episode] = run_group(agent, VERL_ROW, size=1)
     assert (episode.reward, episode.reward_parts, episode.metrics) == (3, {}, metrics)
     assert "reward_model.ground_truth" in run_group(agent, {"prompt": "?"})[0].failure.detail
+
+
+@pytest.mark.parametrize(
+    ("fault", "detail"), [("1 / 0", "ZeroDivisionError"), ("os._exit(3)", "status 3")]
+)
+def test_a_fault_in_verls_reward_function_is_no_score(tmp_path, fault, detail):
+    source = f"import os\ndef score(solution_str, ground_truth): return {fault}"
+    episodes = run_group(user_agent(tmp_path, source, path="score"), VERL_ROW)
+    assert all(detail in episode.failure.detail for episode in episodes)

@@ -48,6 +48,10 @@ def _find(config: Config, inputs: list[Fingerprint], path: Path) -> Branch:
     _require_same_model(config, inputs, theirs, record)
     stages = range(len(config.stage_configs()))
     kept = [n for n in stages if _has_same_order(config, inputs, theirs, record, n)]
+    if config.run.epochs and not kept:
+        raise UserError(
+            f"the data is new, and steps go on from {state.step}; set run.steps, not run.epochs"
+        )
     if config.stage_schedule:
         steps, *own = state.groups_taken
         taken: Any = [steps, *(own[n] if n in kept else 0 for n in stages)]

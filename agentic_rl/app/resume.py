@@ -114,7 +114,7 @@ def record_start(config: Config, start: Start) -> None:
         save_config(config)
     if branch := start.branch:
         Records(config.run.dir).forget_from(0)
-        Best(config.run).forget()
+        Best(config.run).set_aside()
         Checkpoints(config.run.dir, config.run.keep_checkpoints).adopt(
             branch.checkpoint, branch.state
         )
@@ -335,6 +335,8 @@ class _Run:
         rollout = self._config.rollout
         if rollout.eval_samples > 1 and rollout.eval_temperature == "auto":
             in_score[HELD_OUT_SCORE] += ("rollout.temperature",)
+        is_rescored = any(change.key in in_score[HELD_OUT_SCORE] for change in changes)
+        record.held_out_scoring = self.record.held_out_scoring + is_rescored
         for score, keys in in_score.items():
             # An evaluation that a stop cut short is made up for, in the new way.
             is_scored = any(row["step"] == step and score in row for row in self._rows)

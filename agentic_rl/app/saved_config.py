@@ -42,6 +42,7 @@ _RELEASED_DEFAULTS: dict[str, Any] = {
     "rollout.eval_temperature": 0.0,
     "library.max_new_tokens": 4096,
     "trainer.recompute": False,
+    "data.prompt_column": None,  # it had no such key, and left out no task
 }
 _MARK = "\0"  # no variable can hold it
 
@@ -111,9 +112,11 @@ def with_the_runs_defaults(config: Config) -> Config:
     run_dir = config.run.dir
     if not (run_dir / "checkpoints").exists():
         return config
+    if saved := saved_values(run_dir):
+        saved = defaults_of_run(run_dir) | saved
     kept = {
         key: value
-        for key, value in outdated(run_dir, saved_values(run_dir)).items()
+        for key, value in outdated(run_dir, saved).items()
         if not is_operational(key) and not _is_given(key, config)
     }
     return config.with_values(kept) if kept else config

@@ -81,12 +81,18 @@ class SavedModel:
         return weights_digest(self.folder if is_folder else self.folder / _tensors_in(self.folder))
 
     def write(self, target: Path, *, with_weights: bool = True, usual: Keys | None = None) -> None:
-        """Writes what the run would have exported. `usual` stands in for a run that is gone."""
+        """Writes what the run would have exported.
+
+        `usual` is a job that will only sample from it. That job's template is used, and its keys
+        stand in for a run that is gone.
+        """
         if not is_checkpoint(self.folder):
             return self._copy(target, with_weights)
         origin = _Origin(self.folder.parents[1], usual or {})
-        base = origin.base(with_weights=with_weights)
-        write_policy_files(base, target, origin.dtype, origin.template(base))
+        needs_base = not usual or _tensors_in(self.folder).endswith("adapters")
+        base = origin.base(with_weights=with_weights and needs_base)
+        template = TemplateChoice() if usual else origin.template(base)
+        write_policy_files(base, target, origin.dtype, template)
         if with_weights:
             self._write_weights(origin, base, target)
         return None

@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,7 +10,6 @@ from agentic_rl.runtime.log import logger
 
 INTERRUPTED = "interrupted; the same command resumes"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_ECHO_S = 2.0  # a scheduler signals every process, and a wrapper script passes its own signal on
 
 
 class SecondSignal(KeyboardInterrupt):
@@ -25,20 +23,21 @@ def interrupting() -> AbstractContextManager[None]:
 
 @contextmanager
 def stop_requests(at_once: Callable[[], None]) -> Iterator[asyncio.Event]:
-    """The first signal calls `at_once` and sets the event. A second one ends the command."""
+    """The first signal calls `at_once` and sets the event. Ctrl-C after that ends the command.
+
+    SIGTERM again does not, as schedulers and wrapper scripts send it several times.
+    """
     loop, stop, signals = asyncio.get_running_loop(), asyncio.Event(), []
 
     def handle(number: int, _: object) -> None:
-        signals.append(time.monotonic())
+        signals.append(number)
         if len(signals) > 1:
-            if number == signal.SIGTERM and signals[-1] - signals[0] < _ECHO_S:
-                return
-            raise SecondSignal
+            if number == signal.SIGINT:
+                raise SecondSignal
+            return
         at_once()
         loop.call_soon_threadsafe(stop.set)
-        loop.call_soon_threadsafe(
-            logger.warning, "saving, then stopping; a second signal stops at once"
-        )
+        loop.call_soon_threadsafe(logger.warning, "saving, then stopping; Ctrl-C now stops at once")
 
     with _handled(handle):
         yield stop

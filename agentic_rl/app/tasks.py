@@ -76,9 +76,9 @@ def _check_held_out_apart(config: Config) -> None:
         {spec.source for spec in set_specs(value) if spec.source.startswith("/")}
         for value in (config.data.train, config.data.eval)
     )
-    files = {file for source in held_out - train for file in shard_files(Path(source))}
+    files = {file.resolve() for source in held_out - train for file in shard_files(Path(source))}
     for source in sorted(train - held_out):
-        if both := files.intersection(shard_files(Path(source))):
+        if both := files.intersection(map(Path.resolve, shard_files(Path(source)))):
             raise UserError(f"data.train: {source} and data.eval both take in {min(both)}")
 
 

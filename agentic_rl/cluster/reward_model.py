@@ -2,8 +2,9 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.rollout_worker import each_group
 from agentic_rl.core.episode import Group
 from agentic_rl.core.loop import GroupRequest, Rollouts
+from agentic_rl.errors import ProcessDiedError, RewardModelDiedError
 from agentic_rl.reward_model.config import RewardModelConfig
 from agentic_rl.reward_model.loading import open_reward_model
 from agentic_rl.reward_model.model import Case, RewardModelSettings, Score, cases_of, with_scores
@@ -22,7 +24,13 @@ class RewardModelActor:
     async def start(self, settings: RewardModelSettings) -> None:
         join_run()
         self._model, self._calls = await open_reward_model(settings), 0
-        heartbeat.beat_while(lambda: not self._calls)
+        heartbeat.beat_while(self._is_idle)
+
+    def _is_idle(self) -> bool:
+        """It exits with its engine, so the driver sees one kind of death."""
+        if self._model.is_dead:
+            os._exit(1)
+        return not self._calls
 
     async def score(self, cases: list[Case]) -> list[Score]:
         self._calls += 1
@@ -30,6 +38,7 @@ class RewardModelActor:
             return await self._model.score(cases)
         finally:
             self._calls -= 1
+            self._is_idle()
 
     async def sleep(self) -> None:
         await self._model.sleep()
@@ -46,7 +55,8 @@ class RemoteRewardModel:
     async def grade(self, group: Group) -> Group:
         """A `GroupGrader`, for replicas that have their devices to themselves."""
         replica = self.replicas.actors[group.episodes[0].group % len(self.replicas.actors)]
-        scores = await replica.call(RewardModelActor.score, cases_of(group, self.config))
+        with _its_own_death():
+            scores = await replica.call(RewardModelActor.score, cases_of(group, self.config))
         return with_scores(group, scores, self.config.weight)
 
     async def grade_all(self, groups: list[Group]) -> list[Group]:
@@ -74,7 +84,16 @@ class ScoredInTurns:
     async def _scored(self, started: list[asyncio.Future[Group]]) -> list[Group]:
         groups = await asyncio.gather(*started)
         async with self.vacated():
-            await self.model.replicas.call(RewardModelActor.wake)
-            groups = await self.model.grade_all(groups)
-            await self.model.replicas.call(RewardModelActor.sleep)
+            with _its_own_death():
+                await self.model.replicas.call(RewardModelActor.wake)
+                groups = await self.model.grade_all(groups)
+                await self.model.replicas.call(RewardModelActor.sleep)
         return groups
+
+
+@contextmanager
+def _its_own_death() -> Iterator[None]:
+    try:
+        yield
+    except ProcessDiedError as death:
+        raise RewardModelDiedError(death.role, death.cause) from death

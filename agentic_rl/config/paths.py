@@ -37,6 +37,9 @@ def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
         section = sections[section_name]
         if _is_a_path(key, sections):
             folder = Path(section.get(origin_key(name), "."))
+            if _is_taken_over(key, sections) and not (folder / str(section[name])).exists():
+                section[name] = _absolute(str(section[name]), folder)
+                continue
             try:
                 one = partial(_resolved, key, resolve, strict)
                 section[name] = each_path(section[name], folder, one)
@@ -44,6 +47,16 @@ def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
                 raise UserError(f"{key}: {error}") from None
     _resolve_nested(sections)
     _drop_origins(sections)
+
+
+def _is_taken_over(key: str, sections: dict[str, Any]) -> bool:
+    """Whether the key names another run's model, of which this run has its own copy by now."""
+    copy = {"model.path": "start_model/.origin.json", "run.start_from": "checkpoints"}.get(key)
+    if not copy or not isinstance(run := sections["run"], dict):
+        return False
+    return Path(
+        run.get(origin_key("dir"), "."), Path(str(run.get("dir"))).expanduser(), copy
+    ).exists()
 
 
 def _resolved(key: str, resolve: Resolver, strict: bool, written: str, folder: Path) -> str:
@@ -132,7 +145,7 @@ def model_source(value: str, folder: Path) -> str:
     # "models/qwen" is a mistyped folder, not a hub name, if there is a folder "models".
     if re.fullmatch(_HUB_NAME, value) and not (folder / value).parent.exists():
         return value
-    # A run may have removed a checkpoint, of which this one has a copy by then.
+    # For a checkpoint that is gone, a later error lists the steps that its run has kept.
     path = _absolute(value, folder)
     return path if CHECKPOINT_PATH.search(path) else existing(value, folder)
 

@@ -17,7 +17,7 @@ from agentic_rl.errors import UserError
 JSON, CSV, PARQUET = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), ".parquet"
 _XZ = ".xz"
 _COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", _XZ)
-_NOT_A_SHARD = re.compile(r"[._].*|(readme|licen[cs]e).*|.*\.md", re.IGNORECASE)
+_NOT_A_SHARD = re.compile(r"(^|/)(_|(readme|licen[cs]e)(\.txt)?$)|\.md$", re.IGNORECASE)
 _SPLIT = re.compile(
     r"(?<![a-z])(train|test|val(?=idation|id\b|\b|_)|dev|eval)(?:idation|id)?(?![a-z])"
 )
@@ -34,7 +34,7 @@ def shard_files(path: Path) -> list[Path]:
         found = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     elif path.is_dir():
         root, found = path, glob.glob("**", root_dir=path, recursive=True)  # noqa: PTH207
-        found = [name for name in found if not _NOT_A_SHARD.fullmatch(Path(name).name)]
+        found = [name for name in found if not _NOT_A_SHARD.search(name)]
     else:
         return [path]
     names = sorted((name for name in found if not (root / name).is_dir()), key=_natural)

@@ -1,6 +1,7 @@
 """Keeping the model of the best evaluation, and telling when none has been better for long."""
 
 import asyncio
+import itertools
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import Learners
 from agentic_rl.errors import UserError
 from agentic_rl.loop.config import RunConfig
-from agentic_rl.runtime.files import flush, read_object, remove, replacing, write_object, writing
+from agentic_rl.runtime.files import flush, read_object, replacing, write_object, writing
+from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.run_record import HELD_OUT_SCORE, read_record
 
 BEST_FOLDER, BEST_FILE = "best", "best.json"
@@ -20,6 +22,7 @@ class Kept:
     step: int
     metric: str  # as in `run.keep_best`
     value: float
+    scoring: int  # the run's `held_out_scoring` at the time
 
     @classmethod
     def read(cls, folder: Path) -> "Kept | None":
@@ -45,13 +48,13 @@ class Best:
         )
         self._key = (run.keep_best or "").removeprefix("-")
         self._sign = 1 if self._key == run.keep_best else -1
-        self._comparable_from = read_record(run.dir).comparable_from(HELD_OUT_SCORE)
+        self._scoring = read_record(run.dir).held_out_scoring
 
     @property
     def kept(self) -> Kept | None:
         """None too if it was chosen by another metric, or by another way of scoring."""
         kept = Kept.read(self.folder)
-        is_comparable = kept and kept.metric == self._metric and kept.step >= self._comparable_from
+        is_comparable = kept and kept.metric == self._metric and kept.scoring == self._scoring
         return kept if is_comparable else None
 
     def check_metric(self, metrics: Metrics) -> None:
@@ -59,10 +62,14 @@ class Best:
             known = ", ".join(key for key in metrics if key.startswith("eval/"))
             raise UserError(f"run.keep_best: an evaluation has no {self._key}; it has {known}")
 
-    def forget(self) -> None:
-        if Kept.read(self.folder):
-            with writing(self.folder):
-                remove(self.folder)
+    def set_aside(self) -> None:
+        """For a run that starts again. This may be the only model that its last attempt left."""
+        if not (kept := Kept.read(self.folder)):
+            return
+        names = (self.folder.with_name(f"best_of_attempt_{n}") for n in itertools.count(1))
+        with writing(aside := next(name for name in names if not name.exists())):
+            self.folder.rename(aside)
+        logger.warning(f"the earlier attempt's best model, of step {kept.step}, is now {aside}")
 
     def is_beaten_by(self, metrics: Metrics) -> bool:
         if self._key not in metrics:
@@ -74,7 +81,7 @@ class Best:
         return bool(kept and self._sign * (kept.value - metrics.get(self._key, kept.value)) > 0)
 
     async def keep(self, step: int, metrics: Metrics, roles: Learners) -> None:
-        kept = Kept(step, self._metric or "", metrics[self._key])
+        kept = Kept(step, self._metric or "", metrics[self._key], self._scoring)
         with replacing(self.folder) as scratch:
             await roles.export(scratch)
             write_object(scratch / BEST_FILE, {"format_version": FORMAT_VERSION, **asdict(kept)})

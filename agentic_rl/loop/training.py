@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from agentic_rl.core.episode import Group
 from agentic_rl.core.loop import Algorithm, Learned, Meters, Metrics, Placement, Progress
 from agentic_rl.core.model import Learners
-from agentic_rl.errors import ProcessDiedError, StoppedError, UserError
+from agentic_rl.errors import ProcessDiedError, RewardModelDiedError, StoppedError, UserError
 from agentic_rl.loop.best import Best
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.evaluation import Evaluation
@@ -133,9 +133,9 @@ class Training(Generic[_Roles]):
         try:
             with closing(self.feed):
                 yield
-        except ProcessDiedError:
-            raise  # the trainer is dead, or may be waiting for the dead
         except Exception as error:
+            if isinstance(error, ProcessDiedError) and not isinstance(error, RewardModelDiedError):
+                raise  # the trainer is dead, or may be waiting for the dead
             try:
                 await self._save()
             except ProcessDiedError:
@@ -150,7 +150,7 @@ class Training(Generic[_Roles]):
     async def _begin(self) -> None:
         self.records.forget_from(0)
         if self.best:
-            self.best.forget()
+            self.best.set_aside()
         if self.evaluation:
             self._log(0, await self._evaluate(0, self.evaluation))
 

@@ -18,6 +18,11 @@ class GenerativeModel:
     def __init__(self, settings: RewardModelSettings, sampler: HostedSampler) -> None:
         self._config, self._model = settings.config, settings.text.open(settings.folder, sampler)
         self.sleep, self.wake, self.close = sampler.sleep, sampler.wake, sampler.close
+        self._sampler = sampler
+
+    @property
+    def is_dead(self) -> bool:
+        return self._sampler.is_dead
 
     async def score(self, cases: list[Case]) -> list[Score]:
         """Equal cases get one verdict, as two could differ by rounding."""

@@ -32,6 +32,11 @@ class Case(NamedTuple):
 
 
 class RewardModel(Protocol):
+    @property
+    def is_dead(self) -> bool:
+        """Whether it has lost a process of its own."""
+        ...
+
     async def score(self, cases: list[Case]) -> list[Score]:
         """A case that it cannot score is a failure. A fault of its own is raised."""
         ...

@@ -23,6 +23,8 @@ _BATCH_TOKENS = 16384  # with padding
 class ScoringModel:
     """A `RewardModel`. Over several devices, it has some layers on each."""
 
+    is_dead = False  # it has no other process
+
     def __init__(self, settings: RewardModelSettings) -> None:
         self._device, self._memory = settings.engine.device, Offload()
         self._text = settings.text.open(settings.folder, NoSampler())

@@ -66,6 +66,7 @@ class RunRecord(BaseModel):
     changes: list[Change] = []
     # For each score: the steps from which it was measured in a new way.
     rescored_from: dict[str, list[int]] = {}
+    held_out_scoring: int = 0  # how often that has changed, even for steps that then ran again
     exported_step: int | None = None
     dtype: str | None = None  # of the export, which `model.dtype: auto` leaves to the device
     first_step: int = 0  # of the checkpoint that `run.start_from` named

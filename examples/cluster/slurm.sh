@@ -17,17 +17,12 @@ address=$(getent ahostsv4 "$head" | awk 'NR == 1 { print $1 }')
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
 
-# Slurm sends SIGTERM to every process when it preempts a job, and saving needs Ray.
-start_ray() {
-  srun --overlap "${@:2}" env --block-signal=TERM bash -c \
-    "exec ray start --block --num-cpus \"\$(nproc)\" $1" &
-}
-
-start_ray "--head --node-ip-address $address --port $port --include-dashboard false" \
-  --nodes 1 --ntasks 1 --nodelist "$head"
-if ((SLURM_JOB_NUM_NODES > 1)); then
-  others=$((SLURM_JOB_NUM_NODES - 1))
-  start_ray "--address $address:$port" --nodes "$others" --ntasks "$others" --exclude "$head"
+# Slurm sends SIGTERM to every process of a job that it ends, and saving needs Ray.
+start='exec env --block-signal=TERM ray start --block --num-cpus "$(nproc)" "$@"'
+bash -c "$start" ray --head --node-ip-address "$address" --port "$port" --include-dashboard false &
+if ((others = SLURM_JOB_NUM_NODES - 1)); then
+  srun --overlap --nodes "$others" --ntasks "$others" --exclude "$head" \
+    bash -c "$start" ray --address "$address:$port" &
 fi
 
 # A run takes the devices that it finds, so all nodes must have joined.

@@ -79,7 +79,7 @@ def signal_every_process(pid, number):
                 process.send_signal(number)
     for _ in range(2):
         os.kill(pid, number)
-        time.sleep(0.01)
+        time.sleep(0.05)
 
 
 def test_ctrl_c_and_sigterm_save_the_last_step(job, unbroken, tmp_path):

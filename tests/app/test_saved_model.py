@@ -105,8 +105,10 @@ def test_eval_convert_and_model_path_take_a_checkpoint(cli, model_copy, tmp_path
     assert f"step 1, from {first}" in cli(*second, "run.steps=1")
     assert_same_weights(tmp_path / "second/start_model", tmp_path / "out")
     assert "started from another model" in cli(*second, f"model.path={run}", status=1)
-    shutil.rmtree(first)
+    run.rename(tmp_path / "gone")
     assert "Resuming after step 1" in cli(*second)
+    (tmp_path / "gone").rename(run)
+    shutil.rmtree(first)
 
     assert "has kept are 2" in cli(
         "export", run, "--step", "1", "--output", tmp_path / "no", status=1
@@ -143,6 +145,18 @@ def test_another_metric_chooses_the_best(cli, tiny, tmp_path):
     assert "step 1 had eval/agent/cost" in cli(
         "--config-path", job, "run.keep_best=-eval/agent/cost"
     )
+
+
+def test_a_best_that_was_scored_in_another_way_is_replaced(cli, tiny, tmp_path):
+    job = write_small_job(tmp_path, tiny(), PEAKING, run=EVERY_STEP)
+    cli("--config-path", job)
+    for lost in ("checkpoints/step_000002", "export"):  # as if it was killed just after `best/`
+        shutil.rmtree(tmp_path / "run" / lost)
+    for record in (tmp_path / "run").glob("*run.json*"):
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"exported_step": None}))
+    (tmp_path / "agent.py").write_text(PEAKING.replace("0.875", "0.25"))
+    cli("--config-path", job)
+    assert json.loads((tmp_path / "run/best/best.json").read_text())["value"] == 0.25
 
 
 def test_a_users_own_best_folder_is_not_replaced(cli, tiny, tmp_path):

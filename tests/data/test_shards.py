@@ -35,6 +35,7 @@ def test_shards_come_in_the_order_of_their_numbers(tmp_path, pattern):
         write_rows(folder / f"data/part-{number}.jsonl", [{"n": number}] * 2)
     for name in ("README.md", "_SUCCESS", ".gitattributes", "data/._part-1.jsonl"):
         (folder / name).write_text("not tasks")
+    write_rows(folder / "_temporary/0/attempt.jsonl", [{"n": 0}])
     tasks = read_tasks(folder / pattern)
     assert [task["n"] for task in tasks] == [1, 1, 9, 9, 10, 10]
     assert tasks.place(3) == f"{folder}/data/part-9.jsonl, line 2"

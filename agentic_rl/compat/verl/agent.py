@@ -1,6 +1,5 @@
 """The agent for a job that brings only verl's `compute_score`: one reply to the row's prompt."""
 
-import asyncio
 import inspect
 import numbers
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import numpy as np
 
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.outcome import InvalidRewardError
+from agentic_rl.compat.verl.score_processes import ScoreProcesses
 from agentic_rl.core.episode import Task
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -24,6 +24,7 @@ def is_score_function(value: Any) -> bool:
 @dataclass(frozen=True)
 class ScoreAgent:
     function: Callable[..., Any]
+    processes: ScoreProcesses  # for it, unless it is async
     prompt_column: str = "prompt"
 
     async def __call__(self, task: Task, chat: Chat, /, **options: Any) -> Any:
@@ -54,7 +55,7 @@ class ScoreAgent:
             given = {name: value for name, value in given.items() if name in parameters}
         if inspect.iscoroutinefunction(self.function):
             return await self.function(**given, **options)
-        return await asyncio.to_thread(self.function, **given, **options)
+        return await self.processes.call(given | options)
 
 
 def _is_finite(value: Any) -> bool:
