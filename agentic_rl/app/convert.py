@@ -24,6 +24,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import expert_count
 from agentic_rl.models.mcore_layout import padded_vocabulary
 from agentic_rl.models.registry import family_of, read_architecture
+from agentic_rl.models.stages import layer_counts
 from agentic_rl.runtime.files import filling, replacing
 from agentic_rl.weights.hf_folder import (
     WeightFiles,
@@ -181,11 +182,19 @@ def export_mcore(
     """In the layout that the run started from, or else in the trainer's."""
     export = run_dir / "export"
     config = read_architecture(export)
-    vocabulary = padded_vocabulary(config, trainer.tensor)
-    sizes = (trainer.tensor, trainer.pipeline, trainer.expert)
-    layout = start.layout if start else CheckpointLayout(config, vocabulary, *sizes)
+    layout = start.layout if start else _trainers_layout(config, trainer)
     folder = iteration_folder(run_dir, step)
     with writing_weights(folder), replacing(folder) as scratch:
         write_iteration(WeightFiles(export), layout, scratch, step)
     with replacing(run_dir / TRACKER_FILE) as scratch:
         scratch.write_text(str(step))
+
+
+def _trainers_layout(config: PreTrainedConfig, trainer: Parallelism) -> CheckpointLayout:
+    counts = layer_counts(config.num_hidden_layers, trainer.pipeline)
+    return CheckpointLayout(
+        config,
+        padded_vocabulary(config, trainer.tensor),
+        *(trainer.tensor, trainer.pipeline, trainer.expert),
+        layers_per_stage=counts if len(set(counts)) > 1 else (),
+    )

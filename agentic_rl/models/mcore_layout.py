@@ -41,7 +41,11 @@ def padded_vocabulary(config: PreTrainedConfig, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class McoreLayout:
-    """A shard holds its share of each part in turn: for attention, once per key-value group."""
+    """A shard holds its share of each part in turn.
+
+    Attention's parts take turns once for each key-value head, and that whole is cut evenly. So
+    with more ranks than such heads, a shard is only a piece of one head's turn.
+    """
 
     config: PreTrainedConfig
     tensor_parallel: int = 1
@@ -68,19 +72,22 @@ class McoreLayout:
         parts = [hf_tensors[name] for name in self.hf_names(mcore_name)]
         if _has_vocabulary(mcore_name):
             parts = [self._padded(parts[0])]
+        if _is_qkv(mcore_name):
+            groups = self.config.num_key_value_heads
+            parts = [torch.cat([p.unflatten(0, (groups, -1)) for p in parts], dim=1).flatten(0, 1)]
         if dimension is not None:
             parts = [part.tensor_split(self.tensor_parallel, dimension)[rank] for part in parts]
-        if len(parts) == 1:
-            return parts[0]
-        groups = self._groups(mcore_name)
-        return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1).flatten(0, 1)
+        return _joined(parts)
 
     def to_hf(self, mcore_name: str, shards: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
         """`shards` has one for each tensor-parallel rank, or just one if they are all alike."""
         dimension, names = self.dimension(mcore_name), self.hf_names(mcore_name)
-        by_part = zip(*(self._unfuse(mcore_name, shard) for shard in shards), strict=True)
+        if _is_qkv(mcore_name):
+            yield from zip(names, self._unfuse_qkv(_joined(shards)), strict=True)
+            return
+        by_part = zip(*(shard.chunk(len(names)) for shard in shards), strict=True)
         for name, pieces in zip(names, by_part, strict=True):
-            whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dimension or 0)
+            whole = _joined(pieces, dimension or 0)
             yield name, whole[: self.config.vocab_size] if _has_vocabulary(mcore_name) else whole
 
     def _module(self, mcore_name: str) -> tuple[str, Module]:
@@ -96,17 +103,19 @@ class McoreLayout:
         extra = size - self.config.vocab_size
         return torch.cat([rows, rows[-1:].expand(extra, -1)]) if extra else rows
 
-    def _unfuse(self, mcore_name: str, shard: Tensor) -> Sequence[Tensor]:
-        if "linear_qkv" not in mcore_name:
-            return shard.chunk(len(self.hf_names(mcore_name)))
-        size = head_size(self.config)
-        queries = self.config.num_attention_heads // self.config.num_key_value_heads
-        grouped = shard.unflatten(0, (self._groups(mcore_name), -1))
-        return [part.flatten(0, 1) for part in grouped.split([queries * size, size, size], dim=1)]
+    def _unfuse_qkv(self, whole: Tensor) -> list[Tensor]:
+        size, groups = head_size(self.config), self.config.num_key_value_heads
+        queries = self.config.num_attention_heads // groups
+        parts = whole.unflatten(0, (groups, -1)).split([queries * size, size, size], dim=1)
+        return [part.flatten(0, 1) for part in parts]
 
-    def _groups(self, mcore_name: str) -> int:
-        is_attention = "linear_qkv" in mcore_name
-        return self.config.num_key_value_heads // self.tensor_parallel if is_attention else 1
+
+def _joined(pieces: Sequence[Tensor], dimension: int = 0) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dimension)
+
+
+def _is_qkv(mcore_name: str) -> bool:
+    return ".linear_qkv." in mcore_name
 
 
 def _has_vocabulary(mcore_name: str) -> bool:

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 
 from agentic_rl.batching.micro_batches import Sizing
+from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.architecture import head_size, read_config, reshapes_logits
 from agentic_rl.models.registry import can_branch, family_of
+from agentic_rl.models.stages import layers_by_stage
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.flops import parameter_shapes, read_cost
 from agentic_rl.trainers.head import working_bytes
@@ -77,7 +79,7 @@ def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool)
     if not can_branch(whole):
         layer, backward = _UNKNOWN_LAYERS * layer, _UNKNOWN_LAYERS * backward
         scores = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 0)
-    layers = config.num_hidden_layers * (1 + (rounds > 1) / rounds)
+    layers = _layers_in_flight(config.num_hidden_layers, layout)
     in_transit = 2 * rounds * (layout.pipeline - 1) * stream
     kept = (layers * (stream if recompute else layer) + in_transit) * width
     kept_scores = 0 if recompute else layers * scores
@@ -96,6 +98,14 @@ def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool)
     ]
 
 
+def _layers_in_flight(layers: int, layout: Parallelism) -> float:
+    """The most that any stage holds: its layers, times the micro-batches that wait there."""
+    counts, rounds = list(map(len, layers_by_stage(layers, layout))), layout.virtual_pipeline
+    if rounds > 1:
+        return max(counts) * layout.pipeline * (1 + 1 / rounds)
+    return max(count * (layout.pipeline - stage) for stage, count in enumerate(counts))
+
+
 def _values_of_a_layer(
     config: PreTrainedConfig, settings: TrainerSettings, stream: float
 ) -> tuple[float, float]:
@@ -107,12 +117,13 @@ def _values_of_a_layer(
     is_ours = settings.backend.has_own_layers
     heads = getattr(config, "num_attention_heads", None)
     size = head_size(config) if heads else hidden
-    queries, keys = size * (heads or 1), size * (getattr(config, "num_key_value_heads", heads) or 1)
+    key_heads = max(getattr(config, "num_key_value_heads", heads) or 1, layout.tensor)
+    queries, keys = size * (heads or 1), size * key_heads
     # Our own layers derive the results of norms and of SwiGLU again; transformers' keep them.
     norm, gated = (1, 2) if is_ours else (4, 4)
     attention = 2 * (queries + keys)
     if not can_branch(config) or family_of(config).has_qk_norm:  # any other model may have one
-        attention += norm * (queries + keys) + keys
+        attention += norm * (queries + keys) + (0 if is_ours else keys)
     if layout.context > 1:  # the output before and after its exchange, and copies of key heads
         attention += queries + 2 * max(keys, size * layout.tensor * layout.context)
     widest: float = getattr(config, "intermediate_size", None) or 4 * hidden

@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from agentic_rl.app.convert import export_mcore
 from agentic_rl.cli.main import main
-from agentic_rl.compat.mindspeed.checkpoint import read_rank_file
+from agentic_rl.compat.mindspeed.checkpoint import McoreCheckpoint, read_rank_file
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.weights.hf_folder import WeightFiles
 from tests.support import reference
@@ -66,6 +67,7 @@ def test_mindspeeds_own_files_are_read_and_written_exactly(mindspeed_files, tmp_
         ("llama", f"{TP} 2 {PP} 2 --make-vocab-size-divisible-by 64"),
         ("llama", f"{PP} 2 {VIRTUAL} 1"),
         ("qwen2", f"{TP} 2 {PP} 2 --num-layer-list 3,1"),
+        ("qwen2", f"{TP} 4"),
         ("qwen3", f"{PP} 3 --noop-layers 0,4"),
         ("qwen3-moe", f"{TP} 2 {EP} 2"),
         ("qwen3-moe", f"{TP} 2 {PP} 2 {EP} 2 --moe-grouped-gemm"),
@@ -78,6 +80,13 @@ def test_a_model_comes_back_whole_through_two_layouts(deep, tmp_path, family, fl
     back = convert(second, tmp_path / "back", TO_HF)
     assert_same(reference.load(back).state_dict(), reference.load(deep[family]).state_dict())
     assert AutoTokenizer.from_pretrained(back).chat_template
+
+
+def test_a_run_exports_the_uneven_stages_that_it_trained_with(deep, tmp_path):
+    shutil.copytree(deep["qwen2"], tmp_path / "export")
+    export_mcore(tmp_path, 7, None, Parallelism(tensor=4, pipeline=3))
+    assert McoreCheckpoint(tmp_path).layout.layers_per_stage == (1, 2, 1)
+    assert_same(McoreCheckpoint(tmp_path), WeightFiles(deep["qwen2"]))
 
 
 def test_grouped_experts_are_what_megatrons_grouped_layer_multiplies_by(deep, tmp_path):
@@ -180,7 +189,8 @@ def test_a_folder_whose_weights_are_not_its_configs_is_refused(tiny, tmp_path, r
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (f"{TP} 4", "does not divide the 2 key-value heads"),
+        (f"{TP} 3", "does not divide the 2 key-value heads"),
+        (f"{TP} 8", "does not divide the 4 attention heads"),
         (f"{PP} 3", "does not divide the 2 layers"),
         (f"{EP} 2", "does not divide the 1 expert"),
         (f"{PP} 2 --num-layer-list 1,2", "2 numbers that add up to 2"),

@@ -183,7 +183,7 @@ class Search:
         choices: dict[str, Any] = {
             "trainer.tensor_parallel": in_a_node,
             "trainer.context_parallel": _dividing(splits, model, "num_attention_heads"),
-            "trainer.pipeline_parallel": _dividing(splits, model, "num_hidden_layers"),
+            "trainer.pipeline_parallel": splits,
             "trainer.expert_parallel": [n for n in splits if (expert_count(model) or 1) % n == 0],
             "rollout.tensor_parallel": in_a_node,
         }

@@ -162,8 +162,16 @@ class CheckpointLayout:
     def _splits(self) -> list[tuple[int, str, int, str]]:
         config, experts, tensor = self.config, expert_count(self.config), "the tensor-parallel size"
         width = feed_forward_width(config)
+        heads, key_heads = config.num_attention_heads, config.num_key_value_heads
         splits = [
-            (self.tensor, tensor, config.num_key_value_heads, "key-value heads"),
+            (self.tensor if self.tensor % key_heads else 1, tensor, key_heads, "key-value heads"),
+            (self.tensor, tensor, heads, "attention heads"),
+            (
+                self.tensor,
+                tensor,
+                (heads + 2 * key_heads) * head_size(config),
+                "attention channels",
+            ),
             (1 if self.whole_experts else self.tensor, tensor, width, "feed-forward channels"),
             (self._expert_holders, "the expert-parallel size", experts or 1, "expert(s)"),
         ]

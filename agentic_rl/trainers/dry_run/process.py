@@ -12,6 +12,8 @@ from types import ModuleType
 from unittest.mock import patch
 
 from agentic_rl.devices.cpu import Cpu
+from agentic_rl.models.architecture import read_config
+from agentic_rl.models.stages import layers_by_stage
 from agentic_rl.trainers.dry_run.job import DryJob, RankReport
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -26,15 +28,25 @@ def warm_up() -> None:
 
 
 def dry_run(job: DryJob) -> list[RankReport]:
-    """Reports on the first pipeline stage and the last. Those between hold less than the first."""
+    """Reports on the first pipeline stage, on any other that may be the fullest, and on the last."""
     warm_up()
     reports, pickled = [], pickle.dumps(job)  # or its tensors would go through shared memory
-    for stage in sorted({0, job.settings.parallelism.pipeline - 1}):
+    for stage in _telling_stages(job):
         with ProcessPoolExecutor(1, _CONTEXT) as child:
             with _without_main_module():
                 report = child.submit(_run_stage, pickled, stage)
             reports.append(report.result())
     return reports
+
+
+def _telling_stages(job: DryJob) -> list[int]:
+    """A stage holds fewer micro-batches than those before it, so only more layers can fill it."""
+    if (layout := job.settings.parallelism).pipeline == 1:
+        return [0]
+    held = layers_by_stage(read_config(job.folder).num_hidden_layers, layout)
+    sizes = list(map(len, held))
+    larger = (n for n in range(1, len(sizes)) if sizes[n] > max(sizes[:n]))
+    return sorted({0, *larger, layout.pipeline - 1})
 
 
 @contextmanager

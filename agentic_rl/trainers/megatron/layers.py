@@ -17,11 +17,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedConfig
 
+from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.segments import Segments
 from agentic_rl.devices.kernels import rms_norm, swiglu
 from agentic_rl.models.architecture import head_size
 from agentic_rl.models.mcore_layout import parallel_sizes
 from agentic_rl.models.registry import family_of
+from agentic_rl.models.stages import layer_counts
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.megatron.context_parallel import attention_across_ranks
 
@@ -34,6 +36,7 @@ def transformer_config(
     return TransformerConfig(
         **family_of(hf).mcore_config(),
         **parallel_sizes(settings.parallelism),
+        pipeline_model_parallel_layout=_pipeline_layout(hf.num_hidden_layers, settings.parallelism),
         sequence_parallel=settings.parallelism.sequence,
         # With two stages and virtual ones, batched sends silently mix up their tensors.
         batch_p2p_comm=False,
@@ -56,6 +59,14 @@ def transformer_config(
     )
 
 
+def _pipeline_layout(layers: int, parallelism: Parallelism) -> list[list[str]] | None:
+    if parallelism.pipeline == 1:
+        return None
+    counts = layer_counts(layers, parallelism.pipeline * parallelism.virtual_pipeline)
+    first, *between, last = (["decoder"] * count for count in counts)
+    return [["embedding", *first], *between, [*last, "loss"]]
+
+
 @dataclass
 class ForestParams(PackedSeqParams):
     """Megatron hands this argument to each layer's core attention untouched."""
@@ -71,7 +82,7 @@ def block_spec(config: TransformerConfig, vp_stage: int | None) -> TransformerBl
     attention = layer.submodules.self_attention.submodules
     attention.core_attention = _ForestAttention
     if config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = _RMSNorm
+        attention.q_layernorm = attention.k_layernorm = _HeadNorm
     layers = [layer] * get_num_layers_to_build(config, vp_stage)
     return TransformerBlockSubmodules(layers, layer_norm=_RMSNorm)
 
@@ -98,6 +109,12 @@ class _RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return rederivable(partial(rms_norm, weight=self.weight, eps=self._eps), x)
+
+
+class _HeadNorm(_RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # As a view it would keep the fused product alive, which may be that of all the ranks.
+        return super().forward(x.contiguous())
 
 
 class _SwiGLU(nn.Module):

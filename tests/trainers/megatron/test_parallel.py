@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from agentic_rl.algorithms.losses import PolicyLoss, SequenceClipped
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.weights.hf_folder import WeightFiles
 from tests.support import reference
 from tests.support.batches import LOSS, long_batch, random_batch, train
 from tests.support.local import gradients, make_trainer
@@ -35,18 +36,23 @@ EXPERTS = {
     "experts-tp2": Parallelism(tensor=2, sequence=True),
     "ep2-pp2": Parallelism(pipeline=2, data=2, expert=2),
 }
-CONTEXT = {
-    "cp2": ("qwen2", Parallelism(context=2)),
-    "cp2-tp2": ("qwen3", Parallelism(context=2, tensor=2)),  # more ranks than key-value heads
-    "cp2-tp2-sp": ("qwen2", Parallelism(context=2, tensor=2, sequence=True)),
-    "cp2-pp2": ("qwen3", Parallelism(context=2, pipeline=2)),
-    "cp2-ep2-dp2": ("qwen3-moe", Parallelism(context=2, data=2, expert=2)),
+# Against transformers itself: a family, its layers, and a layout.
+DIRECT = {
+    "cp2": ("qwen2", 4, Parallelism(context=2)),
+    "cp2-tp2": ("qwen3", 4, Parallelism(context=2, tensor=2)),  # more ranks than key-value heads
+    "cp2-tp2-sp": ("qwen2", 4, Parallelism(context=2, tensor=2, sequence=True)),
+    "cp2-pp2": ("qwen3", 4, Parallelism(context=2, pipeline=2)),
+    "cp2-ep2-dp2": ("qwen3-moe", 4, Parallelism(context=2, data=2, expert=2)),
+    "uneven-pp2": ("qwen3", 5, Parallelism(pipeline=2)),
+    "uneven-pp2-vp2": ("qwen2", 5, Parallelism(pipeline=2, virtual_pipeline=2)),
+    "tp4-above-key-heads": ("qwen2", 2, Parallelism(tensor=4)),
 }
 
 
-def model(tmp_path, family, **changes):
+def model(tmp_path, family, layers=4, **changes):
     # Four layers for virtual stages, and a vocabulary that ranks cannot split evenly.
-    return save_model(tmp_path / "model", family, num_hidden_layers=4, vocab_size=331, **changes)
+    sizes = {"num_hidden_layers": layers, "vocab_size": 331}
+    return save_model(tmp_path / "model", family, **sizes, **changes)
 
 
 def value_loss(outputs, columns):
@@ -86,16 +92,19 @@ def test_expert_layouts(tmp_path, layout, tied):
     assert_same_as_one_process(folder, EXPERTS[layout])
 
 
-@pytest.mark.parametrize("layout", CONTEXT)
-def test_context_parallel_gradients_equal_plain_transformers(tmp_path, layout):
-    (family, parallelism), (episodes, advantages, batch) = CONTEXT[layout], long_batch()
-    plain = reference.load(folder := model(tmp_path, family))
+@pytest.mark.parametrize("layout", DIRECT)
+def test_gradients_equal_plain_transformers(tmp_path, layout):
+    (family, layers, parallelism), (episodes, advantages, batch) = DIRECT[layout], long_batch()
+    plain = reference.load(folder := model(tmp_path, family, layers))
     reference.grpo_loss(plain, episodes, advantages, old=plain, entropy_coef=0.05).backward()
+
+    stored = dict(WeightFiles(folder))
 
     def work():
         found, options = [], {"parallelism": parallelism, "micro_batch_tokens": 16}
         for recompute in (False, True):
             trainer = make_trainer(folder, recompute=recompute, **options)
+            torch.testing.assert_close(dict(trainer.weights()), stored, atol=0, rtol=0)
             computed = trainer.forward_backward(batch, LOSS).computed_tokens
             found.append((gradients(trainer), computed, trainer.step(1e-2)))
         return found
