@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -29,11 +30,13 @@ from agentic_rl.runtime.files import filling, replacing
 from agentic_rl.weights.hf_folder import (
     WeightFiles,
     copy_model_files,
+    has_weights,
     write_weights,
     writing_weights,
 )
 from agentic_rl.weights.hub import model_folder
-from agentic_rl.weights.places import check_weights
+from agentic_rl.weights.places import check_weights, mtp_tensors, require_family
+from agentic_rl.weights.transports import NamedTensors
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _KEPT_FILES = "hf_config"  # in a checkpoint that we write, so that it converts back on its own
@@ -51,7 +54,8 @@ class _Model(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self.tensors[name]
-        cast = tensor.to(self.dtype or tensor.dtype)
+        is_bias = name.endswith(".e_score_correction_bias")  # rounding it would change routes
+        cast = tensor if is_bias or not self.dtype else tensor.to(self.dtype)
         if not all(bound.isfinite() for bound in cast.aminmax()):
             raise UserError(f"{name} has values that are not finite in {cast.dtype}")
         return cast
@@ -61,6 +65,13 @@ class _Model(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(family_of(self.config).hf_shapes())
+
+    def mtp(self) -> NamedTensors:
+        """The layers for multi-token prediction, as the original has them. No checkpoint does."""
+        family = family_of(self.config)
+        if self.files and family.mtp_prefixes and has_weights(self.files):
+            original = WeightFiles(self.files)
+            yield from ((name, original[name]) for name in mtp_tensors(original, family))
 
 
 def convert(flags: Namespace) -> None:
@@ -89,7 +100,7 @@ def _convert(flags: Namespace) -> None:
             )
         target = target / _BESIDE_THE_ORIGINAL if _is_hf_folder(target) else target
         with new_folder("--save-dir", target) as scratch:
-            write_weights(model.items(), scratch)
+            write_weights(chain(model.items(), model.mtp()), scratch)
             copy_model_files(model.files, scratch, dtype)
     else:
         layout = _target_layout(flags, model.config)
@@ -97,6 +108,7 @@ def _convert(flags: Namespace) -> None:
             write_checkpoint(model, layout, scratch)
             if model.files:
                 copy_model_files(model.files, scratch / _KEPT_FILES, dtype)
+                write_weights(model.mtp(), scratch / _KEPT_FILES)
     print(f"The converted model is in {target}")
 
 
@@ -106,7 +118,7 @@ def _open(flags: Namespace) -> _Model:
     if kind == "hf":
         folder = _hf_folder("--load-dir", flags.load_dir, with_weights=True)
         config, tensors = read_architecture(folder), WeightFiles(folder)
-        tensors.require_shapes(family_of(config).hf_shapes())
+        require_family(tensors, family_of(config))
         check_weights(tensors)
         return _Model(tensors, config, folder, dtype)
     files = _original_files(flags)
@@ -165,7 +177,8 @@ def as_hf_folder(
     folder = run_dir / START_FOLDER
     if not (is_resuming and folder.exists()):
         with writing_weights(folder), replacing(folder) as scratch:
-            write_weights(start.items(), scratch)
+            mtp = _Model(start, start.layout.config, model_files, None).mtp()
+            write_weights(chain(start.items(), mtp), scratch)
             copy_model_files(model_files, scratch, start["model.norm.weight"].dtype)
     return folder
 

@@ -4,7 +4,8 @@ from transformers import PreTrainedConfig
 
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import expert_count, feed_forward_width, head_size
+from agentic_rl.models.architecture import expert_count, feed_forward_width
+from agentic_rl.models.mcore_layout import tensor_split_sizes
 
 
 def check_splits(trainer: Parallelism, replica_size: int, model: PreTrainedConfig) -> None:
@@ -26,10 +27,9 @@ def _splits(
     trainer: Parallelism, sampler: int, model: PreTrainedConfig
 ) -> list[tuple[str, int, int, str]]:
     """A key, its value, and the count and name of what it must divide."""
-    key_heads, channels = model.num_key_value_heads, model.intermediate_size
+    key_heads = model.num_key_value_heads
     heads, in_attention = model.num_attention_heads, "trainer.tensor_parallel x context_parallel"
     splits = [
-        ("trainer.tensor_parallel", trainer.tensor, channels, "feed-forward channels"),
         (in_attention, trainer.tensor * trainer.context, heads, "attention heads"),
         ("trainer.expert_parallel", trainer.expert, expert_count(model) or 1, "expert(s)"),
         ("rollout.tensor_parallel", sampler, heads, "attention heads"),
@@ -38,5 +38,6 @@ def _splits(
     for key, ranks in (("trainer", trainer.tensor), ("rollout", sampler)):
         if ranks % key_heads:  # at a multiple of them, several devices share each
             splits.append((f"{key}.tensor_parallel", ranks, key_heads, "key-value heads"))
-    rows = (heads + 2 * key_heads) * head_size(model)
-    return [*splits, ("trainer.tensor_parallel", trainer.tensor, rows, "attention channels")]
+    for size, what in tensor_split_sizes(model):
+        splits.append(("trainer.tensor_parallel", trainer.tensor, size, what))
+    return splits

@@ -36,6 +36,8 @@ def forest_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
 ) -> Tensor:
     """Inputs and result are [tokens, heads, head size]; keys and values may have fewer heads."""
+    if missing := key.shape[-1] - (size := value.shape[-1]):  # the kernels take one size for all
+        return forest_attention(query, key, pad(value, (0, missing)), segments, scale)[..., :size]
     if query.is_cpu:
         return _Attention.apply(query, key, value, segments, scale, CpuAttention())
     if query.device.type == "npu":

@@ -56,8 +56,9 @@ def media_token_ids(config: PreTrainedConfig) -> frozenset[int]:
 
 
 def head_size(config: PreTrainedConfig) -> int:
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return int(size)
+    """Of queries and keys. With latent attention, `head_dim` is only their rotary part."""
+    size = _first_of(config, "qk_head_dim", "head_dim")
+    return size or int(config.hidden_size // config.num_attention_heads)
 
 
 def expert_count(config: PreTrainedConfig) -> int:

@@ -11,6 +11,7 @@ from agentic_rl.models.architecture import expert_count, feed_forward_width, hea
 
 Shapes = dict[str, tuple[int, ...]]
 ROWS, COLUMNS, WHOLE = 0, 1, None
+EXPERT_BIAS = "expert_bias"  # the one kind of tensor that never learns, and stays in float32
 # The others change their frequencies with the length of the batch.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -30,8 +31,24 @@ class ModelFamily:
     model_type: ClassVar[str] = "llama"  # as in config.json
     has_qkv_bias: ClassVar[bool] = False
     has_qk_norm: ClassVar[bool] = False
+    has_latent_attention: ClassVar[bool] = False
 
     config: PreTrainedConfig
+
+    @property
+    def rotary_size(self) -> int:
+        """How many of a head's channels turn with the position."""
+        return head_size(self.config)
+
+    @property
+    def dense_layers(self) -> int:
+        """How many layers come before the first that has experts."""
+        return 0 if expert_count(self.config) else int(self.config.num_hidden_layers)
+
+    @property
+    def shared_width(self) -> int:
+        """The channels of the experts that every token uses, all together."""
+        return 0
 
     def unsupported_features(self) -> dict[str, object]:
         """Returns what our layers cannot compute, by name, and whether this model uses it."""
@@ -68,6 +85,7 @@ class ModelFamily:
             "num_moe_experts": expert_count(config),
             "moe_ffn_hidden_size": feed_forward_width(config),
             "moe_router_topk": config.num_experts_per_tok,
+            "moe_shared_expert_intermediate_size": self.shared_width or None,
         }
 
     def stored_name(self, name: str) -> str:
@@ -86,25 +104,44 @@ class ModelFamily:
 
     @cached_property
     def layer_modules(self) -> dict[str, Module]:
-        norm = (self.config.hidden_size,)
+        """Those of every kind of layer."""
+        return self.modules_of(0) | self.modules_of(self.config.num_hidden_layers - 1)
+
+    def modules_of(self, layer: int) -> dict[str, Module]:
+        norm, is_dense = (self.config.hidden_size,), layer < self.dense_layers
         return {
             "input_layernorm": Module(WHOLE, {"input_layernorm": norm}),
             **self._attention(),
             "pre_mlp_layernorm": Module(WHOLE, {"post_attention_layernorm": norm}),
-            **self._feed_forward(),
+            **(self._mlp("mlp", self.config.intermediate_size) if is_dense else self._mixture()),
         }
 
     def hf_shapes(self) -> Shapes:
         """Returns the shape of each tensor that the model's folder must have."""
-        config, layer = self.config, Shapes()
-        for name, module in self.layer_modules.items():
-            for expert in range(expert_count(config) if "{}" in name else 1):
-                layer |= {n.format(expert): shape for n, shape in _tensors(module).items()}
-        embedding, norm, head, _ = map(_tensors, self.outer_modules.values())
-        layers = range(config.num_hidden_layers)
-        shapes = embedding | {f"model.layers.{n}.{k}": v for n in layers for k, v in layer.items()}
+        config = self.config
+        shapes, norm, head, _ = map(_tensors, self.outer_modules.values())
+        for layer in range(config.num_hidden_layers):
+            for name, module in self.modules_of(layer).items():
+                own = [(f"model.layers.{layer}.{n}", s) for n, s in _tensors(module).items()]
+                for expert in range(expert_count(config) if "{}" in name else 1):
+                    shapes |= {n.format(expert): shape for n, shape in own}
         shapes |= norm | ({} if config.tie_word_embeddings else head)
         return {self.stored_name(name): shape for name, shape in shapes.items()}
+
+    @cached_property
+    def expert_biases(self) -> tuple[str, ...]:
+        """Their names in a model folder."""
+        layers = range(self.dense_layers, self.config.num_hidden_layers)
+        if not layers or EXPERT_BIAS not in self._router().kinds:
+            return ()
+        return tuple(self.stored_name(f"model.layers.{n}.mlp.gate.{EXPERT_BIAS}") for n in layers)
+
+    @cached_property
+    def mtp_prefixes(self) -> tuple[str, ...]:
+        """How the names of the layers for multi-token prediction start. No policy uses those."""
+        first = self.config.num_hidden_layers
+        count = getattr(self.config, "num_nextn_predict_layers", None) or 0
+        return tuple(f"model.layers.{layer}." for layer in range(first, first + count))
 
     def _attention(self) -> dict[str, Module]:
         config, hidden, size = self.config, self.config.hidden_size, head_size(self.config)
@@ -123,14 +160,21 @@ class ModelFamily:
             },
         }
 
-    def _feed_forward(self) -> dict[str, Module]:
-        hidden, width = self.config.hidden_size, feed_forward_width(self.config)
-        ours, theirs, modules = "mlp", "mlp", {}
-        if experts := expert_count(self.config):
-            ours, theirs = "mlp.experts.local_experts.{}", "mlp.experts.{}"
-            modules["mlp.router"] = Module(WHOLE, {"mlp.gate": (experts, hidden)})
+    def _mixture(self) -> dict[str, Module]:
+        width, shared = feed_forward_width(self.config), self.shared_width
+        return {
+            "mlp.router": self._router(),
+            **self._mlp("mlp.experts.local_experts.{}", width, "mlp.experts.{}"),
+            **(self._mlp("mlp.shared_experts", shared) if shared else {}),
+        }
+
+    def _router(self) -> Module:
+        return Module(WHOLE, {"mlp.gate": (expert_count(self.config), self.config.hidden_size)})
+
+    def _mlp(self, ours: str, width: int, theirs: str | None = None) -> dict[str, Module]:
+        hidden, theirs = self.config.hidden_size, theirs or ours
         fused: Shapes = {f"{theirs}.{part}_proj": (width, hidden) for part in ("gate", "up")}
-        return modules | {
+        return {
             f"{ours}.linear_fc1": Module(ROWS, fused),
             f"{ours}.linear_fc2": Module(COLUMNS, {f"{theirs}.down_proj": (hidden, width)}),
         }

@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.models.architecture import head_size
-from agentic_rl.models.family import ModelFamily, Module
+from agentic_rl.models.architecture import expert_count, head_size
+from agentic_rl.models.family import EXPERT_BIAS, ModelFamily, Module, Shapes
 from agentic_rl.models.registry import family_of
 
 _EXPERT = re.compile(r"experts\.local_experts\.(\d+)\.")
@@ -37,6 +37,16 @@ def parallel_sizes(parallelism: Parallelism) -> dict[str, Any]:
 
 def padded_vocabulary(config: PreTrainedConfig, multiple: int) -> int:
     return config.vocab_size + -config.vocab_size % multiple
+
+
+def tensor_split_sizes(config: PreTrainedConfig) -> list[tuple[int, str]]:
+    """Returns the channels that tensor-parallel ranks must share evenly, outside routed experts."""
+    family, heads = family_of(config), config.num_attention_heads + 2 * config.num_key_value_heads
+    return [
+        (config.intermediate_size if family.dense_layers else 0, "feed-forward channels"),
+        (family.shared_width, "channels of shared experts"),
+        (heads * head_size(config), "channels of queries, keys and values"),
+    ]
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,31 @@ class McoreLayout:
             whole = _joined(pieces, dimension or 0)
             yield name, whole[: self.config.vocab_size] if _has_vocabulary(mcore_name) else whole
 
+    def shard_shapes(self) -> Shapes:
+        """Returns a shard's shape for each parameter of a policy, in the order of the layers."""
+        config, names = self.config, ["embedding.word_embeddings.weight"]
+        for layer in range(config.num_hidden_layers):
+            for name, module in self.family.modules_of(layer).items():
+                for expert in range(expert_count(config) if "{}" in name else 1):
+                    own = f"decoder.layers.{layer}.{name.format(expert)}"
+                    names += [f"{own}.{kind}" for kind in module.kinds if kind != EXPERT_BIAS]
+        names += ["decoder.final_layernorm.weight"]
+        names += [] if config.tie_word_embeddings else ["output_layer.weight"]
+        return {name: self._shard_shape(name) for name in names}
+
+    def _shard_shape(self, mcore_name: str) -> tuple[int, ...]:
+        parts = list(self._module(mcore_name)[1].parts.values())
+        rows = self._rows if _has_vocabulary(mcore_name) else sum(part[0] for part in parts)
+        shape = [rows, *parts[0][1:]] if mcore_name.endswith(".weight") else [rows]
+        if (dimension := self.dimension(mcore_name)) is not None:
+            shape[dimension] //= self.tensor_parallel
+        return tuple(shape)
+
+    @property
+    def _rows(self) -> int:
+        """Of the embedding and the head."""
+        return self.vocabulary or padded_vocabulary(self.config, self.tensor_parallel)
+
     def _module(self, mcore_name: str) -> tuple[str, Module]:
         """Returns a tensor's module, after the prefix of its layer in Hugging Face's names."""
         name = _EXPERT.sub("experts.local_experts.{}.", mcore_name).rpartition(".")[0]
@@ -99,8 +134,7 @@ class McoreLayout:
 
     def _padded(self, rows: Tensor) -> Tensor:
         """With copies of the last row, as Megatron's converters do."""
-        size = self.vocabulary or padded_vocabulary(self.config, self.tensor_parallel)
-        extra = size - self.config.vocab_size
+        extra = self._rows - self.config.vocab_size
         return torch.cat([rows, rows[-1:].expand(extra, -1)]) if extra else rows
 
     def _unfuse_qkv(self, whole: Tensor) -> list[Tensor]:

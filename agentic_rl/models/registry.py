@@ -7,11 +7,14 @@ from transformers import PreTrainedConfig
 
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import read_config
+from agentic_rl.models.deepseek import DeepseekV3
 from agentic_rl.models.family import ModelFamily
+from agentic_rl.models.glm import Glm4Moe
 from agentic_rl.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from agentic_rl.runtime.load_object import load_class
 
-_FAMILIES = {family.model_type: family for family in (ModelFamily, Qwen2, Qwen3, Qwen3Moe)}
+_BUILT_IN = (ModelFamily, Qwen2, Qwen3, Qwen3Moe, Glm4Moe, DeepseekV3)
+_FAMILIES = {family.model_type: family for family in _BUILT_IN}
 
 
 def register_families(paths: Iterable[str]) -> None:

@@ -124,6 +124,8 @@ def _values_of_a_layer(
     attention = 2 * (queries + keys)
     if not can_branch(config) or family_of(config).has_qk_norm:  # any other model may have one
         attention += norm * (queries + keys) + (0 if is_ours else keys)
+    if latent := getattr(config, "kv_lora_rank", None):  # and the output without its padding
+        attention += 2 * (latent + (config.q_lora_rank or 0)) + config.v_head_dim * (heads or 1)
     if layout.context > 1:  # the output before and after its exchange, and copies of key heads
         attention += queries + 2 * max(keys, size * layout.tensor * layout.context)
     widest: float = getattr(config, "intermediate_size", None) or 4 * hidden
@@ -133,7 +135,8 @@ def _values_of_a_layer(
         routes = busiest * chosen
         expert = hidden + 3 * getattr(config, "moe_intermediate_size", widest)
         feed_forward, widest = routes * expert * (1 if is_ours else 2) + hidden, routes * hidden
-    rotary = 4 * size
+        feed_forward += gated * family_of(config).shared_width if can_branch(config) else 0
+    rotary = 0 if is_ours else 4 * size
     kept = 2 * norm * stream + (attention + feed_forward) / layout.tensor + rotary
     if is_ours:
         return kept, 4 * widest / layout.tensor + 3 * stream + 2 * hidden

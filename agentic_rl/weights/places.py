@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import expert_count, read_config
-from agentic_rl.models.family import Shapes
+from agentic_rl.models.family import ModelFamily, Shapes
 from agentic_rl.models.registry import can_branch, family_of
 from agentic_rl.weights.hf_folder import WeightFiles
 
@@ -19,7 +19,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Place(NamedTuple):
-    targets: tuple[str, ...]  # none for a tensor that the model does not use
+    targets: tuple[str, ...]  # none for a tensor that the model does not use, or that is fixed
     is_converted: bool = False  # stacked, split or transposed on the way
 
 
@@ -27,6 +27,7 @@ class Place(NamedTuple):
 class Places:
     shapes: Shapes  # of the tensors that the model needs; tied ones go by the first one's name
     of: Callable[[str], Place]
+    fixed: frozenset[str] = frozenset()  # needed, but never trained, so an export copies them
 
     def copies(self, files: WeightFiles) -> dict[str, list[str]]:
         """For each of the model's tensors that is stored as it is, the names that hold it."""
@@ -40,17 +41,32 @@ class Places:
 def find_places(files: WeightFiles) -> Places:
     config = read_config(files.folder)
     # Our own table spares the seconds that importing a model's code takes.
-    if can_branch(config) and (expert_count(config) or _EMBEDDING in files):
-        shapes = family_of(config).hf_shapes()
-        known = {_HEAD: Place((_EMBEDDING,))} | {name: Place((name,)) for name in shapes}
-        return Places(shapes, lambda name: known.get(name, Place(())))
+    is_stacked = any(name.endswith(".experts.gate_up_proj") for name in files)
+    if can_branch(config) and not is_stacked and (expert_count(config) or _EMBEDDING in files):
+        family = family_of(config)
+        shapes, fixed = family.hf_shapes(), family.expert_biases
+        known = {_HEAD: Place((_EMBEDDING,))} | {n: Place((n,)) for n in shapes.keys() - fixed}
+        return Places(shapes, lambda name: known.get(name, Place(())), frozenset(fixed))
     return _transformers_places(config)
+
+
+def mtp_tensors(files: WeightFiles, family: ModelFamily) -> list[str]:
+    """Returns the names of those for multi-token prediction."""
+    return [name for name in files if name.startswith(family.mtp_prefixes)]
+
+
+def require_family(files: WeightFiles, family: ModelFamily) -> None:
+    """Refuse a folder whose tensors are not the family's, but for multi-token prediction."""
+    found = files.shapes()
+    unused = {name: tuple(found[name]) for name in mtp_tensors(files, family)}
+    files.require_shapes(family.hf_shapes() | unused)
 
 
 def check_weights(files: WeightFiles) -> None:
     """Refuse weights from which transformers would not make the model that the config describes."""
     places, shapes = find_places(files), files.shapes()
     used = {name: place for name in files if (place := places.of(name)).targets}
+    used |= {name: Place((name,)) for name in places.fixed if name in files}
     if missing := places.shapes.keys() - {t for place in used.values() for t in place.targets}:
         raise UserError(
             f"the model in {files.folder} lacks {len(missing)} tensor(s), such as {min(missing)}: "

@@ -13,6 +13,7 @@ from agentic_rl.compat.mindspeed.checkpoint import McoreCheckpoint, read_rank_fi
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.weights.hf_folder import WeightFiles
 from tests.support import reference
+from tests.support.folders import edit_weights
 from tests.support.local import make_trainer
 from tests.support.ranks import on_ranks
 from tests.support.tiny import save_model
@@ -42,7 +43,7 @@ def assert_same(actual, expected):
 def deep(tmp_path_factory):
     """Four layers, and a vocabulary that two ranks must pad."""
     sizes = {"num_hidden_layers": 4, "vocab_size": 331}
-    families = ("llama", "qwen2", "qwen3", "qwen3-moe")
+    families = ("llama", "qwen2", "qwen3", "qwen3-moe", "glm4-moe", "deepseek-v3")
     return {name: save_model(tmp_path_factory.mktemp(name), name, **sizes) for name in families}
 
 
@@ -72,6 +73,8 @@ def test_mindspeeds_own_files_are_read_and_written_exactly(mindspeed_files, tmp_
         ("qwen3-moe", f"{TP} 2 {EP} 2"),
         ("qwen3-moe", f"{TP} 2 {PP} 2 {EP} 2 --moe-grouped-gemm"),
         ("qwen3-moe", f"{TP} 2 {EP} 2 --moe-grouped-gemm --moe-tp-extend-ep"),
+        ("glm4-moe", f"{TP} 4 {EP} 2 --moe-grouped-gemm"),
+        ("deepseek-v3", f"{TP} 2 {PP} 2 {EP} 2 --num-layer-list 1,3"),
     ],
 )
 def test_a_model_comes_back_whole_through_two_layouts(deep, tmp_path, family, flags):
@@ -80,6 +83,16 @@ def test_a_model_comes_back_whole_through_two_layouts(deep, tmp_path, family, fl
     back = convert(second, tmp_path / "back", TO_HF)
     assert_same(reference.load(back).state_dict(), reference.load(deep[family]).state_dict())
     assert AutoTokenizer.from_pretrained(back).chat_template
+
+
+def test_an_mtp_layer_and_the_float32_expert_bias_come_back(deep, tmp_path, refused):
+    source = shutil.copytree(deep["deepseek-v3"], tmp_path / "source")
+    edit_weights(source, {"model.layers.4.eh_proj.weight": torch.randn(32, 64).bfloat16()})
+    there = convert(source, tmp_path / "there", f"{EP} 2 --params-dtype bf16")
+    expected = {n: t if "correction" in n else t.bfloat16() for n, t in WeightFiles(source).items()}
+    assert_same(WeightFiles(convert(there, tmp_path / "back", TO_HF)), expected)
+    shutil.rmtree(there / "hf_config")
+    assert "--hf-cfg-dir must name" in refused(there)
 
 
 def test_a_run_exports_the_uneven_stages_that_it_trained_with(deep, tmp_path):
@@ -106,7 +119,7 @@ def test_grouped_experts_are_what_megatrons_grouped_layer_multiplies_by(deep, tm
     ("family", "parallelism", "flags"),
     [
         ("llama", Parallelism(2, 2, virtual_pipeline=2), f"{TP} 2 {PP} 2 {VIRTUAL} 1"),
-        ("qwen3-moe", Parallelism(1, 2, data=2, expert=2), f"{PP} 2 {EP} 2"),
+        ("glm4-moe", Parallelism(1, 2, data=2, expert=2), f"{PP} 2 {EP} 2"),
     ],
 )
 def test_each_file_is_the_state_of_the_rank_that_megatron_gives_it(

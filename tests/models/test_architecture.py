@@ -15,6 +15,9 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
         ("llama", {"attention_bias": True, "mlp_bias": True}, "attention_bias and mlp_bias"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("llama", {"rope_parameters": DYNAMIC}, "dynamic RoPE"),
+        ("glm4_moe", {"norm_topk_prob": False}, "not normalised"),
+        ("deepseek_v3", {"topk_group": 2}, "two experts for each chosen group"),
+        ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
     ],
 )
 def test_a_model_that_would_be_computed_wrongly_is_refused(tmp_path, model_type, fields, message):

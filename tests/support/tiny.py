@@ -1,5 +1,7 @@
 """Tiny random models of the real architectures, with a small byte-level tokenizer."""
 
+import copy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -32,6 +34,14 @@ YARN_ROPE = {
     "factor": 4.0,
     "original_max_position_embeddings": 512,
 }
+SHARED_EXPERTS = {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 8,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 2,
+    "routed_scaling_factor": 2.5,
+}
 FAMILIES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True},
     "llama3": {"model_type": "llama", "tie_word_embeddings": False, "rope_parameters": LLAMA3_ROPE},
@@ -46,6 +56,27 @@ FAMILIES = {
         "norm_topk_prob": True,
     },
     "qwen3-yarn": {"model_type": "qwen3", "head_dim": 16, "rope_parameters": YARN_ROPE},
+    "glm4-moe": SHARED_EXPERTS
+    | {
+        "model_type": "glm4_moe",
+        "head_dim": 16,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "rope_parameters": YARN_ROPE | {"partial_rotary_factor": 0.5},
+    },
+    "deepseek-v3": SHARED_EXPERTS
+    | {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "q_lora_rank": 24,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 12,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 12,
+        "n_group": 2,
+        "topk_group": 1,
+        "rope_parameters": YARN_ROPE | {"mscale": 0.7, "mscale_all_dim": 1.0},
+    },
 }
 # Only the hf trainer takes these: recurrent layers, and a window with capped logits.
 OTHERS = {
@@ -102,9 +133,8 @@ def save_model(folder, family="llama", seed=0, **changes):
         "bos_token_id": None,
     }
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(
-        **sizes | (FAMILIES | OTHERS).get(family, FAMILIES["llama"]) | changes
-    )
+    values = sizes | (FAMILIES | OTHERS).get(family, FAMILIES["llama"]) | changes
+    config = AutoConfig.for_model(**copy.deepcopy(values))
     is_seeing = family == "vision"
     model, words = (
         _with_vision(config)
@@ -115,6 +145,9 @@ def save_model(folder, family="llama", seed=0, **changes):
         for name, parameter in model.named_parameters():
             # Large weights, and norms and biases off their defaults, so that every one matters.
             parameter.normal_(float(parameter.mean()) if "norm" in name else 0.0, 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0.0, 0.2)
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return folder

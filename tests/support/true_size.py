@@ -27,12 +27,27 @@ _A3B = _QWEN3 | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+_A22B = _A3B | {"moe_intermediate_size": 1536}
+_DEEPSEEK = {  # its other sizes are the defaults of transformers' config
+    "model_type": "deepseek_v3",
+    "max_position_embeddings": 163840,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 40.0,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
 MODELS = {
     "qwen2.5-7b": (_QWEN2, (3584, 18944, 28, 28, 4)),
     "qwen2.5-32b": (_QWEN2, (5120, 27648, 64, 40, 8)),
     "qwen3-8b": (_QWEN3, (4096, 12288, 36, 32, 8)),
     "qwen3-32b": (_QWEN3, (5120, 25600, 64, 64, 8)),
     "qwen3-30b-a3b": (_A3B, (2048, 6144, 48, 32, 4)),
+    "qwen3-235b-a22b": (_A22B, (4096, 12288, 94, 64, 4)),
+    "deepseek-v3": (_DEEPSEEK, (7168, 18432, 61, 128, 128)),
 }
 
 

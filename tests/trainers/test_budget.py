@@ -11,11 +11,14 @@ from tests.support.true_size import GIB, groups, make_job, save_config
 
 pytestmark = pytest.mark.slow
 HF = {"backend": "hf", "parallelism": Parallelism(data=2)}
+EIGHT_WAYS = Parallelism(tensor=8, data=4, expert=32, sequence=True)
 CASES = {
     "tensor": ("qwen2.5-7b", {"parallelism": Parallelism(tensor=2, sequence=True)}),
     "context": ("qwen3-32b", {"parallelism": Parallelism(tensor=4, context=4, sequence=True)}),
     "pipeline": ("qwen3-8b", {"parallelism": Parallelism(pipeline=2, virtual_pipeline=2)}),
     "experts": ("qwen3-30b-a3b", {"parallelism": Parallelism(data=8, expert=8)}),
+    "above key heads": ("qwen3-235b-a22b", {"parallelism": EIGHT_WAYS}),
+    "latent": ("deepseek-v3", {"parallelism": EIGHT_WAYS}),
     "fsdp": ("qwen2.5-7b", HF),
     "lora": ("qwen3-8b", HF | {"lora_rank": 32, "lora_alpha": 32}),
     "fsdp experts": ("qwen3-30b-a3b", HF | {"device": "cuda"}),
@@ -27,6 +30,7 @@ CASES = {
 def test_the_estimate_is_close_to_a_dry_runs_peak(tmp_path, case, recompute):
     model, options = CASES[case]
     changes = {"num_experts": 16} if "a3b" in model else {}
+    changes |= {"first_k_dense_replace": 1} if case == "latent" else {}
     changes["vocab_size"] = 16384 * options["parallelism"].tensor
     folder = save_config(tmp_path, model, num_hidden_layers=4, **changes)
     length = 32768

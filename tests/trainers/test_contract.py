@@ -26,7 +26,7 @@ LAYOUTS = {
     ),
 }
 load_reference = functools.cache(reference.load)
-HF_FAMILIES = ["llama", "qwen3-moe", *OTHERS]
+HF_FAMILIES = ["llama", "qwen3-moe", "deepseek-v3", *OTHERS]
 MODELS = [
     *(("megatron", family) for family in FAMILIES),
     *(("hf", family) for family in HF_FAMILIES),

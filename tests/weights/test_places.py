@@ -18,7 +18,8 @@ UP = "model.layers.1.mlp.up_proj.weight"
 def test_what_transformers_saves_is_accepted(tiny, family):
     files = WeightFiles(tiny(family))
     check_weights(files)
-    assert all(find_places(files).of(name).targets for name in list(files)[::7])
+    places = find_places(files)
+    assert all(places.of(name).targets for name in files.keys() - places.fixed)
 
 
 # The second is unknown to Megatron, so transformers' own rules place its tensors.

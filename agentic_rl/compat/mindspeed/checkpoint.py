@@ -24,6 +24,7 @@ from agentic_rl.compat.mindspeed.layout import (
     to_arguments,
 )
 from agentic_rl.errors import UserError
+from agentic_rl.models.registry import family_of
 
 _HAS_EXTRA_STATE = re.compile(r"(.*\.linear_\w+)\.weight")
 
@@ -147,6 +148,8 @@ def _read_layout(folder: Path, config: PreTrainedConfig | None) -> CheckpointLay
 def _check_same_model(path: Path, args: Namespace, config: PreTrainedConfig) -> None:
     saved, given = model_arguments(sizes_config(args)), model_arguments(config)
     unchecked = {"add_qkv_bias", "qk_layernorm"}  # the tensors will show these
+    if family_of(config).shared_width:  # its dense layers and its experts differ in width
+        unchecked.add("ffn_hidden_size")
     # A training run may have noted its tokenizer's size, or none.
     if (vars(args).get("vocab_size") or 0) <= config.vocab_size <= args.padded_vocab_size:
         unchecked.add("vocab_size")

@@ -15,7 +15,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import expert_count, feed_forward_width, head_size
 from agentic_rl.models.context import context_limit
-from agentic_rl.models.mcore_layout import McoreLayout
+from agentic_rl.models.mcore_layout import McoreLayout, tensor_split_sizes
 from agentic_rl.models.registry import family_of
 
 TRACKER_FILE = "latest_checkpointed_iteration.txt"
@@ -129,10 +129,10 @@ class CheckpointLayout:
 
     def _layer(self, model: str, local: int, layer: int, rank: Rank) -> Iterator[Entry]:
         here, whole = f"decoder.layers.{local}", f"decoder.layers.{layer}"
-        for name, module in self.sharding.family.layer_modules.items():
+        for name, module in self.sharding.family.modules_of(layer).items():
             for kind in () if "{}" in name else module.kinds:
                 yield Entry(model, f"{here}.{name}.{kind}", (f"{whole}.{name}.{kind}",))
-        if not expert_count(self.config):
+        if layer < self.sharding.family.dense_layers:
             return
         for matrix in (1, 2):
             names = tuple(_expert_weight(whole, number, matrix) for number in self._experts(rank))
@@ -166,12 +166,7 @@ class CheckpointLayout:
         splits = [
             (self.tensor if self.tensor % key_heads else 1, tensor, key_heads, "key-value heads"),
             (self.tensor, tensor, heads, "attention heads"),
-            (
-                self.tensor,
-                tensor,
-                (heads + 2 * key_heads) * head_size(config),
-                "attention channels",
-            ),
+            *((self.tensor, tensor, size, what) for size, what in tensor_split_sizes(config)),
             (1 if self.whole_experts else self.tensor, tensor, width, "feed-forward channels"),
             (self._expert_holders, "the expert-parallel size", experts or 1, "expert(s)"),
         ]
@@ -202,7 +197,9 @@ def model_arguments(config: PreTrainedConfig) -> dict[str, Any]:
         "qk_layernorm": family.has_qk_norm,
         "num_experts": experts or None,
         "moe_intermediate_size": config.moe_intermediate_size if experts else None,
-        "ffn_hidden_size": feed_forward_width(config),
+        "ffn_hidden_size": (
+            config.intermediate_size if family.dense_layers else feed_forward_width(config)
+        ),
     }
 
 
@@ -210,6 +207,7 @@ def to_arguments(layout: CheckpointLayout) -> dict[str, Any]:
     runs, noops = len(layout.stages()) // layout.pipeline, layout.noop_layers
     return model_arguments(layout.config) | {
         "num_layers": layout.places,
+        **_mixture_arguments(layout.config),
         "group_query_attention": True,
         "normalization": "RMSNorm",
         "swiglu": True,
@@ -232,11 +230,25 @@ def to_arguments(layout: CheckpointLayout) -> dict[str, Any]:
     }
 
 
+def _mixture_arguments(config: PreTrainedConfig) -> dict[str, Any]:
+    family = family_of(config)
+    if not family.shared_width:
+        return {}
+    return {
+        "first_k_dense_replace": family.dense_layers,
+        "moe_shared_expert_intermediate_size": family.shared_width,
+        "moe_router_enable_expert_bias": bool(family.expert_biases),
+        "multi_latent_attention": family.has_latent_attention,
+    }
+
+
 def from_arguments(args: Namespace, config: PreTrainedConfig | None) -> CheckpointLayout:
     """The layout that `args` describe. Without `config`, only the model's sizes are right."""
     optional = vars(args).get
     noops = _numbers(optional("noop_layers"))
     has_experts = bool(optional("num_experts"))
+    if not config and optional("moe_router_enable_expert_bias"):
+        raise UserError("--hf-cfg-dir must name the original model, for the sizes of its layers")
     return CheckpointLayout(
         config or sizes_config(args),
         vocabulary=args.padded_vocab_size,

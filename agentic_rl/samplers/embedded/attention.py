@@ -79,6 +79,8 @@ class CachePass:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """All are [tokens, heads, head size]."""
+        if missing := key.shape[-1] - (size := value.shape[-1]):  # the cache has one size for both
+            return self.attend(layer, query, key, pad(value, (0, missing)), scale)[..., :size]
         cache = self._cache[layer].index_copy_(0, self.slots, torch.stack([key, value], dim=1))
         outputs = []
         for stack in self._stacks:

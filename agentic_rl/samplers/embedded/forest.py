@@ -40,6 +40,7 @@ class ForestDecoder:
             for expert, matrix in enumerate(parameter):
                 for part, view in zip(parts, matrix.chunk(len(parts)), strict=True):
                     yield family.stored_name(f"{module}.{expert}.{part}.weight"), view
+        yield from ((name, self._model.get_buffer(name)) for name in family.expert_biases)
 
     def start_empty(self) -> None:
         settings, capacity = self._settings, self._capacity

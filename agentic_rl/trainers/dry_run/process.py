@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 from agentic_rl.devices.cpu import Cpu
 from agentic_rl.models.architecture import read_config
+from agentic_rl.models.registry import family_of
 from agentic_rl.models.stages import layers_by_stage
 from agentic_rl.trainers.dry_run.job import DryJob, RankReport
 
@@ -40,12 +41,14 @@ def dry_run(job: DryJob) -> list[RankReport]:
 
 
 def _telling_stages(job: DryJob) -> list[int]:
-    """A stage holds fewer micro-batches than those before it, so only more layers can fill it."""
+    """Later stages hold fewer micro-batches, so only more layers or experts can fill one more."""
     if (layout := job.settings.parallelism).pipeline == 1:
         return [0]
-    held = layers_by_stage(read_config(job.folder).num_hidden_layers, layout)
-    sizes = list(map(len, held))
-    larger = (n for n in range(1, len(sizes)) if sizes[n] > max(sizes[:n]))
+    config = read_config(job.folder)
+    held, dense = layers_by_stage(config.num_hidden_layers, layout), family_of(config).dense_layers
+    larger = set()
+    for sizes in ([sum(n >= first for n in layers) for layers in held] for first in (0, dense)):
+        larger |= {n for n in range(1, len(sizes)) if sizes[n] > max(sizes[:n])}
     return sorted({0, *larger, layout.pipeline - 1})
 
 

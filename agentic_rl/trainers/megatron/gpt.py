@@ -9,21 +9,18 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from agentic_rl.batching.forest import Forest
 from agentic_rl.core.model import DistilledOutputs, TokenOutputs, ValueOutputs
 from agentic_rl.core.token_masks import TokenMasks
+from agentic_rl.models.family import EXPERT_BIAS
 from agentic_rl.models.mcore_layout import padded_vocabulary
+from agentic_rl.models.registry import family_of
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
-from agentic_rl.trainers.megatron.layers import (
-    ForestParams,
-    block_spec,
-    rederiving,
-    transformer_config,
-)
+from agentic_rl.trainers.megatron.attention import ForestParams, Rotary
+from agentic_rl.trainers.megatron.layers import block_spec, rederiving, transformer_config
 
 
 class ForestGPT(GPTModel):
@@ -32,11 +29,11 @@ class ForestGPT(GPTModel):
     def __init__(
         self, hf: PreTrainedConfig, settings: TrainerSettings, vp_stage: int | None, *, tied: bool
     ) -> None:
-        rope = LlamaRotaryEmbedding(hf)  # all supported families compute frequencies as Llama does
-        config = transformer_config(hf, settings, rope.attention_scaling)
+        family = family_of(hf)
+        config = transformer_config(family, settings)
         super().__init__(
             config,
-            block_spec(config, vp_stage),
+            block_spec(family, config, vp_stage),
             vocab_size=padded_vocabulary(hf, settings.parallelism.tensor),
             max_sequence_length=hf.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(False, vp_stage),
@@ -45,7 +42,7 @@ class ForestGPT(GPTModel):
             position_embedding_type="none",
             vp_stage=vp_stage,
         )
-        self.register_buffer("frequencies", rope.inv_freq.repeat(2), persistent=False)
+        self.rotary = Rotary(family, settings.dtype)
 
     def set_recomputation(self, is_on: bool) -> None:
         self.config.recompute_granularity = "full" if is_on else None
@@ -60,13 +57,9 @@ class ForestGPT(GPTModel):
         if not self.pre_process:
             self.set_input_tensor(self.decoder.input_tensor[:length])
         embedded = self.embedding(forest.tokens[None], None) if self.pre_process else None
+        params = ForestParams(segments=forest.segments, rotation=self.rotary(forest.positions))
         with rederiving():
-            hidden = self.decoder(
-                hidden_states=embedded,
-                attention_mask=None,
-                rotary_pos_emb=(forest.positions[:, None] * self.frequencies)[:, None, None],
-                packed_seq_params=ForestParams(segments=forest.segments),
-            )
+            hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=params)
         return (
             hidden if self.post_process else pad(hidden, (0, 0, 0, 0, 0, longest // share - length))
         )
@@ -83,6 +76,12 @@ class ForestGPT(GPTModel):
             elif name == "output_layer.weight" and self.share_embeddings_and_output_weights:
                 name = "embedding.word_embeddings.weight"  # the last stage's copy of it
             yield name, parameter
+
+    def expert_biases(self) -> Iterator[tuple[str, Tensor]]:
+        """The routers' buffers, named as in the whole model."""
+        for layer in self.decoder.layers:
+            if layer.is_moe_layer and (bias := layer.mlp.router.expert_bias) is not None:
+                yield f"decoder.layers.{layer.layer_number - 1}.mlp.router.{EXPERT_BIAS}", bias
 
 
 class PolicyGPT(ForestGPT):

@@ -1,48 +1,41 @@
 """Megatron's transformer layers: their config, and the modules that go into them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
 )
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from transformers import PreTrainedConfig
 
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.core.segments import Segments
 from agentic_rl.devices.kernels import rms_norm, swiglu
-from agentic_rl.models.architecture import head_size
+from agentic_rl.models.family import ModelFamily
 from agentic_rl.models.mcore_layout import parallel_sizes
-from agentic_rl.models.registry import family_of
 from agentic_rl.models.stages import layer_counts
 from agentic_rl.trainers.backend import TrainerSettings
-from agentic_rl.trainers.megatron.context_parallel import attention_across_ranks
+from agentic_rl.trainers.megatron.attention import ForestAttention, LatentAttention
 
 _Recipe = Callable[[], Tensor]
 
 
-def transformer_config(
-    hf: PreTrainedConfig, settings: TrainerSettings, rope_scaling: float
-) -> TransformerConfig:
+def transformer_config(family: ModelFamily, settings: TrainerSettings) -> TransformerConfig:
+    layers = family.config.num_hidden_layers
     return TransformerConfig(
-        **family_of(hf).mcore_config(),
+        **family.mcore_config(),
         **parallel_sizes(settings.parallelism),
-        pipeline_model_parallel_layout=_pipeline_layout(hf.num_hidden_layers, settings.parallelism),
+        pipeline_model_parallel_layout=_pipeline_layout(layers, settings.parallelism),
         sequence_parallel=settings.parallelism.sequence,
         # With two stages and virtual ones, batched sends silently mix up their tensors.
         batch_p2p_comm=False,
-        # YaRN scales both queries and keys, which is the same as scaling their product.
-        softmax_scale=head_size(hf) ** -0.5 * rope_scaling**2,
         use_te_activation_func=True,  # only means that the spec supplies the activation
+        moe_router_dtype="fp32",  # in bfloat16, close scores tie, and tokens get other experts
         moe_router_load_balancing_type="none",
         moe_token_dispatcher_type="alltoall",  # the one that lets ranks differ in length
         # They count only while `ForestGPT.set_recomputation` has it on.
@@ -67,38 +60,29 @@ def _pipeline_layout(layers: int, parallelism: Parallelism) -> list[list[str]] |
     return [["embedding", *first], *between, [*last, "loss"]]
 
 
-@dataclass
-class ForestParams(PackedSeqParams):
-    """Megatron hands this argument to each layer's core attention untouched."""
-
-    segments: Segments | None = None
-
-
-def block_spec(config: TransformerConfig, vp_stage: int | None) -> TransformerBlockSubmodules:
-    layer = get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm")
-    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _RMSNorm
-    mlp = layer.submodules.mlp.submodules
-    (mlp.experts.submodules if config.num_moe_experts else mlp).activation_func = _SwiGLU
-    attention = layer.submodules.self_attention.submodules
-    attention.core_attention = _ForestAttention
-    if config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = _HeadNorm
-    layers = [layer] * get_num_layers_to_build(config, vp_stage)
+def block_spec(
+    family: ModelFamily, config: TransformerConfig, vp_stage: int | None
+) -> TransformerBlockSubmodules:
+    first = get_transformer_layer_offset(config, vp_stage)
+    own = range(first, first + get_num_layers_to_build(config, vp_stage))
+    layers = [_layer_spec(family, config, is_dense=n < family.dense_layers) for n in own]
     return TransformerBlockSubmodules(layers, layer_norm=_RMSNorm)
 
 
-class _ForestAttention(nn.Module):
-    def __init__(self, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
-        super().__init__()
-        self._scale, self._group = config.softmax_scale, pg_collection.cp
-
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, _mask: None, packed_seq_params: Any, **_: Any
-    ) -> Tensor:
-        q, k, v = q.squeeze(1), k.squeeze(1), v.squeeze(1)
-        segments = packed_seq_params.segments
-        output = attention_across_ranks(q, k, v, segments, self._scale, self._group)
-        return output.flatten(1).unsqueeze(1)
+def _layer_spec(family: ModelFamily, config: TransformerConfig, *, is_dense: bool) -> ModuleSpec:
+    experts = None if is_dense else config.num_moe_experts
+    layer = get_gpt_layer_local_spec(experts, normalization="RMSNorm")
+    parts, mlp = layer.submodules, layer.submodules.mlp.submodules
+    parts.input_layernorm = parts.pre_mlp_layernorm = _RMSNorm
+    for block in [mlp] if is_dense else [mlp.experts.submodules, mlp.shared_experts.submodules]:
+        block.activation_func = _SwiGLU
+    attention = parts.self_attention.submodules
+    attention.core_attention = ForestAttention
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = _HeadNorm
+    if family.has_latent_attention:
+        parts.self_attention = ModuleSpec(LatentAttention, {"hf": family.config, "norm": _RMSNorm})
+    return layer
 
 
 class _RMSNorm(nn.Module):

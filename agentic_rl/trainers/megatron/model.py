@@ -1,6 +1,7 @@
 """A Megatron model that scores batches. Every rank makes the same calls, with its own share."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from agentic_rl.trainers.constraints import action_masks
 from agentic_rl.trainers.divergence import Predictions
 from agentic_rl.trainers.megatron.context_parallel import ForestPart
 from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
+from agentic_rl.trainers.megatron.loading import load_weights
 from agentic_rl.trainers.megatron.shards import Shards
 from agentic_rl.trainers.ranks import write_export
 from agentic_rl.weights.transports import NamedTensors
@@ -45,8 +47,9 @@ class MegatronModel:
         build = CriticGPT if critic else PolicyGPT
         self._chunks = [build(hf_config, settings, stage).to(self._device) for stage in stages]
         parameters = dict(pair for c in self._chunks for pair in c.globally_named_parameters())
-        self._shards = Shards(parameters, McoreLayout(hf_config, parallelism.tensor))
-        self._shards.read(folder, self._set_weight, skip={"value_head.weight"})
+        layout = McoreLayout(hf_config, parallelism.tensor)
+        self._shards = Shards(parameters, layout)
+        self._expert_biases = load_weights(folder, self._chunks, layout)
 
     def sizing(self) -> Sizing:
         return measure_sizing(self._source, self._settings, critic=self._is_critic)
@@ -67,9 +70,9 @@ class MegatronModel:
         return self._run_schedule(self._chunks, parts, finish, trains=False)
 
     def weights(self) -> NamedTensors:
-        """Every parameter once, whole and under its Hugging Face name."""
-        parameters, read = self._shards.parameters, self._memory.readable
-        return self._shards.gather(lambda name: read(parameters[name]), self._settings.dtype)
+        """Every tensor once, whole and under its Hugging Face name."""
+        biases = ((name, bias.to(self._device)) for name, bias in self._expert_biases.items())
+        return chain(self._whole_parameters(), biases)
 
     def offload(self, *, keep_weights: bool) -> None:
         """Until `restore`, the model can only be read: by `weights`, `export` and `save`."""
@@ -82,7 +85,11 @@ class MegatronModel:
         self._memory.restore()
 
     def export(self, folder: Path) -> None:
-        write_export(self.weights(), self._source, folder, self._settings)
+        write_export(self._whole_parameters(), self._source, folder, self._settings)
+
+    def _whole_parameters(self) -> NamedTensors:
+        parameters, read = self._shards.parameters, self._memory.readable
+        return self._shards.gather(lambda name: read(parameters[name]), self._settings.dtype)
 
     def _set_weight(self, name: str, shard: Tensor) -> None:
         self._shards.parameters[name].copy_(shard)

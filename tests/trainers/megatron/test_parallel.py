@@ -46,6 +46,9 @@ DIRECT = {
     "uneven-pp2": ("qwen3", 5, Parallelism(pipeline=2)),
     "uneven-pp2-vp2": ("qwen2", 5, Parallelism(pipeline=2, virtual_pipeline=2)),
     "tp4-above-key-heads": ("qwen2", 2, Parallelism(tensor=4)),
+    "glm-tp4-ep2": ("glm4-moe", 3, Parallelism(tensor=4, expert=2, sequence=True)),
+    "deepseek-tp2-ep2": ("deepseek-v3", 3, Parallelism(tensor=2, expert=2, sequence=True)),
+    "deepseek-dense-stage": ("deepseek-v3", 2, Parallelism(pipeline=2, context=2, expert=2)),
 }
 
 
@@ -167,6 +170,7 @@ def test_a_critic(tmp_path, layout):
         ("qwen3", "pp2-dp2", "tp2"),
         ("qwen3", "cp2", "dp2"),
         ("qwen3-moe", "ep2-dp4", "ep2-pp2"),
+        ("deepseek-v3", "ep2-over-tp2", "pp2"),
         ("qwen3-moe", "experts-tp2", "ep2"),
     ],
 )
