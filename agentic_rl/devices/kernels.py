@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
-    if gate_and_up.device.type == "npu" and len(gate_and_up):  # an expert may get no token
+    if gate_and_up.device.type == "npu" and len(gate_and_up):  # a rank's experts may get no token
         from agentic_rl.devices.npu import kernels
 
         return kernels.swiglu(gate_and_up)
@@ -20,6 +20,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         from agentic_rl.devices.npu import kernels
 
         return kernels.rms_norm(x, weight, eps)
+    if x.is_cuda:  # torch fuses it only there
+        return torch.rms_norm(x, weight.shape, weight, eps)
     return _RMSNorm.apply(x, weight, eps)
 
 
@@ -48,6 +50,10 @@ class _Rotation(torch.autograd.Function):
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if (size := cos.shape[-1]) < x.shape[-1]:
         return torch.cat([_rotated(x[..., :size], cos, sin), x[..., size:]], dim=-1)
+    if x.device.type == "npu":
+        from agentic_rl.devices.npu import kernels
+
+        return kernels.rotated(x, cos, sin)
     output, half = x * cos, size // 2
     output[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-1)
     output[..., half:].addcmul_(x[..., :half], sin[..., half:])

@@ -8,7 +8,13 @@ from transformers import PreTrainedConfig
 
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.core.parallelism import Parallelism
-from agentic_rl.models.architecture import head_size, read_config, reshapes_logits
+from agentic_rl.models.architecture import (
+    expert_count,
+    feed_forward_width,
+    head_size,
+    read_config,
+    reshapes_logits,
+)
 from agentic_rl.models.registry import can_branch, family_of
 from agentic_rl.models.stages import layers_by_stage
 from agentic_rl.trainers.backend import TrainerSettings
@@ -85,6 +91,9 @@ def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool)
     kept_scores = 0 if recompute else layers * scores
     fsdp = _fsdp_bytes(folder, config, settings) if settings.backend.uses_fsdp else (0.0, 0.0, 0.0)
     held, of_a_layer, at_the_end = fsdp
+    if settings.backend.has_own_layers:  # the gradient of the experts' first matrices, stacked
+        experts = expert_count(config) / layout.expert
+        of_a_layer += experts * 2 * feed_forward_width(config) * hidden * width
     table_gradient = config.vocab_size * hidden / layout.tensor * width
     chunks, logits = working_bytes(is_cpu=not settings.device.is_accelerator), 0
     if reshapes_logits(config):

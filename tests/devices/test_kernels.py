@@ -1,7 +1,9 @@
+import pytest
 import torch
 from torch.nn import functional
+from transformers.models.glm4_moe.modeling_glm4_moe import apply_rotary_pos_emb
 
-from agentic_rl.devices.kernels import rms_norm, swiglu
+from agentic_rl.devices.kernels import rms_norm, rotate, swiglu
 
 
 def assert_same_with_gradients(ours, theirs, inputs):
@@ -13,6 +15,14 @@ def assert_same_with_gradients(ours, theirs, inputs):
 def test_swiglu():
     x = torch.randn(5, 1, 12, requires_grad=True)
     assert_same_with_gradients(swiglu(x), functional.silu(x[..., :6]) * x[..., 6:], [x])
+
+
+@pytest.mark.parametrize("size", [8, 4], ids=["whole", "partial"])
+def test_rotation(size):
+    x, angles = torch.randn(5, 3, 8, requires_grad=True), torch.randn(5, size // 2).repeat(1, 2)
+    cos, sin = 1.3 * angles.cos(), 1.3 * angles.sin()
+    expected, _ = apply_rotary_pos_emb(x, x, cos, sin)
+    assert_same_with_gradients(rotate(x, cos[:, None], sin[:, None]), expected, [x])
 
 
 def test_rms_norm():

@@ -10,6 +10,7 @@ from torch import Tensor
 from agentic_rl.core.segments import Limits, Round
 
 _UNMASKED, _CAUSAL = 0, 3  # sparse modes
+_BY_ROWS, _BY_SUMMED_SIDE, _ONE_RESULT, _COUNTS = 0, 2, 3, 1  # a grouped product's modes
 _MASK_SIZE = 2048  # for sequences of any length
 _COPIES = 8  # of each softmax statistic
 
@@ -20,6 +21,31 @@ def swiglu(gate_and_up: Tensor) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return torch_npu.npu_rms_norm(x, weight, epsilon=eps)[0]
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch_npu.npu_rotary_mul(x[None], cos[None], sin[None])[0]
+
+
+class NpuGrouped:
+    def __init__(self, counts: list[int], device: torch.device) -> None:
+        self._counts = torch.tensor(counts).to(device)
+
+    def product(self, x: Tensor, matrices: Tensor) -> Tensor:
+        return self._multiply(x, matrices, _BY_ROWS)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        return self._multiply(left.T, right, _BY_SUMMED_SIDE)
+
+    def _multiply(self, left: Tensor, right: Tensor, grouping: int) -> Tensor:
+        return torch_npu.npu_grouped_matmul(
+            [left],
+            [right],
+            group_list=self._counts,
+            split_item=_ONE_RESULT,
+            group_type=grouping,
+            group_list_type=_COUNTS,
+        )[0]
 
 
 class NpuAttention:

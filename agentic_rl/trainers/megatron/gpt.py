@@ -66,7 +66,9 @@ class ForestGPT(GPTModel):
 
     def globally_named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Parameters, named as in the whole model. Megatron numbers from 0 on every rank."""
-        for name, parameter in self.named_parameters():
+        for name, parameter in self.state_dict(keep_vars=True).items():  # experts are in order here
+            if not isinstance(parameter, nn.Parameter):
+                continue
             if found := re.match(r"decoder\.layers\.(\d+)\.(.+)", name):
                 layer, rest = self.decoder.layers[int(found[1])], found[2]
                 if expert := re.match(r"(mlp\.experts\.local_experts)\.(\d+)\.(.+)", rest):

@@ -1,11 +1,13 @@
 """Megatron's transformer layers: their config, and the modules that go into them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.devices.grouped import grouped_linear
 from agentic_rl.devices.kernels import rms_norm, swiglu
 from agentic_rl.models.family import ModelFamily
 from agentic_rl.models.mcore_layout import parallel_sizes
@@ -76,6 +79,8 @@ def _layer_spec(family: ModelFamily, config: TransformerConfig, *, is_dense: boo
     parts.input_layernorm = parts.pre_mlp_layernorm = _RMSNorm
     for block in [mlp] if is_dense else [mlp.experts.submodules, mlp.shared_experts.submodules]:
         block.activation_func = _SwiGLU
+    if not is_dense:
+        mlp.experts.module = _GroupedExperts
     attention = parts.self_attention.submodules
     attention.core_attention = ForestAttention
     if config.qk_layernorm:
@@ -107,6 +112,23 @@ class _SwiGLU(nn.Module):
 
     def forward(self, gate_and_up: Tensor) -> Tensor:
         return rederivable(swiglu, gate_and_up)
+
+
+class _GroupedExperts(SequentialMLP):
+    """Keeps each expert's own parameters, which Megatron's grouped layer would merge."""
+
+    def forward(self, x: Tensor, counts: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+        experts, sizes = self.local_experts, counts.tolist()
+        gate_and_up = grouped_linear(x, [expert.linear_fc1.weight for expert in experts], sizes)
+        weighted = rederivable(swiglu, gate_and_up) * probs.to(x.dtype)[:, None]
+        return grouped_linear(
+            weighted, [expert.linear_fc2.weight for expert in experts], sizes
+        ), None
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """Megatron fills its buffers in the reverse of this order: like matrices end to end."""
+        modules = reversed(list(super().named_modules(*args, **kwargs)))
+        return iter(sorted(modules, key=lambda pair: pair[0].endswith("linear_fc2")))
 
 
 def rederivable(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -11,7 +11,9 @@ from torch.nn import functional
 
 from agentic_rl.core.segments import Segments
 from agentic_rl.devices.attention import _Attention
+from agentic_rl.devices.kernels import rotate
 from tests.support import forests
+from tests.support.experts import assert_equals_one_product_each
 from tests.support.jobs import REPOSITORY
 
 
@@ -39,6 +41,16 @@ def test_rms_norm(kernels):
     x, weight = torch.randn(5, 1, 3, 8, requires_grad=True), torch.randn(8, requires_grad=True)
     expected = functional.rms_norm(x, [8], weight, 0.1)
     assert_same_with_gradients(kernels.rms_norm(x, weight, 0.1), expected, [x, weight])
+
+
+def test_rotation(kernels):
+    x, angles = torch.randn(5, 3, 8), torch.randn(5, 1, 4).repeat(1, 1, 2)
+    tables = angles.cos(), angles.sin()
+    torch.testing.assert_close(kernels.rotated(x, *tables), rotate(x, *tables))
+
+
+def test_grouped_products(kernels):
+    assert_equals_one_product_each(lambda counts: kernels.NpuGrouped(counts, torch.device("cpu")))
 
 
 @pytest.fixture(scope="module")

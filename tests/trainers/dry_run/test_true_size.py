@@ -69,6 +69,20 @@ def test_a_teachers_memory_does_not_grow_with_the_batch(tmp_path, backend):
     assert more_host - host < hidden_states / 20  # the batch's own columns do grow
 
 
+def test_a_micro_batch_launches_no_more_with_more_experts(tmp_path):
+    def operators(experts, rows):
+        folder = save_config(tmp_path, "qwen3-30b-a3b", num_hidden_layers=1, num_experts=experts)
+        batch, layout = as_batch(groups(2 * rows, 1, 1023, 1)), Parallelism(data=2, expert=2)
+        [report] = dry_run(make_job(folder, batch, parallelism=layout, micro_batch_tokens=1024))
+        return report.phases["train"].operators
+
+    # The difference leaves out Adam's step, which has some for each parameter.
+    few, many = (operators(experts, 2) - operators(experts, 1) for experts in (16, 128))
+    print(few.total(), many.total())
+    assert few["_grouped_mm"] == 6
+    assert few == many
+
+
 @pytest.mark.parametrize("layout", [Parallelism(), Parallelism(tensor=2, sequence=True)])
 def test_no_activation_outlives_a_step(tmp_path, layout):
     folder = save_config(tmp_path, "qwen3-30b-a3b", num_hidden_layers=2, num_experts=8)

@@ -7,7 +7,9 @@ from torch_npu._C import _distributed_c10d
 from torch_npu.operators import (  # noqa: F401
     npu_fusion_attention,
     npu_fusion_attention_grad,
+    npu_grouped_matmul,
     npu_rms_norm,
+    npu_rotary_mul,
     npu_swiglu,
 )
 from torch_npu.sharing import reduce_tensor

@@ -22,6 +22,38 @@ def npu_rms_norm(self, gamma, epsilon=1e-6):
     return (self.float() * reciprocal * gamma).to(self.dtype), reciprocal
 
 
+def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
+    assert rotary_mode == "half"
+    assert self.dtype == r1.dtype == r2.dtype in _FLOATS
+    batch, length, heads, size = self.shape
+    assert r1.shape == r2.shape == (1, length, 1, size)
+    assert max(batch, heads) < 1000
+    assert size < 896
+    first, second = self.float().unflatten(-1, (2, -1)).unbind(-2)
+    return (self.float() * r1 + torch.cat([-second, first], -1) * r2).to(self.dtype)
+
+
+def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type, group_list_type):
+    [left], [right], counts = x, weight, group_list.tolist()
+    assert (split_item, group_list_type) in ((2, 1), (3, 1)), "the double has no other mode"
+    assert left.dtype == right.dtype in _FLOATS
+    assert (group_list.dtype, group_list.device) == (torch.int64, left.device)
+    assert 1 < len(counts) <= 1024
+    assert left.numel()
+    assert right.is_contiguous() or right.mT.is_contiguous()
+    if group_type == 0:
+        assert left.is_contiguous()
+        return [
+            torch.cat([a @ b for a, b in zip(left.split(counts), right, strict=True) if len(a)])
+        ]
+    assert group_type == 2
+    assert left.T.is_contiguous()
+    assert right.is_contiguous()
+    unwritten = left.new_full((len(left), right.shape[1]), torch.nan)  # nothing promises zeros
+    pairs = zip(left.split(counts, 1), right.split(counts), strict=True)
+    return [torch.stack([a @ b if len(b) else unwritten for a, b in pairs])]
+
+
 def npu_fusion_attention(query, key, value, head_num, input_layout, *, scale=1.0, **options):
     outputs, maxima, sums = [], [], []
     for _, _, scores, values in _sequences(
