@@ -7,7 +7,7 @@ from vllm.v1.sample.sampler import Sampler
 
 from agentic_rl.devices.vllm_cpu import worker
 from agentic_rl.devices.vllm_cpu.layers import PlainExperts
-from vllm_ascend.sample import sampler
+from vllm_ascend import latent_copies  # noqa: F401
 
 _EXPERTS = ("w13_weight", "w2_weight")
 
@@ -23,8 +23,12 @@ class TransposedExperts(PlainExperts):
     def apply_monolithic(self, layer, *args, **kwargs):
         assert layer.w13_weight.untyped_storage() is self.captured, "graphs read the old address"
         as_stored = {name: getattr(layer, name).transpose(1, 2) for name in _EXPERTS}
-        view = SimpleNamespace(top_k=layer.top_k, renormalize=layer.renormalize, **as_stored)
+        view = SimpleNamespace(**vars(layer) | as_stored, expert_map=layer.expert_map)
         return super().apply_monolithic(view, *args, **kwargs)
+
+
+def _draw_row_by_row(*_):
+    raise AssertionError("its noise is drawn on a side stream, with a call for each seed")
 
 
 class NPUWorker(worker.PlainCpuWorker):
@@ -33,14 +37,13 @@ class NPUWorker(worker.PlainCpuWorker):
         assert not torch.cuda.is_available(), "MindSpeed's patches break vLLM"
         if self.model_config.enable_sleep_mode:
             assert "expandable_segments:True" not in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
+        if self.parallel_config.enable_expert_parallel:
+            assert int(os.environ.get("HCCL_BUFFSIZE", "200")) > 200, "HCCL_BUFFSIZE is too SMALL"
         os.environ["NPU_DOUBLE_LOCAL_RANK"] = str(self.local_rank)
         worker.PlainExperts = TransposedExperts
         super().init_device()
         self.model_runner.sampler = Sampler()  # so raw log-probs, whatever was asked for
-
-    def execute_model(self, *args):
-        assert sampler.global_stream is torch.npu.current_stream, "the noise can be overwritten"
-        return super().execute_model(*args)
+        self.model_runner.sampler.topk_topp_sampler.forward = _draw_row_by_row
 
     def sleep(self, level=1):
         super().sleep(level)
