@@ -42,6 +42,7 @@ class TrainerConfig(Section):
     share_prefixes: bool = True
     recompute: Annotated[bool | Auto, Resume.OPERATIONAL] = "auto"
     offload: Annotated[bool | Auto, IF_APART] = "auto"
+    adam_on_host: Annotated[bool, Resume.OPERATIONAL] = False
     tensor_parallel: Annotated[Size, NEEDS_TRAINER] = 1
     sequence_parallel: Annotated[bool, UnusedIf("trainer.tensor_parallel", 1)] = True
     context_parallel: Annotated[Size, NEEDS_TRAINER] = 1
@@ -52,3 +53,5 @@ class TrainerConfig(Section):
     def conflicts(self) -> Iterator[str]:
         if self.min_lr > self.lr:
             yield "trainer.min_lr is more than trainer.lr"
+        if self.adam_on_host and self.backend == "hf":
+            yield "trainer.adam_on_host needs trainer.backend: megatron"

@@ -33,10 +33,13 @@ MODELS = [
 ]
 each_model = pytest.mark.parametrize(("make_trainer", "family"), MODELS, indirect=["make_trainer"])
 each_backend = pytest.mark.parametrize("make_trainer", ["megatron", "hf"], indirect=True)
+each_adam = pytest.mark.parametrize("make_trainer", ["megatron", "on host", "hf"], indirect=True)
 
 
 @pytest.fixture(scope="module")
 def make_trainer(request):
+    if request.param == "on host":
+        return functools.partial(local.make_trainer, adam_on_host=True)
     return functools.partial(local.make_trainer, backend=request.param)
 
 
@@ -86,7 +89,7 @@ def test_rows_above_the_budget_share_their_prefix_and_keep_their_gradient(
         assert computed == 150 + (4 + 5 + 6 + 7) + 121 + 6 * 5
 
 
-@each_backend
+@each_adam
 def test_updates_equal_adamw_with_clipping_and_decay(make_trainer, tiny):
     model = reference.load(tiny("qwen2"))
     matrices = [p for p in model.parameters() if p.ndim == 2]
@@ -153,7 +156,7 @@ def test_sampler_and_trainer_agree_after_an_update(make_trainer, tiny, family):
     asyncio.run(scenario())
 
 
-@each_backend
+@each_adam
 def test_a_gradient_that_is_not_finite_is_not_applied(make_trainer, tiny):
     trainer = make_trainer(tiny())
     before = copy.deepcopy(dict(trainer.weights()))
@@ -168,7 +171,7 @@ def test_a_gradient_that_is_not_finite_is_not_applied(make_trainer, tiny):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@each_backend
+@each_adam
 def test_training_goes_on_exactly_after_save_and_load(make_trainer, tiny, tmp_path, dtype):
     unbroken = make_trainer(tiny("qwen2"), dtype=dtype)
     train(unbroken, [0, 1])
@@ -202,7 +205,7 @@ def test_the_export_scores_in_transformers_as_in_the_trainer(make_trainer, tiny,
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@each_backend
+@each_adam
 def test_an_offloaded_trainer_saves_and_goes_on_exactly(make_trainer, tiny, tmp_path, dtype):
     resident, offloaded = (make_trainer(tiny("qwen2"), dtype=dtype) for _ in range(2))
     for seed in range(2):

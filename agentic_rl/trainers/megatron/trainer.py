@@ -21,7 +21,7 @@ from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.model import Loss
 from agentic_rl.devices.offload import Offload
 from agentic_rl.trainers.backend import TrainerSettings
-from agentic_rl.trainers.config import TrainerConfig
+from agentic_rl.trainers.megatron.host_adam import HostAdam
 from agentic_rl.trainers.megatron.model import MegatronModel
 from agentic_rl.trainers.megatron.shards import replica_group
 from agentic_rl.trainers.ranks import ADAM_FILE, MOMENTS, clipping_factor, write_gathered
@@ -36,7 +36,7 @@ class MegatronTrainer(MegatronModel):
             use_distributed_optimizer=True, grad_reduce_in_fp32=True
         )
         self._wrapped = [DistributedDataParallel(c.config, config, c) for c in self._chunks]
-        self._optimizer = make_optimizer(self._wrapped, settings.dtype, settings.config)
+        self._optimizer = make_optimizer(self._wrapped, settings)
         self._state = AdamState(self._optimizer, self._shards.parameters, self._memory)
         self._is_accumulating = False
 
@@ -68,7 +68,8 @@ class MegatronTrainer(MegatronModel):
         assert not self._is_accumulating, "the gradient would be lost"
         buffers = (b for c in self._wrapped for b in c.buffers + c.expert_parallel_buffers)
         self._memory.discard(buffer.grad_data for buffer in buffers)
-        self._memory.move_to_host(self._state.tensors())
+        if not self._settings.config.adam_on_host:
+            self._memory.move_to_host(self._state.tensors())
         super().offload(keep_weights=keep_weights)
 
     def save(self, folder: Path) -> None:
@@ -99,7 +100,8 @@ class MegatronTrainer(MegatronModel):
         self._is_accumulating = False
 
 
-def make_optimizer(chunks: Sequence[nn.Module], dtype: torch.dtype, keys: TrainerConfig) -> Any:
+def make_optimizer(chunks: Sequence[nn.Module], settings: TrainerSettings) -> Any:
+    keys, dtype = settings.config, settings.dtype
     config = OptimizerConfig(
         lr=0.0,  # each step brings its own
         adam_beta1=keys.adam_betas[0],
@@ -110,7 +112,12 @@ def make_optimizer(chunks: Sequence[nn.Module], dtype: torch.dtype, keys: Traine
         params_dtype=dtype,
         use_distributed_optimizer=True,
     )
+    # With this, Megatron leaves the master weights to the optimizer inside, as it does for
+    # Transformer Engine's. Its public switch would insist on that library.
+    config.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = keys.adam_on_host
     optimizer = get_megatron_optimizer(config, chunks, use_gloo_process_groups=False)
+    for part in optimizer.chained_optimizers if keys.adam_on_host else ():
+        part.optimizer = HostAdam(part.optimizer.param_groups, settings.device)
     for group in optimizer.param_groups:
         group["fused"] = True  # Megatron leaves torch's AdamW on its slowest implementation
         group["weight_decay"] *= group["wd_mult"]  # spares norms and biases, as its scheduler would
@@ -130,11 +137,12 @@ class AdamState:
             for parameter, (group, index) in part.model_param_group_index_map.items():
                 master = part.optimizer.param_groups[group]["params"][index]
                 # Torch would wait for the first step, but a checkpoint is loaded before it.
-                state = {moment: torch.zeros_like(master) for moment in MOMENTS}
-                state["step"] = master.new_zeros(())
-                part.optimizer.state[master] = state
+                if master not in part.optimizer.state:
+                    moments = {moment: torch.zeros_like(master) for moment in MOMENTS}
+                    part.optimizer.state[master] = moments | {"step": master.new_zeros(())}
+                state = {"weights": master} | part.optimizer.state[master]
                 span = part._get_model_param_range_map(parameter)["param"]
-                self._owned[parameter] = slice(span.start, span.end), state | {"weights": master}
+                self._owned[parameter] = slice(span.start, span.end), state
 
     def get(self, kind: str, name: str) -> Tensor:
         """Joins a parameter's stretches. It is collective over the ranks that hold them."""

@@ -171,7 +171,7 @@ def test_a_checkpoint_loads_into_another_layout(tmp_path, family, saved_at, load
         trainer.save(tmp_path / "saved")
 
     def go_on():
-        trainer = make_trainer(folder, ADAM, parallelism=second)
+        trainer = make_trainer(folder, ADAM, parallelism=second, adam_on_host=True)
         trainer.load(tmp_path / "saved")
         return train(trainer, [2, 3], lr=1e-3)
 
