@@ -20,9 +20,10 @@ from agentic_rl.runtime.response_cache import fingerprint
 from agentic_rl.runtime.run_record import Part, read_record, recorded_revision
 from agentic_rl.trainers.config import TRAINERS
 from agentic_rl.weights.export import with_rest_of, write_policy_files
-from agentic_rl.weights.fingerprint import weights_digest
+from agentic_rl.weights.fingerprint import pieces_digest, weights_digest
 from agentic_rl.weights.hf_folder import WeightFiles, has_weights, model_files, write_weights
 from agentic_rl.weights.hub import model_folder
+from agentic_rl.weights.pieces import has_pieces, open_tensors
 from agentic_rl.weights.tokenizer import read_tokenizer
 from agentic_rl.weights.trained import (
     from_master_weights,
@@ -78,7 +79,8 @@ class SavedModel:
 
     def digest(self) -> str:
         is_folder = not is_checkpoint(self.folder)
-        return weights_digest(self.folder if is_folder else self.folder / _tensors_in(self.folder))
+        tensors = self.folder if is_folder else self.folder / _tensors_in(self.folder)
+        return pieces_digest(tensors) if has_pieces(tensors) else weights_digest(tensors)
 
     def write(self, target: Path, *, with_weights: bool = True, usual: Keys | None = None) -> None:
         """Writes what the run would have exported. `usual` stands in for a run that is gone."""
@@ -98,7 +100,7 @@ class SavedModel:
             shutil.copyfile(self.folder / name, target / name)
 
     def _write_weights(self, origin: "_Origin", base: Path, target: Path) -> None:
-        files, keys = WeightFiles(self.folder / _tensors_in(self.folder)), origin.keys
+        files, keys = open_tensors(self.folder / _tensors_in(self.folder)), origin.keys
         if files.folder.name == "adapters":
             adapters, alpha = read_adapters(files), keys["trainer.lora_alpha"]
             tensors = with_adapters_merged(WeightFiles(base), adapters, alpha, origin.dtype)

@@ -1,7 +1,9 @@
 """The trainer's actors, one for each rank, and their models as the driver sees them."""
 
+import asyncio
 import sys
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -12,20 +14,23 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass, assemble, split_for_dp
-from agentic_rl.cluster.actor import WorkerGroup
+from agentic_rl.cluster.actor import Actor, WorkerGroup
 from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.weight_sender import WeightSender
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.loop import Metrics
-from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass
+from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass, PendingSave, StoredInBackground
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.runtime import heartbeat
+from agentic_rl.runtime.files import writing
 from agentic_rl.trainers.backend import RankTrainer, TrainerSettings, load_roles
 from agentic_rl.trainers.flops import TrainerMeter
+from agentic_rl.trainers.saving import Part, SavesInPieces, finish_save
 from agentic_rl.weights.transports import Transport, in_buckets
 
 _BACKWARD_BEAT_S = 0.1  # of the forward pass, between two layers that beat in the backward one
+_SAVE_POLL_S = 0.5
 
 
 class TrainerActor:
@@ -41,6 +46,7 @@ class TrainerActor:
         self._models = load_roles(folder, settings, rank, rendezvous)
         self._meter = TrainerMeter(folder, settings)
         self._sizings: dict[str, Sizing] = {}
+        self._saves: dict[Path, Future[Part]] = {}
 
     def sizing(self, role: str) -> Sizing:
         """Measured once, as memory that a pass has freed may not count as free afterwards."""
@@ -64,8 +70,21 @@ class TrainerActor:
         with self._meter.busy.running():
             return self._trained(role).step(lr, denominator)
 
-    def save(self, role: str, folder: Path) -> None:
-        self._trained(role).save(folder)
+    def begin_save(self, role: str, folder: Path) -> None:
+        if isinstance(model := self._trained(role), SavesInPieces):
+            self._saves[folder] = model.begin_save(folder)
+        else:  # a user's own back end
+            model.save(folder)
+
+    def is_writing(self, folder: Path) -> bool:
+        return folder in self._saves and not self._saves[folder].done()
+
+    def end_save(self, folder: Path) -> Part | OSError | None:
+        """A failed write is returned, so that the driver waits for every rank before it tidies."""
+        try:
+            return self._saves.pop(folder).result() if folder in self._saves else None
+        except OSError as error:
+            return error
 
     def load(self, role: str, folder: Path) -> None:
         self._trained(role).load(folder)
@@ -117,7 +136,26 @@ class LayerBeats:
 
 
 @dataclass
-class RemoteModel:
+class RemoteSave:
+    ranks: WorkerGroup
+    folder: Path
+
+    async def wait_quietly(self) -> None:
+        # The watchdog would take a call of the usual actors for work, and an answer for progress.
+        unwatched = WorkerGroup([Actor(rank.name, rank.handle) for rank in self.ranks.actors])
+        while any(await unwatched.call(TrainerActor.is_writing, self.folder)):
+            await asyncio.sleep(_SAVE_POLL_S)
+
+    async def finish(self) -> None:
+        ends = await self.ranks.call(TrainerActor.end_save, self.folder)
+        if failure := next((end for end in ends if isinstance(end, OSError)), None):
+            raise failure
+        if parts := [end for end in ends if isinstance(end, Part)]:
+            await asyncio.to_thread(finish_save, self.folder, parts)
+
+
+@dataclass
+class RemoteModel(StoredInBackground):
     ranks: WorkerGroup
     role: str
     _sizing: Sizing | None = field(default=None, init=False)
@@ -133,7 +171,12 @@ class RemoteModel:
         return norms[0]  # all ranks give the same
 
     async def save(self, folder: Path) -> None:
-        await self.ranks.call(TrainerActor.save, self.role, folder)
+        with writing(folder):
+            await (await self.begin_save(folder)).finish()
+
+    async def begin_save(self, folder: Path) -> PendingSave:
+        await self.ranks.call(TrainerActor.begin_save, self.role, folder)
+        return RemoteSave(self.ranks, folder)
 
     async def load(self, folder: Path) -> None:
         await self.ranks.call(TrainerActor.load, self.role, folder)

@@ -1,5 +1,6 @@
 """A model as an algorithm sees it, with no trace of layout or sharding."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,24 @@ class Stored(Protocol):
         ...
 
     async def load(self, folder: Path) -> None: ...
+
+
+class PendingSave(Protocol):
+    async def wait_quietly(self) -> None:
+        """Returns once the writing has ended, however. The run is doing other work meanwhile."""
+        ...
+
+    async def finish(self) -> None:
+        """Waits for the writing as work that must make progress, and completes the folder."""
+        ...
+
+
+class StoredInBackground(ABC):
+    """A `Stored` that can go on training while it is written."""
+
+    @abstractmethod
+    async def begin_save(self, folder: Path) -> PendingSave:
+        """Once it returns, nothing can change what will be written."""
 
 
 class Learners(Protocol):

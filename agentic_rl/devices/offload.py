@@ -45,11 +45,15 @@ class Offload:
 
     def readable(self, tensor: Tensor) -> Tensor:
         """The tensor's values on its device, wherever its storage is now."""
+        return self.current(tensor).to(tensor.device)
+
+    def current(self, tensor: Tensor) -> Tensor:
+        """A view of the tensor's values where they are now, on its device or on the host."""
         if (storage := tensor.untyped_storage()) not in self._absent_bytes:
             return tensor.detach()
         on_host = torch.empty(0, dtype=tensor.dtype)
         on_host.set_(self._on_host[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
-        return on_host.to(tensor.device)
+        return on_host
 
     def _free(self, storage: UntypedStorage) -> None:
         self._absent_bytes[storage] = storage.nbytes()

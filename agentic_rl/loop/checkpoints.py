@@ -1,20 +1,21 @@
 """Saving a run's state between steps, and finding the newest sound copy of it."""
 
 import asyncio
+import copy
 import functools
 import json
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from agentic_rl.core.model import Learners
-from agentic_rl.errors import UserError
+from agentic_rl.core.model import Learners, PendingSave, StoredInBackground
+from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.runtime.checksums import (
     CHECKSUMS_FILE,
     Checksum,
@@ -25,7 +26,7 @@ from agentic_rl.runtime.checksums import (
 from agentic_rl.runtime.files import flush, link_or_copy, remove, replacing, writing
 from agentic_rl.runtime.log import logger
 
-FORMAT_VERSION = 2  # format 1 has no checksums
+FORMAT_VERSION = 3  # formats 1 and 2 have whole tensors in safetensors, and 1 has no checksums
 _STATE_FILE = "state.json"
 _SET_ASIDE = ".damaged"
 _MALFORMED = (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, SafetensorError)
@@ -46,6 +47,8 @@ class Checkpoints:
         self._root = run_dir / "checkpoints"
         self._keep = keep
         self._written: dict[Path, _Stamp] = {}
+        self._saving: asyncio.Task[None] | None = None
+        self._is_awaited = asyncio.Event()
 
     def latest(self) -> RunState | None:
         """Returns the state of the newest sound checkpoint, and changes nothing."""
@@ -81,16 +84,43 @@ class Checkpoints:
                 yield _read_state(folder)[0]
 
     async def save(self, state: RunState, roles: Learners) -> None:
-        folder = self._folder(state.step)
-        await asyncio.to_thread(self._remove_leftovers)
-        with replacing(folder) as scratch:
-            scratch.mkdir()
+        await self.begin_save(state, roles)
+        await self.wait()
+
+    async def begin_save(self, state: RunState, roles: Learners) -> None:
+        """Returns once training may go on. The checkpoint appears when all of it is written."""
+        await self.wait()
+        state, saves = copy.deepcopy(state), []
+        draft = self._root / f".{self._folder(state.step).name}.writing"
+        async with self._discarding_on_error(draft, state.step):
+            await asyncio.to_thread(self._remove_leftovers)
+            draft.mkdir(parents=True)
             for role, model in roles.trainable().items():
-                await model.save(scratch / role)
-            await asyncio.to_thread(self._finish, scratch, state, {})
-        self._written[folder] = _stamp(folder)
-        with writing(self._root):
-            await asyncio.to_thread(self._rotate, state.step)
+                if isinstance(model, StoredInBackground):
+                    saves.append(await model.begin_save(draft / role))
+                else:
+                    await model.save(draft / role)
+        self._is_awaited = asyncio.Event()
+        self._saving = asyncio.create_task(self._complete(draft, state, saves))
+        if not saves:
+            await self.wait()
+
+    async def wait(self) -> None:
+        """Waits for the save under way, if there is one, and raises its error."""
+        saving, self._saving = self._saving, None
+        if saving:
+            self._is_awaited.set()
+            await saving
+
+    async def raise_if_failed(self) -> None:
+        if self._saving and self._saving.done():
+            await self.wait()
+
+    def abandon(self) -> None:
+        """Gives up the save under way, for a run that is ending with an error of its own."""
+        saving, self._saving = self._saving, None
+        if saving and not saving.cancel() and (failure := saving.exception()):
+            logger.warning(f"the last checkpoint was not saved: {failure}")
 
     def adopt(self, source: Path, state: RunState) -> None:
         """Makes another run's checkpoint this run's own, which that run may then remove."""
@@ -104,6 +134,35 @@ class Checkpoints:
     async def load(self, state: RunState, roles: Learners) -> None:
         for role, model in roles.trainable().items():
             await model.load(self._folder(state.step) / role)
+
+    async def _complete(self, draft: Path, state: RunState, saves: list[PendingSave]) -> None:
+        """Waits for the roles' writing, and then makes their folder a checkpoint."""
+        async with self._discarding_on_error(draft, state.step):
+            ends = [_finish_when_due(save, self._is_awaited) for save in saves]
+            failures = filter(None, await asyncio.gather(*ends, return_exceptions=True))
+            for failure in sorted(failures, key=lambda f: not isinstance(f, ProcessDiedError)):
+                raise failure
+            await asyncio.to_thread(self._commit, draft, state)
+
+    @asynccontextmanager
+    async def _discarding_on_error(self, draft: Path, step: int) -> AsyncIterator[None]:
+        """After a death or an interruption ranks may still write, so the next save tidies up."""
+        try:
+            with writing(self._folder(step)):
+                yield
+        except ProcessDiedError:
+            raise
+        except UserError:
+            await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+            raise
+
+    def _commit(self, draft: Path, state: RunState) -> None:
+        self._finish(draft, state, {})
+        with replacing(folder := self._folder(state.step)) as scratch:
+            draft.rename(scratch)
+        self._written[folder] = _stamp(folder)
+        with writing(self._root):
+            self._rotate(state.step)
 
     def _finish(self, scratch: Path, state: RunState, known: dict[str, Checksum]) -> None:
         record = {"format_version": FORMAT_VERSION, **asdict(state)}
@@ -142,6 +201,17 @@ class Checkpoints:
     def _folders(self, suffix: str = "") -> list[Path]:
         found = (p for p in self._root.glob("step_*") if re.fullmatch(rf"step_\d+{suffix}", p.name))
         return sorted(found, key=_step_of)
+
+
+async def _finish_when_due(save: PendingSave, is_awaited: asyncio.Event) -> None:
+    waits = [asyncio.create_task(save.wait_quietly()), asyncio.create_task(is_awaited.wait())]
+    try:
+        done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()
+    await asyncio.gather(*done)
+    await save.finish()
 
 
 def checkpoints_in(run_dir: Path) -> dict[int, Path]:

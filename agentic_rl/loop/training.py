@@ -76,8 +76,10 @@ class Training(Generic[_Roles]):
             step = state.step if state else 0
             while step < self.schedule.steps and not self._is_out_of_patience(step):
                 await self._step(step := step + 1)
+                await self.checkpoints.raise_if_failed()
             if self.schedule.save_every:
-                await self._save()
+                await self._begin_save()
+            await self._wait_for_save()
             with self._phase("export"), replacing(export_dir) as scratch:
                 await self.roles.export(scratch)
                 await asyncio.to_thread(flush, scratch)
@@ -137,7 +139,8 @@ class Training(Generic[_Roles]):
             raise  # the trainer is dead, or may be waiting for the dead
         except Exception as error:
             try:
-                await self._save()
+                await self._begin_save()
+                await self._wait_for_save()
             except ProcessDiedError:
                 raise
             except UserError as failure:
@@ -146,6 +149,8 @@ class Training(Generic[_Roles]):
             if self.stop.is_set() and isinstance(error.__cause__, ProcessDiedError):
                 raise StoppedError from error
             raise
+        finally:
+            self.checkpoints.abandon()
 
     async def _begin(self) -> None:
         self.records.forget_from(0)
@@ -194,7 +199,7 @@ class Training(Generic[_Roles]):
         finally:
             self._log(step, metrics)
         if self.schedule.saves(step):
-            await self._save()
+            await self._begin_save()
 
     async def _evaluate(self, step: int, evaluation: Evaluation) -> Metrics:
         with self._phase("eval"):
@@ -214,12 +219,16 @@ class Training(Generic[_Roles]):
             with self._phase("best"):
                 await best.keep(step, metrics, self.roles)
 
-    async def _save(self) -> None:
-        state, self._unsaved = self._unsaved, None
-        if state:
-            self.progress.phase("save")
+    async def _begin_save(self) -> None:
+        if self._unsaved:
+            await self._wait_for_save()  # if that one has failed, this step can still be saved
+            state, self._unsaved = self._unsaved, None
             self.records.flush()
-            await self.checkpoints.save(state, self.roles)
+            await self.checkpoints.begin_save(state, self.roles)
+
+    async def _wait_for_save(self) -> None:
+        self.progress.phase("save")
+        await self.checkpoints.wait()
 
     def _log(self, step: int, metrics: Metrics) -> None:
         metrics, self._times = metrics | self._times, {}

@@ -44,7 +44,8 @@ def write_checksums(folder: Path, known: Mapping[str, Checksum]) -> None:
         place = inner.parent.relative_to(folder)
         found |= {str(place / name): value for name, value in read_checksums(inner.parent).items()}
         inner.unlink()
-    names = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
+    seen = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+    names = sorted(seen | found.keys())  # a listing may lag behind what other nodes have written
     listed = {name: (found.get(name) or checksum(folder / name))._asdict() for name in names}
     (folder / CHECKSUMS_FILE).write_text(json.dumps(listed, indent=2))
 

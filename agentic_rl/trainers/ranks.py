@@ -1,4 +1,4 @@
-"""What a trainer's ranks do without the driver: clipping, agreeing on a failure, and saving."""
+"""What a trainer's ranks do without the driver: clipping, agreeing on a failure, and exporting."""
 
 from collections import deque
 from pathlib import Path
@@ -12,7 +12,6 @@ from agentic_rl.weights.export import with_rest_of, write_policy_files
 from agentic_rl.weights.hf_folder import write_weights, writing_weights
 from agentic_rl.weights.transports import NamedTensors
 
-ADAM_FILE = "adam.json"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -21,14 +20,6 @@ def on_any_rank(flag: bool, device: Device) -> bool:
     count = torch.tensor(float(flag)).to(device.torch_device)
     dist.all_reduce(count)
     return bool(count.item())
-
-
-def write_gathered(tensors: NamedTensors, folder: Path) -> None:
-    """Writes a part of a checkpoint on the first rank, while the others keep step with it."""
-    if dist.get_rank() == 0:
-        write_weights(tensors, folder, checksums=True)
-    else:
-        deque(tensors, maxlen=0)
 
 
 def write_export(

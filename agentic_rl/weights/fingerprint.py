@@ -38,6 +38,12 @@ def weights_digest(folder: Path) -> str:
     return _sampled({file: list(_tensors_in(file)) for file in shard_files(folder)})
 
 
+def pieces_digest(folder: Path) -> str:
+    """A digest of bytes from all along each file that a trainer's ranks have saved."""
+    files = folder.glob("*.distcp")
+    return _sampled({file: [_Span(file.name, 0, file.stat().st_size)] for file in files})
+
+
 def mcore_digest(iteration: Path) -> str:
     """A digest of bytes from all along each rank's file in a Megatron checkpoint."""
     files = iteration.glob("mp_rank_*/model_optim_rng.pt")

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from agentic_rl.errors import UserError
-from agentic_rl.runtime.checksums import Checksum, checksum, write_checksums
 from agentic_rl.runtime.files import read_object, write_object
 from agentic_rl.weights.transports import NamedTensors, in_buckets
 
@@ -29,7 +27,6 @@ _WEIGHT_FILES = (
 )
 _TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".gguf", ".onnx")
 _SHARD_BYTES = 4 * 2**30
-_HASHERS = 4
 # Some checkpoints store a tied head a second time, or the rotary frequencies.
 _REDUNDANT = re.compile(r"^lm_head\.weight$|\.rotary_emb\.inv_freq$")
 
@@ -141,36 +138,23 @@ def writing_weights(place: Path) -> Iterator[None]:
         raise UserError(f"cannot write {place}: {error}") from error
 
 
-def write_weights(
-    tensors: NamedTensors, folder: Path, shard_bytes: int = _SHARD_BYTES, *, checksums: bool = False
-) -> None:
-    """Writes a shard at a time, and nothing if there are no tensors.
-
-    With `checksums`, each shard is hashed and flushed while the next ones are being written.
-    """
+def write_weights(tensors: NamedTensors, folder: Path, shard_bytes: int = _SHARD_BYTES) -> None:
+    """Writes a shard at a time, and nothing if there are no tensors."""
     weight_map: dict[str, str] = {}
-    hashing: dict[str, Future[Checksum]] = {}
     total_size = number = 0
-    with ThreadPoolExecutor(_HASHERS) as hashers:
-        for number, shard in enumerate(in_buckets(_on_host(tensors), shard_bytes), start=1):
-            file = f"model-{number:05d}.safetensors"
-            with writing_weights(folder / file):
-                folder.mkdir(parents=True, exist_ok=True)
-                save_file(shard, folder / file, metadata={"format": "pt"})
-            if checksums:
-                hashing[file] = hashers.submit(checksum, folder / file)
-            weight_map |= dict.fromkeys(shard, file)
-            total_size += sum(tensor.nbytes for tensor in shard.values())
+    for number, shard in enumerate(in_buckets(_on_host(tensors), shard_bytes), start=1):
+        file = f"model-{number:05d}.safetensors"
+        with writing_weights(folder / file):
+            folder.mkdir(parents=True, exist_ok=True)
+            save_file(shard, folder / file, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(shard, file)
+        total_size += sum(tensor.nbytes for tensor in shard.values())
     with writing_weights(folder):
-        hashed = {name: result.result() for name, result in hashing.items()}
         if number == 1:
             (folder / file).rename(folder / _SINGLE_FILE)
-            hashed = {_SINGLE_FILE: hashed[file]} if hashed else {}
         elif number:
             index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
             (folder / _INDEX_FILE).write_text(json.dumps(index, indent=2))
-        if hashed:
-            write_checksums(folder, hashed)
 
 
 def _on_host(tensors: NamedTensors) -> Iterable[tuple[str, Tensor]]:

@@ -187,7 +187,7 @@ def test_a_run_that_was_extended_is_not_finished_by_its_last_row(project, train,
         raise UserError("cannot write")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpoints, "save", full_disk)
+        patch.setattr(Checkpoints, "begin_save", full_disk)
         train("run.steps=3", status=1)
     assert "Resuming after step 2" in train("run.steps=3")
     assert read_record(project / "run").exported_step == 3

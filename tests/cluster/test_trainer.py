@@ -1,9 +1,12 @@
-from unittest.mock import Mock
+import asyncio
+from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-from agentic_rl.cluster.trainer import LayerBeats
+from agentic_rl.cluster.actor import Actor, WorkerGroup
+from agentic_rl.cluster.trainer import LayerBeats, RemoteSave
 from agentic_rl.runtime import heartbeat
 
 
@@ -15,3 +18,15 @@ def test_one_micro_batch_beats_in_both_of_its_passes(monkeypatch):
     assert beat.call_count == 3
     output.backward()
     assert beat.call_count == 6
+
+
+def test_the_watchdog_sees_a_write_only_once_the_run_waits_for_it(monkeypatch):
+    monkeypatch.setattr("agentic_rl.cluster.trainer._SAVE_POLL_S", 0)
+    rank = Actor("trainer", Mock())
+    rank.handle.is_writing.remote = AsyncMock(side_effect=[True, True, False])
+    rank.handle.end_save.remote = AsyncMock(return_value=None)
+    save = RemoteSave(WorkerGroup([rank]), Path("policy"))
+    asyncio.run(save.wait_quietly())
+    assert (rank.handle.is_writing.remote.call_count, rank.calls, rank.answers) == (3, 0, 0)
+    asyncio.run(save.finish())
+    assert rank.calls == 1

@@ -1,5 +1,6 @@
 import asyncio
 import errno
+import json
 import re
 import shutil
 from collections import Counter
@@ -8,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from agentic_rl.core.model import Roles
-from agentic_rl.errors import UserError
+from agentic_rl.core.model import Roles, StoredInBackground
+from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.loop.checkpoints import Checkpoints, RunState, verified_state
 from agentic_rl.runtime import checksums
 from agentic_rl.weights import hf_folder
+from agentic_rl.weights.pieces import open_tensors
 from tests.support.local import Awaited, make_trainer
 
 SHARD = "policy/weights/model-00002.safetensors"
@@ -21,7 +23,8 @@ SHARD = "policy/weights/model-00002.safetensors"
 class Sharded:
     async def save(self, folder):
         tensors = [(name, torch.ones(256)) for name in "abc"]
-        hf_folder.write_weights(tensors, folder / "weights", shard_bytes=1024, checksums=True)
+        hf_folder.write_weights(tensors, folder / "weights", shard_bytes=1024)
+        checksums.write_checksums(folder, {})
         (folder / "adam.json").write_text('{"updates": 1}')
 
 
@@ -133,7 +136,6 @@ def test_a_shard_is_hashed_once_as_it_is_saved_and_once_to_resume(tmp_path, monk
         return real(file)
 
     monkeypatch.setattr(checksums, "checksum", counted)
-    monkeypatch.setattr(hf_folder, "checksum", counted)
     saved(tmp_path, 2, 1, 2, 3)
     assert reads[Path(SHARD).name] == 3
     assert Checkpoints(tmp_path, keep=2).latest() == Checkpoints(tmp_path, keep=2).latest()
@@ -144,8 +146,8 @@ def test_a_shard_is_hashed_once_as_it_is_saved_and_once_to_resume(tmp_path, monk
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     saved(tmp_path, 2, 1)
     (folder := tmp_path / "checkpoints/step_000002").mkdir()
-    (folder / "state.json").write_text('{"format_version": 3}')
-    with pytest.raises(UserError, match="has format 3"):
+    (folder / "state.json").write_text('{"format_version": 4}')
+    with pytest.raises(UserError, match="has format 4"):
         Checkpoints(tmp_path, keep=1).latest()
 
 
@@ -162,9 +164,15 @@ def test_format_1_falls_back_from_what_shows_without_checksums(tmp_path, name, d
     assert [f"damaged ({name} is" in warning for warning in warnings] == [True]
 
 
-def test_format_1_still_opens(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_older_formats_still_open(tmp_path, version):
     """The fixture was written by two updates of PPO's two roles. Never write it again."""
-    fixture = Path(__file__).with_name("format_1")
+    fixture = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "old")
+    step = "checkpoints/step_000002"
+    if version == 2:  # which only added the checksums
+        state = fixture / step / "state.json"
+        state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 2}))
+        checksums.write_checksums(fixture / step, {})
     model = fixture / "model"
     roles = Roles(
         {
@@ -178,8 +186,53 @@ def test_format_1_still_opens(tmp_path):
     asyncio.run(old.load(old.latest(), roles))
     asyncio.run(Checkpoints(tmp_path, keep=1).save(old.latest(), roles))
 
-    files = [file.relative_to(fixture) for file in fixture.glob("checkpoints/**/*.*")]
-    assert len(files) == 9
     assert Checkpoints(tmp_path, keep=1).latest() == old.latest()
-    for file in (file for file in files if file.name != "state.json"):
-        assert (tmp_path / file).read_bytes() == (fixture / file).read_bytes(), file
+    parts = [part.relative_to(fixture) for part in (fixture / step).glob("*/*")]
+    assert len(parts) == 8
+    for part in parts:
+        if part.name == "adam.json":
+            assert (tmp_path / part).read_bytes() == (fixture / part).read_bytes()
+        else:
+            both = (dict(open_tensors(root / part)) for root in (tmp_path, fixture))
+            torch.testing.assert_close(*both, atol=0, rtol=0)
+
+
+class InBackground(Sharded, StoredInBackground):
+    def __init__(self, error=None):
+        self.is_written, self.error = asyncio.Event(), error
+
+    async def begin_save(self, folder):
+        await self.save(folder)
+        return self
+
+    async def wait_quietly(self):
+        await self.is_written.wait()
+
+    async def finish(self):
+        if self.error:
+            raise self.error
+
+
+def test_a_checkpoint_appears_by_itself_once_every_role_is_written(tmp_path):
+    async def scenario():
+        checkpoints, state = Checkpoints(tmp_path, keep=1), RunState(1, [4], {})
+        roles = Roles({"policy": InBackground(), "critic": InBackground()})
+        await checkpoints.begin_save(state, roles)
+        state.groups_taken.append("the next step's")
+        roles["policy"].is_written.set()
+        await asyncio.sleep(0.05)
+        assert checkpoints.latest() is None
+        roles["critic"].is_written.set()
+        await asyncio.wait_for(checkpoints._saving, 60)
+        assert checkpoints.latest() == RunState(1, [4], {})
+
+    asyncio.run(scenario())
+
+
+def test_a_death_during_a_write_leaves_the_last_checkpoint(tmp_path):
+    checkpoints = saved(tmp_path, 1, 1)
+    with pytest.raises(ProcessDiedError):
+        save(checkpoints, 2, InBackground(ProcessDiedError("trainer", "killed")))
+    assert checkpoints.latest().step == 1
+    save(checkpoints, 3, InBackground())
+    assert names(tmp_path) == ["step_000003"]

@@ -224,7 +224,7 @@ class Chaos:
             time.sleep(fault.delay_s)
 
     def _is_saving(self):
-        partial = self._view.glob("checkpoints/.step_*.partial")
+        partial = self._view.glob("checkpoints/.step_*.writing")
         with suppress(FileNotFoundError):  # an older one is a killed save's
             return any(time.time() - folder.stat().st_mtime < 1 for folder in partial)
         return False

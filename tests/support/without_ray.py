@@ -2,11 +2,13 @@
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
+from types import SimpleNamespace
 
 from agentic_rl.agent_runners import UserAgent
 from agentic_rl.app import train as command
 from agentic_rl.app.build import build, cluster_plan
 from agentic_rl.cli.main import main
+from agentic_rl.cluster.actor import Actor
 from agentic_rl.cluster.launch import Cluster, remote_roles
 from agentic_rl.cluster.trainer import TrainerActor
 from agentic_rl.core.loop import Meters
@@ -36,10 +38,21 @@ async def _run(setup, ray_cluster, progress):
         await (await stack.enter_async_context(building)).run(setup.config.run.dir / "export")
 
 
+class _Handle:
+    """As Ray's handle of an actor."""
+
+    def __init__(self, actor):
+        self._actor = actor
+
+    def __getattr__(self, name):
+        async def remote(*args):
+            return getattr(self._actor, name)(*args)
+
+        return SimpleNamespace(remote=remote)
+
+
 class _Here:
     """The trainer's ranks, the rollouts and the placement."""
-
-    actors = ("the only rank",)
 
     def __init__(self, plan):
         self._trainer, self._sampler = (
@@ -48,6 +61,7 @@ class _Here:
         )
         self._trainer.start(plan.model_folder, plan.trainer, 0, None)
         self.sample = self._sampler.sample
+        self.actors = [Actor("trainer", _Handle(self._trainer))]
 
     async def call(self, method, *args):
         return [method(self._trainer, *args)]

@@ -14,7 +14,12 @@ import yaml
 from rich.text import Text
 from torch import Tensor, nn
 from torch.distributions import Categorical
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+)
 from transformers.utils.logging import disable_progress_bar
 
 from agentic_rl.app.build import choose_ray, cluster_plan
@@ -33,6 +38,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.samplers.config import SAMPLERS
 from agentic_rl.testing import byte_tokenizer
+from agentic_rl.weights.pieces import open_tensors
 
 _VOCABULARY = 1024
 # Small, but in the shapes that fused kernels are written for.
@@ -244,8 +250,12 @@ class Checks:
 
     def _read(self, folder: Path) -> nn.Module:
         config = AutoConfig.from_pretrained(self._plan.model_folder)
-        return AutoModelForCausalLM.from_pretrained(
-            folder, config=config, generation_config=GenerationConfig(), dtype=torch.float32
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            None,
+            config=config,
+            state_dict=dict(open_tensors(folder)),
+            generation_config=GenerationConfig(),
+            dtype=torch.float32,
         )
 
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from agentic_rl.errors import UserError
 from agentic_rl.trainers.backend import TrainerSettings
-from agentic_rl.weights.hf_folder import writing_weights
+from agentic_rl.weights.trained import write_adapters
 
 _NAME = "default"
 Whole = Callable[[Tensor], Tensor]  # gathers a sharded parameter
@@ -24,15 +23,13 @@ class Lora:
 
         keys = settings.config
         names = _targets(model, keys.lora_targets)
-        self._config = peft.LoraConfig(
-            r=keys.lora_rank or 0,
-            lora_alpha=keys.lora_alpha,
-            target_modules=names,
-            base_model_name_or_path=settings.model.path,
+        self._alpha, self._base = keys.lora_alpha, settings.model.path
+        config = peft.LoraConfig(
+            r=keys.lora_rank or 0, lora_alpha=self._alpha, target_modules=names
         )
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # the same on all ranks
-            peft.inject_adapter_in_model(self._config, model)
+            peft.inject_adapter_in_model(config, model)
         self._layers = {name: model.get_submodule(name) for name in names}
 
     @contextmanager
@@ -62,15 +59,12 @@ class Lora:
 
     def export(self, folder: Path, whole: Whole) -> None:
         """Writes the adapters as `PeftModel.from_pretrained` reads them."""
-        tensors = {
-            f"base_model.model.{name}.lora_{letter}.weight": whole(matrix).cpu().contiguous()
-            for name in self._layers
-            for letter, matrix in zip("AB", self._matrices(name), strict=True)
-        }
+        adapters = {}
+        for name in self._layers:
+            down, up = (whole(matrix).cpu() for matrix in self._matrices(name))
+            adapters[name] = down, up
         if dist.get_rank() == 0:
-            with writing_weights(folder):
-                self._config.save_pretrained(str(folder))
-                save_file(tensors, folder / "adapter_model.safetensors")
+            write_adapters(adapters, self._alpha, self._base, folder)
 
     def _matrices(self, name: str) -> tuple[Tensor, Tensor]:
         return self._layers[name].lora_A[_NAME].weight, self._layers[name].lora_B[_NAME].weight

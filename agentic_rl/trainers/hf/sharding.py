@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agentic_rl.devices.offload import Offload
 from agentic_rl.trainers.backend import TrainerSettings
+from agentic_rl.weights.pieces import Piece
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
@@ -48,7 +49,8 @@ def whole(tensor: Tensor, memory: Offload) -> Tensor:
     return spread.full_tensor()
 
 
-def fill(tensor: Tensor, value: Tensor) -> None:
-    """Each rank takes its rows of the whole value."""
-    own, rows = local(tensor), -(-len(value) // dist.get_world_size())
-    own.detach().copy_(value[dist.get_rank() * rows :][:rows])
+def own_piece(name: str, tensor: Tensor, memory: Offload) -> Piece:
+    """This rank's rows of a sharded tensor, of which the last ranks may have none."""
+    first = dist.get_rank() * -(-len(tensor) // dist.get_world_size())
+    offsets = (first, *[0] * (tensor.ndim - 1))
+    return Piece(name, tuple(tensor.shape), offsets, memory.current(local(tensor)))

@@ -1,8 +1,6 @@
 """A transformers model that also learns."""
 
-import json
 import math
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +12,13 @@ from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.model import Loss
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.hf.model import HfModel, Teacher
-from agentic_rl.trainers.hf.sharding import fill, local
-from agentic_rl.trainers.ranks import ADAM_FILE, MOMENTS, clipping_factor, write_gathered
-from agentic_rl.weights.hf_folder import WeightFiles
+from agentic_rl.trainers.hf.sharding import local, own_piece
+from agentic_rl.trainers.ranks import MOMENTS, clipping_factor
+from agentic_rl.trainers.saving import SavesInPieces, Snapshot, saved_updates
+from agentic_rl.weights.pieces import Piece, open_tensors, read_pieces
 
 
-class HfTrainer(HfModel):
+class HfTrainer(HfModel, SavesInPieces):
     trains = True
 
     def __init__(self, folder: Path, settings: TrainerSettings, *, critic: bool = False) -> None:
@@ -67,37 +66,39 @@ class HfTrainer(HfModel):
                 gradient.mul_(factor)
         for group in self._adam.param_groups:
             group["lr"] = lr
+        self._wait_for_copy()
         self._adam.step()
         return norm
 
     def offload(self, *, keep_weights: bool) -> None:
         assert not self._is_accumulating, "the gradient would be lost"
+        self._wait_for_copy()
         self._memory.discard(self._gradients())
         states = self._adam.state.values()
         self._memory.move_to_host(local(state[moment]) for state in states for moment in MOMENTS)
         super().offload(keep_weights=keep_weights)
 
-    def save(self, folder: Path) -> None:
-        """Writes whole tensors, whatever the layout. With LoRA, only the adapters."""
-        for kind, tensors in self._state().items():
-            gathered = ((name, self._whole(tensor)) for name, tensor in tensors.items())
-            write_gathered(
-                chain(gathered, self._buffers() if kind == "weights" else ()), folder / kind
-            )
-        if dist.get_rank() == 0:
-            updates = int(self._adam.state[self._learning[0]]["step"])
-            (folder / ADAM_FILE).write_text(json.dumps({"updates": updates}))
+    def snapshot(self) -> Snapshot:
+        """With LoRA, it has the adapters in place of the weights."""
+        state = {kind: self._pieces(tensors) for kind, tensors in self._state().items()}
+        if "weights" in state and dist.get_rank() == 0:
+            state["weights"] += [Piece.whole(name, buffer) for name, buffer in self._buffers()]
+        return Snapshot(state, int(self._adam.state[self._learning[0]]["step"]))
 
     def load(self, folder: Path) -> None:
+        self._wait_for_copy()
         for kind, tensors in self._state().items():
-            files = WeightFiles(folder / kind)
+            files = open_tensors(folder / kind)
             held = tensors | dict(self._buffers() if kind == "weights" else ())
             files.require_shapes({name: tuple(tensor.shape) for name, tensor in held.items()})
-            for name, tensor in tensors.items():
-                fill(tensor, files[name])
-        updates = json.loads((folder / ADAM_FILE).read_bytes())["updates"]
+            read_pieces(files, self._pieces(tensors))
+        updates = saved_updates(folder)
         for state in self._adam.state.values():
             state["step"].fill_(updates)
+
+    def _pieces(self, tensors: dict[str, Tensor]) -> list[Piece]:
+        pieces = (own_piece(name, tensor, self._memory) for name, tensor in tensors.items())
+        return [piece for piece in pieces if piece.values.numel()]
 
     def _begin_gradient(self) -> None:
         if not self._is_accumulating:

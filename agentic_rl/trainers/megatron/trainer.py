@@ -1,14 +1,14 @@
 """A Megatron model that also learns, with Megatron's distributed Adam."""
 
 import functools
-import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -19,17 +19,21 @@ from torch import Tensor, nn
 
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.model import Loss
-from agentic_rl.devices.offload import Offload
+from agentic_rl.models.mcore_layout import McoreLayout, is_expert
+from agentic_rl.models.registry import read_architecture
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.megatron.host_adam import HostAdam
 from agentic_rl.trainers.megatron.model import MegatronModel
+from agentic_rl.trainers.megatron.placement import Placement
 from agentic_rl.trainers.megatron.shards import replica_group
-from agentic_rl.trainers.ranks import ADAM_FILE, MOMENTS, clipping_factor, write_gathered
+from agentic_rl.trainers.ranks import MOMENTS, clipping_factor
+from agentic_rl.trainers.saving import SavesInPieces, Snapshot, saved_updates
+from agentic_rl.weights.pieces import Piece, Shape, open_tensors, read_pieces
 
 KINDS = ("weights", *MOMENTS)
 
 
-class MegatronTrainer(MegatronModel):
+class MegatronTrainer(MegatronModel, SavesInPieces):
     def __init__(self, folder: Path, settings: TrainerSettings, *, critic: bool = False) -> None:
         super().__init__(folder, settings, critic=critic)
         config = DistributedDataParallelConfig(
@@ -37,7 +41,7 @@ class MegatronTrainer(MegatronModel):
         )
         self._wrapped = [DistributedDataParallel(c.config, config, c) for c in self._chunks]
         self._optimizer = make_optimizer(self._wrapped, settings)
-        self._state = AdamState(self._optimizer, self._shards.parameters, self._memory)
+        self._state = AdamState(self._optimizer, self._shards.parameters)
         self._is_accumulating = False
 
     def forward_backward(
@@ -61,30 +65,70 @@ class MegatronTrainer(MegatronModel):
                 chunk.scale_gradients(factor)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
+        self._wait_for_copy()
         self._optimizer.step_with_ready_grads()
         return norm
 
     def offload(self, *, keep_weights: bool) -> None:
         assert not self._is_accumulating, "the gradient would be lost"
+        self._wait_for_copy()
         buffers = (b for c in self._wrapped for b in c.buffers + c.expert_parallel_buffers)
         self._memory.discard(buffer.grad_data for buffer in buffers)
         if not self._settings.config.adam_on_host:
             self._memory.move_to_host(self._state.tensors())
         super().offload(keep_weights=keep_weights)
 
-    def save(self, folder: Path) -> None:
-        """Writes float32 tensors under Hugging Face's names, whatever the layout and precision."""
-        for kind in KINDS:
-            shard_of = functools.partial(self._state.get, kind)
-            write_gathered(self._shards.gather(shard_of, torch.float32), folder / kind)
-        if dist.get_rank() == 0:
-            (folder / ADAM_FILE).write_text(json.dumps({"updates": self._state.updates}))
+    def snapshot(self) -> Snapshot:
+        """Float32 pieces under Hugging Face's names, whatever the layout and precision."""
+        state: dict[str, list[Piece]] = {kind: [] for kind in KINDS}
+        for name, placement in self._to_write.items():
+            for kind, start, values in self._state.stretches(name):
+                state[kind] += placement.pieces(self._memory.current(values), start)
+        return Snapshot(state, self._state.updates)
 
     def load(self, folder: Path) -> None:
+        self._wait_for_copy()
+        state: dict[str, list[Piece]] = {kind: [] for kind in KINDS}
+        rank = parallel_state.get_tensor_model_parallel_rank()
+        for name, tensor in self._shards.parameters.items():
+            placement = Placement.to_read(self._mapping, name, tuple(tensor.shape), rank)
+            state["weights"] += placement.pieces(tensor.detach().view(-1))
+            for kind, start, values in self._state.stretches(name):
+                if values.untyped_storage() is not tensor.untyped_storage():
+                    state[kind] += placement.pieces(values.detach(), start)
+        shapes = self._saved_shapes()
         for kind in KINDS:
-            self._shards.read(folder / kind, functools.partial(self._state.set, kind))
-        self._shards.read(folder / "weights", self._set_weight)
-        self._state.updates = json.loads((folder / ADAM_FILE).read_bytes())["updates"]
+            files = open_tensors(folder / kind)
+            files.require_shapes(shapes)
+            read_pieces(files, state[kind])
+        self._state.updates = saved_updates(folder)
+
+    @functools.cached_property
+    def _mapping(self) -> McoreLayout:
+        return McoreLayout(read_architecture(self._source), self._settings.parallelism.tensor)
+
+    @functools.cached_property
+    def _to_write(self) -> dict[str, Placement]:
+        """Of the tensors that this rank and its replicas speak for."""
+        placements, tensor_rank = {}, parallel_state.get_tensor_model_parallel_rank()
+        for name, tensor in self._shards.parameters.items():
+            if not getattr(tensor, "shared", False):  # the last stage's copy of a tied embedding
+                # An expert's replicas include the tensor-parallel ranks. Of any other tensor that
+                # those do not split, only the first has rows in the placement.
+                rank = 0 if is_expert(name) else tensor_rank
+                placements[name] = Placement.to_write(
+                    self._mapping, name, tuple(tensor.shape), rank
+                )
+        return placements
+
+    def _saved_shapes(self) -> dict[str, Shape]:
+        """Of all the tensors that a checkpoint of this model has. It is collective."""
+        own = [p.shapes for name, p in self._to_write.items() if replica_group(name).rank() == 0]
+        everyone: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, own)
+        return {
+            name: shape for theirs in everyone for some in theirs for name, shape in some.items()
+        }
 
     def _begin_gradient(self) -> None:
         if not self._is_accumulating:
@@ -127,10 +171,7 @@ def make_optimizer(chunks: Sequence[nn.Module], settings: TrainerSettings) -> An
 class AdamState:
     """Data-parallel ranks each own a stretch of a parameter's master weights and moments."""
 
-    def __init__(
-        self, optimizer: Any, parameters: dict[str, nn.Parameter], memory: Offload
-    ) -> None:
-        self._memory = memory
+    def __init__(self, optimizer: Any, parameters: dict[str, nn.Parameter]) -> None:
         self._parameters = parameters
         self._owned: dict[nn.Parameter, tuple[slice, dict[str, Tensor]]] = {}
         for part in optimizer.chained_optimizers:  # experts have one of their own
@@ -144,20 +185,11 @@ class AdamState:
                 span = part._get_model_param_range_map(parameter)["param"]
                 self._owned[parameter] = slice(span.start, span.end), state
 
-    def get(self, kind: str, name: str) -> Tensor:
-        """Joins a parameter's stretches. It is collective over the ranks that hold them."""
-        parameter = self._parameters[name]
-        whole = torch.zeros_like(parameter, dtype=torch.float32)
-        if parameter in self._owned:
-            span, tensors = self._owned[parameter]
-            whole.view(-1)[span] = self._memory.readable(tensors[kind])
-        dist.all_reduce(whole, group=replica_group(name))
-        return whole
-
-    def set(self, kind: str, name: str, whole: Tensor) -> None:
+    def stretches(self, name: str) -> Iterator[tuple[str, int, Tensor]]:
+        """This rank's values of each kind, if any, and their start in the flattened parameter."""
         if (parameter := self._parameters[name]) in self._owned:
             span, tensors = self._owned[parameter]
-            tensors[kind].copy_(whole.flatten()[span])
+            yield from ((kind, span.start, tensors[kind]) for kind in KINDS)
 
     def tensors(self) -> list[Tensor]:
         """All that this rank owns. In float32 the master weights are views of the model's own."""

@@ -8,6 +8,7 @@ from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
 from agentic_rl.weights.hf_folder import WeightFiles
+from agentic_rl.weights.pieces import open_tensors
 from tests.support import reference
 from tests.support.batches import LOSS, random_batch, train, trainable
 from tests.support.episodes import episode, turn
@@ -115,4 +116,4 @@ def test_a_routers_bias_is_saved_and_exported(tmp_path):
     trainer.load(tmp_path / "saved")
     trainer.export(tmp_path / "export")
     assert set(WeightFiles(tmp_path / "export")) == set(WeightFiles(folder))
-    assert any("correction_bias" in name for name in WeightFiles(tmp_path / "saved/weights"))
+    assert any("correction_bias" in name for name in open_tensors(tmp_path / "saved/weights"))

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from agentic_rl.algorithms.losses import PolicyLoss, SequenceClipped
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.weights.pieces import open_tensors
 from tests.support import reference
 from tests.support.batches import LOSS, long_batch, random_batch, train
 from tests.support.local import gradients, make_trainer
@@ -134,7 +135,6 @@ def test_bfloat16_on_several_ranks_resumes_exactly_and_stays_near_float32(tmp_pa
         train(trainers[0], [0])
         first = gradients(trainers[0])
         trainers[0].save(tmp_path / "saved")
-        torch.distributed.barrier()
         trainers[1].load(tmp_path / "saved")
         return first, [train(trainer, [1]) for trainer in trainers]
 
@@ -169,15 +169,21 @@ def test_a_checkpoint_loads_into_another_layout(tmp_path, family, saved_at, load
         trainer = make_trainer(folder, ADAM, parallelism=first)
         train(trainer, [0, 1], lr=1e-3)
         trainer.save(tmp_path / "saved")
+        return dict(trainer.weights())
 
     def go_on():
         trainer = make_trainer(folder, ADAM, parallelism=second, adam_on_host=True)
         trainer.load(tmp_path / "saved")
+        torch.testing.assert_close(dict(trainer.weights()), weights, atol=0, rtol=0)
+        trainer.save(tmp_path / "again")
         return train(trainer, [2, 3], lr=1e-3)
 
-    on_ranks(first, begin)
+    weights = on_ranks(first, begin)
     unbroken = train(make_trainer(folder, ADAM), range(4), lr=1e-3)
     torch.testing.assert_close(on_ranks(second, go_on), unbroken, atol=1e-6, rtol=0)
+    for kind in ("weights", "exp_avg", "exp_avg_sq"):
+        both = (dict(open_tensors(tmp_path / name / kind)) for name in ("saved", "again"))
+        torch.testing.assert_close(*both, atol=0, rtol=0)
 
 
 class Allocations(TorchDispatchMode):

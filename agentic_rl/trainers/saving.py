@@ -1,0 +1,159 @@
+"""Saving a trainer: every rank writes its own pieces in a thread, and none waits for another."""
+
+import json
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from agentic_rl.runtime.checksums import write_checksums
+from agentic_rl.runtime.files import writing
+from agentic_rl.weights.pieces import Piece, Written, write_metadata, write_pieces
+
+ADAM_FILE = "adam.json"
+_FILE_BYTES = 2**29  # flushing a file shows the watchdog no progress, so it must not take long
+State = Mapping[str, Sequence[Piece]]  # by kind, such as "weights", each of which gets a folder
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one rank has written."""
+
+    kinds: dict[str, Written]
+    updates: int
+
+
+class Snapshot:
+    """A copy of a rank's state on the host, which gives its memory back as it is written."""
+
+    def __init__(self, state: State, updates: int) -> None:
+        """Copies what is on a device. What is on the host must not change before `complete`."""
+        self._updates = updates
+        self._files: deque[tuple[str, list[Piece]]] = deque()
+        self._uncopied: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for kind, pieces in state.items():
+            self._files += ((kind, some) for some in _in_files(list(map(self._copy, pieces))))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.values.nbytes for _, pieces in self._files for piece in pieces)
+
+    def complete(self) -> None:
+        while self._uncopied:
+            copy, original = self._uncopied.pop()
+            copy.copy_(original)
+
+    def write(self, folder: Path, rank: int) -> Part:
+        kinds: dict[str, Written] = defaultdict(Written)
+        while self._files:
+            kind, pieces = self._files.popleft()
+            prefix = f"__{rank}_{len(kinds[kind].files)}_"
+            try:
+                kinds[kind].add(write_pieces(pieces, folder / kind, prefix))
+            except (OSError, RuntimeError) as error:
+                self._files.clear()
+                raise OSError(f"{_first_cause(error)}, on trainer rank {rank}") from error
+        return Part(dict(kinds), self._updates)
+
+    def _copy(self, piece: Piece) -> Piece:
+        original = piece.values.detach()
+        copy = torch.empty(original.shape, dtype=original.dtype)
+        if original.device.type == "cpu":
+            self._uncopied.append((copy, original))
+        else:
+            copy.copy_(original)
+        return replace(piece, values=copy)
+
+
+class SavesInPieces(ABC):
+    """A trainer that saves in the background. It calls `_wait_for_copy` before any change."""
+
+    _device: torch.device
+    _copied: threading.Event | None = None
+
+    @abstractmethod
+    def snapshot(self) -> Snapshot:
+        """The pieces that this rank is to write. Together the ranks have each value once."""
+
+    def begin_save(self, folder: Path) -> "Future[Part]":
+        """Returns at once. The ranks' parts then go to `finish_save`, in any one process."""
+        self._wait_for_copy()
+        snapshot, rank = self.snapshot(), dist.get_rank()
+        copied = self._copied = threading.Event()
+        part: Future[Part] = Future()
+
+        def work() -> None:
+            try:
+                snapshot.complete()
+                copied.set()
+                part.set_result(snapshot.write(folder, rank))
+            except Exception as error:
+                copied.set()
+                part.set_exception(error)
+
+        threading.Thread(target=work, name="checkpoint writer", daemon=True).start()
+        return part
+
+    def save(self, folder: Path) -> None:
+        """Does all of it, for ranks that have no driver. It is collective."""
+        if self._device.type == "meta":  # a dry run has no values to write
+            self.snapshot()
+            return
+        parts: list[Any] = [None] * dist.get_world_size()
+        with writing(folder):
+            dist.all_gather_object(parts, self.begin_save(folder).result())
+            if dist.get_rank() == 0:
+                finish_save(folder, parts)
+        dist.barrier()
+
+    def _wait_for_copy(self) -> None:
+        if self._copied:
+            self._copied.wait()
+
+
+def finish_save(folder: Path, parts: Sequence[Part]) -> None:
+    """Lists the pieces that the ranks have written, and their files' checksums."""
+    kinds: dict[str, Written] = defaultdict(Written)
+    for part in parts:
+        for kind, written in part.kinds.items():
+            kinds[kind].add(written)
+    known = {f"{kind}/{name}": c for kind, w in kinds.items() for name, c in w.files.items()}
+    for name, checksum in known.items():
+        if not (folder / name).exists() or (folder / name).stat().st_size != checksum.bytes:
+            raise OSError(f"a rank's {name} did not arrive whole; do all nodes share run.dir?")
+    for kind, written in kinds.items():
+        write_metadata(folder / kind, written)
+    (folder / ADAM_FILE).write_text(json.dumps({"updates": parts[0].updates}))
+    write_checksums(folder, known)
+
+
+def saved_updates(folder: Path) -> int:
+    updates: int = json.loads((folder / ADAM_FILE).read_bytes())["updates"]
+    return updates
+
+
+def _in_files(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    file: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        if file and size + piece.values.nbytes > _FILE_BYTES:
+            yield file
+            file, size = [], 0
+        file.append(piece)
+        size += piece.values.nbytes
+    if file:
+        yield file
+
+
+def _first_cause(error: BaseException) -> str:
+    """Torch answers a failed write with an error of its own, about a position in the file."""
+    while not isinstance(error, OSError) and error.__context__:
+        error = error.__context__
+    return getattr(error, "strerror", None) or str(error)
