@@ -38,6 +38,11 @@ FACTS = [
     ("the back end's name", "torch_npu/_init/registry/distributed.py", r'"hccl",'),
     ("HCCL's group_id", "torch_npu/_init/registry/distributed.py", r"options\.group_id ="),
     ("total_memory", "torch_npu/npu/__init__.py", r"\.total_memory"),
+    (
+        "pinned memory",
+        "torch_npu/include/torch_npu/csrc/core/npu/NPUHooksInterface.h",
+        r"getPinnedMemoryAllocator",
+    ),
     ("the IPC patch", "torch_npu/multiprocessing/reductions.py", r"reductions\.reduce_tensor ="),
     (
         "the device's place in an IPC handle",

@@ -8,6 +8,11 @@ from torch import Tensor, UntypedStorage
 from agentic_rl.runtime import heartbeat
 
 
+def host_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Room on the host. For an accelerator it is pinned, so that copies need not block."""
+    return torch.empty(size, dtype=dtype, pin_memory=_is_accelerator(device))
+
+
 class Offload:
     """Only storages shrink and grow, so every view of them is valid again after `restore`.
 
@@ -18,14 +23,29 @@ class Offload:
     def __init__(self) -> None:
         self._absent_bytes: dict[UntypedStorage, int] = {}
         self._on_host: dict[UntypedStorage, UntypedStorage] = {}  # reused from step to step
+        self._frozen: dict[UntypedStorage, bool] = {}  # whether the host has its values
+
+    def freeze(self, tensors: Iterable[Tensor]) -> None:
+        """Promises that their storages stay as they are now, so the host needs one copy only."""
+        self._frozen |= {tensor.untyped_storage(): False for tensor in tensors}
 
     def move_to_host(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            if (storage := tensor.untyped_storage()) not in self._absent_bytes:
-                if storage not in self._on_host:
-                    on_host = torch.empty(storage.nbytes(), dtype=torch.uint8)
-                    self._on_host[storage] = on_host.untyped_storage()
-                self._on_host[storage].copy_(storage)
+        storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors)
+        present = [storage for storage in storages if storage not in self._absent_bytes]
+        outdated = [storage for storage in present if not self._frozen.get(storage)]
+        for storage in outdated:
+            if storage not in self._on_host:
+                on_host = host_buffer(storage.nbytes(), torch.uint8, storage.device)
+                self._on_host[storage] = on_host.untyped_storage()
+            self._on_host[storage].copy_(storage, non_blocking=True)
+            if storage in self._frozen:
+                self._frozen[storage] = True
+            if not _is_accelerator(storage.device):  # it is done, and a CPU has no room for both
+                self._free(storage)
+            heartbeat.beat()
+        _wait_for_copies(outdated)
+        for storage in present:
+            if storage not in self._absent_bytes:
                 self._free(storage)
 
     def discard(self, tensors: Iterable[Tensor]) -> None:
@@ -33,14 +53,16 @@ class Offload:
         for tensor in tensors:
             if (storage := tensor.untyped_storage()) not in self._absent_bytes:
                 self._on_host.pop(storage, None)
+                self._frozen.pop(storage, None)
                 self._free(storage)
 
     def restore(self) -> None:
         for storage, size in self._absent_bytes.items():
             storage.resize_(size)
             if storage in self._on_host:
-                storage.copy_(self._on_host[storage])
+                storage.copy_(self._on_host[storage], non_blocking=True)
                 heartbeat.beat()
+        _wait_for_copies(self._absent_bytes)
         self._absent_bytes.clear()
 
     def readable(self, tensor: Tensor) -> Tensor:
@@ -59,3 +81,12 @@ class Offload:
         self._absent_bytes[storage] = storage.nbytes()
         storage.resize_(0)
         heartbeat.beat()
+
+
+def _is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def _wait_for_copies(storages: Iterable[UntypedStorage]) -> None:
+    for device in filter(_is_accelerator, {storage.device for storage in storages}):
+        torch.get_device_module(device.type).synchronize()

@@ -74,11 +74,15 @@ class _Scenario:
 
 _ON_ONE = [
     _Scenario("A dense model", QWEN2, "trainer.recompute=true"),
-    _Scenario("Experts", EXPERTS),
+    _Scenario("Experts, with Adam on the host", EXPERTS, "trainer.adam_on_host=true"),
 ]
 _ON_TWO = [
     _Scenario("Trainer and sampler apart", QWEN3, "cluster.placement=disaggregated"),
-    _Scenario("Data parallel, with two samplers", QWEN2, "rollout.replicas=2"),
+    _Scenario(
+        "Data parallel, with two samplers and Adam on the host",
+        QWEN2,
+        "rollout.replicas=2 trainer.adam_on_host=true",
+    ),
     _Scenario("Context parallel", QWEN3, "trainer.context_parallel=2"),
     _Scenario("A pipeline", QWEN3, "trainer.pipeline_parallel=2 trainer.recompute=true"),
     _Scenario(

@@ -43,6 +43,7 @@ class HfTrainer(HfModel, SavesInPieces):
             # parameter without one, where a zero moves it by its momentum.
             parameter.grad = torch.zeros_like(parameter)
         self._is_accumulating = False
+        self._freeze()
 
     def forward_backward(
         self, share: Share, loss: Loss[Any], teacher: Teacher | None = None
@@ -95,6 +96,11 @@ class HfTrainer(HfModel, SavesInPieces):
         updates = saved_updates(folder)
         for state in self._adam.state.values():
             state["step"].fill_(updates)
+        self._freeze()
+
+    def _freeze(self) -> None:
+        """What does not learn, such as the model under its adapters, goes to the host once."""
+        self._memory.freeze(local(p) for p in self._named.values() if not p.requires_grad)
 
     def _pieces(self, tensors: dict[str, Tensor]) -> list[Piece]:
         pieces = (own_piece(name, tensor, self._memory) for name, tensor in tensors.items())

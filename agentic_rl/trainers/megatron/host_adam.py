@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from agentic_rl.devices.device import Device
+from agentic_rl.devices.offload import host_buffer
 from agentic_rl.runtime import heartbeat
 from agentic_rl.trainers.ranks import MOMENTS
 
@@ -34,7 +35,7 @@ class HostAdam:
                 state[moment].zero_()
             self.state[parameter] = state | {"step": torch.zeros(())}
         size = min(_BUCKET_VALUES, sum(parameter.numel() for parameter in self.state))
-        self._bucket = torch.empty(size, pin_memory=device.kind not in ("cpu", "meta"))
+        self._bucket = host_buffer(size, torch.float32, device.torch_device)
 
     @torch.no_grad()
     def step(self) -> None:

@@ -40,6 +40,23 @@ def test_lora_keeps_the_base_as_reference_and_exports_both_forms(tiny, tmp_path,
         )
 
 
+def test_the_model_under_the_adapters_goes_to_the_host_once(tiny, monkeypatch):
+    resident, offloaded = (make_trainer(tiny(), backend="hf", **LORA) for _ in range(2))
+    copy, sizes = torch.UntypedStorage.copy_, []
+    monkeypatch.setattr(
+        torch.UntypedStorage, "copy_", lambda a, b, **k: sizes.append(a.nbytes()) or copy(a, b, **k)
+    )
+    for seed in range(2):
+        offloaded.restore()
+        train(offloaded, [seed])
+        sizes.clear()
+        offloaded.offload(keep_weights=False)
+        torch.testing.assert_close(
+            dict(offloaded.weights()), train(resident, [seed]), atol=0, rtol=0
+        )
+    assert sum(sizes) == 12 * sum(parameter.numel() for parameter in offloaded._learning)
+
+
 def test_an_unknown_lora_target(tiny):
     with pytest.raises(UserError, match=r"has no q_prj; it has .*q_proj"):
         make_trainer(tiny(), backend="hf", lora_rank=2, lora_targets=("q_prj",))
