@@ -8,6 +8,7 @@ from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
 from agentic_rl.weights.hf_folder import WeightFiles
+from agentic_rl.weights.pieces import open_tensors
 from tests.support import reference
 from tests.support.batches import LOSS, random_batch, train, trainable
 from tests.support.episodes import episode, turn
@@ -37,6 +38,23 @@ def test_lora_keeps_the_base_as_reference_and_exports_both_forms(tiny, tmp_path,
         torch.testing.assert_close(
             reference.score_episode(model, SAMPLE)[0], scores(trainer), atol=1e-5, rtol=0
         )
+
+
+def test_the_model_under_the_adapters_goes_to_the_host_once(tiny, monkeypatch):
+    resident, offloaded = (make_trainer(tiny(), backend="hf", **LORA) for _ in range(2))
+    copy, sizes = torch.UntypedStorage.copy_, []
+    monkeypatch.setattr(
+        torch.UntypedStorage, "copy_", lambda a, b, **k: sizes.append(a.nbytes()) or copy(a, b, **k)
+    )
+    for seed in range(2):
+        offloaded.restore()
+        train(offloaded, [seed])
+        sizes.clear()
+        offloaded.offload(keep_weights=False)
+        torch.testing.assert_close(
+            dict(offloaded.weights()), train(resident, [seed]), atol=0, rtol=0
+        )
+    assert sum(sizes) == 12 * sum(parameter.numel() for parameter in offloaded._learning)
 
 
 def test_an_unknown_lora_target(tiny):
@@ -115,4 +133,4 @@ def test_a_routers_bias_is_saved_and_exported(tmp_path):
     trainer.load(tmp_path / "saved")
     trainer.export(tmp_path / "export")
     assert set(WeightFiles(tmp_path / "export")) == set(WeightFiles(folder))
-    assert any("correction_bias" in name for name in WeightFiles(tmp_path / "saved/weights"))
+    assert any("correction_bias" in name for name in open_tensors(tmp_path / "saved/weights"))
