@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -53,6 +54,8 @@ def patch_megatron_for_cpu(kind: str = "cpu") -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
+    dispatcher = vars(sys.modules["megatron.core.transformer.moe.token_dispatcher"])
+    dispatcher["maybe_move_tensor_to_cpu"] = _on_host
     # Gloo would copy the whole model, twice an update, to exchange it with nobody.
     buffers = vars(sys.modules["megatron.core.distributed.param_and_grad_buffer"])
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
@@ -77,7 +80,6 @@ def _torch_without_cuda(device: torch.device) -> "_Overlay":
     return _Overlay(
         torch,
         cuda=cuda,
-        distributed=_Overlay(torch.distributed, all_to_all_single=_all_to_all_single),
         # Its schedules and optimizers make small tensors with a literal device="cuda".
         zeros=_on(device, torch.zeros),
         tensor=_on(device, torch.tensor),
@@ -88,10 +90,11 @@ def _do_nothing(*_: object, **__: object) -> None:
     return None
 
 
-def _all_to_all_single(output: torch.Tensor, input: torch.Tensor, **options: Any) -> None:
-    """Megatron turns the split sizes into plain numbers only when they are on a GPU."""
-    options = {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in options.items()}
-    torch.distributed.all_to_all_single(output, input, **options)
+def _on_host(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    """Megatron turns the experts' token counts into plain numbers only when they are on a GPU."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return np.array(value.tolist()) if as_numpy else value.cpu()
 
 
 def _skipped_when_alone(collective: Callable[..., Any]) -> Callable[..., Any]:

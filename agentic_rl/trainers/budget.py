@@ -51,11 +51,9 @@ def measure_sizing(folder: Path, settings: TrainerSettings, *, critic: bool) -> 
     whole, device, layout = read_config(folder), settings.device, settings.parallelism
     free = device.free_bytes() // (1 if device.is_accelerator else layout.ranks)
 
-    def fitting(*, recompute: bool) -> int:
-        peaks = peaks_of_a_pass(folder, settings, recompute=recompute)
-        return _rounded_down(min(peak.tokens_within(_USABLE_SHARE * free) for peak in peaks))
-
-    capacity, recomputed_capacity = fitting(recompute=False), fitting(recompute=True)
+    capacity, recomputed_capacity = (
+        fitting_tokens(folder, settings, free, recompute=recompute) for recompute in (False, True)
+    )
     usual = (_ACCELERATOR_BUDGET if device.is_accelerator else _CPU_BUDGET) * layout.context
     keys = settings.config
     return Sizing(
@@ -70,6 +68,11 @@ def measure_sizing(folder: Path, settings: TrainerSettings, *, critic: bool) -> 
         recomputed_capacity=max(capacity, recomputed_capacity),
         recompute=None if keys.recompute == "auto" else keys.recompute,
     )
+
+
+def fitting_tokens(folder: Path, settings: TrainerSettings, free: float, *, recompute: bool) -> int:
+    peaks = peaks_of_a_pass(folder, settings, recompute=recompute)
+    return _rounded_down(min(peak.tokens_within(_USABLE_SHARE * free) for peak in peaks))
 
 
 def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool) -> list[Peak]:

@@ -1,15 +1,18 @@
 """`agentic_rl plan`: trying layouts from the best down, until one fits."""
 
 import argparse
+import json
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import ValidationError
+from transformers import PreTrainedConfig
 
 from agentic_rl.app.layout import check_trainer_split, describe_layout, describe_split, fit_layout
 from agentic_rl.app.model_inputs import open_architecture, open_model
@@ -32,6 +35,8 @@ from agentic_rl.samplers.config import SAMPLERS
 from agentic_rl.trainers.dry_run.job import CannotRunDryError
 
 _MOST_REPETITION = 1.3
+_ADAM_ON_HOST = "trainer.adam_on_host"
+_SAMPLER_KEYS = ("rollout.tensor_parallel", "rollout.expert_parallel")
 RANKING = (
     "The best layout has the fewest devices for each copy of the model, of those that fit and\n"
     f"compute at most {_MOST_REPETITION}x the prefix forest's tokens. Among equals, tensor "
@@ -56,7 +61,11 @@ def plan(job: Job, flags: argparse.Namespace) -> None:
         raise UserError(f"{config.model.path} cannot take a dry run: {error}") from None
     print(describe_layout(best.config, best.layout))
     print(describe_footprint(footprint))
-    print(" ".join(f"{key}={'null' if v is None else v}" for key, v in best.values.items()))
+    print(" ".join(f"{key}={_as_yaml(value)}" for key, value in best.values.items()))
+
+
+def _as_yaml(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _say(line: str) -> None:
@@ -87,54 +96,83 @@ class Search:
     say: Callable[[str], None]
 
     def best(self) -> tuple[Candidate, Footprint]:
-        wasteful, problem = [], None
-        candidates = self._with_room_to_sample(self._ranked())
-        for split, alike in groupby(candidates, lambda one: one.layout.trainer):
-            if isinstance(found := self._first_to_fit(list(alike)), str):
+        found = self._search({})
+        if isinstance(found, str) and self._may_move_adam:
+            self.say("Nothing fits with Adam's state on the devices, so it goes to the host.")
+            found = self._search({_ADAM_ON_HOST: True})
+        if isinstance(found, str):
+            raise UserError(
+                f"no layout fits episodes of {self.estimator.episode_tokens:,} tokens. Use more "
+                "devices, LoRA or a smaller model, or lower rollout.max_context_tokens. "
+                f"In the last layout, {found}"
+            )
+        return found
+
+    @property
+    def _may_move_adam(self) -> bool:
+        keys, device = self.config.trainer, self.estimator.hardware.available.device
+        is_free = _ADAM_ON_HOST not in self.fixed and not keys.adam_on_host
+        return is_free and keys.backend == "megatron" and device.is_accelerator
+
+    def _search(self, given: dict[str, Any]) -> tuple[Candidate, Footprint] | str:
+        """Returns the best layout with these values, or else why the last one does not fit."""
+        wasteful, doubtful, problem = [], [], ""
+        for _, group in groupby(self._ranked(given), lambda one: one.layout.trainer):
+            job = (alike := list(group))[0].config, alike[0].layout
+            if hopeless := self._why_hopeless(*job):
+                problem = hopeless
+            elif (least := self.estimator.least_repetition(*job)) > _MOST_REPETITION:
+                split = describe_split(job[1].trainer)
+                self.say(f"{split} would compute at least {least:.2f}x the tokens")
+                doubtful.append((round(least, 1), alike))  # dry runs take time, so it waits
+            elif isinstance(found := self._first_to_fit(alike), str):
                 problem = found
-            elif (repetition := found[1].repetition) <= _MOST_REPETITION:
+            elif found[1].repetition <= _MOST_REPETITION:
                 return found
             else:
-                self.say(f"{describe_split(split)} fits, but computes {repetition:.1f}x the tokens")
                 wasteful.append(found)
-        if wasteful:
-            return min(wasteful, key=lambda found: round(found[1].repetition, 1))
-        raise UserError(
-            f"no layout fits episodes of {self.estimator.episode_tokens:,} tokens. Use more "
-            "devices, LoRA or a smaller model, or lower rollout.max_context_tokens. "
-            f"In the last layout, {problem}"
+        return self._least_wasteful(wasteful, doubtful, problem)
+
+    def _least_wasteful(
+        self,
+        wasteful: list[tuple[Candidate, Footprint]],
+        doubtful: list[tuple[float, list[Candidate]]],
+        problem: str,
+    ) -> tuple[Candidate, Footprint] | str:
+        """Of those that fit, and those not yet tried, each with the least that it would repeat."""
+        for least, alike in sorted(doubtful, key=lambda pair: pair[0]):
+            if any(_repetition(one) <= least for one in wasteful):
+                break
+            if isinstance(found := self._first_to_fit(alike), str):
+                problem = found
+            else:
+                wasteful.append(found)
+        return min(wasteful, key=_repetition) if wasteful else problem
+
+    def _why_hopeless(self, config: Config, layout: Layout) -> str | None:
+        least, room = (
+            self.estimator.least_bytes(config, layout),
+            self.estimator.room_bytes(config, layout),
         )
+        if least <= room:
+            return None
+        return f"training needs over {least / GIB:.1f} GiB, and has {max(0, room) / GIB:.1f}"
 
     def _first_to_fit(self, alike: list[Candidate]) -> tuple[Candidate, Footprint] | str:
         """Of candidates that differ only in their samplers; or else why none fits."""
-        job, estimator = (alike[0].config, alike[0].layout), self.estimator
-        least, room = estimator.least_bytes(*job), estimator.room_bytes(*job)
-        if least > room:
-            return f"training needs over {least / GIB:.1f} GiB, and has {max(0, room) / GIB:.1f}"
+        split = describe_split(alike[0].layout.trainer)
         try:
             for candidate in alike:
                 found = self._with_room_to_save(candidate)
                 if not (problem := found[1].problem()):
+                    if (repetition := found[1].repetition) > _MOST_REPETITION:
+                        self.say(f"{split} fits, but computes {repetition:.1f}x the tokens")
                     return found
         except torch.OutOfMemoryError as error:
             problem = f"training runs out of memory: {error}"
         assert problem
-        split = describe_split(alike[0].layout.trainer)
         self.say(f"{split} does not fit, as {problem.partition(';')[0]}")
         return problem
-
-    def _with_room_to_sample(self, candidates: list[Candidate]) -> list[Candidate]:
-        def problem(candidate: Candidate) -> str | None:
-            sampler = self.estimator.sampler(candidate.config, candidate.layout)
-            return cache_problem(sampler, self.estimator.episode_tokens)
-
-        if roomy := [candidate for candidate in candidates if not problem(candidate)]:
-            return roomy
-        largest = max(candidates, key=lambda candidate: candidate.layout.replica_size)
-        raise UserError(
-            f"no layout fits. With rollout.tensor_parallel={largest.layout.replica_size}, "
-            f"{problem(largest)}"
-        )
 
     def _with_room_to_save(self, candidate: Candidate) -> tuple[Candidate, Footprint]:
         """A sampler is awake while the trainer saves, so it may have to take less."""
@@ -151,28 +189,58 @@ class Search:
         lowered = Candidate(candidate.values | {key: fraction}, config, layout)
         return lowered, self.estimator.footprint(config, layout)
 
-    def _ranked(self) -> list[Candidate]:
-        """Every layout that a run would accept."""
-        model, hardware = self.estimator.model.architecture, self.estimator.hardware
-        paths = filter(None, (spec.path for spec in self.estimator.models.values()))
-        teachers = [open_architecture(self.config, Path(path)) for path in paths]
-        candidates, refusals = [], []
-        for values in self._combinations():
-            try:
-                config = self.config.with_values(values)
-                layout = fit_layout(config, model, hardware.available)
-                for teacher in teachers:
-                    check_trainer_split(layout, teacher)
-                candidates.append(Candidate(values, config, layout))
-            except ValidationError as error:
-                refusals.append(describe_errors(error.errors()))
-            except UserError as error:
-                refusals.append(str(error))
-        if not candidates:
-            raise UserError(f"no layout suits the model and the devices: {refusals[0]}")
-        return sorted(candidates, key=self._rank)
+    def _ranked(self, given: dict[str, Any]) -> Iterator[Candidate]:
+        """Every layout that a run would accept, and whose sampler has room for an episode.
 
-    def _combinations(self) -> Iterator[dict[str, Any]]:
+        There may be many thousands, so each is made only when its trainer's split is next.
+        """
+        (splits, samplers), refusals = self._choices(), list[str]()
+        cramped: dict[int, tuple[Candidate, str]] = {}  # by sampler, which no split changes
+        has_any = False
+        for split in sorted(splits, key=self._split_rank):
+            roomy = []
+            for number, sampler in enumerate(samplers):
+                if number in cramped:
+                    continue
+                if isinstance(one := self._candidate(split | given | sampler), str):
+                    refusals.append(one)
+                    continue
+                memory = self.estimator.sampler(one.config, one.layout)
+                if problem := cache_problem(memory, self.estimator.episode_tokens):
+                    cramped[number] = one, problem
+                else:
+                    roomy.append(one)
+            has_any |= bool(roomy)
+            yield from sorted(roomy, key=self._sampler_rank)
+        if has_any:
+            return
+        if not cramped:
+            raise UserError(f"no layout suits the model and the devices: {refusals[0]}")
+        largest, problem = max(cramped.values(), key=lambda pair: self._cache_order(pair[0]))
+        sizes = (f"{key}={largest.values[key]}" for key in _SAMPLER_KEYS if key in largest.values)
+        raise UserError(f"no layout fits. With {' and '.join(sizes)}, {problem}")
+
+    def _candidate(self, values: dict[str, Any]) -> Candidate | str:
+        """Returns it, or else why a run would refuse it."""
+        model, available = self.estimator.model.architecture, self.estimator.hardware.available
+        try:
+            config = self.config.with_values(values)
+            layout = fit_layout(config, model, available)
+            for teacher in self._teachers:
+                check_trainer_split(layout, teacher)
+        except ValidationError as error:
+            return describe_errors(error.errors())
+        except UserError as error:
+            return str(error)
+        return Candidate(values, config, layout)
+
+    @cached_property
+    def _teachers(self) -> list[PreTrainedConfig]:
+        paths = filter(None, (spec.path for spec in self.estimator.models.values()))
+        return [open_architecture(self.config, Path(path)) for path in paths]
+
+    def _choices(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """Returns the values to try for the trainer's keys, and for all the others."""
         config, hardware = self.config, self.estimator.hardware
         model, nodes = self.estimator.model.architecture, hardware.available.free or (1,)
         devices, own = sum(nodes), config.flat()
@@ -180,13 +248,16 @@ class Search:
         # A disaggregated trainer has only some of the devices.
         up_to_all = _divisors(devices) if config.cluster.placement == "colocated" else None
         splits = up_to_all or range(1, devices)
+        by_experts = [n for n in splits if (expert_count(model) or 1) % n == 0]
         choices: dict[str, Any] = {
             "trainer.tensor_parallel": in_a_node,
             "trainer.context_parallel": _dividing(splits, model, "num_attention_heads"),
             "trainer.pipeline_parallel": splits,
-            "trainer.expert_parallel": [n for n in splits if (expert_count(model) or 1) % n == 0],
+            "trainer.expert_parallel": by_experts,
             "rollout.tensor_parallel": in_a_node,
         }
+        if expert_count(model):  # within a node, tensor parallelism splits a sampler's experts
+            choices["rollout.expert_parallel"] = [1, *(n for n in by_experts if n > max(nodes))]
         backends = config.components().values()
         choices |= {key: [1] for key in choices if not any(b.uses(key) for b in backends)}
         if not hardware.is_one_memory:
@@ -196,20 +267,51 @@ class Search:
         if config.trainer.virtual_pipeline_parallel > 1:
             choices["trainer.virtual_pipeline_parallel"] = [1]
         choices |= {key: [own[key]] for key in choices if key in self.fixed}
-        return (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
+        trainers = _combinations({k: v for k, v in choices.items() if k.startswith("trainer.")})
+        others = _combinations({k: v for k, v in choices.items() if not k.startswith("trainer.")})
+        # A run would refuse the rest. If that leaves none, its message for the first says why.
+        small = [one for one in trainers if hardware.is_one_memory or _ranks_of(one) <= devices]
+        return small or trainers[:1], others
 
-    def _rank(self, candidate: Candidate) -> tuple[float, ...]:
+    def _split_rank(self, values: dict[str, Any]) -> tuple[float, ...]:
         """The lowest is the best."""
-        split, replica = candidate.layout.trainer, candidate.layout.replica_size
-        node = self.estimator.hardware.node_size
+        (tensor, context, pipeline, expert), node = (
+            _sizes(values),
+            self.estimator.hardware.node_size,
+        )
         # Experts are spread over a whole node, and further only if they have to be.
-        experts = (split.expert > node, abs(split.expert - node))
-        # The smallest replica whose cache holds a whole group, or else the largest.
-        cache = self.estimator.sampler(candidate.config, candidate.layout).cache_tokens
+        return tensor * context * pipeline, -tensor, context, expert > node, abs(expert - node)
+
+    def _sampler_rank(self, candidate: Candidate) -> tuple[float, ...]:
+        """The smallest replica whose engines each cache a group, or else the largest cache."""
+        cache, *sizes = self._cache_order(candidate)
         group = self.config.rollout.group_size * self.estimator.episode_tokens
-        sampler = (0, replica) if cache is None or cache >= group else (1, -replica)
-        copy = split.tensor * split.context * split.pipeline
-        return copy, -split.tensor, split.context, *experts, *sampler
+        return (0, *sizes) if cache >= group else (1, -cache, *(-size for size in sizes))
+
+    def _cache_order(self, candidate: Candidate) -> tuple[float, int, int]:
+        layout = candidate.layout
+        cache = self.estimator.sampler(candidate.config, layout).cache_tokens
+        return math.inf if cache is None else cache, layout.replica_size, layout.sampler.tensor
+
+
+def _repetition(found: tuple[Candidate, Footprint]) -> float:
+    return round(found[1].repetition, 1)
+
+
+def _combinations(choices: dict[str, Any]) -> list[dict[str, Any]]:
+    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+
+
+def _sizes(split: dict[str, Any]) -> list[int]:
+    return [
+        split[f"trainer.{axis}_parallel"] for axis in ("tensor", "context", "pipeline", "expert")
+    ]
+
+
+def _ranks_of(split: dict[str, Any]) -> int:
+    """The fewest that it takes."""
+    tensor, context, pipeline, expert = _sizes(split)
+    return pipeline * math.lcm(tensor * context, expert)
 
 
 def _divisors(number: int) -> list[int]:

@@ -1,6 +1,8 @@
 """From a config and a layout to a dry run, and from its reports to a footprint."""
 
 import math
+import re
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -16,9 +18,10 @@ from agentic_rl.core.model import POLICY, Loss
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.architecture import head_size
 from agentic_rl.models.config import ModelSpec
-from agentic_rl.models.registry import can_branch
+from agentic_rl.models.registry import can_branch, family_of
+from agentic_rl.models.stages import layers_by_stage
 from agentic_rl.samplers.backend import SamplerMemory
-from agentic_rl.trainers.budget import BUSIEST_EXPERTS
+from agentic_rl.trainers.budget import BUSIEST_EXPERTS, fitting_tokens
 from agentic_rl.trainers.config import TRAINERS
 from agentic_rl.trainers.dry_run.job import DryJob, RankReport, as_batch, groups_of
 from agentic_rl.trainers.dry_run.process import dry_run
@@ -36,12 +39,12 @@ class Estimator:
     hardware: Hardware
     episode_tokens: int
     stops_when_full: bool = False  # with torch.OutOfMemoryError
-    _reports: dict[tuple[Parallelism, int], list[RankReport]] = field(
+    _reports: dict[tuple[Parallelism, int, bool], list[RankReport]] = field(
         default_factory=dict, init=False
     )
 
     def footprint(self, config: Config, layout: Layout) -> Footprint:
-        key = layout.trainer, self.room_bytes(config, layout)
+        key = layout.trainer, self.room_bytes(config, layout), config.trainer.adam_on_host
         if key not in self._reports:
             self._reports[key] = dry_run(self._job(config, layout))
         sampler = self.sampler(config, layout)
@@ -53,14 +56,24 @@ class Estimator:
     def sampler(self, config: Config, layout: Layout) -> SamplerMemory:
         settings = sampler_settings(config, self.model, layout.device, sleeps=layout.takes_turns)
         settings = replace(settings, context_tokens=self.episode_tokens)
-        model, width, token = self.model.architecture, settings.dtype.itemsize, 0
-        if can_branch(model):  # with more devices than key-value heads, each has a copy of one
-            heads = max(1, model.num_key_value_heads // layout.sampler.tensor)
-            token = 2 * model.num_hidden_layers * heads * head_size(model) * width
+        width, tensor = settings.dtype.itemsize, layout.sampler.tensor
         dense, experts = self._parameters  # every engine of a replica has all of the first
-        weights = (dense / layout.sampler.tensor + experts / layout.replica_size) * width
+        weights = (dense / tensor + experts / layout.replica_size) * width
+        weights += self._latent_parameters * (1 - 1 / tensor) * width
+        token = self._cached_values(config, layout) * width
         most = config.episodes_per_step * self.episode_tokens / layout.engines
         return settings.backend.memory(weights, token, self.hardware.device_bytes, most)
+
+    def _cached_values(self, config: Config, layout: Layout) -> int:
+        """For a token, on each device. 0 if the model's layers are not ours to know."""
+        if not can_branch(model := self.model.architecture):
+            return 0
+        # With more devices than key-value heads, each has a copy of one.
+        values = 2 * max(1, model.num_key_value_heads // layout.sampler.tensor) * head_size(model)
+        keeps_latents = config.rollout.backend == "vllm" and layout.device.is_accelerator
+        if keeps_latents and family_of(model).has_latent_attention:
+            values = model.kv_lora_rank + model.qk_rope_head_dim
+        return int(model.num_hidden_layers * values)
 
     def room_bytes(self, config: Config, layout: Layout) -> int:
         """What a trainer rank's tensors may take while it trains."""
@@ -75,20 +88,66 @@ class Estimator:
     def least_bytes(self, config: Config, layout: Layout) -> float:
         """A lower bound for the fullest rank, which spares a hopeless layout its dry run."""
         split, model = layout.trainer, self.model.architecture
-        if TRAINERS[config.trainer.backend].uses_fsdp:
+        if not TRAINERS[config.trainer.backend].has_own_layers:
             return 0
-        (dense, experts), width = self._parameters, model_dtype(config, layout.device).itemsize
-        held = (dense / split.tensor + experts / split.expert) / split.pipeline
-        adam = (dense + experts) / split.ranks * (8 if width == 4 else 12)
-        inputs = model.num_hidden_layers * model.hidden_size * self.episode_tokens * width
-        return held * (width + 4) + adam + inputs / (split.tensor * split.context)
+        width = model_dtype(config, layout.device).itemsize
+        layer_input = (
+            model.hidden_size * self.episode_tokens * width / (split.tensor * split.context)
+        )
+        held = layers_by_stage(model.num_hidden_layers, split)
+        return max(
+            state + len(held[stage]) * (split.pipeline - stage) * layer_input
+            for stage, state in enumerate(self._state_bytes(config, layout))
+        )
+
+    def least_repetition(self, config: Config, layout: Layout) -> float:
+        """A lower bound for `Footprint.repetition`, if micro-batches took all the free memory."""
+        if not TRAINERS[config.trainer.backend].has_own_layers:
+            return 1
+        free = self.room_bytes(config, layout) - max(self._state_bytes(config, layout))
+        settings = trainer_settings(config, self.model, layout, self.models)
+        fitting = fitting_tokens(self.model.folder, settings, free, recompute=True)
+        size, prompt, reply = self._groups(config, layout.trainer)[0]
+        asked = 0 if (key := config.trainer.micro_batch_tokens) == "auto" else key
+        rows = (max(fitting, asked, 9 / 8 * (prompt + reply)) - prompt) / max(1, reply - 1)
+        return 1 + (math.ceil(size / int(min(rows, size))) - 1) * prompt / (prompt + size * reply)
+
+    def _state_bytes(self, config: Config, layout: Layout) -> list[float]:
+        """The policy's weights, gradients and Adam, on a rank of each pipeline stage."""
+        split, width = layout.trainer, model_dtype(config, layout.device).itemsize
+        adam = 0 if config.trainer.adam_on_host else 8 if width == 4 else 12
+        model, sizes, stages = self.model.architecture, self._sizes, []
+        for stage, layers in enumerate(layers_by_stage(model.num_hidden_layers, split)):
+            dense, experts = (sum(sizes[n, kind] for n in layers) for kind in (False, True))
+            tables = (stage == 0) + (stage == split.pipeline - 1)
+            tables = min(tables, 1 if model.tie_word_embeddings else 2)
+            dense += tables * model.vocab_size * model.hidden_size
+            held = dense / split.tensor + experts / split.expert
+            stages.append(
+                held * (width + 4) + (dense + experts) * adam * split.pipeline / split.ranks
+            )
+        return stages
+
+    @cached_property
+    def _sizes(self) -> Counter[tuple[int | None, bool]]:
+        """The parameters, by their layer and by whether they are routed experts'."""
+        sizes: Counter[tuple[int | None, bool]] = Counter()
+        for name, shape in parameter_shapes(self.model.folder).items():
+            layer = re.search(r"\.layers\.(\d+)\.", name)
+            sizes[int(layer[1]) if layer else None, ".experts." in name] += math.prod(shape)
+        return sizes
 
     @cached_property
     def _parameters(self) -> tuple[int, int]:
         """Outside the experts, and in them."""
-        sizes = {n: math.prod(shape) for n, shape in parameter_shapes(self.model.folder).items()}
-        experts = sum(size for name, size in sizes.items() if ".experts." in name)
-        return sum(sizes.values()) - experts, experts
+        experts = sum(size for (_, is_expert), size in self._sizes.items() if is_expert)
+        return self._sizes.total() - experts, experts
+
+    @cached_property
+    def _latent_parameters(self) -> int:
+        """Those that make latent attention's latents, which tensor parallelism does not split."""
+        shapes = parameter_shapes(self.model.folder)
+        return sum(math.prod(shape) for name, shape in shapes.items() if "_a_proj" in name)
 
     def _job(self, config: Config, layout: Layout) -> DryJob:
         distils = any(stage.algorithm.loss == "jsd" for stage in config.stage_configs())

@@ -12,7 +12,8 @@ from agentic_rl.samplers.backend import SamplerMemory
 from agentic_rl.trainers.dry_run.job import RankReport
 
 _SAMPLER_REMEDY = (
-    "raise rollout.tensor_parallel or rollout.memory_fraction, or lower rollout.max_context_tokens"
+    "raise rollout.tensor_parallel, rollout.expert_parallel or rollout.memory_fraction, or lower "
+    "rollout.max_context_tokens"
 )
 _AWAKE_REMEDY = "lower rollout.memory_fraction, or turn on trainer.offload"
 _REMEDIES = {
@@ -85,7 +86,7 @@ class Footprint:
     layout: Layout
     hardware: Hardware
     episode_tokens: int
-    stages: list[RankReport]  # the first is of the rank that writes
+    stages: list[RankReport]
     sampler: SamplerMemory
     repetition: float  # the tokens that the trainer computes for groups, over their forest's
 
@@ -95,12 +96,9 @@ class Footprint:
 
     @property
     def host_bytes(self) -> float:
-        """Of the tensors on the node that writes checkpoints."""
-        first, node = self.stages[0].phases, self.hardware.node_size
-        most = max(stage.phases["rollout"].host_bytes for stage in self.stages)
-        writing = first["save"].host_bytes - first["rollout"].host_bytes
-        ranks = min(node, self.layout.trainer.ranks)
-        return ranks * most + max(writing, node * self.sampler.asleep_on_host)
+        """Of the tensors on a node, while its ranks write a copy of their state."""
+        most, node = max(s.phases["save"].host_bytes for s in self.stages), self.hardware.node_size
+        return min(node, self.layout.trainer.ranks) * most + node * self.sampler.asleep_on_host
 
     def problem(self) -> str | None:
         """The first reason why it cannot run, with the remedy."""
@@ -134,9 +132,8 @@ class Footprint:
         if self.layout.device.is_accelerator:
             return phases[name].device_bytes
         # A CPU's trainer keeps what it has freed, and its offloaded state is in the same memory.
-        return max(phases[name].device_bytes, phases["train"].device_bytes) + (
-            phases["rollout"].host_bytes
-        )
+        on_host = phases["save" if name == "save" else "rollout"].host_bytes
+        return max(phases[name].device_bytes, phases["train"].device_bytes) + on_host
 
 
 def sampler_bytes(sampler: SamplerMemory, layout: Layout, phase: str) -> float:
@@ -182,4 +179,4 @@ def describe_footprint(footprint: Footprint) -> str:
 def _cache(tokens: int | None, episode_tokens: int) -> str:
     if tokens is None:
         return "not estimated for this kind of model"
-    return f"{tokens:,} tokens on each replica, or {tokens // episode_tokens:,} whole episode(s)"
+    return f"{tokens:,} tokens on each engine, or {tokens // episode_tokens:,} whole episode(s)"

@@ -47,7 +47,8 @@ class Usage:
 class RankReport:
     phases: dict[str, Usage]  # train, sync, rollout and save
     state_bytes: int  # on the device before training: weights, Adam, and any gradients
-    checkpoint_bytes: int  # that this rank wrote
+    written_bytes: int  # this rank's part of a checkpoint
+    checkpoint_bytes: int  # of all the ranks
     recompute: bool
     micro_batch_tokens: int  # of the policy's largest
     computed_tokens: int  # by the policy, on all data-parallel ranks

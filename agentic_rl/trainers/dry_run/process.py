@@ -24,12 +24,13 @@ def warm_up() -> None:
     """Starts importing the trainers in the background, which takes some seconds."""
     _CONTEXT.set_forkserver_preload(["agentic_rl.trainers.dry_run.preload"])
     environment = Cpu().environment([], trains=False)  # it must leave any accelerator alone
-    with patch.dict(os.environ, environment.required | environment.defaults):
+    as_a_trainer = {"TORCHDYNAMO_DISABLE": "1"}  # or Megatron compiles parts of its router
+    with patch.dict(os.environ, environment.required | environment.defaults | as_a_trainer):
         multiprocessing.forkserver.ensure_running()
 
 
 def dry_run(job: DryJob) -> list[RankReport]:
-    """Reports on the first pipeline stage, on any other that may be the fullest, and on the last."""
+    """Reports on the first pipeline stage, any other that may be the fullest, and the last."""
     warm_up()
     reports, pickled = [], pickle.dumps(job)  # or its tensors would go through shared memory
     for stage in _telling_stages(job):

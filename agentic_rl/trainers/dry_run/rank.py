@@ -44,7 +44,7 @@ def run_stage(job: DryJob, stage: int) -> RankReport:
 
 class _Rank:
     def __init__(self, job: DryJob, stage: int, ledger: Ledger, scratch: Path) -> None:
-        self._job, self._stage, self._ledger, self._scratch = job, stage, ledger, scratch
+        self._job, self._stage, self._ledger = job, stage, ledger
         self._layout = layout = job.settings.parallelism
         self._device = DryDevice(job.settings.device, ledger.device, job.room_bytes, layout.ranks)
         settings = replace(job.settings, device=self._device)
@@ -56,7 +56,7 @@ class _Rank:
         self._sizings = {role: model.sizing() for role, model in self._models.items()}
 
     def step(self) -> RankReport:
-        ledger, written = self._ledger, stand_ins.count_written_bytes()
+        ledger, written = self._ledger, list[int]()
         shares, state = {role: self._deal(role) for role in self._models}, ledger.device.live
         if self._job.stops_when_full:
             ledger.device.limit = self._job.room_bytes
@@ -65,12 +65,13 @@ class _Rank:
         phases["sync"] = self._measured(self._sync)
         self._offload(keeps_policy=False)
         phases["rollout"] = self._measured(lambda: None)
-        phases["save"] = self._measured(self._save)
+        phases["save"] = self._measured(lambda: written.append(self._save()))
         sizes = [size for share in shares[POLICY] for size in self._sizes(share)]
         return RankReport(
             phases=phases,
             state_bytes=state,
-            checkpoint_bytes=sum(written),
+            written_bytes=sum(written),
+            checkpoint_bytes=sum(self._models[r].checkpoint_bytes() for r in self._job.losses),
             recompute=shares[POLICY][0].recompute,
             micro_batch_tokens=max(sizes),
             computed_tokens=sum(sizes),
@@ -129,6 +130,7 @@ class _Rank:
         for bucket in in_buckets(self._models[POLICY].weights(), self._job.bucket_bytes):
             BucketMeta.send(bucket, sender)
 
-    def _save(self) -> None:
-        for role in self._job.losses:
-            self._models[role].save(self._scratch / role)
+    def _save(self) -> int:
+        """Returns the bytes to write. The copies of all roles exist together."""
+        snapshots = [self._models[role].snapshot() for role in self._job.losses]
+        return sum(snapshot.nbytes for snapshot in snapshots)

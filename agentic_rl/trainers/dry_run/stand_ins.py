@@ -1,10 +1,9 @@
 """What stands in for a device, its weight files and the other ranks. It patches for good."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -86,18 +85,6 @@ def install(settings: TrainerSettings, ledger: Ledger) -> None:
     if not settings.device.is_accelerator:  # attention and the head choose by this
         stand_in("torch.Tensor.is_cpu", True)
     import_module(settings.backend.dry_run_module).install(settings.parallelism)
-
-
-def count_written_bytes() -> list[int]:
-    """From now on a weight file is left empty, and its size is appended to this list."""
-    sizes: list[int] = []
-
-    def save_file(tensors: Mapping[str, Tensor], file: Path, **_: Any) -> None:
-        sizes.append(sum(tensor.nbytes for tensor in tensors.values()))
-        file.touch()
-
-    stand_in("agentic_rl.weights.hf_folder.save_file", save_file)
-    return sizes
 
 
 def stand_in(name: str, value: object) -> None:

@@ -113,6 +113,13 @@ class HfModel:
         if self._lora:
             self._lora.export(folder / "adapter", self._whole)
 
+    def checkpoint_bytes(self) -> int:
+        """Of all the ranks: what learns and its two moments, and without adapters also the rest."""
+        parameters = list(self._scorer.parameters())
+        learning = sum(3 * p.numel() * p.itemsize for p in parameters if p.requires_grad)
+        frozen = sum(p.numel() * p.itemsize for p in parameters if not p.requires_grad)
+        return learning + (0 if self._lora else frozen)
+
     def without_adapters(self) -> "BaseWeights":
         assert self._lora
         return BaseWeights(self, self._lora)

@@ -1,5 +1,6 @@
 """A Megatron model that scores batches. Every rank makes the same calls, with its own share."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -22,6 +23,7 @@ from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.constraints import action_masks
 from agentic_rl.trainers.divergence import Predictions
+from agentic_rl.trainers.flops import parameter_shapes
 from agentic_rl.trainers.megatron.context_parallel import ForestPart
 from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
 from agentic_rl.trainers.megatron.loading import load_weights
@@ -86,6 +88,13 @@ class MegatronModel:
 
     def export(self, folder: Path) -> None:
         write_export(self._whole_parameters(), self._source, folder, self._settings)
+
+    def checkpoint_bytes(self) -> int:
+        """Of all the ranks: each parameter and its two moments, in float32."""
+        shapes = parameter_shapes(self._source)
+        if self._is_critic:
+            shapes.pop("lm_head.weight", None)
+        return 12 * sum(map(math.prod, shapes.values()))
 
     def _whole_parameters(self) -> NamedTensors:
         parameters, read = self._shards.parameters, self._memory.readable

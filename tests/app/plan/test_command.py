@@ -35,7 +35,7 @@ def test_check_accepts_the_plan_for_32b_at_32k_on_32_devices(command):
     assert "checkpoint 366.1 GiB" in planned.out  # 32.76e9 parameters of 12 bytes
     # Half of 61 GiB of weights leaves too little for a group's 8 GiB an episode.
     assert overrides(planned)["rollout.tensor_parallel"] == "4"
-    assert re.search(r"cache +53\d,\d+ tokens on each replica, or 16 whole", planned.out)
+    assert re.search(r"cache +53\d,\d+ tokens on each engine, or 16 whole", planned.out)
     checked = command("check", "qwen3-32b", *cluster(4), *planned.out.splitlines()[-1].split())
     table = planned.out[planned.out.index("GiB on the") : planned.out.index("checkpoint")]
     assert table in checked.out
@@ -54,7 +54,7 @@ def test_check_refuses_a_job_that_needs_far_more_than_the_device_has(command):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (cluster(1), "no layout fits episodes of 32,768 tokens"),
+        ([*cluster(1), "trainer.adam_on_host=false"], "no layout fits episodes of 32,768 tokens"),
         (cluster(8, 1), "With rollout.tensor_parallel=1, beside 61.0 GiB of weights"),
         ([*cluster(4), "trainer.pipeline_parallel=3"], "no layout suits the model"),
     ],
@@ -69,17 +69,23 @@ def test_plan_keeps_what_the_command_line_fixes(command):
     output = command("plan", "qwen3-8b", *words, num_hidden_layers=2)
     assert overrides(output)["trainer.tensor_parallel"] == "1"
     assert overrides(output)["trainer.pipeline_parallel"] == "2"
-    assert "tensor 1 x pipeline 1 x data 2 does not fit" in output.out
+    assert "tensor 1 x pipeline 1 x data 2 would compute" in output.out
 
 
-def test_plan_leaves_room_to_save_beside_vllm(command):
-    words = [*cluster(1, 4, 20), "rollout.max_context_tokens=8192"]
+def test_plan_leaves_room_for_a_trainer_that_stays_beside_vllm(command):
+    words = [*cluster(1, 4, 32), "rollout.max_context_tokens=8192", "trainer.offload=false"]
     values = overrides(command("plan", "qwen3-8b", *words, num_hidden_layers=2))
     assert float(values["rollout.memory_fraction"]) < 0.8
     del values["rollout.memory_fraction"]
     words += map("=".join, values.items())
     errors = command("check", "qwen3-8b", *words, status=1, num_hidden_layers=2).err
     assert "lower rollout.memory_fraction" in errors
+
+
+def test_plan_moves_adam_to_the_host_if_nothing_else_fits(command):
+    words = [*cluster(1, 1, 24), "rollout.max_context_tokens=8192"]
+    output = command("plan", "qwen3-8b", *words, num_hidden_layers=2)
+    assert overrides(output)["trainer.adam_on_host"] == "true"
 
 
 def test_lora_fits_where_the_whole_model_does_not(command):
@@ -95,13 +101,13 @@ def test_lora_fits_where_the_whole_model_does_not(command):
 def test_plan_passes_over_a_layout_that_repeats_prefixes(command):
     words = [*cluster(1, 2, 32), "rollout.group_size=16", "rollout.memory_fraction=0.5"]
     output = command("plan", "qwen3-8b", *words, num_hidden_layers=2)
-    assert re.search(r"tensor 1 x pipeline 1 x data 2 fits, but computes \d", output.out)
+    assert re.search(r"tensor 1 x pipeline 1 x data 2 would compute at least \d", output.out)
     assert overrides(output)["trainer.tensor_parallel"] == "2"
     assert float(re.search(r"sharing +the trainer computes ([\d.]+)x", output.out)[1]) <= 1.3
 
 
 def test_plan_splits_only_as_a_teacher_can_be_split(command, tmp_path):
-    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 1}
+    sizes = {"num_hidden_layers": 2, "intermediate_size": 12287}
     teacher = save_config(tmp_path / "teacher", "qwen3-8b", **sizes)
     words = [*cluster(1, 2, 26), "rollout.max_context_tokens=8192", "rollout.group_size=2"]
     words += ["algorithm.name=opd", f"+distillation.teachers.large={teacher}"]

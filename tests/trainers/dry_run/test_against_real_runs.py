@@ -8,6 +8,7 @@ from agentic_rl.algorithms.losses import PolicyLoss
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.trainers.dry_run.job import as_batch
 from agentic_rl.trainers.dry_run.process import dry_run
+from agentic_rl.weights.pieces import open_tensors
 from tests.support.local import make_trainer
 from tests.support.ranks import on_ranks
 from tests.support.tiny import save_model
@@ -81,8 +82,10 @@ def test_the_peak_is_within_a_tenth_of_a_real_runs(tmp_path, layout):
 def test_the_checkpoint_is_as_large_as_a_real_one(tmp_path, backend):
     folder = save_model(tmp_path / "model", "qwen3-moe", **SIZES | EXPERTS)
     make_trainer(folder, backend=backend).save(tmp_path / "saved")
-    real = sum(file.stat().st_size for file in (tmp_path / "saved").rglob("*.safetensors"))
+    kinds = [open_tensors(kind) for kind in (tmp_path / "saved").iterdir() if kind.is_dir()]
+    real = sum(tensor.nbytes for kind in kinds for tensor in kind.values())
     split = Parallelism(tensor=2, pipeline=2, data=2, expert=2, sequence=True)
     split = split if backend == "megatron" else Parallelism(data=8)
     first, *_ = dry_run(make_job(folder, make_batch(), "cpu", backend, parallelism=split))
     assert first.checkpoint_bytes == pytest.approx(real, rel=1e-3)
+    assert first.written_bytes < 2 * real / split.ranks
