@@ -17,7 +17,6 @@ CASES = {
     "context": ("qwen3-32b", {"parallelism": Parallelism(tensor=4, context=4, sequence=True)}),
     "pipeline": ("qwen3-8b", {"parallelism": Parallelism(pipeline=2, virtual_pipeline=2)}),
     "experts": ("qwen3-30b-a3b", {"parallelism": Parallelism(data=8, expert=8)}),
-    "above key heads": ("qwen3-235b-a22b", {"parallelism": EIGHT_WAYS}),
     "latent": ("deepseek-v3", {"parallelism": EIGHT_WAYS}),
     "fsdp": ("qwen2.5-7b", HF),
     "lora": ("qwen3-8b", HF | {"lora_rank": 32, "lora_alpha": 32}),

@@ -100,9 +100,6 @@ class MegatronModel:
         parameters, read = self._shards.parameters, self._memory.readable
         return self._shards.gather(lambda name: read(parameters[name]), self._settings.dtype)
 
-    def _set_weight(self, name: str, shard: Tensor) -> None:
-        self._shards.parameters[name].copy_(shard)
-
     def _own_part(self, rows: list[Row]) -> ForestPart:
         layout = self._settings.parallelism
         multiple = layout.context * (layout.tensor if layout.sequence else 1)

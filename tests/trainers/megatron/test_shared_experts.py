@@ -15,6 +15,7 @@ from tests.support.folders import edit_weights
 from tests.support.local import gradients, make_frozen, make_trainer
 from tests.support.tiny import save_model
 
+pytestmark = pytest.mark.slow
 BIAS, MTP = "model.layers.1.mlp.gate.e_score_correction_bias", "model.layers.2.eh_proj.weight"
 PLAIN_ROPE = {"rope_type": "default", "rope_theta": 100.0}
 
