@@ -32,6 +32,7 @@ from agentic_rl.config.schema import Config, defaults
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import expert_count
 from agentic_rl.samplers.config import SAMPLERS
+from agentic_rl.trainers.config import TRAINERS
 from agentic_rl.trainers.dry_run.job import CannotRunDryError
 
 _MOST_REPETITION = 1.3
@@ -112,7 +113,7 @@ class Search:
     def _may_move_adam(self) -> bool:
         keys, device = self.config.trainer, self.estimator.hardware.available.device
         is_free = _ADAM_ON_HOST not in self.fixed and not keys.adam_on_host
-        return is_free and keys.backend == "megatron" and device.is_accelerator
+        return is_free and TRAINERS[keys.backend].has_own_layers and device.is_accelerator
 
     def _search(self, given: dict[str, Any]) -> tuple[Candidate, Footprint] | str:
         """Returns the best layout with these values, or else why the last one does not fit."""

@@ -21,6 +21,7 @@ from agentic_rl.models.config import ModelSpec
 from agentic_rl.models.registry import can_branch, family_of
 from agentic_rl.models.stages import layers_by_stage
 from agentic_rl.samplers.backend import SamplerMemory
+from agentic_rl.samplers.config import SAMPLERS
 from agentic_rl.trainers.budget import BUSIEST_EXPERTS, fitting_tokens
 from agentic_rl.trainers.config import TRAINERS
 from agentic_rl.trainers.dry_run.job import DryJob, RankReport, as_batch, groups_of
@@ -70,8 +71,13 @@ class Estimator:
             return 0
         # With more devices than key-value heads, each has a copy of one.
         values = 2 * max(1, model.num_key_value_heads // layout.sampler.tensor) * head_size(model)
-        keeps_latents = config.rollout.backend == "vllm" and layout.device.is_accelerator
-        if keeps_latents and family_of(model).has_latent_attention:
+        # A sampler that runs transformers' own layers caches what they make of the latents.
+        has_own_layers = not SAMPLERS[config.rollout.backend].has_names_as_in_memory
+        if (
+            has_own_layers
+            and layout.device.is_accelerator
+            and family_of(model).has_latent_attention
+        ):
             values = model.kv_lora_rank + model.qk_rope_head_dim
         return int(model.num_hidden_layers * values)
 
