@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from agentic_rl.app.build import build, choose_ray, cluster_plan
 from agentic_rl.app.setup import Setup, set_up
@@ -56,9 +57,11 @@ def main() -> None:
 
 def write_job(folder: Path, layers: int, run: dict[str, Any]) -> Path:
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8}
+    disable_progress_bar()
     model = LlamaForCausalLM(LlamaConfig(vocab_size=1024, num_hidden_layers=layers, **sizes))
     model.save_pretrained(folder / "model")
     byte_tokenizer().save_pretrained(folder / "model")
+    (folder / "run").mkdir()
     (folder / "agent.py").write_text(AGENT)
     (folder / "tasks.jsonl").write_text("".join(f'{{"question": "{n}?"}}\n' for n in range(8)))
     config = {

@@ -143,7 +143,14 @@ class RemoteSave:
     async def wait_quietly(self) -> None:
         # The watchdog would take a call of the usual actors for work, and an answer for progress.
         unwatched = WorkerGroup([Actor(rank.name, rank.handle) for rank in self.ranks.actors])
-        while any(await unwatched.call(TrainerActor.is_writing, self.folder)):
+        while True:
+            poll = asyncio.ensure_future(unwatched.call(TrainerActor.is_writing, self.folder))
+            # If nobody waits for it any more, the next call meets the same error.
+            poll.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            # A call that Ray cancels on its way may be missed by the actor, which then waits for it
+            # and drops all later ones.
+            if not any(await asyncio.shield(poll)):
+                return
             await asyncio.sleep(_SAVE_POLL_S)
 
     async def finish(self) -> None:

@@ -2,6 +2,7 @@ import asyncio
 from pathlib import Path
 from unittest.mock import AsyncMock, Mock
 
+import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
@@ -30,3 +31,17 @@ def test_the_watchdog_sees_a_write_only_once_the_run_waits_for_it(monkeypatch):
     assert (rank.handle.is_writing.remote.call_count, rank.calls, rank.answers) == (3, 0, 0)
     asyncio.run(save.finish())
     assert rank.calls == 1
+
+
+def test_a_poll_that_is_under_way_is_never_cancelled(monkeypatch):
+    monkeypatch.setattr("ray.cancel", cancel := Mock())
+
+    async def scenario():
+        rank, answer = Actor("trainer", Mock()), asyncio.Future()
+        rank.handle.is_writing.remote.return_value = answer
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(RemoteSave(WorkerGroup([rank]), Path()).wait_quietly(), 0.05)
+        assert not answer.cancelled()
+        cancel.assert_not_called()
+
+    asyncio.run(scenario())
