@@ -1,6 +1,6 @@
 import resource
 import threading
-import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,11 +23,14 @@ def test_training_goes_on_during_a_slow_write_and_cannot_change_it(
     train(trainer, [0])
     trainer.save(tmp_path / "expected")
     disk, complete, write = threading.Event(), saving.Snapshot.complete, saving.write_pieces
-    monkeypatch.setattr(saving.Snapshot, "complete", lambda s: time.sleep(0.1) or complete(s))
+    copying = threading.Event()  # as late as can be: only once the trainer waits for the copy
+    monkeypatch.setattr(saving.Snapshot, "complete", lambda s: copying.wait(60) and complete(s))
     monkeypatch.setattr(saving, "write_pieces", lambda *a: disk.wait(60) and write(*a))
     monkeypatch.setattr(saving, "_FILE_BYTES", 2**16)
 
     part = trainer.begin_save(tmp_path / "found")
+    copied = trainer._copied
+    trainer.model._copied = SimpleNamespace(wait=lambda: copying.set() or copied.wait())
     if then == "offload":
         trainer.offload(keep_weights=False)
         trainer.restore()
@@ -35,6 +38,7 @@ def test_training_goes_on_during_a_slow_write_and_cannot_change_it(
         trainer.load(tmp_path / "untrained")
     train(trainer, [1])
     assert not part.done()
+    copying.set()
     disk.set()
     saving.finish_save(tmp_path / "found", [part.result()])
 
