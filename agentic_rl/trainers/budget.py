@@ -7,8 +7,16 @@ from typing import NamedTuple
 from transformers import PreTrainedConfig
 
 from agentic_rl.batching.micro_batches import Sizing
-from agentic_rl.models.architecture import head_size, read_config, reshapes_logits
+from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.models.architecture import (
+    expert_count,
+    feed_forward_width,
+    head_size,
+    read_config,
+    reshapes_logits,
+)
 from agentic_rl.models.registry import can_branch, family_of
+from agentic_rl.models.stages import layers_by_stage
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.flops import parameter_shapes, read_cost
 from agentic_rl.trainers.head import working_bytes
@@ -43,11 +51,9 @@ def measure_sizing(folder: Path, settings: TrainerSettings, *, critic: bool) -> 
     whole, device, layout = read_config(folder), settings.device, settings.parallelism
     free = device.free_bytes() // (1 if device.is_accelerator else layout.ranks)
 
-    def fitting(*, recompute: bool) -> int:
-        peaks = peaks_of_a_pass(folder, settings, recompute=recompute)
-        return _rounded_down(min(peak.tokens_within(_USABLE_SHARE * free) for peak in peaks))
-
-    capacity, recomputed_capacity = fitting(recompute=False), fitting(recompute=True)
+    capacity, recomputed_capacity = (
+        fitting_tokens(folder, settings, free, recompute=recompute) for recompute in (False, True)
+    )
     usual = (_ACCELERATOR_BUDGET if device.is_accelerator else _CPU_BUDGET) * layout.context
     keys = settings.config
     return Sizing(
@@ -64,6 +70,11 @@ def measure_sizing(folder: Path, settings: TrainerSettings, *, critic: bool) -> 
     )
 
 
+def fitting_tokens(folder: Path, settings: TrainerSettings, free: float, *, recompute: bool) -> int:
+    peaks = peaks_of_a_pass(folder, settings, recompute=recompute)
+    return _rounded_down(min(peak.tokens_within(_USABLE_SHARE * free) for peak in peaks))
+
+
 def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool) -> list[Peak]:
     """The memory's peaks in the backward pass: of the head, the last layer and the embedding.
 
@@ -77,12 +88,15 @@ def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool)
     if not can_branch(whole):
         layer, backward = _UNKNOWN_LAYERS * layer, _UNKNOWN_LAYERS * backward
         scores = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 0)
-    layers = config.num_hidden_layers * (1 + (rounds > 1) / rounds)
+    layers = _layers_in_flight(config.num_hidden_layers, layout)
     in_transit = 2 * rounds * (layout.pipeline - 1) * stream
     kept = (layers * (stream if recompute else layer) + in_transit) * width
     kept_scores = 0 if recompute else layers * scores
     fsdp = _fsdp_bytes(folder, config, settings) if settings.backend.uses_fsdp else (0.0, 0.0, 0.0)
     held, of_a_layer, at_the_end = fsdp
+    if settings.backend.has_own_layers:  # the gradient of the experts' first matrices, stacked
+        experts = expert_count(config) / layout.expert
+        of_a_layer += experts * 2 * feed_forward_width(config) * hidden * width
     table_gradient = config.vocab_size * hidden / layout.tensor * width
     chunks, logits = working_bytes(is_cpu=not settings.device.is_accelerator), 0
     if reshapes_logits(config):
@@ -96,6 +110,14 @@ def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool)
     ]
 
 
+def _layers_in_flight(layers: int, layout: Parallelism) -> float:
+    """The most that any stage holds: its layers, times the micro-batches that wait there."""
+    counts, rounds = list(map(len, layers_by_stage(layers, layout))), layout.virtual_pipeline
+    if rounds > 1:
+        return max(counts) * layout.pipeline * (1 + 1 / rounds)
+    return max(count * (layout.pipeline - stage) for stage, count in enumerate(counts))
+
+
 def _values_of_a_layer(
     config: PreTrainedConfig, settings: TrainerSettings, stream: float
 ) -> tuple[float, float]:
@@ -107,12 +129,15 @@ def _values_of_a_layer(
     is_ours = settings.backend.has_own_layers
     heads = getattr(config, "num_attention_heads", None)
     size = head_size(config) if heads else hidden
-    queries, keys = size * (heads or 1), size * (getattr(config, "num_key_value_heads", heads) or 1)
+    key_heads = max(getattr(config, "num_key_value_heads", heads) or 1, layout.tensor)
+    queries, keys = size * (heads or 1), size * key_heads
     # Our own layers derive the results of norms and of SwiGLU again; transformers' keep them.
     norm, gated = (1, 2) if is_ours else (4, 4)
     attention = 2 * (queries + keys)
     if not can_branch(config) or family_of(config).has_qk_norm:  # any other model may have one
-        attention += norm * (queries + keys) + keys
+        attention += norm * (queries + keys) + (0 if is_ours else keys)
+    if latent := getattr(config, "kv_lora_rank", None):  # and the output without its padding
+        attention += 2 * (latent + (config.q_lora_rank or 0)) + config.v_head_dim * (heads or 1)
     if layout.context > 1:  # the output before and after its exchange, and copies of key heads
         attention += queries + 2 * max(keys, size * layout.tensor * layout.context)
     widest: float = getattr(config, "intermediate_size", None) or 4 * hidden
@@ -122,7 +147,8 @@ def _values_of_a_layer(
         routes = busiest * chosen
         expert = hidden + 3 * getattr(config, "moe_intermediate_size", widest)
         feed_forward, widest = routes * expert * (1 if is_ours else 2) + hidden, routes * hidden
-    rotary = 4 * size
+        feed_forward += gated * family_of(config).shared_width if can_branch(config) else 0
+    rotary = 0 if is_ours else 4 * size
     kept = 2 * norm * stream + (attention + feed_forward) / layout.tensor + rotary
     if is_ours:
         return kept, 4 * widest / layout.tensor + 3 * stream + 2 * hidden

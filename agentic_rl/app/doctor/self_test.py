@@ -14,7 +14,12 @@ import yaml
 from rich.text import Text
 from torch import Tensor, nn
 from torch.distributions import Categorical
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+)
 from transformers.utils.logging import disable_progress_bar
 
 from agentic_rl.app.build import choose_ray, cluster_plan
@@ -33,6 +38,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.samplers.config import SAMPLERS
 from agentic_rl.testing import byte_tokenizer
+from agentic_rl.weights.pieces import open_tensors
 
 _VOCABULARY = 1024
 # Small, but in the shapes that fused kernels are written for.
@@ -68,11 +74,15 @@ class _Scenario:
 
 _ON_ONE = [
     _Scenario("A dense model", QWEN2, "trainer.recompute=true"),
-    _Scenario("Experts", EXPERTS),
+    _Scenario("Experts, with Adam on the host", EXPERTS, "trainer.adam_on_host=true"),
 ]
 _ON_TWO = [
     _Scenario("Trainer and sampler apart", QWEN3, "cluster.placement=disaggregated"),
-    _Scenario("Data parallel, with two samplers", QWEN2, "rollout.replicas=2"),
+    _Scenario(
+        "Data parallel, with two samplers and Adam on the host",
+        QWEN2,
+        "rollout.replicas=2 trainer.adam_on_host=true",
+    ),
     _Scenario("Context parallel", QWEN3, "trainer.context_parallel=2"),
     _Scenario("A pipeline", QWEN3, "trainer.pipeline_parallel=2 trainer.recompute=true"),
     _Scenario(
@@ -244,8 +254,12 @@ class Checks:
 
     def _read(self, folder: Path) -> nn.Module:
         config = AutoConfig.from_pretrained(self._plan.model_folder)
-        return AutoModelForCausalLM.from_pretrained(
-            folder, config=config, generation_config=GenerationConfig(), dtype=torch.float32
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            None,
+            config=config,
+            state_dict=dict(open_tensors(folder)),
+            generation_config=GenerationConfig(),
+            dtype=torch.float32,
         )
 
 

@@ -39,8 +39,10 @@ from agentic_rl.trainers.hf.scorer import (
     attend_in_forest,
 )
 from agentic_rl.trainers.ranks import write_export
+from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.hf_model import load_model, reuse_last_encoding
 from agentic_rl.weights.images import ImageProcessor
+from agentic_rl.weights.places import find_places
 from agentic_rl.weights.transports import NamedTensors
 
 
@@ -105,9 +107,18 @@ class HfModel:
         self._memory.restore()
 
     def export(self, folder: Path) -> None:
-        write_export(self._as_stored(), self._source, folder, self._settings)
+        fixed = find_places(WeightFiles(self._source)).fixed
+        trained = (pair for pair in self._as_stored() if pair[0] not in fixed)
+        write_export(trained, self._source, folder, self._settings)
         if self._lora:
             self._lora.export(folder / "adapter", self._whole)
+
+    def checkpoint_bytes(self) -> int:
+        """Of all the ranks: what learns and its two moments, and without adapters also the rest."""
+        parameters = list(self._scorer.parameters())
+        learning = sum(3 * p.numel() * p.itemsize for p in parameters if p.requires_grad)
+        frozen = sum(p.numel() * p.itemsize for p in parameters if not p.requires_grad)
+        return learning + (0 if self._lora else frozen)
 
     def without_adapters(self) -> "BaseWeights":
         assert self._lora

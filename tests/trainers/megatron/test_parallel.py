@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from agentic_rl.algorithms.losses import PolicyLoss, SequenceClipped
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.weights.hf_folder import WeightFiles
+from agentic_rl.weights.pieces import open_tensors
 from tests.support import reference
 from tests.support.batches import LOSS, long_batch, random_batch, train
 from tests.support.local import gradients, make_trainer
@@ -35,18 +37,26 @@ EXPERTS = {
     "experts-tp2": Parallelism(tensor=2, sequence=True),
     "ep2-pp2": Parallelism(pipeline=2, data=2, expert=2),
 }
-CONTEXT = {
-    "cp2": ("qwen2", Parallelism(context=2)),
-    "cp2-tp2": ("qwen3", Parallelism(context=2, tensor=2)),  # more ranks than key-value heads
-    "cp2-tp2-sp": ("qwen2", Parallelism(context=2, tensor=2, sequence=True)),
-    "cp2-pp2": ("qwen3", Parallelism(context=2, pipeline=2)),
-    "cp2-ep2-dp2": ("qwen3-moe", Parallelism(context=2, data=2, expert=2)),
+# Against transformers itself: a family, its layers, and a layout.
+DIRECT = {
+    "cp2": ("qwen2", 4, Parallelism(context=2)),
+    "cp2-tp2": ("qwen3", 4, Parallelism(context=2, tensor=2)),  # more ranks than key-value heads
+    "cp2-tp2-sp": ("qwen2", 4, Parallelism(context=2, tensor=2, sequence=True)),
+    "cp2-pp2": ("qwen3", 4, Parallelism(context=2, pipeline=2)),
+    "cp2-ep2-dp2": ("qwen3-moe", 4, Parallelism(context=2, data=2, expert=2)),
+    "uneven-pp2": ("qwen3", 5, Parallelism(pipeline=2)),
+    "uneven-pp2-vp2": ("qwen2", 5, Parallelism(pipeline=2, virtual_pipeline=2)),
+    "tp4-above-key-heads": ("qwen2", 2, Parallelism(tensor=4)),
+    "glm-tp4-ep2": ("glm4-moe", 3, Parallelism(tensor=4, expert=2, sequence=True)),
+    "deepseek-tp2-ep2": ("deepseek-v3", 3, Parallelism(tensor=2, expert=2, sequence=True)),
+    "deepseek-dense-stage": ("deepseek-v3", 2, Parallelism(pipeline=2, context=2, expert=2)),
 }
 
 
-def model(tmp_path, family, **changes):
+def model(tmp_path, family, layers=4, **changes):
     # Four layers for virtual stages, and a vocabulary that ranks cannot split evenly.
-    return save_model(tmp_path / "model", family, num_hidden_layers=4, vocab_size=331, **changes)
+    sizes = {"num_hidden_layers": layers, "vocab_size": 331}
+    return save_model(tmp_path / "model", family, **sizes, **changes)
 
 
 def value_loss(outputs, columns):
@@ -86,16 +96,19 @@ def test_expert_layouts(tmp_path, layout, tied):
     assert_same_as_one_process(folder, EXPERTS[layout])
 
 
-@pytest.mark.parametrize("layout", CONTEXT)
-def test_context_parallel_gradients_equal_plain_transformers(tmp_path, layout):
-    (family, parallelism), (episodes, advantages, batch) = CONTEXT[layout], long_batch()
-    plain = reference.load(folder := model(tmp_path, family))
+@pytest.mark.parametrize("layout", DIRECT)
+def test_gradients_equal_plain_transformers(tmp_path, layout):
+    (family, layers, parallelism), (episodes, advantages, batch) = DIRECT[layout], long_batch()
+    plain = reference.load(folder := model(tmp_path, family, layers))
     reference.grpo_loss(plain, episodes, advantages, old=plain, entropy_coef=0.05).backward()
+
+    stored = dict(WeightFiles(folder))
 
     def work():
         found, options = [], {"parallelism": parallelism, "micro_batch_tokens": 16}
         for recompute in (False, True):
             trainer = make_trainer(folder, recompute=recompute, **options)
+            torch.testing.assert_close(dict(trainer.weights()), stored, atol=0, rtol=0)
             computed = trainer.forward_backward(batch, LOSS).computed_tokens
             found.append((gradients(trainer), computed, trainer.step(1e-2)))
         return found
@@ -134,7 +147,6 @@ def test_bfloat16_on_several_ranks_resumes_exactly_and_stays_near_float32(tmp_pa
         train(trainers[0], [0])
         first = gradients(trainers[0])
         trainers[0].save(tmp_path / "saved")
-        torch.distributed.barrier()
         trainers[1].load(tmp_path / "saved")
         return first, [train(trainer, [1]) for trainer in trainers]
 
@@ -158,6 +170,7 @@ def test_a_critic(tmp_path, layout):
         ("qwen3", "pp2-dp2", "tp2"),
         ("qwen3", "cp2", "dp2"),
         ("qwen3-moe", "ep2-dp4", "ep2-pp2"),
+        ("deepseek-v3", "ep2-over-tp2", "pp2"),
         ("qwen3-moe", "experts-tp2", "ep2"),
     ],
 )
@@ -169,15 +182,21 @@ def test_a_checkpoint_loads_into_another_layout(tmp_path, family, saved_at, load
         trainer = make_trainer(folder, ADAM, parallelism=first)
         train(trainer, [0, 1], lr=1e-3)
         trainer.save(tmp_path / "saved")
+        return dict(trainer.weights())
 
     def go_on():
-        trainer = make_trainer(folder, ADAM, parallelism=second)
+        trainer = make_trainer(folder, ADAM, parallelism=second, adam_on_host=True)
         trainer.load(tmp_path / "saved")
+        torch.testing.assert_close(dict(trainer.weights()), weights, atol=0, rtol=0)
+        trainer.save(tmp_path / "again")
         return train(trainer, [2, 3], lr=1e-3)
 
-    on_ranks(first, begin)
+    weights = on_ranks(first, begin)
     unbroken = train(make_trainer(folder, ADAM), range(4), lr=1e-3)
     torch.testing.assert_close(on_ranks(second, go_on), unbroken, atol=1e-6, rtol=0)
+    for kind in ("weights", "exp_avg", "exp_avg_sq"):
+        both = (dict(open_tensors(tmp_path / name / kind)) for name in ("saved", "again"))
+        torch.testing.assert_close(*both, atol=0, rtol=0)
 
 
 class Allocations(TorchDispatchMode):
