@@ -30,7 +30,7 @@ class ClusterConfig(Section):
     address: str | None = None
     send_variables: Annotated[tuple[VariableName, ...], OneOrSeveral, _IF_PRIVATE] = ()
     send_files: Annotated[tuple[str, ...], OneOrSeveral, _IF_PRIVATE] = ()
-    sync_bucket_mib: Positive = 128.0
+    sync_bucket_mib: Positive | Auto = "auto"
     sync_via_host: Annotated[bool, IF_APART] = False
     peak_tflops: Positive | Auto = "auto"
 
@@ -42,4 +42,5 @@ class ClusterConfig(Section):
 
     @property
     def bucket_bytes(self) -> int:
-        return int(self.sync_bucket_mib * 2**20)
+        """Zero stands for `auto`, which the trainer's ranks resolve from the model's size."""
+        return 0 if self.sync_bucket_mib == "auto" else max(1, int(self.sync_bucket_mib * 2**20))

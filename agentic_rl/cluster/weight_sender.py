@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import Iterable
-
-from torch import Tensor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.sampler import SamplerActor
 from agentic_rl.trainers.ranks import on_any_rank
-from agentic_rl.weights.transports import BucketMeta, Transport
+from agentic_rl.weights.transports import Bucket, BucketMeta, SharedSender, Transport
 
 
 class WeightSender:
@@ -20,20 +19,50 @@ class WeightSender:
         receivers = range(rank, transport.receivers, ranks)
         self._replicas = WorkerGroup([replicas.actors[n // replica_size] for n in receivers])
         self._addresses = [(n % replica_size, replica_size) for n in receivers]
+        self._needs_trial = transport.needs_trial
+        self._thread = ThreadPoolExecutor(max_workers=1)  # waits for the samplers
 
-    def send(self, buckets: Iterable[dict[str, Tensor]]) -> None:
-        """One at a time. If any rank cannot deliver one, all stop there, and that rank raises."""
+    def send(self, buckets: Iterable[Bucket]) -> None:
+        """The ranks gather each bucket while the samplers load the one before.
+
+        If any rank cannot deliver one, none sends another, and that rank raises.
+        """
+        if self._needs_trial and not self._run_trial():
+            return
+        loading = None
         for bucket in buckets:
-            meta = (
-                BucketMeta.send(bucket, self._sender) if self._sender else BucketMeta.about(bucket)
-            )
-            notes = [(meta, *address) for address in self._addresses]
-            try:
-                asyncio.run(self._replicas.call_each(SamplerActor.deliver, notes))
-            except Exception:
-                on_any_rank(True, self._device)
-                raise
-            if on_any_rank(False, self._device):
+            if loading and not self._is_loaded_everywhere(loading):
                 return
-        if self._sender:
+            sender = self._sender
+            meta = BucketMeta.send(bucket, sender) if sender else BucketMeta.about(bucket)
+            loading = self._announce(meta)
+            del bucket  # or it would stay beside the next one
+        if loading and not self._is_loaded_everywhere(loading):
+            return
+        if self._is_loaded_everywhere(self._announce(BucketMeta.empty())) and self._sender:
             self._sender.release()
+
+    def _run_trial(self) -> bool:
+        """Finds out whether the sampler can open this rank's memory. Returns whether to go on."""
+        sender = self._sender if isinstance(self._sender, SharedSender) else None
+        meta = BucketMeta.empty(sender.begin_trial() if sender else None)
+        if not self._is_loaded_everywhere(self._announce(meta)):
+            return False
+        if sender:
+            sender.end_trial()
+        self._needs_trial = False
+        return True
+
+    def _announce(self, meta: BucketMeta) -> Future[object]:
+        notes = [(meta, *address) for address in self._addresses]
+        delivery = self._replicas.call_each(SamplerActor.deliver, notes)
+        return self._thread.submit(asyncio.run, delivery)
+
+    def _is_loaded_everywhere(self, loading: Future[object]) -> bool:
+        """Only a replica's last announcement waits for its load, so this is also the barrier."""
+        try:
+            loading.result()
+        except Exception:
+            on_any_rank(True, self._device)
+            raise
+        return not on_any_rank(False, self._device)

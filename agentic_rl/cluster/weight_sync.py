@@ -71,14 +71,13 @@ class WeightSync:
         # A sampler that waited for the end of a long save would look stuck.
         while not self.trainer.is_idle:
             await asyncio.sleep(_IDLE_POLL_S)
-        receivers = self.transport.receivers
+        transport = self.transport.for_ranks(len(self.trainer.actors))
+        receivers = transport.receivers
         firsts = range(0, receivers, receivers // len(self.samplers.actors))
         await self._watched(
             asyncio.gather(
-                self.trainer.call(TrainerActor.connect, self.transport, self.samplers),
-                self.samplers.call_each(
-                    SamplerActor.connect, [(self.transport, n) for n in firsts]
-                ),
+                self.trainer.call(TrainerActor.connect, transport, self.samplers),
+                self.samplers.call_each(SamplerActor.connect, [(transport, n) for n in firsts]),
             )
         )
 

@@ -4,9 +4,10 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -41,12 +42,38 @@ class DeviceBuffer:
         self.bytes = torch.empty(size, dtype=torch.uint8, device=kind)
 
     def handle(self) -> Handle:
-        torch.get_device_module(self._kind).synchronize()
+        """Each call exports the memory anew, and its result may be opened only once."""
         # Looked up late, as torch_npu replaces it.
         return partial(_rebuild_on_own_device, self._kind, *reductions.reduce_tensor(self.bytes))
 
 
 SharedBuffer = HostBuffer | DeviceBuffer
+
+
+@dataclass(frozen=True)
+class ImportTrial:
+    """Has another process try to open a buffer, and write any error into a `HostBuffer`.
+
+    It cannot raise it: an error in one of an engine's workers may leave them all unusable.
+    """
+
+    REPORT_BYTES: ClassVar[int] = 256
+
+    buffer: Handle
+    report: Handle
+
+    def run(self) -> None:
+        try:
+            self.buffer()
+        except RuntimeError as error:
+            line = str(error).strip().partition("\n")[0] or repr(error)
+            text = line.encode()[: self.REPORT_BYTES]
+            self.report()[: len(text)] = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
+
+    @staticmethod
+    def failure(report: HostBuffer) -> str:
+        """The error's first line, or nothing if the buffer could be opened."""
+        return bytes(report.bytes.tolist()).rstrip(b"\0").decode(errors="replace")
 
 
 def _map_file(path: str) -> Tensor:

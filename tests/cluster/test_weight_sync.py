@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from agentic_rl.cluster.weight_sync import WeightSync
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.weights.transports import SharedMemory
-from tests.support.local import CPU
+from tests.support.local import CPU, start_alone
 from tests.support.ranks import on_ranks
 
 
@@ -28,7 +29,7 @@ def test_when_one_replica_dies_every_rank_stops_at_the_same_bucket():
                 loaded.extend(meta.shapes)
 
         def buckets():
-            for name in ("first", "second", "third"):
+            for name in ("first", "second", "third", "fourth"):
                 taken.append(name)
                 yield {name: torch.ones(2)}
 
@@ -41,11 +42,37 @@ def test_when_one_replica_dies_every_rank_stops_at_the_same_bucket():
         dist.all_gather_object(everyone := [None] * 3, (len(taken), loaded, error))
         return everyone
 
+    # They gather the third while the second is being loaded, and never send it.
     assert on_ranks(Parallelism(data=3), sync) == [
-        (2, ["first", "second"], None),
-        (2, ["first"], "sampler"),
-        (2, [], None),
+        (3, ["first", "second"], None),
+        (3, ["first"], "sampler"),
+        (3, [], None),
     ]
+
+
+def test_a_slow_load_overlaps_the_next_gather_which_leaves_its_bucket_alone():
+    start_alone()
+    transport, loaded = SharedMemory(CPU, 1), {}
+    receiver = transport.open_receiver(0)
+    loading, gathered = ([threading.Event() for _ in range(4)] for _ in "ab")
+
+    class Replica:
+        async def call(self, method, meta, device, devices):
+            for name, tensor in meta.receive(receiver).items():
+                loading[int(name)].set()
+                assert gathered[int(name) + 1].wait(10)
+                await asyncio.sleep(0.02)  # in which a hasty sender would overwrite it
+                loaded[name] = tensor.tolist()
+
+    def buckets():
+        for number in range(4):
+            assert not number or loading[number - 1].wait(10)
+            gathered[number].set()
+            if number < 3:
+                yield {str(number): torch.full([2], number)}
+
+    WeightSender(transport, 0, 1, WorkerGroup([Replica()])).send(buckets())
+    assert loaded == {"0": [0, 0], "1": [1, 1], "2": [2, 2]}
 
 
 class Side:

@@ -1,11 +1,12 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from agentic_rl.devices.rendezvous import FileRendezvous
-from agentic_rl.weights.transports import Broadcast, BucketMeta, SharedMemory, in_buckets
+from agentic_rl.weights.transports import Broadcast, BucketMeta, Gathering, SharedMemory, in_buckets
 from tests.support.local import CPU
 
 
@@ -30,3 +31,26 @@ def test_buckets_of_any_size_arrive_whole_and_their_note_is_small(tmp_path, apar
         assert len(note) < 500
         torch.testing.assert_close(pickle.loads(note).receive(receiver), bucket, atol=0, rtol=0)
     sender.release()
+
+
+@pytest.mark.parametrize(
+    ("model_gib", "given", "expected"), [(1, 0, 2**27), (64, 0, 2**28), (999, 0, 2**31), (64, 9, 9)]
+)
+def test_automatic_buckets_grow_with_the_model_up_to_a_bound(model_gib, given, expected):
+    in_buckets(Gathering(buckets := Mock(), model_gib * 2**30), given)
+    buckets.assert_called_once_with(expected)
+
+
+def test_each_of_several_ranks_broadcasts_only_its_stripe(tmp_path):
+    transport = Broadcast(CPU, 2, FileRendezvous(tmp_path)).for_ranks(8)
+    with ThreadPoolExecutor(10) as threads:
+        receiving = threads.map(transport.open_receiver, range(2))
+        ends, receivers = list(threads.map(transport.open_sender, range(8))), list(receiving)
+        assert [rank for rank, end in enumerate(ends) if end] == [0, 2, 4, 6]
+        for size, shares in ((4096, [1024] * 4), (1100, [512, 512, 76, 0]), (3, [3, 0, 0, 0])):
+            for number, sender in enumerate(ends[::2]):  # each byte then tells who sent it
+                meta = BucketMeta.send({"a": torch.full([size], number).byte()}, sender)
+            for bucket in threads.map(meta.receive, receivers):
+                assert torch.equal(
+                    bucket["a"].long(), torch.repeat_interleave(torch.tensor(shares))
+                )

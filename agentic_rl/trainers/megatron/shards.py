@@ -1,6 +1,7 @@
 """Between whole Hugging Face tensors and the shards that Megatron's ranks hold."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 
 from agentic_rl.errors import UserError
 from agentic_rl.models.mcore_layout import McoreLayout, is_expert
+from agentic_rl.runtime import heartbeat
 from agentic_rl.weights.hf_folder import WeightFiles
-from agentic_rl.weights.transports import NamedTensors
+from agentic_rl.weights.transports import Bucket, Gathering, NamedTensors, carve
 
 
 class Shards:
@@ -26,13 +28,11 @@ class Shards:
         mine = {n: p.shape for n, p in parameters.items() if _is_first_copy(n, p, layout)}
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, mine)
-        # For each tensor: the ranks that speak for its shards, in order, and a shard's shape.
-        self._sources: dict[str, list[int]] = {}
-        self._shapes: dict[str, torch.Size] = {}
+        # For each tensor: the ranks that speak for its shards, in order, with each shard's shape.
+        self._sources: dict[str, dict[int, torch.Size]] = {}
         for rank, theirs in enumerate(everyone):
             for name, shape in theirs.items():
-                self._sources.setdefault(name, []).append(rank)
-                self._shapes[name] = shape
+                self._sources.setdefault(name, {})[rank] = shape
 
     @torch.no_grad()
     def read(
@@ -60,15 +60,64 @@ class Shards:
 
     def gather(self, shard_of: Callable[[str], Tensor], dtype: torch.dtype) -> NamedTensors:
         """Each whole tensor in turn, on every rank, so that any of them can feed a sampler."""
-        like = next(iter(self.parameters.values()))
-        for name, sources in self._sources.items():
-            own = shard_of(name).contiguous() if name in self.parameters else None
-            shards: list[Any] = []
-            for source in sources:
-                is_own = source == dist.get_rank()
-                shards.append(own if is_own else like.new_empty(self._shapes[name], dtype=dtype))
-                dist.broadcast(shards[-1], source)
-            yield from self._layout.to_hf(name, shards)
+        total = sum(map(self._elements, self._sources)) * dtype.itemsize
+        return Gathering(partial(self._buckets, shard_of, dtype), total)
+
+    def _buckets(
+        self, shard_of: Callable[[str], Tensor], dtype: torch.dtype, bucket_bytes: int
+    ) -> Iterator[Bucket]:
+        for names in self._plan(bucket_bytes // dtype.itemsize):
+            heartbeat.beat()
+            yield self._gather_bucket(names, shard_of, dtype)
+
+    def _plan(self, most_elements: int) -> list[list[str]]:
+        """The names in each bucket. Tensors of the same ranks go together, to share broadcasts."""
+        buckets: list[list[str]] = []
+        room = -1
+        for name in sorted(self._sources, key=lambda name: list(self._sources[name])):
+            if self._elements(name) > room:
+                buckets.append([])
+                room = most_elements
+            buckets[-1].append(name)
+            room -= self._elements(name)
+        # The largest goes first, so that a transport's buffer never has to grow.
+        largest = max(buckets, key=lambda names: sum(map(self._elements, names)))
+        return [largest, *(names for names in buckets if names is not largest)]
+
+    def _gather_bucket(
+        self, names: list[str], shard_of: Callable[[str], Tensor], dtype: torch.dtype
+    ) -> Bucket:
+        """With one broadcast from each rank that speaks for any of it."""
+        # Every holder asks for its shard, as `shard_of` may be collective.
+        own = {name: shard_of(name).detach() for name in names if name in self.parameters}
+        if wrong := [name for name, shard in own.items() if shard.dtype != dtype]:
+            raise TypeError(f"{wrong[0]} is {own[wrong[0]].dtype}, but is gathered as {dtype}")
+        shapes: dict[int, dict[str, torch.Size]] = {}
+        for name in names:
+            for source, shape in self._sources[name].items():
+                shapes.setdefault(source, {})[name] = shape
+        like, shards = next(iter(self.parameters.values())), {}
+        for source, theirs in shapes.items():
+            if source == dist.get_rank():
+                flat = _end_to_end([own.pop(name) for name in theirs])
+            else:
+                flat = like.new_empty(sum(map(torch.Size.numel, theirs.values())), dtype=dtype)
+            dist.broadcast(flat, source)
+            shards[source] = carve(flat, theirs)
+        own.clear()
+        bucket: Bucket = {}
+        for name in names:
+            bucket.update(self._layout.to_hf(name, [shards[s][name] for s in self._sources[name]]))
+        return bucket
+
+    def _elements(self, name: str) -> int:
+        return sum(shape.numel() for shape in self._sources[name].values())
+
+
+def _end_to_end(tensors: list[Tensor]) -> Tensor:
+    """A lone tensor is not copied, as it may be many times a bucket's size."""
+    flat = [tensor.contiguous().view(-1) for tensor in tensors]
+    return flat[0] if len(flat) == 1 else torch.cat(flat)
 
 
 def replica_group(name: str) -> Any:

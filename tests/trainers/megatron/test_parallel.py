@@ -1,5 +1,6 @@
 """Every layout against one process, which test_trainer.py checks against transformers."""
 
+from collections import ChainMap
 from contextlib import nullcontext
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from agentic_rl.algorithms.losses import PolicyLoss, SequenceClipped
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.weights.transports import in_buckets
 from tests.support import reference
 from tests.support.batches import LOSS, long_batch, random_batch, train
 from tests.support.local import gradients, make_trainer
@@ -62,6 +64,8 @@ def one_update(folder, loss=LOSS, **options):
     results["outputs"] = trainer.forward_backward(batch, loss).outputs._asdict()
     results["gradients"] = gradients(trainer)
     results["norm"] = trainer.step(1e-2)
+    # Buckets so small that a layer's experts take several, and the embedding exceeds one.
+    results["synced"] = dict(ChainMap(*in_buckets(trainer.weights(), 2**14)))
     return results | {"weights": dict(trainer.weights())}
 
 
@@ -70,6 +74,7 @@ def assert_same_as_one_process(folder, parallelism, recompute=False, **options):
     actual = on_ranks(parallelism, lambda: one_update(folder, **options, **split))
     expected = one_update(folder, **options)
     assert actual.pop("norm") == pytest.approx(expected.pop("norm"), rel=1e-5)
+    torch.testing.assert_close(actual["synced"], actual["weights"], atol=0, rtol=0)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
 
 
