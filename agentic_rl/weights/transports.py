@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -36,6 +37,10 @@ class Gathering:
         for bucket in self.buckets(_SMALL_BUCKET):
             for name in list(bucket):
                 yield name, bucket.pop(name)
+
+    def followed_by(self, rest: NamedTensors) -> "Gathering":
+        """Use this for `chain`, whose result can be gathered only in small buckets."""
+        return replace(self, buckets=lambda size: chain(self.buckets(size), _grouped(rest, size)))
 
 
 def in_buckets(tensors: NamedTensors, bucket_bytes: int) -> Iterator[Bucket]:

@@ -41,6 +41,12 @@ def test_automatic_buckets_grow_with_the_model_up_to_a_bound(model_gib, given, e
     buckets.assert_called_once_with(expected)
 
 
+def test_a_gathering_keeps_its_buckets_when_other_tensors_follow():
+    gathering = Gathering(lambda size: iter([{str(size): torch.ones(1)}]), 4)
+    rest = [(name, torch.ones(2)) for name in "abc"]
+    assert list(map("".join, in_buckets(gathering.followed_by(rest), 16))) == ["16", "ab", "c"]
+
+
 def test_each_of_several_ranks_broadcasts_only_its_stripe(tmp_path):
     transport = Broadcast(CPU, 2, FileRendezvous(tmp_path)).for_ranks(8)
     with ThreadPoolExecutor(10) as threads:

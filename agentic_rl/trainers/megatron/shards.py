@@ -14,7 +14,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.models.mcore_layout import McoreLayout, is_expert
 from agentic_rl.runtime import heartbeat
 from agentic_rl.weights.hf_folder import WeightFiles
-from agentic_rl.weights.transports import Bucket, Gathering, NamedTensors, carve
+from agentic_rl.weights.transports import Bucket, Gathering, carve
 
 
 class Shards:
@@ -58,7 +58,7 @@ class Shards:
                 )
             store(name, shard)
 
-    def gather(self, shard_of: Callable[[str], Tensor], dtype: torch.dtype) -> NamedTensors:
+    def gather(self, shard_of: Callable[[str], Tensor], dtype: torch.dtype) -> Gathering:
         """Each whole tensor in turn, on every rank, so that any of them can feed a sampler."""
         total = sum(map(self._elements, self._sources)) * dtype.itemsize
         return Gathering(partial(self._buckets, shard_of, dtype), total)
