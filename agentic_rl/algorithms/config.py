@@ -25,6 +25,7 @@ class CriticConfig(Section):
 
 class CorrectionConfig(Section):
     mode: Literal["auto", "none", "truncate", "mask"] = "auto"
+    bfloat16: bool = True  # false in a run that began before `auto` covered it
     level: Annotated[Literal["token", "sequence", "geometric"], _IF_UNCORRECTED] = "token"
     low: Annotated[Amount, _IF_UNCORRECTED] = 0.0
     high: Annotated[Positive, _IF_UNCORRECTED] = 2.0

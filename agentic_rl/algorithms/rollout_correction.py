@@ -8,13 +8,20 @@ import torch
 from torch import Tensor
 
 from agentic_rl.algorithms.config import CorrectionConfig
-from agentic_rl.algorithms.losses import MAX_LOG_RATIO
+from agentic_rl.algorithms.losses import MAX_LOG_RATIO, PolicyLoss, old_logprobs
 from agentic_rl.core.batch import Columns
+from agentic_rl.core.model import TokenOutputs
 
 
 @dataclass(frozen=True)
 class Correction:
     config: CorrectionConfig  # whose mode is not `auto`
+
+    @property
+    def is_tokenwise(self) -> bool:
+        """Whether a token's weight needs no other token, and can change no denominator."""
+        config = self.config
+        return (config.mode, config.level, config.veto) == ("truncate", "token", "none")
 
     def weights(self, columns: Columns) -> Tensor:
         """A factor for each token's loss. Zero drops the token, from the denominator too."""
@@ -50,6 +57,24 @@ class Correction:
         if self.config.veto_negative_only:
             fires &= _over_episode(columns.advantages, episode, "mean") < 0
         return fires
+
+
+@dataclass(frozen=True)
+class CorrectedLoss:
+    """A loss times a tokenwise correction, which then needs no forward pass of its own."""
+
+    loss: PolicyLoss
+    correction: Correction
+
+    def __call__(self, outputs: TokenOutputs, columns: Columns) -> Tensor:
+        columns = columns | self.added_columns(outputs, columns)
+        return self.loss(outputs, columns) * columns.importance
+
+    def added_columns(self, outputs: TokenOutputs, columns: Columns) -> dict[str, Tensor]:
+        """The columns that a correction before the pass would have given the loss."""
+        old = {"old_logprobs": old_logprobs(outputs, columns)}
+        importance = self.correction.weights(columns | old)
+        return {"importance": importance, "loss_weights": columns.loss_weights * importance}
 
 
 def _over_episode(values: Tensor, episode: Tensor, reduce: Literal["sum", "mean"]) -> Tensor:

@@ -19,7 +19,7 @@ from agentic_rl.algorithms.losses import (
     loss_weights,
     old_logprobs,
 )
-from agentic_rl.algorithms.rollout_correction import Correction
+from agentic_rl.algorithms.rollout_correction import CorrectedLoss, Correction
 from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.gap import gap_metrics
@@ -73,8 +73,6 @@ class UpdateLog:
         return gap_metrics(torch.cat(self._differences), torch.cat(self._temperatures))
 
     def corrected(self, columns: Columns) -> None:
-        """Compares the whole batch now: the tokens that will be dropped are those furthest off."""
-        self.compare(columns, columns.old_logprobs)
         self._per_token["correction/weight"].append(columns.importance)
         self._per_token["correction/dropped"].append((columns.importance == 0).float())
 
@@ -112,22 +110,32 @@ class PolicyUpdates:
     correction: Correction | None = None
     nominal_length: int = 1
     check_gap: Callable[[Metrics, int], None] = lambda metrics, step: None
+    corrects_in_loss: bool = False  # if the correction allows it; or else by scoring the batch
 
     async def run(self, batch: Batch, roles: Roles, lr: float, version: int) -> Learned:
         """Update the policy, whose weights have this version, from a batch with advantages."""
         log = UpdateLog(self.loss, version)
-        if self.correction:
+        in_loss = None
+        if self.correction and self.correction.is_tokenwise and self.corrects_in_loss:
+            in_loss = CorrectedLoss(self.loss, self.correction)
+        elif self.correction:
             batch = await _scored(batch, roles.policy, "old_logprobs")
             batch = batch.with_columns(importance=self.correction.weights(batch.columns))
+            # The whole batch, now: the tokens that will be dropped are those furthest off.
+            log.compare(batch.columns, batch.columns.old_logprobs)
             log.corrected(batch.columns)
+        is_compared = "importance" in batch.columns
         parts = await self._ready_parts(batch, roles)
-        if not self.correction and not any(part.rows for part in parts):
+        if not is_compared and not any(part.rows for part in parts):
             await _compare_one_row(batch, roles, log)
         for number, ready in enumerate(parts * self.epochs_per_batch):
             part = await self._with_episode_ratios(ready, roles)
-            result = await roles.policy.forward_backward(part, self.loss)
+            result = await roles.policy.forward_backward(part, in_loss or self.loss)
+            if in_loss and part.rows:
+                part = part.with_columns(**in_loss.added_columns(result.outputs, part.columns))
+                log.corrected(part.columns)
             if number == 0:
-                for columns in () if self.correction else (each.columns for each in parts):
+                for columns in () if is_compared else (each.columns for each in parts):
                     log.compare(columns, old_logprobs(result.outputs, columns))
                 self.check_gap(log.gap(), version + 1)
             log.update(part, result, grad_norm=await roles.policy.step(lr))
@@ -160,7 +168,9 @@ class PolicyUpdates:
     def _weigh_and_prune(self, part: Batch) -> Batch:
         """In that order, so that rows without a gradient still count in the denominators."""
         columns, episode = part.columns, part.columns.episode
-        weights = columns.importance.clone() if self.correction else torch.ones(len(episode))
+        weights = (
+            columns.importance.clone() if "importance" in columns else torch.ones(len(episode))
+        )
         kept = weights > 0
         weights[kept] *= loss_weights(episode[kept], self.aggregation, self.nominal_length)
         part = part.with_columns(loss_weights=weights)

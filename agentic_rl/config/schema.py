@@ -203,9 +203,17 @@ class Config(MethodSections, _CommonSections):
     def correction_mode(self) -> Literal["none", "truncate", "mask"]:
         if self.correction.mode == "auto":
             is_stale = self.cluster.max_staleness or self.rollout.replay or self.is_served
-            differs = is_stale or (self.trainer.lora_rank and self._may_round_adapters)
+            is_rounded = self.trainer.lora_rank and self._may_round_adapters
+            differs = is_stale or is_rounded or self.corrects_bfloat16
             return "truncate" if differs and not self.method.is_supervised else "none"
         return self.correction.mode
+
+    @property
+    def corrects_bfloat16(self) -> bool:
+        """In bfloat16, sampler and trainer round differently even with the same weights."""
+        dtype, is_accelerator = self.model.dtype, self.cluster.device not in ("auto", "cpu")
+        is_bfloat16 = dtype == "bfloat16" or (dtype == "auto" and is_accelerator)
+        return is_bfloat16 and self.correction.bfloat16
 
     @property
     def _may_round_adapters(self) -> bool:

@@ -267,4 +267,5 @@ class GradientMethod(Method, Algorithm[Roles]):
             Correction(correction) if is_corrected else None,
             config.rollout.reply_tokens,
             self.check_gap,
+            corrects_in_loss=config.corrects_bfloat16,
         )
