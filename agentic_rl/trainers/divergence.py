@@ -11,7 +11,13 @@ from torch import Tensor
 
 from agentic_rl.core.model import DistilledOutputs, TokenOutputs
 from agentic_rl.core.token_masks import TokenMasks
-from agentic_rl.trainers.head import Sampling, VocabularyShard, logit_chunks, token_outputs
+from agentic_rl.trainers.head import (
+    Sampling,
+    VocabularyShard,
+    logit_chunks,
+    scaled_logits,
+    token_outputs,
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ def policy_outputs(
     outputs = token_outputs(own.hidden, own.vocabulary, targets, temperature, masks)
     if teacher is None:
         return outputs
+    if not len(targets):  # a filler micro-batch, whose gradient of zero the head already gives
+        return DistilledOutputs(*outputs, outputs.logprobs.clone())
     return DistilledOutputs(*outputs, js_divergence(own, teacher, temperature, masks))
 
 
@@ -80,7 +88,9 @@ class _Divergence(torch.autograd.Function):
 def _log_total(
     hidden: Tensor, weight: Tensor, sampling: Sampling, group: dist.ProcessGroup | None
 ) -> Tensor:
-    parts = [logits.logsumexp(1) for _, logits in logit_chunks(hidden, weight, sampling)]
+    temperature, unshifted = sampling.temperature, torch.zeros_like(sampling.temperature)
+    chunks = logit_chunks(hidden, weight, sampling)
+    parts = [scaled_logits(raw, temperature, unshifted).logsumexp(1) for _, raw in chunks]
     total = torch.stack(parts).logsumexp(0)
     if not group:
         return total
@@ -94,6 +104,6 @@ def _chunks(sampling: Sampling, *tensors: Tensor) -> Iterator[tuple[slice, Tenso
     hidden, weight, their_hidden, their_weight, totals = tensors
     ours = logit_chunks(hidden, weight, sampling)
     theirs = logit_chunks(their_hidden, their_weight, sampling)
-    for (rows, our_logits), (_, their_logits) in zip(ours, theirs, strict=True):
-        log_p = torch.stack([our_logits, their_logits]).sub_(totals[:, :, None])
+    for (rows, our_raw), (_, their_raw) in zip(ours, theirs, strict=True):
+        log_p = scaled_logits(torch.stack([our_raw, their_raw]), sampling.temperature, totals)
         yield rows, log_p, log_p - (torch.logaddexp(*log_p) - math.log(2))

@@ -5,6 +5,7 @@ It works through the vocabulary in chunks, so the weight is read once and each p
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from agentic_rl.core.token_masks import TokenMasks
 
 CHUNK_LOGITS = 2**22  # 16 MiB in float32, for a CPU's cache
 _ACCELERATOR_CHUNK_LOGITS = 2**26  # enough work to hide the launches of its kernels
+_ALIGNMENT = 128  # a product of another width gets a slower kernel, or is padded
+_BANNED_LOGIT = -1e20  # finite, as entropy multiplies it by 0
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,12 @@ class _ChunkedHead(torch.autograd.Function):
         sampling: Sampling,
         group: dist.ProcessGroup | None,
     ) -> tuple[Tensor, Tensor]:
-        chunks = logit_chunks(hidden, weight, sampling)
-        summary = _merge([_summarize(logits, targets - rows.start) for rows, logits in chunks])
-        if group:  # to the merge, another rank's shard is just another chunk
+        if len(hidden):
+            chunks = logit_chunks(hidden, weight, sampling)
+            summary = _merge([_summarize(raw, targets - r.start, sampling) for r, raw in chunks])
+        else:  # a filler micro-batch, as it is on every rank of the group
+            summary = hidden.new_zeros((3, 0), dtype=torch.float32)
+        if group and len(hidden):  # to the merge, another rank's shard is just another chunk
             everyone = [torch.empty_like(summary) for _ in range(group.size())]
             dist.all_gather(everyone, summary, group)
             summary = _merge(everyone)
@@ -77,20 +83,25 @@ class _ChunkedHead(torch.autograd.Function):
         ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None
     ) -> tuple[Tensor, Tensor, None, None, None]:
         hidden, weight, targets, log_total, entropy = ctx.saved_tensors
+        if not len(hidden):
+            return torch.zeros_like(hidden), torch.zeros_like(weight), None, None, None
         temperature = ctx.sampling.temperature
         at_target = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs / temperature
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight = torch.empty_like(weight)
-        for rows, logits in logit_chunks(hidden, weight, ctx.sampling):
+        for rows, raw in logit_chunks(hidden, weight, ctx.sampling):
             # By the scaled logits, d logprob = onehot - p and d entropy = -p * (log p + entropy).
-            log_p = logits.sub_(log_total[:, None])
-            factor = at_target[:, None]
+            log_p = scaled_logits(raw, temperature, log_total)
+            factor = -at_target[:, None]
             if d_entropy is not None:
-                factor = factor + (d_entropy / temperature)[:, None] * (log_p + entropy[:, None])
-            column, inside = _locate(targets - rows.start, logits.shape[1])
-            d_logits = log_p.exp_().mul_(-factor)
-            d_logits = d_logits.scatter_add_(1, column, (at_target * inside)[:, None])
-            d_logits = d_logits.to(weight.dtype)
+                slope = -(d_entropy / temperature)[:, None]
+                factor = torch.addcmul(factor + slope * entropy[:, None], log_p, slope)
+            column, inside = _locate(targets - rows.start, raw.shape[1])
+            p = log_p.exp_()
+            # Its two terms may nearly cancel, so they are added before the rounding.
+            of_target = p.gather(1, column) * factor.expand_as(p).gather(1, column)
+            of_target += (at_target * inside)[:, None]
+            d_logits = torch.mul(p, factor, out=raw).scatter_(1, column, of_target.to(raw.dtype))
             d_hidden += d_logits @ weight[rows]
             if hidden.is_cpu:  # whose fastest product has no `out`
                 d_weight[rows] = d_logits.T @ hidden
@@ -107,23 +118,38 @@ def working_bytes(*, is_cpu: bool) -> int:
 def logit_chunks(
     hidden: Tensor, weight: Tensor, sampling: Sampling
 ) -> Iterator[tuple[slice, Tensor]]:
+    """Raw logits, [action tokens, width] in the weight's dtype, with any masks applied.
+
+    Widths are multiples of 128, but for a last chunk with the rest of a shard that is not.
+    """
     logits = CHUNK_LOGITS if hidden.is_cpu else _ACCELERATOR_CHUNK_LOGITS
-    size = max(1, logits // max(1, len(hidden)))
-    for start in range(0, len(weight), size):
-        rows = slice(start, start + size)
-        chunk = (hidden @ weight[rows].T).float().div_(sampling.temperature[:, None])
+    width = max(1, logits // len(hidden) // _ALIGNMENT) * _ALIGNMENT
+    aligned = len(weight) - len(weight) % _ALIGNMENT
+    for start, stop in pairwise(sorted({*range(0, aligned, width), aligned, len(weight)})):
+        chunk = hidden @ weight[start:stop].T
         if sampling.masks:
-            sampling.masks.apply_(chunk, sampling.first_id + start)
-        yield rows, chunk
+            sampling.masks.apply_(chunk, sampling.first_id + start, _BANNED_LOGIT)
+        yield slice(start, stop), chunk
         del chunk  # or it would stay beside the next one
 
 
-def _summarize(logits: Tensor, targets: Tensor) -> Tensor:
+def scaled_logits(raw: Tensor, temperature: Tensor, shift: Tensor) -> Tensor:
+    """Returns `raw / temperature - shift` in float32, in one pass. It may overwrite `raw`."""
+    out = raw if raw.dtype == torch.float32 else None
+    return torch.addcdiv(-shift[..., None], raw, temperature[:, None], out=out)
+
+
+def _summarize(raw: Tensor, targets: Tensor, sampling: Sampling) -> Tensor:
     """One chunk's log-sum-exp, its entropy on its own, and the target's logit or else zero."""
-    column, inside = _locate(targets, logits.shape[1])
-    target_logit = logits.gather(1, column).squeeze(1) * inside
-    largest = logits.amax(1)
-    shifted = logits.sub_(largest[:, None])
+    column, inside = _locate(targets, raw.shape[1])
+    temperature, top = sampling.temperature, raw.amax(1).float()
+    target_logit = raw.gather(1, column).squeeze(1) * inside / temperature
+    largest = shift = top / temperature
+    if sampling.masks:
+        # Where all are banned, the last bit of a quotient would overflow exp(), so make them zeros.
+        temperature = temperature.masked_fill(top < _BANNED_LOGIT / 2, -1e15 * _BANNED_LOGIT)
+        shift = top / temperature
+    shifted = scaled_logits(raw, temperature, shift)
     mass = shifted.exp()
     total = mass.sum(1)
     entropy = total.log() - mass.mul_(shifted).sum(1) / total
