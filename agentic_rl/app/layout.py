@@ -1,6 +1,8 @@
 """Fitting the config's parallel layout to the model and the devices, or saying why it cannot."""
 
 import math
+from bisect import bisect
+from collections import Counter
 from itertools import accumulate
 
 from transformers import PreTrainedConfig
@@ -17,15 +19,16 @@ from agentic_rl.cluster.layout import (
 from agentic_rl.config.schema import Config
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
+from agentic_rl.models.architecture import expert_count
 from agentic_rl.models.registry import can_branch
 from agentic_rl.samplers.config import SAMPLERS
 
 
 def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevices) -> Layout:
-    keys, size = config.trainer, config.rollout.tensor_parallel
+    keys, rollout = config.trainer, config.rollout
     devices = _devices(config, available) - _reward_model_devices(config)
     replicas = _replicas(config, available, devices)
-    ranks = _trainer_ranks(config, devices, replicas * size)
+    ranks = _trainer_ranks(config, devices, replicas * rollout.replica_size)
     trainer = Parallelism(
         tensor=keys.tensor_parallel,
         pipeline=keys.pipeline_parallel,
@@ -35,24 +38,32 @@ def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevi
         expert=keys.expert_parallel,
         sequence=keys.sequence_parallel and keys.tensor_parallel > 1,
     )
-    samplers = DeviceRange(Parallelism(size, data=replicas), ranks if _is_apart(config) else 0)
+    engines = replicas * rollout.replica_engines
+    sampler = Parallelism(rollout.tensor_parallel, data=engines, expert=rollout.expert_parallel)
+    samplers = DeviceRange(sampler, ranks if _is_apart(config) else 0)
     roles = {TRAINER: DeviceRange(trainer), SAMPLER: samplers}
     if config.reward_model.path:
         roles[REWARD_MODEL] = _place_reward_model(config, available, devices)
     layout = Layout(available.device, roles)
     if can_branch(model):  # the layers of others are not ours to know
-        check_splits(trainer, size, model)
+        check_splits(trainer, sampler.tensor, model)
+    if (experts := expert_count(model.get_text_config()) or 1) % sampler.expert:
+        raise UserError(
+            f"rollout.expert_parallel is {sampler.expert}, which does not divide the model's "
+            f"{experts} expert(s)"
+        )
     if config.rollout.backend in SAMPLERS:
         SAMPLERS[config.rollout.backend].check_model(model, available.device)
-    _check_nodes(layout, available)
+    _check_nodes(config, layout, available)
     return layout
 
 
 def describe_layout(config: Config, layout: Layout) -> str:
+    replica = f"tensor {layout.sampler.tensor}{_describe_experts(layout.sampler)}"
     rows = {
         "placement": f"{config.cluster.placement}, on {layout.devices} x {layout.device.kind}",
         "trainer": describe_split(layout.trainer),
-        "samplers": f"{layout.replicas} x {config.rollout.backend}, tensor {layout.replica_size}",
+        "samplers": f"{layout.replicas} x {config.rollout.backend}, {replica}",
     }
     if own := layout.roles.get(REWARD_MODEL):
         where = "shared" if layout.reward_model_takes_turns else "its own"
@@ -63,7 +74,11 @@ def describe_layout(config: Config, layout: Layout) -> str:
 def describe_split(split: Parallelism) -> str:
     context = f" x context {split.context}" if split.context > 1 else ""
     sizes = f"tensor {split.tensor}{context} x pipeline {split.pipeline} x data {split.data}"
-    return sizes + (f", with experts over {split.expert}" if split.expert > 1 else "")
+    return sizes + _describe_experts(split)
+
+
+def _describe_experts(split: Parallelism) -> str:
+    return f", with experts over {split.expert}" if split.expert > 1 else ""
 
 
 def as_table(rows: dict[str, str]) -> str:
@@ -114,13 +129,13 @@ def _place_reward_model(config: Config, available: AvailableDevices, others: int
 
 def _fewest_devices(config: Config) -> int:
     unit, rollout = _trainer_unit(config), config.rollout
-    samplers = rollout.tensor_parallel * (1 if rollout.replicas == "auto" else rollout.replicas)
+    samplers = rollout.replica_size * (1 if rollout.replicas == "auto" else rollout.replicas)
     policy = unit + samplers if _is_apart(config) else unit * math.ceil(samplers / unit)
     return policy + _reward_model_devices(config)
 
 
 def _replicas(config: Config, available: AvailableDevices, devices: int) -> int:
-    wanted, size = config.rollout.replicas, config.rollout.tensor_parallel
+    wanted, size = config.rollout.replicas, config.rollout.replica_size
     if wanted != "auto":
         return wanted
     if not available.device.is_accelerator:
@@ -135,9 +150,10 @@ def _replicas(config: Config, available: AvailableDevices, devices: int) -> int:
 
 def _trainer_ranks(config: Config, devices: int, for_samplers: int) -> int:
     if for_samplers > devices:
+        size = "expert_parallel" if config.rollout.expert_parallel > 1 else "tensor_parallel"
         raise UserError(
             f"the samplers need {for_samplers} devices (rollout.replicas x "
-            f"rollout.tensor_parallel), and the run has {devices}; see cluster.devices"
+            f"rollout.{size}), and the run has {devices}; see cluster.devices"
         )
     ranks = devices - for_samplers if _is_apart(config) else devices
     if not ranks or ranks % _trainer_unit(config):
@@ -149,17 +165,23 @@ def _trainer_ranks(config: Config, devices: int, for_samplers: int) -> int:
     return ranks
 
 
-def _check_nodes(layout: Layout, available: AvailableDevices) -> None:
-    firsts = set(accumulate(available.free or ()))
+def _check_nodes(config: Config, layout: Layout, available: AvailableDevices) -> None:
+    firsts, backend = list(accumulate(available.free or ())), config.rollout.backend
+    # An engine that has peers must stay on one node, though its replica need not.
+    is_alone = config.rollout.replica_engines == 1
+    may_span = is_alone and backend in SAMPLERS and SAMPLERS[backend].spans_nodes
     for role, section in ((SAMPLER, "rollout"), (REWARD_MODEL, "reward_model")):
-        own = layout.roles.get(role)
-        if own and any(
-            firsts.intersection(own.replica(r)[1:]) for r in range(own.parallelism.data)
-        ):
-            raise UserError(
-                f"a {role} needs its {own.parallelism.tensor} devices on one node "
-                f"({section}.tensor_parallel), and the nodes have {available.free} free"
-            )
+        if not (own := layout.roles.get(role)):
+            continue
+        spans = may_span and role == SAMPLER
+        for engine in map(own.engine, range(own.parallelism.data)):
+            shares = Counter(bisect(firsts, device) for device in engine).values()
+            if len(set(shares) if spans else shares) > 1:
+                raise UserError(
+                    f"a {role} needs its {len(engine)} devices on one node"
+                    f"{', or as many on each of several' if spans else ''} "
+                    f"({section}.tensor_parallel), and the nodes have {available.free} free"
+                )
 
 
 def check_trainer_split(layout: Layout, model: PreTrainedConfig) -> None:

@@ -4,12 +4,13 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, WorkerGroup
 from agentic_rl.cluster.config import ClusterConfig
+from agentic_rl.cluster.follower import FollowerActor, end_together
 from agentic_rl.cluster.layout import REWARD_MODEL, SAMPLER, TRAINER, Layout
 from agentic_rl.cluster.nodes import ResourcePool
 from agentic_rl.cluster.reward_model import RemoteRewardModel, RewardModelActor, ScoredInTurns
@@ -20,13 +21,13 @@ from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.cluster.weight_sync import WeightSync, require_sound_sleep
 from agentic_rl.core.loop import Meters, Metrics, Placement, Rollouts
 from agentic_rl.core.model import Roles
-from agentic_rl.devices.rendezvous import Rendezvous
-from agentic_rl.errors import ProcessDiedError
+from agentic_rl.devices.rendezvous import FileRendezvous, Rendezvous
+from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.loop.config import RunConfig
 from agentic_rl.loop.feed import GradedRollouts
 from agentic_rl.reward_model.model import RewardModelSettings
 from agentic_rl.runtime.restarts import Restarts
-from agentic_rl.samplers.backend import SamplerSettings
+from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, Seat
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.weights.transports import Broadcast, SharedMemory, Transport
 
@@ -79,6 +80,7 @@ async def launch(
             meters = ClusterMeters(trainer, supervisor, plan.layout.devices, plan.run)
             yield Cluster(remote_roles(trainer, plan.trainer), rollouts, supervisor, meters)
         finally:
+            models.stop_watching()
             await asyncio.gather(*(worker.close() for worker in workers))
         with suppress(ProcessDiedError):  # the work is done, and a dead sampler needs no closing
             await supervisor.samplers.replicas.call(SamplerActor.close)
@@ -87,6 +89,14 @@ async def launch(
 def remote_roles(ranks: WorkerGroup, settings: TrainerSettings) -> Roles:
     frozen = [role for role, spec in settings.models.items() if not spec.trains]
     return Roles({role: RemoteModel(ranks, role) for role in settings.models}, frozen)
+
+
+@dataclass(frozen=True)
+class _SamplerPart:
+    """What one actor runs: an engine's devices on one node."""
+
+    devices: list[int]
+    settings: SamplerSettings
 
 
 class _Models:
@@ -102,6 +112,7 @@ class _Models:
     ) -> None:
         self._plan, self._resources, self._rendezvous = plan, resources, rendezvous
         self._generations = itertools.count()
+        self._followers_watch: asyncio.Task[None] | None = None
         self.trainer, self._watchdog, ranks = trainer, watchdog, range(len(trainer.actors))
         arguments = [(plan.model_folder, plan.trainer, rank, rendezvous) for rank in ranks]
         self._trainer_started = asyncio.create_task(
@@ -146,29 +157,60 @@ class _Models:
         await self.trainer.call(TrainerActor.offload, "everything")
 
     async def start_samplers(self) -> Started:
-        samplers = Router(await self._launch_samplers(), next(self._generations))
+        self.stop_watching()
+        generation = next(self._generations)
+        leading, following = self._sampler_parts(generation)
+        # The followers come first, so that the last ones are gone before any engine starts.
+        followers = await self._launch(FollowerActor, following, first=len(leading))
+        engines = await self._launch(SamplerActor, leading, max_concurrency=MAX_CALLS)
+        samplers, folder = Router(engines, generation), self._plan.model_folder
         try:
-            await self._load_models(samplers)
+            if self._starts_in_turn:
+                await asyncio.gather(self._offload_trainer(), self._reward_model)
+            await asyncio.gather(
+                self._trainer_started,
+                engines.call_each(SamplerActor.start, [(folder, p.settings) for p in leading]),
+                followers.call_each(FollowerActor.start, [(folder, p.settings) for p in following]),
+            )
+            if following:
+                self._followers_watch = asyncio.create_task(end_together(engines, followers))
             return samplers, await self._placement(samplers)
         except ProcessDiedError:
             self.trainer.kill()  # it may be waiting for the dead, and so would any call to it
             raise
 
-    async def _load_models(self, samplers: Router) -> None:
-        plan = self._plan
-        if self._starts_in_turn:
-            await asyncio.gather(self._offload_trainer(), self._reward_model)
-        starting = samplers.replicas.call(SamplerActor.start, plan.model_folder, plan.sampler)
-        await asyncio.gather(self._trainer_started, starting)
+    def stop_watching(self) -> None:
+        if self._followers_watch:
+            self._followers_watch.cancel()
 
-    async def _launch_samplers(self) -> WorkerGroup:
+    def _sampler_parts(self, generation: int) -> tuple[list[_SamplerPart], list[_SamplerPart]]:
+        """Returns the first part of each engine, and the others."""
+        layout, resources = self._plan.layout, self._resources
+        leading: list[_SamplerPart] = []
+        following: list[_SamplerPart] = []
+        for replica in range(layout.replicas):
+            devices, size = layout.replica_devices(replica), layout.sampler.tensor
+            engines = [resources.by_node(devices[n:][:size]) for n in range(0, len(devices), size)]
+            parts = [part for engine in engines for part in engine]
+            if len(set(map(len, parts))) > 1 or 1 < len(engines) < len(parts):
+                raise UserError("another job has taken devices, so a sampler no longer fits")
+            spans, name = len(resources.by_node(devices)) > 1, f"replica-{replica}-{generation}"
+            meets = self._rendezvous if spans else FileRendezvous(resources.node(devices[0]).folder)
+            for number, part in enumerate(parts):
+                address = resources.node(part[0]).address if spans else LOOPBACK
+                seat = Seat(number, len(parts), address, meets, name)
+                settings = replace(self._plan.sampler, seat=seat if len(parts) > 1 else None)
+                is_leading = any(part is engine[0] for engine in engines)
+                (leading if is_leading else following).append(_SamplerPart(part, settings))
+        return leading, following
+
+    async def _launch(
+        self, code: type, parts: list[_SamplerPart], first: int = 0, **options: int
+    ) -> WorkerGroup:
         layout = self._plan.layout
         busy = layout.roles[SAMPLER].devices if layout.takes_turns else range(layout.devices)
-        places = {
-            r: self._resources.place(layout.replica_devices(r), busy)
-            for r in range(layout.replicas)
-        }
-        return await self._watchdog.launch(SAMPLER, SamplerActor, places, max_concurrency=MAX_CALLS)
+        places = {n: self._resources.place(p.devices, busy) for n, p in enumerate(parts, first)}
+        return await self._watchdog.launch(SAMPLER, code, places, **options)
 
     async def _placement(self, samplers: Router) -> Placement:
         plan, context = self._plan, self._plan.sampler.context_tokens

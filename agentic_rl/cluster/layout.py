@@ -17,7 +17,11 @@ class AvailableDevices:
 
 @dataclass(frozen=True)
 class DeviceRange:
-    """The devices of one role, with a rank on each. A sampler's replicas are its `data` axis."""
+    """The devices of one role, with a rank on each.
+
+    A sampler's `data` axis counts engines, each with its own requests and cache. A replica is one
+    copy of the model: one engine, or all those that share out the experts.
+    """
 
     parallelism: Parallelism
     first: int = 0
@@ -26,7 +30,14 @@ class DeviceRange:
     def devices(self) -> range:
         return range(self.first, self.first + self.parallelism.ranks)
 
+    @property
+    def replica_size(self) -> int:
+        return max(self.parallelism.tensor, self.parallelism.expert)
+
     def replica(self, number: int) -> range:
+        return self.devices[number * self.replica_size :][: self.replica_size]
+
+    def engine(self, number: int) -> range:
         return self.devices[number * self.parallelism.tensor :][: self.parallelism.tensor]
 
 
@@ -46,24 +57,32 @@ class Layout:
         return self.roles[TRAINER].parallelism
 
     @property
+    def sampler(self) -> Parallelism:
+        return self.roles[SAMPLER].parallelism
+
+    @property
+    def engines(self) -> int:
+        return self.sampler.data
+
+    @property
     def replicas(self) -> int:
-        return self.roles[SAMPLER].parallelism.data
+        return self.sampler.ranks // self.replica_size
 
     @property
     def replica_size(self) -> int:
-        return self.roles[SAMPLER].parallelism.tensor
+        return self.roles[SAMPLER].replica_size
 
     @property
     def takes_turns(self) -> bool:
-        return any(map(self.shares, range(self.replicas)))
+        return any(map(self.shares, range(self.engines)))
 
     @property
     def reward_model_takes_turns(self) -> bool:
         return REWARD_MODEL in self.roles and not self.roles[REWARD_MODEL].first
 
-    def shares(self, replica: int) -> bool:
-        """Whether this replica has any of the trainer's devices."""
-        return any(d in self.roles[TRAINER].devices for d in self.replica_devices(replica))
+    def shares(self, engine: int) -> bool:
+        """Whether this engine has any of the trainer's devices."""
+        return any(d in self.roles[TRAINER].devices for d in self.roles[SAMPLER].engine(engine))
 
     def replica_devices(self, replica: int) -> range:
         return self.roles[SAMPLER].replica(replica)

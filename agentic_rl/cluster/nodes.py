@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ _BOUNDED_OUTPUT = {"RAY_ROTATION_MAX_BYTES": str(2**25), "RAY_ROTATION_BACKUP_CO
 @dataclass(frozen=True)
 class Node:
     id: str
+    address: str
     cores: int
     accelerator_ids: list[str]
     interface: str | None  # the one that has the node's Ray address
@@ -57,8 +59,9 @@ class NodeActor:
         ids = sorted(context.get_accelerator_ids().get(resource, []), key=lambda id: (len(id), id))
         folder, variables = self._folder(context.get_job_id()), frozenset(os.environ)
         self._monitor = Monitor(folder)
+        interface = _interface(address)
         return Node(
-            context.get_node_id(), usable_cores(), ids, _interface(address), variables, folder
+            context.get_node_id(), address, usable_cores(), ids, interface, variables, folder
         )
 
     def stalled(self, members: list[Member]) -> set[Member]:
@@ -125,16 +128,22 @@ class ResourcePool:
             raise UserError(f"another job has taken the cluster's {resource}s") from None
         return cls(layout, holders, [(node, n) for node in nodes for n in range(counts[node.id])])
 
+    def node(self, device: int) -> Node:
+        return self.places[device][0]
+
+    def by_node(self, devices: Sequence[int]) -> list[list[int]]:
+        return [list(some) for _, some in groupby(devices, lambda device: self.node(device).id)]
+
     def place(
         self, devices: Sequence[int], busy: Sequence[int], *, trains: bool = False
     ) -> ActorPlacement:
         """For a process on `devices`. The `busy` ones compute at the same time, and share cores."""
-        node = self.places[devices[0]][0]
-        if self.places[devices[-1]][0] is not node:
+        node = self.node(devices[0])
+        if self.node(devices[-1]) is not node:
             raise UserError("another job has taken devices, so a sampler no longer fits one node")
         numbers = [self.places[device][1] for device in devices]
         ids = [node.accelerator_ids[n] for n in numbers] if node.accelerator_ids else []
-        threads = max(1, node.cores // sum(self.places[device][0] is node for device in busy))
+        threads = max(1, node.cores // sum(self.node(device) is node for device in busy))
         own = self.layout.device.environment(ids, trains=trains)
         environment = _on_any_device(node, threads, trains=trains) | own
         unset = {k: v for k, v in environment.defaults.items() if k not in node.own_variables}

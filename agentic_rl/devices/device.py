@@ -37,6 +37,9 @@ class Device(ABC):
     default_dtype: ClassVar[torch.dtype]
     trusted_sleep_level: ClassVar[Literal[1, 2]] = 2  # vLLM's deepest that is known to be right
     has_grouped_matmul: ClassVar[bool] = True
+    # For a sampler that spreads its experts: variables, and the memory that those make it keep.
+    expert_parallel_defaults: ClassVar[Variables] = {}
+    expert_parallel_bytes: ClassVar[int] = 0
     packages: ClassVar[tuple[Package, ...]] = ()
     vllm_packages: ClassVar[tuple[Package, ...]] = (
         vllm_package("`pip install vllm==0.23.0` installs it"),

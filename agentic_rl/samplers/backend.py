@@ -1,6 +1,7 @@
 """What a sampler back end provides, and the settings that it is given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -13,12 +14,26 @@ from agentic_rl.core.sampling import Sampler
 from agentic_rl.core.section import Component
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.packages import Package
+from agentic_rl.devices.rendezvous import Rendezvous
+from agentic_rl.errors import UserError
 from agentic_rl.models.registry import register_families
 from agentic_rl.samplers.config import SAMPLERS, RolloutConfig
 from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.transports import BucketMeta, Transport
 
 CACHE_SHARE = 1 / 8  # of the device's memory, unless the back end sizes its cache itself
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """An actor's place in a replica of several: one for each engine, or for each node of one."""
+
+    number: int
+    count: int
+    address: str  # to listen on: loopback, unless the replica spans nodes
+    rendezvous: Rendezvous
+    replica: str  # its name there
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,7 @@ class SamplerSettings:
     sleeps: bool = True  # or else it has its devices to itself, and only ever pauses
     template: TemplateChoice = field(default_factory=TemplateChoice)  # says where a turn ends
     families: tuple[str, ...] = ()
+    seat: Seat | None = None  # None where this process runs the whole replica
 
     @property
     def backend(self) -> "SamplerBackend":
@@ -46,7 +62,7 @@ class SamplerMemory:
     awake: float
     asleep: float
     asleep_on_host: float
-    cache_tokens: int | None  # of a replica; None for a model whose cache we do not know
+    cache_tokens: int | None  # of an engine; None for a model whose cache we do not know
 
 
 class HostedSampler(Sampler, Protocol):
@@ -97,12 +113,17 @@ class SamplerBackend(Component, ABC):
 
     # Whether it knows the weights of a model with no family by their names in transformers' memory.
     has_names_as_in_memory: ClassVar[bool] = False
+    spans_nodes: ClassVar[bool] = False  # whether it has a `follow`
 
     settings: SamplerSettings
 
     @abstractmethod
     async def open(self, folder: Path) -> HostedSampler:
         """Returns an awake sampler with the model in this folder, at version 0."""
+
+    def follow(self, folder: Path, on_death: Callable[[], None]) -> object:
+        """Starts this node's part of a sampler that another node opens, and returns its owner."""
+        raise UserError(f"the {self.settings.config.backend} sampler cannot span nodes")
 
     @classmethod
     def packages(cls, device: Device) -> tuple[Package, ...]:

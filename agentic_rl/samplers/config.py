@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -29,6 +29,7 @@ from agentic_rl.core.section import (
     Size,
     UnusedIf,
 )
+from agentic_rl.samplers.vllm.options import option_problems
 
 SAMPLERS = Registry(
     "rollout.backend",
@@ -60,14 +61,30 @@ class RolloutConfig(Section):
     max_episodes_per_worker: Annotated[Size, IF_PLUGIN] = 256
     replicas: Size | Auto = "auto"
     tensor_parallel: Annotated[Size, NEEDS_SAMPLER] = 1
+    expert_parallel: Annotated[Size, NEEDS_SAMPLER] = 1
     sleep_level: Annotated[_SleepLevel, _FOR_SAMPLER, IF_APART] = "auto"
     memory_fraction: Annotated[float, Field(gt=0, le=1), NotAFlag, _FOR_SAMPLER] = 0.8
     capture_graphs: Annotated[bool, _FOR_SAMPLER] = True
     share_prefixes: Annotated[bool, IF_REMOTE] = True
+    engine_options: Annotated[dict[str, Any], NEEDS_SAMPLER] = {}
 
     def conflicts(self) -> Iterator[str]:
         if self.min_new_tokens > self.reply_tokens:
             yield "rollout.min_new_tokens is more than rollout.max_new_tokens"
+        if self.expert_parallel > 1 and self.expert_parallel % self.tensor_parallel:
+            yield "rollout.expert_parallel must be 1 or a multiple of rollout.tensor_parallel"
+        if self.backend in ("auto", "vllm"):  # a user's own back end has options of its own
+            yield from option_problems(self.engine_options)
+
+    @property
+    def replica_size(self) -> int:
+        """How many devices hold one copy of the model."""
+        return max(self.tensor_parallel, self.expert_parallel)
+
+    @property
+    def replica_engines(self) -> int:
+        """Each has its own requests and cache, and together they share out the experts."""
+        return self.replica_size // self.tensor_parallel
 
     @property
     def is_remote(self) -> bool:

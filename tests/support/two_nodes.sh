@@ -20,6 +20,7 @@ while [[ $(readlink /proc/$second/exe) != */sleep ]]; do sleep 0.05; done
 on_second() { nsenter --target $second --net --mount "$@"; }
 on_second mount -t tmpfs none "$1"
 on_second mount -t tmpfs none "$HOME"
+on_second mount -t tmpfs none /dev/shm # by which vLLM tells nodes apart
 
 ip link add wire type veth peer name wire netns $second
 connect='ip link set lo up && ip address add $0/24 dev wire && ip link set wire up'

@@ -55,10 +55,11 @@ class Estimator:
         settings = replace(settings, context_tokens=self.episode_tokens)
         model, width, token = self.model.architecture, settings.dtype.itemsize, 0
         if can_branch(model):  # with more devices than key-value heads, each has a copy of one
-            heads = max(1, model.num_key_value_heads // layout.replica_size)
+            heads = max(1, model.num_key_value_heads // layout.sampler.tensor)
             token = 2 * model.num_hidden_layers * heads * head_size(model) * width
-        weights = sum(self._parameters) * width / layout.replica_size
-        most = config.episodes_per_step * self.episode_tokens / layout.replicas
+        dense, experts = self._parameters  # every engine of a replica has all of the first
+        weights = (dense / layout.sampler.tensor + experts / layout.replica_size) * width
+        most = config.episodes_per_step * self.episode_tokens / layout.engines
         return settings.backend.memory(weights, token, self.hardware.device_bytes, most)
 
     def room_bytes(self, config: Config, layout: Layout) -> int:

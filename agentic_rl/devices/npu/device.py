@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.distributed import Store
 
 from agentic_rl.devices.accelerator import Accelerator
-from agentic_rl.devices.device import Environment
+from agentic_rl.devices.device import Environment, Variables
 from agentic_rl.devices.npu.mindspeed import load_mindspeed
 from agentic_rl.devices.npu.vllm_ascend import draw_noise_in_order, keep_experts_in_place
 from agentic_rl.devices.packages import Package, vllm_package
@@ -23,6 +23,7 @@ _IMAGE = "vllm-ascend 0.23.0's container image has it"
 _MINDSPEED = (
     "PyPI has only a placeholder, so install branch core_r0.16.0 of github.com/Ascend/MindSpeed"
 )
+_EXPERT_BUFFER_MIB = 1024
 _ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
 _EXPANDABLE, _FIXED = "expandable_segments:True", "expandable_segments:False"
 
@@ -65,6 +66,9 @@ class Npu(Accelerator):
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
     trusted_sleep_level = 1  # users of vllm-ascend report fluent but wrong text after level 2
     has_grouped_matmul = False  # under torch's name for it
+    # The kernels that send tokens to experts need more than HCCL's 200 MiB. It keeps two buffers.
+    expert_parallel_defaults: ClassVar[Variables] = {"HCCL_BUFFSIZE": str(_EXPERT_BUFFER_MIB)}
+    expert_parallel_bytes = 2 * _EXPERT_BUFFER_MIB * 2**20
     packages = (
         Package("torch", "2.10.0", ">=2.10", _IMAGE),
         Package("torch_npu", "2.10.0.post4", ">=2.10", _IMAGE),

@@ -57,10 +57,12 @@ class _Attend(AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        step: _Step,
+        step: _Step | None,
         output: Tensor,
         **_: Any,
     ) -> Tensor:
+        if step is None:  # an engine with no requests, which steps for its peers
+            return output.zero_()
         keys, values = kv_cache.flatten(1, 2)
         keys.index_copy_(0, step.new_slots, key)
         values.index_copy_(0, step.new_slots, value)
@@ -90,7 +92,7 @@ class PagedAttention(AttentionBackend):
 
 
 class PlainExperts(UnquantizedFusedMoEMethod):
-    """A tensor-parallel worker holds a slice of each expert, and vLLM sums their results."""
+    """A worker holds a slice of each expert or some whole ones, and vLLM sums their results."""
 
     @property
     def is_monolithic(self) -> bool:
@@ -101,7 +103,9 @@ class PlainExperts(UnquantizedFusedMoEMethod):
         if layer.renormalize:
             shares /= shares.sum(1, keepdim=True)
         output = torch.zeros_like(x)
-        for expert in chosen.unique().tolist():
+        if layer.expert_map is not None:
+            chosen = layer.expert_map[chosen]  # -1 for another worker's
+        for expert in chosen[chosen >= 0].unique().tolist():
             tokens, place = torch.where(chosen == expert)
             result = swiglu(x[tokens] @ layer.w13_weight[expert].T) @ layer.w2_weight[expert].T
             output.index_add_(0, tokens, result * shares[tokens, place, None].to(x.dtype))

@@ -28,6 +28,10 @@ class PlainCpuPlatform(Platform):
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
         return f"{__package__}.layers.PagedAttention"
 
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return f"{__package__}.communicator.GlooCommunicator"
+
     def is_sleep_mode_available(self) -> bool:
         return True
 

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from agentic_rl.devices.vllm_cpu import OPT_IN
 from agentic_rl.errors import UserError
 from agentic_rl.models.registry import can_branch
 from agentic_rl.runtime.gc_freeze import heavy_imports
-from agentic_rl.samplers.backend import HostedSampler, SamplerBackend, SamplerMemory
+from agentic_rl.samplers.backend import LOOPBACK, HostedSampler, SamplerBackend, SamplerMemory
 from agentic_rl.samplers.vllm.plugin import OWNER_VARIABLE
 from agentic_rl.weights.hf_folder import WeightFiles
 
@@ -25,16 +26,36 @@ _WORKING_BYTES = 3 * 2**30  # assumed for its activations, logits and collective
 class Vllm(SamplerBackend):
     used_keys = tuple(
         f"rollout.{key}"
-        for key in ("tensor_parallel", "sleep_level", "memory_fraction", "capture_graphs")
+        for key in (
+            *("tensor_parallel", "expert_parallel", "sleep_level", "memory_fraction"),
+            *("capture_graphs", "engine_options"),
+        )
     )
     distributions = ("vllm",)
+    spans_nodes = True
 
     async def open(self, folder: Path) -> HostedSampler:
-        os.environ.update(engine_environment(self.settings.device))  # it reads some on import
+        self._set_variables()
         with heavy_imports():
             from agentic_rl.samplers.vllm.sampler import VllmSampler
 
         return await VllmSampler.start(folder, self.settings, self.sleep_level)
+
+    def follow(self, folder: Path, on_death: Callable[[], None]) -> object:
+        self._set_variables()
+        with heavy_imports():
+            from agentic_rl.samplers.vllm.engine import start_followers
+
+        workers = start_followers(folder, self.settings)
+        workers.register_failure_callback(on_death)
+        return workers
+
+    def _set_variables(self) -> None:
+        """vLLM reads some as it is imported."""
+        device, seat = self.settings.device, self.settings.seat
+        os.environ.update(engine_environment(device, seat.address if seat else LOOPBACK))
+        if self.settings.config.expert_parallel > 1:
+            os.environ.update(device.expert_parallel_defaults | os.environ)
 
     @classmethod
     def packages(cls, device: Device) -> tuple[Package, ...]:
@@ -66,18 +87,19 @@ class Vllm(SamplerBackend):
 
     def memory(self, weights: float, token: int, device_bytes: int, most: float) -> SamplerMemory:
         memory, level = super().memory(weights, token, device_bytes, most), self.sleep_level
-        if self.settings.device.is_accelerator:
-            least = weights + _WORKING_BYTES
+        device = self.settings.device
+        buffers = device.expert_parallel_bytes * (self.settings.config.expert_parallel > 1)
+        if device.is_accelerator:
+            least = weights + buffers + _WORKING_BYTES
             awake = max(self.settings.config.memory_fraction * device_bytes, least)
             memory = replace(
                 memory, awake=awake, cache_tokens=int((awake - least) / token) if token else None
             )
-        return replace(
-            memory, asleep=0 if level else weights, asleep_on_host=weights * (level == 1)
-        )
+        asleep = buffers + (0 if level else weights)
+        return replace(memory, asleep=asleep, asleep_on_host=weights * (level == 1))
 
 
-def engine_environment(device: Device) -> dict[str, str]:
+def engine_environment(device: Device, address: str = LOOPBACK) -> dict[str, str]:
     # vllm-ascend would claim the machine too, wherever it is installed.
     only_ours = {} if device.is_accelerator else {"VLLM_PLUGINS": "agentic_rl_cpu,agentic_rl"}
     timeout_s = str(int(TIMEOUT.total_seconds()))
@@ -88,8 +110,7 @@ def engine_environment(device: Device) -> dict[str, str]:
         "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": timeout_s,
         OWNER_VARIABLE: str(os.getpid()),
         OPT_IN: str(int(not device.is_accelerator)),
-        # A replica never spans nodes. Unset, vLLM finds its address by routing to a public one.
-        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_HOST_IP": address,  # unset, vLLM finds its address by routing to a public one
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "ERROR"),
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would inherit threads' locks

@@ -1,17 +1,20 @@
 """What vLLM runs early in each of its processes, through an entry point."""
 
 import os
-import tempfile
-import uuid
+import pickle
+from collections.abc import Iterator
 from importlib import import_module
-from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, urlparse
 
 import psutil
+from torch.distributed import Store
 
-from agentic_rl.devices.rendezvous import lengthen_default_timeouts
+from agentic_rl.devices.rendezvous import Rendezvous, lengthen_default_timeouts
 from agentic_rl.runtime import heartbeat
 
 OWNER_VARIABLE = "AGENTIC_RL_VLLM_OWNER"
+_STORE_VARIABLE = "AGENTIC_RL_VLLM_STORE"
 
 
 def adapt_engine() -> None:
@@ -22,9 +25,18 @@ def adapt_engine() -> None:
     heartbeat.beat_while(_Lookout(psutil.Process(pid)))
     lengthen_default_timeouts()  # vLLM has no setting for its device groups'
     # Its workers would meet at a TCP store that listens on every interface, and takes pickles.
-    for executor in ("uniproc", "multiproc"):
-        module = import_module(f"vllm.v1.executor.{executor}_executor")
-        vars(module)["get_distributed_init_method"] = _new_file
+    import_module("torch.distributed.rendezvous")._rendezvous_handlers["tcp"] = _own_store
+
+
+def meet_at(rendezvous: Rendezvous, replica: str) -> None:
+    """Says where the processes of the engine that starts next make their groups."""
+    os.environ[_STORE_VARIABLE] = pickle.dumps((rendezvous, replica)).hex()
+
+
+def run_engine_core(*args: Any, **kwargs: Any) -> None:
+    """An engine's process. vLLM's own joins its peers before it loads any plugin."""
+    import_module("vllm.plugins").load_general_plugins()
+    import_module("vllm.v1.engine.core").EngineCoreProc.run_engine_core(*args, **kwargs)
 
 
 class _Lookout:
@@ -42,5 +54,9 @@ class _Lookout:
         return before != self._counts
 
 
-def _new_file(*_: object) -> str:
-    return Path(tempfile.gettempdir(), f"agentic_rl-vllm-{uuid.uuid4().hex}").as_uri()
+def _own_store(url: str, **_: object) -> Iterator[tuple[Store, int, int]]:
+    """Yields a store, a rank and a size, as torch asks. The URL's port only names the group."""
+    rendezvous, replica = pickle.loads(bytes.fromhex(os.environ[_STORE_VARIABLE]))
+    parts = urlparse(url)
+    rank, size = (int(parse_qs(parts.query)[key][0]) for key in ("rank", "world_size"))
+    yield rendezvous.store(f"{replica}-{parts.port}", size), rank, size

@@ -5,35 +5,36 @@ import itertools
 import math
 import pickle
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-from vllm import AsyncEngineArgs, SamplingParams, TokensPrompt
+from vllm import SamplingParams, TokensPrompt
 from vllm.sampling_params import RequestOutputKind
-from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from agentic_rl.core.sampling import Sample, SampleRequest
-from agentic_rl.models.architecture import read_config
-from agentic_rl.models.registry import can_branch
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
 from agentic_rl.samplers.vllm.constraints import extra_args
+from agentic_rl.samplers.vllm.engine import start_engine
 from agentic_rl.weights.transports import BucketMeta, Transport
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
-_UNKNOWN_TO_TRANSFORMERS = ("extrapolation_factor", "apply_yarn_scaling")
-_ORIGINAL = "original_max_position_embeddings"
 
 
 class VllmSampler:
-    """A `HostedSampler`. vLLM's own pause is no gate: waking the weights alone already ends it."""
+    """A `HostedSampler`. vLLM's own pause is no gate: waking the weights alone already ends it.
+
+    The engines of one replica step together, so each call but `sample` must be made on them all.
+    """
 
     def __init__(self, engine: AsyncLLM, rules: ReplyRules, sleep_level: int | None) -> None:
         self._engine = engine
+        self._own_engines = engine.engine_core.core_engines  # several only outside a training run
+        self._has_peers = engine.vllm_config.parallel_config.data_parallel_size > 1
+        self._is_halted = False  # together with its peers
         self._rules = rules
         self._sleep_level = sleep_level
         self._version: int | None = 0  # None while the weights are discarded or half loaded
@@ -63,24 +64,25 @@ class VllmSampler:
         while not reply.finish_reason:
             while not self._open.is_set():
                 await self._open.wait()
-            await self._extend(reply, derive_seed(request.seed, len(reply.logprobs)))
+            await self._extend(reply, derive_seed(request.seed, len(reply.logprobs)), request.group)
         return reply.result()
 
     async def connect(self, transport: Transport, first_receiver: int) -> None:
         await self._on_workers("join_transport", pickle.dumps(transport), first_receiver)
 
     async def pause(self) -> None:
-        self._open.clear()
-        while self._in_engine:  # again, in case a request was past the gate but not yet added
-            await self._engine.abort(list(self._in_engine))
-            await asyncio.sleep(0.001)
+        await self._close_gate()
+        # An engine with no requests still steps for its peers, and would wait for one that loads.
+        if self._has_peers and not self._is_halted:
+            await self._engine.pause_generation(clear_cache=False)
+            self._is_halted = True
 
     async def sleep(self) -> None:
-        await self.pause()
+        await self._close_gate()
         if self._sleep_level == 2:
             self._version = None
         await self._engine.sleep(self._sleep_level)
-        self._asleep = {"weights", "kv_cache"}
+        self._asleep, self._is_halted = {"weights", "kv_cache"}, self._has_peers
 
     async def begin_update(self) -> None:
         if self._open.is_set():
@@ -104,6 +106,9 @@ class VllmSampler:
             raise RuntimeError("the sampler cannot wake: its last weight update did not finish")
         await self._wake_memory("weights")
         await self._wake_memory("kv_cache")
+        if self._is_halted:
+            await self._engine.resume_generation()  # which waits until the peers are awake too
+            self._is_halted = False
         self._open.set()
 
     async def trace(self, folder: Path | None) -> None:
@@ -114,13 +119,22 @@ class VllmSampler:
         self._is_closed = True
         self._engine.shutdown()
 
-    async def _extend(self, reply: GrowingReply, seed: int) -> None:
+    async def _close_gate(self) -> None:
+        self._open.clear()
+        while self._in_engine:  # again, in case a request was past the gate but not yet added
+            await self._engine.abort(list(self._in_engine))
+            await asyncio.sleep(0.001)
+
+    async def _extend(self, reply: GrowingReply, seed: int, group: int) -> None:
         """Adds tokens, all of one version, until the reply ends or a pause aborts it."""
         name, version = next(self._names), self._version
         assert version is not None
         prompt = TokensPrompt(prompt_token_ids=list(reply.tokens))
         params = sampling_params(reply, seed, self._rules.ends)
-        outputs = self._engine.generate(prompt, params, name, priority=-reply.urgent)
+        engine = group % len(self._own_engines) if len(self._own_engines) > 1 else None
+        outputs = self._engine.generate(
+            prompt, params, name, priority=-reply.urgent, data_parallel_rank=engine
+        )
         self._in_engine.add(name)
         try:
             async with aclosing(outputs):  # leaving early aborts the request
@@ -138,7 +152,12 @@ class VllmSampler:
             self._asleep.remove(tag)
 
     async def _on_workers(self, method: str, *args: Any) -> list[Any]:
-        return await self._engine.collective_rpc(method, args=args)
+        """vLLM's own `collective_rpc` would drop the answers of all engines but the first."""
+        call = partial(self._engine.engine_core._call_utility_async, "collective_rpc", method)
+        answers = await asyncio.gather(
+            *(call(None, args, None, engine=e) for e in self._own_engines)
+        )
+        return [answer for of_engine in answers for answer in of_engine]
 
 
 def _take_tokens(reply: GrowingReply, completion: Any, version: int) -> None:
@@ -149,33 +168,6 @@ def _take_tokens(reply: GrowingReply, completion: Any, version: int) -> None:
             reply.append(token, logprob, version)
     if not reply.finish_reason and completion.finish_reason not in (None, "abort"):
         raise RuntimeError(f"vLLM ended a reply early, for the reason {completion.finish_reason!r}")
-
-
-def start_engine(folder: Path, settings: SamplerSettings) -> AsyncLLM:
-    keys = settings.config
-    own = settings.device.vllm_arguments(keys.memory_fraction)
-    arguments = AsyncEngineArgs(
-        model=str(folder),
-        config_format="hf",  # a Mistral folder has a second config, and second weights
-        load_format="safetensors",
-        dtype=settings.dtype,
-        max_model_len=settings.context_tokens,
-        hf_overrides=rope_overrides(read_config(folder)),
-        tensor_parallel_size=keys.tensor_parallel,
-        distributed_executor_backend="mp" if keys.tensor_parallel > 1 else "uni",
-        worker_extension_cls="agentic_rl.samplers.vllm.worker.WorkerExtension",
-        enable_sleep_mode=settings.sleeps,
-        enable_prefix_caching=keys.share_prefixes,
-        scheduling_policy="priority",
-        logprobs_mode="raw_logprobs",
-        skip_tokenizer_init=True,
-        generation_config="vllm",  # not the model's own sampling defaults
-        disable_log_stats=True,
-        use_tqdm_on_load=False,
-        **{"enforce_eager": not keys.capture_graphs} | own,
-    )
-    # In its default context, vLLM gives even the largest GPU the smallest batches.
-    return AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
 
 
 def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> SamplingParams:
@@ -202,14 +194,3 @@ def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> Sam
         # Stop strings are ours to find, as they may span a weight update.
         output_kind=RequestOutputKind.DELTA if settings.stop else RequestOutputKind.FINAL_ONLY,
     )
-
-
-def rope_overrides(config: PreTrainedConfig) -> dict[str, Any]:
-    """vLLM's `hf_overrides`. The two libraries read different keys for YaRN's attention scale."""
-    if not can_branch(config) or config.rope_parameters["rope_type"] != "yarn":
-        return {}
-    rope = {k: v for k, v in config.rope_parameters.items() if k not in _UNKNOWN_TO_TRANSFORMERS}
-    _, scale = ROPE_INIT_FUNCTIONS["yarn"](config)
-    factor = rope["factor"] or config.max_position_embeddings / rope[_ORIGINAL]
-    built_in = 1 + 0.1 * math.log(max(factor, 1))  # vLLM multiplies `attn_factor` by this
-    return {"rope_parameters": rope | {"factor": factor, "attn_factor": scale / built_in}}

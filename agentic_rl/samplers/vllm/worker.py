@@ -19,6 +19,7 @@ class WorkerExtension:
     """vLLM's calls carry only plain data, so our own objects come pickled."""
 
     model_runner: Any
+    parallel_config: Any
     rank: int
 
     def adapt(self, pickled_device: bytes, folder: str) -> None:
@@ -30,13 +31,16 @@ class WorkerExtension:
         # At each of the engine's steps, as a reply reaches us only when it is whole.
         self.model_runner.sampler.register_forward_hook(lambda *_: heartbeat.beat())
         self._own_tracer = Tracer(self._own_device, "sampler")
+        # Among the devices of one `VllmSampler`. vLLM's rank counts within an engine.
+        engine = self.parallel_config.data_parallel_rank_local or 0
+        self._own_number = engine * self.parallel_config.tensor_parallel_size + self.rank
 
     def switch_trace(self, pickled_folder: bytes) -> None:
-        if not self.rank:
+        if not self._own_number:
             self._own_tracer.switch(pickle.loads(pickled_folder))
 
     def join_transport(self, pickled: bytes, first_receiver: int) -> None:
-        self._receiver = pickle.loads(pickled).open_receiver(first_receiver + self.rank)
+        self._receiver = pickle.loads(pickled).open_receiver(first_receiver + self._own_number)
 
     def forget_weights(self) -> None:
         """vLLM's loaders count a fused tensor as done at its first part, and some skip names they
@@ -45,7 +49,7 @@ class WorkerExtension:
             parameter.data.fill_(torch.nan)
 
     def load_bucket(self, pickled: bytes) -> None:
-        tensors = pickle.loads(pickled)[self.rank].receive(self._receiver)
+        tensors = pickle.loads(pickled)[self._own_number].receive(self._receiver)
         self.model_runner.get_model().load_weights(tensors.items())
         self._own_device.synchronize()
 

@@ -23,7 +23,7 @@ class TransposedExperts(PlainExperts):
     def apply_monolithic(self, layer, *args, **kwargs):
         assert layer.w13_weight.untyped_storage() is self.captured, "graphs read the old address"
         as_stored = {name: getattr(layer, name).transpose(1, 2) for name in _EXPERTS}
-        view = SimpleNamespace(top_k=layer.top_k, renormalize=layer.renormalize, **as_stored)
+        view = SimpleNamespace(**vars(layer) | as_stored, expert_map=layer.expert_map)
         return super().apply_monolithic(view, *args, **kwargs)
 
 
@@ -33,6 +33,8 @@ class NPUWorker(worker.PlainCpuWorker):
         assert not torch.cuda.is_available(), "MindSpeed's patches break vLLM"
         if self.model_config.enable_sleep_mode:
             assert "expandable_segments:True" not in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
+        if self.parallel_config.enable_expert_parallel:
+            assert int(os.environ.get("HCCL_BUFFSIZE", "200")) > 200, "HCCL_BUFFSIZE is too SMALL"
         os.environ["NPU_DOUBLE_LOCAL_RANK"] = str(self.local_rank)
         worker.PlainExperts = TransposedExperts
         super().init_device()

@@ -1,0 +1,142 @@
+"""vLLM's config from ours, and how the processes of one replica find each other."""
+
+import json
+import math
+import socket
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from vllm import AsyncEngineArgs
+from vllm.config import VllmConfig
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+from agentic_rl.devices.rendezvous import FileRendezvous
+from agentic_rl.errors import UserError
+from agentic_rl.models.architecture import read_config
+from agentic_rl.models.registry import can_branch
+from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, Seat
+from agentic_rl.samplers.vllm.options import with_options
+from agentic_rl.samplers.vllm.plugin import meet_at, run_engine_core
+
+_UNKNOWN_TO_TRANSFORMERS = ("extrapolation_factor", "apply_yarn_scaling")
+_ORIGINAL = "original_max_position_embeddings"
+# In its default context, vLLM gives even the largest GPU the smallest batches.
+_CONTEXT = UsageContext.LLM_CLASS
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where a replica's first engine waits for the others."""
+
+    host: str
+    port: int
+
+
+def start_engine(folder: Path, settings: SamplerSettings) -> AsyncLLM:
+    quiet = settings.config.engine_options.get("disable_log_stats", True)
+    with _meeting(settings) as meeting:
+        config = engine_config(folder, settings, meeting)
+        EngineCoreProc.run_engine_core = staticmethod(run_engine_core)
+        return AsyncLLM.from_vllm_config(config, usage_context=_CONTEXT, disable_log_stats=quiet)
+
+
+def start_followers(folder: Path, settings: SamplerSettings) -> MultiprocExecutor:
+    """Starts this node's workers for an engine on another node."""
+    with _meeting(settings) as meeting:
+        return MultiprocExecutor(engine_config(folder, settings, meeting))
+
+
+def engine_config(folder: Path, settings: SamplerSettings, meeting: Meeting) -> VllmConfig:
+    keys = settings.config
+    ours = {
+        "model": str(folder),
+        "config_format": "hf",  # a Mistral folder has a second config, and second weights
+        "load_format": "safetensors",
+        "dtype": settings.dtype,
+        "max_model_len": settings.context_tokens,
+        "hf_overrides": rope_overrides(read_config(folder)),
+        "worker_extension_cls": "agentic_rl.samplers.vllm.worker.WorkerExtension",
+        "enable_sleep_mode": settings.sleeps,
+        "enable_prefix_caching": keys.share_prefixes,
+        "scheduling_policy": "priority",
+        "logprobs_mode": "raw_logprobs",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # not the model's own sampling defaults
+        "use_tqdm_on_load": False,
+        "enforce_eager": not keys.capture_graphs,
+    }
+    ours |= _parallel_arguments(settings, meeting)
+    ours |= settings.device.vllm_arguments(keys.memory_fraction)
+    try:
+        arguments = AsyncEngineArgs(**with_options(ours, keys.engine_options))
+        return arguments.create_engine_config(_CONTEXT)
+    except (ValueError, KeyError, NotImplementedError) as error:
+        if not keys.engine_options:
+            raise
+        raise UserError(
+            f"vLLM refuses its settings, with rollout.engine_options {keys.engine_options}: {error}"
+        ) from error
+
+
+def _parallel_arguments(settings: SamplerSettings, meeting: Meeting) -> dict[str, Any]:
+    keys, seat = settings.config, settings.seat
+    arguments: dict[str, Any] = {
+        "tensor_parallel_size": keys.tensor_parallel,
+        "distributed_executor_backend": "mp" if keys.tensor_parallel > 1 else "uni",
+        "data_parallel_size": keys.replica_engines,
+        "enable_expert_parallel": keys.expert_parallel > 1,
+        "enable_ep_weight_filter": keys.expert_parallel > 1,  # a device reads only its own experts
+        "master_addr": meeting.host,
+        "data_parallel_rpc_port": meeting.port,
+    }
+    if seat and keys.replica_engines > 1:
+        arguments["data_parallel_rank"] = seat.number
+    elif seat:
+        arguments |= {"nnodes": seat.count, "node_rank": seat.number}
+    return arguments
+
+
+@contextmanager
+def _meeting(settings: SamplerSettings) -> Iterator[Meeting]:
+    """Within this, the replica's processes can start. Its first actor says where it listens."""
+    alone = FileRendezvous(Path(tempfile.gettempdir())), f"agentic_rl-vllm-{uuid.uuid4().hex}"
+    seat = settings.seat or Seat(0, 1, LOOPBACK, *alone)
+    meet_at(seat.rendezvous, seat.replica)
+    board = seat.rendezvous.store(seat.replica, seat.count)
+    if seat.number:
+        yield Meeting(**json.loads(board.get("meeting")))
+        return
+    with _reserved_port(seat.address) as port:
+        meeting = Meeting(seat.address, port)
+        board.set("meeting", json.dumps(asdict(meeting)))
+        yield meeting
+
+
+@contextmanager
+def _reserved_port(host: str) -> Iterator[int]:
+    """The system gives it to nobody else, and a server that names it can still listen there."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        yield holder.getsockname()[1]
+
+
+def rope_overrides(config: PreTrainedConfig) -> dict[str, Any]:
+    """vLLM's `hf_overrides`. The two libraries read different keys for YaRN's attention scale."""
+    if not can_branch(config) or config.rope_parameters["rope_type"] != "yarn":
+        return {}
+    rope = {k: v for k, v in config.rope_parameters.items() if k not in _UNKNOWN_TO_TRANSFORMERS}
+    _, scale = ROPE_INIT_FUNCTIONS["yarn"](config)
+    factor = rope["factor"] or config.max_position_embeddings / rope[_ORIGINAL]
+    built_in = 1 + 0.1 * math.log(max(factor, 1))  # vLLM multiplies `attn_factor` by this
+    return {"rope_parameters": rope | {"factor": factor, "attn_factor": scale / built_in}}
