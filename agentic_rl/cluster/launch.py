@@ -64,7 +64,8 @@ async def launch(
     watchdog = Watchdog(resources.holders, plan.run.stall_timeout_s, restarts)
     async with watchdog.watching():
         ranks, busy = enumerate(plan.layout.roles[TRAINER].devices), range(plan.layout.devices)
-        places = {rank: resources.place([device], busy, trains=True) for rank, device in ranks}
+        fsdp = plan.trainer.backend.uses_fsdp
+        places = {rank: resources.place([at], busy, trains=True, fsdp=fsdp) for rank, at in ranks}
         trainer = await watchdog.launch(TRAINER, TrainerActor, places)
         models = _Models(plan, trainer, resources, watchdog, rendezvous)
         workers = [

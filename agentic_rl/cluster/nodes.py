@@ -135,7 +135,12 @@ class ResourcePool:
         return [list(some) for _, some in groupby(devices, lambda device: self.node(device).id)]
 
     def place(
-        self, devices: Sequence[int], busy: Sequence[int], *, trains: bool = False
+        self,
+        devices: Sequence[int],
+        busy: Sequence[int],
+        *,
+        trains: bool = False,
+        fsdp: bool = False,
     ) -> ActorPlacement:
         """For a process on `devices`. The `busy` ones compute at the same time, and share cores."""
         node = self.node(devices[0])
@@ -144,7 +149,7 @@ class ResourcePool:
         numbers = [self.places[device][1] for device in devices]
         ids = [node.accelerator_ids[n] for n in numbers] if node.accelerator_ids else []
         threads = max(1, node.cores // sum(self.node(device) is node for device in busy))
-        own = self.layout.device.environment(ids, trains=trains)
+        own = self.layout.device.environment(ids, trains=trains, fsdp=fsdp)
         environment = _on_any_device(node, threads, trains=trains) | own
         unset = {k: v for k, v in environment.defaults.items() if k not in node.own_variables}
         return ActorPlacement(node.id, unset | environment.required | marks(node.folder))

@@ -1,5 +1,9 @@
 """What GPUs and NPUs have in common."""
 
+import os
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 import torch
@@ -7,11 +11,14 @@ import torch
 from agentic_rl.devices.device import Device, Environment
 from agentic_rl.devices.shared_buffer import DeviceBuffer, SharedBuffer
 
+_EXPANDABLE, FIXED_SEGMENTS = "expandable_segments:True", "expandable_segments:False"
+
 
 class Accelerator(Device):
     is_accelerator = True
     default_dtype = torch.bfloat16
     visibility_variable: str
+    allocator_variable: str
 
     @property
     def api(self) -> ModuleType:
@@ -39,15 +46,34 @@ class Accelerator(Device):
         self.api.ipc_collect()
         self.api.empty_cache()
 
-    def environment(self, ids: list[str], *, trains: bool) -> Environment:
+    def environment(self, ids: list[str], *, trains: bool, fsdp: bool = False) -> Environment:
         required = {
             self.visibility_variable: ",".join(ids),
             f"RAY_EXPERIMENTAL_NOSET_{self.visibility_variable}": "1",
         }
-        # Megatron counts on a collective starting before the product that it overlaps.
-        return Environment(
-            required if ids else {}, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if trains else {}
-        )
+        if not trains:
+            defaults = {"VLLM_DISABLE_COMPILE_CACHE": "1"}  # engines would rewrite one file at once
+        else:
+            # Micro-batches of every length would fragment fixed segments.
+            defaults = {self.allocator_variable: _EXPANDABLE}
+            # Megatron counts on a collective starting before the product that it overlaps.
+            # With that one queue, FSDP's collectives could overlap nothing.
+            defaults |= {} if fsdp else {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+        return Environment(required if ids else {}, defaults)
 
     def shared_buffer(self, size: int) -> SharedBuffer:
-        return DeviceBuffer(size, self.kind)
+        with self.fixed_segments():
+            return DeviceBuffer(size, self.kind)
+
+    @abstractmethod
+    def configure_allocator(self, settings: str) -> None: ...
+
+    @contextmanager
+    def fixed_segments(self) -> Iterator[None]:
+        """Turns expandable segments off meanwhile, as another process cannot map one."""
+        usual = os.environ.get(self.allocator_variable, "").replace(" ", "")
+        self.configure_allocator(FIXED_SEGMENTS)
+        try:
+            yield
+        finally:
+            self.configure_allocator(_EXPANDABLE if _EXPANDABLE in usual else FIXED_SEGMENTS)

@@ -44,7 +44,7 @@ class Cpu(Device):
     def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:
         return torch.distributed.ProcessGroupGloo(store, rank, size, TIMEOUT)
 
-    def environment(self, ids: list[str], *, trains: bool) -> Environment:
+    def environment(self, ids: list[str], *, trains: bool, fsdp: bool = False) -> Environment:
         no_accelerator = {
             "CUDA_VISIBLE_DEVICES": "",
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
@@ -57,11 +57,7 @@ class Cpu(Device):
         return Environment(no_accelerator, defaults)
 
     def vllm_arguments(self, memory_fraction: float) -> dict[str, Any]:
-        return {
-            "enforce_eager": True,
-            # After a part of a prompt, vLLM rewinds the request's generator, which a CPU's cannot.
-            "enable_chunked_prefill": False,
-        }
+        return {"enforce_eager": True}
 
     def choose_kernels(self) -> None:
         if mkl_holds_back():

@@ -77,7 +77,7 @@ class Device(ABC):
         """Returns a process group for processes that each have a default group of their own."""
 
     @abstractmethod
-    def environment(self, ids: list[str], *, trains: bool) -> Environment:
+    def environment(self, ids: list[str], *, trains: bool, fsdp: bool = False) -> Environment:
         """The variables of a process that computes on the devices with these ids, or on all."""
 
     @abstractmethod

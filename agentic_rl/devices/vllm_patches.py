@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+_AFTER_LOADING = "process_weights_after_loading"
 
 
 def report_tempered_logprobs(sampler: nn.Module) -> None:
@@ -13,6 +16,18 @@ def report_tempered_logprobs(sampler: nn.Module) -> None:
     Training needs the ones in between. With the temperature applied first, those are its raw ones.
     """
     sampler.register_forward_pre_hook(_apply_temperature_first, with_kwargs=True)
+
+
+@torch.no_grad()
+def refresh_derived_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    """Repeats the attention layers' step after loading, in which vllm-ascend copies MLA's weights.
+
+    The copies are no parameters, so a sync would leave them stale unseen. This step overwrites
+    them in place. The experts' step cannot be repeated, and keeps no copy.
+    """
+    for layer in model.modules():
+        if isinstance(layer, AttentionLayerBase) and hasattr(layer, _AFTER_LOADING):
+            getattr(layer, _AFTER_LOADING)(dtype)
 
 
 def _apply_temperature_first(

@@ -50,6 +50,40 @@ def test_experts_are_shared_out_among_data_parallel_ranks(fit):
 
 
 @pytest.mark.parametrize(
+    ("overrides", "gpus", "replicas", "engines"),
+    [
+        ("rollout.expert_parallel=2", None, 1, 2),
+        ("rollout.expert_parallel=4 rollout.tensor_parallel=2", (2, 2, 2, 2), 2, 4),
+        (f"{APART} rollout.expert_parallel=4", (4, 4), 1, 4),
+        ("rollout.tensor_parallel=4 rollout.backend=vllm", (2, 2), 1, 1),
+    ],
+)
+def test_a_replica_has_an_engine_for_each_tensor_group_and_may_span_nodes(
+    fit, overrides, gpus, replicas, engines
+):
+    layout = fit(overrides, gpus, "qwen3-moe")
+    assert (layout.replicas, layout.engines) == (replicas, engines)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "message"),
+    [
+        ("rollout.expert_parallel=3", None, "expert_parallel is 3, .* model's 4 expert"),
+        ("rollout.expert_parallel=4", (2,), r"need 4 .* x rollout.expert_parallel"),
+        ("rollout.tensor_parallel=4", (3, 1), "4 devices on one node, or as many on each"),
+        (
+            "rollout.tensor_parallel=2 rollout.expert_parallel=4",
+            (3, 1),
+            r"2 devices on one node \(",
+        ),
+    ],
+)
+def test_a_replica_that_cannot_fit_is_refused(fit, overrides, gpus, message):
+    with pytest.raises(UserError, match=message):
+        fit(f"rollout.backend=vllm {overrides}", gpus, "qwen3-moe")
+
+
+@pytest.mark.parametrize(
     ("overrides", "gpus", "message"),
     [
         ("cluster.devices=4", (2,), r"needs 4 GPU\(s\), and 2 are free"),

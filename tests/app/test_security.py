@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.jobs import AGENT, command, read_lines, write_job
+from tests.support.tiny import LLAMA3_ROPE, save_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("needs_vllm")]
 
@@ -42,14 +43,14 @@ def packets_without_a_route(snmp):
     return int(values[names.index("OutNoRoutes")]) + sum(ipv6)
 
 
-def test_a_run_listens_on_loopback_asks_for_its_token_and_calls_nobody(tiny, tmp_path):
+def test_a_run_listens_on_loopback_asks_for_its_token_and_calls_nobody(tmp_path):
     if subprocess.run([*NAMESPACE, "ip link set lo up"]).returncode:
         pytest.skip("needs iproute2, and the right to make network namespaces")
     job = write_job(
         tmp_path,
-        tiny("llama3"),
+        save_model(tmp_path / "model", "qwen3-moe", rope_parameters=LLAMA3_ROPE),
         AGENT.replace("solve", "behave") + LOOKOUT,
-        rollout={"backend": "vllm", "replicas": 2, "sleep_level": 1},
+        rollout={"backend": "vllm", "expert_parallel": 2, "sleep_level": 1},
         trainer={"tensor_parallel": 2},
         data={"eval": None},
         run={"steps": 4},

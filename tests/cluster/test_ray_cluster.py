@@ -89,3 +89,31 @@ def test_two_nodes_match_one(tiny, tmp_path, on_two_nodes):
             assert step["policy/grad_norm"] == pytest.approx(expected["policy/grad_norm"], rel=1e-3)
     weights = [load_file(tmp_path / n / "export/model.safetensors") for n in ("colocated", "alone")]
     torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
+
+
+# Ray's own port in each actor is not ours to choose.
+LISTENERS = """
+import pathlib, psutil
+
+async def solve(task, chat):
+    if not (file := pathlib.Path("{folder}/listening")).exists():
+        engines = [p for p in psutil.process_iter(["name"]) if p.info["name"].startswith("VLLM")]
+        sockets = (c for p in engines for c in p.net_connections() if c.status == "LISTEN")
+        file.write_text(" ".join(c.laddr.ip for c in sockets))
+    return await behave(task, chat)
+"""
+
+
+@pytest.mark.slow
+def test_one_sampler_spans_two_nodes(tiny, tmp_path, on_two_nodes, needs_vllm):
+    (code := tmp_path / "code").mkdir()
+    agent = AGENT.replace("solve", "behave") + LISTENERS.format(folder=tmp_path)
+    rollout = {"tensor_parallel": 2, "expert_parallel": 2}
+    config = write_job(code, tiny("qwen3-moe"), agent, rollout=rollout, data={"eval": None})
+    words = command(config, "cluster.address=192.0.2.1:6379", f"run.dir={tmp_path / 'run'}")
+
+    on_two_nodes(code, shlex.join(words))
+
+    _, _ = steps = read_lines(tmp_path / "run/metrics.jsonl")
+    assert all(step["logprob_gap/max"] < 1e-3 < step["policy/grad_norm"] for step in steps)
+    assert set((tmp_path / "listening").read_text().split()) in ({"192.0.2.1"}, {"192.0.2.2"})

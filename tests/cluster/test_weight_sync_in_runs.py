@@ -91,7 +91,7 @@ def test_experts_are_broadcast_to_a_server_that_is_replaced_and_dies_with_the_dr
     tiny, tmp_path
 ):
     cluster = {"placement": "disaggregated", "max_staleness": 1}
-    rollout, trainer = {"tensor_parallel": 2}, {"expert_parallel": 2}
+    rollout = trainer = {"expert_parallel": 2}
     config = write_vllm_job(tmp_path, tiny("qwen3-moe"), rollout, cluster, trainer=trainer)
     endless = command(config, "run.steps=999")
     with psutil.Popen(

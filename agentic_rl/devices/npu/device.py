@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +11,10 @@ from typing import Any, ClassVar
 
 from torch.distributed import Store
 
-from agentic_rl.devices.accelerator import Accelerator
+from agentic_rl.devices.accelerator import FIXED_SEGMENTS, Accelerator
 from agentic_rl.devices.device import Environment, Variables
 from agentic_rl.devices.npu.mindspeed import load_mindspeed
-from agentic_rl.devices.npu.vllm_ascend import draw_noise_in_order, keep_experts_in_place
+from agentic_rl.devices.npu.vllm_ascend import keep_experts_in_place
 from agentic_rl.devices.packages import Package, vllm_package
 from agentic_rl.devices.shared_buffer import DeviceBuffer, HostBuffer, SharedBuffer
 
@@ -23,9 +22,8 @@ _IMAGE = "vllm-ascend 0.23.0's container image has it"
 _MINDSPEED = (
     "PyPI has only a placeholder, so install branch core_r0.16.0 of github.com/Ascend/MindSpeed"
 )
-_EXPERT_BUFFER_MIB = 1024
 _ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
-_EXPANDABLE, _FIXED = "expandable_segments:True", "expandable_segments:False"
+_EXPERT_BUFFER_MIB = 1024
 
 _HCCL = Environment(
     # Either would derive our groups from one of the whole job, which they are not part of.
@@ -42,20 +40,19 @@ _HCCL = Environment(
 _TRAINER = Environment(
     required={},
     defaults={
-        _ALLOCATOR: _EXPANDABLE,  # micro-batches of every length would fragment fixed segments
         "TASK_QUEUE_ENABLE": "2",
         "MIND_SPEED_LOG_LEVEL": "ERROR",  # it sets the level of every library's log
     },
 )
 _SAMPLER = Environment(
     required={
-        _ALLOCATOR: _FIXED,  # the pool that sleeps refuses the other kind
+        _ALLOCATOR: FIXED_SEGMENTS,  # the pool that sleeps refuses the other kind
         "TASK_QUEUE_ENABLE": "1",  # graph capture refuses 2
         # Either would store weights in the NZ format, which can be neither woken nor replaced.
         "VLLM_ASCEND_ENABLE_NZ": "0",
         "VLLM_ASCEND_ENABLE_FUSED_MC2": "0",
     },
-    defaults={"VLLM_DISABLE_COMPILE_CACHE": "1"},  # replicas would rewrite one file at once
+    defaults={},
 )
 
 
@@ -64,6 +61,7 @@ class Npu(Accelerator):
     ray_resource = "NPU"
     collective_backend = "hccl"
     visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    allocator_variable = _ALLOCATOR
     trusted_sleep_level = 1  # users of vllm-ascend report fluent but wrong text after level 2
     has_grouped_matmul = False  # under torch's name for it
     # The kernels that send tokens to experts need more than HCCL's 200 MiB. It keeps two buffers.
@@ -102,8 +100,14 @@ class Npu(Accelerator):
         options.group_id = name  # HCCL tells a process's communicators apart by name
         return ProcessGroupHCCL(store, rank, size, options)
 
-    def environment(self, ids: list[str], *, trains: bool) -> Environment:
-        return super().environment(ids, trains=trains) | _HCCL | (_TRAINER if trains else _SAMPLER)
+    def environment(self, ids: list[str], *, trains: bool, fsdp: bool = False) -> Environment:
+        usual = super().environment(ids, trains=trains, fsdp=fsdp)
+        return usual | _HCCL | (_TRAINER if trains else _SAMPLER)
+
+    def configure_allocator(self, settings: str) -> None:
+        import torch_npu
+
+        torch_npu.npu.memory._set_allocator_settings(settings)
 
     def vllm_arguments(self, memory_fraction: float) -> dict[str, Any]:
         return {
@@ -115,10 +119,7 @@ class Npu(Accelerator):
         }
 
     def shared_buffer(self, size: int) -> SharedBuffer:
-        if not _can_share_memory():
-            return HostBuffer(size)
-        with _fixed_segments():
-            return super().shared_buffer(size)
+        return super().shared_buffer(size) if _can_share_memory() else HostBuffer(size)
 
     def profile(self, folder: Path, name: str) -> Any:
         import torch_npu.profiler
@@ -133,13 +134,12 @@ class Npu(Accelerator):
 
     def adapt_vllm_worker(self, worker: Any) -> None:
         keep_experts_in_place(worker)
-        draw_noise_in_order()
 
 
 @functools.cache
 def _can_share_memory() -> bool:
     """Tries it once, with one byte, as memory whose handle nobody opens is never freed."""
-    with _fixed_segments():
+    with Npu().fixed_segments():
         trial = DeviceBuffer(1, Npu.kind)
     try:
         trial.handle()
@@ -151,16 +151,3 @@ def _can_share_memory() -> bool:
         )
         return False
     return True
-
-
-@contextmanager
-def _fixed_segments() -> Iterator[None]:
-    """Turns expandable segments off meanwhile, as another process cannot map one."""
-    import torch_npu
-
-    are_expandable = _EXPANDABLE in os.environ[_ALLOCATOR].replace(" ", "")
-    torch_npu.npu.memory._set_allocator_settings(_FIXED)
-    try:
-        yield
-    finally:
-        torch_npu.npu.memory._set_allocator_settings(_EXPANDABLE if are_expandable else _FIXED)

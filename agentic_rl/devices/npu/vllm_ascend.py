@@ -33,17 +33,6 @@ def keep_experts_in_place(worker: Any) -> None:
     worker.wake_up = wake_up_unchanged
 
 
-def draw_noise_in_order() -> None:
-    """Its sampler draws noise on a side stream, where the next step's can overwrite it unread.
-
-    The wrong token would still get its true log-prob, so no guard of ours would notice.
-    """
-    import torch_npu
-    from vllm_ascend.sample import sampler
-
-    sampler.global_stream = torch_npu.npu.current_stream
-
-
 def _transposing(loader: Callable[..., Any]) -> Callable[..., Any]:
     def load(weight: nn.Parameter, *args: Any, **kwargs: Any) -> Any:
         as_stored = nn.Parameter(weight.transpose(1, 2), requires_grad=False)

@@ -1,11 +1,13 @@
 """vLLM's paged attention and fused experts, in plain PyTorch."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 
 from agentic_rl.core.segments import Segments
@@ -19,16 +21,16 @@ def cache_slots(blocks: Tensor, block_size: int, requests: Tensor, positions: Te
 
 
 @dataclass(frozen=True)
-class _Step:
+class Step:
     new_slots: Tensor
     segments: Segments
 
 
-class _StepBuilder(AttentionMetadataBuilder):
+class StepBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # vLLM declares it abstract
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> _Step:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Step:
         batch = common_attn_metadata
         query_lengths = batch.query_start_loc[: batch.num_reqs + 1].diff().tolist()
         key_lengths = batch.seq_lens[: batch.num_reqs].long()
@@ -38,7 +40,7 @@ class _StepBuilder(AttentionMetadataBuilder):
         slots = cache_slots(batch.block_table_tensor, block_size, requests, positions)
         paths = [path.numpy() for path in slots.split(key_lengths.tolist())]
         segments = Segments.of_cache(query_lengths, paths)
-        return _Step(batch.slot_mapping[: batch.num_actual_tokens], segments)
+        return Step(batch.slot_mapping[: batch.num_actual_tokens], segments)
 
 
 class _Attend(AttentionImpl):
@@ -57,7 +59,7 @@ class _Attend(AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        step: _Step | None,
+        step: Step | None,
         output: Tensor,
         **_: Any,
     ) -> Tensor:
@@ -81,8 +83,8 @@ class PagedAttention(AttentionBackend):
         return _Attend
 
     @staticmethod
-    def get_builder_cls() -> type[_StepBuilder]:
-        return _StepBuilder
+    def get_builder_cls() -> type[StepBuilder]:
+        return StepBuilder
 
     @staticmethod
     def get_kv_cache_shape(
@@ -99,9 +101,17 @@ class PlainExperts(UnquantizedFusedMoEMethod):
         return True  # so that it routes too: vLLM's router is a compiled kernel
 
     def apply_monolithic(self, layer: Any, x: Tensor, router_logits: Tensor, **_: Any) -> Tensor:
-        shares, chosen = router_logits.float().softmax(1).topk(layer.top_k)
-        if layer.renormalize:
-            shares /= shares.sum(1, keepdim=True)
+        shares, chosen = inspect.unwrap(grouped_topk)(  # without torch.compile
+            x,
+            router_logits.float(),
+            layer.top_k,
+            layer.renormalize,
+            layer.num_expert_group or 1,
+            layer.topk_group or 1,
+            layer.scoring_func,
+            layer.routed_scaling_factor,
+            layer.e_score_correction_bias,
+        )
         output = torch.zeros_like(x)
         if layer.expert_map is not None:
             chosen = layer.expert_map[chosen]  # -1 for another worker's

@@ -25,7 +25,9 @@ class PlainCpuPlatform(Platform):
         torch.accelerator.empty_cache = lambda: None
 
     @classmethod
-    def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
+    def get_attn_backend_cls(cls, selected: Any, attn_selector_config: Any, **_: Any) -> str:
+        if attn_selector_config.use_mla:
+            return f"{__package__}.latent_attention.LatentAttention"
         return f"{__package__}.layers.PagedAttention"
 
     @classmethod

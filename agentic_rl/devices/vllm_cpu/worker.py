@@ -8,6 +8,7 @@ import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  # replaces torch's streams and events, in this process
 from torch import Tensor
 from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.v1.worker.block_table import BlockTable
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -17,6 +18,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from agentic_rl.devices.cpu import Cpu
 from agentic_rl.devices.offload import Offload
 from agentic_rl.devices.rendezvous import connecting_quietly
+from agentic_rl.devices.vllm_cpu.latent_attention import NoPrefill
 from agentic_rl.devices.vllm_cpu.layers import PlainExperts, cache_slots
 
 _LEAST_CACHE_TOKENS = 16384
@@ -34,6 +36,7 @@ class PlainCpuWorker(Worker):
             backend="gloo",
         )
         CustomOp.register_oot(PlainExperts, "UnquantizedFusedMoEMethod")
+        mla_attention.get_mla_prefill_backend = lambda _: NoPrefill
         self.device = torch.device("cpu")
         Cpu().choose_kernels()
         init_workspace_manager(self.device, 1)

@@ -14,9 +14,9 @@ from agentic_rl.devices.packages import Package
 from agentic_rl.devices.rendezvous import TIMEOUT
 from agentic_rl.devices.vllm_cpu import OPT_IN
 from agentic_rl.errors import UserError
-from agentic_rl.models.registry import can_branch
 from agentic_rl.runtime.gc_freeze import heavy_imports
 from agentic_rl.samplers.backend import LOOPBACK, HostedSampler, SamplerBackend, SamplerMemory
+from agentic_rl.samplers.vllm.overrides import ignored_setting, is_compared
 from agentic_rl.samplers.vllm.plugin import OWNER_VARIABLE
 from agentic_rl.weights.hf_folder import WeightFiles
 
@@ -63,9 +63,13 @@ class Vllm(SamplerBackend):
 
     @classmethod
     def check_model(cls, model: PreTrainedConfig, device: Device) -> None:
-        if not (device.is_accelerator or can_branch(model)):
+        if not (device.is_accelerator or is_compared(model)):
             raise UserError(
                 f"rollout.backend: on a CPU, vLLM cannot run this {model.model_type} model"
+            )
+        if key := ignored_setting(model):
+            raise UserError(
+                f"rollout.backend: vLLM would ignore this model's {key}: {getattr(model, key)}"
             )
 
     @classmethod

@@ -18,10 +18,10 @@ from agentic_rl.samplers.reply import GrowingReply
 _KEY = "agentic_rl_constraint"
 
 
-def extra_args(reply: GrowingReply) -> dict[str, Any] | None:
+def extra_args(reply: GrowingReply) -> dict[str, Any]:
     """What a request carries to the workers: its constraint, begun by the reply so far."""
     if not (constraint := reply.settings.constraint):
-        return None
+        return {}
     return {_KEY: vars(replace(constraint, begun_ids=(*constraint.begun_ids, *reply.sampled_ids)))}
 
 
@@ -55,7 +55,7 @@ class MaskLogits:
 
     def _note_requests(self, batch: Any) -> None:
         requests, self._metadata = self._runner.requests, batch.sampling_metadata
-        extras = ((id, requests[id].sampling_params.extra_args or {}) for id in batch.req_ids)
+        extras = ((id, requests[id].sampling_params.extra_args) for id in batch.req_ids)
         self._constrained = {id: extra[_KEY] for id, extra in extras if _KEY in extra}
         self._progress = {id: own for id, own in self._progress.items() if id in requests}
         # Async scheduling leaves -1 for each sampled id unless asked, and asking makes each step

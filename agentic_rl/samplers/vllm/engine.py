@@ -1,7 +1,6 @@
 """vLLM's config from ours, and how the processes of one replica find each other."""
 
 import json
-import math
 import socket
 import tempfile
 import uuid
@@ -11,8 +10,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from vllm import AsyncEngineArgs
 from vllm.config import VllmConfig
 from vllm.usage.usage_lib import UsageContext
@@ -23,13 +20,11 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import read_config
-from agentic_rl.models.registry import can_branch
 from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, Seat
 from agentic_rl.samplers.vllm.options import with_options
+from agentic_rl.samplers.vllm.overrides import hf_overrides
 from agentic_rl.samplers.vllm.plugin import meet_at, run_engine_core
 
-_UNKNOWN_TO_TRANSFORMERS = ("extrapolation_factor", "apply_yarn_scaling")
-_ORIGINAL = "original_max_position_embeddings"
 # In its default context, vLLM gives even the largest GPU the smallest batches.
 _CONTEXT = UsageContext.LLM_CLASS
 
@@ -64,7 +59,7 @@ def engine_config(folder: Path, settings: SamplerSettings, meeting: Meeting) -> 
         "load_format": "safetensors",
         "dtype": settings.dtype,
         "max_model_len": settings.context_tokens,
-        "hf_overrides": rope_overrides(read_config(folder)),
+        "hf_overrides": hf_overrides(read_config(folder)),
         "worker_extension_cls": "agentic_rl.samplers.vllm.worker.WorkerExtension",
         "enable_sleep_mode": settings.sleeps,
         "enable_prefix_caching": keys.share_prefixes,
@@ -129,14 +124,3 @@ def _reserved_port(host: str) -> Iterator[int]:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
         yield holder.getsockname()[1]
-
-
-def rope_overrides(config: PreTrainedConfig) -> dict[str, Any]:
-    """vLLM's `hf_overrides`. The two libraries read different keys for YaRN's attention scale."""
-    if not can_branch(config) or config.rope_parameters["rope_type"] != "yarn":
-        return {}
-    rope = {k: v for k, v in config.rope_parameters.items() if k not in _UNKNOWN_TO_TRANSFORMERS}
-    _, scale = ROPE_INIT_FUNCTIONS["yarn"](config)
-    factor = rope["factor"] or config.max_position_embeddings / rope[_ORIGINAL]
-    built_in = 1 + 0.1 * math.log(max(factor, 1))  # vLLM multiplies `attn_factor` by this
-    return {"rope_parameters": rope | {"factor": factor, "attn_factor": scale / built_in}}

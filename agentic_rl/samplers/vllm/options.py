@@ -14,11 +14,10 @@ _KINDS = {
 # By the kind of their value. A dotted name is a key of a mapping.
 _TUNABLE = {
     int: """
-        block_size kv_cache_memory_bytes num_gpu_blocks_override max_num_seqs
-        max_num_batched_tokens max_num_partial_prefills max_long_partial_prefills
-        long_prefill_token_threshold max_cudagraph_capture_size optimization_level stream_interval
-        mamba_block_size max_parallel_loading_workers safetensors_prefetch_num_threads
-        safetensors_prefetch_block_size compilation_config.mode
+        block_size max_num_seqs max_num_batched_tokens max_num_partial_prefills
+        max_long_partial_prefills long_prefill_token_threshold max_cudagraph_capture_size
+        optimization_level stream_interval mamba_block_size max_parallel_loading_workers
+        safetensors_prefetch_num_threads safetensors_prefetch_block_size compilation_config.mode
         compilation_config.max_cudagraph_capture_size compilation_config.cudagraph_num_of_warmups
         attention_config.flash_attn_version
     """,
@@ -54,7 +53,9 @@ _REFUSED = {
     "model.dtype sets it": "dtype",
     "run.seed sets the seed of every request": "seed use_fp64_gumbel",
     "rollout.max_context_tokens sets it": "max_model_len",
-    "rollout.memory_fraction sets it": "gpu_memory_utilization",
+    "rollout.memory_fraction sets it": """
+        gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override
+    """,
     "rollout.capture_graphs sets it": "enforce_eager",
     "rollout.share_prefixes sets it": "enable_prefix_caching",
     "rollout.tensor_parallel sets it": "tensor_parallel_size",
@@ -74,8 +75,9 @@ _REFUSED = {
         *cache_dtype* calculate_kv_scales override_attention_dtype *stochastic_rounding
         mamba_cache_philox_rounds mamba_config
     """,
-    "speculative decoding bypasses our log-probs, and a draft model gets no weight sync": "spec_* "
-    "speculative_config",
+    "speculative decoding bypasses our log-probs, and a draft model gets no weight sync": """
+        spec_* speculative_config
+    """,
     "training needs the log-probs that the run itself asks for": """
         *logprobs* logits_processors *generation_config structured_outputs_config reasoning_*
         additional_config.enable_reduce_sample additional_config.enable_async_exponential

@@ -18,6 +18,7 @@ from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
 from agentic_rl.samplers.vllm.constraints import extra_args
+from agentic_rl.samplers.vllm.drawing import SEED_KEY
 from agentic_rl.samplers.vllm.engine import start_engine
 from agentic_rl.weights.transports import BucketMeta, Transport
 
@@ -95,7 +96,7 @@ class VllmSampler:
         await self._on_workers("load_bucket", pickle.dumps(metas))
 
     async def finish_update(self, version: int) -> None:
-        if missing := set().union(*await self._on_workers("missing_weights")):
+        if missing := set().union(*await self._on_workers("finish_loading")):
             raise ValueError(f"the sampler got no new value for {', '.join(sorted(missing))}")
         if not await self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM did not clear its prefix cache, which holds the old weights'")
@@ -184,8 +185,7 @@ def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> Sam
         min_p=settings.min_p,
         presence_penalty=settings.presence_penalty,
         frequency_penalty=settings.frequency_penalty,
-        seed=seed,
-        extra_args=extra_args(reply),
+        extra_args={SEED_KEY: seed, **extra_args(reply)},
         logprobs=0,  # of the chosen token alone
         flat_logprobs=True,
         detokenize=False,

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
 from agentic_rl.core.grammar import Grammars
 from agentic_rl.devices.profiling import Tracer
-from agentic_rl.devices.vllm_patches import report_tempered_logprobs
+from agentic_rl.devices.vllm_patches import refresh_derived_weights, report_tempered_logprobs
 from agentic_rl.runtime import heartbeat
 from agentic_rl.samplers.vllm.constraints import MaskLogits
+from agentic_rl.samplers.vllm.drawing import SeededDraw
 from agentic_rl.weights.tokenizer import read_tokenizer
 
 
@@ -26,6 +28,9 @@ class WorkerExtension:
         self._own_device = pickle.loads(pickled_device)
         self._own_device.adapt_vllm_worker(self)
         report_tempered_logprobs(self.model_runner.sampler)
+        drawer = self.model_runner.sampler.topk_topp_sampler
+        filters = getattr(drawer, "apply_top_k_top_p", apply_top_k_top_p)  # vllm-ascend's, if any
+        drawer.forward = SeededDraw(self.model_runner, filters, pins=self.model_runner.pin_memory)
         masking = MaskLogits(self.model_runner, Grammars(partial(read_tokenizer, Path(folder))))
         self.model_runner.sampler.register_forward_pre_hook(masking, with_kwargs=True)
         # At each of the engine's steps, as a reply reaches us only when it is whole.
@@ -53,7 +58,9 @@ class WorkerExtension:
         self.model_runner.get_model().load_weights(tensors.items())
         self._own_device.synchronize()
 
-    def missing_weights(self) -> list[str]:
+    def finish_loading(self) -> list[str]:
+        """Returns the names of the weights that the update missed."""
+        model = self.model_runner.get_model()
+        refresh_derived_weights(model, self.model_runner.dtype)
         self._own_device.release_cached_memory()
-        parameters = self.model_runner.get_model().named_parameters()
-        return [name for name, parameter in parameters if parameter.sum().isnan()]
+        return [name for name, parameter in model.named_parameters() if parameter.sum().isnan()]

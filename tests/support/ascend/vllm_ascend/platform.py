@@ -21,4 +21,3 @@ def _run_eagerly(vllm_config):
     compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE
     compilation.custom_ops = ["none"]
     vllm_config.model_config.enforce_eager = True
-    vllm_config.scheduler_config.enable_chunked_prefill = False

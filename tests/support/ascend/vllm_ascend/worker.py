@@ -7,7 +7,7 @@ from vllm.v1.sample.sampler import Sampler
 
 from agentic_rl.devices.vllm_cpu import worker
 from agentic_rl.devices.vllm_cpu.layers import PlainExperts
-from vllm_ascend.sample import sampler
+from vllm_ascend import latent_copies  # noqa: F401
 
 _EXPERTS = ("w13_weight", "w2_weight")
 
@@ -27,6 +27,10 @@ class TransposedExperts(PlainExperts):
         return super().apply_monolithic(view, *args, **kwargs)
 
 
+def _draw_row_by_row(*_):
+    raise AssertionError("its noise is drawn on a side stream, with a call for each seed")
+
+
 class NPUWorker(worker.PlainCpuWorker):
     def init_device(self):
         assert self.parallel_config.world_size == torch.npu.device_count()
@@ -39,10 +43,7 @@ class NPUWorker(worker.PlainCpuWorker):
         worker.PlainExperts = TransposedExperts
         super().init_device()
         self.model_runner.sampler = Sampler()  # so raw log-probs, whatever was asked for
-
-    def execute_model(self, *args):
-        assert sampler.global_stream is torch.npu.current_stream, "the noise can be overwritten"
-        return super().execute_model(*args)
+        self.model_runner.sampler.topk_topp_sampler.forward = _draw_row_by_row
 
     def sleep(self, level=1):
         super().sleep(level)

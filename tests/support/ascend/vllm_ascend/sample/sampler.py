@@ -1,2 +1,0 @@
-def global_stream():
-    return "a side stream"
