@@ -1,4 +1,4 @@
-"""Patches that vLLM 0.23.0 needs on every device. Apply them inside its workers."""
+"""Patches that vLLM 0.23.0 needs on every device. All but the last are for its workers."""
 
 from dataclasses import replace
 from typing import Any
@@ -46,3 +46,13 @@ def _apply_temperature_first(
     )
     logits = kwargs["logits"].float().div_(temperature[:, None])
     return args, kwargs | {"logits": logits, "sampling_metadata": metadata}
+
+
+def count_unsplit_images() -> None:
+    """vLLM takes a SmolVLM image that is not split for one of no patches, and its engine dies."""
+    from vllm.model_executor.models.idefics3 import Idefics3ProcessingInfo
+
+    def count(info: Any, **image: Any) -> int:
+        return max(1, info._get_image_feature_grid_size(**image)[0])
+
+    Idefics3ProcessingInfo.get_num_patches = count

@@ -8,7 +8,17 @@ from pydantic import BaseModel, Field, field_validator
 
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, tool_schema
-from agentic_rl.gateway.api import Answer, ApiError, Call, Event, Json, Request, Stops, Text
+from agentic_rl.gateway.api import (
+    Answer,
+    ApiError,
+    Call,
+    Content,
+    Event,
+    Json,
+    Request,
+    Stops,
+    as_content,
+)
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERRORS = {
@@ -39,14 +49,15 @@ class _OutputConfig(BaseModel):
 
 
 class _Block(BaseModel):
-    type: Literal["text", "thinking", "tool_use", "tool_result"]
+    type: Literal["text", "thinking", "tool_use", "tool_result", "image"]
+    source: Json | None = None
     text: str = ""
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
-    content: Text = ""
+    content: Content = ""
 
 
 class _Message(BaseModel):
@@ -59,21 +70,22 @@ class _Message(BaseModel):
         return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
     def plain(self) -> Iterator[Message]:
-        texts = [block.text for block in self.content if block.type == "text"]
+        shown = (block for block in self.content if block.type in ("text", "image"))
+        parts = [block.model_dump(include={"type", "text", "source"}) for block in shown]
         uses = [block for block in self.content if block.type == "tool_use"]
         results = [block for block in self.content if block.type == "tool_result"]
         for result in results:
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": result.content}
         calls = [ToolCall(use.id, use.name, use.input).as_json() for use in uses]
         thought = "\n".join(block.thinking for block in self.content if block.type == "thinking")
-        if texts or thought or calls or not results:
-            message: Message = {"role": self.role, "content": "\n".join(texts)}
+        if parts or thought or calls or not results:
+            message: Message = {"role": self.role, "content": as_content(parts)}
             yield message | {"reasoning_content": thought, "tool_calls": calls}
 
 
 class Messages(Request):
     messages: list[_Message] = Field(min_length=1)
-    system: Text = ""
+    system: Content = ""
     max_tokens: int | None = None
     stop_sequences: Stops = ()
     tools: list[_Tool] | None = None

@@ -13,31 +13,33 @@ from pydantic import BaseModel, BeforeValidator, StrictBool
 
 from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Exchange, Reply
 from agentic_rl.agents.external import never_greedy
-from agentic_rl.agents.messages import is_image, normalised_message
+from agentic_rl.agents.messages import normalised_message
 from agentic_rl.agents.schemas import with_schema
 from agentic_rl.core.episode import Message
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.tool_call import ToolCall, ToolSchema
 from agentic_rl.gateway.config import GatewayConfig
+from agentic_rl.gateway.images import checked_part
 
 POLICY = "policy"  # the name that always means the model being trained
 Json = dict[str, Any]
 Event = tuple[str | None, Json | str]  # a server-sent event's name and data
 
 _NEARLY_GREEDY = 0.01  # clients send such a temperature for 0, and engines take none below it
+_SHOWING = ("user", "tool")
 _NOT_RUN = "not run, as another call in the same reply is malformed"
 _NOTHING = Exchange(Reply("", "length"), "", turn=-1, prompt_tokens=0, sampled_tokens=0)
 
 
-def _as_text(content: Any) -> Any:
+def as_content(content: Any) -> Any:
+    """Returns text, or a list of parts if there is an image among them."""
     if not isinstance(content, list):
         return "" if content is None else content
-    if image := next(filter(is_image, content), None):
-        raise ValueError(f"only text is supported, not {image!r:.60}")
-    return normalised_message({"role": "user", "content": content}, "content")["content"]
+    parts = list(map(checked_part, content))
+    return normalised_message({"role": "user", "content": parts}, "content")["content"]
 
 
-Text = Annotated[str, BeforeValidator(_as_text)]
+Content = Annotated[str | list[Json], BeforeValidator(as_content)]
 Stops = Annotated[
     tuple[str, ...], BeforeValidator(lambda s: [s] if isinstance(s, str) else s or ())
 ]
@@ -123,6 +125,9 @@ class Request(BaseModel, ABC):
             and call.prompt[-1]["role"] == "assistant"
         ):
             raise ValueError("give either prefill or a last message of the assistant's, not both")
+        messages = call.prompt if isinstance(call.prompt, list) else []
+        if any(isinstance(m["content"], list) and m["role"] not in _SHOWING for m in messages):
+            raise ValueError("only a user's message or a tool's result can have an image")
         train = self.train is not False
         return replace(call, model=self.model, prefill=self.prefill or "", train=train)
 

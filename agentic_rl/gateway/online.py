@@ -115,5 +115,6 @@ def _last_alone(turns: list[Turn]) -> Turn:
     while turn.parent is not None:
         parent = turns[turn.parent]
         context_ids = parent.context_ids + parent.sampled_ids + turn.context_ids
-        turn = replace(turn, parent=parent.parent, context_ids=context_ids)
+        images = parent.images + turn.images
+        turn = replace(turn, parent=parent.parent, context_ids=context_ids, images=images)
     return turn

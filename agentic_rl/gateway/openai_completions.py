@@ -11,7 +11,7 @@ from agentic_rl.agents.dialogue import Reply
 from agentic_rl.agents.schemas import ANY_OBJECT
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, tool_schema
-from agentic_rl.gateway.api import Answer, Call, Choice, Event, Json, Request, Stops, Text
+from agentic_rl.gateway.api import Answer, Call, Choice, Content, Event, Json, Request, Stops
 
 _MAX_CHOICES = 128
 
@@ -69,7 +69,7 @@ class _Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: str
-    content: Text = ""
+    content: Content = ""
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 

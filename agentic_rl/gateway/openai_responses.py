@@ -8,7 +8,7 @@ from pydantic import BaseModel, field_validator
 
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall
-from agentic_rl.gateway.api import Answer, Call, Event, Json, Request, Text
+from agentic_rl.gateway.api import Answer, Call, Content, Event, Json, Request
 from agentic_rl.gateway.openai_completions import Format, Function
 
 
@@ -37,11 +37,11 @@ class _Reasoning(BaseModel):
 class _Item(BaseModel):
     type: Literal["message", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Text = ""
+    content: Content = ""
     call_id: str = ""
     name: str = ""
     arguments: str = ""
-    output: Text = ""
+    output: Content = ""
 
     def add_to(self, messages: list[Message]) -> None:
         last = messages[-1] if messages else {}

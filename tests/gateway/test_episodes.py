@@ -252,7 +252,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
     ("options", "status", "message"),
     [
         ({"messages": []}, 400, "messages"),
-        ({"messages": IMAGE}, 400, "messages.0.content: .*only text"),
+        ({"messages": IMAGE}, 400, "messages.0.content: .*in the request, as base64"),
         ({"temperature": -1}, 400, "temperature must be"),
         ({"response_format": {"type": "grammar"}}, 400, "response_format"),
         ({"tool_choice": "required"}, 400, "tool_choice"),

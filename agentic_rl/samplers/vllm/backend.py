@@ -24,12 +24,10 @@ _WORKING_BYTES = 3 * 2**30  # assumed for its activations, logits and collective
 
 
 class Vllm(SamplerBackend):
-    used_keys = tuple(
-        f"rollout.{key}"
-        for key in (
-            *("tensor_parallel", "expert_parallel", "sleep_level", "memory_fraction"),
-            *("capture_graphs", "engine_options"),
-        )
+    used_keys = (
+        *("rollout.tensor_parallel", "rollout.expert_parallel", "rollout.engine_options"),
+        *("rollout.sleep_level", "rollout.memory_fraction", "rollout.capture_graphs"),
+        "model.vision",
     )
     distributions = ("vllm",)
     spans_nodes = True

@@ -19,7 +19,7 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.errors import UserError
-from agentic_rl.models.architecture import read_config
+from agentic_rl.models.architecture import has_vision, read_config
 from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, Seat
 from agentic_rl.samplers.vllm.options import with_options
 from agentic_rl.samplers.vllm.overrides import hf_overrides
@@ -52,20 +52,22 @@ def start_followers(folder: Path, settings: SamplerSettings) -> MultiprocExecuto
 
 
 def engine_config(folder: Path, settings: SamplerSettings, meeting: Meeting) -> VllmConfig:
-    keys = settings.config
+    keys, model = settings.config, read_config(folder)
     ours = {
         "model": str(folder),
         "config_format": "hf",  # a Mistral folder has a second config, and second weights
         "load_format": "safetensors",
         "dtype": settings.dtype,
         "max_model_len": settings.context_tokens,
-        "hf_overrides": hf_overrides(read_config(folder)),
+        "hf_overrides": hf_overrides(model),
         "worker_extension_cls": "agentic_rl.samplers.vllm.worker.WorkerExtension",
         "enable_sleep_mode": settings.sleeps,
         "enable_prefix_caching": keys.share_prefixes,
         "scheduling_policy": "priority",
         "logprobs_mode": "raw_logprobs",
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not has_vision(model),  # its image processor needs one
+        # Two processes would each keep a half, and a cancelled request puts them out of step.
+        "mm_processor_cache_gb": 0,
         "generation_config": "vllm",  # not the model's own sampling defaults
         "use_tqdm_on_load": False,
         "enforce_eager": not keys.capture_graphs,

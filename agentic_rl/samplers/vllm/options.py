@@ -104,7 +104,7 @@ _REFUSED = {
         tokens_only ir_op_priority enable_return_routed_experts
     """,
     "run.profile_step traces the sampler": "profiler_config",
-    "vLLM gets only token ids here": """
+    "vLLM must see the images that the trainer does; see model.image_options": """
         mm_* *_mm_* media_io_kwargs video_* language_model_only enable_prompt_embeds
         io_processor_plugin renderer_num_workers
     """,

@@ -8,6 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from agentic_rl.models.registry import can_branch
 
+SMOLVLM = ("idefics3", "smolvlm")
 _DEEPSEEK = "deepseek_v3"
 _UNKNOWN_TO_TRANSFORMERS = ("extrapolation_factor", "apply_yarn_scaling")
 _ORIGINAL = "original_max_position_embeddings"
@@ -28,6 +29,8 @@ def ignored_setting(config: PreTrainedConfig) -> str | None:
 
 
 def hf_overrides(config: PreTrainedConfig) -> dict[str, Any]:
+    if config.model_type in SMOLVLM:  # vLLM reads the inner one, and transformers the outer
+        return {"text_config": {"tie_word_embeddings": config.tie_word_embeddings}}
     if config.model_type != _DEEPSEEK:
         return _yarn(config)
     # transformers neither reads nor writes these. Without them, vLLM routes as DeepSeek-V2 does.

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm import SamplingParams, TokensPrompt
+from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -20,6 +20,7 @@ from agentic_rl.samplers.reply import GrowingReply, ReplyRules
 from agentic_rl.samplers.vllm.constraints import extra_args
 from agentic_rl.samplers.vllm.drawing import SEED_KEY
 from agentic_rl.samplers.vllm.engine import start_engine
+from agentic_rl.samplers.vllm.prompts import Prompts
 from agentic_rl.weights.transports import BucketMeta, Transport
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
@@ -31,8 +32,10 @@ class VllmSampler:
     The engines of one replica step together, so each call but `sample` must be made on them all.
     """
 
-    def __init__(self, engine: AsyncLLM, rules: ReplyRules, sleep_level: int | None) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: AsyncLLM, folder: Path, rules: ReplyRules, sleep_level: int | None
+    ) -> None:
+        self._engine, self._prompts = engine, Prompts(engine, folder)
         self._own_engines = engine.engine_core.core_engines  # several only outside a training run
         self._has_peers = engine.vllm_config.parallel_config.data_parallel_size > 1
         self._is_halted = False  # together with its peers
@@ -52,7 +55,7 @@ class VllmSampler:
         cls, folder: Path, settings: SamplerSettings, sleep_level: int | None
     ) -> "VllmSampler":
         rules = ReplyRules.read(folder, settings.context_tokens, settings.template)
-        sampler = cls(start_engine(folder, settings), rules, sleep_level)
+        sampler = cls(start_engine(folder, settings), folder, rules, sleep_level)
         await sampler._on_workers("adapt", pickle.dumps(settings.device), str(folder))
         return sampler
 
@@ -65,7 +68,7 @@ class VllmSampler:
         while not reply.finish_reason:
             while not self._open.is_set():
                 await self._open.wait()
-            await self._extend(reply, derive_seed(request.seed, len(reply.logprobs)), request.group)
+            await self._extend(reply, request)
         return reply.result()
 
     async def connect(self, transport: Transport, first_receiver: int) -> None:
@@ -100,6 +103,7 @@ class VllmSampler:
             raise ValueError(f"the sampler got no new value for {', '.join(sorted(missing))}")
         if not await self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM did not clear its prefix cache, which holds the old weights'")
+        await self._engine.reset_encoder_cache()
         self._version = version
 
     async def wake(self) -> None:
@@ -126,18 +130,18 @@ class VllmSampler:
             await self._engine.abort(list(self._in_engine))
             await asyncio.sleep(0.001)
 
-    async def _extend(self, reply: GrowingReply, seed: int, group: int) -> None:
+    async def _extend(self, reply: GrowingReply, request: SampleRequest) -> None:
         """Adds tokens, all of one version, until the reply ends or a pause aborts it."""
         name, version = next(self._names), self._version
         assert version is not None
-        prompt = TokensPrompt(prompt_token_ids=list(reply.tokens))
-        params = sampling_params(reply, seed, self._rules.ends)
-        engine = group % len(self._own_engines) if len(self._own_engines) > 1 else None
-        outputs = self._engine.generate(
-            prompt, params, name, priority=-reply.urgent, data_parallel_rank=engine
-        )
+        params = sampling_params(reply, derive_seed(request.seed, len(reply.logprobs)), self._rules)
+        engine = request.group % len(self._own_engines) if len(self._own_engines) > 1 else None
         self._in_engine.add(name)
         try:
+            prompt = await self._prompts.make(list(reply.tokens), request.images)
+            outputs = self._engine.generate(
+                prompt, params, name, priority=-reply.urgent, data_parallel_rank=engine
+            )
             async with aclosing(outputs):  # leaving early aborts the request
                 async for output in outputs:
                     _take_tokens(reply, output.outputs[0], version)
@@ -171,7 +175,7 @@ def _take_tokens(reply: GrowingReply, completion: Any, version: int) -> None:
         raise RuntimeError(f"vLLM ended a reply early, for the reason {completion.finish_reason!r}")
 
 
-def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> SamplingParams:
+def sampling_params(reply: GrowingReply, seed: int, rules: ReplyRules) -> SamplingParams:
     """vLLM's parameters for the rest of the reply."""
     settings, room = reply.settings, reply.max_length - len(reply.tokens)
     if 0 < settings.temperature < _LOWEST_TEMPERATURE:
@@ -190,7 +194,8 @@ def sampling_params(reply: GrowingReply, seed: int, ends: frozenset[int]) -> Sam
         flat_logprobs=True,
         detokenize=False,
         ignore_eos=True,
-        stop_token_ids=sorted(ends),
+        stop_token_ids=sorted(rules.ends),
+        logit_bias=dict.fromkeys(rules.banned, -math.inf) or None,
         # Stop strings are ours to find, as they may span a weight update.
         output_kind=RequestOutputKind.DELTA if settings.stop else RequestOutputKind.FINAL_ONLY,
     )

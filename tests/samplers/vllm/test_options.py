@@ -34,9 +34,9 @@ OPTIONS = "rollout.engine_options"
         ("rollout.expert_parallel=2 rollout.tensor_parallel=4", "1 or a multiple of"),
     ],
 )
-def test_a_config_is_refused_with_the_reason(tmp_path, overrides, message):
+def test_a_config_is_refused_with_the_reason(tiny, tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
-        load_config(write_job(tmp_path, "model"), overrides.split())
+        load_config(write_job(tmp_path, tiny()), overrides.split())
 
 
 def test_a_mapping_adds_to_the_devices_own():
