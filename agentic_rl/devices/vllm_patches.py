@@ -1,13 +1,10 @@
-"""Patches that vLLM 0.23.0 needs on every device. All but the last are for its workers."""
+"""Patches that vLLM 0.23.0 needs on every device. Apply them inside its workers."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-
-_AFTER_LOADING = "process_weights_after_loading"
 
 
 def report_tempered_logprobs(sampler: nn.Module) -> None:
@@ -16,18 +13,6 @@ def report_tempered_logprobs(sampler: nn.Module) -> None:
     Training needs the ones in between. With the temperature applied first, those are its raw ones.
     """
     sampler.register_forward_pre_hook(_apply_temperature_first, with_kwargs=True)
-
-
-@torch.no_grad()
-def refresh_derived_weights(model: nn.Module, dtype: torch.dtype) -> None:
-    """Repeats the attention layers' step after loading, in which vllm-ascend copies MLA's weights.
-
-    The copies are no parameters, so a sync would leave them stale unseen. This step overwrites
-    them in place. The experts' step cannot be repeated, and keeps no copy.
-    """
-    for layer in model.modules():
-        if isinstance(layer, AttentionLayerBase) and hasattr(layer, _AFTER_LOADING):
-            getattr(layer, _AFTER_LOADING)(dtype)
 
 
 def _apply_temperature_first(
@@ -46,13 +31,3 @@ def _apply_temperature_first(
     )
     logits = kwargs["logits"].float().div_(temperature[:, None])
     return args, kwargs | {"logits": logits, "sampling_metadata": metadata}
-
-
-def count_unsplit_images() -> None:
-    """vLLM takes a SmolVLM image that is not split for one of no patches, and its engine dies."""
-    from vllm.model_executor.models.idefics3 import Idefics3ProcessingInfo
-
-    def count(info: Any, **image: Any) -> int:
-        return max(1, info._get_image_feature_grid_size(**image)[0])
-
-    Idefics3ProcessingInfo.get_num_patches = count

@@ -12,7 +12,6 @@ from vllm import TokensPrompt
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from agentic_rl.core.sampling import Image
-from agentic_rl.devices.vllm_patches import count_unsplit_images
 from agentic_rl.errors import UserError
 from agentic_rl.samplers.vllm.overrides import SMOLVLM
 from agentic_rl.weights.images import ImageProcessor
@@ -26,7 +25,7 @@ class Prompts:
         self._span = functools.lru_cache(maxsize=256)(self._images.ids)
         self._turn = asyncio.Lock()  # a processor's tokenizer serves one thread at a time
         if engine.model_config.hf_config.model_type in SMOLVLM:
-            count_unsplit_images()
+            _count_unsplit_images()
 
     async def make(self, ids: list[int], images: tuple[Image, ...]) -> Any:
         if not images:
@@ -56,3 +55,13 @@ class Prompts:
             multi_modal_data={"image": [PIL.Image.open(io.BytesIO(i.png)).copy() for i in images]},
             mm_processor_kwargs=json.loads(images[0].options),
         )
+
+
+def _count_unsplit_images() -> None:
+    """vLLM takes a SmolVLM image that is not split for one of no patches, and its engine dies."""
+    from vllm.model_executor.models.idefics3 import Idefics3ProcessingInfo
+
+    def count(info: Any, **image: Any) -> int:
+        return max(1, info._get_image_feature_grid_size(**image)[0])
+
+    Idefics3ProcessingInfo.get_num_patches = count

@@ -6,15 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
 from agentic_rl.core.grammar import Grammars
 from agentic_rl.devices.profiling import Tracer
-from agentic_rl.devices.vllm_patches import refresh_derived_weights, report_tempered_logprobs
+from agentic_rl.devices.vllm_patches import report_tempered_logprobs
 from agentic_rl.runtime import heartbeat
 from agentic_rl.samplers.vllm.constraints import MaskLogits
 from agentic_rl.samplers.vllm.drawing import SeededDraw
 from agentic_rl.weights.tokenizer import read_tokenizer
+
+_AFTER_LOADING = "process_weights_after_loading"
 
 
 class WorkerExtension:
@@ -61,6 +65,18 @@ class WorkerExtension:
     def finish_loading(self) -> list[str]:
         """Returns the names of the weights that the update missed."""
         model = self.model_runner.get_model()
-        refresh_derived_weights(model, self.model_runner.dtype)
+        _refresh_derived_weights(model, self.model_runner.dtype)
         self._own_device.release_cached_memory()
         return [name for name, parameter in model.named_parameters() if parameter.sum().isnan()]
+
+
+@torch.no_grad()
+def _refresh_derived_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    """Repeats the attention layers' step after loading, in which vllm-ascend copies MLA's weights.
+
+    The copies are no parameters, so a sync would leave them stale unseen. This step overwrites
+    them in place. The experts' step cannot be repeated, and keeps no copy.
+    """
+    for layer in model.modules():
+        if isinstance(layer, AttentionLayerBase) and hasattr(layer, _AFTER_LOADING):
+            getattr(layer, _AFTER_LOADING)(dtype)
