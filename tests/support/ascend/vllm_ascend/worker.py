@@ -23,7 +23,8 @@ class TransposedExperts(PlainExperts):
     def apply_monolithic(self, layer, *args, **kwargs):
         assert layer.w13_weight.untyped_storage() is self.captured, "graphs read the old address"
         as_stored = {name: getattr(layer, name).transpose(1, 2) for name in _EXPERTS}
-        view = SimpleNamespace(**vars(layer) | as_stored, expert_map=layer.expert_map)
+        held = {name: getattr(layer, name) for name in ("expert_map", "e_score_correction_bias")}
+        view = SimpleNamespace(**vars(layer) | held | as_stored)
         return super().apply_monolithic(view, *args, **kwargs)
 
 
