@@ -36,7 +36,7 @@ class Prompts:
         if (theirs := list(prompt["prompt_token_ids"])) != ids:
             raise UserError(
                 f"vLLM turns a prompt with images into {len(theirs)} tokens that are not the "
-                f"trainer's {len(ids)}; use rollout.backend: embedded for this model"
+                f"trainer's {len(ids)}; use another rollout.backend for this model"
             )
         return prompt
 
