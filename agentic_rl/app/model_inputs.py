@@ -27,7 +27,7 @@ from agentic_rl.trainers.config import TRAINERS
 from agentic_rl.weights.hf_folder import WeightFiles, has_weights
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.images import ImageProcessor
-from agentic_rl.weights.places import check_weights
+from agentic_rl.weights.places import check_weights, require_family
 from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
 
 AUTO_CONTEXT_TOKENS = 32768  # the sampler's cache always has room for one whole context
@@ -108,7 +108,7 @@ def check_folder_weights(config: Config, path: str, folder: Path, *, is_needed: 
     files = WeightFiles(folder)
     check_weights(files)
     if _needs_family(config):  # which has no place for a tensor that transformers would skip
-        files.require_exactly(set(family_of(read_config(folder)).hf_shapes()))
+        require_family(files, family_of(read_config(folder)))
     if config.rollout.backend in SAMPLERS:
         SAMPLERS[config.rollout.backend].check_weights(files)
 

@@ -42,8 +42,10 @@ _RELEASED_DEFAULTS: dict[str, Any] = {
     "rollout.eval_temperature": 0.0,
     "library.max_new_tokens": 4096,
     "trainer.recompute": False,
-    "data.prompt_column": None,  # it had no such key, and left out no task
+    "cluster.sync_bucket_mib": 128.0,
 }
+# What a run did before these keys existed.
+_BEFORE_ADDED: dict[str, Any] = {"correction.bfloat16": False, "data.prompt_column": None}
 _MARK = "\0"  # no variable can hold it
 
 
@@ -67,7 +69,7 @@ def saved_values(run_dir: Path) -> dict[str, Any]:
         return {}
     if run_format != _FORMAT_VERSION:
         raise UserError(f"run.dir: {run_dir} has format {run_format}; upgrade agentic_rl to use it")
-    return values
+    return _BEFORE_ADDED | values
 
 
 def overrides_for_saved(file: Path) -> list[str]:
@@ -112,11 +114,9 @@ def with_the_runs_defaults(config: Config) -> Config:
     run_dir = config.run.dir
     if not (run_dir / "checkpoints").exists():
         return config
-    if saved := saved_values(run_dir):
-        saved = defaults_of_run(run_dir) | saved
     kept = {
         key: value
-        for key, value in outdated(run_dir, saved).items()
+        for key, value in outdated(run_dir, saved_values(run_dir)).items()
         if not is_operational(key) and not _is_given(key, config)
     }
     return config.with_values(kept) if kept else config
@@ -136,7 +136,8 @@ def outdated(run_dir: Path, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def defaults_of_run(run_dir: Path) -> dict[str, Any]:
-    return read_record(run_dir).defaults or todays_defaults() | _RELEASED_DEFAULTS
+    released = todays_defaults() | _RELEASED_DEFAULTS | _BEFORE_ADDED
+    return _BEFORE_ADDED | (read_record(run_dir).defaults or released)
 
 
 def todays_defaults() -> dict[str, Any]:

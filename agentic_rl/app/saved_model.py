@@ -14,7 +14,8 @@ from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.errors import UserError
 from agentic_rl.loop.best import BEST_FILE, BEST_FOLDER, Kept
 from agentic_rl.loop.checkpoints import checkpoints_in, is_checkpoint, verified_state
-from agentic_rl.models.registry import register_families
+from agentic_rl.models.architecture import read_config
+from agentic_rl.models.registry import family_of, register_families
 from agentic_rl.runtime.files import read_object
 from agentic_rl.runtime.response_cache import fingerprint
 from agentic_rl.runtime.run_record import Part, read_record, recorded_revision
@@ -113,6 +114,10 @@ class SavedModel:
             write_adapters(adapters, alpha, keys["model.path"], target / "adapter")
         else:
             in_memory = not TRAINERS[keys["trainer.backend"]].has_own_layers
+            if not (in_memory or has_weights(base)) and family_of(read_config(base)).expert_biases:
+                raise UserError(
+                    f"a checkpoint lacks the experts' biases, and {base} has no weights"
+                )
             tensors = from_master_weights(files, base, origin.dtype, names_as_in_memory=in_memory)
         write_weights(with_rest_of(base, tensors) if has_weights(base) else tensors, target)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import PIL.Image
+import torch
 from pydantic import ValidationError
 
 from agentic_rl.agent_runners import NoSampler
@@ -82,9 +83,12 @@ def set_up(
     policy = inputs.model.policy(NoSampler())
     too_long = find_too_long(inputs.train_tasks, config, policy)
     config = config.with_steps_for(len(inputs.train_tasks) - len(too_long))
-    stages = [_open_stage(own, config, inputs, policy, too_long) for own in config.stage_configs()]
+    # Only for the methods and the warnings, as the saved config keeps its `auto`.
+    is_bfloat16 = model_dtype(config, layout.device) == torch.bfloat16
+    typed = config.with_values({"model.dtype": "bfloat16"}) if is_bfloat16 else config
+    stages = [_open_stage(own, config, inputs, policy, too_long) for own in typed.stage_configs()]
     models = open_models(config, inputs.model, layout, downloads_weights=downloads_weights)
-    warn_of_unused_keys(with_todays_defaults(config), agent_is_plugin=inputs.agent_is_plugin)
+    warn_of_unused_keys(with_todays_defaults(typed), agent_is_plugin=inputs.agent_is_plugin)
     if sleeps := layout.reward_model_takes_turns:
         config = _with_weights_kept_asleep(config)
     reward_model = reward_model_settings(

@@ -38,6 +38,7 @@ class ScoringModel:
         )
         if missing := report["missing_keys"]:  # transformers fills them at random
             raise UserError(f"reward_model.path: the model lacks the tensor {min(missing)}")
+        self._memory.freeze(self._model.parameters())
         self._own_pad_id = self._model.config.get_text_config().pad_token_id
         self._thread = ThreadPoolExecutor(max_workers=1)
 

@@ -75,7 +75,6 @@ class Snapshot:
 class SavesInPieces(ABC):
     """A trainer that saves in the background. It calls `_wait_for_copy` before any change."""
 
-    _device: torch.device
     _copied: threading.Event | None = None
 
     @abstractmethod
@@ -103,9 +102,6 @@ class SavesInPieces(ABC):
 
     def save(self, folder: Path) -> None:
         """Does all of it, for ranks that have no driver. It is collective."""
-        if self._device.type == "meta":  # a dry run has no values to write
-            self.snapshot()
-            return
         parts: list[Any] = [None] * dist.get_world_size()
         with writing(folder):
             dist.all_gather_object(parts, self.begin_save(folder).result())

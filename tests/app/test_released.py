@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from agentic_rl.app import saved_config
+from agentic_rl.app.jobs import open_job
 from agentic_rl.cli.main import main
 from agentic_rl.report.html import describe_runs
 from agentic_rl.runtime.run_record import read_record
@@ -64,6 +65,15 @@ def test_every_changed_default_is_listed(project):
     assert missing == {}
 
 
+def test_only_a_new_run_corrects_bfloat16(project):
+    def mode(*overrides):
+        job = open_job(project / "grpo.yaml", ["model.dtype=bfloat16", *overrides])
+        return job.config.correction_mode
+
+    assert (mode(), mode("run.dir=runs/new")) == ("none", "truncate")
+    assert mode("correction.bfloat16=true") == "truncate"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_saved", [False, True])
 @pytest.mark.parametrize("name", ["grpo", "lora", "ppo"])
@@ -82,6 +92,7 @@ def test_a_run_ends_with_the_weights_of_the_releases_unbroken_one(project, comma
     assert_released_weights(project, name)
     assert_reported(command, run_dir, 4)
     assert saved_config.saved_values(run_dir)["rollout.max_new_tokens"] == 256
+    assert saved_config.saved_values(run_dir)["correction.bfloat16"] is False
 
 
 @pytest.mark.slow

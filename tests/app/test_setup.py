@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from agentic_rl.app.setup import with_sampler_chosen
+from agentic_rl.app.setup import set_up, with_sampler_chosen
+from agentic_rl.cluster.layout import AvailableDevices
+from agentic_rl.config.load import load_job
 from agentic_rl.devices.selection import DEVICES
 from agentic_rl.errors import UserError
 from agentic_rl.samplers.backend import SamplerSettings
@@ -37,3 +39,12 @@ def test_a_missing_or_other_vllm_is_refused(choose, installed, message):
 def test_the_default_sleep_level(kind, level):
     settings = SamplerSettings(RolloutConfig(backend="vllm"), DEVICES[kind], torch.bfloat16, 64)
     assert settings.backend.sleep_level == level
+
+
+@pytest.mark.parametrize(
+    ("kind", "free", "mode"), [("npu", (1,), "truncate"), ("cpu", None, "none")]
+)
+def test_the_device_that_is_found_decides_the_correction(tiny, tmp_path, kind, free, mode):
+    job = load_job(write_job(tmp_path, tiny()), ["cluster.device=auto"])
+    setup = set_up(job, AvailableDevices(DEVICES[kind], free), is_here=False)
+    assert (setup.stages[0].config.correction_mode, setup.config.model.dtype) == (mode, "auto")

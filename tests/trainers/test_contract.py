@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.sampling import SampleRequest, SamplingSettings
+from agentic_rl.models.config import ModelSpec
 from tests.support import local, reference
 from tests.support.batches import LOSS, long_batch, random_batch, train, trainable
 from tests.support.episodes import episode, turn
@@ -189,6 +190,21 @@ def test_bfloat16_gradients_point_the_same_way(make_trainer, tiny):
         trainer.forward_backward(random_batch(0)[2], LOSS)
         flat.append(torch.cat([gradient.flatten() for gradient in gradients(trainer).values()]))
     assert torch.cosine_similarity(*flat, dim=0) > 0.99
+
+
+@pytest.mark.parametrize("backend", ["megatron", "hf"])
+def test_a_frozen_model_goes_to_the_host_once(tiny, monkeypatch, backend):
+    local.start_alone()
+    keys, batch = local.trainer_settings(backend=backend), random_batch(0)[2]
+    model = local.Dealing(keys.backend.load(tiny(), keys, ModelSpec(), None))
+    expected = model.score(batch).outputs
+    model.offload(keep_weights=False)
+    model.restore()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.UntypedStorage, "copy_", None)
+        model.offload(keep_weights=False)
+    model.restore()
+    torch.testing.assert_close(model.score(batch).outputs, expected, atol=0, rtol=0)
 
 
 @each_model

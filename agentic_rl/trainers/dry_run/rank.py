@@ -129,6 +129,7 @@ class _Rank:
         sender: Any = SharedMemory(self._device, receivers=1).open_sender(0)
         for bucket in in_buckets(self._models[POLICY].weights(), self._job.bucket_bytes):
             BucketMeta.send(bucket, sender)
+            del bucket  # as the sender does, before the next is gathered
 
     def _save(self) -> int:
         """Returns the bytes to write. The copies of all roles exist together."""

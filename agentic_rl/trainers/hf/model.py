@@ -75,6 +75,7 @@ class HfModel:
         self._recomputation = Recomputation(sharding.decoder_layers(self._model))
         sharding.shard(self._scorer, self._model, settings)
         self._has_plain_head = critic or self._branches or self._head_is_one_product()
+        self._freeze()
 
     def sizing(self) -> Sizing:
         return measure_sizing(self._source, self._settings, critic=self._is_critic)
@@ -133,6 +134,11 @@ class HfModel:
             model.get_output_embeddings().requires_grad_(not self._is_critic)
             model.get_input_embeddings().requires_grad_(True)
         return Lora(model, self._settings) if self.trains and lora else None
+
+    def _freeze(self) -> None:
+        """What does not learn, such as the model under its adapters, goes to the host once."""
+        frozen = (p for p in self._scorer.parameters() if not p.requires_grad)
+        self._memory.freeze(map(sharding.local, frozen))
 
     def _whole(self, parameter: Tensor) -> Tensor:
         return sharding.whole(parameter, self._memory)

@@ -42,7 +42,10 @@ class Megatron(TrainerBackend):
         from agentic_rl.trainers.megatron.trainer import MegatronTrainer
 
         kind = MegatronTrainer if spec.trains else MegatronModel
-        return kind(folder, settings, critic=spec.is_critic)
+        model = kind(folder, settings, critic=spec.is_critic)
+        if not spec.trains:
+            model.freeze()
+        return model
 
 
 @connecting_quietly()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
 from agentic_rl.trainers.megatron.loading import load_weights
 from agentic_rl.trainers.megatron.shards import Shards
 from agentic_rl.trainers.ranks import write_export
-from agentic_rl.weights.transports import NamedTensors
+from agentic_rl.weights.transports import Gathering, NamedTensors
 
 # From a micro-batch's last hidden states and its number, to a loss and a result on the host.
 _Finish = Callable[[Tensor, ForestPart, int], tuple[Tensor, Tensor]]
@@ -74,7 +73,7 @@ class MegatronModel:
     def weights(self) -> NamedTensors:
         """Every tensor once, whole and under its Hugging Face name."""
         biases = ((name, bias.to(self._device)) for name, bias in self._expert_biases.items())
-        return chain(self._whole_parameters(), biases)
+        return self._whole_parameters().followed_by(biases)
 
     def offload(self, *, keep_weights: bool) -> None:
         """Until `restore`, the model can only be read: by `weights`, `export` and `save`."""
@@ -82,6 +81,10 @@ class MegatronModel:
         parallel_state.get_global_memory_buffer().buffer.clear()
         if not keep_weights:
             self._memory.move_to_host(self._shards.parameters.values())
+
+    def freeze(self) -> None:
+        """For a model that never learns, so that its weights go to the host only once."""
+        self._memory.freeze(self._shards.parameters.values())
 
     def restore(self) -> None:
         self._memory.restore()
@@ -96,7 +99,7 @@ class MegatronModel:
             shapes.pop("lm_head.weight", None)
         return 12 * sum(map(math.prod, shapes.values()))
 
-    def _whole_parameters(self) -> NamedTensors:
+    def _whole_parameters(self) -> Gathering:
         parameters, read = self._shards.parameters, self._memory.readable
         return self._shards.gather(lambda name: read(parameters[name]), self._settings.dtype)
 

@@ -1,8 +1,7 @@
 """Between whole Hugging Face tensors and the shards that Megatron's ranks hold."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +9,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from agentic_rl.errors import UserError
 from agentic_rl.models.mcore_layout import McoreLayout, is_expert
 from agentic_rl.runtime import heartbeat
-from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.transports import Bucket, Gathering, carve
 
 
@@ -35,29 +32,6 @@ class Shards:
                 self._sources.setdefault(name, {})[rank] = shape
 
     @torch.no_grad()
-    def read(
-        self,
-        folder: Path,
-        store: Callable[[str, Tensor], object],
-        skip: Collection[str] = (),
-    ) -> None:
-        """Hand each parameter's shard to `store`. The files are mapped, so only it is read."""
-        files = WeightFiles(folder)
-        wanted = (name for name in self._sources if name not in skip)
-        files.require_exactly({part for name in wanted for part in self._layout.hf_names(name)})
-        rank = parallel_state.get_tensor_model_parallel_rank()
-        for name, parameter in self.parameters.items():
-            if name in skip:
-                continue
-            shard = self._layout.shard(name, files, rank)
-            if shard.shape != parameter.shape:
-                parts = " + ".join(self._layout.hf_names(name))
-                raise UserError(
-                    f"{folder}: {parts} has shape {list(shard.shape)}, "
-                    f"but config.json implies {list(parameter.shape)}"
-                )
-            store(name, shard)
-
     def gather(self, shard_of: Callable[[str], Tensor], dtype: torch.dtype) -> Gathering:
         """Each whole tensor in turn, on every rank, so that any of them can feed a sampler."""
         total = sum(map(self._elements, self._sources)) * dtype.itemsize
