@@ -65,7 +65,21 @@ FACTS = [
     ("the worker's model", "vllm_ascend/worker/worker.py", r"def get_model\(self\)"),
     ("waking by tags", "vllm_ascend/worker/worker.py", r"def wake_up\(self, tags\b"),
     ("the tags' names", "vllm_ascend/worker/worker.py", r'(?s)tag="weights".*tag="kv_cache"'),
-    ("the side stream", "vllm_ascend/sample/sampler.py", r"switch\(global_stream\(\)\)"),
+    ("latent attention's copies", "vllm_ascend/attention/mla_v1.py", r"self\.W_UV\.copy_"),
+    ("their refresh", "vllm_ascend/ops/mla.py", r"impl\.process_weights_after_loading"),
+    ("the sampler's filters", "vllm_ascend/sample/sampler.py", r"self\.apply_top_k_top_p ="),
+    ("the ids so far", "vllm_ascend/worker/model_runner_v1.py", r"output_token_ids\.extend"),
+    (
+        "a group's own buffer",
+        "vllm_ascend/utils.py",
+        r'(?s)options\.hccl_config =.*"hccl_buffer_size"',
+    ),
+    (
+        "the rounded expert bias",
+        "vllm_ascend/ops/fused_moe/fused_moe_0_23_0.py",
+        r"bias\.data\.to\(",
+    ),
+    ("HCCL's buffer", "vllm_ascend/utils.py", r"HCCL_BUFFSIZE"),
     ("CPU binding", "vllm_ascend/ascend_config.py", r'get\("enable_cpu_binding"'),
     ("raw log-probs", "vllm_ascend/sample/sampler.py", r'MODE = "raw_logprobs"'),
     (

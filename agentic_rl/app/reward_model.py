@@ -17,6 +17,7 @@ from agentic_rl.reward_model.config import RewardModelConfig
 from agentic_rl.reward_model.model import RewardModelSettings
 from agentic_rl.runtime.run_record import recorded_revision
 from agentic_rl.samplers.backend import SamplerSettings
+from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.hub import model_folder
 from agentic_rl.weights.tokenizer import read_tokenizer
 
@@ -45,12 +46,15 @@ def reward_model_settings(
             + _INSTRUCTION_TOKENS
             + keys.max_new_tokens,
         )
-    rollout = config.rollout.model_copy(update={"tensor_parallel": keys.tensor_parallel})
+    own = {"tensor_parallel": keys.tensor_parallel, "expert_parallel": 1, "engine_options": {}}
+    rollout = config.rollout.model_copy(update=own)
     text = PolicySettings(ModelConfig(path=path), tokens, language.vocab_size, TemplateChoice())
     dtype = model_dtype(config, device)
     engine = SamplerSettings(rollout, device, dtype, tokens, sleeps, families=config.model.families)
     if keys.rubric:
         engine.backend.check_model(language, device)
+        if with_weights:
+            engine.backend.check_weights(WeightFiles(folder))
         if keys.tensor_parallel > 1 and not engine.backend.uses("rollout.tensor_parallel"):
             raise UserError(
                 f"reward_model.tensor_parallel cannot go with the {rollout.backend} sampler"

@@ -1,6 +1,7 @@
 """Starting Ray actors and calling them, with errors that read as the user needs them."""
 
 import asyncio
+import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, overload
@@ -75,7 +76,10 @@ class Actor:
         except (RayActorError, ActorUnschedulableError) as error:
             raise ProcessDiedError(self.name, _exit_reason(error)) from error
         except asyncio.CancelledError:
-            ray.cancel(reference)
+            # A plain method cannot be interrupted, and its actor takes calls in order. If this one
+            # were withdrawn on its way, the actor would wait for it, and drop those after it.
+            if inspect.iscoroutinefunction(method):
+                ray.cancel(reference)
             raise
         finally:
             self.answers += 1

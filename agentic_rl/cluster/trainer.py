@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass, assemble, split_for_dp
-from agentic_rl.cluster.actor import Actor, WorkerGroup
+from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.weight_sender import WeightSender
 from agentic_rl.core.batch import Batch
@@ -26,7 +26,7 @@ from agentic_rl.runtime import heartbeat
 from agentic_rl.runtime.files import writing
 from agentic_rl.trainers.backend import RankTrainer, TrainerSettings, load_roles
 from agentic_rl.trainers.flops import TrainerMeter
-from agentic_rl.trainers.saving import Part, SavesInPieces, finish_save
+from agentic_rl.trainers.saving import Part, SavesInPieces, finish_save, read_reports
 from agentic_rl.weights.transports import Transport, in_buckets
 
 _BACKWARD_BEAT_S = 0.1  # of the forward pass, between two layers that beat in the backward one
@@ -46,7 +46,7 @@ class TrainerActor:
         self._models = load_roles(folder, settings, rank, rendezvous)
         self._meter = TrainerMeter(folder, settings)
         self._sizings: dict[str, Sizing] = {}
-        self._saves: dict[Path, Future[Part]] = {}
+        self._saves: dict[str, Future[Part]] = {}
 
     def sizing(self, role: str) -> Sizing:
         """Measured once, as memory that a pass has freed may not count as free afterwards."""
@@ -71,18 +71,14 @@ class TrainerActor:
             return self._trained(role).step(lr, denominator)
 
     def begin_save(self, role: str, folder: Path) -> None:
-        if isinstance(model := self._trained(role), SavesInPieces):
-            self._saves[folder] = model.begin_save(folder)
-        else:  # a user's own back end
-            model.save(folder)
+        model = self._trained(role)
+        assert isinstance(model, SavesInPieces)
+        self._saves[role] = model.begin_save(folder)
 
-    def is_writing(self, folder: Path) -> bool:
-        return folder in self._saves and not self._saves[folder].done()
-
-    def end_save(self, folder: Path) -> Part | OSError | None:
+    def end_save(self, role: str) -> Part | OSError:
         """A failed write is returned, so that the driver waits for every rank before it tidies."""
         try:
-            return self._saves.pop(folder).result() if folder in self._saves else None
+            return self._saves[role].result()
         except OSError as error:
             return error
 
@@ -137,28 +133,29 @@ class LayerBeats:
 
 @dataclass
 class RemoteSave:
+    """It reads the ranks' reports from files, as a call would wait behind the step under way."""
+
     ranks: WorkerGroup
+    role: str
     folder: Path
 
     async def wait_quietly(self) -> None:
-        # The watchdog would take a call of the usual actors for work, and an answer for progress.
-        unwatched = WorkerGroup([Actor(rank.name, rank.handle) for rank in self.ranks.actors])
-        while True:
-            poll = asyncio.ensure_future(unwatched.call(TrainerActor.is_writing, self.folder))
-            # If nobody waits for it any more, the next call meets the same error.
-            poll.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
-            # A call that Ray cancels on its way may be missed by the actor, which then waits for it
-            # and drops all later ones.
-            if not any(await asyncio.shield(poll)):
-                return
+        while not await self._reports():
             await asyncio.sleep(_SAVE_POLL_S)
 
+    async def _reports(self) -> list[Part | OSError] | None:
+        return await asyncio.to_thread(read_reports, self.folder, len(self.ranks.actors))
+
     async def finish(self) -> None:
-        ends = await self.ranks.call(TrainerActor.end_save, self.folder)
+        """Idle ranks are called, so that the watchdog sees a write that hangs."""
+        while not (ends := await self._reports()):
+            if self.ranks.is_idle:
+                ends = await self.ranks.call(TrainerActor.end_save, self.role)
+                break
+            await asyncio.sleep(_SAVE_POLL_S)
         if failure := next((end for end in ends if isinstance(end, OSError)), None):
             raise failure
-        if parts := [end for end in ends if isinstance(end, Part)]:
-            await asyncio.to_thread(finish_save, self.folder, parts)
+        await asyncio.to_thread(finish_save, self.folder, [e for e in ends if isinstance(e, Part)])
 
 
 @dataclass
@@ -183,7 +180,7 @@ class RemoteModel(StoredInBackground):
 
     async def begin_save(self, folder: Path) -> PendingSave:
         await self.ranks.call(TrainerActor.begin_save, self.role, folder)
-        return RemoteSave(self.ranks, folder)
+        return RemoteSave(self.ranks, self.role, folder)
 
     async def load(self, folder: Path) -> None:
         await self.ranks.call(TrainerActor.load, self.role, folder)

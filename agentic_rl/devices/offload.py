@@ -7,10 +7,18 @@ from torch import Tensor, UntypedStorage
 
 from agentic_rl.runtime import heartbeat
 
+_NEGLIGIBLE_BYTES = 2**20
+
 
 def host_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Room on the host. For an accelerator it is pinned, so that copies need not block."""
-    return torch.empty(size, dtype=dtype, pin_memory=_is_accelerator(device))
+    """Room on the host. For an accelerator it is pinned, so that copies need not block.
+
+    torch rounds pinned memory up to a power of two, so it is not if that would add over a third.
+    """
+    wanted = size * dtype.itemsize
+    waste = 2 ** (wanted - 1).bit_length() - wanted
+    is_worth_it = waste <= max(wanted // 3, _NEGLIGIBLE_BYTES)
+    return torch.empty(size, dtype=dtype, pin_memory=is_worth_it and _is_accelerator(device))
 
 
 class Offload:

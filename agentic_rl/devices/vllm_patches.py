@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 
 def report_tempered_logprobs(sampler: nn.Module) -> None:
@@ -31,3 +32,16 @@ def _apply_temperature_first(
     )
     logits = kwargs["logits"].float().div_(temperature[:, None])
     return args, kwargs | {"logits": logits, "sampling_metadata": metadata}
+
+
+def keep_expert_biases_exact() -> RemovableHandle:
+    """vllm-ascend rounds GLM's to the model's type, and would choose other experts than a trainer.
+
+    Call it before the model is built. It undoes that as each layer is given to its parent.
+    """
+
+    def restore(_: nn.Module, __: str, layer: nn.Module | None) -> None:
+        if isinstance(bias := getattr(layer, "e_score_correction_bias", None), nn.Parameter):
+            bias.data = bias.data.float()
+
+    return nn.modules.module.register_module_module_registration_hook(restore)

@@ -4,14 +4,18 @@ They must come in the request itself. A client cannot make the gateway read a fi
 """
 
 import base64
-import functools
 import io
 from typing import Any
 
 import PIL.Image
 
+from agentic_rl.agents.branches import text_digest
+
 _KINDS = ("image", "image_url", "input_image")
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")  # as the APIs take; Pillow runs a program for some others
+_MOST_PIXELS = 2**25  # an 8K screen fits
+_MOST_REMEMBERED = 2**16
+_readable: set[bytes] = set()  # by digest, as each call of a conversation repeats its images
 
 
 def checked_part(part: Any) -> Any:
@@ -29,9 +33,21 @@ def checked_part(part: Any) -> Any:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-@functools.lru_cache(maxsize=16)  # each call of a conversation repeats its images
 def _check_readable(url: str) -> None:
+    if (digest := text_digest(url)) in _readable:
+        return
     try:
-        PIL.Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])), formats=_FORMATS).load()
+        image = PIL.Image.open(
+            io.BytesIO(base64.b64decode(url.partition(",")[2])), formats=_FORMATS
+        )
+        if image.width * image.height <= _MOST_PIXELS:  # a small file can hold gigabytes of them
+            image.load()
     except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
         raise ValueError(f"an image cannot be read as {' or '.join(_FORMATS)}: {error}") from error
+    if image.width * image.height > _MOST_PIXELS:
+        raise ValueError(
+            f"an image of {image.width} x {image.height} has over {_MOST_PIXELS:,} pixels"
+        )
+    if len(_readable) >= _MOST_REMEMBERED:
+        _readable.clear()
+    _readable.add(digest)

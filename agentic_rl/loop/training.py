@@ -139,8 +139,7 @@ class Training(Generic[_Roles]):
             if isinstance(error, ProcessDiedError) and not isinstance(error, RewardModelDiedError):
                 raise  # the trainer is dead, or may be waiting for the dead
             try:
-                await self._begin_save()
-                await self._wait_for_save()
+                await self._save_at_last()
             except ProcessDiedError:
                 raise
             except UserError as failure:
@@ -225,6 +224,16 @@ class Training(Generic[_Roles]):
             state, self._unsaved = self._unsaved, None
             self.records.flush()
             await self.checkpoints.begin_save(state, self.roles)
+
+    async def _save_at_last(self) -> None:
+        try:
+            await self._wait_for_save()
+        except UserError as failure:
+            if isinstance(failure, ProcessDiedError) or not self._unsaved:
+                raise
+            logger.warning(f"{failure}; saving the last step instead")
+        await self._begin_save()
+        await self._wait_for_save()
 
     async def _wait_for_save(self) -> None:
         self.progress.phase("save")

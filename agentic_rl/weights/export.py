@@ -26,7 +26,7 @@ def with_rest_of(source: Path, trained: NamedTensors) -> NamedTensors:
     files = WeightFiles(source)
     places = find_places(files)
     copies = places.copies(files)
-    for name, tensor in trained:
+    for name, tensor in (pair for pair in trained if pair[0] not in places.fixed):
         place = places.of(name)
         stored = copies.get(place.targets[0]) if place.targets and not place.is_converted else None
         yield from ((copy, tensor) for copy in stored or [name])

@@ -1,5 +1,4 @@
 import asyncio
-from pathlib import Path
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -7,8 +6,11 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from agentic_rl.cluster.actor import Actor, WorkerGroup
-from agentic_rl.cluster.trainer import LayerBeats, RemoteSave
+from agentic_rl.cluster.sampler import SamplerActor
+from agentic_rl.cluster.trainer import LayerBeats, RemoteSave, TrainerActor
 from agentic_rl.runtime import heartbeat
+from agentic_rl.trainers.saving import REPORTS
+from tests.support.local import make_trainer
 
 
 def test_one_micro_batch_beats_in_both_of_its_passes(monkeypatch):
@@ -21,27 +23,40 @@ def test_one_micro_batch_beats_in_both_of_its_passes(monkeypatch):
     assert beat.call_count == 6
 
 
-def test_the_watchdog_sees_a_write_only_once_the_run_waits_for_it(monkeypatch):
-    monkeypatch.setattr("agentic_rl.cluster.trainer._SAVE_POLL_S", 0)
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_save_is_finished_while_the_ranks_are_stuck(tiny, tmp_path, monkeypatch, has_room):
+    monkeypatch.setattr("agentic_rl.trainers.saving.free_memory_bytes", lambda: has_room * 2**40)
+    trainer, stuck = make_trainer(tiny()), Actor("trainer", None, calls=1)
+    writing = trainer.begin_save(tmp_path)
+    assert has_room or writing.done()
+    asyncio.run(RemoteSave(WorkerGroup([stuck]), "policy", tmp_path).finish())
+    other = make_trainer(tiny(seed=1))
+    other.load(tmp_path)
+    torch.testing.assert_close(dict(other.weights()), dict(trainer.weights()), rtol=0, atol=0)
+    assert not (tmp_path / REPORTS).exists()
+
+
+def test_the_watchdog_sees_a_write_only_once_the_run_waits_for_it(tmp_path):
     rank = Actor("trainer", Mock())
-    rank.handle.is_writing.remote = AsyncMock(side_effect=[True, True, False])
-    rank.handle.end_save.remote = AsyncMock(return_value=None)
-    save = RemoteSave(WorkerGroup([rank]), Path("policy"))
-    asyncio.run(save.wait_quietly())
-    assert (rank.handle.is_writing.remote.call_count, rank.calls, rank.answers) == (3, 0, 0)
-    asyncio.run(save.finish())
+    rank.handle.end_save.remote = AsyncMock(return_value=OSError("full"))
+    save = RemoteSave(WorkerGroup([rank]), "policy", tmp_path)
+    with pytest.raises(asyncio.TimeoutError):
+        asyncio.run(asyncio.wait_for(save.wait_quietly(), 0.05))
+    assert rank.calls == 0
+    with pytest.raises(OSError, match="full"):
+        asyncio.run(save.finish())
     assert rank.calls == 1
 
 
-def test_a_poll_that_is_under_way_is_never_cancelled(monkeypatch):
+@pytest.mark.parametrize(("method", "count"), [(TrainerActor.restore, 0), (SamplerActor.wake, 1)])
+def test_only_an_async_actors_call_is_withdrawn(monkeypatch, method, count):
     monkeypatch.setattr("ray.cancel", cancel := Mock())
 
     async def scenario():
-        rank, answer = Actor("trainer", Mock()), asyncio.Future()
-        rank.handle.is_writing.remote.return_value = answer
-        with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(RemoteSave(WorkerGroup([rank]), Path()).wait_quietly(), 0.05)
-        assert not answer.cancelled()
-        cancel.assert_not_called()
+        actor = Actor("any", Mock())
+        getattr(actor.handle, method.__name__).remote.return_value = asyncio.Future()
+        await asyncio.wait_for(actor.call(method), 0.01)
 
-    asyncio.run(scenario())
+    with pytest.raises(asyncio.TimeoutError):
+        asyncio.run(scenario())
+    assert cancel.call_count == count

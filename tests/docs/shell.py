@@ -67,7 +67,7 @@ class Shell:
             await step(training, number)
 
         with mock.patch.object(Training, "_step", dying):
-            assert main(words) == 1
+            assert main(words) == 75
 
 
 class RealShell(Shell):

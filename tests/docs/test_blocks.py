@@ -191,6 +191,7 @@ def the_model_came_back_unchanged(*_):
 
 # What a page takes for granted, and what must hold after it, beyond that nothing failed.
 SCENES = {
+    "checkpoints.md": a_trained_run,
     "converting.md": a_model_to_convert,
     "evaluation.md": a_trained_run,
     "gateway.md": a_program,

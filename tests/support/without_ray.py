@@ -63,6 +63,8 @@ class _Here:
         self.sample = self._sampler.sample
         self.actors = [Actor("trainer", _Handle(self._trainer))]
 
+    is_idle = True
+
     async def call(self, method, *args):
         return [method(self._trainer, *args)]
 

@@ -332,10 +332,13 @@ def _layout(job: _Job) -> Keys:
     keys = {
         "cluster.devices": each and each * nodes,
         "cluster.address": "auto" if nodes > 1 else None,
+        "rollout.expert_parallel": job.whole(f"{ROLLOUT}expert_parallel_size", None),
     }
     if job["trainer.backend"] == "megatron":
         keys |= {own: job.whole(name, None) for name, own in MEGATRON_SIZES.items()}
         keys["trainer.sequence_parallel"] = job.value(f"{MEGATRON}sequence_parallel", bool)
+        on_host = f"{OPTIM}override_optimizer_config.optimizer_cpu_offload"
+        keys["trainer.adam_on_host"] = job.value(on_host, bool)
     return keys
 
 
@@ -433,7 +436,7 @@ def _overlong(job: _Job) -> Keys:
 
 def _correction(job: _Job) -> Keys:
     if not job.text(name := f"{CORRECTION}rollout_is", None):
-        return {}
+        return {"correction.bfloat16": False}
     return {
         "correction.mode": "truncate",
         "correction.level": job.pick(name, {"token": "token", "sequence": "sequence"}),

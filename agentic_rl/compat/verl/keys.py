@@ -138,6 +138,7 @@ DERIVED: dict[str, str] = {
         n_gpus_per_node="reward_model.replicas",
         nnodes="reward_model.replicas",
     ),
+    f"{ROLLOUT}expert_parallel_size": "rollout.expert_parallel",
     "reward_model.model.path": "reward_model.path",
     "reward_model.rollout.tensor_model_parallel_size": "reward_model.tensor_parallel",
     "reward_manager.name": "agent.path",
@@ -281,7 +282,7 @@ _IDLE = {
         use_flash_attn persist_layer_norm moe_enable_deepep moe_grouped_gemm moe_router_dtype
         moe_shared_expert_overlap moe_token_dispatcher_type""",
     ROLLOUT: """name mode gpu_memory_utilization enforce_eager cudagraph_capture_sizes
-        free_cache_engine data_parallel_size expert_parallel_size pipeline_model_parallel_size
+        free_cache_engine data_parallel_size pipeline_model_parallel_size
         max_num_batched_tokens max_num_seqs enable_chunked_prefill enable_prefix_caching
         logprobs_mode scheduling_policy load_format disable_log_stats multi_stage_wake_up
         engine_kwargs.* val_kwargs.do_sample multi_turn.* calculate_log_probs agent.num_workers

@@ -23,6 +23,7 @@ _MINDSPEED = (
     "PyPI has only a placeholder, so install branch core_r0.16.0 of github.com/Ascend/MindSpeed"
 )
 _ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
+_USUAL_BUFFER_MIB = 200
 _EXPERT_BUFFER_MIB = 1024
 
 _HCCL = Environment(
@@ -98,6 +99,8 @@ class Npu(Accelerator):
 
         options = ProcessGroupHCCL.Options()
         options.group_id = name  # HCCL tells a process's communicators apart by name
+        # Its ranks must agree on this, and expert-parallel samplers have a larger default.
+        options.hccl_config = {"hccl_buffer_size": _USUAL_BUFFER_MIB}
         return ProcessGroupHCCL(store, rank, size, options)
 
     def environment(self, ids: list[str], *, trains: bool, fsdp: bool = False) -> Environment:

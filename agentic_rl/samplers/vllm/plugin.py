@@ -11,6 +11,7 @@ import psutil
 from torch.distributed import Store
 
 from agentic_rl.devices.rendezvous import Rendezvous, lengthen_default_timeouts
+from agentic_rl.devices.vllm_patches import keep_expert_biases_exact
 from agentic_rl.runtime import heartbeat
 
 OWNER_VARIABLE = "AGENTIC_RL_VLLM_OWNER"
@@ -24,6 +25,7 @@ def adapt_engine() -> None:
     heartbeat.attach()
     heartbeat.beat_while(_Lookout(psutil.Process(pid)))
     lengthen_default_timeouts()  # vLLM has no setting for its device groups'
+    keep_expert_biases_exact()
     # Its workers would meet at a TCP store that listens on every interface, and takes pickles.
     import_module("torch.distributed.rendezvous")._rendezvous_handlers["tcp"] = _own_store
 

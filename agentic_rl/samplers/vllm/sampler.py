@@ -66,9 +66,11 @@ class VllmSampler:
     async def sample(self, request: SampleRequest) -> Sample:
         reply = GrowingReply(request, self._rules)
         while not reply.finish_reason:
+            # Before the gate, as images take long, and a pause would wait for them.
+            prompt = await self._prompts.make(list(reply.tokens), request.images)
             while not self._open.is_set():
                 await self._open.wait()
-            await self._extend(reply, request)
+            await self._extend(reply, request, prompt)
         return reply.result()
 
     async def connect(self, transport: Transport, first_receiver: int) -> None:
@@ -130,7 +132,7 @@ class VllmSampler:
             await self._engine.abort(list(self._in_engine))
             await asyncio.sleep(0.001)
 
-    async def _extend(self, reply: GrowingReply, request: SampleRequest) -> None:
+    async def _extend(self, reply: GrowingReply, request: SampleRequest, prompt: Any) -> None:
         """Adds tokens, all of one version, until the reply ends or a pause aborts it."""
         name, version = next(self._names), self._version
         assert version is not None
@@ -138,7 +140,6 @@ class VllmSampler:
         engine = request.group % len(self._own_engines) if len(self._own_engines) > 1 else None
         self._in_engine.add(name)
         try:
-            prompt = await self._prompts.make(list(reply.tokens), request.images)
             outputs = self._engine.generate(
                 prompt, params, name, priority=-reply.urgent, data_parallel_rank=engine
             )

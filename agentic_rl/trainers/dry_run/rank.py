@@ -134,4 +134,6 @@ class _Rank:
     def _save(self) -> int:
         """Returns the bytes to write. The copies of all roles exist together."""
         snapshots = [self._models[role].snapshot() for role in self._job.losses]
+        for snapshot in snapshots:
+            snapshot.begin_copy()
         return sum(snapshot.nbytes for snapshot in snapshots)

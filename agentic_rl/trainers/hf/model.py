@@ -39,10 +39,8 @@ from agentic_rl.trainers.hf.scorer import (
     attend_in_forest,
 )
 from agentic_rl.trainers.ranks import write_export
-from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.hf_model import load_model, reuse_last_encoding
 from agentic_rl.weights.images import ImageProcessor
-from agentic_rl.weights.places import find_places
 from agentic_rl.weights.transports import NamedTensors
 
 
@@ -108,9 +106,7 @@ class HfModel:
         self._memory.restore()
 
     def export(self, folder: Path) -> None:
-        fixed = find_places(WeightFiles(self._source)).fixed
-        trained = (pair for pair in self._as_stored() if pair[0] not in fixed)
-        write_export(trained, self._source, folder, self._settings)
+        write_export(self._as_stored(), self._source, folder, self._settings)
         if self._lora:
             self._lora.export(folder / "adapter", self._whole)
 

@@ -151,6 +151,15 @@ def test_what_cannot_be_honoured_is_refused(words, message):
         load(words)
 
 
+def test_the_keys_of_large_models_are_translated():
+    job = load(
+        "A.actor.strategy=megatron A.rollout.expert_parallel_size=4 "
+        "+A.actor.optim.override_optimizer_config.optimizer_cpu_offload=True"
+    )
+    assert_has(job, "rollout.expert_parallel=4 trainer.adam_on_host=true correction.bfloat16=false")
+    assert not job.warnings
+
+
 def test_a_reward_model_alone_gives_the_reward():
     words = """reward_model.enable=True reward_model.model.path=org/judge trainer.n_gpus_per_node=4
         reward_model.enable_resource_pool=True reward_model.nnodes=1 reward_model.n_gpus_per_node=4

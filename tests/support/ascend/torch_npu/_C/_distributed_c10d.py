@@ -29,6 +29,7 @@ class ProcessGroupHCCL:
 
     def __init__(self, store, rank, size, options):
         assert options.group_id
+        assert options.hccl_config["hccl_buffer_size"], "its ranks' HCCL_BUFFSIZE may differ"
         self._gloo = _connect(store, rank, size)
 
     def broadcast(self, tensor, root):
