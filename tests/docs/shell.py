@@ -62,6 +62,7 @@ class Shell:
         step = Training._step
 
         async def dying(training, number):
+            await training.checkpoints.wait()
             if (saved := training.checkpoints.latest()) and saved.step < number - 1:
                 raise KeyboardInterrupt
             await step(training, number)
