@@ -257,7 +257,7 @@ def test_a_later_model_is_not_replaced_by_an_earlier_one(project, train, has_exp
 
 def unfinish(run_dir):
     """As if it had been killed on its way to step 9, before any checkpoint."""
-    for name in ("checkpoints", "export"):
+    for name in ("checkpoints", "export", "best"):
         shutil.rmtree(run_dir / name)
     edit(run_dir / "run.json", '"exported_step": 2', '"exported_step": null')
     edit(run_dir / "config.yaml", "  steps: 2", "  steps: 9")

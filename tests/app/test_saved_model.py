@@ -159,6 +159,15 @@ def test_a_best_that_was_scored_in_another_way_is_replaced(cli, tiny, tmp_path):
     assert json.loads((tmp_path / "run/best/best.json").read_text())["value"] == 0.25
 
 
+def test_a_run_that_starts_again_keeps_the_only_model_that_it_had(cli, tiny, tmp_path):
+    crashing = PEAKING.replace("    chat.log", "    assert chat.step < 3\n    chat.log")
+    job = write_small_job(tmp_path, tiny(), crashing, run={"eval_every": 1, "save_every": 0})
+    cli("--config-path", job, "run.steps=3", status=1)
+    shutil.rmtree(tmp_path / "run/checkpoints")  # as if it had been killed
+    assert "of step 2, is now" in cli("--config-path", job, "run.steps=1")
+    assert (tmp_path / "run/best_of_attempt_1/model.safetensors").exists()
+
+
 def test_a_users_own_best_folder_is_not_replaced(cli, tiny, tmp_path):
     write_rows(tmp_path / "run/best/notes.jsonl", [{}])
     assert "is not from a run" in cli("--config-path", write_small_job(tmp_path, tiny()), status=1)

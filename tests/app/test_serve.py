@@ -104,7 +104,7 @@ def test_no_request_is_dropped_while_weights_are_swapped(job, tmp_path):
     with serving(job) as (process, client), ThreadPoolExecutor(4) as callers:
         list(callers.map(call_until_trained, range(4)))
         process.terminate()
-        assert process.wait(120) == 1
+        assert process.wait(120) == 75
     rows = read_lines(metrics)
     assert max(row.get("logprob_gap/max", 0) for row in rows) < 1e-3
     assert any("logprob_gap/max" in row for row in rows[1:])

@@ -1,6 +1,7 @@
 """Asking a run's processes what they hold on their devices."""
 
 import gc
+import threading
 
 import torch
 
@@ -9,6 +10,9 @@ from agentic_rl.cluster.sampler import SamplerActor
 
 def tensor_bytes(_):
     """Of every live tensor in this process. Host copies are bare storages, so they don't count."""
+    for thread in threading.enumerate():
+        if thread.name == "checkpoint writer":  # whose copy is on the host too
+            thread.join()
     storages = {t.untyped_storage() for t in gc.get_objects() if type(t) in _TENSOR_TYPES}
     return sum(storage.nbytes() for storage in storages)
 
