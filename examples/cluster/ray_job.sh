@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Submits a run to a Ray cluster's job server. The config and all that it names must be on storage
-# that every node sees; the run sends the agent's folder to its workers by itself.
+# that every node sees; the run sends the agent's folder to its workers by itself. Ray's own
+# variables, such as RAY_AUTH_TOKEN, give the cluster's token.
 # Usage: examples/cluster/ray_job.sh http://HEAD:8265 /shared/params.yaml [key=value ...]
 set -euo pipefail
 

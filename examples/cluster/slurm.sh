@@ -19,7 +19,10 @@ export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
 
 # Slurm sends SIGTERM to every process of a job that it ends, and saving needs Ray.
 start='exec env --block-signal=TERM ray start --block --num-cpus "$(nproc)" "$@"'
-bash -c "$start" ray --head --node-ip-address "$address" --port "$port" --include-dashboard false &
+setsid bash -c "$start" ray --head --node-ip-address "$address" --port "$port" \
+  --include-dashboard false &
+first_ray=$!
+trap 'kill -KILL -- -$first_ray' EXIT
 if ((others = SLURM_JOB_NUM_NODES - 1)); then
   srun --overlap --nodes "$others" --ntasks "$others" --exclude "$head" \
     bash -c "$start" ray --address "$address:$port" &
