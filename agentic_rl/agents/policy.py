@@ -180,7 +180,9 @@ class TokenDialogue:
 
     async def _sample(self, prompt: Prompt, settings: SamplingSettings, seed: int) -> Sample:
         self._require_room(len(prompt.ids))
-        request = SampleRequest(prompt.ids, settings, seed, self._group, images=prompt.images)
+        request = SampleRequest(
+            prompt.ids, settings, seed, self._group, images=prompt.images, episode=self._seed
+        )
         try:
             with self.recording.waiting.running():
                 return await self._policy.sampler.sample(request)

@@ -105,9 +105,11 @@ class SampleRequest:
     prompt_ids: list[int]
     settings: SamplingSettings
     seed: int
-    group: int = 0  # requests of one group share prefixes, so one replica serves them all
+    group: int = 0  # requests of one group share prefixes, which routing keeps together
     urgent: bool = False  # goes before those that are waiting
     images: tuple[Image, ...] = ()  # all that the prompt has tokens for
+    episode: int = 0  # tells apart the conversations of a group
+    begun: "Sample | None" = None  # the reply so far, from an engine that handed it over
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,15 @@ class HostedSampler(Sampler, Protocol):
         """Whether it has lost a process of its own."""
         ...
 
+    @property
+    def max_running(self) -> int:
+        """How many requests it works on at once. More would only wait."""
+        ...
+
+    async def hand_over(self, most: int) -> None:
+        """Ends up to this many of the newest requests with `HandedOverError`, awake or not."""
+        ...
+
     async def connect(self, transport: Transport, first_receiver: int) -> None:
         """The sampler's devices become the transport's receivers from this one on."""
         ...

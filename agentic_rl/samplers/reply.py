@@ -1,7 +1,7 @@
 """A reply as it grows, and the rules that end it. All hosted samplers share them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agentic_rl.core.chat_template import TemplateChoice
@@ -37,6 +37,13 @@ class ReplyRules:
             raise ValueError(f"the prompt has an id outside the vocabulary of {vocabulary}")
 
 
+class HandedOverError(Exception):
+    """Ends a `sample` call whose reply another engine is to finish."""
+
+    def __init__(self, request: SampleRequest) -> None:
+        self.request = request
+
+
 class GrowingReply:
     def __init__(self, request: SampleRequest, rules: ReplyRules) -> None:
         rules.check(request.prompt_ids)
@@ -53,6 +60,11 @@ class GrowingReply:
         if self.settings.constraint:
             assert rules.grammars
             self._matcher = rules.grammars.matcher(self.settings.constraint)
+        self._request = request
+        if begun := request.begun:
+            versions, version = dict(begun.version_changes), begun.version
+            for at, (token, logprob) in enumerate(zip(begun.ids, begun.logprobs, strict=True)):
+                self.append(token, logprob, version := versions.get(at, version))
 
     @property
     def sampled_ids(self) -> list[int]:
@@ -89,8 +101,17 @@ class GrowingReply:
         assert self.finish_reason
         if error := self.error:
             raise error
+        return self._as_sample(self.finish_reason)
+
+    def handed_over(self) -> HandedOverError:
+        """A reply with penalties starts again, as an engine may count only its own tokens."""
+        restarts = self.settings.presence_penalty or self.settings.frequency_penalty
+        begun = self._as_sample("length") if self.logprobs and not restarts else None
+        return HandedOverError(replace(self._request, begun=begun))
+
+    def _as_sample(self, finish_reason: FinishReason) -> Sample:
         (_, version), *changes = ((first, v) for v, first in self._first_token_of.items())
-        return Sample(self.sampled_ids, self.logprobs, self.finish_reason, version, tuple(changes))
+        return Sample(self.sampled_ids, self.logprobs, finish_reason, version, tuple(changes))
 
     def _wrote_stop_string(self) -> bool:
         # A token holds at least one byte; one more guards against a decoder's leading-space rule.

@@ -69,7 +69,7 @@ def _gumbel_max(scores: Tensor, generations: list[Generation]) -> Tensor:
         scores = torch.nn.functional.pad(scores, (0, missing), value=-torch.inf)
     blocks = scores.unflatten(1, (-1, width))
     count = blocks.shape[1]
-    noise = np.stack([generation.noise.gumbel(size=count + width) for generation in generations])
+    noise = np.stack([generation.noise(count + width) for generation in generations])
     block_noise, token_noise = torch.from_numpy(noise).to(scores).split([count, width], dim=1)
     block = (blocks.logsumexp(2) + block_noise).argmax(1)
     within = (blocks[torch.arange(len(block)), block] + token_noise).argmax(1)

@@ -31,11 +31,13 @@ class EmbeddedSampler:
         settings.device.choose_kernels()
         kind = ForestDecoder if can_branch(read_config(folder)) else CohortDecoder
         self._decoder = kind(folder, settings, Capacity(**capacity))
+        self.max_running = Capacity(**capacity).max_running
         self._rules = ReplyRules.read(folder, settings.context_tokens, settings.template)
         self._stale: dict[str, Tensor] = {}  # still to be replaced in this update
         self._version: int | None = 0  # None while the weights are half loaded
         self._pending: dict[Generation, asyncio.Future[Sample]] = {}
         self._arrivals: list[Generation] = []
+        self._leaving: set[Generation] = set()  # to be handed over once the pass has ended
         self._is_awake = True
         self._engine: asyncio.Task[None] | None = None
         # The model runs beside the event loop, so that requests can join between its steps.
@@ -52,6 +54,11 @@ class EmbeddedSampler:
         self._arrivals.append(generation)
         self._keep_running()
         return await future
+
+    async def hand_over(self, most: int) -> None:
+        self._leaving.update(list(self._pending)[::-1][:most])
+        if not self._engine:
+            self._send_away()
 
     async def connect(self, transport: Transport, first_receiver: int) -> None:
         self._receiver = transport.open_receiver(first_receiver)
@@ -109,6 +116,8 @@ class EmbeddedSampler:
         self._settings.device.synchronize()
 
     def _start_with_empty_cache(self) -> None:
+        self._pending = {g: future for g, future in self._pending.items() if not future.done()}
+        self._arrivals = list(self._pending)
         self._decoder.start_empty()
         self._is_awake = True
         self._keep_running()
@@ -139,9 +148,16 @@ class EmbeddedSampler:
             for generation, choice in zip(ready, choices, strict=True):
                 generation.append(*choice, self._version)
 
+    def _send_away(self) -> None:
+        for generation in self._leaving & self._pending.keys():
+            if not (generation.finish_reason or self._pending[generation].done()):
+                self._pending[generation].set_exception(generation.handed_over())
+        self._leaving.clear()
+
     def _retire(self) -> None:
+        self._send_away()
         for generation, future in list(self._pending.items()):
-            if generation.finish_reason and not future.cancelled():
+            if generation.finish_reason and not future.done():
                 if error := generation.error:  # its own, so its batch mates go on
                     future.set_exception(error)
                 else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from agentic_rl.core.sampling import SampleRequest
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
@@ -83,7 +84,12 @@ class Generation(GrowingReply):
         self.slots: list[int] = []  # in the cache, for the tokens read so far
         self.root = ROOT  # of the cache's tree that those are in
         self.images, self.banned = request.images, rules.banned
-        self.noise = np.random.default_rng(request.seed)
+        self._seed = request.seed
+
+    def noise(self, size: int) -> NDArray[np.float64]:
+        """Gumbel noise for the next token, the same whichever engine drew the earlier ones."""
+        bits = np.random.PCG64(self._seed).advance(len(self.logprobs) * size)
+        return np.random.Generator(bits).gumbel(size=size)
 
     @property
     def is_read(self) -> bool:

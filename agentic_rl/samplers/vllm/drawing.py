@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-SEED_KEY = "agentic_rl_seed"  # among a request's `extra_args`
+# Among a request's `extra_args`: its reply's seed, and the tokens that the reply already has.
+SEED_KEY, DRAWN_KEY = "agentic_rl_seed", "agentic_rl_drawn"
 _CHILDREN = 64
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)  # with the constants of `_mixed`, SplitMix64's
 
@@ -28,9 +29,12 @@ class SeededDraw:
         self, logits: Tensor, generators: object, top_k: Tensor | None, top_p: Tensor | None
     ) -> tuple[Tensor, None]:
         requests = [self._runner.requests[id] for id in self._runner.input_batch.req_ids]
-        seeds = [request.sampling_params.extra_args[SEED_KEY] for request in requests]
+        extras = [request.sampling_params.extra_args for request in requests]
+        seeds = [extra[SEED_KEY] for extra in extras]
         # A chunked prefill throws draws away, so they are numbered by the tokens that were kept.
-        positions = [len(request.output_token_ids) for request in requests]
+        positions = [
+            e[DRAWN_KEY] + len(r.output_token_ids) for e, r in zip(extras, requests, strict=True)
+        ]
         probs = self._apply_filters(logits, top_k, top_p).softmax(1, dtype=torch.float32)
         return draw(probs, seeds, positions, pins=self._pins), None
 

@@ -18,7 +18,7 @@ from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
 from agentic_rl.samplers.vllm.constraints import extra_args
-from agentic_rl.samplers.vllm.drawing import SEED_KEY
+from agentic_rl.samplers.vllm.drawing import DRAWN_KEY, SEED_KEY
 from agentic_rl.samplers.vllm.engine import start_engine
 from agentic_rl.samplers.vllm.prompts import Prompts
 from agentic_rl.weights.transports import BucketMeta, Transport
@@ -136,7 +136,7 @@ class VllmSampler:
         """Adds tokens, all of one version, until the reply ends or a pause aborts it."""
         name, version = next(self._names), self._version
         assert version is not None
-        params = sampling_params(reply, derive_seed(request.seed, len(reply.logprobs)), self._rules)
+        params = sampling_params(reply, derive_seed(request.seed, 0), self._rules)
         engine = request.group % len(self._own_engines) if len(self._own_engines) > 1 else None
         self._in_engine.add(name)
         try:
@@ -190,7 +190,7 @@ def sampling_params(reply: GrowingReply, seed: int, rules: ReplyRules) -> Sampli
         min_p=settings.min_p,
         presence_penalty=settings.presence_penalty,
         frequency_penalty=settings.frequency_penalty,
-        extra_args={SEED_KEY: seed, **extra_args(reply)},
+        extra_args={SEED_KEY: seed, DRAWN_KEY: len(reply.logprobs), **extra_args(reply)},
         logprobs=0,  # of the chosen token alone
         flat_logprobs=True,
         detokenize=False,

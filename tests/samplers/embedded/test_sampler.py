@@ -184,3 +184,25 @@ def test_diverged_weights_fail_every_request_instead_of_hanging(tiny):
 
     errors = asyncio.run(scenario(make_sampler(tiny())))
     assert [type(error) for error in errors] == [FloatingPointError] * 2
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+@pytest.mark.parametrize("keys", [{}, {"frequency_penalty": 1.0}])
+def test_a_reply_that_is_handed_over_goes_on_as_it_would_have(tiny, sleeps, keys):
+    first, second = make_sampler(tiny()), make_sampler(tiny())
+    asked = [request(seed=seed, tokens=200, **keys) for seed in range(3)]
+
+    async def scenario():
+        replies = [asyncio.create_task(first.sample(each)) for each in asked]
+        while first.computed_tokens < len(PROMPT) + 9:
+            await asyncio.sleep(0)
+        await (first.sleep() if sleeps else asyncio.sleep(0))
+        await first.hand_over(2)
+        await first.wake()
+        kept, *moved = await asyncio.gather(*replies, return_exceptions=True)
+        assert [bool(error.request.begun) for error in moved] == [not keys] * 2
+        return [kept, *[await second.sample(error.request) for error in moved]]
+
+    for found, whole in zip(asyncio.run(scenario()), sample_all(second, asked), strict=True):
+        assert (found.ids, found.finish_reason) == (whole.ids, whole.finish_reason)
+        assert found.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
