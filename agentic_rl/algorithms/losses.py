@@ -193,6 +193,11 @@ class PolicyLoss:
         return kl_estimate(outputs.logprobs, columns.reference_logprobs, self.kl_estimator)
 
 
+def units_of_mean(episode: Tensor, aggregation: Aggregation) -> int:
+    """How many things `loss_weights` takes the mean over: tokens, or else episodes."""
+    return len(episode if aggregation == "token-mean" else episode.unique_consecutive())
+
+
 def loss_weights(episode: Tensor, aggregation: Aggregation, nominal_length: int = 1) -> Tensor:
     """`episode` names the episode of every action token of one optimizer update.
 

@@ -18,6 +18,7 @@ from agentic_rl.algorithms.losses import (
     log_ratio,
     loss_weights,
     old_logprobs,
+    units_of_mean,
 )
 from agentic_rl.algorithms.rollout_correction import CorrectedLoss, Correction
 from agentic_rl.core.advantages import Advantages
@@ -62,6 +63,7 @@ class UpdateLog:
         self._totals: Counter[str] = Counter({"tokens/trained": 0})
         self._differences: list[Tensor] = []
         self._temperatures: list[Tensor] = []
+        self._passes: list[tuple[float, int, dict[str, Tensor]]] = []  # loss, tokens, diagnostics
 
     def compare(self, columns: Columns, trainer_logprobs: Tensor) -> None:
         """Like with like: only tokens that these very weights sampled."""
@@ -76,19 +78,26 @@ class UpdateLog:
         self._per_token["correction/weight"].append(columns.importance)
         self._per_token["correction/dropped"].append((columns.importance == 0).float())
 
-    def update(self, batch: Batch, result: Pass[TokenOutputs], grad_norm: float) -> None:
+    def passed(self, batch: Batch, result: Pass[TokenOutputs]) -> None:
+        """Notes one of the passes whose gradient the next update applies."""
         columns, outputs = batch.columns, result.outputs
         self._totals["tokens/in_rows"] += sum(row.path.length for row in batch.rows)
         self._totals["tokens/computed"] += result.computed_tokens
+        diagnostics = self._loss.diagnostics(outputs, columns) if batch.rows else {}
+        loss = float(total_loss(self._loss, outputs, columns))
+        self._passes.append((loss, len(outputs.logprobs), diagnostics))
+
+    def updated(self, grad_norm: float, denominator: float = 1.0) -> None:
+        passes, self._passes = self._passes, []
         if not math.isfinite(grad_norm):
             self._totals["policy/skipped_updates"] += 1
             return
-        self._per_update["policy/loss"].append(float(total_loss(self._loss, outputs, columns)))
+        self._per_update["policy/loss"].append(sum(loss for loss, _, _ in passes) / denominator)
         self._per_update["policy/grad_norm"].append(grad_norm)
-        if batch.rows:
-            for name, values in self._loss.diagnostics(outputs, columns).items():
+        for _, tokens, diagnostics in passes:
+            self._totals["tokens/trained"] += tokens
+            for name, values in diagnostics.items():
                 self._per_token[f"policy/{name}"].append(values)
-        self._totals["tokens/trained"] += len(outputs.logprobs)
 
     def metrics(self) -> Metrics:
         computed = self._totals["tokens/computed"]
@@ -115,31 +124,45 @@ class PolicyUpdates:
     async def run(self, batch: Batch, roles: Roles, lr: float, version: int) -> Learned:
         """Update the policy, whose weights have this version, from a batch with advantages."""
         log = UpdateLog(self.loss, version)
-        in_loss = None
-        if self.correction and self.correction.is_tokenwise and self.corrects_in_loss:
-            in_loss = CorrectedLoss(self.loss, self.correction)
-        elif self.correction:
-            batch = await _scored(batch, roles.policy, "old_logprobs")
-            batch = batch.with_columns(importance=self.correction.weights(batch.columns))
-            # The whole batch, now: the tokens that will be dropped are those furthest off.
-            log.compare(batch.columns, batch.columns.old_logprobs)
-            log.corrected(batch.columns)
+        batch = await self.corrected(batch, roles, log)
         is_compared = "importance" in batch.columns
-        parts = await self._ready_parts(batch, roles)
+        parts = await self.ready_parts(batch, roles)
         if not is_compared and not any(part.rows for part in parts):
             await _compare_one_row(batch, roles, log)
-        for number, ready in enumerate(parts * self.epochs_per_batch):
-            part = await self._with_episode_ratios(ready, roles)
-            result = await roles.policy.forward_backward(part, in_loss or self.loss)
-            if in_loss and part.rows:
-                part = part.with_columns(**in_loss.added_columns(result.outputs, part.columns))
-                log.corrected(part.columns)
+        for number, part in enumerate(parts * self.epochs_per_batch):
+            outputs = await self.forward_backward(part, roles, log)
             if number == 0:
                 for columns in () if is_compared else (each.columns for each in parts):
-                    log.compare(columns, old_logprobs(result.outputs, columns))
+                    log.compare(columns, old_logprobs(outputs, columns))
                 self.check_gap(log.gap(), version + 1)
-            log.update(part, result, grad_norm=await roles.policy.step(lr))
+            log.updated(grad_norm=await roles.policy.step(lr))
         return Learned({"policy/lr": lr, **log.metrics()}, _trained(parts))
+
+    async def corrected(self, batch: Batch, roles: Roles, log: UpdateLog) -> Batch:
+        """With the column `importance`, if there is a correction that the loss cannot make."""
+        if not self.correction or self._corrected_loss:
+            return batch
+        batch = await _scored(batch, roles.policy, "old_logprobs")
+        batch = batch.with_columns(importance=self.correction.weights(batch.columns))
+        # The whole batch, now: the tokens that will be dropped are those furthest off.
+        log.compare(batch.columns, batch.columns.old_logprobs)
+        log.corrected(batch.columns)
+        return batch
+
+    async def forward_backward(self, part: Batch, roles: Roles, log: UpdateLog) -> TokenOutputs:
+        part, in_loss = await self._with_episode_ratios(part, roles), self._corrected_loss
+        result = await roles.policy.forward_backward(part, in_loss or self.loss)
+        if in_loss and part.rows:
+            part = part.with_columns(**in_loss.added_columns(result.outputs, part.columns))
+            log.corrected(part.columns)
+        log.passed(part, result)
+        return result.outputs
+
+    @property
+    def _corrected_loss(self) -> CorrectedLoss | None:
+        if self.correction and self.correction.is_tokenwise and self.corrects_in_loss:
+            return CorrectedLoss(self.loss, self.correction)
+        return None
 
     async def compare_only(self, batch: Batch, roles: Roles, version: int) -> Learned:
         """For a step that leaves the policy as it is."""
@@ -148,7 +171,8 @@ class PolicyUpdates:
         self.check_gap(log.gap(), version + 1)
         return Learned(log.metrics(), Advantages.none())
 
-    async def _ready_parts(self, batch: Batch, roles: Roles) -> list[Batch]:
+    async def ready_parts(self, batch: Batch, roles: Roles) -> list[Batch]:
+        """Returns a batch for each update, with all the columns that its loss reads."""
         parts = [self._weigh_and_prune(part) for part in partition(batch, self.updates_per_batch)]
         if self.loss.kl_coef:
             parts = [await _scored(part, roles[REFERENCE], "reference_logprobs") for part in parts]
@@ -175,6 +199,54 @@ class PolicyUpdates:
         weights[kept] *= loss_weights(episode[kept], self.aggregation, self.nominal_length)
         part = part.with_columns(loss_weights=weights)
         return part.rows_with(kept & self.loss.has_gradient(part.columns))
+
+
+class StreamedUpdate:
+    """One update whose batch comes in parts. Their tokens weigh as if the denominator were 1."""
+
+    def __init__(self, updates: PolicyUpdates, version: int) -> None:
+        self._updates, self._version = updates, version
+        self._log, self._is_compared = UpdateLog(updates.loss, version), False
+        self._denominator = 0
+        self._places: list[int] = []  # of each episode's group, as they came
+        self._advantages: list[Advantages] = []
+        self._metrics: dict[str, list[tuple[float, int]]] = defaultdict(list)  # with weights
+
+    async def add(self, batch: Batch, places: list[int], metrics: Metrics, roles: Roles) -> None:
+        """`places` says where each episode's group stands in the step."""
+        updates, log = self._updates, self._log
+        self._last = batch = await updates.corrected(batch, roles, log)
+        columns, is_compared = batch.columns, "importance" in batch.columns
+        counted = columns.episode[columns.importance > 0] if is_compared else columns.episode
+        self._denominator += (units := units_of_mean(counted, updates.aggregation))
+        [part] = await updates.ready_parts(batch, roles)
+        if part.rows:
+            part = part.with_columns(loss_weights=part.columns.loss_weights * units)
+            outputs = await updates.forward_backward(part, roles, log)
+            if not is_compared:
+                log.compare(part.columns, old_logprobs(outputs, part.columns))
+        self._is_compared |= is_compared or bool(part.rows)
+        numbers = list(range(len(self._places), len(self._places) + len(places)))
+        self._advantages.append(_trained([part]).renumbered(numbers))
+        self._places += places
+        for name, value in metrics.items():  # a reward is an episode's, and all else a token's
+            count = len(places if name.startswith("reward/") else columns.episode)
+            self._metrics[name].append((value, count))
+
+    async def finish(self, roles: Roles, lr: float) -> Learned:
+        """Its advantages number the episodes in the step's order."""
+        log, denominator = self._log, max(1, self._denominator)
+        if not self._is_compared:
+            await _compare_one_row(self._last, roles, log)
+        self._updates.check_gap(log.gap(), self._version + 1)
+        log.updated(await roles.policy.step(lr, denominator), denominator)
+        means = {
+            name: sum(value * count for value, count in parts) / sum(count for _, count in parts)
+            for name, parts in self._metrics.items()
+        }
+        in_step = torch.tensor(self._places).argsort(stable=True).argsort().tolist()
+        advantages = Advantages.joined(self._advantages).renumbered(in_step)
+        return Learned({**means, "policy/lr": lr, **log.metrics()}, advantages)
 
 
 def _trained(parts: list[Batch]) -> Advantages:

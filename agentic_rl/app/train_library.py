@@ -30,7 +30,7 @@ from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.episode import Task
-from agentic_rl.core.loop import Metrics, Progress
+from agentic_rl.core.loop import Metrics, Placement, Progress
 from agentic_rl.data.order import TaskOrder
 from agentic_rl.data.sampler import TaskDraws
 from agentic_rl.data.sets import TaskSets
@@ -174,7 +174,7 @@ def _origin(config: Config, inputs: LibraryInputs) -> str:
     return fingerprint([with_references(model), contents, config.gateway.model_dump()])
 
 
-class _NoDevices:
+class _NoDevices(Placement):
     """Each episode reads the library as it begins, so there is nothing to move."""
 
     def training(self) -> AbstractAsyncContextManager[None]:

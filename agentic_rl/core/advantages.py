@@ -43,6 +43,15 @@ class Advantages:
     def none(cls) -> "Advantages":
         return cls.of_tokens(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
 
+    @classmethod
+    def joined(cls, parts: list["Advantages"]) -> "Advantages":
+        episode, turn, value, length = (
+            np.concatenate([getattr(part, name) for part in parts])
+            for name in ("episode", "turn", "value", "length")
+        )
+        runs = np.concatenate([[0], *(np.diff(part.first_run) for part in parts)])
+        return cls(episode, turn, runs.cumsum(), value, length)
+
     def renumbered(self, episodes: list[int]) -> "Advantages":
         return replace(self, episode=np.array(episodes, np.int32)[self.episode])
 

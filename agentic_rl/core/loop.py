@@ -37,6 +37,13 @@ class Algorithm(Protocol[_Roles]):
         """If not, another may be drawn as well. `learn` gets both."""
         return True
 
+    async def accumulate(self, groups: dict[int, Group], roles: _Roles) -> None:
+        """Adds up the gradient of some of a step's groups, given by their places in the step.
+
+        In a streamed step, it has had each group once before `learn` gets them all.
+        """
+        raise NotImplementedError
+
     async def learn(self, groups: list[Group], roles: _Roles) -> Learned:
         """Its advantages number the episodes through all the groups, failed ones included."""
         ...
@@ -52,6 +59,10 @@ class Placement(Protocol):
     def training(self) -> AbstractAsyncContextManager[None]:
         """Inside this, the trainer has its devices."""
         ...
+
+    def accumulating(self) -> AbstractAsyncContextManager[None]:
+        """As `training`, while the step is still being sampled. No weight changes inside it."""
+        return self.training()
 
     async def publish(self, version: int) -> Metrics:
         """Give the samplers the policy's weights, and let them serve again."""

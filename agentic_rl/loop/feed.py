@@ -14,6 +14,8 @@ from agentic_rl.loop.breakdown import Breakdown
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.config import RolloutConfig
 
+OnFinished = Callable[[int, Group], None]  # is given a group's place in its step, and the group
+
 
 class Feed(Protocol):
     taken: Any  # a position in JSON's types, which is all that a resume needs
@@ -32,7 +34,9 @@ class Feed(Protocol):
         """Have the groups of these steps under way. The first is the next to be taken."""
         ...
 
-    async def take(self) -> list[Group]: ...
+    async def take(self, on_finished: OnFinished | None = None) -> list[Group]:
+        """Returns a step's groups. It may report some earlier, as they are before any review."""
+        ...
 
     def close(self) -> None: ...
 
@@ -72,20 +76,32 @@ class TaskFeed:
         for count, step in enumerate(steps, start=1):
             self._start(count * self.config.tasks_per_step, step)
 
-    async def take(self) -> list[Group]:
+    async def take(self, on_finished: OnFinished | None = None) -> list[Group]:
         """A step's groups. An unwanted one is replaced at once; timing does not affect which."""
-        drawn = self._draw(self.config.tasks_per_step)
-        pending = set(drawn)
+        drawn: dict[asyncio.Future[Group], Draw] = {}
+        pending: dict[asyncio.Future[Group], int] = {}  # with each one's place
+        finished: asyncio.Queue[asyncio.Future[Group]] = asyncio.Queue()
+        most = self.max_draws * self.config.tasks_per_step
+
+        def draw(groups: int) -> None:
+            self._start(groups, self._step)
+            for _ in range(groups):
+                pending[future := self._started.popleft()] = len(drawn)
+                drawn[future] = self.draws.take()
+                future.add_done_callback(finished.put_nowait)
+
+        draw(self.config.tasks_per_step)
         try:
             while pending:
-                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                unwanted = sum(not self.algorithm.wants(group.result()) for group in done)
-                room = self.max_draws * self.config.tasks_per_step - len(drawn)
-                drawn |= (more := self._draw(min(unwanted, room)))
-                pending.update(more)
+                group = (done := await finished.get()).result()
+                place = pending.pop(done)
+                if on_finished and group.graded:  # without a reward, its overflows need the step's
+                    on_finished(place, *grade_overflows([group]))
+                if not self.algorithm.wants(group) and len(drawn) < most:
+                    draw(1)
         finally:
-            for group in pending:
-                group.cancel()
+            for future in pending:
+                future.cancel()
         groups = grade_overflows([group.result() for group in drawn])
         groups = list(map(self.algorithm.review, groups))
         self._observe(list(drawn.values()), groups)
@@ -94,10 +110,6 @@ class TaskFeed:
     def close(self) -> None:
         while self._started:
             self._started.pop().cancel()
-
-    def _draw(self, groups: int) -> dict[asyncio.Future[Group], Draw]:
-        self._start(groups, self._step)
-        return {self._started.popleft(): self.draws.take() for _ in range(groups)}
 
     def _start(self, groups: int, step: int) -> None:
         """Starts groups until that many are under way."""
@@ -146,9 +158,9 @@ class StagedFeed:
                 [s for s, own in zip(steps, stages, strict=True) if own == stage]
             )
 
-    async def take(self) -> list[Group]:
+    async def take(self, on_finished: OnFinished | None = None) -> list[Group]:
         feed = self.feeds[self.stage_schedule.stage_after(self.steps_taken)]
-        groups, self.metrics = await feed.take(), feed.metrics
+        groups, self.metrics = await feed.take(on_finished), feed.metrics
         self.steps_taken += 1
         return groups
 

@@ -13,7 +13,7 @@ from agentic_rl.core.episode import Episode, Group
 from agentic_rl.errors import UserError
 from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.episode_json import as_json, from_json
-from agentic_rl.loop.feed import Feed
+from agentic_rl.loop.feed import Feed, OnFinished
 
 Verdict = Literal["kept", "unknown", "conflict", "backlog"]
 FEEDBACK_FILE = "feedback.db"
@@ -63,7 +63,7 @@ class FeedbackFeed(Feed):
     def admit(self, steps: Sequence[int]) -> None:
         self._opened.set()  # callers start the episodes
 
-    async def take(self) -> list[Group]:
+    async def take(self, on_finished: OnFinished | None = None) -> list[Group]:
         await self._in_turn(self._forget_trained)
         self._news.clear()
         while len(groups := await self._in_turn(self._next_groups)) < self._per_step:

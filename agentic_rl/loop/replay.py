@@ -10,7 +10,7 @@ from agentic_rl.core.episode import Episode, Group
 from agentic_rl.core.rewards import REWARD_RULE, is_trainable_reward
 from agentic_rl.errors import UserError
 from agentic_rl.loop.episode_json import from_json
-from agentic_rl.loop.feed import Feed
+from agentic_rl.loop.feed import Feed, OnFinished
 
 
 def replay_files(source: Path) -> list[Path]:
@@ -30,7 +30,7 @@ class ReplayFeed(Feed):
     def admit(self, steps: Sequence[int]) -> None:
         """There is nothing to start."""
 
-    async def take(self) -> list[Group]:
+    async def take(self, on_finished: OnFinished | None = None) -> list[Group]:
         file, groups = self.files[self.taken], defaultdict(list)
         for number, line in enumerate(file.read_bytes().splitlines(), start=1):
             if line.strip():

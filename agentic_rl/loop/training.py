@@ -1,9 +1,8 @@
 """The training loop. It knows no method, no back end and no tokens."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from agentic_rl.loop.feed import Feed
 from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from agentic_rl.loop.metrics import episodes_of
 from agentic_rl.loop.records import Records
+from agentic_rl.loop.streaming import Part, Stream, Streaming
 from agentic_rl.runtime.files import flush, replacing
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.restarts import Restarts
@@ -35,10 +35,12 @@ class StepSchedule:
     save_every: int  # 0 saves nothing on schedule
     max_staleness: int = 0  # for a feed that has no bound, `steps`
     first: int = 0  # the step that the run starts after: 0, or that of another run's checkpoint
+    last_timed: int = 0  # steps up to this one are sampled alone, so that their times are their own
 
     def steps_to_sample(self, step: int) -> range:
         """This one, and the later ones that its weights are fresh enough for."""
-        return range(step, min(step + self.max_staleness, self.steps) + 1)
+        ahead = self.max_staleness if step > self.last_timed else 0
+        return range(step, min(step + ahead, self.steps) + 1)
 
     def evaluates(self, step: int) -> bool:
         is_due = self.eval_every and step % self.eval_every == 0
@@ -65,6 +67,9 @@ class Training(Generic[_Roles]):
     stop: asyncio.Event
     meters: Meters = field(default_factory=Meters)
     best: Best | None = None
+    streaming: Streaming | None = None
+    # It is given each finished step's figures. If it raises, that step is saved first.
+    on_step: Callable[[int, Metrics], Awaitable[None]] | None = None
     _times: Metrics = field(default_factory=dict, init=False)
     # The last step, for as long as the trainer holds just that and no checkpoint does.
     _unsaved: RunState | None = field(default=None, init=False)
@@ -89,11 +94,15 @@ class Training(Generic[_Roles]):
         return bool(best and best.patience and best.is_out_of_patience(self.records.metrics()))
 
     async def _step(self, step: int) -> None:
-        groups = await self._rollout(step)
+        stream = Stream(self.streaming) if self.streaming else None
         async with self._recording() as record:
-            record(partial(self.records.add_episodes, step, episodes_of(groups)))
-            self.guards.after_rollout(groups, step, self.schedule.max_staleness)
-            learned = await self._train(step, groups)
+            async with self.meters.during("train", step) if stream else nullcontext():
+                groups = await self._rollout(step, stream)
+                record(partial(self.records.add_episodes, step, episodes_of(groups)))
+                self.guards.after_rollout(groups, step, self.schedule.max_staleness)
+                async with nullcontext() if stream else self.meters.during("train", step):
+                    learned = await self._train(groups, stream)
+            self.guards.after_update(learned.metrics, step)
             if learned.advantages:
                 record(partial(self.records.add_advantages, step, learned.advantages))
             with self._phase("sync"):
@@ -101,24 +110,36 @@ class Training(Generic[_Roles]):
         metrics = self.measure(groups, step, learned.metrics, synced)
         await self._after_step(step, metrics | self.feed.metrics)
 
-    async def _rollout(self, step: int) -> list[Group]:
+    async def _rollout(self, step: int, stream: Stream | None) -> list[Group]:
         async with self.meters.during("rollout", step):
             with self._phase("rollout"):
                 self.feed.admit(self.schedule.steps_to_sample(step))
-                return await unless_stopped(self.feed.take(), self.stop)
+                if not stream:
+                    return await unless_stopped(self.feed.take(), self.stop)
+                taking = asyncio.create_task(unless_stopped(self.feed.take(stream.add), self.stop))
+                try:
+                    await stream.feed_until(taking, self._accumulate)
+                    return await taking
+                finally:
+                    taking.cancel()
 
-    async def _train(self, step: int, groups: list[Group]) -> Learned:
-        async with self.meters.during("train", step):
-            with self._phase("train"):
-                async with self.placement.training():
-                    before, self._unsaved = self._unsaved, None
-                    try:
-                        learned = await self.algorithm.learn(groups, self.roles)
-                    except BeforeUpdateError:
-                        self._unsaved = before
-                        raise
-        self.guards.after_update(learned.metrics, step)
-        return learned
+    async def _accumulate(self, part: Part) -> None:
+        async with self.placement.accumulating():
+            before, self._unsaved = self._unsaved, None  # a rank that fails may hold up the others
+            await self.algorithm.accumulate(part, self.roles)
+            self._unsaved = before
+
+    async def _train(self, groups: list[Group], stream: Stream | None) -> Learned:
+        with self._phase("train"):
+            for part in stream.rest(groups) if stream else ():
+                await self._accumulate(part)
+            async with self.placement.training():
+                before, self._unsaved = self._unsaved, None
+                try:
+                    return await self.algorithm.learn(groups, self.roles)
+                except BeforeUpdateError:
+                    self._unsaved = before
+                    raise
 
     @asynccontextmanager
     async def _recording(self) -> AsyncIterator[Callable[[Callable[[], None]], None]]:
@@ -196,9 +217,11 @@ class Training(Generic[_Roles]):
             if self.evaluation and self.schedule.evaluates(step):
                 metrics |= await self._evaluate(step, self.evaluation)
         finally:
-            self._log(step, metrics)
+            self._log(step, metrics := metrics | self._times)
         if self.schedule.saves(step):
             await self._begin_save()
+        if self.on_step:
+            await self.on_step(step, metrics)
 
     async def _evaluate(self, step: int, evaluation: Evaluation) -> Metrics:
         with self._phase("eval"):
@@ -247,9 +270,10 @@ class Training(Generic[_Roles]):
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
         self.progress.phase(name)
-        started = time.perf_counter()
+        clock = asyncio.get_running_loop().time
+        started = clock()
         yield
-        self._times[f"time/{name}"] = time.perf_counter() - started
+        self._times[f"time/{name}"] = clock() - started
 
 
 async def unless_stopped(work: Awaitable[_Result], stop: asyncio.Event) -> _Result:

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ from agentic_rl.algorithms.advantages import overlong_penalties
 from agentic_rl.algorithms.critic import fit_critic
 from agentic_rl.algorithms.losses import KlControl, Objective, PolicyLoss, kl_estimate
 from agentic_rl.algorithms.rollout_correction import Correction
-from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates
+from agentic_rl.algorithms.updates import LrSchedule, PolicyUpdates, StreamedUpdate
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.config.schema import Config
 from agentic_rl.core.advantages import Advantages
@@ -32,6 +32,7 @@ from agentic_rl.models.config import ModelSpec
 from agentic_rl.runtime.load_object import load_function
 
 _RESERVED_COLUMNS = Columns.__annotations__.keys() - {"old_logprobs", "old_values", "returns"}
+_SEE_THE_STEP = {"review", "learn", "add_columns", "estimate", "update_others"}
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,12 @@ class GradientMethod(Method, Algorithm[Roles]):
     check_gap: Callable[[Metrics, int], None] = lambda metrics, step: None
     steps_done: int = 0  # also the version of the policy's weights
     steps_of_other_stages: int = 0  # among those
+    _streamed: StreamedUpdate | None = field(default=None, init=False)  # the step under way
+
+    def __init_subclass__(cls) -> None:
+        """A subclass that estimates in its own way may well read the whole step."""
+        if "is_groupwise" not in vars(cls) and vars(cls).keys() & _SEE_THE_STEP:
+            cls.is_groupwise = False
 
     @classmethod
     def models(cls, config: Config) -> dict[str, ModelSpec]:
@@ -110,6 +117,10 @@ class GradientMethod(Method, Algorithm[Roles]):
         method = cls(config=config, chat_model=chat_model, **options)
         method._updates()  # so that a fault in the user's loss shows now
         return method
+
+    @classmethod
+    def can_stream(cls, config: Config) -> bool:
+        return super().can_stream(config) and cls.update_others is GradientMethod.update_others
 
     def check_tasks(self, tasks: Sequence[Task], place_of_row: Callable[[int], str]) -> None:
         """Raises for a task that it could not learn from. It is called before the run starts."""
@@ -162,13 +173,25 @@ class GradientMethod(Method, Algorithm[Roles]):
         """By the agent's own rewards, as a penalty would make any group's differ."""
         return self.config.algorithm.max_draws == 1 or rewards_differ(group.rewards)
 
+    async def accumulate(self, groups: dict[int, Group], roles: Roles) -> None:
+        ready = {place: self._for_training(group) for place, group in groups.items()}
+        if not (wanted := {p: own for p, own in ready.items() if own.graded and self.wants(own)}):
+            return
+        _, batch, metrics = await self._estimated(Experience.of(list(wanted.values())), roles)
+        places = [place for place, group in wanted.items() for _ in group.graded]
+        self._streamed = self._streamed or StreamedUpdate(self._updates(), self.steps_done)
+        await self._streamed.add(batch, places, metrics, roles)
+
     async def learn(self, groups: list[Group], roles: Roles) -> Learned:
         graded = sum(len(group.graded) for group in groups)
-        groups = [group.for_training(with_greedy=self.trains_greedy) for group in groups]
-        if self.is_supervised:  # under a mask, the model would not learn the format itself
-            groups = [Group([e.unconstrained() for e in group.episodes]) for group in groups]
+        groups = list(map(self._for_training, groups))
         untrained = graded - sum(len(group.graded) for group in groups)
-        if wanted := [group for group in groups if group.graded and self.wants(group)]:
+        wanted = [group for group in groups if group.graded and self.wants(group)]
+        streamed, self._streamed = self._streamed, None
+        if streamed:
+            learned = await streamed.finish(roles, self._lr())
+            learned = self._with_kl_adapted(learned, sum(len(group.graded) for group in wanted))
+        elif wanted:
             learned = await self._learn_from(Experience.of(wanted), roles)
         else:
             learned = await self._leave_as_it_is(Experience.of(groups).batch, roles)
@@ -191,6 +214,12 @@ class GradientMethod(Method, Algorithm[Roles]):
         if self.kl.target:
             self.kl.coef = state.get("kl_coef", self.kl.coef)
 
+    def _for_training(self, group: Group) -> Group:
+        group = group.for_training(with_greedy=self.trains_greedy)
+        if self.is_supervised:  # under a mask, the model would not learn the format itself
+            return Group([episode.unconstrained() for episode in group.episodes])
+        return group
+
     def _for_update(self, experience: Experience) -> Batch:
         return experience.batch
 
@@ -203,6 +232,20 @@ class GradientMethod(Method, Algorithm[Roles]):
         return [place for place, is_kept in enumerate(kept) if is_kept]
 
     async def _learn_from(self, experience: Experience, roles: Roles) -> Learned:
+        experience, batch, metrics = await self._estimated(experience, roles)
+        if self.steps_done - self.steps_of_other_stages < self._idle_steps:
+            idle = await self._updates().compare_only(batch, roles, self.steps_done)
+            learned = idle.with_metrics(metrics)
+        else:
+            learned = await self._updates().run(batch, roles, self._lr(), self.steps_done)
+            learned = replace(learned, metrics=metrics | learned.metrics)
+            learned = self._with_kl_adapted(learned, len(experience.rewards))
+        return learned.with_metrics(await self.update_others(experience, roles))
+
+    async def _estimated(
+        self, experience: Experience, roles: Roles
+    ) -> tuple[Experience, Batch, Metrics]:
+        """Returns it with its penalties and columns, and the batch with its advantages."""
         experience, metrics = await self._penalised(experience, roles)
         columns = await self.add_columns(experience, roles)
         if taken := columns.keys() & _RESERVED_COLUMNS:
@@ -212,25 +255,23 @@ class GradientMethod(Method, Algorithm[Roles]):
         batch = self._for_update(experience).with_columns(advantages=advantages.detach().float())
         if advantages.shape != batch.columns.episode.shape:
             raise ValueError(f"{type(self).__name__}.estimate must give one advantage a token")
-        learned = await self._update_policy(batch, roles, metrics | own)
-        return learned.with_metrics(await self.update_others(experience, roles))
+        return experience, batch, metrics | own
 
-    async def _update_policy(self, batch: Batch, roles: Roles, metrics: Metrics) -> Learned:
-        config, keys = self.config, self.config.trainer
-        # The first steps may train only a critic. The learning rate's schedule skips them.
-        idle_steps = config.critic.warmup_steps if config.has_critic else 0
-        if self.steps_done - self.steps_of_other_stages < idle_steps:
-            idle = await self._updates().compare_only(batch, roles, self.steps_done)
-            return idle.with_metrics(metrics)
-        steps = config.run.steps - idle_steps
+    @property
+    def _idle_steps(self) -> int:
+        """The first steps may train only a critic. The learning rate's schedule skips them."""
+        return self.config.critic.warmup_steps if self.config.has_critic else 0
+
+    def _lr(self) -> float:
+        keys, steps = self.config.trainer, self.config.run.steps - self._idle_steps
         schedule = LrSchedule(keys.lr, steps, keys.warmup_steps, keys.lr_schedule, keys.min_lr)
-        lr = schedule.at(self.steps_done + 1 - idle_steps)
-        learned = await self._updates().run(batch, roles, lr, self.steps_done)
-        metrics |= learned.metrics
-        if self.kl.target and "policy/kl" in metrics:
-            metrics["policy/kl_coef"] = self.kl.coef
-            self.kl.adapt(metrics["policy/kl"], len(batch.columns.episode.unique()))
-        return learned.with_metrics(metrics)
+        return schedule.at(self.steps_done + 1 - self._idle_steps)
+
+    def _with_kl_adapted(self, learned: Learned, episodes: int) -> Learned:
+        if self.kl.target and "policy/kl" in learned.metrics:
+            learned = learned.with_metrics({"policy/kl_coef": self.kl.coef})
+            self.kl.adapt(learned.metrics["policy/kl"], episodes)
+        return learned
 
     async def _leave_as_it_is(self, batch: Batch, roles: Roles) -> Learned:
         if not batch.rows:

@@ -47,6 +47,8 @@ class Method(Component):
     is_supervised: ClassVar[bool] = False  # its episodes are the data's own conversations
     can_serve: ClassVar[bool] = False  # it learns from lone rated completions
     needs_sampling_weights: ClassVar[bool] = False  # so no episode may be stale
+    # A group's advantages need no other group, so it may be trained while those are being sampled.
+    is_groupwise: ClassVar[bool] = False
     takes_replay: ClassVar[bool] = True
     can_be_stage: ClassVar[bool] = True
     takes_plugins: ClassVar[bool] = True
@@ -56,6 +58,13 @@ class Method(Component):
     def models(cls, config: Any) -> dict[str, ModelSpec]:
         """Returns the models that it needs, by role, given the config of its stage."""
         return {}
+
+    @classmethod
+    def can_stream(cls, config: Any) -> bool:
+        """Whether a step is one update, whose gradient can be added up group by group."""
+        keys = config.algorithm
+        is_one_update = keys.updates_per_batch == keys.epochs_per_batch == 1
+        return cls.is_groupwise and is_one_update and not config.has_critic
 
     @classmethod
     def conflicts(cls, config: Any) -> Iterator[str]:

@@ -102,7 +102,7 @@ class Opd(Distillation):
     default_keys = {"loss": "importance_sampling"}
     used_keys = ("distillation.hint", "distillation.teachers")
     uses_rewards = False
-    takes_plugins = True
+    takes_plugins = is_groupwise = True
 
     @classmethod
     def models(cls, config: Config) -> dict[str, ModelSpec]:
@@ -124,7 +124,7 @@ class Opsd(Distillation):
 
     default_keys = {"loss": "importance_sampling"}
     uses_rewards = False
-    gives_teacher_rows = True
+    gives_teacher_rows = is_groupwise = True
 
     @classmethod
     def models(cls, config: Config) -> dict[str, ModelSpec]:
@@ -161,7 +161,7 @@ class AgentOpsd(Distillation):
     used_keys = tuple(
         f"distillation.{key}" for key in ("hint", "turn_decay", "turn_mix", "turn_bound")
     )
-    needs_groups = True
+    needs_groups = is_groupwise = True
     needs_sampling_weights = True
 
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:

@@ -16,7 +16,7 @@ from agentic_rl.runtime.load_object import load_function
 class Grpo(GradientMethod):
     """GRPO (arXiv 2402.03300). Its relatives differ in their defaults."""
 
-    needs_groups = True
+    needs_groups = is_groupwise = True
     used_keys = ("algorithm.advantage", "algorithm.divide_by_std")
 
     advantage: Callable[[list[float]], Sequence[float]] = field(init=False)
@@ -54,7 +54,7 @@ class Dapo(Grpo):
 class Rloo(GradientMethod):
     """Each reward less the mean of the others (arXiv 2402.14740)."""
 
-    needs_groups = True
+    needs_groups = is_groupwise = True
 
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
         return experience.on_tokens(experience.by_group(leave_one_out)), {}

@@ -13,7 +13,7 @@ from agentic_rl.methods.base import Experience, GradientMethod
 class Reinforce(GradientMethod):
     """The reward is the advantage."""
 
-    can_serve = True
+    can_serve = is_groupwise = True
 
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
         return experience.on_tokens(experience.rewards), {}

@@ -16,13 +16,11 @@ class Staged(Algorithm[Roles]):
     stage_schedule: StageSchedule
     steps_done: int = 0
 
+    async def accumulate(self, groups: dict[int, Group], roles: Roles) -> None:
+        await self.methods[self._enter_stage()].accumulate(groups, roles)
+
     async def learn(self, groups: list[Group], roles: Roles) -> Learned:
-        method = self.methods[stage := self.stage_schedule.stage_after(self.steps_done)]
-        method.steps_done = self.steps_done
-        method.steps_of_other_stages = self.steps_done - self.stage_schedule.steps_of(
-            stage, self.steps_done
-        )
-        learned = await method.learn(groups, roles)
+        learned = await self.methods[stage := self._enter_stage()].learn(groups, roles)
         self.steps_done += 1
         return learned.with_metrics({"stage": stage})
 
@@ -33,3 +31,12 @@ class Staged(Algorithm[Roles]):
         self.steps_done = state["steps_done"]
         for method, own in zip(self.methods, state["stages"], strict=True):
             method.load_state_dict(own)
+
+    def _enter_stage(self) -> int:
+        """Returns the next step's stage, whose method then knows how far the run is."""
+        method = self.methods[stage := self.stage_schedule.stage_after(self.steps_done)]
+        method.steps_done = self.steps_done
+        method.steps_of_other_stages = self.steps_done - self.stage_schedule.steps_of(
+            stage, self.steps_done
+        )
+        return stage

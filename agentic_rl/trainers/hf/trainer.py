@@ -71,9 +71,9 @@ class HfTrainer(HfModel, SavesInPieces):
         return norm
 
     def offload(self, *, keep_weights: bool) -> None:
-        assert not self._is_accumulating, "the gradient would be lost"
         self._wait_for_copy()
-        self._memory.discard(self._gradients())
+        put_away = self._memory.move_to_host if self._is_accumulating else self._memory.discard
+        put_away(self._gradients())
         states = self._adam.state.values()
         self._memory.move_to_host(local(state[moment]) for state in states for moment in MOMENTS)
         super().offload(keep_weights=keep_weights)

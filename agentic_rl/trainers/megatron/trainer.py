@@ -70,10 +70,10 @@ class MegatronTrainer(MegatronModel, SavesInPieces):
         return norm
 
     def offload(self, *, keep_weights: bool) -> None:
-        assert not self._is_accumulating, "the gradient would be lost"
         self._wait_for_copy()
         buffers = (b for c in self._wrapped for b in c.buffers + c.expert_parallel_buffers)
-        self._memory.discard(buffer.grad_data for buffer in buffers)
+        put_away = self._memory.move_to_host if self._is_accumulating else self._memory.discard
+        put_away(buffer.grad_data for buffer in buffers)
         if not self._settings.config.adam_on_host:
             self._memory.move_to_host(self._state.tensors())
         super().offload(keep_weights=keep_weights)
