@@ -7,17 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from agentic_rl.agents.config import AgentConfig
+from agentic_rl.app.auto_placement import Chooser, timed_steps
 from agentic_rl.app.inputs import agent_settings, held_out_evaluation
 from agentic_rl.app.model_inputs import model_dtype
+from agentic_rl.app.placements import streaming_of
 from agentic_rl.app.run_dir import open_best
 from agentic_rl.app.setup import Setup, Stage, sampler_settings, service_key, trainer_settings
 from agentic_rl.cluster.launch import Cluster, ClusterPlan
 from agentic_rl.cluster.ray_cluster import AgentCode, PrivateRay, RayCluster, SharedRay
 from agentic_rl.cluster.rollout_worker import WorkerSettings
+from agentic_rl.cluster.step_timer import StepTimer
 from agentic_rl.cluster.trainer import send_by_value
 from agentic_rl.cluster.variables import sent_variables
 from agentic_rl.config.schema import Config
-from agentic_rl.core.loop import Progress
+from agentic_rl.core.loop import Progress, Rollouts
 from agentic_rl.core.model import Roles
 from agentic_rl.data.sampler import TaskDraws
 from agentic_rl.gateway.online import OnlineService
@@ -68,6 +71,7 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
         workers=0 if not config.agent.path else 1 if is_plugin else config.rollout.workers,
         whole_batches=is_plugin,
         reward_model=setup.reward_model,
+        episodes_under_way=config.episodes_per_step * (1 + keys.max_staleness),
     )
 
 
@@ -79,9 +83,14 @@ def _as_sent(agent: AgentConfig, folder: Path | None) -> AgentConfig:
 
 @asynccontextmanager
 async def build(
-    setup: Setup, cluster: Cluster, progress: Progress, restarts: Restarts, stop: asyncio.Event
+    setup: Setup,
+    cluster: Cluster,
+    progress: Progress,
+    restarts: Restarts,
+    stop: asyncio.Event,
+    done: int = 0,
 ) -> AsyncIterator[Training[Roles]]:
-    """Yields the training loop, on processes that are already running."""
+    """Yields the training loop, on running processes, for the steps after `done`."""
     config, run, stage_schedule = setup.config, setup.config.run, setup.config.stage_schedule
     guards = Guards(config.guards, model_dtype(config, setup.layout.device), config.is_served)
     methods = [stage.new_method() for stage in setup.stages]
@@ -92,6 +101,11 @@ async def build(
     checkpoints = Checkpoints(run.dir, run.keep_checkpoints)
     staleness, first = config.cluster.max_staleness, read_record(run.dir).first_step
     schedule = StepSchedule(run.steps, run.eval_every, run.save_every, staleness, first)
+    rollouts, on_step = cluster.rollouts, None
+    if timed := timed_steps(setup, done):
+        rollouts = timer = StepTimer(rollouts, timed)
+        on_step = Chooser(setup, cluster, timer).on_step
+        schedule = replace(schedule, last_timed=timed[-1])
     source: AbstractAsyncContextManager[Feed]
     if config.is_served:  # a rating may come any number of steps after its completion
         save_every = run.save_every or _SERVED_SAVE_EVERY
@@ -101,7 +115,7 @@ async def build(
         policy, files = methods[0].chat_model, replay_files(config.rollout.replay)
         source = nullcontext(ReplayFeed(files, policy.codec.decode, policy.vocabulary_size))
     else:
-        feeds = [_task_feed(n, setup.stages[n], own, cluster) for n, own in enumerate(methods)]
+        feeds = [_task_feed(n, setup.stages[n], own, rollouts) for n, own in enumerate(methods)]
         source = nullcontext(StagedFeed(feeds, stage_schedule) if stage_schedule else feeds[0])
     async with source as feed:
         yield Training(
@@ -120,16 +134,18 @@ async def build(
             stop=stop,
             meters=cluster.meters,
             best=open_best(config),
+            streaming=streaming_of(config, setup.layout),
+            on_step=on_step,
         )
 
 
-def _task_feed(number: int, stage: Stage, method: GradientMethod, cluster: Cluster) -> Feed:
+def _task_feed(number: int, stage: Stage, method: GradientMethod, sampled: Rollouts) -> Feed:
     config = stage.config
     # Two stages on the same data would otherwise meet the same tasks.
     seed = derive_seed(config.run.seed, "stage", number) if number else config.run.seed
     appended = read_record(config.run.dir).appended.get(number, [])
     draws = TaskDraws(stage.tasks, config.data, seed, appended, stage.too_long)
-    rollouts = method.given_episodes() if config.is_given else cluster.rollouts
+    rollouts = method.given_episodes() if config.is_given else sampled
     most, breakdown = config.algorithm.max_draws, Breakdown(config.data.metrics_by)
     return TaskFeed(draws, rollouts, method, config.rollout, seed, most, breakdown)
 

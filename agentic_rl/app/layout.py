@@ -23,6 +23,8 @@ from agentic_rl.models.architecture import expert_count
 from agentic_rl.models.registry import can_branch
 from agentic_rl.samplers.config import SAMPLERS
 
+_USUAL_HYBRID_SHARE = 3 / 4  # of the devices, for the trainer
+
 
 def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevices) -> Layout:
     keys, rollout = config.trainer, config.rollout
@@ -40,7 +42,7 @@ def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevi
     )
     engines = replicas * rollout.replica_engines
     sampler = Parallelism(rollout.tensor_parallel, data=engines, expert=rollout.expert_parallel)
-    samplers = DeviceRange(sampler, ranks if _is_apart(config) else 0)
+    samplers = DeviceRange(sampler, 0 if _is_colocated(config) else devices - sampler.ranks)
     roles = {TRAINER: DeviceRange(trainer), SAMPLER: samplers}
     if config.reward_model.path:
         roles[REWARD_MODEL] = _place_reward_model(config, available, devices)
@@ -65,6 +67,8 @@ def describe_layout(config: Config, layout: Layout) -> str:
         "trainer": describe_split(layout.trainer),
         "samplers": f"{layout.replicas} x {config.rollout.backend}, {replica}",
     }
+    if layout.takes_turns and (own_engines := layout.own_engines):
+        rows["samplers"] += f"; {len(own_engines) * layout.sampler.tensor} device(s) only sample"
     if own := layout.roles.get(REWARD_MODEL):
         where = "shared" if layout.reward_model_takes_turns else "its own"
         rows["reward"] = f"{own.parallelism.data} x {own.parallelism.tensor} device(s), {where}"
@@ -85,8 +89,13 @@ def as_table(rows: dict[str, str]) -> str:
     return "\n".join(f"{name:<11}{text}" for name, text in rows.items())
 
 
-def _is_apart(config: Config) -> bool:
-    return config.cluster.placement == "disaggregated"
+def _is_colocated(config: Config) -> bool:
+    """`auto` begins so, and is then fitted again with the keys that it chose."""
+    return config.cluster.placement in ("colocated", "auto")
+
+
+def _is_hybrid(config: Config) -> bool:
+    return config.cluster.placement == "hybrid"
 
 
 def _trainer_unit(config: Config) -> int:
@@ -130,7 +139,11 @@ def _place_reward_model(config: Config, available: AvailableDevices, others: int
 def _fewest_devices(config: Config) -> int:
     unit, rollout = _trainer_unit(config), config.rollout
     samplers = rollout.replica_size * (1 if rollout.replicas == "auto" else rollout.replicas)
-    policy = unit + samplers if _is_apart(config) else unit * math.ceil(samplers / unit)
+    if _is_hybrid(config):
+        wanted, size = config.cluster.trainer_devices, rollout.replica_size
+        policy = max(samplers, size + (math.lcm(unit, size) if wanted == "auto" else wanted))
+    else:
+        policy = unit * math.ceil(samplers / unit) if _is_colocated(config) else unit + samplers
     return policy + _reward_model_devices(config)
 
 
@@ -138,9 +151,9 @@ def _replicas(config: Config, available: AvailableDevices, devices: int) -> int:
     wanted, size = config.rollout.replicas, config.rollout.replica_size
     if wanted != "auto":
         return wanted
-    if not available.device.is_accelerator:
+    if not available.device.is_accelerator and not _is_hybrid(config):
         return 1
-    if not _is_apart(config):
+    if _is_colocated(config) or _is_hybrid(config):
         return max(1, devices // size)
     up_to_half = range(1, devices // 2 // size + 1)
     return max(
@@ -155,14 +168,35 @@ def _trainer_ranks(config: Config, devices: int, for_samplers: int) -> int:
             f"the samplers need {for_samplers} devices (rollout.replicas x "
             f"rollout.{size}), and the run has {devices}; see cluster.devices"
         )
-    ranks = devices - for_samplers if _is_apart(config) else devices
+    if _is_hybrid(config):
+        return _hybrid_ranks(config, devices, for_samplers)
+    ranks = devices if _is_colocated(config) else devices - for_samplers
     if not ranks or ranks % _trainer_unit(config):
-        beside = f" beside the samplers' {for_samplers}" if _is_apart(config) else ""
+        beside = "" if _is_colocated(config) else f" beside the samplers' {for_samplers}"
         raise UserError(
             f"the trainer needs a multiple of {_trainer_unit(config)} devices for its parallel "
             f"layout, and has {ranks}{beside}; see cluster.devices"
         )
     return ranks
+
+
+def _hybrid_ranks(config: Config, devices: int, for_samplers: int) -> int:
+    """The trainer has the first devices and the samplers the last. A replica shares all or none."""
+    unit, size, wanted = (
+        _trainer_unit(config),
+        config.rollout.replica_size,
+        config.cluster.trainer_devices,
+    )
+    possible = [n for n in range(devices - for_samplers, devices, size) if n and n % unit == 0]
+    if wanted == "auto" and possible:
+        return min(possible, key=lambda ranks: abs(ranks - _USUAL_HYBRID_SHARE * devices))
+    if isinstance(wanted, int) and wanted in possible:
+        return wanted
+    choices = f"it can be {', '.join(map(str, possible))}" if possible else "see cluster.devices"
+    raise UserError(
+        f"cluster.trainer_devices: of {devices} devices, the trainer needs a multiple of {unit} "
+        f"that leaves whole replicas of {size}, at least one, and no device unused; {choices}"
+    )
 
 
 def _check_nodes(config: Config, layout: Layout, available: AvailableDevices) -> None:

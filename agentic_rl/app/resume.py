@@ -31,18 +31,17 @@ from agentic_rl.loop.best import Best
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.records import Records
-from agentic_rl.runtime.files import write_json
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.redaction import without_secrets
 from agentic_rl.runtime.run_record import (
     HELD_OUT_SCORE,
-    RECORD_FILES,
     TRAINING_SCORE,
     Change,
     Fingerprint,
     RunRecord,
     Tasks,
     read_record,
+    write_record,
 )
 
 _FIXED_PARTS = ("weights", "tokenizer", "tasks", "episodes", "lessons")
@@ -108,9 +107,9 @@ def record_start(config: Config, start: Start) -> None:
     if start.is_exported:
         return
     if start.done == config.run.steps and saved_values(config.run.dir):
-        _write_record(config.run.dir, start.record)
+        write_record(config.run.dir, start.record)
     else:
-        _write_record(config.run.dir, start.record.model_copy(update={"dir": str(config.run.dir)}))
+        write_record(config.run.dir, start.record.model_copy(update={"dir": str(config.run.dir)}))
         save_config(config)
     if branch := start.branch:
         Records(config.run.dir).forget_from(0)
@@ -134,12 +133,7 @@ def catch_up(config: Config, start: Start) -> None:
 
 def record_export(config: Config) -> None:
     record = read_record(config.run.dir)
-    _write_record(config.run.dir, record.model_copy(update={"exported_step": last_step(config)}))
-
-
-def _write_record(run_dir: Path, record: RunRecord) -> None:
-    for name in RECORD_FILES:
-        write_json(run_dir / name, record.model_dump(mode="json"))
+    write_record(config.run.dir, record.model_copy(update={"exported_step": last_step(config)}))
 
 
 @dataclass(frozen=True)
@@ -318,7 +312,7 @@ class _Run:
         """The steps after the checkpoint run again, so what changed in them now changes here."""
         step, record = state.step, self.new_record()
         record.dir, record.exported_step = self.record.dir, self._exported_step()
-        record.first_step = self.record.first_step
+        record.first_step, record.placement = self.record.first_step, self.record.placement
         record.defaults |= defaults_of_run(self._dir)
         record.appended = self._appended(state)
         if record.appended != self.record.appended:

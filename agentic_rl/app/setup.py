@@ -69,6 +69,8 @@ class Setup:
     stages: list[Stage]
     models: dict[str, ModelSpec]  # by role; their paths are folders
     reward_model: RewardModelSettings | None
+    available: AvailableDevices
+    is_placed: bool = False  # by the choice that `cluster.placement: auto` has recorded
 
 
 def set_up(
@@ -94,7 +96,7 @@ def set_up(
     reward_model = reward_model_settings(
         config, layout.device, policy.context_tokens, sleeps=sleeps, with_weights=downloads_weights
     )
-    return Setup(config, inputs, layout, stages, models, reward_model)
+    return Setup(config, inputs, layout, stages, models, reward_model, available)
 
 
 def _with_weights_kept_asleep(config: Config) -> Config:

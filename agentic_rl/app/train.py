@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 
+from agentic_rl.app.auto_placement import PlacementChangedError, placed
 from agentic_rl.app.build import build, choose_ray, cluster_plan
 from agentic_rl.app.convert import as_hf_folder, export_mcore, has_mcore_export
 from agentic_rl.app.fingerprints import training_fingerprints
@@ -28,7 +29,7 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.loop import Progress
 from agentic_rl.devices.packages import first_problem
 from agentic_rl.devices.rendezvous import Rendezvous
-from agentic_rl.errors import ProcessDiedError, UserError
+from agentic_rl.errors import ProcessDiedError, StoppedError, UserError
 from agentic_rl.runtime.load_object import load_class
 from agentic_rl.runtime.restarts import Restarts
 
@@ -50,6 +51,8 @@ def _train_in_directory(setup: Setup, ray_cluster: RayCluster) -> None:
     start, mcore = find_start(config, training_fingerprints(setup)), model.mcore_weights
     _record_start(setup, start)
     print(_introduction(config, setup.layout, start), flush=True)
+    if config.cluster.placement == "auto" and (choice := start.record.placement):
+        print(choice.why, flush=True)
     if start.is_exported:
         catch_up(config, start)
     else:
@@ -58,7 +61,7 @@ def _train_in_directory(setup: Setup, ray_cluster: RayCluster) -> None:
             model = replace(model, folder=folder)
             setup = replace(setup, inputs=replace(setup.inputs, model=model))
         with watching(config, start.done, model.folder) as progress:
-            _run_with_restarts(setup, ray_cluster, progress)
+            _run_with_restarts(setup, ray_cluster, progress, start.done)
             record_export(config)
     step = last_step(config)
     if run.export_mcore and not (start.is_exported and has_mcore_export(run.dir, step)):
@@ -70,26 +73,34 @@ def _record_start(setup: Setup, start: Start) -> None:
     record_start(setup.config, start)
 
 
-def _run_with_restarts(setup: Setup, ray_cluster: RayCluster, progress: Progress) -> None:
+def _run_with_restarts(
+    asked: Setup, ray_cluster: RayCluster, progress: Progress, done: int
+) -> None:
     """A death that gets this far is a trainer's, or came while another was being mended."""
-    config, plan = setup.config, cluster_plan(setup, ray_cluster.sent_folder)
+    config = asked.config
     restarts = Restarts(config.run.max_restarts)
 
-    async def run(rendezvous: Rendezvous) -> None:
+    async def run(setup: Setup, rendezvous: Rendezvous) -> None:
+        plan = cluster_plan(setup, ray_cluster.sent_folder)
         async with launch(plan, rendezvous, restarts) as cluster:
             with stop_requests(restarts.forbid) as stop:
-                async with build(setup, cluster, progress, restarts, stop) as training:
+                async with build(setup, cluster, progress, restarts, stop, done) as training:
                     await training.run(config.run.dir / "export")
 
     while True:
+        setup = placed(asked)
         try:
-            with ray_cluster.running(plan.layout) as rendezvous, interrupting():
-                return asyncio.run(run(rendezvous))
+            with ray_cluster.running(setup.layout) as rendezvous, interrupting():
+                return asyncio.run(run(setup, rendezvous))
         except ProcessDiedError as death:
             restarts.allow(death, "restarting from the last checkpoint", of=ray_cluster)
-            # The new processes read the model and the agent again, and those may have changed.
-            load_class.cache_clear()
-            _record_start(setup, find_start(config, training_fingerprints(setup)))
+        except PlacementChangedError:
+            if restarts.is_stopping:
+                raise StoppedError from None
+        # The new processes read the model and the agent again, and those may have changed.
+        load_class.cache_clear()
+        _record_start(setup, start := find_start(config, training_fingerprints(setup)))
+        done = start.done
 
 
 def _introduction(config: Config, layout: Layout, start: Start) -> str:

@@ -18,6 +18,8 @@ from agentic_rl.core.section import (
 )
 
 _IF_PRIVATE = UnusedIf("cluster.address", None)
+_IF_NOT_HYBRID = UnusedIf("cluster.placement", "colocated", "disaggregated", "auto")
+_IF_COLOCATED = UnusedIf("cluster.placement", "colocated")
 
 
 class ClusterConfig(Section):
@@ -25,7 +27,9 @@ class ClusterConfig(Section):
 
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     devices: Size | Auto = "auto"
-    placement: Literal["colocated", "disaggregated"] = "colocated"
+    placement: Literal["colocated", "disaggregated", "hybrid", "auto"] = "colocated"
+    trainer_devices: Annotated[Size | Auto, _IF_NOT_HYBRID] = "auto"
+    streaming: Annotated[Literal["auto", "none", "in_order", "as_finished"], _IF_COLOCATED] = "auto"
     max_staleness: Annotated[Count, IF_NO_TASKS] = 0
     address: str | None = None
     send_variables: Annotated[tuple[VariableName, ...], OneOrSeveral, _IF_PRIVATE] = ()
@@ -37,8 +41,6 @@ class ClusterConfig(Section):
     def conflicts(self) -> Iterator[str]:
         if "://" in (self.address or "") or self.address in ("", "local"):
             yield "cluster.address must be auto or HOST:PORT, with this command run on a node"
-        if self.max_staleness and self.placement == "colocated":
-            yield "cluster.max_staleness needs cluster.placement to be disaggregated"
 
     @property
     def bucket_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -15,10 +16,13 @@ from agentic_rl.cluster.layout import REWARD_MODEL, SAMPLER, TRAINER, Layout
 from agentic_rl.cluster.nodes import ResourcePool
 from agentic_rl.cluster.reward_model import RemoteRewardModel, RewardModelActor, ScoredInTurns
 from agentic_rl.cluster.rollout_worker import RolloutPool, Worker, WorkerSettings
-from agentic_rl.cluster.sampler import Router, SamplerActor, SamplerSupervisor, Started
+from agentic_rl.cluster.router import BalancerActor, Router
+from agentic_rl.cluster.sampler import SamplerActor
+from agentic_rl.cluster.supervisor import SamplerSupervisor, Started
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.watchdog import Watchdog
-from agentic_rl.cluster.weight_sync import WeightSync, require_sound_sleep
+from agentic_rl.cluster.weight_sender import Link
+from agentic_rl.cluster.weight_sync import WeightSync, engines_of, require_sound_sleep
 from agentic_rl.core.loop import Meters, Metrics, Placement, Rollouts
 from agentic_rl.core.model import Roles
 from agentic_rl.devices.rendezvous import FileRendezvous, Rendezvous
@@ -29,7 +33,7 @@ from agentic_rl.reward_model.model import RewardModelSettings
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, Seat
 from agentic_rl.trainers.backend import TrainerSettings
-from agentic_rl.weights.transports import Broadcast, SharedMemory, Transport
+from agentic_rl.weights.transports import Broadcast, SharedMemory
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class ClusterPlan:
     workers: int
     whole_batches: bool
     reward_model: RewardModelSettings | None = None
+    episodes_under_way: int = 0  # at most, in training
 
 
 @dataclass(frozen=True)
@@ -52,12 +57,15 @@ class Cluster:
     rollouts: Rollouts
     placement: SamplerSupervisor
     meters: Meters
+    start_s: float = 0.0  # that its processes took
+    device_bytes: int = 0
 
 
 @asynccontextmanager
 async def launch(
     plan: ClusterPlan, rendezvous: Rendezvous, restarts: Restarts
 ) -> AsyncIterator[Cluster]:
+    started = time.monotonic()
     shared = {"model.path": plan.model_folder, "run.dir": plan.run.dir}
     shared |= {"reward_model.path": plan.reward_model.folder} if plan.reward_model else {}
     resources = await ResourcePool.make(plan.layout, shared)
@@ -79,7 +87,9 @@ async def launch(
             pool = RolloutPool(workers, supervisor, whole_batches=plan.whole_batches)
             rollouts = await models.with_reward_model(pool, supervisor)
             meters = ClusterMeters(trainer, supervisor, plan.layout.devices, plan.run)
-            yield Cluster(remote_roles(trainer, plan.trainer), rollouts, supervisor, meters)
+            roles, start_s = remote_roles(trainer, plan.trainer), time.monotonic() - started
+            device_bytes = await trainer.actors[0].call(TrainerActor.device_bytes)
+            yield Cluster(roles, rollouts, supervisor, meters, start_s, device_bytes)
         finally:
             models.stop_watching()
             await asyncio.gather(*(worker.close() for worker in workers))
@@ -164,7 +174,8 @@ class _Models:
         # The followers come first, so that the last ones are gone before any engine starts.
         followers = await self._launch(FollowerActor, following, first=len(leading))
         engines = await self._launch(SamplerActor, leading, max_concurrency=MAX_CALLS)
-        samplers, folder = Router(engines, generation), self._plan.model_folder
+        balancer = await self._launch_balancer(len(leading) + len(following))
+        samplers, folder = Router(engines, balancer, generation), self._plan.model_folder
         try:
             if self._starts_in_turn:
                 await asyncio.gather(self._offload_trainer(), self._reward_model)
@@ -173,6 +184,8 @@ class _Models:
                 engines.call_each(SamplerActor.start, [(folder, p.settings) for p in leading]),
                 followers.call_each(FollowerActor.start, [(folder, p.settings) for p in following]),
             )
+            if balancer:
+                await balancer.call(BalancerActor.start, engines, self._plan.episodes_under_way)
             if following:
                 self._followers_watch = asyncio.create_task(end_together(engines, followers))
             return samplers, await self._placement(samplers)
@@ -200,7 +213,10 @@ class _Models:
             for number, part in enumerate(parts):
                 address = resources.node(part[0]).address if spans else LOOPBACK
                 seat = Seat(number, len(parts), address, meets, name)
-                settings = replace(self._plan.sampler, seat=seat if len(parts) > 1 else None)
+                sleeps = devices[0] in layout.roles[TRAINER].devices
+                settings = replace(
+                    self._plan.sampler, sleeps=sleeps, seat=seat if len(parts) > 1 else None
+                )
                 is_leading = any(part is engine[0] for engine in engines)
                 (leading if is_leading else following).append(_SamplerPart(part, settings))
         return leading, following
@@ -209,26 +225,45 @@ class _Models:
         self, code: type, parts: list[_SamplerPart], first: int = 0, **options: int
     ) -> WorkerGroup:
         layout = self._plan.layout
-        busy = layout.roles[SAMPLER].devices if layout.takes_turns else range(layout.devices)
+        busy = range(layout.devices) if layout.own_engines else layout.roles[SAMPLER].devices
         places = {n: self._resources.place(p.devices, busy) for n, p in enumerate(parts, first)}
         return await self._watchdog.launch(SAMPLER, code, places, **options)
 
+    async def _launch_balancer(self, number: int) -> Actor | None:
+        """It counts as one of the samplers, and is replaced with them."""
+        if self._plan.layout.engines == 1:
+            return None
+        places = {number: self._resources.worker_place(0)}
+        group = await self._watchdog.launch(
+            SAMPLER, BalancerActor, places, max_concurrency=MAX_CALLS
+        )
+        return group.actors[0]
+
     async def _placement(self, samplers: Router) -> Placement:
         plan, context = self._plan, self._plan.sampler.context_tokens
-        transport, size = self._transport(samplers.generation), plan.config.bucket_bytes
-        sync = WeightSync(plan.layout, self.trainer, samplers.replicas, transport, size, context)
+        links, size, is_stale = (
+            self._links(samplers),
+            plan.config.bucket_bytes,
+            bool(plan.config.max_staleness),
+        )
+        sync = WeightSync(plan.layout, self.trainer, samplers, links, size, context, is_stale)
         await sync.connect()
         # Only the first time, as later the trainer has other weights.
         if plan.sampler.backend.sleep_is_in_doubt and not samplers.generation:
             await require_sound_sleep(sync, samplers, context)
         return sync
 
-    def _transport(self, generation: int) -> Transport:
-        layout = self._plan.layout
-        device, receivers = layout.device, len(layout.roles[SAMPLER].devices)
-        if layout.takes_turns:
-            return SharedMemory(device, receivers, self._plan.config.sync_via_host)
-        return Broadcast(device, receivers, self._rendezvous, f"weights-{generation}")
+    def _links(self, samplers: Router) -> list[Link]:
+        """Two processes on one device cannot be in one collective, so those share memory."""
+        layout, via_host = self._plan.layout, self._plan.config.sync_via_host
+        device, size, first = layout.device, layout.sampler.tensor, layout.roles[SAMPLER].first
+        sharing, apart = (engines_of(layout, samplers.replicas, sharing=s) for s in (True, False))
+        name = f"weights-{samplers.generation}"
+        links: list[Link] = [
+            (SharedMemory(device, size * len(sharing.actors), via_host, first), sharing),
+            (Broadcast(device, size * len(apart.actors), self._rendezvous, name), apart),
+        ]
+        return [(transport, engines) for transport, engines in links if engines.actors]
 
 
 @dataclass
@@ -251,10 +286,10 @@ class ClusterMeters(Meters):
             return
         # Whoever needs a dead sampler next reports its death, and replaces it.
         with suppress(ProcessDiedError):
-            await self._first_sampler.call(SamplerActor.start_meter, traces)
+            await self._metered_sampler.call(SamplerActor.start_meter, traces)
         yield
         with suppress(ProcessDiedError):
-            self._readings |= await self._first_sampler.call(SamplerActor.stop_meter)
+            self._readings |= await self._metered_sampler.call(SamplerActor.stop_meter)
 
     def read(self, step: Metrics) -> Metrics:
         tokens_per_s = step["tokens/total"] / step["time/step"]
@@ -262,5 +297,6 @@ class ClusterMeters(Meters):
         return readings | {"speed/tokens_per_device_s": tokens_per_s / self.devices}
 
     @property
-    def _first_sampler(self) -> Actor:
-        return self.supervisor.samplers.replicas.actors[0]
+    def _metered_sampler(self) -> Actor:
+        """The last, which in a hybrid placement has its devices to itself."""
+        return self.supervisor.samplers.replicas.actors[-1]

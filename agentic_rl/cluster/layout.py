@@ -77,6 +77,11 @@ class Layout:
         return any(map(self.shares, range(self.engines)))
 
     @property
+    def own_engines(self) -> list[int]:
+        """Those that have their devices to themselves, and so sample while the trainer works."""
+        return [engine for engine in range(self.engines) if not self.shares(engine)]
+
+    @property
     def reward_model_takes_turns(self) -> bool:
         return REWARD_MODEL in self.roles and not self.roles[REWARD_MODEL].first
 

@@ -19,7 +19,7 @@ from agentic_rl.agent_runners import (
 from agentic_rl.agents.crash_log import CrashLog, CrashReport, recover
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.cluster.sampler import SamplerSupervisor
+from agentic_rl.cluster.supervisor import SamplerSupervisor
 from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.core.episode import Failure, Group
 from agentic_rl.core.loop import EpisodeId, GroupRequest

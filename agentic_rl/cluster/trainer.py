@@ -16,7 +16,7 @@ from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass, assemble, split_for_dp
 from agentic_rl.cluster.actor import WorkerGroup
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.cluster.weight_sender import WeightSender
+from agentic_rl.cluster.weight_sender import Link, WeightSender
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass, PendingSave, StoredInBackground
@@ -27,7 +27,7 @@ from agentic_rl.runtime.files import writing
 from agentic_rl.trainers.backend import RankTrainer, TrainerSettings, load_roles
 from agentic_rl.trainers.flops import TrainerMeter
 from agentic_rl.trainers.saving import Part, SavesInPieces, finish_save, read_reports
-from agentic_rl.weights.transports import Transport, in_buckets
+from agentic_rl.weights.transports import in_buckets
 
 _BACKWARD_BEAT_S = 0.1  # of the forward pass, between two layers that beat in the backward one
 _SAVE_POLL_S = 0.5
@@ -47,6 +47,9 @@ class TrainerActor:
         self._meter = TrainerMeter(folder, settings)
         self._sizings: dict[str, Sizing] = {}
         self._saves: dict[str, Future[Part]] = {}
+
+    def device_bytes(self) -> int:
+        return self._device.memory_bytes()
 
     def sizing(self, role: str) -> Sizing:
         """Measured once, as memory that a pass has freed may not count as free afterwards."""
@@ -105,9 +108,8 @@ class TrainerActor:
         for model in self._models.values():
             model.restore()
 
-    def connect(self, transport: Transport, replicas: WorkerGroup) -> None:
-        ranks = self._settings.parallelism.ranks
-        self._sender = WeightSender(transport, self._rank, ranks, replicas)
+    def connect(self, links: list[Link]) -> None:
+        self._sender = WeightSender(links, self._rank, self._settings.parallelism.ranks)
 
     def send_weights(self, bucket_bytes: int) -> None:
         self._sender.send(in_buckets(self._trained(POLICY).weights(), bucket_bytes))

@@ -4,22 +4,41 @@ import asyncio
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from agentic_rl.cluster.actor import WorkerGroup
+from agentic_rl.cluster.actor import Actor, WorkerGroup
 from agentic_rl.cluster.sampler import SamplerActor
 from agentic_rl.trainers.ranks import on_any_rank
 from agentic_rl.weights.transports import Bucket, BucketMeta, SharedSender, Transport
+
+_Notice = tuple[Actor, tuple[BucketMeta, int, int]]  # an engine, and the arguments of `deliver`
+Link = tuple[Transport, WorkerGroup]  # with the engines whose devices are its receivers
+
+
+class _Outlet:
+    """This rank's end of one link."""
+
+    def __init__(self, link: Link, rank: int, ranks: int) -> None:
+        transport, engines = link
+        self.sender, self.needs_trial = transport.open_sender(rank), transport.needs_trial
+        size, receivers = (
+            transport.receivers // len(engines.actors),
+            transport.receivers_of(rank, ranks),
+        )
+        self._addresses = [(engines.actors[n // size], n % size, size) for n in receivers]
+
+    def send(self, bucket: Bucket) -> list[_Notice]:
+        sender = self.sender
+        return self.notices(BucketMeta.send(bucket, sender) if sender else BucketMeta.about(bucket))
+
+    def notices(self, meta: BucketMeta) -> list[_Notice]:
+        return [(engine, (meta, device, size)) for engine, device, size in self._addresses]
 
 
 class WeightSender:
     """Every rank has each bucket, and announces it to its own share of the samplers' devices."""
 
-    def __init__(self, transport: Transport, rank: int, ranks: int, replicas: WorkerGroup) -> None:
-        self._device, self._sender = transport.device, transport.open_sender(rank)
-        replica_size = transport.receivers // len(replicas.actors)
-        receivers = range(rank, transport.receivers, ranks)
-        self._replicas = WorkerGroup([replicas.actors[n // replica_size] for n in receivers])
-        self._addresses = [(n % replica_size, replica_size) for n in receivers]
-        self._needs_trial = transport.needs_trial
+    def __init__(self, links: list[Link], rank: int, ranks: int) -> None:
+        self._device = links[0][0].device
+        self._outlets = [_Outlet(link, rank, ranks) for link in links]
         self._thread = ThreadPoolExecutor(max_workers=1)  # waits for the samplers
 
     def send(self, buckets: Iterable[Bucket]) -> None:
@@ -27,35 +46,35 @@ class WeightSender:
 
         If any rank cannot deliver one, none sends another, and that rank raises.
         """
-        if self._needs_trial and not self._run_trial():
+        if not all(self._run_trial(outlet) for outlet in self._outlets if outlet.needs_trial):
             return
         loading = None
         for bucket in buckets:
             if loading and not self._is_loaded_everywhere(loading):
                 return
-            sender = self._sender
-            meta = BucketMeta.send(bucket, sender) if sender else BucketMeta.about(bucket)
-            loading = self._announce(meta)
+            loading = self._announce([n for outlet in self._outlets for n in outlet.send(bucket)])
             del bucket  # or it would stay beside the next one
         if loading and not self._is_loaded_everywhere(loading):
             return
-        if self._is_loaded_everywhere(self._announce(BucketMeta.empty())) and self._sender:
-            self._sender.release()
+        ends = [n for outlet in self._outlets for n in outlet.notices(BucketMeta.empty())]
+        if self._is_loaded_everywhere(self._announce(ends)):
+            for sender in filter(None, (outlet.sender for outlet in self._outlets)):
+                sender.release()
 
-    def _run_trial(self) -> bool:
+    def _run_trial(self, outlet: _Outlet) -> bool:
         """Finds out whether the sampler can open this rank's memory. Returns whether to go on."""
-        sender = self._sender if isinstance(self._sender, SharedSender) else None
+        sender = outlet.sender if isinstance(outlet.sender, SharedSender) else None
         meta = BucketMeta.empty(sender.begin_trial() if sender else None)
-        if not self._is_loaded_everywhere(self._announce(meta)):
+        if not self._is_loaded_everywhere(self._announce(outlet.notices(meta))):
             return False
         if sender:
             sender.end_trial()
-        self._needs_trial = False
+        outlet.needs_trial = False
         return True
 
-    def _announce(self, meta: BucketMeta) -> Future[object]:
-        notes = [(meta, *address) for address in self._addresses]
-        delivery = self._replicas.call_each(SamplerActor.deliver, notes)
+    def _announce(self, notices: list[_Notice]) -> Future[object]:
+        engines = WorkerGroup([engine for engine, _ in notices])
+        delivery = engines.call_each(SamplerActor.deliver, [note for _, note in notices])
         return self._thread.submit(asyncio.run, delivery)
 
     def _is_loaded_everywhere(self, loading: Future[object]) -> bool:

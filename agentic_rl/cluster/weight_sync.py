@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import Any, Literal
 
 from ray.exceptions import RayTaskError
@@ -11,8 +12,10 @@ from ray.exceptions import RayTaskError
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.cluster.actor import DEATH_NOTICE_S, WorkerGroup
 from agentic_rl.cluster.layout import Layout
-from agentic_rl.cluster.sampler import Router, SamplerActor
+from agentic_rl.cluster.router import Router
+from agentic_rl.cluster.sampler import SamplerActor
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
+from agentic_rl.cluster.weight_sender import Link
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.gap import gap_metrics
@@ -31,62 +34,78 @@ _SETTINGS = SamplingSettings(max_new_tokens=4, min_new_tokens=4)
 MAX_SLEEP_DRIFT = 0.05
 
 
-@dataclass(frozen=True)
-class WeightSync:
-    """A `Placement`. The driver starts and ends a sync, and the ranks send its buckets.
+@dataclass
+class WeightSync(Placement):
+    """The driver starts and ends a sync, and the ranks send its buckets.
 
-    A replica on the trainer's devices takes turns with it, and only their weights ever meet there.
-    One with devices of its own pauses only while its weights are replaced.
+    An engine on the trainer's devices takes turns with it, and only their weights ever meet there.
+    One with devices of its own pauses only while its weights are replaced, and takes over the
+    replies of the others while they sleep.
     """
 
     layout: Layout
     trainer: WorkerGroup
-    samplers: WorkerGroup
-    transport: Transport
+    router: Router
+    links: list[Link]
     bucket_bytes: int
     context_tokens: int
+    is_stale: bool = False  # a step's tokens may then all come from older weights
+    _trainer_has_devices: bool = field(default=False, init=False)
+    _unscored_probe: Batch | None = field(default=None, init=False)
+    _gap: Metrics = field(default_factory=dict, init=False)
+
+    @property
+    def samplers(self) -> WorkerGroup:
+        return self.router.replicas
 
     @asynccontextmanager
     async def training(self) -> AsyncIterator[None]:
-        if self.layout.takes_turns:
-            await self._replicas(sharing=True).call(SamplerActor.sleep)
+        if self.layout.takes_turns and not self._trainer_has_devices:
+            if own := self.layout.own_engines:
+                await self.router.serve_with(own)
+            sharing = engines_of(self.layout, self.samplers, sharing=True)
+            await sharing.call(SamplerActor.leave if own else SamplerActor.sleep)
             await self.trainer.call(TrainerActor.restore)
+            self._trainer_has_devices = True
+            await self._score_probe()
         yield
 
     async def publish(self, version: int) -> Metrics:
-        apart = self._replicas(sharing=False)
-        await apart.call(SamplerActor.pause)
+        layout = self.layout
+        await engines_of(layout, self.samplers, sharing=False).call(SamplerActor.pause)
+        self._trainer_has_devices = False
         await self._offload("optimizer")
         await self.run(version)
         await self._offload("everything")
         await self.samplers.call(SamplerActor.wake)
-        if not apart.actors:
-            return {}
-        # A step's own tokens may all come from older weights, so compare on a few new ones.
-        batch = await probe(Router(self.samplers), self.context_tokens, version)
-        scored = await RemoteModel(self.trainer, POLICY).score(batch)
-        return gap_metrics(scored.outputs.logprobs - batch.columns.sampler_logprobs)
+        await self.router.serve_with(list(range(layout.engines)))
+        if self.is_stale or not layout.takes_turns:
+            self._unscored_probe = await probe(self.router, self.context_tokens, version)
+        if not layout.takes_turns:
+            await self._score_probe()
+        gap, self._gap = self._gap, {}
+        return gap
 
     async def connect(self) -> None:
         # A sampler that waited for the end of a long save would look stuck.
         while not self.trainer.is_idle:
             await asyncio.sleep(_IDLE_POLL_S)
-        transport = self.transport.for_ranks(len(self.trainer.actors))
-        receivers = transport.receivers
-        firsts = range(0, receivers, receivers // len(self.samplers.actors))
+        ranks = len(self.trainer.actors)
+        links = [(transport.for_ranks(ranks), engines) for transport, engines in self.links]
+        joining = starmap(_join, links)
         await self._watched(
-            asyncio.gather(
-                self.trainer.call(TrainerActor.connect, transport, self.samplers),
-                self.samplers.call_each(SamplerActor.connect, [(transport, n) for n in firsts]),
-            )
+            asyncio.gather(self.trainer.call(TrainerActor.connect, links), *joining)
         )
 
     async def run(self, version: int) -> None:
         await self._watched(self._move(version))
 
-    def _replicas(self, *, sharing: bool) -> WorkerGroup:
-        replicas = enumerate(self.samplers.actors)
-        return WorkerGroup([actor for n, actor in replicas if self.layout.shares(n) == sharing])
+    async def _score_probe(self) -> None:
+        """A trainer that takes turns does so in its next turn, while it has the same weights."""
+        batch, self._unscored_probe = self._unscored_probe, None
+        if batch:
+            scored = await RemoteModel(self.trainer, POLICY).score(batch)
+            self._gap = gap_metrics(scored.outputs.logprobs - batch.columns.sampler_logprobs)
 
     async def _offload(self, what: Literal["optimizer", "everything"]) -> None:
         if self.layout.takes_turns:
@@ -121,6 +140,16 @@ class WeightSync:
         await self.samplers.call(SamplerActor.finish_update, version)
 
 
+def engines_of(layout: Layout, engines: WorkerGroup, *, sharing: bool) -> WorkerGroup:
+    """Those that have the trainer's devices, or else the others."""
+    return WorkerGroup([own for n, own in enumerate(engines.actors) if layout.shares(n) == sharing])
+
+
+async def _join(transport: Transport, engines: WorkerGroup) -> None:
+    firsts = range(0, transport.receivers, transport.receivers // len(engines.actors))
+    await engines.call_each(SamplerActor.connect, [(transport, first) for first in firsts])
+
+
 async def _raise_any_death(watches: list[asyncio.Task[Any]]) -> None:
     """A watch ends only by raising. Of several that have, the first in the list counts."""
     await asyncio.wait(watches, timeout=DEATH_NOTICE_S, return_when=asyncio.FIRST_COMPLETED)
@@ -131,12 +160,12 @@ async def _raise_any_death(watches: list[asyncio.Task[Any]]) -> None:
 
 async def probe(samplers: Router, context_tokens: int, version: int) -> Batch:
     """A few replies, from every replica."""
-    prompt = _prompt(context_tokens)
+    prompt, engines = _prompt(context_tokens), len(samplers.replicas.actors)
     requests = (
         SampleRequest(prompt, _SETTINGS, derive_seed("probe", version, n), n, urgent=True)
-        for n in range(max(_SAMPLES, len(samplers.replicas.actors)))
+        for n in range(max(_SAMPLES, engines))
     )
-    samples = await asyncio.gather(*map(samplers.sample, requests))
+    samples = await asyncio.gather(*(samplers.sample_on(r.group % engines, r) for r in requests))
     turns = [Turn.of(sample, None, prompt, _SETTINGS, message={}) for sample in samples]
     return to_batch([Episode(task={}, group=0, turns=turns, reward=0.0)])
 
@@ -162,7 +191,7 @@ async def _greedy_replies(samplers: Router, context_tokens: int) -> list[Sample]
     """One from each replica."""
     prompt, greedy = _prompt(context_tokens), replace(_SETTINGS, temperature=0)
     requests = (SampleRequest(prompt, greedy, 0, n) for n in range(len(samplers.replicas.actors)))
-    return await asyncio.gather(*map(samplers.sample, requests))
+    return await asyncio.gather(*(samplers.sample_on(r.group, r) for r in requests))
 
 
 def _drift(first: Sample, second: Sample) -> float:

@@ -106,15 +106,15 @@ class Config(MethodSections, _CommonSections):
     def _reward_model_conflicts(self) -> Iterator[str]:
         if not self.agent.path:
             yield "reward_model.path scores an agent's episodes, so it needs an agent.path"
-        if not self.reward_model_replicas and self.cluster.placement == "disaggregated":
-            yield "disaggregated samplers never sleep, so reward_model.replicas must be above 0"
+        if not self.reward_model_replicas and self.cluster.placement != "colocated":
+            yield "only colocated samplers all sleep, so reward_model.replicas must be above 0"
         if not self.reward_model_replicas and self.rollout.sleep_level == 2:
             yield "with a reward model on the samplers' devices, rollout.sleep_level must be 1"
 
     @property
     def reward_model_replicas(self) -> int:
         """Those that have devices of their own."""
-        keys, usual = self.reward_model, int(self.cluster.placement == "disaggregated")
+        keys, usual = self.reward_model, int(self.cluster.placement != "colocated")
         return 0 if not keys.path else usual if keys.replicas == "auto" else keys.replicas
 
     def components(self) -> dict[str, type[Component]]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.files import write_json
 
 # The second is a copy, as no other file can tell whether a resume has the same inputs.
 RECORD_FILES = ("run.json", ".run.json.copy")
@@ -54,6 +55,14 @@ class Tasks(BaseModel):
     appended: dict[int, list[tuple[int, int]]]
 
 
+class PlacementChoice(BaseModel):
+    """What `cluster.placement: auto` chose."""
+
+    values: dict[str, Any]  # by dotted key
+    devices: str  # that were timed
+    why: str
+
+
 class RunRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     dir: str = ""  # where the run was when this was written
@@ -70,6 +79,7 @@ class RunRecord(BaseModel):
     exported_step: int | None = None
     dtype: str | None = None  # of the export, which `model.dtype: auto` leaves to the device
     first_step: int = 0  # of the checkpoint that `run.start_from` named
+    placement: PlacementChoice | None = None
 
     def input(self, key: str, part: Part) -> Fingerprint | None:
         return next((own for own in self.inputs if (own.key, own.part) == (key, part)), None)
@@ -101,6 +111,11 @@ def read_record(run_dir: Path) -> RunRecord:
         except OSError as error:
             raise UserError(f"{file} cannot be read: {error.strerror}") from error
     return RunRecord()
+
+
+def write_record(run_dir: Path, record: RunRecord) -> None:
+    for name in RECORD_FILES:
+        write_json(run_dir / name, record.model_dump(mode="json"))
 
 
 def has_trained(run_dir: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -118,6 +118,7 @@ class SharedMemory:
     device: Device
     receivers: int
     via_host: bool = False
+    first_rank: int = 0  # whose device the first receiver has
 
     @property
     def needs_trial(self) -> bool:
@@ -128,7 +129,12 @@ class SharedMemory:
         return self
 
     def open_sender(self, rank: int) -> "SharedSender | None":
-        return SharedSender(self.device, via_host=self.via_host) if rank < self.receivers else None
+        has_receiver = 0 <= rank - self.first_rank < self.receivers
+        return SharedSender(self.device, via_host=self.via_host) if has_receiver else None
+
+    def receivers_of(self, rank: int, ranks: int) -> Sequence[int]:
+        """Those to which this rank announces each bucket."""
+        return [n for n in [rank - self.first_rank] if 0 <= n < self.receivers]
 
     def open_receiver(self, receiver: int) -> "Receiver":
         return _SharedReceiver()
@@ -159,6 +165,9 @@ class Broadcast:
 
     def open_receiver(self, receiver: int) -> "Receiver":
         return self._end(1 + receiver, range(len(self.senders)))
+
+    def receivers_of(self, rank: int, ranks: int) -> Sequence[int]:
+        return range(rank, self.receivers, ranks)
 
     def _end(self, member: int, stripes: Iterable[int]) -> "_BroadcastEnd":
         groups, size = {}, 1 + self.receivers

@@ -8,7 +8,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.models.registry import read_architecture
 from tests.support.jobs import load_config, write_job
 
-APART = "cluster.placement=disaggregated"
+APART, HYBRID = "cluster.placement=disaggregated", "cluster.placement=hybrid"
 
 
 @pytest.fixture
@@ -30,6 +30,14 @@ def fit(tiny, tmp_path):
         (f"{APART} rollout.tensor_parallel=2", None, Parallelism(), [[1, 2]]),
         ("rollout.tensor_parallel=4", (4, 4), Parallelism(data=8), [[0, 1, 2, 3], [4, 5, 6, 7]]),
         (APART, (4,), Parallelism(data=2), [[2], [3]]),
+        (HYBRID, None, Parallelism(), [[0], [1]]),
+        (HYBRID, (4,), Parallelism(data=3), [[0], [1], [2], [3]]),
+        (
+            f"{HYBRID} cluster.trainer_devices=4 rollout.replicas=2 rollout.tensor_parallel=2",
+            (6,),
+            Parallelism(data=4),
+            [[2, 3], [4, 5]],
+        ),
         (
             f"{APART} trainer.tensor_parallel=2",
             (6,),
@@ -95,6 +103,9 @@ def test_a_replica_that_cannot_fit_is_refused(fit, overrides, gpus, message):
         ("trainer.tensor_parallel=8", None, "does not divide the model's 4 attention heads"),
         ("trainer.pipeline_parallel=3", None, "is 3, which is more than the model's 2 layers"),
         ("trainer.expert_parallel=2", None, "does not divide the model's 1 expert"),
+        (f"{HYBRID} cluster.trainer_devices=3 rollout.tensor_parallel=2", (6,), "it can be 2, 4$"),
+        (f"{HYBRID} cluster.trainer_devices=1 rollout.replicas=2", (4,), "it can be 2, 3$"),
+        (HYBRID, (1,), "at least one, and no device unused; see cluster.devices"),
         ("trainer.virtual_pipeline_parallel=2", None, "needs trainer.pipeline_parallel"),
     ],
 )

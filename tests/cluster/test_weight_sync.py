@@ -7,6 +7,7 @@ import torch.distributed as dist
 from ray.exceptions import RayTaskError
 
 from agentic_rl.cluster.actor import WorkerGroup
+from agentic_rl.cluster.router import Router
 from agentic_rl.cluster.trainer import TrainerActor
 from agentic_rl.cluster.weight_sender import WeightSender
 from agentic_rl.cluster.weight_sync import WeightSync
@@ -34,9 +35,8 @@ def test_when_one_replica_dies_every_rank_stops_at_the_same_bucket():
                 yield {name: torch.ones(2)}
 
         try:
-            WeightSender(SharedMemory(CPU, 2), rank, 3, WorkerGroup([Replica(), Replica()])).send(
-                buckets()
-            )
+            link = SharedMemory(CPU, 2), WorkerGroup([Replica(), Replica()])
+            WeightSender([link], rank, 3).send(buckets())
         except ProcessDiedError as death:
             error = death.role
         dist.all_gather_object(everyone := [None] * 3, (len(taken), loaded, error))
@@ -71,7 +71,7 @@ def test_a_slow_load_overlaps_the_next_gather_which_leaves_its_bucket_alone():
             if number < 3:
                 yield {str(number): torch.full([2], number)}
 
-    WeightSender(transport, 0, 1, WorkerGroup([Replica()])).send(buckets())
+    WeightSender([(transport, WorkerGroup([Replica()]))], 0, 1).send(buckets())
     assert loaded == {"0": [0, 0], "1": [1, 1], "2": [2, 2]}
 
 
@@ -91,7 +91,7 @@ class Side:
 
 
 def sync(trainer, samplers):
-    running = WeightSync(None, trainer, samplers, SharedMemory(CPU, 1), 1, 64).run(1)
+    running = WeightSync(None, trainer, Router(samplers), [], 1, 64).run(1)
     return asyncio.wait_for(running, 60)
 
 

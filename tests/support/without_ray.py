@@ -1,7 +1,7 @@
 """The training command with its real trainer, sampler and loop in this process, which is quick."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from types import SimpleNamespace
 
 from agentic_rl.agent_runners import UserAgent
@@ -25,7 +25,7 @@ def run_without_ray(monkeypatch):
     monkeypatch.setattr(command, "_run_with_restarts", lambda *args: asyncio.run(_run(*args)))
 
 
-async def _run(setup, ray_cluster, progress):
+async def _run(setup, ray_cluster, progress, done):
     plan = cluster_plan(setup)
     here = _Here(plan)
     cluster = Cluster(remote_roles(here, plan.trainer), here, here, Meters())
@@ -84,6 +84,8 @@ class _Here:
     async def training(self):
         await self._sampler.sleep()
         yield
+
+    accumulating = nullcontext
 
     async def publish(self, version):
         await load_weights(self._sampler, self._trainer._models["policy"].weights(), version)

@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig
 
 from agentic_rl.app.layout import check_trainer_split, describe_layout, describe_split, fit_layout
 from agentic_rl.app.model_inputs import open_architecture, open_model
+from agentic_rl.app.placements import describe_predictions, predictions
 from agentic_rl.app.plan.estimator import Estimator
 from agentic_rl.app.plan.footprint import (
     GIB,
@@ -25,6 +26,7 @@ from agentic_rl.app.plan.footprint import (
     find_hardware,
     process_bytes,
 )
+from agentic_rl.app.plan.speed import ASSUMPTIONS, assumed_workload
 from agentic_rl.app.setup import adapted, open_models, with_sampler_chosen
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.load import Job, describe_errors
@@ -62,6 +64,10 @@ def plan(job: Job, flags: argparse.Namespace) -> None:
         raise UserError(f"{config.model.path} cannot take a dry run: {error}") from None
     print(describe_layout(best.config, best.layout))
     print(describe_footprint(footprint))
+    if config.cluster.placement == "auto" and best.layout.device.is_accelerator:
+        workload = assumed_workload(best.config, best.layout, estimator)
+        found = predictions(best.config, model.architecture, hardware.available, workload)
+        print(f"{ASSUMPTIONS}\n{describe_predictions(found)}\n")
     print(" ".join(f"{key}={_as_yaml(value)}" for key, value in best.values.items()))
 
 
@@ -246,8 +252,10 @@ class Search:
         model, nodes = self.estimator.model.architecture, hardware.available.free or (1,)
         devices, own = sum(nodes), config.flat()
         in_a_node = _divisors(hardware.node_size)
-        # A disaggregated trainer has only some of the devices.
-        up_to_all = _divisors(devices) if config.cluster.placement == "colocated" else None
+        # Otherwise the trainer has only some of the devices.
+        up_to_all = (
+            _divisors(devices) if config.cluster.placement in ("colocated", "auto") else None
+        )
         splits = up_to_all or range(1, devices)
         by_experts = [n for n in splits if (expert_count(model) or 1) % n == 0]
         choices: dict[str, Any] = {
