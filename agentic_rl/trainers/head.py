@@ -81,14 +81,16 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def backward(
         ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None
-    ) -> tuple[Tensor, Tensor, None, None, None]:
+    ) -> tuple[Tensor, Tensor | None, None, None, None]:
         hidden, weight, targets, log_total, entropy = ctx.saved_tensors
+        learns = ctx.needs_input_grad[1]  # under LoRA the head is frozen
         if not len(hidden):
-            return torch.zeros_like(hidden), torch.zeros_like(weight), None, None, None
+            d_weight = torch.zeros_like(weight) if learns else None
+            return torch.zeros_like(hidden), d_weight, None, None, None
         temperature = ctx.sampling.temperature
         at_target = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs / temperature
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight)
+        d_weight = torch.empty_like(weight) if learns else None
         for rows, raw in logit_chunks(hidden, weight, ctx.sampling):
             # By the scaled logits, d logprob = onehot - p and d entropy = -p * (log p + entropy).
             log_p = scaled_logits(raw, temperature, log_total)
@@ -103,6 +105,8 @@ class _ChunkedHead(torch.autograd.Function):
             of_target += (at_target * inside)[:, None]
             d_logits = torch.mul(p, factor, out=raw).scatter_(1, column, of_target.to(raw.dtype))
             d_hidden += d_logits @ weight[rows]
+            if d_weight is None:
+                continue
             if hidden.is_cpu:  # whose fastest product has no `out`
                 d_weight[rows] = d_logits.T @ hidden
             else:
