@@ -122,6 +122,9 @@ class Estimator:
         """The policy's weights, gradients and Adam, on a rank of each pipeline stage."""
         split, width = layout.trainer, model_dtype(config, layout.device).itemsize
         adam = 0 if config.trainer.adam_on_host else 8 if width == 4 else 12
+        gradient = 4
+        if config.trainer.lora_rank:  # the adapters are left out, as these are lower bounds
+            adam = gradient = 0
         model, sizes, stages = self.model.architecture, self._sizes, []
         for stage, layers in enumerate(layers_by_stage(model.num_hidden_layers, split)):
             dense, experts = (sum(sizes[n, kind] for n in layers) for kind in (False, True))
@@ -130,7 +133,7 @@ class Estimator:
             dense += tables * model.vocab_size * model.hidden_size
             held = dense / split.tensor + experts / split.expert
             stages.append(
-                held * (width + 4) + (dense + experts) * adam * split.pipeline / split.ranks
+                held * (width + gradient) + (dense + experts) * adam * split.pipeline / split.ranks
             )
         return stages
 
