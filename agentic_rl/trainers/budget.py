@@ -94,10 +94,15 @@ def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool)
     kept_scores = 0 if recompute else layers * scores
     fsdp = _fsdp_bytes(folder, config, settings) if settings.backend.uses_fsdp else (0.0, 0.0, 0.0)
     held, of_a_layer, at_the_end = fsdp
-    if settings.backend.has_own_layers:  # the gradient of the experts' first matrices, stacked
+    table_gradient = config.vocab_size * hidden / layout.tensor * width
+    if settings.config.lora_rank and settings.backend.has_own_layers:
+        matrices, narrow = _values_of_adapters(config, settings)
+        live = 1 if recompute else layers
+        table_gradient, kept = 0, kept + live * narrow * width
+        held += live * matrices * width
+    elif settings.backend.has_own_layers:  # the gradient of the experts' first matrices, stacked
         experts = expert_count(config) / layout.expert
         of_a_layer += experts * 2 * feed_forward_width(config) * hidden * width
-    table_gradient = config.vocab_size * hidden / layout.tensor * width
     chunks, logits = working_bytes(is_cpu=not settings.device.is_accelerator), 0
     if reshapes_logits(config):
         chunks, logits = 0, _BYTES_PER_LOGIT * config.vocab_size
@@ -153,6 +158,15 @@ def _values_of_a_layer(
     if is_ours:
         return kept, 4 * widest / layout.tensor + 3 * stream + 2 * hidden
     return kept, 2 * widest + 6 * hidden
+
+
+def _values_of_adapters(config: PreTrainedConfig, settings: TrainerSettings) -> tuple[float, int]:
+    """What autograd keeps for a layer's seven adapters: their matrices, and a token's values."""
+    rank, family = settings.config.lora_rank or 0, family_of(config)
+    heads = 4 * config.num_attention_heads + 6 * config.num_key_value_heads
+    channels = family.shared_width if expert_count(config) else config.intermediate_size
+    split = (heads * head_size(config) + 5 * channels) / settings.parallelism.tensor
+    return rank * (7 * config.hidden_size + split), 7 * rank
 
 
 def _fsdp_bytes(

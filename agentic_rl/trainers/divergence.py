@@ -75,13 +75,15 @@ class _Divergence(torch.autograd.Function):
     def backward(ctx: Any, d_divergence: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, totals, own_kl = ctx.saved_tensors
         hidden, weight, temperature = inputs[0], inputs[1], ctx.sampling.temperature
-        d_hidden, d_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         factor = (d_divergence / temperature / 2)[:, None]
         for rows, log_p, excess in _chunks(ctx.sampling, *inputs, totals):
             # By the student's scaled logits, it is p * (log(p / mixture) - KL(p || mixture)) / 2.
             d_logits = (log_p[0].exp() * (excess[0] - own_kl[:, None]) * factor).to(weight.dtype)
             d_hidden += d_logits @ weight[rows]
-            torch.mm(d_logits.T, hidden, out=d_weight[rows])
+            if d_weight is not None:
+                torch.mm(d_logits.T, hidden, out=d_weight[rows])
         return d_hidden.to(hidden.dtype), d_weight, None, None, None, None
 
 

@@ -1,5 +1,6 @@
 """A checkpoint's tensors as an export has them, read one at a time and with no trainer."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from agentic_rl.weights.places import find_places
 from agentic_rl.weights.transports import NamedTensors
 
 Adapters = dict[str, tuple[Tensor, Tensor]]  # the down and the up matrix, by layer
+_MERGED_AT_ONCE = 2**24  # values, as a sampler may be awake on the same device
 
 
 def from_master_weights(
@@ -30,12 +32,24 @@ def from_master_weights(
         yield from revert_weight_conversion(model, {name: cast}).items()
 
 
-def read_adapters(files: WeightFiles) -> Adapters:
-    layers = (name.partition(".lora_A.")[0] for name in files if ".lora_A." in name)
-    return {
-        n: (files[f"{n}.lora_A.default.weight"], files[f"{n}.lora_B.default.weight"])
-        for n in layers
-    }
+def matrix_names(layer: str) -> tuple[str, str]:
+    """Returns the names in a checkpoint of a layer's down and up matrix, which are peft's."""
+    return f"{layer}.lora_A.default.weight", f"{layer}.lora_B.default.weight"
+
+
+def read_adapters(tensors: Mapping[str, Tensor]) -> Adapters:
+    layers = (name.partition(".lora_A.")[0] for name in tensors if ".lora_A." in name)
+    names = {layer: matrix_names(layer) for layer in layers}
+    return {layer: (tensors[down], tensors[up]) for layer, (down, up) in names.items()}
+
+
+def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """Returns a new weight. The sum is in float32, as the adapter is, and is rounded once."""
+    result, rows = torch.empty_like(weight, dtype=dtype), _MERGED_AT_ONCE // weight.shape[1]
+    for start in range(0, len(weight), rows):
+        some = slice(start, start + rows)
+        result[some] = weight[some] + scale * up[some] @ down
+    return result
 
 
 def with_adapters_merged(
@@ -43,17 +57,15 @@ def with_adapters_merged(
 ) -> NamedTensors:
     """Yields each tensor of the base that the model uses."""
     places, unmerged = find_places(base), set(adapters)
-    parameters = dict(_empty_model(base.folder, dtype).named_parameters())
+    buffers = dict(_empty_model(base.folder, dtype).named_buffers())
     copies = {name for names in places.copies(base).values() for name in names[1:]}
     for name in (name for name in base if places.of(name).targets and name not in copies):
         place, tensor = places.of(name), base[name]
-        tensor = (
-            tensor.to(dtype) if place.is_converted or place.targets[0] in parameters else tensor
-        )
+        tensor = tensor if place.targets[0] in buffers else tensor.to(dtype)
         layer = place.targets[0].removesuffix(".weight")
         if layer in adapters and not place.is_converted:
             down, up = adapters[layer]
-            tensor = (tensor + alpha / len(down) * up @ down).to(dtype)
+            tensor = merged(tensor, down, up, alpha / len(down), dtype)
             unmerged.discard(layer)
         yield name, tensor
     if unmerged:

@@ -48,6 +48,7 @@ def other_files(folder):
         ("vision", "trainer.backend=hf model.dtype=bfloat16"),
         ("llama", "trainer.backend=hf trainer.lora_rank=2 model.dtype=bfloat16"),
         ("vision", "trainer.backend=hf trainer.lora_rank=2"),
+        ("deepseek-v3", "trainer.lora_rank=2 model.dtype=bfloat16"),
     ],
 )
 def test_exporting_a_step_equals_a_run_that_stopped_there(cli, tiny, tmp_path, family, keys):

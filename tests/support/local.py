@@ -116,14 +116,14 @@ def gradients(trainer):
         model.step = mock.patch.object(model, "_begin_gradient", mock.Mock())(model.step)
 
     def shard_of(name):
-        parameter = trainer._shards.parameters[name]
+        parameter = trainer._learning.parameters[name]
         span, _ = trainer._state._owned.get(parameter, (slice(0), None))
         shard = torch.zeros_like(parameter.main_grad)
         shard.view(-1)[span] = parameter.main_grad.view(-1)[span]
         torch.distributed.all_reduce(shard, group=replica_group(name))
         return shard
 
-    return dict(trainer._shards.gather(shard_of, torch.float32))
+    return dict(trainer._learning.gather(shard_of, torch.float32))
 
 
 async def load_weights(sampler, tensors, version):

@@ -20,6 +20,10 @@ CASES = {
     "latent": ("deepseek-v3", {"parallelism": EIGHT_WAYS}),
     "fsdp": ("qwen2.5-7b", HF),
     "lora": ("qwen3-8b", HF | {"lora_rank": 32, "lora_alpha": 32}),
+    "megatron lora": (
+        "qwen2.5-7b",
+        {"parallelism": Parallelism(tensor=2, sequence=True), "lora_rank": 128},
+    ),
     "fsdp experts": ("qwen3-30b-a3b", HF | {"device": "cuda"}),
 }
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from agentic_rl.errors import UserError
 from agentic_rl.trainers.backend import TrainerSettings
+from agentic_rl.trainers.lora import targets_among
 from agentic_rl.weights.trained import write_adapters
 
 _NAME = "default"
@@ -73,7 +73,4 @@ class Lora:
 def _targets(model: Any, wanted: tuple[str, ...]) -> list[str]:
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     linear = [n for n, m in model.named_modules() if isinstance(m, nn.Linear) and m in inside]
-    kinds = sorted({name.rpartition(".")[2] for name in linear})
-    if unknown := set(wanted or kinds or ["linear layer"]).difference(kinds):
-        raise UserError(f"trainer.lora_targets: the model has no {min(unknown)}; it has {kinds}")
-    return [name for name in linear if name.rpartition(".")[2] in (wanted or kinds)]
+    return targets_among(linear, wanted)

@@ -15,7 +15,7 @@ from agentic_rl.trainers.backend import RankModel, TrainerBackend, TrainerSettin
 class Megatron(TrainerBackend):
     used_keys = (
         *(f"trainer.{axis}_parallel" for axis in ("tensor", "context", "pipeline", "expert")),
-        *("model.mcore_weights", "run.export_mcore"),
+        *("model.mcore_weights", "run.export_mcore", "trainer.lora_rank"),
     )
     distributions = ("megatron-core",)
     has_own_layers, uses_fsdp = True, False
@@ -38,9 +38,14 @@ class Megatron(TrainerBackend):
 
     @staticmethod
     def load(folder: Path, settings: TrainerSettings, spec: ModelSpec, policy: Any) -> RankModel:
+        from agentic_rl.trainers.megatron.lora_trainer import LoraTrainer
         from agentic_rl.trainers.megatron.model import MegatronModel
         from agentic_rl.trainers.megatron.trainer import MegatronTrainer
 
+        if settings.config.lora_rank and spec.trains:
+            return LoraTrainer(folder, settings, critic=spec.is_critic)
+        if settings.config.lora_rank and not spec.path:
+            return policy.without_adapters()
         kind = MegatronTrainer if spec.trains else MegatronModel
         model = kind(folder, settings, critic=spec.is_critic)
         if not spec.trains:

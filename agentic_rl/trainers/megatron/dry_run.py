@@ -10,7 +10,7 @@ from torch import Tensor
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.mcore_layout import McoreLayout
 from agentic_rl.trainers.dry_run.stand_ins import stand_in
-from agentic_rl.trainers.megatron import model
+from agentic_rl.trainers.megatron import lora_trainer, model
 from agentic_rl.trainers.megatron.shards import Shards
 
 
@@ -23,7 +23,8 @@ def install(parallelism: Parallelism) -> None:
             with patch.object(dist, "all_gather_object", gather):
                 super().__init__(parameters, layout)
 
-    stand_in(f"{model.__name__}.Shards", AloneShards)
+    for module in (model, lora_trainer):
+        stand_in(f"{module.__name__}.Shards", AloneShards)
     stand_in(f"{model.__name__}.load_weights", _load_nothing)
 
 

@@ -79,6 +79,21 @@ class Placement:
                 low += own.numel()
 
 
+@dataclass(frozen=True)
+class Packed:
+    """The placement of a shard that is a stretch of whole tensors, flattened and end to end."""
+
+    shapes: dict[str, Shape]
+    first: int  # the place of the shard's first value among all of theirs
+
+    def pieces(self, values: Tensor, start: int = 0) -> Iterator[Piece]:
+        start += self.first
+        for name, shape in self.shapes.items():
+            rows = _Rows(0, shape[0], name, (0,) * len(shape))
+            yield from Placement(shape, self.shapes, [rows]).pieces(values, start)
+            start -= math.prod(shape)
+
+
 def _tables(layout: McoreLayout, name: str, shape: Shape) -> dict[str, np.ndarray]:
     """The Hugging Face tensors, if a shard's row were one number, counted through all the ranks."""
     ranks = 1 if layout.dimension(name) is None else layout.tensor_parallel

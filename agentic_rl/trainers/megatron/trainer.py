@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,8 @@ from agentic_rl.models.registry import read_architecture
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.megatron.host_adam import HostAdam
 from agentic_rl.trainers.megatron.model import MegatronModel
-from agentic_rl.trainers.megatron.placement import Placement
-from agentic_rl.trainers.megatron.shards import replica_group
+from agentic_rl.trainers.megatron.placement import Packed, Placement
+from agentic_rl.trainers.megatron.shards import Shards, replica_group
 from agentic_rl.trainers.ranks import MOMENTS, clipping_factor
 from agentic_rl.trainers.saving import SavesInPieces, Snapshot, saved_updates
 from agentic_rl.weights.pieces import Piece, Shape, open_tensors, read_pieces
@@ -34,14 +34,17 @@ KINDS = ("weights", *MOMENTS)
 
 
 class MegatronTrainer(MegatronModel, SavesInPieces):
+    _weights_folder = "weights"  # of a checkpoint
+
     def __init__(self, folder: Path, settings: TrainerSettings, *, critic: bool = False) -> None:
         super().__init__(folder, settings, critic=critic)
+        self._learning = self._choose_what_learns()
         config = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=True
         )
         self._wrapped = [DistributedDataParallel(c.config, config, c) for c in self._chunks]
         self._optimizer = make_optimizer(self._wrapped, settings)
-        self._state = AdamState(self._optimizer, self._shards.parameters)
+        self._state = AdamState(self._optimizer, self._learning.parameters)
         self._is_accumulating = False
 
     def forward_backward(
@@ -84,40 +87,52 @@ class MegatronTrainer(MegatronModel, SavesInPieces):
         for name, placement in self._to_write.items():
             for kind, start, values in self._state.stretches(name):
                 state[kind] += placement.pieces(self._memory.current(values), start)
-        return Snapshot(state, self._state.updates)
+        return Snapshot({self._folder(kind): state[kind] for kind in KINDS}, self._state.updates)
 
     def load(self, folder: Path) -> None:
         self._wait_for_copy()
         state: dict[str, list[Piece]] = {kind: [] for kind in KINDS}
         rank = parallel_state.get_tensor_model_parallel_rank()
-        for name, tensor in self._shards.parameters.items():
-            placement = Placement.to_read(self._mapping, name, tuple(tensor.shape), rank)
+        for name, tensor in self._learning.parameters.items():
+            placement = self._placement(Placement.to_read, name, tuple(tensor.shape), rank)
             state["weights"] += placement.pieces(tensor.detach().view(-1))
             for kind, start, values in self._state.stretches(name):
                 if values.untyped_storage() is not tensor.untyped_storage():
                     state[kind] += placement.pieces(values.detach(), start)
         shapes = self._saved_shapes()
         for kind in KINDS:
-            files = open_tensors(folder / kind)
+            files = open_tensors(folder / self._folder(kind))
             files.require_shapes(shapes)
             read_pieces(files, state[kind])
         self._state.updates = saved_updates(folder)
+
+    def _choose_what_learns(self) -> Shards:
+        """Returns the parameters that get gradients and Adam's state, and that are saved."""
+        return self._shards
+
+    def _folder(self, kind: str) -> str:
+        return self._weights_folder if kind == "weights" else kind
+
+    def _placement(
+        self, find: Callable[..., Placement], name: str, shape: Shape, rank: int
+    ) -> Placement | Packed:
+        return find(self._mapping, name, shape, rank)
 
     @functools.cached_property
     def _mapping(self) -> McoreLayout:
         return McoreLayout(read_architecture(self._source), self._settings.parallelism.tensor)
 
     @functools.cached_property
-    def _to_write(self) -> dict[str, Placement]:
+    def _to_write(self) -> dict[str, Placement | Packed]:
         """Of the tensors that this rank and its replicas speak for."""
         placements, tensor_rank = {}, parallel_state.get_tensor_model_parallel_rank()
-        for name, tensor in self._shards.parameters.items():
+        for name, tensor in self._learning.parameters.items():
             if not getattr(tensor, "shared", False):  # the last stage's copy of a tied embedding
                 # An expert's replicas include the tensor-parallel ranks. Of any other tensor that
                 # those do not split, only the first has rows in the placement.
                 rank = 0 if is_expert(name) else tensor_rank
-                placements[name] = Placement.to_write(
-                    self._mapping, name, tuple(tensor.shape), rank
+                placements[name] = self._placement(
+                    Placement.to_write, name, tuple(tensor.shape), rank
                 )
         return placements
 
@@ -197,7 +212,8 @@ class AdamState:
 
     @property
     def updates(self) -> int:
-        return max(int(tensors["step"]) for _, tensors in self._owned.values())
+        """Of small adapters, a rank after the first may own nothing but padding."""
+        return max((int(tensors["step"]) for _, tensors in self._owned.values()), default=0)
 
     @updates.setter
     def updates(self, count: int) -> None:
