@@ -62,7 +62,8 @@ class LoraTrainer(MegatronTrainer):
         learning = dict(self._lora.parameters)
         if (head := self._shards.parameters.get(_VALUE_HEAD)) is not None:
             head.data = head.data.float()  # so that all that learns is in one buffer
-            learning[_VALUE_HEAD] = head.requires_grad_()
+            head.requires_grad_()
+            learning[_VALUE_HEAD] = head
         self._memory.freeze(p for p in self._shards.parameters.values() if not p.requires_grad)
         return Shards(learning, self._adapter_layout)
 
