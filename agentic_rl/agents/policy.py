@@ -11,6 +11,7 @@ from agentic_rl.agents.branches import Branches, Prompt
 from agentic_rl.agents.dialogue import ContextFullError, Exchange, Recording, Reply
 from agentic_rl.agents.images import Vision, has_images
 from agentic_rl.agents.messages import normalised, normalised_message
+from agentic_rl.agents.routes import RouteKeeper
 from agentic_rl.agents.schemas import framed
 from agentic_rl.agents.spelling import Speller
 from agentic_rl.agents.template import ChatTemplate
@@ -72,6 +73,7 @@ class TokenDialogue:
         self._policy, self._codec = policy, policy.codec
         self._template, self._speller = policy.template, policy.speller
         self._seed, self._group = seed, group
+        self._sampler = RouteKeeper(policy.sampler)
         self._calls = itertools.count()
         self._branches = Branches(policy.codec, policy.vision, self.recording)
         self._own_replies: dict[_Key, tuple[Message, Message]] = {}  # as given out, and as sampled
@@ -183,7 +185,7 @@ class TokenDialogue:
         request = SampleRequest(prompt.ids, settings, seed, self._group, images=prompt.images)
         try:
             with self.recording.waiting.running():
-                return await self._policy.sampler.sample(request)
+                return await self._sampler.sample(request)
         except Exception as error:
             self.recording.sampler_error = error  # the episode fails even if the agent goes on
             raise

@@ -6,6 +6,7 @@ each row's remainder, laid end to end.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,19 @@ from agentic_rl.core.segments import Segments
 MIN_SHARED_TOKENS = 16
 
 
+class ForestRoutes(NamedTuple):
+    """`TokenRoutes` for a model."""
+
+    experts: Tensor
+    is_known: Tensor
+
+    def of_tokens(self, tokens: slice) -> "ForestRoutes":
+        return ForestRoutes(*(part[tokens].contiguous() for part in self))
+
+    def to(self, device: torch.device) -> "ForestRoutes":
+        return ForestRoutes(*(part.to(device) for part in self))
+
+
 @dataclass(frozen=True)
 class Forest:
     tokens: Tensor
@@ -26,9 +40,11 @@ class Forest:
     segments: Segments
     predictors: Tensor  # for each action token, row after row: the token that predicts it
     targets: Tensor  # and its id
+    routes: ForestRoutes | None = None
 
     def to(self, device: torch.device) -> "Forest":
-        return Forest(**{name: part.to(device) for name, part in vars(self).items()})
+        parts = vars(self).items()
+        return Forest(**{name: part.to(device) for name, part in parts if part is not None})
 
 
 def shared_length(before: Prefix, inputs: Prefix, min_shared: int | None) -> int:
@@ -43,7 +59,7 @@ def build_forest(rows: Sequence[Row], min_shared: int | None, multiple: int = 1)
 
     A last segment that predicts nothing rounds its length up to a positive `multiple`.
     """
-    tokens, starts, predictors, targets = [], [], [], []
+    tokens, starts, predictors, targets, ends = [], [], [], [], []
     # Where the current row's tokens stand in the forest.
     places = np.empty(max((row.path.length for row in rows), default=0), np.int64)
     size, before = 0, None
@@ -54,19 +70,21 @@ def build_forest(rows: Sequence[Row], min_shared: int | None, multiple: int = 1)
             places[shared : inputs.length] = np.arange(size, size + len(own))
             tokens.append(own)
             starts.append(shared)
+            ends.append((inputs, shared))
         predictors.append(places[row.actions - 1])
         targets.append(row.targets)
         size, before = size + len(own), inputs
     if padding := -size % multiple if size else multiple:
         tokens.append(np.zeros(padding, np.int64))
         starts.append(0)
-    lengths = list(map(len, tokens))
+    lengths, table = list(map(len, tokens)), rows[0].routes if rows else None
     return Forest(
         tokens=join(tokens),
         positions=join([start + np.arange(n) for start, n in zip(starts, lengths, strict=True)]),
         segments=Segments.of_forest(lengths, starts),
         predictors=join(predictors),
         targets=join(targets),
+        routes=table and ForestRoutes(*map(torch.from_numpy, table.read(ends, spare=padding))),
     )
 
 

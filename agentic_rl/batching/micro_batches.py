@@ -78,6 +78,8 @@ class Sizing:
     capacity: int  # the tokens that fit into the free memory
     recomputed_capacity: int  # and with recomputation, or with no backward pass
     recompute: bool | None  # None decides for each batch
+    # For each pipeline stage, the layers of a route that it can replay.
+    routed_layers: tuple[tuple[int, ...], ...] = ()
 
     def budget_and_limit(self, longest_row: int, *, keeps_activations: bool) -> tuple[int, int]:
         """The tokens that a micro-batch should have, and the most that it may have."""

@@ -2,41 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from agentic_rl.core.batch import Batch, Columns, ConstrainedReply, Row
 from agentic_rl.core.episode import Episode, Turn
-from agentic_rl.core.prefix import Branch, Indices, Prefix, common_length
+from agentic_rl.core.prefix import Branch, Indices, Prefix, PrefixTree
+from agentic_rl.core.routes import Routes, RouteTable, TokenRoutes
 from agentic_rl.core.sampling import Image
 from agentic_rl.core.spans import Span, parts_of
 from agentic_rl.core.splicing import self_contained
-
-
-class PrefixTree:
-    """A trie in which adding tokens costs as much as those tokens, whatever comes before them."""
-
-    def __init__(self) -> None:
-        self.empty = Prefix(Branch(None, 0, np.empty(0, np.int32)), 0)
-        self._children: dict[tuple[Branch, int, int], Branch] = {}  # by position and first token
-
-    def extend(self, prefix: Prefix, tokens: ArrayLike) -> Prefix:
-        (branch, length), ids = prefix, np.asarray(tokens, np.int32)
-        while len(ids):
-            if same := common_length(branch.ids[length - branch.start :], ids):
-                length, ids = length + same, ids[same:]
-                continue
-            key = branch, length, int(ids[0])
-            if key not in self._children:
-                self._children[key] = Branch(branch, length, ids.copy())
-                return Prefix(self._children[key], length + len(ids))
-            branch = self._children[key]
-        return Prefix(branch, length)
 
 
 def depth_first_order(prefixes: Sequence[Prefix]) -> list[int]:
@@ -85,14 +65,19 @@ class PackedRows:
             [row.constrained for row in rows],
         )
 
-    def unpacked(self) -> list[Row]:
-        tree = PrefixTree()
+    def unpacked(self, routes: TokenRoutes | None = None) -> list[Row]:
+        """`routes` has a place for each of `ids`."""
+        tree, table = PrefixTree(), RouteTable() if routes else None
         rows, path = [], tree.empty
-        own = np.split(self.ids, (self.lengths - self.shared).cumsum())
+        own = np.split(self.ids, stops := (self.lengths - self.shared).cumsum())
         actions = np.split(self.actions, self.action_counts.cumsum())
         for number, shared in enumerate(self.shared.tolist()):
             path = tree.extend(path.cut(shared), own[number])
-            rows.append(Row(path, actions[number], self.images[number], self.constrained[number]))
+            if routes and table:
+                places = slice(stops[number] - len(own[number]), stops[number])
+                table.add(path, routes.experts[places], routes.is_known[places])
+            images, constrained = self.images[number], self.constrained[number]
+            rows.append(Row(path, actions[number], images, constrained, table))
         return rows
 
 
@@ -106,7 +91,33 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
             rows.append(row)
             trained += [episode.turns[index] for index in to_train]
             owners += [(number, index) for index in to_train]
+    if routes := [turn.routes for episode in episodes for turn in episode.turns if turn.routes]:
+        table = _route_table(routes, tree)
+        rows = [replace(row, routes=table) for row in rows]
     return Batch(rows, _columns(trained, owners))
+
+
+def _route_table(routes: list[Routes], tree: PrefixTree) -> RouteTable:
+    """A token that has several routes takes the first that the latest weights gave it.
+
+    So the tokens that those weights sampled see the prefix that the sampler saw, and the choice
+    does not depend on how the batch is split.
+    """
+    paths: dict[Routes, Prefix] = {}
+    for last in routes:
+        waiting: list[Routes] = []
+        piece: Routes | None = last
+        while piece and piece not in paths:
+            waiting.append(piece)
+            piece = piece.earlier
+        for piece in reversed(waiting):
+            before = paths[piece.earlier].cut(piece.start) if piece.earlier else tree.empty
+            assert before.length == piece.start
+            paths[piece] = tree.extend(before, piece.ids)
+    table = RouteTable()
+    for piece in sorted(paths, key=lambda each: -each.version):
+        table.add(paths[piece], piece.experts, None)
+    return table
 
 
 def _rows(turns: list[Turn], tree: PrefixTree) -> Iterator[tuple[Row, list[int]]]:

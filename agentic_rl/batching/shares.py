@@ -1,7 +1,7 @@
 """Dealing a batch to data-parallel ranks, and putting their results together."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 from agentic_rl.batching.micro_batches import Sizing, plan
 from agentic_rl.batching.rows import PackedRows
 from agentic_rl.batching.sorted_rows import SortedRows, Work
-from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.model import Pass
+from agentic_rl.core.routes import TokenRoutes
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,13 @@ class Share:
     recompute: bool
     batch_work: Work  # of all the shares, with every prefix counted once
     teachers_work: Work | None
+    # By pipeline stage: its own layers' routes, for each of the rows' ids. It needs no other's.
+    routes: dict[int, TokenRoutes] = field(default_factory=dict)
 
-    def micro_batches(self) -> list[Batch]:
+    def micro_batches(self, stage: int = 0) -> list[Batch]:
+        rows = self.rows.unpacked(self.routes.get(stage))
         teacher_rows = self.teacher_rows.unpacked() if self.teacher_rows else None
-        return list(map(Batch(self.rows.unpacked(), self.columns, teacher_rows).select, self.runs))
+        return list(map(Batch(rows, self.columns, teacher_rows).select, self.runs))
 
 
 class SharePass(NamedTuple):
@@ -40,8 +44,13 @@ class SharePass(NamedTuple):
     computed_tokens: int
 
 
-def split_for_dp(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
-    """A share for each data-parallel rank, of about equal cost and equally many micro-batches."""
+def split_for_dp(
+    batch: Batch, sizing: Sizing, *, trains: bool, replays: bool = False
+) -> list[Share]:
+    """A share for each data-parallel rank, of about equal cost and equally many micro-batches.
+
+    Only a model that `replays` gets the sampler's routes.
+    """
     layout, rows = sizing.parallelism, SortedRows.of(batch, sizing.min_shared)
     work, teachers_work = rows.work, None
     if batch.teacher_rows:  # they add a hint to the policy's, so what fits them fits both
@@ -57,7 +66,7 @@ def split_for_dp(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
         depth_first = sorted(numbers, key=places.__getitem__)
         own, renumbered = batch.select(depth_first), {n: at for at, n in enumerate(depth_first)}
         share = Share(
-            rows=PackedRows.of(own.rows),
+            rows=(packed := PackedRows.of(own.rows)),
             teacher_rows=None if own.teacher_rows is None else PackedRows.of(own.teacher_rows),
             columns=own.columns,
             runs=[[renumbered[n] for n in run.numbers] for run in runs]
@@ -66,9 +75,18 @@ def split_for_dp(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
             recompute=planned.recompute,
             batch_work=work,
             teachers_work=teachers_work,
+            routes=_routes_by_stage(own.rows, packed, sizing) if replays else {},
         )
         shares.append(share)
     return shares
+
+
+def _routes_by_stage(rows: list[Row], packed: PackedRows, sizing: Sizing) -> dict[int, TokenRoutes]:
+    if not rows or not (table := rows[0].routes):
+        return {}
+    ends = [(row.path, shared) for row, shared in zip(rows, packed.shared.tolist(), strict=True)]
+    stages = enumerate(sizing.routed_layers)
+    return {stage: table.read(ends, layers) for stage, layers in stages if layers}
 
 
 def assemble(answers: Iterable[SharePass | None]) -> Pass[Any]:

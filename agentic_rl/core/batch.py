@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from agentic_rl.core.prefix import Indices, Prefix
+from agentic_rl.core.routes import RouteTable
 from agentic_rl.core.sampling import Constraint, Image
 
 
@@ -28,6 +29,7 @@ class Row:
     actions: Indices  # the positions of the sampled tokens that this row trains
     images: tuple[Image, ...] = ()
     constrained: tuple[ConstrainedReply, ...] = ()
+    routes: RouteTable | None = None  # of the whole tree, so that a shared token has one
 
     @property
     def tokens(self) -> Indices:

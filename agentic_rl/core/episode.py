@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from agentic_rl.core.routes import Routes
 from agentic_rl.core.sampling import FinishReason, Image, Sample, SamplingSettings
 from agentic_rl.core.spans import Span, SplicedIds, parts_of
 from agentic_rl.runtime.redaction import redacted_error
@@ -31,6 +32,7 @@ class Turn:
     images: tuple[Image, ...] = ()  # those that `context_ids` has tokens for
     train: bool = True  # if not, its reply is only context for later turns
     has_own_cap: bool = False  # the agent chose its length limit, and so meant any cut
+    routes: Routes | None = field(default=None, compare=False)  # as in `Sample`; never saved
 
     @classmethod
     def of(
@@ -51,6 +53,7 @@ class Turn:
             sample.finish_reason,
             message,
             sample.version_changes,
+            routes=sample.routes,
         )
 
     @property

@@ -17,6 +17,10 @@ class Parallelism:
     def ranks(self) -> int:
         return self.tensor * self.context * self.pipeline * self.data
 
+    def stage(self, rank: int) -> int:
+        """Returns a rank's place in the pipeline."""
+        return rank // (self.ranks // self.pipeline)
+
     def data_rank(self, rank: int) -> int:
         """Returns which share of a batch a rank works on. Tensor ranks are neighbours."""
         return rank // (self.tensor * self.context) % self.data

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Indices = NDArray[np.int64]
 
@@ -50,6 +50,34 @@ class Prefix(NamedTuple):
                 assert second.parent
                 second, second_stop = second.parent, second.start
         return min(first_stop, second_stop)
+
+
+class PrefixTree:
+    """A trie in which adding tokens costs as much as those tokens, whatever comes before them."""
+
+    def __init__(self) -> None:
+        self.empty = Prefix(Branch(None, 0, np.empty(0, np.int32)), 0)
+        self._children: dict[tuple[Branch, int, int], Branch] = {}  # by position and first token
+
+    def follow(self, prefix: Prefix, tokens: ArrayLike) -> Prefix:
+        """The prefix with as many of the tokens as the tree already has after it."""
+        (branch, length), ids = prefix, np.asarray(tokens, np.int32)
+        while len(ids):
+            if same := common_length(branch.ids[length - branch.start :], ids):
+                length, ids = length + same, ids[same:]
+            elif child := self._children.get((branch, length, int(ids[0]))):
+                branch = child
+            else:
+                break
+        return Prefix(branch, length)
+
+    def extend(self, prefix: Prefix, tokens: ArrayLike) -> Prefix:
+        ids = np.asarray(tokens, np.int32)
+        branch, length = found = self.follow(prefix, ids)
+        if not len(new := ids[length - prefix.length :]):
+            return found
+        child = self._children[branch, length, int(new[0])] = Branch(branch, length, new.copy())
+        return Prefix(child, length + len(new))
 
 
 def common_length(one: NDArray[Any], other: NDArray[Any]) -> int:

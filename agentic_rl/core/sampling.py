@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from agentic_rl.core.routes import KnownRoutes, Routes
+
 FinishReason = Literal["stop", "length"]
 _NEARLY_ZERO = 0.01  # clients send such a temperature or top_p where 0 is not allowed
 
@@ -108,6 +110,7 @@ class SampleRequest:
     group: int = 0  # requests of one group share prefixes, so one replica serves them all
     urgent: bool = False  # goes before those that are waiting
     images: tuple[Image, ...] = ()  # all that the prompt has tokens for
+    known_routes: KnownRoutes = field(default_factory=KnownRoutes)  # need not be sent again
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,7 @@ class Sample:
     version: int  # the last step whose update the weights held, at the first token
     # Where an update arrived mid-reply: the first token after it, and the new version.
     version_changes: tuple[tuple[int, int], ...] = ()
+    routes: Routes | None = field(default=None, compare=False)  # of the prompt's tokens too
 
 
 class Sampler(Protocol):

@@ -40,6 +40,7 @@ class TrainerConfig(Section):
     max_grad_norm: Positive | None = 1.0
     micro_batch_tokens: Size | Auto = "auto"
     share_prefixes: bool = True
+    replay_routes: Annotated[bool, UnusedIf("trainer.backend", "hf")] = True
     recompute: Annotated[bool | Auto, Resume.OPERATIONAL] = "auto"
     offload: Annotated[bool | Auto, IF_APART] = "auto"
     adam_on_host: Annotated[bool, Resume.OPERATIONAL] = False

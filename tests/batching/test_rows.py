@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from agentic_rl.batching.rows import PrefixTree, to_batch
+from agentic_rl.batching.rows import to_batch
+from agentic_rl.core.prefix import PrefixTree
 from agentic_rl.core.splicing import spliced
 from tests.support.episodes import episode, rewritten_turns, turn
 from tests.support.reference import prompt_of

@@ -4,8 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentic_rl.batching.rows import PackedRows, PrefixTree, depth_first_order
+from agentic_rl.batching.rows import PackedRows, depth_first_order
 from agentic_rl.core.batch import Row
+from agentic_rl.core.prefix import PrefixTree
 from tests.support.workloads import Workload
 
 ids = st.lists(st.integers(0, 2), max_size=6)

@@ -84,7 +84,7 @@ class Dealing:
     def _run(self, batch, run, trains):
         sizing = _from_every_rank(self.model.sizing())[0]
         own = sizing.parallelism.data_rank(torch.distributed.get_rank())
-        self.share = split_for_dp(batch, sizing, trains=trains)[own]
+        self.share = split_for_dp(batch, sizing, trains=trains, replays=True)[own]
         return assemble(_from_every_rank(run(self.share)))
 
 

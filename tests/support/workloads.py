@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from agentic_rl.batching.micro_batches import Sizing
-from agentic_rl.batching.rows import PrefixTree
 from agentic_rl.batching.sorted_rows import Cost
 from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.core.prefix import PrefixTree
 
 QWEN_7B = Cost(token=6.53e9, pair=2 * 28 * 3584, action=152064 * 3584)
 

@@ -14,6 +14,7 @@ from agentic_rl.agents.external import SecondModelError, never_greedy
 from agentic_rl.agents.images import has_images
 from agentic_rl.agents.messages import normalised
 from agentic_rl.agents.policy import Policy
+from agentic_rl.agents.routes import RouteKeeper
 from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.episode import Message
@@ -94,7 +95,7 @@ class Completions(ServiceCalls):
         super().__init__(episodes=len(members))
         self.calls: list[Call] = []
         self.overflows: set[tuple[int, bytes]] = set()  # length and digest of prompts too long
-        self._policy = policy
+        self._policy, self._sampler = policy, RouteKeeper(policy.sampler)
         self._batch = members[0]  # any of them gives the default settings and the seed
         self._empty_replies_left = _MAX_EMPTY_REPLIES * len(members)
         self._models: set[str] = set()
@@ -182,7 +183,7 @@ class Completions(ServiceCalls):
         self._most_at_once = max(self._most_at_once, self._at_once)
         try:
             with self.waiting.running():
-                sample = await self._policy.sampler.sample(request)
+                sample = await self._sampler.sample(request)
         except Exception as error:
             self.outage = error  # the batch fails even if the plugin goes on
             raise

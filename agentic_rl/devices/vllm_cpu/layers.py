@@ -112,6 +112,8 @@ class PlainExperts(UnquantizedFusedMoEMethod):
             layer.routed_scaling_factor,
             layer.e_score_correction_bias,
         )
+        if record := layer.router.capture_fn:  # as vLLM's router would
+            record(chosen)
         output = torch.zeros_like(x)
         if layer.expert_map is not None:
             chosen = layer.expert_map[chosen]  # -1 for another worker's

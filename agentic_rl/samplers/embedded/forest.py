@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from agentic_rl.core.routes import Routes
 from agentic_rl.models.architecture import head_size
 from agentic_rl.models.registry import family_of
 from agentic_rl.samplers.backend import CACHE_SHARE, SamplerSettings
 from agentic_rl.samplers.embedded.attention import CachePass, cached_attention
+from agentic_rl.samplers.embedded.routes import RouteCache
 from agentic_rl.samplers.embedded.scheduler import ROOT, Capacity, Chunk, Generation, Scheduler
+from agentic_rl.samplers.routes import first_wanted, routes_of
 from agentic_rl.weights.hf_model import load_decoder
 
 _ATTENTION = "agentic_rl_cached"
@@ -24,6 +27,7 @@ class ForestDecoder:
         self._settings, self._capacity = settings, capacity
         AttentionInterface.register(_ATTENTION, cached_attention)
         self._model = load_decoder(folder, settings.device, settings.dtype, _ATTENTION)
+        self._routes = RouteCache(self._model) if settings.gives_routes else None
         self._own_roots = itertools.count(ROOT - 1, -1)
         self.computed_tokens = 0
         self.start_empty()
@@ -64,6 +68,14 @@ class ForestDecoder:
     def remove(self, generation: Generation) -> None:
         self._scheduler.remove(generation)
 
+    def routes(self, generation: Generation, version: int) -> Routes | None:
+        """Of one that has ended, and still has its slots. The latest weights filled them all."""
+        if not self._routes:
+            return None
+        prompt_tokens = len(generation.tokens) - len(generation.logprobs)
+        start = first_wanted(generation.known_routes, version, prompt_tokens)
+        return routes_of(generation.tokens, start, self._routes[generation.slots[start:]], version)
+
     def advance(self) -> tuple[list[Generation], Tensor | None]:
         """Runs a step. Returns the generations whose next token is due, and their logits."""
         if chunks := self._scheduler.next_chunks():
@@ -80,6 +92,8 @@ class ForestDecoder:
         self._keys_values = like.new_empty(shape)
         # Kept too, so that a prompt that is wholly cached needs no pass at all.
         self._hidden = like.new_empty(slots, config.hidden_size)
+        if self._routes:
+            self._routes.allocate(slots)
 
     @torch.inference_mode()
     def _read(self, chunks: list[Chunk]) -> None:
@@ -91,6 +105,8 @@ class ForestDecoder:
             cache_pass=cache_pass,
         )
         self._hidden[cache_pass.slots] = output.last_hidden_state[0]
+        if self._routes:
+            self._routes.keep(cache_pass.slots)
 
     @torch.inference_mode()
     def _logits_after(self, slots: list[int]) -> Tensor:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -145,10 +146,16 @@ class EmbeddedSampler:
                 if error := generation.error:  # its own, so its batch mates go on
                     future.set_exception(error)
                 else:
-                    future.set_result(generation.result())
+                    future.set_result(self._result(generation))
             if future.done() and generation not in self._arrivals:
                 self._decoder.remove(generation)
                 del self._pending[generation]
+
+    def _result(self, generation: Generation) -> Sample:
+        if not isinstance(self._decoder, ForestDecoder):
+            return generation.result()
+        assert self._version is not None
+        return replace(generation.result(), routes=self._decoder.routes(generation, self._version))
 
     def _fail_pending(self, error: Exception) -> None:
         """The cache may now list slots that were never filled, so it starts afresh."""

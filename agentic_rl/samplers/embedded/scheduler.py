@@ -83,6 +83,7 @@ class Generation(GrowingReply):
         self.slots: list[int] = []  # in the cache, for the tokens read so far
         self.root = ROOT  # of the cache's tree that those are in
         self.images, self.banned = request.images, rules.banned
+        self.known_routes = request.known_routes
         self.noise = np.random.default_rng(request.seed)
 
     @property

@@ -63,6 +63,7 @@ def engine_config(folder: Path, settings: SamplerSettings, meeting: Meeting) -> 
         "worker_extension_cls": "agentic_rl.samplers.vllm.worker.WorkerExtension",
         "enable_sleep_mode": settings.sleeps,
         "enable_prefix_caching": keys.share_prefixes,
+        "enable_return_routed_experts": settings.gives_routes,
         "scheduling_policy": "priority",
         "logprobs_mode": "raw_logprobs",
         "skip_tokenizer_init": not has_vision(model),  # its image processor needs one

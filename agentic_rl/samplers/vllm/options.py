@@ -101,8 +101,9 @@ _REFUSED = {
     """,
     "the run relies on its own value": """
         worker_cls worker_extension_cls scheduler_cls scheduling_policy skip_tokenizer_init
-        tokens_only ir_op_priority enable_return_routed_experts
+        tokens_only ir_op_priority
     """,
+    "trainer.replay_routes sets it": "enable_return_routed_experts",
     "run.profile_step traces the sampler": "profiler_config",
     "vLLM must see the images that the trainer does; see model.image_options": """
         mm_* *_mm_* media_io_kwargs video_* language_model_only enable_prompt_embeds

@@ -13,6 +13,7 @@ from torch.distributed import Store
 from agentic_rl.devices.rendezvous import Rendezvous, lengthen_default_timeouts
 from agentic_rl.devices.vllm_patches import keep_expert_biases_exact
 from agentic_rl.runtime import heartbeat
+from agentic_rl.samplers.vllm.ascend_routes import replace_recorder
 
 OWNER_VARIABLE = "AGENTIC_RL_VLLM_OWNER"
 _STORE_VARIABLE = "AGENTIC_RL_VLLM_STORE"
@@ -26,6 +27,8 @@ def adapt_engine() -> None:
     heartbeat.beat_while(_Lookout(psutil.Process(pid)))
     lengthen_default_timeouts()  # vLLM has no setting for its device groups'
     keep_expert_biases_exact()
+    if import_module("vllm.platforms").current_platform.device_type == "npu":
+        replace_recorder()
     # Its workers would meet at a TCP store that listens on every interface, and takes pickles.
     import_module("torch.distributed.rendezvous")._rendezvous_handlers["tcp"] = _own_store
 

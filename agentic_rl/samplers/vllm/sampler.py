@@ -5,6 +5,7 @@ import itertools
 import math
 import pickle
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,18 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from agentic_rl.core.routes import KnownRoutes, Routes
 from agentic_rl.core.sampling import Sample, SampleRequest
+from agentic_rl.models.architecture import read_config
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
+from agentic_rl.samplers.routes import first_wanted, routes_of
 from agentic_rl.samplers.vllm.constraints import extra_args
 from agentic_rl.samplers.vllm.drawing import SEED_KEY
 from agentic_rl.samplers.vllm.engine import start_engine
 from agentic_rl.samplers.vllm.prompts import Prompts
+from agentic_rl.samplers.vllm.routes import RouteReader
 from agentic_rl.weights.transports import BucketMeta, Transport
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
@@ -40,6 +45,8 @@ class VllmSampler:
         self._has_peers = engine.vllm_config.parallel_config.data_parallel_size > 1
         self._is_halted = False  # together with its peers
         self._rules = rules
+        gives_routes = engine.model_config.enable_return_routed_experts
+        self._read_routes = RouteReader(read_config(folder)) if gives_routes else None
         self._sleep_level = sleep_level
         self._version: int | None = 0  # None while the weights are discarded or half loaded
         self._asleep: set[str] = set()  # vLLM's tags for the memory that it has given up
@@ -65,13 +72,16 @@ class VllmSampler:
 
     async def sample(self, request: SampleRequest) -> Sample:
         reply = GrowingReply(request, self._rules)
+        routes: Routes | None = None
         while not reply.finish_reason:
             # Before the gate, as images take long, and a pause would wait for them.
             prompt = await self._prompts.make(list(reply.tokens), request.images)
             while not self._open.is_set():
                 await self._open.wait()
-            await self._extend(reply, request, prompt)
-        return reply.result()
+            if more := await self._extend(reply, request, prompt):
+                routes = routes.continued_by(more) if routes else more
+                request = replace(request, known_routes=KnownRoutes(routes.stop, routes.version))
+        return replace(reply.result(), routes=routes)
 
     async def connect(self, transport: Transport, first_receiver: int) -> None:
         await self._on_workers("join_transport", pickle.dumps(transport), first_receiver)
@@ -132,11 +142,15 @@ class VllmSampler:
             await self._engine.abort(list(self._in_engine))
             await asyncio.sleep(0.001)
 
-    async def _extend(self, reply: GrowingReply, request: SampleRequest, prompt: Any) -> None:
+    async def _extend(
+        self, reply: GrowingReply, request: SampleRequest, prompt: Any
+    ) -> Routes | None:
         """Adds tokens, all of one version, until the reply ends or a pause aborts it."""
-        name, version = next(self._names), self._version
+        name, version, before = next(self._names), self._version, len(reply.tokens)
         assert version is not None
         params = sampling_params(reply, derive_seed(request.seed, len(reply.logprobs)), self._rules)
+        start = first_wanted(request.known_routes, version, before)
+        params.routed_experts_prompt_start = start
         engine = request.group % len(self._own_engines) if len(self._own_engines) > 1 else None
         self._in_engine.add(name)
         try:
@@ -145,12 +159,16 @@ class VllmSampler:
             )
             async with aclosing(outputs):  # leaving early aborts the request
                 async for output in outputs:
-                    _take_tokens(reply, output.outputs[0], version)
+                    _take_tokens(reply, output.outputs[0], len(reply.tokens) - before, version)
                     if reply.finish_reason and not output.finished:
-                        break
+                        await self._engine.abort(name)  # only the last output has the routes
             self.reused_tokens += output.num_cached_tokens or 0
         finally:
             self._in_engine.remove(name)
+        if not self._read_routes or len(reply.tokens) == before:
+            return None
+        experts = self._read_routes(output.outputs[0].routed_experts, len(reply.tokens) - 1 - start)
+        return routes_of(reply.tokens, start, experts, version)
 
     async def _wake_memory(self, tag: str) -> None:
         if tag in self._asleep:
@@ -166,8 +184,8 @@ class VllmSampler:
         return [answer for of_engine in answers for answer in of_engine]
 
 
-def _take_tokens(reply: GrowingReply, completion: Any, version: int) -> None:
-    for index, token in enumerate(completion.token_ids):
+def _take_tokens(reply: GrowingReply, completion: Any, taken: int, version: int) -> None:
+    for index, token in enumerate(completion.token_ids[taken:], taken):
         if not math.isfinite(logprob := completion.logprobs[index][token].logprob):
             raise FloatingPointError("the model's logits are not finite; its weights have diverged")
         if not reply.finish_reason:
@@ -197,6 +215,7 @@ def sampling_params(reply: GrowingReply, seed: int, rules: ReplyRules) -> Sampli
         ignore_eos=True,
         stop_token_ids=sorted(rules.ends),
         logit_bias=dict.fromkeys(rules.banned, -math.inf) or None,
-        # Stop strings are ours to find, as they may span a weight update.
-        output_kind=RequestOutputKind.DELTA if settings.stop else RequestOutputKind.FINAL_ONLY,
+        # Stop strings are ours to find, as they may span a weight update. Not as deltas, as vLLM
+        # loses the routes where it merges two of those.
+        output_kind=RequestOutputKind.CUMULATIVE if settings.stop else RequestOutputKind.FINAL_ONLY,
     )

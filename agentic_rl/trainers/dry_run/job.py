@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from agentic_rl.batching.rows import PrefixTree
 from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.model import Loss
+from agentic_rl.core.prefix import PrefixTree
 from agentic_rl.trainers.backend import TrainerSettings
 
 _INDEX_COLUMNS = ("episode", "turn", "sampler_version")

@@ -21,6 +21,7 @@ from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
 from agentic_rl.trainers.megatron.attention import ForestParams, Rotary
 from agentic_rl.trainers.megatron.layers import block_spec, rederiving, transformer_config
+from agentic_rl.trainers.megatron.routing import Replay, routed_layers
 
 
 class ForestGPT(GPTModel):
@@ -43,6 +44,10 @@ class ForestGPT(GPTModel):
             vp_stage=vp_stage,
         )
         self.rotary = Rotary(family, settings.dtype)
+        columns = routed_layers(family, settings.parallelism)[self.pg_collection.pp.rank()]
+        for layer in self.decoder.layers:
+            if layer.is_moe_layer:
+                Replay(layer, columns.index(layer.layer_number - 1 - family.dense_layers))
 
     def set_recomputation(self, is_on: bool) -> None:
         self.config.recompute_granularity = "full" if is_on else None
@@ -57,7 +62,12 @@ class ForestGPT(GPTModel):
         if not self.pre_process:
             self.set_input_tensor(self.decoder.input_tensor[:length])
         embedded = self.embedding(forest.tokens[None], None) if self.pre_process else None
-        params = ForestParams(segments=forest.segments, rotation=self.rotary(forest.positions))
+        first = self.pg_collection.tp.rank() * length if self.config.sequence_parallel else 0
+        params = ForestParams(
+            segments=forest.segments,
+            rotation=self.rotary(forest.positions),
+            routes=forest.routes and forest.routes.of_tokens(slice(first, first + length)),
+        )
         with rederiving():
             hidden = self.decoder(embedded, attention_mask=None, packed_seq_params=params)
         return (

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from agentic_rl.core.batch import Batch, Row
 from agentic_rl.core.model import DistilledOutputs, Loss, total_loss
 from agentic_rl.devices.offload import Offload
 from agentic_rl.models.mcore_layout import McoreLayout
-from agentic_rl.models.registry import read_architecture
+from agentic_rl.models.registry import family_of, read_architecture
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.constraints import action_masks
@@ -26,6 +27,7 @@ from agentic_rl.trainers.flops import parameter_shapes
 from agentic_rl.trainers.megatron.context_parallel import ForestPart
 from agentic_rl.trainers.megatron.gpt import CriticGPT, PolicyGPT
 from agentic_rl.trainers.megatron.loading import load_weights
+from agentic_rl.trainers.megatron.routing import routed_layers
 from agentic_rl.trainers.megatron.shards import Shards
 from agentic_rl.trainers.ranks import write_export
 from agentic_rl.weights.transports import Gathering, NamedTensors
@@ -53,7 +55,9 @@ class MegatronModel:
         self._expert_biases = load_weights(folder, self._chunks, layout)
 
     def sizing(self) -> Sizing:
-        return measure_sizing(self._source, self._settings, critic=self._is_critic)
+        sizing = measure_sizing(self._source, self._settings, critic=self._is_critic)
+        family = family_of(read_architecture(self._source))
+        return replace(sizing, routed_layers=routed_layers(family, self._settings.parallelism))
 
     @torch.no_grad()
     def score(self, share: Share) -> SharePass | None:
@@ -117,7 +121,8 @@ class MegatronModel:
         teacher: "MegatronModel | None",
     ) -> SharePass | None:
         """Runs a pass over the share. Returns None on all but one of its ranks."""
-        layout, batches = self._settings.parallelism, share.micro_batches()
+        layout = self._settings.parallelism
+        batches = share.micro_batches(parallel_state.get_pipeline_model_parallel_rank())
         for chunk in self._chunks:
             chunk.set_recomputation(share.recompute)
         kind = DistilledOutputs if teacher else self._chunks[-1].outputs_type

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from agentic_rl.algorithms.losses import Divergence, PolicyLoss
-from agentic_rl.batching.rows import PrefixTree
 from agentic_rl.core.batch import Row
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.core.prefix import PrefixTree
 from agentic_rl.models.config import ModelSpec
 from agentic_rl.trainers.dry_run.job import as_batch
 from agentic_rl.trainers.dry_run.process import dry_run

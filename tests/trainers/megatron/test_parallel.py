@@ -14,9 +14,10 @@ from agentic_rl.weights.hf_folder import WeightFiles
 from agentic_rl.weights.pieces import open_tensors
 from agentic_rl.weights.transports import in_buckets
 from tests.support import reference
-from tests.support.batches import LOSS, long_batch, random_batch, train
+from tests.support.batches import LOSS, long_batch, random_batch, train, trainable
 from tests.support.local import gradients, make_trainer
 from tests.support.ranks import on_ranks
+from tests.support.routes import force_routes, routers, with_random_routes
 from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.slow
@@ -52,6 +53,7 @@ DIRECT = {
     "glm-tp4-ep2": ("glm4-moe", 3, Parallelism(tensor=4, expert=2, sequence=True)),
     "deepseek-tp2-ep2": ("deepseek-v3", 3, Parallelism(tensor=2, expert=2, sequence=True)),
     "deepseek-dense-stage": ("deepseek-v3", 2, Parallelism(pipeline=2, context=2, expert=2)),
+    "glm-pp2-vp2": ("glm4-moe", 6, Parallelism(pipeline=2, virtual_pipeline=2)),
 }
 
 
@@ -105,6 +107,10 @@ def test_expert_layouts(tmp_path, layout, tied):
 def test_gradients_equal_plain_transformers(tmp_path, layout):
     (family, layers, parallelism), (episodes, advantages, batch) = DIRECT[layout], long_batch()
     plain = reference.load(folder := model(tmp_path, family, layers))
+    if routers(plain):  # most tokens then replay a route, and the others choose their own
+        episodes, by_prefix = with_random_routes(episodes, plain)
+        force_routes(plain, by_prefix)
+        batch = trainable(episodes, advantages)
     reference.grpo_loss(plain, episodes, advantages, old=plain, entropy_coef=0.05).backward()
 
     stored = dict(WeightFiles(folder))

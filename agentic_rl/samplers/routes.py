@@ -1,0 +1,19 @@
+"""The routes of a reply and its prompt, as a sampler collects them."""
+
+import numpy as np
+
+from agentic_rl.core.routes import Experts, KnownRoutes, Routes
+
+
+def first_wanted(known: KnownRoutes, version: int, tokens: int) -> int:
+    """Returns the first position whose route a sampler must give, as it reads on from `tokens`.
+
+    New weights read the whole prompt again and may route it otherwise, so all of it is sent again.
+    """
+    return min(known.tokens, tokens - 1) if known.version == version else 0
+
+
+def routes_of(tokens: list[int], start: int, experts: Experts, version: int) -> Routes:
+    """Of all the tokens from `start` on but the last, which the model has not read."""
+    ids = np.array(tokens[start:-1], np.int32)
+    return Routes(start, ids, np.ascontiguousarray(experts[: len(ids)]), version)
