@@ -48,6 +48,7 @@ class SamplerSettings:
     template: TemplateChoice = field(default_factory=TemplateChoice)  # says where a turn ends
     families: tuple[str, ...] = ()
     seat: Seat | None = None  # None where this process runs the whole replica
+    gives_routes: bool = False  # if it can, as the trainer would replay them
 
     @property
     def backend(self) -> "SamplerBackend":
