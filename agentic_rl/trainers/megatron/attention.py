@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from agentic_rl.batching.forest import ForestRoutes
 from agentic_rl.core.segments import Segments
 from agentic_rl.devices.kernels import rotate
 from agentic_rl.models.family import ModelFamily
@@ -26,6 +27,7 @@ class ForestParams(PackedSeqParams):
 
     segments: Segments | None = None
     rotation: tuple[Tensor, Tensor] | None = None
+    routes: ForestRoutes | None = None  # of the tokens that this rank's routers see
 
 
 class Rotary(nn.Module):

@@ -36,6 +36,7 @@ class ForestPart:
             whole.segments,
             whole.predictors[actions] // size,
             whole.targets[actions],
+            whole.routes and whole.routes.of_tokens(slice(rank, None, size)),
         )
         return cls(forest, actions, len(whole.targets), group)
 
