@@ -57,7 +57,7 @@ class Instant:
         turns = (self._turn(prompt, rng) for _ in range(request.size))
         return Group([Episode(request.task, request.id, [turn], rng.random()) for turn in turns])
 
-    def run_pass(self, role: str, share: Share, loss: Any) -> SharePass:
+    def run_pass(self, role: str, share: Share, loss: Any, routes: Any) -> SharePass:
         logprobs = torch.cat([batch.columns.sampler_logprobs for batch in share.micro_batches()])
         outputs = TokenOutputs(logprobs, torch.ones_like(logprobs))
         return SharePass(outputs, share.column_index, len(logprobs))

@@ -32,9 +32,11 @@ from agentic_rl.loop.replay import ReplayFeed, replay_files
 from agentic_rl.loop.training import StepSchedule, Training
 from agentic_rl.methods.base import GradientMethod
 from agentic_rl.methods.staged import Staged
+from agentic_rl.models.architecture import expert_count
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.runtime.run_record import read_record
 from agentic_rl.runtime.seeds import derive_seed
+from agentic_rl.trainers.config import TRAINERS
 
 _SERVED_SAVE_EVERY = 100  # with no checkpoint, all feedback would have to be kept for a resume
 
@@ -52,13 +54,14 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
     """Returns what each process is started with. The workers work in a copy of `sent_folder`."""
     config, model, layout = setup.config, setup.inputs.model, setup.layout
     is_plugin, keys = setup.inputs.agent_is_plugin, config.cluster
+    sampler = sampler_settings(config, model, layout.device, sleeps=layout.takes_turns)
     return ClusterPlan(
         config=keys,
         run=config.run,
         layout=layout,
         model_folder=model.folder,
         trainer=trainer_settings(config, model, layout, setup.models),
-        sampler=sampler_settings(config, model, layout.device, sleeps=layout.takes_turns),
+        sampler=replace(sampler, gives_routes=_replays_routes(setup)),
         worker=WorkerSettings(
             replace(agent_settings(config), config=_as_sent(config.agent, sent_folder)),
             config.rollout,
@@ -69,6 +72,16 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
         whole_batches=is_plugin,
         reward_model=setup.reward_model,
     )
+
+
+def _replays_routes(setup: Setup) -> bool:
+    """Episodes that come from files or from the data have no routes."""
+    keys, configs = setup.config.trainer, (stage.config for stage in setup.stages)
+    can_replay = TRAINERS[keys.backend].has_own_layers and expert_count(
+        setup.inputs.model.architecture
+    )
+    samples = any(config.draws_tasks and not config.is_given for config in configs)
+    return bool(keys.replay_routes and can_replay and samples)
 
 
 def _as_sent(agent: AgentConfig, folder: Path | None) -> AgentConfig:

@@ -45,7 +45,11 @@ _RELEASED_DEFAULTS: dict[str, Any] = {
     "cluster.sync_bucket_mib": 128.0,
 }
 # What a run did before these keys existed.
-_BEFORE_ADDED: dict[str, Any] = {"correction.bfloat16": False, "data.prompt_column": None}
+_BEFORE_ADDED: dict[str, Any] = {
+    "correction.bfloat16": False,
+    "data.prompt_column": None,
+    "trainer.replay_routes": False,
+}
 _MARK = "\0"  # no variable can hold it
 
 

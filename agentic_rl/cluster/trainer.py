@@ -4,7 +4,7 @@ import asyncio
 import sys
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ from agentic_rl.cluster.weight_sender import WeightSender
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass, PendingSave, StoredInBackground
+from agentic_rl.core.routes import TokenRoutes
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.runtime import heartbeat
@@ -54,8 +55,12 @@ class TrainerActor:
             self._sizings[role] = self._models[role].sizing()
         return self._sizings[role]
 
-    def run_pass(self, role: str, share: Share, loss: Loss[Any] | None) -> SharePass | None:
-        """With no loss, it scores."""
+    def run_pass(
+        self, role: str, share: Share, loss: Loss[Any] | None, routes: TokenRoutes | None
+    ) -> SharePass | None:
+        """With no loss, it scores. `routes` come apart, as each pipeline stage has its own."""
+        if routes:
+            share = replace(share, routes={self._settings.parallelism.stage(self._rank): routes})
         self._meter.count(role, share.batch_work, trains=bool(loss))
         teacher = None
         if loss and share.teachers_work:  # its distributions are too large to pass the driver
@@ -193,8 +198,12 @@ class RemoteModel(StoredInBackground):
             sizings = await self.ranks.call(TrainerActor.sizing, self.role)
             self._sizing = min(sizings, key=lambda own: (own.recomputed_capacity, own.capacity))
         layout = self._sizing.parallelism
-        shares = list(map(self.ranks.put, split_for_dp(batch, self._sizing, trains=bool(loss))))
-        arguments = [(self.role, shares[layout.data_rank(r)], loss) for r in range(layout.ranks)]
+        dealt = split_for_dp(batch, self._sizing, trains=bool(loss), replays=self.role == POLICY)
+        shares = [self.ranks.put(replace(share, routes={})) for share in dealt]
+        routes = [{n: self.ranks.put(own) for n, own in share.routes.items()} for share in dealt]
+        del dealt  # which holds a copy of the routes
+        places = ((layout.data_rank(rank), layout.stage(rank)) for rank in range(layout.ranks))
+        arguments = [(self.role, shares[n], loss, routes[n].get(stage)) for n, stage in places]
         return assemble(await self.ranks.call_each(TrainerActor.run_pass, arguments))
 
 

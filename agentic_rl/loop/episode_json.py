@@ -14,7 +14,7 @@ from agentic_rl.runtime.files import json_line
 from agentic_rl.runtime.redaction import redacted
 
 Saved = dict[str, Any]
-_NOT_FIELDS = ("images", "has_own_cap")  # of a saved turn
+_NOT_FIELDS = ("images", "has_own_cap", "routes")  # of a saved turn
 _LONGEST_SEQUENCE = 2**24  # spans can nest, so a short line could stand for any number of ids
 
 
