@@ -1,11 +1,15 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from agentic_rl.batching.forest import build_forest
+from agentic_rl.batching.rows import to_batch
 from agentic_rl.batching.shares import split_for_dp
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.core.routes import Routes
+from tests.support.episodes import episode, turn
 from tests.support.workloads import QWEN_7B, Workload, sizing
 
 
@@ -76,3 +80,22 @@ def test_every_rank_gets_whole_rounds_of_micro_batches():
         [20, 20, 20, 1],
         [61, 1, 1, 1],
     ]
+
+
+def test_a_stage_is_sent_its_own_layers_routes_and_each_tokens_once():
+    def routed(ids):
+        experts = (ids[:-1, None, None] + np.arange(6)[:, None] + np.arange(2)).astype(np.uint8)
+        return episode(replace(turn(ids[:40], ids[40:]), routes=Routes(0, ids[:-1], experts, 0)))
+
+    batch = to_batch([routed(np.int32([*range(40), *[n] * 5])) for n in (50, 60, 70)])
+    able = sizing(Parallelism(pipeline=3), routed_layers=((), (0, 1, 4), (2, 3, 5)))
+    assert not split_for_dp(batch, able, trains=True)[0].routes
+    [share] = split_for_dp(batch, able, trains=True, replays=True)
+    assert {n: own.experts.nbytes for n, own in share.routes.items()} == {1: 55 * 6, 2: 55 * 6}
+    for stage in (1, 2):
+        for part in share.micro_batches(stage):
+            forest = build_forest(part.rows, 16, multiple=64)
+            experts, is_known = forest.routes
+            assert is_known.sum() == 40 + 4 * len(part.rows)
+            layers = experts[is_known, :, 0] - forest.tokens[is_known, None]
+            assert set(map(tuple, layers.tolist())) == {able.routed_layers[stage]}
