@@ -78,13 +78,14 @@ def build_forest(rows: Sequence[Row], min_shared: int | None, multiple: int = 1)
         tokens.append(np.zeros(padding, np.int64))
         starts.append(0)
     lengths, table = list(map(len, tokens)), rows[0].routes if rows else None
+    routes = table.read(ends, spare=padding) if table else None
     return Forest(
         tokens=join(tokens),
         positions=join([start + np.arange(n) for start, n in zip(starts, lengths, strict=True)]),
         segments=Segments.of_forest(lengths, starts),
         predictors=join(predictors),
         targets=join(targets),
-        routes=table and ForestRoutes(*map(torch.from_numpy, table.read(ends, spare=padding))),
+        routes=ForestRoutes(*map(torch.from_numpy, routes)) if routes else None,
     )
 
 

@@ -19,7 +19,8 @@ class RouteReader:
         if given is None or len(given) < tokens:
             raise _missing(f"{tokens - (0 if given is None else len(given))} of a reply's tokens")
         dense = family_of(self.model).dense_layers
-        experts = given[:tokens, dense:].astype(expert_dtype(expert_count(self.model)), copy=False)
+        dtype = expert_dtype(expert_count(self.model))
+        experts: Experts = given[:tokens, dense:].astype(dtype, copy=False)
         if experts.shape[2] > 1 and (is_blank := experts[..., 0] == experts[..., 1]).any():
             raise _missing(f"some tokens in layer {dense + is_blank.any(0).argmax()}")
         return experts
