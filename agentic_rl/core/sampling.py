@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from agentic_rl.core.routes import KnownRoutes, Routes
+
 FinishReason = Literal["stop", "length"]
 _NEARLY_ZERO = 0.01  # clients send such a temperature or top_p where 0 is not allowed
 
@@ -110,6 +112,7 @@ class SampleRequest:
     images: tuple[Image, ...] = ()  # all that the prompt has tokens for
     episode: int = 0  # tells apart the conversations of a group
     begun: "Sample | None" = None  # the reply so far, from an engine that handed it over
+    known_routes: KnownRoutes = field(default_factory=KnownRoutes)  # need not be sent again
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,7 @@ class Sample:
     version: int  # the last step whose update the weights held, at the first token
     # Where an update arrived mid-reply: the first token after it, and the new version.
     version_changes: tuple[tuple[int, int], ...] = ()
+    routes: Routes | None = field(default=None, compare=False)  # of the prompt's tokens too
 
 
 class Sampler(Protocol):

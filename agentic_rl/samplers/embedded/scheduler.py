@@ -84,7 +84,7 @@ class Generation(GrowingReply):
         self.slots: list[int] = []  # in the cache, for the tokens read so far
         self.root = ROOT  # of the cache's tree that those are in
         self.images, self.banned = request.images, rules.banned
-        self._seed = request.seed
+        self._seed, self.known_routes = request.seed, request.known_routes
 
     def noise(self, size: int) -> NDArray[np.float64]:
         """Gumbel noise for the next token, the same whichever engine drew the earlier ones."""
