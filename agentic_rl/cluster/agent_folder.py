@@ -1,5 +1,6 @@
 """What of the agent's folder is sent to a joined cluster, whose other users can read it."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,20 +30,33 @@ def excludes(folder: Path, run_dir: Path, sent_anyway: Sequence[str] = ()) -> li
     if folder == run_dir or _is_a_run(folder):
         patterns += [f"/{name}" for name in _RECORDS]
     exceptions = [f"!{own}" for pattern in sent_anyway for own in (pattern, _inside(pattern))]
-    is_named, found = _get_excludes(folder, patterns + exceptions), list[str]()
+    is_named = _get_excludes(folder, patterns + exceptions)
+    found, sessions = list[str](), list[str]()
 
     def is_left_out(path: Path) -> bool:
         if path == folder:
             return False
+        if _is_rays_session(path):
+            sessions.append(_exactly(path.relative_to(folder)))
+            return True
         if is_named(path):
             return True
         if is_private := path == run_dir or _is_private(path):
-            found.append("/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", str(path.relative_to(folder))))
+            found.append(_exactly(path.relative_to(folder)))
         return is_private
 
     # Ray's own walk, which enters no ignored folder, however many files that has.
     _dir_travel(folder, [is_left_out], lambda _: None, include_gitignore=True, logger=logger)
-    return patterns + found + exceptions
+    return patterns + found + exceptions + sessions
+
+
+def _exactly(path: Path) -> str:
+    return "/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", str(path))
+
+
+def _is_rays_session(path: Path) -> bool:
+    """Ray writes the archive there, and would add it to itself until the disk is full."""
+    return path.name.startswith("session_") and os.access(path / "sockets", os.F_OK)
 
 
 def _inside(pattern: str) -> str:

@@ -68,6 +68,12 @@ def test_a_file_that_is_asked_for_is_sent(sent):
     assert sent(NEEDED | PRIVATE, "now", *asked) == NEEDED.keys() | more
 
 
+def test_rays_own_folder_is_never_sent(sent):
+    session = {f"tmp/ray/session_2027_1/{name}/a": "" for name in ("sockets", "runtime_resources")}
+    own = {"tmp/notes.txt": "", "session_notes/a.txt": ""}
+    assert sent(NEEDED | session | own, "now", "tmp") == NEEDED.keys() | own.keys()
+
+
 def test_a_run_in_the_agents_own_folder_keeps_its_records(sent):
     records = {"config.yaml": RUN, "episodes/step_000001.jsonl": "", "feedback.db": ""}
     assert sent(NEEDED | records, ".") == NEEDED.keys()
