@@ -9,6 +9,7 @@ from typing import Any
 from agentic_rl.core.episode import Episode, Message, Task
 from agentic_rl.errors import GraderError, UserError
 from agentic_rl.runtime.service_calls import noted_outage, waiting
+from agentic_rl.runtime.workers import share_of_run
 from agentic_rl.services.api import Api, ApiSettings
 from agentic_rl.services.http import ServiceError
 from agentic_rl.services.pacing import ApiConfig
@@ -79,7 +80,7 @@ class Judge:
             model,
             Endpoint.find(base_url, api_key_env),
             extra_body or {},
-            limits := ApiConfig(max_concurrency=max_concurrency),
+            limits := ApiConfig(max_concurrency=share_of_run(max_concurrency)),
             attempts_to_connect=limits.max_attempts,  # a new worker may meet a short outage
         )
         self._rubric = rubric

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO
 
 from agentic_rl.runtime.service_calls import noted_outage, waiting
+from agentic_rl.runtime.workers import share_of_cores
 from agentic_rl.tools.tool import Tool, as_tool
 
 _INSIDE = Path(__file__).with_name("sandbox_inside.py")
@@ -28,7 +29,7 @@ _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternati
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _SPARE_USERS = range(2**30, 2**31)
 # More at once would each get less of a core, and so run out of time through no fault of their own.
-_TURNS = ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="sandbox")
+_TURNS = ThreadPoolExecutor(share_of_cores(), thread_name_prefix="sandbox")
 
 
 class SandboxError(Exception):

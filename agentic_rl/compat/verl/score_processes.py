@@ -16,6 +16,7 @@ from typing import Any
 from agentic_rl.errors import GraderError
 from agentic_rl.runtime.load_object import load_named
 from agentic_rl.runtime.service_calls import waiting
+from agentic_rl.runtime.workers import share_of_cores
 
 _MOST_PROCESSES = 16  # each imports the user's file, and perhaps torch with it
 
@@ -26,7 +27,7 @@ class ScoreProcesses:
     def __init__(self, path: str) -> None:
         self._path = path
         self._idle: list[subprocess.Popen[bytes]] = []
-        self._vacancies = asyncio.Semaphore(min(len(os.sched_getaffinity(0)), _MOST_PROCESSES))
+        self._vacancies = asyncio.Semaphore(min(share_of_cores(), _MOST_PROCESSES))
         weakref.finalize(self, _end, self._idle)
 
     async def call(self, arguments: dict[str, Any]) -> Any:
