@@ -16,6 +16,7 @@ from agentic_rl.agents.messages import normalised
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import TextCodec
+from agentic_rl.compat.agentsdk.shares import share_of
 from agentic_rl.core.episode import Message
 from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
@@ -88,21 +89,23 @@ def sampling_params(settings: SamplingSettings) -> dict[str, Any]:
 
 
 class Completions(ServiceCalls):
-    """Serves and records one batch's calls."""
+    """Serves and records the calls of one batch, or of this worker's share of it."""
 
     def __init__(self, policy: Policy, members: list[GroupRequest], *, keep_prompts: bool) -> None:
         super().__init__(episodes=len(members))
         self.calls: list[Call] = []
         self.overflows: set[tuple[int, bytes]] = set()  # length and digest of prompts too long
         self._policy = policy
-        self._batch = members[0]  # any of them gives the default settings and the seed
+        self._batch = members[0]  # any of them gives the default settings
+        self._share = share = share_of(members[0])
+        self._salts: dict[int, tuple[int, ...]] = {}  # by group
         self._empty_replies_left = _MAX_EMPTY_REPLIES * len(members)
         self._models: set[str] = set()
         self._keeps_prompts = keep_prompts
         self._pieces: dict[str, str] = {}  # one copy of each, as prompts repeat earlier ones
         self._turn_end = policy.codec.decode([policy.codec.turn_ends.after_reply])
         self._repeats: Counter[bytes] = Counter()  # by the prompt's digest
-        self._openings, self._groups = TextIndex[int](), itertools.count()
+        self._openings, self._groups = TextIndex[int](), itertools.count(share.number, share.count)
         self._encoder = PromptEncoder(policy.codec)
         self._at_once = self._most_at_once = 0
 
@@ -114,7 +117,7 @@ class Completions(ServiceCalls):
             replies = [self._empty_reply(prompt_ids)] * count
         else:
             settings, group = self._settings_for(request), self._group_of(prompt)
-            seeds = [self._seed(prompt, request.get("seed"), k) for k in range(count)]
+            seeds = [self._seed(prompt, group, request.get("seed"), k) for k in range(count)]
             requests = (SampleRequest(prompt_ids, settings, seed, group) for seed in seeds)
             replies = await asyncio.gather(*(self._reply(prompt, each) for each in requests))
         sampled = sum(len(sample.ids) for _, sample in replies)
@@ -163,18 +166,19 @@ class Completions(ServiceCalls):
             raise too_long(len(prompt_ids), self._policy)
         return "", Sample([], [], "length", version=0)
 
-    def _seed(self, prompt: str, given: int | None, choice: int) -> int:
+    def _seed(self, prompt: str, group: int, given: int | None, choice: int) -> int:
         if given is not None:
             return derive_seed(given, choice)
         # Counted for each prompt, so that the order of a plugin's threads hardly matters.
         self._repeats[digest := text_digest(prompt)] += 1
-        return derive_seed(self._batch.seed, prompt, self._repeats[digest])
+        return derive_seed(self._share.seed, prompt, self._repeats[digest], *self._salts[group])
 
     def _group_of(self, prompt: str) -> int:
         """The prompt's group, by the first turn that it extends, as a plugin names no task."""
         if groups := self._openings.prefixes_of(prompt):
             return min(groups)
         self._openings.add(prompt, group := next(self._groups))
+        self._salts[group] = self._share.salt(text_digest(prompt))
         return group
 
     async def _reply(self, prompt: str, request: SampleRequest) -> tuple[str, Sample]:

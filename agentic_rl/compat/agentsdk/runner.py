@@ -1,4 +1,4 @@
-"""Episodes from a `BaseEngineWrapper`, which takes a whole batch at a time."""
+"""Episodes from a `BaseEngineWrapper`, which takes a batch, or a share of one, at a time."""
 
 import asyncio
 import copy
@@ -6,6 +6,7 @@ import inspect
 from collections import UserDict
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,11 +24,17 @@ from agentic_rl.agents.policy import Policy
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper, Trajectory
 from agentic_rl.compat.agentsdk.completions import Completions, Response, sampling_params
 from agentic_rl.compat.agentsdk.server import start_server
+from agentic_rl.compat.agentsdk.shares import share_of, task_ids
 from agentic_rl.compat.agentsdk.turns import TurnBuilder
 from agentic_rl.core.episode import Episode, Failure, Group, Task, Turn
 from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.splicing import Splicer
 from agentic_rl.samplers.config import RolloutConfig
+
+_ONLY_A_SHARE = (
+    "\nThe plugin had a share of the batch, and a task's id is its position in the whole. "
+    "If it needs all of the batch, set rollout.workers to 1"
+)
 
 
 class PluginRunner:
@@ -50,7 +57,7 @@ class PluginRunner:
     async def run(self, requests: list[GroupRequest]) -> list[Group]:
         members = [request for request in requests for _ in range(request.size)]
         async with self._one_batch:
-            episodes = iter(await self._episodes(members))
+            episodes = iter(await self._episodes(members, task_ids(requests)))
         return [Group([next(episodes) for _ in range(request.size)]) for request in requests]
 
     def _create(
@@ -81,10 +88,12 @@ class PluginRunner:
         call = self._completions.complete(dict(request))
         return _blocking_or_awaitable(asyncio.run_coroutine_threadsafe(call, self._loop))
 
-    async def _episodes(self, members: list[GroupRequest]) -> list[Episode]:
-        tasks = [copy.deepcopy(member.task) | {"id": i} for i, member in enumerate(members)]
+    async def _episodes(self, members: list[GroupRequest], ids: list[int]) -> list[Episode]:
+        tasks = [copy.deepcopy(m.task) | {"id": id} for id, m in zip(ids, members, strict=True)]
         completions = Completions(self._policy, members, keep_prompts=self._stepwise)
         outcome = await self._within_timeout(tasks, completions)
+        if isinstance(outcome, Failure) and share_of(members[0]).count > 1:
+            outcome = replace(outcome, detail=outcome.detail + _ONLY_A_SHARE)
         if completions.outage:
             outcome = sampler_failure(completions.outage)
         if isinstance(outcome, Failure):
