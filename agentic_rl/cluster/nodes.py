@@ -6,11 +6,12 @@ It imports no torch, so it starts at once.
 import asyncio
 import glob
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,15 @@ from ray._private.state import available_resources_per_node
 from agentic_rl.cluster.actor import Actor, ActorPlacement
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.monitor import Member, Monitor, Stack
+from agentic_rl.cluster.node_groups import AGENTS, Labels, NodeGroups, Offer
 from agentic_rl.cluster.reaper import FOLDER_VARIABLE, marks, reaper
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES
+from agentic_rl.cluster.worker_plan import WorkerPlan
 from agentic_rl.devices.device import Device, Environment
 from agentic_rl.devices.host import usable_cores
 from agentic_rl.errors import UserError
+from agentic_rl.runtime.log import logger
+from agentic_rl.runtime.workers import worker_variables
 
 _BOOKING_TIMEOUT_S = 300
 _RELEASE_TIMEOUT_S = 60
@@ -95,11 +100,20 @@ def ray_amount(device: Device, count: int) -> dict[str, Any]:
     return {key: count} if key else {"resources": {device.ray_resource: count}}
 
 
-def free_devices(device: Device) -> dict[str, int]:
-    """By node id, in the order in which a layout numbers them: the emptiest nodes first."""
+def offers(device: Device) -> list[Offer]:
+    """The living nodes, in the order in which a layout without labels takes them."""
     available = available_resources_per_node()
-    free = {node: int(has.get(device.ray_resource, 0)) for node, has in available.items()}
-    return {node: free[node] for node in sorted(free, key=lambda n: (-free[n], n)) if free[node]}
+    found = (
+        Offer(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            node["Labels"],
+            int(available.get(node["NodeID"], {}).get(device.ray_resource, 0)),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    )
+    return sorted(found, key=lambda node: (-node.free, node.id))
 
 
 @dataclass(frozen=True)
@@ -108,25 +122,32 @@ class ResourcePool:
     of them share a device, and one sampler may span the devices of several ranks."""
 
     layout: Layout
-    holders: dict[str, Actor]  # by node id
+    holders: dict[str, Actor]  # by node id; a node that is only for agents has one too
     places: list[tuple[Node, int]]  # for each device: its node, and its number there
+    agent_nodes: list[Node]  # empty unless labels name them
 
     @classmethod
-    async def make(cls, layout: Layout, shared: dict[str, Path]) -> "ResourcePool":
-        resource, counts = layout.device.ray_resource, await _share_out(layout)
+    async def make(
+        cls, layout: Layout, shared: dict[str, Path], labels: Mapping[str, Labels] | None = None
+    ) -> "ResourcePool":
+        resource = layout.device.ray_resource
+        seats, for_agents = await _share_out(layout, labels or {})
+        counts = Counter(seats)
         holders = {
-            node: Actor.launch(
-                "node", NodeActor, ActorPlacement(node, {}), **ray_amount(layout.device, count)
+            id: Actor.launch(
+                "node", NodeActor, ActorPlacement(id, {}), **ray_amount(layout.device, counts[id])
             )
-            for node, count in counts.items()
+            for id in dict.fromkeys(seats + for_agents)
         }
         ours = version("agentic_rl")
         calls = (h.call(NodeActor.describe, resource, shared, ours) for h in holders.values())
         try:
-            nodes = await asyncio.wait_for(asyncio.gather(*calls), _BOOKING_TIMEOUT_S)
+            described = await asyncio.wait_for(asyncio.gather(*calls), _BOOKING_TIMEOUT_S)
         except asyncio.TimeoutError:
             raise UserError(f"another job has taken the cluster's {resource}s") from None
-        return cls(layout, holders, [(node, n) for node in nodes for n in range(counts[node.id])])
+        nodes, numbers = {node.id: node for node in described}, {id: count() for id in counts}
+        places = [(nodes[id], next(numbers[id])) for id in seats]
+        return cls(layout, holders, places, [nodes[id] for id in for_agents])
 
     def node(self, device: int) -> Node:
         return self.places[device][0]
@@ -154,10 +175,26 @@ class ResourcePool:
         unset = {k: v for k, v in environment.defaults.items() if k not in node.own_variables}
         return ActorPlacement(node.id, unset | environment.required | marks(node.folder))
 
-    def worker_place(self, worker: int) -> ActorPlacement:
-        nodes = [node for node, number in self.places if number == 0]
-        node = nodes[worker % len(nodes)]
-        return ActorPlacement(node.id, _BOUNDED_OUTPUT | marks(node.folder))
+    def worker_places(self, plan: WorkerPlan) -> list[ActorPlacement]:
+        nodes = self.agent_nodes or [node for node, number in self.places if number == 0]
+        # Each accelerator's process keeps a core busy.
+        cores = [max(1, node.cores - len(node.accelerator_ids)) for node in nodes]
+        chosen = plan.spread(cores, on_every_node=bool(self.agent_nodes))
+        on_node = Counter(chosen)
+        if plan.is_automatic and len(chosen) > 1 and not self.agent_nodes:
+            logger.warning(
+                f"the agent runs in {len(chosen)} processes, each with its own globals and set-up, "
+                "as rollout.workers is auto"
+            )
+        return [
+            ActorPlacement(
+                nodes[n].id,
+                _BOUNDED_OUTPUT
+                | marks(nodes[n].folder)
+                | worker_variables(number, len(chosen), on_node[n]),
+            )
+            for number, n in enumerate(chosen)
+        ]
 
 
 def _on_any_device(node: Node, threads: int, *, trains: bool) -> Environment:
@@ -170,17 +207,17 @@ def _on_any_device(node: Node, threads: int, *, trains: bool) -> Environment:
     return Environment(required, interfaces)
 
 
-async def _share_out(layout: Layout) -> dict[str, int]:
-    """How many devices to book on each node."""
+async def _share_out(layout: Layout, labels: Mapping[str, Labels]) -> tuple[list[str], list[str]]:
+    """Returns the id of each device's node, and those of the nodes that labels give the agents."""
+
+    def attempt() -> tuple[list[str], list[str]]:
+        groups = NodeGroups(layout.device, offers(layout.device), labels)
+        seats = [node.id for node, given in groups.share_out(layout) for _ in range(given)]
+        return seats, [node.id for node in groups.of(AGENTS) if groups.has_labels(AGENTS)]
+
     for _ in range(_RELEASE_TIMEOUT_S):  # after a restart, our own last reservation may still stand
-        if sum(free_devices(layout.device).values()) >= layout.devices:
-            break
-        await asyncio.sleep(1)
-    counts, missing = {}, layout.devices
-    for node, free in free_devices(layout.device).items():
-        if missing:
-            counts[node] = min(free, missing)
-            missing -= counts[node]
-    if missing:
-        raise UserError(f"the run needs {layout.devices} devices, and {missing} are no longer free")
-    return counts
+        try:
+            return attempt()
+        except UserError:
+            await asyncio.sleep(1)
+    return attempt()

@@ -16,7 +16,8 @@ from ray._private import ray_constants
 
 from agentic_rl.cluster.agent_folder import excludes
 from agentic_rl.cluster.layout import AvailableDevices, Layout
-from agentic_rl.cluster.nodes import free_devices, ray_amount
+from agentic_rl.cluster.node_groups import OfferedDevices
+from agentic_rl.cluster.nodes import offers, ray_amount
 from agentic_rl.cluster.reaper import marking, reaper
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
 from agentic_rl.devices.host import short_path, usable_cores
@@ -178,7 +179,8 @@ class SharedRay:
         with self._connected({}):
             present = [d for d in DEVICES.values() if d.ray_resource in ray.cluster_resources()]
             device = DEVICES.get(self.wanted) or next(iter(present), DEVICES["cpu"])
-            return AvailableDevices(device, tuple(free_devices(device).values()))
+            nodes = offers(device)
+            return OfferedDevices(device, tuple(node.free for node in nodes if node.free), nodes)
 
     @contextmanager
     def running(self, layout: Layout) -> Iterator[TcpRendezvous]:

@@ -1,7 +1,6 @@
 """The rollout workers' actor, and the driver's view of them. Lost work is done again."""
 
 import asyncio
-import itertools
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -18,9 +17,12 @@ from agentic_rl.agent_runners import (
 )
 from agentic_rl.agents.crash_log import CrashLog, CrashReport, recover
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement
+from agentic_rl.cluster.claims import Claims
 from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.sampler import SamplerSupervisor
 from agentic_rl.cluster.watchdog import Watchdog
+from agentic_rl.cluster.worker_plan import WorkerPlan
+from agentic_rl.compat.agentsdk.shares import split
 from agentic_rl.core.episode import Failure, Group
 from agentic_rl.core.loop import EpisodeId, GroupRequest
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
@@ -220,20 +222,50 @@ class Worker:
 
 
 class RolloutPool:
+    """Gives work to the worker that has the fewest episodes under way."""
+
     def __init__(
-        self, workers: list[Worker], supervisor: SamplerSupervisor, *, whole_batches: bool
+        self,
+        workers: list[Worker],
+        supervisor: SamplerSupervisor,
+        plan: WorkerPlan,
+        *,
+        whole_batches: bool,
     ) -> None:
-        """`whole_batches` is for plugins. Otherwise each group goes to the next worker in turn."""
-        self._workers = itertools.cycle(workers)
+        """`whole_batches` is for plugins, which get many groups in a call, one call at a time."""
+        self._loads = dict.fromkeys(workers, 0)
         self._supervisor = supervisor
-        self._whole_batches = whole_batches
+        self._whole_batches, self._steps_at_once = whole_batches, plan.steps_at_once
 
     def start(self, requests: list[GroupRequest]) -> list[asyncio.Future[Group]]:
-        futures: list[asyncio.Future[Group]] = []
-        for share in [requests] if self._whole_batches else [[request] for request in requests]:
-            groups = asyncio.create_task(self._run(next(self._workers), share))
-            futures += each_group(groups, len(share))
-        return futures
+        if self._whole_batches and requests:
+            return self._start_batch(requests)
+        return [group for request in requests for group in each_group(self._give([request]), 1)]
+
+    def _start_batch(self, batch: list[GroupRequest]) -> list[asyncio.Future[Group]]:
+        """A step leaves workers free for the others that may be under way."""
+        most = len(self._loads) // (1 if batch[0].evaluation else self._steps_at_once)
+        shares = split(batch, max(1, most), (claims := Claims()).claim)
+        runs = [self._give(list(share.values())) for share in shares]
+        if len(shares) > 1:
+            all_ended = asyncio.gather(*runs, return_exceptions=True)
+            all_ended.add_done_callback(lambda _: claims.forget())
+        groups: dict[int, asyncio.Future[Group]] = {}
+        for share, run in zip(shares, runs, strict=True):
+            groups.update(zip(share, each_group(run, len(share)), strict=True))
+        return [groups[index] for index in range(len(batch))]
+
+    def _give(self, requests: list[GroupRequest]) -> asyncio.Task[list[Group]]:
+        worker = min(self._loads, key=self._loads.__getitem__)
+        episodes = sum(request.size for request in requests)
+        self._loads[worker] += episodes
+
+        def unload(_: object) -> None:
+            self._loads[worker] -= episodes
+
+        run = asyncio.create_task(self._run(worker, requests))
+        run.add_done_callback(unload)
+        return run
 
     async def _run(self, worker: Worker, requests: list[GroupRequest]) -> list[Group]:
         while True:

@@ -92,6 +92,7 @@ def test_a_run_ends_with_the_weights_of_the_releases_unbroken_one(project, comma
     assert_released_weights(project, name)
     assert_reported(command, run_dir, 4)
     assert saved_config.saved_values(run_dir)["rollout.max_new_tokens"] == 256
+    assert saved_config.saved_values(run_dir)["rollout.workers"] == 1
     assert saved_config.saved_values(run_dir)["correction.bfloat16"] is False
 
 

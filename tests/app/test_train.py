@@ -207,7 +207,8 @@ def test_an_evaluation_that_stopped_the_run_is_made_up_for(tiny, tmp_path):
 
 def test_a_plugin_trains_on_the_samplers_logprobs(tiny, tmp_path):
     config = write_job(tmp_path, tiny("qwen2"))
-    run(config, f"agent.path={REPOSITORY}/examples/gsm8k/plugin.py", "model.dtype=bfloat16")
+    plugin = f"agent.path={REPOSITORY}/examples/gsm8k/plugin.py"
+    run(config, plugin, "model.dtype=bfloat16", "rollout.workers=2")
     steps = read_lines(tmp_path / "run/metrics.jsonl")[1:]
     assert [(step["episodes/failed"], step["agent/steps"]) for step in steps] == [(0, 0)] * 2
     assert all(step["logprob_gap/mean"] < 0.1 for step in steps)

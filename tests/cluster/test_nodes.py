@@ -6,6 +6,7 @@ import pytest
 import ray
 
 from agentic_rl.cluster.actor import Actor
+from agentic_rl.cluster.claims import Claims
 from agentic_rl.cluster.layout import DeviceRange, Layout
 from agentic_rl.cluster.nodes import ResourcePool
 from agentic_rl.cluster.ray_cluster import PrivateRay
@@ -36,3 +37,12 @@ def test_an_actor_sees_just_its_own_gpus_among_those_that_the_user_allows():
         PrivateRay("cuda").running(layout),
     ):
         assert asyncio.run(scenario()) == ["2", "3", "6,7"]
+        assert_the_first_claim_holds()  # here, to spare a start of Ray
+
+
+def assert_the_first_claim_holds():
+    first, second = Claims(), Claims()
+    answers = [claims.claim(b"prompt", n) for claims in (first, second) for n in (1, 2, 1)]
+    assert answers == [True, False, True] * 2
+    first.forget()
+    assert (first.claim(b"prompt", 2), second.claim(b"prompt", 2)) == (True, False)

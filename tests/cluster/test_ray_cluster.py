@@ -12,15 +12,20 @@ from safetensors.torch import load_file
 from agentic_rl.cluster.ray_cluster import AgentCode
 from tests.support.jobs import AGENT, REPOSITORY, command, read_lines, run, write_job
 
-# An agent in two files, which notes the nodes that it ran on.
+# An agent in two files. It notes its node and the trainer's, and leaves a process behind.
 TRAVELLER = """
-import os, pathlib, ray
+import os, pathlib, psutil, ray, subprocess
 from neighbour import solve as play
 
-async def solve(task, chat):
+async def solve(task, chat, run=""):
     if os.environ.get("SEARCH_API_KEY") != "made-up-4f9a7c21":
         raise LookupError("the key was not sent")
-    pathlib.Path({folder!r}, "ran_on_" + ray.util.get_node_ip_address()).touch()
+    name = f"{{run}}_ran_on_{{ray.util.get_node_ip_address()}}"
+    if not (note := pathlib.Path({folder!r}, name)).exists():
+        ranks = [p for p in psutil.process_iter(["name"]) if "::Trainer" in p.info["name"]]
+        nodes = (word for p in ranks for word in p.parent().cmdline() if "ip_address=" in word)
+        note.write_text(" ".join(sorted({{word.rpartition("=")[2] for word in nodes}})))
+        subprocess.run("setsid -f env -i tail -f /dev/null", shell=True)
     return await play(task, chat)
 """
 
@@ -41,11 +46,11 @@ def on_two_nodes():
     if not shutil.which("nsenter") or subprocess.run(probe, shell=True).returncode:
         pytest.skip("needs iproute2, and the right to make network namespaces")
 
-    def run_script(hidden, script):
+    def run_script(hidden, script, **variables):
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         nodes = [REPOSITORY / "tests/support/two_nodes.sh", hidden, "bash", "-ec", script]
         result = subprocess.run(
-            nodes, env=os.environ | {"PATH": path}, capture_output=True, text=True
+            nodes, env=os.environ | {"PATH": path} | variables, capture_output=True, text=True
         )
         assert result.returncode == 0, result.stdout + result.stderr
         return result
@@ -63,23 +68,32 @@ def test_two_nodes_match_one(tiny, tmp_path, on_two_nodes):
     config = write_job(code, tiny(), agent, **sections)
     colocated = ["trainer.tensor_parallel=2", "rollout.replicas=2"]
 
+    labels = "{trainer: {kind: second}, sampler: {kind: first}, agents: {kind: third}}"
+    unshared = ["cluster.nodes={trainer: {kind: first}, agents: {kind: third}}"]
+
     def joining(name, *overrides):
         keys = ["cluster.address=192.0.2.1:6379", f"run.dir={tmp_path / name}", *overrides]
-        words = command(config, *keys, "cluster.send_variables=SEARCH_API_KEY")
+        keys += [f"agent.options.run={name}", "cluster.send_variables=SEARCH_API_KEY"]
+        words = command(config, *keys)
         return f"SEARCH_API_KEY=made-up-4f9a7c21 {shlex.join(words)}"
 
     script = [
         joining("colocated", *colocated),
-        joining("apart", "cluster.placement=disaggregated"),
+        joining("apart", "cluster.placement=disaggregated", f"cluster.nodes={labels}"),
         joining("too_large", "rollout.replicas=3") + " || true",
-        joining("code/unshared", *colocated) + " || true",
+        joining("code/unshared", *unshared) + " || true",
+        "! grep -qsx tail /proc/[0-9]*/comm",
     ]
-    stderr = on_two_nodes(code, "\n".join(script)).stderr
+    stderr = on_two_nodes(code, "\n".join(script), THIRD_NODE="1").stderr
     run(config, *colocated, f"run.dir={tmp_path / 'alone'}", SEARCH_API_KEY="made-up-4f9a7c21")
 
     assert "needs 3 CPU(s), and 2 are free" in stderr
-    assert "run.dir: node 192.0.2.2 does not see" in stderr
-    assert (tmp_path / "ran_on_192.0.2.2").exists()
+    assert "run.dir: node 192.0.2.3 does not see" in stderr
+    assert {note.name: note.read_text() for note in tmp_path.glob("?*_ran_on_*")} == {
+        "colocated_ran_on_192.0.2.1": "192.0.2.1 192.0.2.2",
+        "colocated_ran_on_192.0.2.2": "192.0.2.1 192.0.2.2",
+        "apart_ran_on_192.0.2.3": "192.0.2.2",
+    }
     alone = read_lines(tmp_path / "alone/metrics.jsonl")[1:]
     for name in ("colocated", "apart"):
         for step, expected in zip(

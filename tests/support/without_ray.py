@@ -30,7 +30,7 @@ async def _run(setup, ray_cluster, progress):
     here = _Here(plan)
     cluster = Cluster(remote_roles(here, plan.trainer), here, here, Meters())
     async with AsyncExitStack() as stack:
-        if plan.workers:
+        if plan.workers.count:
             policy = plan.worker.policy.open(plan.model_folder, here)
             running = UserAgent(plan.worker.agent).running(policy, plan.worker.rollout)
             here.runner = await stack.enter_async_context(running)
