@@ -16,6 +16,7 @@ from agentic_rl.cluster.ray_cluster import AgentCode, PrivateRay, RayCluster, Sh
 from agentic_rl.cluster.rollout_worker import WorkerSettings
 from agentic_rl.cluster.trainer import send_by_value
 from agentic_rl.cluster.variables import sent_variables
+from agentic_rl.cluster.worker_plan import WorkerPlan
 from agentic_rl.config.schema import Config
 from agentic_rl.core.loop import Progress
 from agentic_rl.core.model import Roles
@@ -65,10 +66,21 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
             model.policy_settings,
             sent_variables(keys.send_variables) if keys.address else {},
         ),
-        workers=0 if not config.agent.path else 1 if is_plugin else config.rollout.workers,
+        workers=_worker_plan(setup),
         whole_batches=is_plugin,
         reward_model=setup.reward_model,
     )
+
+
+def _worker_plan(setup: Setup) -> WorkerPlan:
+    config = setup.config
+    if not config.agent.path:
+        return WorkerPlan(0)
+    step = config.episodes_per_step if config.draws_tasks and not config.is_given else 0
+    # On a CPU the model sets an evaluation's pace, and more processes would only take memory.
+    tasks = len(setup.inputs.eval_tasks) if setup.layout.device.is_accelerator else 0
+    evaluation = tasks * config.rollout.eval_samples
+    return WorkerPlan.of(config.rollout, step, evaluation, config.cluster.max_staleness)
 
 
 def _as_sent(agent: AgentConfig, folder: Path | None) -> AgentConfig:

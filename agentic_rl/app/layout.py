@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from transformers import PreTrainedConfig
 
+from agentic_rl.app.group_sizes import free_in_order, with_group_sizes
 from agentic_rl.app.splits import check_splits
 from agentic_rl.cluster.layout import (
     REWARD_MODEL,
@@ -25,6 +26,7 @@ from agentic_rl.samplers.config import SAMPLERS
 
 
 def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevices) -> Layout:
+    config = with_group_sizes(config, available, _trainer_unit(config))
     keys, rollout = config.trainer, config.rollout
     devices = _devices(config, available) - _reward_model_devices(config)
     replicas = _replicas(config, available, devices)
@@ -166,7 +168,8 @@ def _trainer_ranks(config: Config, devices: int, for_samplers: int) -> int:
 
 
 def _check_nodes(config: Config, layout: Layout, available: AvailableDevices) -> None:
-    firsts, backend = list(accumulate(available.free or ())), config.rollout.backend
+    free = free_in_order(config, layout, available)
+    firsts, backend = list(accumulate(free)), config.rollout.backend
     # An engine that has peers must stay on one node, though its replica need not.
     is_alone = config.rollout.replica_engines == 1
     may_span = is_alone and backend in SAMPLERS and SAMPLERS[backend].spans_nodes
@@ -180,7 +183,7 @@ def _check_nodes(config: Config, layout: Layout, available: AvailableDevices) ->
                 raise UserError(
                     f"a {role} needs its {len(engine)} devices on one node"
                     f"{', or as many on each of several' if spans else ''} "
-                    f"({section}.tensor_parallel), and the nodes have {available.free} free"
+                    f"({section}.tensor_parallel), and the nodes have {free} free"
                 )
 
 

@@ -40,6 +40,7 @@ _RELEASED_DEFAULTS: dict[str, Any] = {
     "api.timeout_s": 240.0,
     "rollout.max_new_tokens": 256,
     "rollout.eval_temperature": 0.0,
+    "rollout.workers": 1,
     "library.max_new_tokens": 4096,
     "trainer.recompute": False,
     "cluster.sync_bucket_mib": 128.0,

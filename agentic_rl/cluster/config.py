@@ -8,6 +8,7 @@ from agentic_rl.core.section import (
     IF_NO_TASKS,
     Auto,
     Count,
+    Label,
     OneOrSeveral,
     Positive,
     Resume,
@@ -18,6 +19,7 @@ from agentic_rl.core.section import (
 )
 
 _IF_PRIVATE = UnusedIf("cluster.address", None)
+_NodeLabels = dict[Literal["trainer", "sampler", "reward_model", "agents"], dict[Label, Label]]
 
 
 class ClusterConfig(Section):
@@ -28,6 +30,7 @@ class ClusterConfig(Section):
     placement: Literal["colocated", "disaggregated"] = "colocated"
     max_staleness: Annotated[Count, IF_NO_TASKS] = 0
     address: str | None = None
+    nodes: Annotated[_NodeLabels, _IF_PRIVATE] = {}
     send_variables: Annotated[tuple[VariableName, ...], OneOrSeveral, _IF_PRIVATE] = ()
     send_files: Annotated[tuple[str, ...], OneOrSeveral, _IF_PRIVATE] = ()
     sync_bucket_mib: Positive | Auto = "auto"

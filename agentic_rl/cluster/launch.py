@@ -19,6 +19,7 @@ from agentic_rl.cluster.sampler import Router, SamplerActor, SamplerSupervisor, 
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.cluster.weight_sync import WeightSync, require_sound_sleep
+from agentic_rl.cluster.worker_plan import WorkerPlan
 from agentic_rl.core.loop import Meters, Metrics, Placement, Rollouts
 from agentic_rl.core.model import Roles
 from agentic_rl.devices.rendezvous import FileRendezvous, Rendezvous
@@ -41,7 +42,7 @@ class ClusterPlan:
     trainer: TrainerSettings
     sampler: SamplerSettings
     worker: WorkerSettings
-    workers: int
+    workers: WorkerPlan
     whole_batches: bool
     reward_model: RewardModelSettings | None = None
 
@@ -60,7 +61,8 @@ async def launch(
 ) -> AsyncIterator[Cluster]:
     shared = {"model.path": plan.model_folder, "run.dir": plan.run.dir}
     shared |= {"reward_model.path": plan.reward_model.folder} if plan.reward_model else {}
-    resources = await ResourcePool.make(plan.layout, shared)
+    labels = plan.config.nodes if plan.config.address else {}
+    resources = await ResourcePool.make(plan.layout, shared, labels)
     watchdog = Watchdog(resources.holders, plan.run.stall_timeout_s, restarts)
     async with watchdog.watching():
         ranks, busy = enumerate(plan.layout.roles[TRAINER].devices), range(plan.layout.devices)
@@ -69,14 +71,14 @@ async def launch(
         trainer = await watchdog.launch(TRAINER, TrainerActor, places)
         models = _Models(plan, trainer, resources, watchdog, rendezvous)
         workers = [
-            Worker(n, resources.worker_place(n), watchdog, plan.model_folder, plan.worker, restarts)
-            for n in range(plan.workers)
+            Worker(n, place, watchdog, plan.model_folder, plan.worker, restarts)
+            for n, place in enumerate(resources.worker_places(plan.workers))
         ]
         try:
             workers_started = asyncio.gather(*(worker.actor for worker in workers))
             first, _ = await asyncio.gather(models.start_samplers(), workers_started)
             supervisor = SamplerSupervisor(first, models.start_samplers, restarts)
-            pool = RolloutPool(workers, supervisor, whole_batches=plan.whole_batches)
+            pool = RolloutPool(workers, supervisor, plan.workers, whole_batches=plan.whole_batches)
             rollouts = await models.with_reward_model(pool, supervisor)
             meters = ClusterMeters(trainer, supervisor, plan.layout.devices, plan.run)
             yield Cluster(remote_roles(trainer, plan.trainer), rollouts, supervisor, meters)

@@ -12,7 +12,6 @@ from agentic_rl.core.section import (
     IF_APART,
     IF_NO_EVAL,
     IF_NO_TASKS,
-    IF_PLUGIN,
     IF_REMOTE,
     NEEDS_SAMPLER,
     Amount,
@@ -57,8 +56,8 @@ class RolloutConfig(Section):
     min_p: Annotated[Fraction, Resume.RESCORES, IF_REMOTE] = 0.0
     eval_temperature: Annotated[Amount | Auto, Resume.RESCORES_HELD_OUT, IF_NO_EVAL] = "auto"
     eval_samples: Annotated[Size, Resume.RESCORES_HELD_OUT, IF_NO_EVAL] = 1
-    workers: Annotated[Size, IF_PLUGIN] = 1
-    max_episodes_per_worker: Annotated[Size, IF_PLUGIN] = 256
+    workers: Size | Auto = "auto"
+    max_episodes_per_worker: Size = 256
     replicas: Size | Auto = "auto"
     tensor_parallel: Annotated[Size, NEEDS_SAMPLER] = 1
     expert_parallel: Annotated[Size, NEEDS_SAMPLER] = 1
