@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 from agentic_rl.cluster.layout import REWARD_MODEL, AvailableDevices, Layout
 from agentic_rl.devices.device import Device
@@ -11,6 +12,7 @@ from agentic_rl.errors import UserError
 
 AGENTS = "agents"
 Labels = Mapping[str, str]
+RoleLabels = Mapping[Any, Labels]  # as in `cluster.nodes`
 _NODE_ID_LABEL = "ray.io/node-id"
 _ADDRESSES_SHOWN = 3
 
@@ -37,10 +39,7 @@ def count_free(nodes: Iterable[Offer]) -> int:
 class NodeGroups:
     """A role's group is the nodes that have all its labels. Without labels, that is every node."""
 
-    def __init__(
-        self, device: Device, offers: Sequence[Offer], labels: Mapping[str, Labels]
-    ) -> None:
-        """`labels` is `cluster.nodes`."""
+    def __init__(self, device: Device, offers: Sequence[Offer], labels: RoleLabels) -> None:
         self._device, self._offers = device, offers
         roles = {"reward_model": REWARD_MODEL}
         self._labels = {roles.get(key, key): own for key, own in labels.items() if own}

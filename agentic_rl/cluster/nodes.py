@@ -7,7 +7,7 @@ import asyncio
 import glob
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -22,7 +22,7 @@ from ray._private.state import available_resources_per_node
 from agentic_rl.cluster.actor import Actor, ActorPlacement
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.monitor import Member, Monitor, Stack
-from agentic_rl.cluster.node_groups import AGENTS, Labels, NodeGroups, Offer
+from agentic_rl.cluster.node_groups import AGENTS, NodeGroups, Offer, RoleLabels
 from agentic_rl.cluster.reaper import FOLDER_VARIABLE, marks, reaper
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES
 from agentic_rl.cluster.worker_plan import WorkerPlan
@@ -128,7 +128,7 @@ class ResourcePool:
 
     @classmethod
     async def make(
-        cls, layout: Layout, shared: dict[str, Path], labels: Mapping[str, Labels] | None = None
+        cls, layout: Layout, shared: dict[str, Path], labels: RoleLabels | None = None
     ) -> "ResourcePool":
         resource = layout.device.ray_resource
         seats, for_agents = await _share_out(layout, labels or {})
@@ -207,7 +207,7 @@ def _on_any_device(node: Node, threads: int, *, trains: bool) -> Environment:
     return Environment(required, interfaces)
 
 
-async def _share_out(layout: Layout, labels: Mapping[str, Labels]) -> tuple[list[str], list[str]]:
+async def _share_out(layout: Layout, labels: RoleLabels) -> tuple[list[str], list[str]]:
     """Returns the id of each device's node, and those of the nodes that labels give the agents."""
 
     def attempt() -> tuple[list[str], list[str]]:
