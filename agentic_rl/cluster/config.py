@@ -8,6 +8,7 @@ from agentic_rl.core.section import (
     IF_NO_TASKS,
     Auto,
     Count,
+    Label,
     OneOrSeveral,
     Positive,
     Resume,
@@ -20,6 +21,7 @@ from agentic_rl.core.section import (
 _IF_PRIVATE = UnusedIf("cluster.address", None)
 _IF_NOT_HYBRID = UnusedIf("cluster.placement", "colocated", "disaggregated", "auto")
 _IF_COLOCATED = UnusedIf("cluster.placement", "colocated")
+_NodeLabels = dict[Literal["trainer", "sampler", "reward_model", "agents"], dict[Label, Label]]
 
 
 class ClusterConfig(Section):
@@ -32,6 +34,7 @@ class ClusterConfig(Section):
     streaming: Annotated[Literal["auto", "none", "in_order", "as_finished"], _IF_COLOCATED] = "auto"
     max_staleness: Annotated[Count, IF_NO_TASKS] = 0
     address: str | None = None
+    nodes: Annotated[_NodeLabels, _IF_PRIVATE] = {}
     send_variables: Annotated[tuple[VariableName, ...], OneOrSeveral, _IF_PRIVATE] = ()
     send_files: Annotated[tuple[str, ...], OneOrSeveral, _IF_PRIVATE] = ()
     sync_bucket_mib: Positive | Auto = "auto"
