@@ -38,8 +38,8 @@ class _Sizes:
     def resolved(self) -> Config:
         if REWARD_MODEL in self._nodes:
             self._set_aside_reward_model()
-        is_apart = self._config.cluster.placement == "disaggregated"
-        devices = self._apart() if is_apart else self._together()
+        counts = {"disaggregated": self._apart, "hybrid": self._overlapping}
+        devices = counts.get(self._config.cluster.placement, self._together)()
         self._fill_in("cluster.devices", devices + self._reward_model_devices)
         return self._config
 
@@ -81,6 +81,20 @@ class _Sizes:
         ranks = self._count(trainer) - max(0, samplers - self._count(sampler - trainer))
         self._groups.require([TRAINER], self._unit, ranks)
         return ranks + samplers
+
+    def _overlapping(self) -> int:
+        """The roles share the nodes that suit both."""
+        trainer, sampler = self._nodes[TRAINER], self._nodes[SAMPLER]
+        self._groups.require([TRAINER], self._unit, self._count(trainer))
+        self._groups.require([SAMPLER], self._fewest_for_samplers, self._count(sampler))
+        if self._config.cluster.devices == "auto":
+            replicas = self._count(sampler) // self._config.rollout.replica_size
+            self._fill_in("rollout.replicas", replicas)
+            if self._count(sampler - trainer):  # or the trainer must leave the samplers some
+                self._fill_in("cluster.trainer_devices", self._count(trainer))
+        wanted = self._config.cluster.trainer_devices
+        ranks = self._count(trainer) if wanted == "auto" else wanted
+        return min(ranks + self._fewest_for_samplers, self._count(trainer | sampler))
 
     def _within_devices(self, replicas: int) -> int:
         """If `cluster.devices` is less than the groups have, both roles shrink alike."""

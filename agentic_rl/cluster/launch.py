@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from agentic_rl.cluster.actor import MAX_CALLS, Actor, WorkerGroup
+from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement, WorkerGroup
 from agentic_rl.cluster.config import ClusterConfig
 from agentic_rl.cluster.follower import FollowerActor, end_together
 from agentic_rl.cluster.layout import REWARD_MODEL, SAMPLER, TRAINER, Layout
 from agentic_rl.cluster.nodes import ResourcePool
+from agentic_rl.cluster.reaper import marks
 from agentic_rl.cluster.reward_model import RemoteRewardModel, RewardModelActor, ScoredInTurns
 from agentic_rl.cluster.rollout_worker import RolloutPool, Worker, WorkerSettings
 from agentic_rl.cluster.router import BalancerActor, Router
@@ -235,7 +236,8 @@ class _Models:
         """It counts as one of the samplers, and is replaced with them."""
         if self._plan.layout.engines == 1:
             return None
-        places = {number: self._resources.worker_place(0)}
+        node = self._resources.node(0)
+        places = {number: ActorPlacement(node.id, marks(node.folder))}
         group = await self._watchdog.launch(
             SAMPLER, BalancerActor, places, max_concurrency=MAX_CALLS
         )

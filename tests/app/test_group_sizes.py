@@ -15,7 +15,7 @@ KINDS = {
     "d": ({"kind": "cpu"}, 0),
 }
 A, B, C, D, ZONE = {"kind": "a3"}, {"kind": "a2"}, {"kind": "small"}, {"kind": "cpu"}, {"zone": 1}
-APART = {"placement": "disaggregated"}
+APART, HYBRID = {"placement": "disaggregated"}, {"placement": "hybrid"}
 REWARD = {"reward_model": {"path": "r"}}
 
 
@@ -49,6 +49,11 @@ def fit(tiny):
         ({"trainer": B, "sampler": A}, APART | {"devices": 6}, {}, "bb aaaa"),
         ({"trainer": B, "sampler": A, "reward_model": C}, APART, REWARD, "bbbb aaaaaaaa cc"),
         ({"trainer": B, "sampler": A}, APART, REWARD, "bbbb aaaaaaaa c"),
+        ({"trainer": A, "sampler": ZONE}, HYBRID, {}, "aaaaaaaa aaaaaaaabbbb"),
+        ({"trainer": A, "sampler": ZONE}, HYBRID, {"rollout": {"replicas": 6}}, "aaaaaaaa aabbbb"),
+        ({"trainer": ZONE, "sampler": A}, HYBRID, {}, "bbbbaaaaa aaaaaaaa"),
+        ({"trainer": B, "sampler": A}, HYBRID, {}, "bbbb aaaaaaaa"),
+        ({"trainer": A, "sampler": A}, HYBRID, {}, "aaaaaa aaaaaaaa"),
         ({"reward_model": A}, {}, REWARD, "bbbbcc bbbbcc aaaaaaaa"),
         ({"trainer": B, "reward_model": B}, {}, REWARD, "bbbb bbbb bbbb"),
         ({"trainer": B, "agents": A}, APART, {"device": "cpu"}, "bbbb cc"),
