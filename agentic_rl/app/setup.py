@@ -33,7 +33,6 @@ from agentic_rl.config.unused import warn_of_unused_keys
 from agentic_rl.core.sampling import Image
 from agentic_rl.data.sets import TaskSets
 from agentic_rl.devices.device import Device
-from agentic_rl.devices.packages import first_problem
 from agentic_rl.errors import UserError
 from agentic_rl.loop.replay import replay_files
 from agentic_rl.methods.base import GradientMethod
@@ -134,11 +133,12 @@ def with_sampler_chosen(config: Config, device: Device, *, is_here: bool = True)
     wanted = config.rollout.backend
     # The registry lists the simplest first, which suits a CPU, and the fastest last.
     usual = list(SAMPLERS.built_in)[:: -1 if device.is_accelerator else 1]
+    usual = [name for name in usual if not SAMPLERS[name].is_only_by_name]
     names = usual if wanted == "auto" else [wanted]
     refused = {name: config.keys_refused_by(SAMPLERS.key, SAMPLERS[name]) for name in names}
     if not (able := [name for name in names if not refused[name]]):
         raise UserError(f"no sampler takes {' with '.join(keys[0] for keys in refused.values())}")
-    lacking = {name: is_here and first_problem(SAMPLERS[name].packages(device)) for name in able}
+    lacking = {name: is_here and SAMPLERS[name].lacking(config.rollout, device) for name in able}
     if not (chosen := next((name for name in able if not lacking[name]), None)):
         raise UserError(f"rollout.backend: {lacking[able[0]]}")
     if chosen != able[0]:

@@ -131,6 +131,11 @@ def _absolute(value: str, folder: Path) -> str:
     return str((folder / Path(value).expanduser()).resolve())
 
 
+def _program(value: str, folder: Path) -> str:
+    """A virtual environment's interpreter is a link, whose target has none of its packages."""
+    return str(Path(_absolute(str(Path(value).parent), folder), Path(value).name))
+
+
 def existing(value: str, folder: Path, hint: str = "") -> str:
     path = Path(_absolute(value, folder))
     if not path.exists():
@@ -205,6 +210,7 @@ PATH_KEYS = _keys_by_kind(
         Names.TASKS: tasks_path,
         Names.AGENT: _agent,
         Names.OUTPUT: _absolute,
+        Names.PROGRAM: _program,
     }
 )
 # Keys whose values may hold paths among other things.

@@ -83,6 +83,7 @@ class Names(Enum):
     AGENT = auto()
     FILE = auto()
     OUTPUT = auto()
+    PROGRAM = auto()  # a link is not followed
     CODE = auto()  # one or several of file.py:name, among names that are left as they are
     MODELS = auto()  # a mapping to models
     STAGES = auto()
