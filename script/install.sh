@@ -1,21 +1,25 @@
 #!/usr/bin/env bash
 # Makes .venv and installs the project into it, unless that is already done.
-# Usage: script/install.sh [dev] [vllm]      PYTHON chooses the interpreter.
+# Usage: script/install.sh [dev] [vllm] [sglang]      PYTHON chooses the interpreter.
+# SGLang gets .venv-sglang, and asking for it alone leaves .venv as it is.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 venv=$root/.venv
+sglang_venv=$root/.venv-sglang
 vllm_version=0.23.0
+sglang_version=0.5.23
 
+# Prints a Python from 3.$1 to 3.12.
 find_python() {
   for candidate in ${PYTHON:+"$PYTHON"} python3 python3.12 python3.11 python3.10; do
-    if "$candidate" -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' \
+    if "$candidate" -c "import sys; sys.exit(not (3, $1) <= sys.version_info[:2] <= (3, 12))" \
       2>/dev/null; then
       echo "$candidate"
       return
     fi
     [[ $candidate != "${PYTHON:-}" ]] || break
   done
-  echo "agentic_rl needs Python 3.10, 3.11 or 3.12; set PYTHON to one" >&2
+  echo "$2; set PYTHON to one" >&2
   return 1
 }
 
@@ -32,7 +36,7 @@ PYTHON
 
 make_venv() {
   local python packages own
-  python=$(find_python)
+  python=$(find_python 10 "agentic_rl needs Python 3.10, 3.11 or 3.12")
   packages=$(accelerator_packages "$python")
   "$python" -m venv "$venv"
   if [[ -n $packages ]]; then
@@ -96,15 +100,38 @@ install_vllm_without_kernels() {
   pip_with_pins install "$venv"/wheels/vllm-"$vllm_version"-*.whl
 }
 
-wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)
-for part in base "$@"; do
-  if [[ ! $part =~ ^(base|dev|vllm)$ ]]; then
-    echo "install.sh: unknown part '$part'; the choices are dev and vllm" >&2
+# The project is not installed there, as a run lends SGLang's processes its own code.
+install_sglang() {
+  local python pip=("$sglang_venv/bin/python" -m pip install --quiet)
+  if type npu-smi &>/dev/null; then
+    echo "install.sh: SGLang has no wheel for Ascend; build it, and set rollout.python" >&2
+    exit 1
+  fi
+  if [[ ! -x $sglang_venv/bin/pip ]]; then
+    python=$(find_python 11 "SGLang needs Python 3.11 or 3.12")
+    "$python" -m venv "$sglang_venv"
+  fi
+  if nvidia-smi -L &>/dev/null; then
+    "${pip[@]}" "sglang==$sglang_version" "$(grep ^llguidance== "$root/constraints.txt")"
+  else
+    "${pip[@]}" --constraint "$root/constraints.txt" --requirement "$root/script/sglang-cpu.txt" \
+      --no-warn-conflicts
+    "${pip[@]}" --no-deps "sglang==$sglang_version" xgrammar==0.2.7 apache-tvm-ffi==0.1.11
+  fi
+}
+
+parts=(base "$@")
+[[ $* != sglang ]] || parts=(sglang)
+for part in "${parts[@]}"; do
+  if [[ ! $part =~ ^(base|dev|vllm|sglang)$ ]]; then
+    echo "install.sh: unknown part '$part'; the choices are dev, vllm and sglang" >&2
     exit 2
   fi
-  stamp=$venv/.installed-$part
+  target=$venv lists=$root/pyproject.toml
+  [[ $part != sglang ]] || target=$sglang_venv lists=$root/script/sglang-cpu.txt
+  wanted=$(cat "$lists" "$root/constraints.txt" | cksum) stamp=$target/.installed-$part
   if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
-    echo "Installing $part into $venv; the first time takes a few minutes" >&2
+    echo "Installing $part into $target; the first time takes a few minutes" >&2
     "install_$part"
     echo "$wanted" >"$stamp"
   fi

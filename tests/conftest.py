@@ -92,6 +92,14 @@ def needs_vllm():
 
 
 @pytest.fixture(scope="session")
+def needs_sglang():
+    from agentic_rl.samplers.sglang.interpreter import find_python
+
+    if not find_python(None).exists():
+        pytest.skip("SGLang is absent; `script/install.sh sglang` installs it")
+
+
+@pytest.fixture(scope="session")
 def needs_bubblewrap():
     try:
         python_tool()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -13,7 +13,7 @@ from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.sampling import Sampler
 from agentic_rl.core.section import Component
 from agentic_rl.devices.device import Device
-from agentic_rl.devices.packages import Package
+from agentic_rl.devices.packages import Package, first_problem
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.models.registry import register_families
@@ -23,6 +23,7 @@ from agentic_rl.weights.transports import BucketMeta, Transport
 
 CACHE_SHARE = 1 / 8  # of the device's memory, unless the back end sizes its cache itself
 LOOPBACK = "127.0.0.1"
+_WORKING_BYTES = 3 * 2**30  # assumed for an engine's activations, logits and collectives
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class SamplerBackend(Component, ABC):
     # Whether it knows the weights of a model with no family by their names in transformers' memory.
     has_names_as_in_memory: ClassVar[bool] = False
     spans_nodes: ClassVar[bool] = False  # whether it has a `follow`
+    is_only_by_name: ClassVar[bool] = False  # so that `rollout.backend: auto` never chooses it
 
     settings: SamplerSettings
 
@@ -129,6 +131,11 @@ class SamplerBackend(Component, ABC):
     def packages(cls, device: Device) -> tuple[Package, ...]:
         """Returns what must be installed for it."""
         return ()
+
+    @classmethod
+    def lacking(cls, config: RolloutConfig, device: Device) -> str | None:
+        """Returns what this machine lacks for it, as a message."""
+        return first_problem(cls.packages(device))
 
     @classmethod
     def check_model(cls, model: PreTrainedConfig, device: Device) -> None:
@@ -151,6 +158,42 @@ class SamplerBackend(Component, ABC):
         return SamplerMemory(
             weights, weights + used, weights, 0, int(cache / token) if token else None
         )
+
+
+class EngineBackend(SamplerBackend):
+    """An inference engine, which takes a share of its devices' memory and gives it up to sleep."""
+
+    title: ClassVar[str]
+
+    @classmethod
+    def check_weights(cls, files: WeightFiles) -> None:
+        if strays := files.strays():
+            raise UserError(
+                f"{cls.title} would load {strays[0]}, which transformers takes for no part of the "
+                "model; remove it, and any index that lists it"
+            )
+
+    @property
+    def sleep_level(self) -> int | None:
+        level, trusted = self.settings.config.sleep_level, self.settings.device.trusted_sleep_level
+        return (trusted if level == "auto" else level) if self.settings.sleeps else None
+
+    @property
+    def sleep_is_in_doubt(self) -> bool:
+        return (self.sleep_level or 0) > self.settings.device.trusted_sleep_level
+
+    def memory(self, weights: float, token: int, device_bytes: int, most: float) -> SamplerMemory:
+        memory, level = super().memory(weights, token, device_bytes, most), self.sleep_level
+        device = self.settings.device
+        buffers = device.expert_parallel_bytes * (self.settings.config.expert_parallel > 1)
+        if device.is_accelerator:
+            least = weights + buffers + _WORKING_BYTES
+            awake = max(self.settings.config.memory_fraction * device_bytes, least)
+            memory = replace(
+                memory, awake=awake, cache_tokens=int((awake - least) / token) if token else None
+            )
+        asleep = buffers + (0 if level else weights)
+        return replace(memory, asleep=asleep, asleep_on_host=weights * (level == 1))
 
 
 async def open_sampler(folder: Path, settings: SamplerSettings) -> HostedSampler:

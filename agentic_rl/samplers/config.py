@@ -29,11 +29,16 @@ from agentic_rl.core.section import (
     Size,
     UnusedIf,
 )
+from agentic_rl.samplers.sglang.options import OPTIONS as SGLANG_OPTIONS
 from agentic_rl.samplers.vllm.options import option_problems
 
 SAMPLERS = Registry(
     "rollout.backend",
-    {"embedded": "samplers.embedded.backend:Embedded", "vllm": "samplers.vllm.backend:Vllm"},
+    {
+        "embedded": "samplers.embedded.backend:Embedded",
+        "sglang": "samplers.sglang.backend:Sglang",
+        "vllm": "samplers.vllm.backend:Vllm",
+    },
     public_base="SamplerBackend",
 )
 _AUTO_REPLY_TOKENS = 32768  # a thinking model may need that many
@@ -67,6 +72,7 @@ class RolloutConfig(Section):
     capture_graphs: Annotated[bool, _FOR_SAMPLER] = True
     share_prefixes: Annotated[bool, IF_REMOTE] = True
     engine_options: Annotated[dict[str, Any], NEEDS_SAMPLER] = {}
+    python: Annotated[Path | None, Names.PROGRAM, Resume.OPERATIONAL, _FOR_SAMPLER] = None
 
     def conflicts(self) -> Iterator[str]:
         if self.min_new_tokens > self.reply_tokens:
@@ -75,6 +81,8 @@ class RolloutConfig(Section):
             yield "rollout.expert_parallel must be 1 or a multiple of rollout.tensor_parallel"
         if self.backend in ("auto", "vllm"):  # a user's own back end has options of its own
             yield from option_problems(self.engine_options)
+        elif self.backend == "sglang":
+            yield from SGLANG_OPTIONS.problems(self.engine_options)
 
     @property
     def replica_size(self) -> int:

@@ -8,6 +8,7 @@ NOT_RUN = {
     "it installs packages, or runs these very tests": [
         "source .venv/bin/activate",
         "script/install.sh vllm",
+        "script/install.sh sglang",
         "script/test.sh -n 2 -m 'not slow'",
         "script/test.sh tests/batching",
         ".ci/run",
@@ -29,6 +30,7 @@ NOT_RUN = {
         "agentic_rl doctor --self-test",
         "agentic_rl serve --config-path params.yaml",
         "script/run.sh --config-path configs/quickstart.yaml rollout.backend=vllm",
+        "script/run.sh --config-path configs/quickstart.yaml rollout.backend=sglang",
     ],
     "it edits the checkout; tests/config/test_schema.py calls its code": [
         "script/generate_configuration.py",

@@ -1,0 +1,1 @@
+"""The sampler on SGLang, whose processes run in an environment of their own."""
