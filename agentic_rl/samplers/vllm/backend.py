@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from transformers import PreTrainedConfig
@@ -15,15 +14,13 @@ from agentic_rl.devices.rendezvous import TIMEOUT
 from agentic_rl.devices.vllm_cpu import OPT_IN
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.gc_freeze import heavy_imports
-from agentic_rl.samplers.backend import LOOPBACK, HostedSampler, SamplerBackend, SamplerMemory
+from agentic_rl.samplers.backend import LOOPBACK, EngineBackend, HostedSampler
 from agentic_rl.samplers.vllm.overrides import ignored_setting, is_compared
 from agentic_rl.samplers.vllm.plugin import OWNER_VARIABLE
-from agentic_rl.weights.hf_folder import WeightFiles
-
-_WORKING_BYTES = 3 * 2**30  # assumed for its activations, logits and collectives
 
 
-class Vllm(SamplerBackend):
+class Vllm(EngineBackend):
+    title = "vLLM"
     used_keys = (
         *("rollout.tensor_parallel", "rollout.expert_parallel", "rollout.engine_options"),
         *("rollout.sleep_level", "rollout.memory_fraction", "rollout.capture_graphs"),
@@ -69,36 +66,6 @@ class Vllm(SamplerBackend):
             raise UserError(
                 f"rollout.backend: vLLM would ignore this model's {key}: {getattr(model, key)}"
             )
-
-    @classmethod
-    def check_weights(cls, files: WeightFiles) -> None:
-        if strays := files.strays():
-            raise UserError(
-                f"vLLM would load {strays[0]}, which transformers takes for no part of the model; "
-                "remove it, and any index that lists it"
-            )
-
-    @property
-    def sleep_level(self) -> int | None:
-        level, trusted = self.settings.config.sleep_level, self.settings.device.trusted_sleep_level
-        return (trusted if level == "auto" else level) if self.settings.sleeps else None
-
-    @property
-    def sleep_is_in_doubt(self) -> bool:
-        return (self.sleep_level or 0) > self.settings.device.trusted_sleep_level
-
-    def memory(self, weights: float, token: int, device_bytes: int, most: float) -> SamplerMemory:
-        memory, level = super().memory(weights, token, device_bytes, most), self.sleep_level
-        device = self.settings.device
-        buffers = device.expert_parallel_bytes * (self.settings.config.expert_parallel > 1)
-        if device.is_accelerator:
-            least = weights + buffers + _WORKING_BYTES
-            awake = max(self.settings.config.memory_fraction * device_bytes, least)
-            memory = replace(
-                memory, awake=awake, cache_tokens=int((awake - least) / token) if token else None
-            )
-        asleep = buffers + (0 if level else weights)
-        return replace(memory, asleep=asleep, asleep_on_host=weights * (level == 1))
 
 
 def engine_environment(device: Device, address: str = LOOPBACK) -> dict[str, str]:

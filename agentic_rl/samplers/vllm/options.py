@@ -1,16 +1,10 @@
 """Which of vLLM 0.23's engine arguments `rollout.engine_options` may set, and why not the rest."""
 
-import difflib
-from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from typing import Any
 
-_KINDS = {
-    int: "a whole number",
-    bool: "true or false",
-    str: "a name",
-    list: "a list",
-}
+from agentic_rl.samplers.options import EngineOptions
+
 # By the kind of their value. A dotted name is a key of a mapping.
 _TUNABLE = {
     int: """
@@ -43,7 +37,6 @@ _TUNABLE = {
     """,
 }
 TUNABLE = {name: kind for kind, names in _TUNABLE.items() for name in names.split()}
-_MAPPINGS = {name.partition(".")[0] for name in TUNABLE if "." in name}
 
 # Each reason, with the patterns of the names that it covers. The first that matches counts.
 _REFUSED = {
@@ -112,38 +105,12 @@ _REFUSED = {
         served_model_name *_metrics* enable_log_requests aggregate_engine_logging
     """,
 }
-
-
-def option_problems(options: Mapping[str, Any]) -> Iterator[str]:
-    """Yields a message for each option that cannot be passed to vLLM."""
-    for name, value in options.items():
-        place = f"rollout.engine_options.{name}"
-        if name in _MAPPINGS and isinstance(value, Mapping):
-            inner = ((f"{name}.{key}", each) for key, each in value.items())
-            yield from filter(None, (_problem(*option) for option in inner))
-        elif name in _MAPPINGS:
-            yield f"{place} should be a mapping"
-        elif "." in name:
-            yield f"{place} should be written as a mapping within a mapping"
-        elif problem := _problem(name, value):
-            yield problem
+_OPTIONS = EngineOptions(TUNABLE, _REFUSED, "unknown to vLLM 0.23")
+option_problems = _OPTIONS.problems
 
 
 def with_options(arguments: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the engine's arguments. An option's mapping adds to the one that is there."""
-    both = {name: arguments.get(name, {}) | options[name] for name in _MAPPINGS & options.keys()}
+    mappings = _OPTIONS.mappings & options.keys()
+    both = {name: arguments.get(name, {}) | options[name] for name in mappings}
     return {**arguments, **options, **both}
-
-
-def _problem(name: str, value: Any) -> str | None:
-    place = f"rollout.engine_options.{name}"
-    if kind := TUNABLE.get(name):
-        return None if type(value) is kind else f"{place} should be {_KINDS[kind]}"
-    for reason, patterns in _REFUSED.items():
-        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
-            return f"{place} is refused: {reason}"
-    close = difflib.get_close_matches(name, [*TUNABLE, *_MAPPINGS], n=1, cutoff=0.8)
-    hint = f"; did you mean {close[0]}?" if close else ""
-    if "." in name:
-        return f"{place} is not known to keep log-probs exact and weights replaceable{hint}"
-    return f"{place} is unknown to vLLM 0.23{hint}"

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from agentic_rl.samplers.vllm.drawing import draw
+from agentic_rl.samplers.drawing import draw
 
 DRAWS = 6000
 # In one node and in several, on each of three levels, and the last of a vocabulary that fills none.
