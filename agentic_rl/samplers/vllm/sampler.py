@@ -1,7 +1,6 @@
 """vLLM behind a gate: requests reach the engine only while it is wholly awake."""
 
 import asyncio
-import itertools
 import math
 import pickle
 from contextlib import aclosing
@@ -13,9 +12,10 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from agentic_rl.core.sampling import Sample, SampleRequest
+from agentic_rl.core.sampling import SampleRequest
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.backend import SamplerSettings
+from agentic_rl.samplers.gate import GatedSampler, require_replaced, take_token
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
 from agentic_rl.samplers.vllm.constraints import extra_args
 from agentic_rl.samplers.vllm.drawing import SEED_KEY
@@ -26,7 +26,7 @@ from agentic_rl.weights.transports import BucketMeta, Transport
 _LOWEST_TEMPERATURE = 0.01  # vLLM silently raises lower ones to this
 
 
-class VllmSampler:
+class VllmSampler(GatedSampler):
     """A `HostedSampler`. vLLM's own pause is no gate: waking the weights alone already ends it.
 
     The engines of one replica step together, so each call but `sample` must be made on them all.
@@ -35,20 +35,14 @@ class VllmSampler:
     def __init__(
         self, engine: AsyncLLM, folder: Path, rules: ReplyRules, sleep_level: int | None
     ) -> None:
+        super().__init__(rules)
         self._engine, self._prompts = engine, Prompts(engine, folder)
         self._own_engines = engine.engine_core.core_engines  # several only outside a training run
         self._has_peers = engine.vllm_config.parallel_config.data_parallel_size > 1
         self._is_halted = False  # together with its peers
-        self._rules = rules
         self._sleep_level = sleep_level
-        self._version: int | None = 0  # None while the weights are discarded or half loaded
         self._asleep: set[str] = set()  # vLLM's tags for the memory that it has given up
         self._is_closed = False
-        self._open = asyncio.Event()
-        self._open.set()
-        self._names = map(str, itertools.count())
-        self._in_engine: set[str] = set()
-        self.reused_tokens = 0  # of prompts, from the prefix cache
 
     @classmethod
     async def start(
@@ -62,16 +56,6 @@ class VllmSampler:
     @property
     def is_dead(self) -> bool:
         return self._engine.errored and not self._is_closed
-
-    async def sample(self, request: SampleRequest) -> Sample:
-        reply = GrowingReply(request, self._rules)
-        while not reply.finish_reason:
-            # Before the gate, as images take long, and a pause would wait for them.
-            prompt = await self._prompts.make(list(reply.tokens), request.images)
-            while not self._open.is_set():
-                await self._open.wait()
-            await self._extend(reply, request, prompt)
-        return reply.result()
 
     async def connect(self, transport: Transport, first_receiver: int) -> None:
         await self._on_workers("join_transport", pickle.dumps(transport), first_receiver)
@@ -91,9 +75,7 @@ class VllmSampler:
         self._asleep, self._is_halted = {"weights", "kv_cache"}, self._has_peers
 
     async def begin_update(self) -> None:
-        if self._open.is_set():
-            raise RuntimeError("the sampler must be paused or asleep to load weights")
-        self._version = None
+        self._forget_version()
         await self._wake_memory("weights")
         await self._on_workers("forget_weights")
 
@@ -101,16 +83,14 @@ class VllmSampler:
         await self._on_workers("load_bucket", pickle.dumps(metas))
 
     async def finish_update(self, version: int) -> None:
-        if missing := set().union(*await self._on_workers("finish_loading")):
-            raise ValueError(f"the sampler got no new value for {', '.join(sorted(missing))}")
+        require_replaced(await self._on_workers("finish_loading"))
         if not await self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM did not clear its prefix cache, which holds the old weights'")
         await self._engine.reset_encoder_cache()
         self._version = version
 
     async def wake(self) -> None:
-        if self._version is None:
-            raise RuntimeError("the sampler cannot wake: its last weight update did not finish")
+        self._require_version()
         await self._wake_memory("weights")
         await self._wake_memory("kv_cache")
         if self._is_halted:
@@ -126,14 +106,13 @@ class VllmSampler:
         self._is_closed = True
         self._engine.shutdown()
 
-    async def _close_gate(self) -> None:
-        self._open.clear()
-        while self._in_engine:  # again, in case a request was past the gate but not yet added
-            await self._engine.abort(list(self._in_engine))
-            await asyncio.sleep(0.001)
+    async def _prompt(self, reply: GrowingReply, request: SampleRequest) -> Any:
+        return await self._prompts.make(list(reply.tokens), request.images)
+
+    async def _abort(self, names: list[str]) -> None:
+        await self._engine.abort(names)
 
     async def _extend(self, reply: GrowingReply, request: SampleRequest, prompt: Any) -> None:
-        """Adds tokens, all of one version, until the reply ends or a pause aborts it."""
         name, version = next(self._names), self._version
         assert version is not None
         params = sampling_params(reply, derive_seed(request.seed, len(reply.logprobs)), self._rules)
@@ -168,10 +147,7 @@ class VllmSampler:
 
 def _take_tokens(reply: GrowingReply, completion: Any, version: int) -> None:
     for index, token in enumerate(completion.token_ids):
-        if not math.isfinite(logprob := completion.logprobs[index][token].logprob):
-            raise FloatingPointError("the model's logits are not finite; its weights have diverged")
-        if not reply.finish_reason:
-            reply.append(token, logprob, version)
+        take_token(reply, token, completion.logprobs[index][token].logprob, version)
     if not reply.finish_reason and completion.finish_reason not in (None, "abort"):
         raise RuntimeError(f"vLLM ended a reply early, for the reason {completion.finish_reason!r}")
 
