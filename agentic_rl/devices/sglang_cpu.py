@@ -4,6 +4,7 @@ Its scheduler, prefix cache, models and loaders run as they are, on its own plai
 """
 
 import sys
+import warnings
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn
@@ -34,6 +35,7 @@ class _AbsentKernels(ModuleType):
 
 def allow_imports() -> None:
     """Call it before importing SGLang, or any of transformers' models."""
+    warnings.filterwarnings("ignore", "Only CUDA, .* support|Triton is not supported")
     for name in ("sgl_kernel", "sgl_kernel.kvcacheio"):
         sys.modules[name] = _AbsentKernels(name)
     try:
@@ -56,10 +58,13 @@ def adapt_rank() -> None:
     Cpu().choose_kernels()
 
 
-def share_prefixes_in_attention(runner: Any) -> None:
+def replace_attention(runner: Any) -> None:
     """SGLang's plain attention takes one request at a time, and computes its prefix again."""
-    if runner.use_mla_backend:  # its keys and values differ in size
-        return
+    if runner.use_mla_backend:  # a first pass would expand the keys, which the cache does not hold
+        latent = import_module("sglang.srt.models.deepseek_common.attention_backend_handler")
+        latent.AttentionBackendRegistry.register(
+            "torch_native", lambda *_: latent.AttnForwardMethod.MLA
+        )
     backend = runner.attn_backend
 
     def plan(batch: Any) -> None:

@@ -16,6 +16,7 @@ from tests.cluster.test_weight_sync_in_runs import (
     write_vllm_job,
 )
 from tests.support.jobs import command, read_lines
+from tests.support.tiny import YARN_ROPE, save_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("needs_sglang")]
 
@@ -49,7 +50,7 @@ def test_experts_are_broadcast_to_two_ranks_that_stay_on_loopback_and_die_with_t
 
 @pytest.mark.own_process
 def test_colocated_it_follows_three_updates_and_a_skipped_sync_stops_the_run(
-    tiny, tmp_path, monkeypatch, capfd
+    tmp_path, monkeypatch, capfd
 ):
     run = WeightSync.run
 
@@ -61,8 +62,12 @@ def test_colocated_it_follows_three_updates_and_a_skipped_sync_stops_the_run(
         return await sync.samplers.call(SamplerActor.finish_update, version)
 
     monkeypatch.setattr(WeightSync, "run", at_last_only_claim_the_version)
-    config = write_vllm_job(tmp_path, tiny(), {"backend": "sglang", "sleep_level": 1})
+    # SGLang would scale this model's attention by other keys than transformers does.
+    rope = YARN_ROPE | {"attention_factor": 1.4, "mscale": 0.7, "mscale_all_dim": 1.0}
+    model = save_model(tmp_path / "model", "qwen3", rope_parameters=rope)
+    config = write_vllm_job(tmp_path, model, {"backend": "sglang", "sleep_level": 1})
     assert main(["--config-path", str(config), f"run.steps={STEPS + 1}"]) == 1
-    [error] = capfd.readouterr().err.splitlines()
-    assert f"in step {STEPS + 1}, sampler and trainer log-probs differ" in error
+    errors = capfd.readouterr().err
+    assert f"in step {STEPS + 1}, sampler and trainer log-probs differ" in errors
+    assert "SamplerActor" not in errors  # as Ray marks whatever the engine prints
     assert_the_sampler_followed(read_lines(tmp_path / "run/metrics.jsonl")[:STEPS])

@@ -26,6 +26,7 @@ _VARIABLES = {
     "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0",  # it would open a port that takes pickles
     "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the spare tokens, which are never used
     "SGLANG_ENABLE_DELAY_SAMPLE": "0",  # a batch's tokens are chosen right after its forward pass
+    "TQDM_DELAY": "1e9",  # in seconds; it has no switch for its progress bars
 }
 
 
@@ -107,8 +108,14 @@ class Sglang(EngineBackend):
 
 
 def _overrides(model: PreTrainedConfig) -> dict[str, Any]:
-    """SGLang reads a config as vLLM does, but that it takes DeepSeek's YaRN keys for any model."""
+    """vLLM's, as SGLang reads a config in nearly the same way."""
     overrides = hf_overrides(model)
-    if model.model_type != "deepseek_v3" and (rope := overrides.get("rope_parameters")):
-        overrides["rope_parameters"] = {k: v for k, v in rope.items() if "mscale" not in k}
+    is_deepseek = model.model_type == "deepseek_v3"
+    if is_deepseek:
+        overrides["moe_layer_freq"] = 1  # which transformers assumes, and does not write
+    if rope := overrides.get("rope_parameters"):
+        # These are merged into the model's own, so leaving a key out would not remove it.
+        rope["extrapolation_factor"] = 1
+        if not is_deepseek:  # it would read these for any model, and `attn_factor` has them already
+            rope |= {"mscale": None, "mscale_all_dim": None}
     return overrides

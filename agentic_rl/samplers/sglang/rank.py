@@ -84,7 +84,7 @@ class Rank:
         self._memory = self._scheduler.weight_updater
         if not device.is_accelerator:
             self._memory.memory_saver_adapter = sglang_cpu.MemorySaver(self._runner)
-            sglang_cpu.share_prefixes_in_attention(self._runner)
+            sglang_cpu.replace_attention(self._runner)
         self._scheduler.model_config.hf_eos_token_id = set()  # only our own ids end a reply
         grammars = Grammars(partial(read_tokenizer, Path(folder)))
         chooser = Chooser(grammars, ends, banned, pins=device.is_accelerator)
@@ -156,7 +156,7 @@ class Rank:
         return missed
 
     def _lacks_other_half(self, name: str, tensors: dict[str, Tensor]) -> bool:
-        if not getattr(self._runner.model.config, "q_lora_rank", None):
+        if not getattr(self._runner.model_config.hf_config, "q_lora_rank", None):
             return False
         pairs = (_FUSED_HALVES, _FUSED_HALVES[::-1])
         return any(own in name and name.replace(own, other) not in tensors for own, other in pairs)
