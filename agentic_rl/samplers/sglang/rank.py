@@ -69,7 +69,7 @@ class Rank:
         self._scheduler, self._runner = scheduler, scheduler.tp_worker.model_runner
         try:
             args = pickle.loads(bytes.fromhex(request.parameters["args"]))
-            own = getattr(self, request.method)(*args), None
+            own: tuple[Any, str | None] = getattr(self, request.method)(*args), None
         except Exception:
             own = None, traceback.format_exc()
         answers = [None] * scheduler.tp_group.world_size

@@ -29,7 +29,7 @@ OPTIONS = "rollout.engine_options"
         (f"{OPTIONS}.max_num_seq=4", r"seq is unknown to vLLM 0.23; did you mean max_num_seqs\?"),
         (f"{OPTIONS}.max_num_seqs=true", "max_num_seqs should be a whole number"),
         (f"{OPTIONS}.compilation_config=3", "compilation_config should be a mapping"),
-        (f"{OPTIONS}.max_num_seqs=4 rollout.backend=embedded", "needs rollout.backend: vllm"),
+        (f"{OPTIONS}.max_num_seqs=4 rollout.backend=embedded", "backend: sglang or vllm"),
         ("rollout.expert_parallel=2 rollout.backend=embedded", "needs rollout.backend: vllm"),
         ("rollout.expert_parallel=2 rollout.tensor_parallel=4", "1 or a multiple of"),
     ],
