@@ -4,11 +4,13 @@ From its import on, a process cannot compile, an all-reduce of float64 silently 
 `view` silently copies a tensor that is not contiguous. So only a trainer's process loads it.
 """
 
+import re
 import sys
 import warnings
 
 # Its other levels swap Megatron's modules, and our layers bring their own fused operators.
 _ARGUMENTS = ["--optimization-level", "0"]
+_ALIAS = re.compile(r"transformers\.models\.\w+\.image_processing_\w+_fast")
 
 
 def load_mindspeed() -> None:
@@ -16,12 +18,16 @@ def load_mindspeed() -> None:
     if "megatron.core" in sys.modules:
         raise RuntimeError("Megatron was imported before MindSpeed, which can no longer adapt it")
     command_line, sys.argv = sys.argv, [sys.argv[0], *_ARGUMENTS]
+    # It looks each of its patches up in every loaded module. These stand-ins of transformers 5.5
+    # would answer with 14,000 warnings a rank, and load every model's image processor.
+    aliases = {name: sys.modules.pop(name) for name in list(sys.modules) if _ALIAS.fullmatch(name)}
     try:
         # It turns every kind of warning on, and then announces each of its patches with one.
         with warnings.catch_warnings(record=True):
             import mindspeed.megatron_adaptor  # noqa: F401
     finally:
         sys.argv = command_line
+        sys.modules.update(aliases)
     # transformers 5.5 takes its empty stand-in for the real thing, and fails on import.
     for name in [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]:
         del sys.modules[name]

@@ -1,4 +1,5 @@
 import sys
+from unittest import mock
 
 import pytest
 
@@ -9,3 +10,14 @@ def test_it_refuses_to_come_after_megatron(monkeypatch):
     monkeypatch.setitem(sys.modules, "megatron.core", object())
     with pytest.raises(RuntimeError, match="before MindSpeed"):
         load_mindspeed()
+
+
+def test_its_search_of_all_modules_spares_transformers_aliases(tmp_path, monkeypatch):
+    (tmp_path / "mindspeed").mkdir()
+    (tmp_path / "mindspeed/megatron_adaptor.py").write_text("import sys; seen = set(sys.modules)")
+    monkeypatch.syspath_prepend(tmp_path)
+    alias = "transformers.models.aria.image_processing_aria_fast"
+    with mock.patch.dict(sys.modules, {alias: sys}):
+        sys.modules.pop("megatron.core", None)
+        load_mindspeed()
+        assert alias in sys.modules.keys() - sys.modules["mindspeed.megatron_adaptor"].seen
