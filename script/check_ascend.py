@@ -60,6 +60,16 @@ FACTS = [
         "torch_npu/distributed/tensor/experimental/_context_parallel/_npu_attention.py",
         r"softmax_max/sum \[B,N,S,8\]",
     ),
+    (
+        "a grouped product over its summed side",
+        "torch_npu/op_plugin/meta/_meta_registrations.py",
+        r"group_type only supports -1, 0 and 2",
+    ),
+    ("a grouped product's counts", MANUAL, r"group_list_type.*\n.*\n.*\n.*1代表.*每组大小"),
+    ("a grouped product's single result", MANUAL, r"split_item为2或3时, 返回的张量数量为1"),
+    ("the rotation's halves", MANUAL, r"npu_rotary_mul\(.*rotary_mode='half'"),
+    ("the rotation's tables", MANUAL, r"input为BSND: 1S1D"),
+    ("the rotation's limits", MANUAL, r"D < 896.且为2的倍数; B, N < 1000"),
     ("CANN's and the driver's version", "torch_npu/npu/utils.py", r"CANN.*DRIVER"),
     ("the graph mode", "vllm_ascend/platform.py", r"CUDAGraphMode\.FULL_DECODE_ONLY"),
     ("the worker's model", "vllm_ascend/worker/worker.py", r"def get_model\(self\)"),
@@ -68,6 +78,7 @@ FACTS = [
     ("latent attention's copies", "vllm_ascend/attention/mla_v1.py", r"self\.W_UV\.copy_"),
     ("their refresh", "vllm_ascend/ops/mla.py", r"impl\.process_weights_after_loading"),
     ("the sampler's filters", "vllm_ascend/sample/sampler.py", r"self\.apply_top_k_top_p ="),
+    ("the runner's pinning", "vllm_ascend/worker/model_runner_v1.py", r"self\.pin_memory\b"),
     ("the ids so far", "vllm_ascend/worker/model_runner_v1.py", r"output_token_ids\.extend"),
     (
         "a group's own buffer",
@@ -92,6 +103,18 @@ FACTS = [
         for name in vllm_ascend._EXPERT_WEIGHTS
     ),
 ]
+# A step after loading may derive weights that a sync leaves stale. These are vllm-ascend's, but
+# for those of quantized models and of the 310P, each with the reason why it does no harm.
+AFTER_LOADING = {
+    "attention/attention_v1.py": "it copies nothing by default",
+    "attention/mla_v1.py": "every sync repeats it",
+    "attention/sfa_v1.py": "only sparse attention has it, whose sync then fails",
+    "attention/dsa_v1.py": "only DeepSeek-V4 has it",
+    "attention/context_parallel/dsa_cp.py": "only DeepSeek-V4 has it",
+    "models/layer/attention/layer.py": "only DeepSeek-V4 has it",
+    "ops/fused_moe/fused_moe.py": "loaders write through its transposes",
+    "ops/linear.py": "it copies only DeepSeek-V4's router",
+}
 
 
 @dataclass(frozen=True)
@@ -187,9 +210,23 @@ def check_facts(vendor: Vendor) -> Iterator[Finding]:
         yield fact, None if holds else f"{file} has changed"
 
 
+def check_steps_after_loading(vendor: Vendor) -> Iterator[Finding]:
+    root = vendor.wheels / "vllm_ascend"
+    sources = {str(file.relative_to(root)): file.read_text() for file in sorted(root.rglob("*.py"))}
+    for name, source in sources.items():
+        is_used = not name.startswith(("quantization/", "_310p/"))
+        if is_used and "def process_weights_after_loading" in source:
+            reason = AFTER_LOADING.get(name)
+            problem = None if reason else "a sync may leave what it derives stale"
+            yield f"the step after loading in {name} ({reason or 'new'})", problem
+    askers = [name for name, source in sources.items() if "precast_fp32_weight = " in source]
+    yield "copies in float32", None if askers == ["models/deepseek_v4.py"] else f"{askers} ask"
+
+
 def check_variables(vendor: Vendor) -> Iterator[Finding]:
     both = Npu().environment(["0"], trains=True) | Npu().environment(["0"], trains=False)
-    for name in sorted({*both.required, *both.defaults} - READ_BY_CANN_ALONE):
+    names = {*both.required, *both.defaults, *Npu.expert_parallel_defaults}
+    for name in sorted(names - READ_BY_CANN_ALONE):
         if vendor.mindspeed or not name.startswith(("MIND_SPEED", "HCCL", "CUDA")):
             is_known = re.search(rf"{name}\b".encode(), vendor.text)
             yield name, None if is_known else "no source names this variable"
@@ -203,6 +240,11 @@ def check_mindspeed(checkout: Path) -> Iterator[Finding]:
         ("MindSpeed's version", "setup.py", f"__version__ = '{expected}'"),
         ("patching on import", "mindspeed/megatron_adaptor.py", r"(?m)^patch_features\(\)"),
         ("its redirection of CUDA", "mindspeed/megatron_adaptor.py", r"import transfer_to_npu"),
+        (
+            "its own weight gradients of experts, which ours follow",
+            "mindspeed/core/transformer/moe/grouped_matmul_util.py",
+            r"npu_grouped_matmul\(\[x\.t\(\)\], \[grad\].*\s+split_item=3, group_type=2",
+        ),
         ("its reading of the command line", "mindspeed/args_utils.py", r"parse_known_args\(\)"),
         (f"{flag} {value}", basics, rf"'{flag}', type=int, choices=\[[^]]*{value}"),
     ]:
@@ -229,7 +271,7 @@ def main() -> int:
         download(Path(folder))
         vendor = Vendor(Path(folder), flags.mindspeed)
         findings = [*check_calls(vendor, flags.devices), *check_facts(vendor)]
-        findings += check_variables(vendor)
+        findings += [*check_steps_after_loading(vendor), *check_variables(vendor)]
     findings += check_mindspeed(flags.mindspeed) if flags.mindspeed else ()
     for what, problem in findings:
         print(f"FAILED  {what}: {problem}" if problem else f"ok      {what}")
