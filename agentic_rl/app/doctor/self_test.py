@@ -1,11 +1,11 @@
-"""Running the parity checks on a tiny random model, in each placement that this machine allows."""
+"""Running the parity checks in each scenario, as far as this machine allows it."""
 
 import asyncio
 import tempfile
 import traceback
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,121 +14,75 @@ import yaml
 from rich.text import Text
 from torch import Tensor, nn
 from torch.distributions import Categorical
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    GenerationConfig,
-)
-from transformers.utils.logging import disable_progress_bar
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 
 from agentic_rl.app.build import choose_ray, cluster_plan
+from agentic_rl.app.doctor.scenarios import SCENARIOS, Scenario, save_model
 from agentic_rl.app.setup import set_up, with_sampler_chosen
 from agentic_rl.cluster.launch import Cluster, ClusterPlan, launch
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.cluster.weight_sync import MAX_SLEEP_DRIFT, probe, sleep_drift
 from agentic_rl.config.load import load_job
+from agentic_rl.config.schema import Config, keys
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.episode import Task
 from agentic_rl.core.gap import usual_limit
 from agentic_rl.core.model import TokenOutputs
+from agentic_rl.core.section import OnlyFor
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.samplers.config import SAMPLERS
-from agentic_rl.testing import byte_tokenizer
 from agentic_rl.weights.pieces import open_tensors
 
-_VOCABULARY = 1024
-# Small, but in the shapes that fused kernels are written for.
-_SIZES = {
-    "vocab_size": _VOCABULARY,
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 128,
-    "max_position_embeddings": 512,
-}
-QWEN2 = {"model_type": "qwen2"}
-QWEN3 = {"model_type": "qwen3", "tie_word_embeddings": True}
-EXPERTS = {
-    "model_type": "qwen3_moe",
-    "num_experts": 4,
-    "num_experts_per_tok": 3,
-    "moe_intermediate_size": 256,
-    "norm_topk_prob": True,
-}
 _LR = 1e-2  # so large that a sampler with the old weights cannot pass
-
-
-@dataclass(frozen=True)
-class _Scenario:
-    title: str
-    architecture: dict[str, Any]
-    overrides: str = ""
-    sampler_size: int = 1  # if it can be split
-
-
-_ON_ONE = [
-    _Scenario("A dense model", QWEN2, "trainer.recompute=true"),
-    _Scenario("Experts, with Adam on the host", EXPERTS, "trainer.adam_on_host=true"),
-]
-_ON_TWO = [
-    _Scenario("Trainer and sampler apart", QWEN3, "cluster.placement=disaggregated"),
-    _Scenario(
-        "Data parallel, with two samplers and Adam on the host",
-        QWEN2,
-        "rollout.replicas=2 trainer.adam_on_host=true",
-    ),
-    _Scenario("Context parallel", QWEN3, "trainer.context_parallel=2"),
-    _Scenario("A pipeline", QWEN3, "trainer.pipeline_parallel=2 trainer.recompute=true"),
-    _Scenario(
-        "Tensor and expert parallel",
-        EXPERTS,
-        "trainer.tensor_parallel=2 trainer.expert_parallel=2",
-        sampler_size=2,
-    ),
-]
+_NEED_TWO_DEVICES = ("_parallel", "rollout.replicas", "cluster.placement")  # the ends of keys
 
 
 @reaping()
 def self_test(device: Device, overrides: list[str]) -> None:
-    scenarios = _ON_ONE if device.count() == 1 else _ON_TWO
-    outcomes = [_passes(scenario, device, overrides) for scenario in scenarios]
+    outcomes = [_passes(scenario, device, overrides) for scenario in SCENARIOS]
     if not all(outcomes):
         raise UserError("the self-test failed; please put all of this output in a bug report")
     print("\nThe self-test passed.")
 
 
-def _passes(scenario: _Scenario, device: Device, overrides: list[str]) -> bool:
+def _passes(scenario: Scenario, device: Device, overrides: list[str]) -> bool:
     with tempfile.TemporaryDirectory(prefix="agentic_rl-") as folder:
-        file = write_job(Path(folder), scenario.architecture)
+        file = write_job(Path(folder), scenario.model)
         ours = [f"cluster.device={device.kind}", f"cluster.devices={min(2, device.count() or 2)}"]
-        job = load_job(file, [*ours, *scenario.overrides.split(), *overrides])
-        config = with_sampler_chosen(job.config, device)
+        config = with_sampler_chosen(load_job(file, [*ours, *overrides]).config, device)
         if config.cluster.address:
             raise UserError(
                 "cluster.address: the self-test runs on one machine; run it on each node"
             )
-        sampler, given = SAMPLERS[config.rollout.backend], {w.partition("=")[0] for w in overrides}
-        wanted = {"rollout.memory_fraction": 0.2, "rollout.tensor_parallel": scenario.sampler_size}
-        config = config.with_values(
-            {k: wanted[k] for k in wanted.keys() - given if sampler.uses(k)}
-        )
-        ray_cluster = choose_ray(config)
-        setup = set_up(replace(job, config=config), ray_cluster.available())
+        sampler, shown = config.rollout.backend, _possible(scenario.overrides, config)
+        ours += [*_possible("rollout.memory_fraction=0.2", config), *shown]
+        job = load_job(file, [*ours, *overrides, f"rollout.backend={sampler}"])
+        ray_cluster = choose_ray(job.config)
+        setup = set_up(job, ray_cluster.available())
         plan = cluster_plan(setup)
         dtype = str(plan.trainer.dtype).removeprefix("torch.")
-        print(f"\n{scenario.title}: {config.rollout.backend} sampler, {dtype}", flush=True)
+        print(f"\n{scenario.model}, {sampler} sampler, {dtype}", *shown, flush=True)
         try:
             with ray_cluster.running(plan.layout) as rendezvous:
                 return asyncio.run(_run_checks(plan, rendezvous))
         except Exception:  # it is the finding, and the next scenario may still tell more
             print(Text.from_ansi(traceback.format_exc()).plain, flush=True)  # Ray colours its own
             return False
+
+
+def _possible(overrides: str, config: Config) -> list[str]:
+    """Returns those that suit the config's devices and its sampler."""
+
+    def suits(key: str) -> bool:
+        if config.cluster.devices == 1 and key.endswith(_NEED_TWO_DEVICES):
+            return False
+        choosers = (mark.chooser for mark in keys()[key][1] if isinstance(mark, OnlyFor))
+        return SAMPLERS.key not in choosers or SAMPLERS[config.rollout.backend].uses(key)
+
+    return [word for word in overrides.split() if suits(word.partition("=")[0])]
 
 
 async def _run_checks(plan: ClusterPlan, rendezvous: Rendezvous) -> bool:
@@ -149,8 +103,8 @@ async def unused_agent(task: Task, chat: Any) -> float:
     raise NotImplementedError
 
 
-def write_job(folder: Path, architecture: dict[str, Any]) -> Path:
-    _save_model(folder / "model", architecture)
+def write_job(folder: Path, model: str) -> Path:
+    save_model(folder / "model", model)
     (folder / "tasks.jsonl").write_text('{"task": 1}\n')
     config = {
         "model": {"path": "model"},
@@ -162,19 +116,6 @@ def write_job(folder: Path, architecture: dict[str, Any]) -> Path:
     }
     (file := folder / "self-test.yaml").write_text(yaml.safe_dump(config))
     return file
-
-
-@torch.no_grad()
-def _save_model(folder: Path, architecture: dict[str, Any]) -> None:
-    disable_progress_bar()
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**_SIZES, **architecture))
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        # With a decisive router, the expert that rounding can drop has almost no share.
-        spread = 0.3 if name.endswith("mlp.gate.weight") else 0.05
-        parameter.normal_(1.0 if "norm" in name else 0.0, spread, generator=generator)
-    model.to(torch.bfloat16).save_pretrained(folder)  # the same weights in either precision
-    byte_tokenizer().save_pretrained(folder)
 
 
 @dataclass(frozen=True)
@@ -253,11 +194,12 @@ class Checks:
         return [after - before for before, after in zip(old, new, strict=True)]
 
     def _read(self, folder: Path) -> nn.Module:
-        config = AutoConfig.from_pretrained(self._plan.model_folder)
+        """What a checkpoint does not hold, as a router's bias, is the starting model's."""
+        config = AutoConfig.from_pretrained(start := self._plan.model_folder)
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
             None,
             config=config,
-            state_dict=dict(open_tensors(folder)),
+            state_dict={**open_tensors(start), **open_tensors(folder)},
             generation_config=GenerationConfig(),
             dtype=torch.float32,
         )

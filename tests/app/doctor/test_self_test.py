@@ -1,6 +1,7 @@
 import pytest
 
 from agentic_rl.app.doctor import self_test
+from agentic_rl.app.doctor.scenarios import SCENARIOS
 from agentic_rl.cli.main import main
 from agentic_rl.cluster.trainer import RemoteModel
 from agentic_rl.cluster.weight_sync import WeightSync
@@ -17,7 +18,7 @@ def test_it_passes_on_npus_whose_driver_cannot_share_memory(ascend):
     words = ["--self-test", "rollout.backend=embedded"]
     result = run_command("doctor", *words, NPU_DOUBLE_OLD_DRIVER="1", **ascend)
     assert "npu: 2 x Ascend double" in result.stdout
-    assert [verdict for verdict, _ in verdicts(result.stdout)] == ["ok"] * 20
+    assert [verdict for verdict, _ in verdicts(result.stdout)] == ["ok"] * 4 * len(SCENARIOS)
     assert "weights go through the host's memory" in result.stderr
 
 
@@ -31,7 +32,7 @@ def test_it_names_each_fault(monkeypatch, capsys):
     async def do_nothing(*_):
         pass
 
-    monkeypatch.setattr(self_test, "_ON_TWO", self_test._ON_ONE[:1])
+    monkeypatch.setattr(self_test, "SCENARIOS", SCENARIOS[2:3])
     monkeypatch.setattr(RemoteModel, "forward_backward", lose_a_row)
     monkeypatch.setattr(RemoteModel, "load", do_nothing)
     monkeypatch.setattr(WeightSync, "run", do_nothing)
