@@ -51,6 +51,13 @@ def token_outputs(
     return TokenOutputs(*outputs)
 
 
+def token_values(hidden: Tensor, weight: Tensor) -> Tensor:
+    """A critic's value for each row of `hidden`, in float32. `weight` is [1, hidden size]."""
+    if not len(hidden):  # a filler micro-batch, whose gradient of zero must not need a product
+        return hidden[:, 0].float() + weight[0, :0]
+    return hidden.float() @ weight[0].float()
+
+
 class _ChunkedHead(torch.autograd.Function):
     """Keeps no logits: the backward pass computes each chunk's again."""
 

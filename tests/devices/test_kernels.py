@@ -4,6 +4,7 @@ from torch.nn import functional
 from transformers.models.glm4_moe.modeling_glm4_moe import apply_rotary_pos_emb
 
 from agentic_rl.devices.kernels import rms_norm, rotate, swiglu
+from tests.support.operators import Operators
 
 
 def assert_same_with_gradients(ours, theirs, inputs):
@@ -29,3 +30,24 @@ def test_rms_norm():
     x, weight = torch.randn(5, 1, 3, 8, requires_grad=True), torch.randn(8, requires_grad=True)
     expected = functional.rms_norm(x, [8], weight, 0.1)
     assert_same_with_gradients(rms_norm(x, weight, 0.1), expected, [x, weight])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shapes", "launches", "passes"),
+    [
+        (swiglu, [], 6, 8),
+        (lambda x, weight: rms_norm(x, weight, 0.1), [(128,)], 21, 38),
+        (rotate, [(4096, 1, 128)] * 2, 7, 11),
+    ],
+    ids=["swiglu", "rms_norm", "rotation"],
+)
+def test_launches_and_passes_over_the_input_are_bounded(kernel, shapes, launches, passes):
+    options = {"device": "meta", "dtype": torch.bfloat16}
+    x = torch.empty(4096, 32, 128, requires_grad=True, **options)
+    others = [torch.empty(shape, **options) for shape in shapes]
+    upstream = torch.empty_like(kernel(x, *others))
+    with Operators() as seen:
+        torch.autograd.grad(kernel(x, *others), x, upstream)
+    calls = [tensors for name, tensors in seen.calls if "empty" not in name]
+    assert len(calls) <= launches
+    assert sum(t.nbytes for tensors in calls for t in tensors) <= passes * x.nbytes

@@ -1,4 +1,5 @@
 import socket
+import threading
 from datetime import timedelta
 
 import pytest
@@ -23,6 +24,22 @@ def test_no_store_and_no_engine_gives_up_before_the_watchdog(tmp_path):
     assert engines == {str(int(TIMEOUT.total_seconds()))}
     hccl = DEVICES["npu"].environment([], trains=True).defaults
     assert (hccl["HCCL_CONNECT_TIMEOUT"], hccl["HCCL_EXEC_TIMEOUT"]) == ("7200", "17340")
+
+
+@pytest.mark.slow
+def test_that_timeout_decides_how_late_a_first_rank_may_be(tmp_path, monkeypatch):
+    """Each new communicator of HCCL's or NCCL's waits on the store for its first rank's key."""
+    first, patient = (FileRendezvous(tmp_path).store("a", 3) for _ in range(2))
+    monkeypatch.setattr("agentic_rl.devices.rendezvous.TIMEOUT", timedelta(milliseconds=1))
+    hasty = FileRendezvous(tmp_path).store("a", 3)
+    (late := threading.Timer(5, first.set, ("id", "x"))).start()
+    try:
+        with pytest.raises(RuntimeError, match=r"(?i)timeout"):
+            hasty.get("id")
+    finally:
+        late.cancel()
+    threading.Timer(0.1, first.set, ("id", "x")).start()
+    assert patient.get("id") == b"x"
 
 
 @pytest.mark.slow

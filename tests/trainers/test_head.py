@@ -2,11 +2,10 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from agentic_rl.trainers import head
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
+from tests.support.operators import Operators
 
 
 @pytest.mark.parametrize("used", [(1, 0), (0, 1), (1, 1)], ids=["logprobs", "entropy", "both"])
@@ -33,21 +32,6 @@ def test_chunks_equal_full_logits(monkeypatch, chunk_width, used):
 
     torch.testing.assert_close(tuple(outputs), expected)
     torch.testing.assert_close(gradients(outputs), gradients(expected))
-
-
-class Operators(TorchDispatchMode):
-    """Notes the tensors that each operator reads and writes."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        if not operator.is_view:
-            tensors = [t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)]
-            self.calls.append((operator.overloadpacket.__name__, tensors))
-        return result
 
 
 def test_chunks_are_aligned_and_few_bytes_move_for_a_logit():
@@ -77,6 +61,15 @@ def test_a_filler_gets_zero_gradients_with_no_product_or_collective(has_teacher)
     assert not group.mock_calls
     assert "mm" not in dict(seen.calls)
     assert (hidden.grad.shape, weight.grad.count_nonzero()) == ((0, 4), 0)
+
+
+def test_a_critics_filler_needs_no_product_either():
+    hidden, weight = (torch.ones(n, 4, dtype=torch.bfloat16, requires_grad=True) for n in (0, 1))
+    with Operators() as seen:
+        (values := head.token_values(hidden, weight)).sum().backward()
+    assert not {"mm", "mv"} & dict(seen.calls).keys()
+    assert (values.shape, values.dtype) == ((0,), torch.float32)
+    assert (hidden.grad.shape, weight.grad.tolist()) == ((0, 4), [[0] * 4])
 
 
 def test_bfloat16_gradients_keep_their_precision_where_the_target_is_nearly_certain():

@@ -1,7 +1,9 @@
 """Our calls of the fused operators, on a reference that follows their manual."""
 
 import importlib
+import os
 import runpy
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -73,3 +75,31 @@ def test_more_tokens_than_one_call_takes(kernels):
     segments = Segments.of_forest([600_000, 400_000, 5], [0, 0, 0])
     calls = segments.calls(kernels.NpuAttention.limits)
     assert [call.keys.lengths for call in calls] == [[600_000, 400_000], [5]]
+
+
+_ON_THE_DEVICE = """
+import pytest, torch, torch_npu
+from agentic_rl.devices import kernels
+from agentic_rl.trainers.head import token_values
+from tests.support.operators import Operators
+
+x, table = torch.ones(5, 3, 8, device="npu"), torch.ones(5, 1, 8, device="npu")
+for name in ("npu_swiglu", "npu_rms_norm", "npu_rotary_mul"):
+    setattr(torch_npu, name, lambda x, *_, name=name, **__: print(name) or x[None])
+with Operators() as unfused:
+    kernels.swiglu(x), kernels.rms_norm(x, x[0, 0], 0.1), kernels.rotate(x, table, table)
+assert not unfused.calls, unfused.calls
+
+filler, weight = x[:0, 0], x[:1, 0].requires_grad_()
+token_values(filler, weight).sum().backward()
+with pytest.raises(RuntimeError, match="empty product"):
+    (filler @ weight[0]).sum().backward()
+"""
+
+
+@pytest.mark.slow
+def test_on_the_device_each_is_one_fused_call_and_an_empty_product_is_refused(ascend):
+    command = [sys.executable, "-c", _ON_THE_DEVICE]
+    result = subprocess.run(command, env=os.environ | ascend, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split() == ["npu_swiglu", "npu_rms_norm", "npu_rotary_mul"]

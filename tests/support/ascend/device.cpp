@@ -116,7 +116,17 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, OPTIONS) 
   return at::detail::empty_strided_generic(size, stride, &allocator, kKeys, supported(dtype));
 }
 
+// A product that sums over nothing must still write zeros, and no manual promises that it does.
+void refuse_an_empty_product(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  const auto& name = op.schema().name();
+  const bool adds = name == "aten::addmm" || name == "aten::addmv";
+  if (!adds && name != "aten::mm" && name != "aten::bmm") return;
+  const auto& left = torch::jit::peek(stack, adds, op.schema().arguments().size()).toTensor();
+  TORCH_CHECK(left.size(-1), name, " got an empty product");
+}
+
 void on_the_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  refuse_an_empty_product(op, *stack);
   // Host tensors are allowed as scalars, and in the optional lists that hold indices.
   for (const auto& value : torch::jit::last(stack, op.schema().arguments().size())) {
     auto tensors = value.isTensorList() ? value.toTensorVector() : std::vector<at::Tensor>();

@@ -81,6 +81,7 @@ def test_a_micro_batch_launches_no_more_with_more_experts(tmp_path):
     print(few.total(), many.total())
     assert few["_grouped_mm"] == 6
     assert few == many
+    assert few.total() <= 470
 
 
 @pytest.mark.parametrize("layout", [Parallelism(), Parallelism(tensor=2, sequence=True)])

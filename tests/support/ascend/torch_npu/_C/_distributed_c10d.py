@@ -58,6 +58,8 @@ def _carried(original, name):
         if not tree_any_only(torch.Tensor, lambda tensor: tensor.is_npu, args):
             return original(group, *args, **kwargs)
         assert not tree_any_only(torch.Tensor, lambda tensor: tensor.is_cpu, args)
+        is_empty = not tree_any_only(torch.Tensor, torch.numel, args)
+        assert not is_empty or name == "alltoall_base", "an empty collective"  # experts may idle
         gloo = group._get_backend(torch.device("npu"))
         return getattr(gloo, name)(*tree_map_only(torch.Tensor, npu.memory.on_host, args), **kwargs)
 
