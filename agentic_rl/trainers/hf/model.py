@@ -28,7 +28,7 @@ from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.constraints import action_masks
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
-from agentic_rl.trainers.head import VocabularyShard
+from agentic_rl.trainers.head import VocabularyShard, token_values
 from agentic_rl.trainers.hf import sharding
 from agentic_rl.trainers.hf.lora import Lora
 from agentic_rl.trainers.hf.scorer import (
@@ -201,7 +201,7 @@ class HfModel:
         logits: Tensor,
     ) -> tuple[Tensor, ...]:
         if self._is_critic:
-            return (hidden.float() @ self._scorer.score.weight.float().squeeze(0),)
+            return (token_values(hidden, self._scorer.score.weight),)
         if self._has_plain_head:
             own = Predictions(hidden, VocabularyShard(self._model.get_output_embeddings().weight))
             return tuple(policy_outputs(own, targets, temperature, masks, teacher))

@@ -18,7 +18,7 @@ from agentic_rl.models.mcore_layout import padded_vocabulary
 from agentic_rl.models.registry import family_of
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
-from agentic_rl.trainers.head import VocabularyShard
+from agentic_rl.trainers.head import VocabularyShard, token_values
 from agentic_rl.trainers.megatron.attention import ForestParams, Rotary
 from agentic_rl.trainers.megatron.layers import block_spec, rederiving, transformer_config
 
@@ -142,4 +142,4 @@ class CriticGPT(ForestGPT):
             # Every rank computes the whole head, so each already has the whole gradient.
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False)
         predictors = hidden.squeeze(1)[forest.predictors]
-        return ValueOutputs(predictors.float() @ self.value_head.weight.float().squeeze(0))
+        return ValueOutputs(token_values(predictors, self.value_head.weight))
