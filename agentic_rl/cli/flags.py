@@ -50,6 +50,7 @@ def sizing_parser(command: str, summary: str) -> argparse.ArgumentParser:
     parser.add_argument("--nodes", type=_count, metavar="N", help="of the cluster to size for")
     parser.add_argument("--devices-per-node", type=_count, metavar="N", help="on each node")
     parser.add_argument("--device-gib", type=_amount, metavar="GIB", help="a device's memory")
+    parser.add_argument("--host-gib", type=_amount, metavar="GIB", help="a node's own memory")
     return parser
 
 

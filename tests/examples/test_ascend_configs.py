@@ -38,6 +38,7 @@ def test_each_fits_its_model_and_nodes(tmp_path, name, nodes, data_parallel, rep
     print(describe_footprint(footprint))
     assert footprint.problem() is None
     assert footprint.repetition <= 1.3
+    assert 0.9 < estimator.least_host_bytes(config, layout) / footprint.host_bytes("rollout") <= 1
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ from agentic_rl.app.plan.footprint import (
     cache_problem,
     describe_footprint,
     find_hardware,
+    host_problem,
     process_bytes,
 )
 from agentic_rl.app.setup import adapted, open_models, with_sampler_chosen
@@ -119,10 +120,11 @@ class Search:
         """Returns the best layout with these values, or else why the last one does not fit."""
         wasteful, doubtful, problem = [], [], ""
         for _, group in groupby(self._ranked(given), lambda one: one.layout.trainer):
-            job = (alike := list(group))[0].config, alike[0].layout
-            if hopeless := self._why_hopeless(*job):
-                problem = hopeless
-            elif (least := self.estimator.least_repetition(*job)) > _MOST_REPETITION:
+            if isinstance(alike := self._hopeful(list(group)), str):
+                problem = alike
+                continue
+            job = alike[0].config, alike[0].layout
+            if (least := self.estimator.least_repetition(*job)) > _MOST_REPETITION:
                 split = describe_split(job[1].trainer)
                 self.say(f"{split} would compute at least {least:.2f}x the tokens")
                 doubtful.append((round(least, 1), alike))  # dry runs take time, so it waits
@@ -150,14 +152,17 @@ class Search:
                 wasteful.append(found)
         return min(wasteful, key=_repetition) if wasteful else problem
 
-    def _why_hopeless(self, config: Config, layout: Layout) -> str | None:
-        least, room = (
-            self.estimator.least_bytes(config, layout),
-            self.estimator.room_bytes(config, layout),
-        )
-        if least <= room:
-            return None
-        return f"training needs over {least / GIB:.1f} GiB, and has {max(0, room) / GIB:.1f}"
+    def _hopeful(self, alike: list[Candidate]) -> list[Candidate] | str:
+        """Those that are worth a dry run, or else why none is."""
+        estimator, job = self.estimator, (alike[0].config, alike[0].layout)
+        if (least := estimator.least_bytes(*job)) > (room := estimator.room_bytes(*job)):
+            return f"training needs over {least / GIB:.1f} GiB, and has {max(0, room) / GIB:.1f}"
+        hosts = [estimator.least_host_bytes(one.config, one.layout) for one in alike]
+        return host_problem(estimator.hardware, min(hosts)) or [
+            one
+            for one, needed in zip(alike, hosts, strict=True)
+            if not host_problem(estimator.hardware, needed)
+        ]
 
     def _first_to_fit(self, alike: list[Candidate]) -> tuple[Candidate, Footprint] | str:
         """Of candidates that differ only in their samplers; or else why none fits."""

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,13 @@ from typing import Any
 from agentic_rl.algorithms.critic import ClippedValueLoss
 from agentic_rl.algorithms.losses import Clipped, Divergence, PolicyLoss
 from agentic_rl.app.model_inputs import ModelInputs, model_dtype
-from agentic_rl.app.plan.footprint import Footprint, Hardware, process_bytes, sampler_bytes
+from agentic_rl.app.plan.footprint import (
+    Footprint,
+    Hardware,
+    node_host_bytes,
+    process_bytes,
+    sampler_bytes,
+)
 from agentic_rl.app.setup import sampler_settings, trainer_settings
 from agentic_rl.cluster.layout import SAMPLER, Layout
 from agentic_rl.config.schema import Config
@@ -29,6 +36,7 @@ from agentic_rl.trainers.dry_run.process import dry_run
 from agentic_rl.trainers.flops import parameter_shapes
 
 _LARGE_MICRO_BATCH = 2**17  # tokens
+_FULL_ADAM = 12  # bytes of a parameter and its two moments, in float32
 
 
 @dataclass(frozen=True)
@@ -118,21 +126,36 @@ class Estimator:
         rows = (max(fitting, asked, 9 / 8 * (prompt + reply)) - prompt) / max(1, reply - 1)
         return 1 + (math.ceil(size / int(min(rows, size))) - 1) * prompt / (prompt + size * reply)
 
+    def least_host_bytes(self, config: Config, layout: Layout) -> float:
+        """A lower bound for `Footprint.host_bytes` in a rollout, from the policy's state."""
+        keys, rank = config.trainer, 0.0
+        if TRAINERS[keys.backend].has_own_layers and not keys.lora_rank:
+            offloads = trainer_settings(config, self.model, layout, self.models).offloads
+            width = model_dtype(config, layout.device).itemsize
+            adam = _FULL_ADAM if keys.adam_on_host else offloads * _adam_bytes(width)
+            shares = self._shares(layout.trainer)
+            rank = max(held * width * offloads + owned * adam for held, owned in shares)
+        return node_host_bytes(self.hardware, layout, rank, self.sampler(config, layout))
+
     def _state_bytes(self, config: Config, layout: Layout) -> list[float]:
         """The policy's weights, gradients and Adam, on a rank of each pipeline stage."""
-        split, width = layout.trainer, model_dtype(config, layout.device).itemsize
-        adam = 0 if config.trainer.adam_on_host else 8 if width == 4 else 12
-        model, sizes, stages = self.model.architecture, self._sizes, []
+        width = model_dtype(config, layout.device).itemsize
+        gradient, adam = 4, 0 if config.trainer.adam_on_host else _adam_bytes(width)
+        if config.trainer.lora_rank:  # the adapters are left out, as these are lower bounds
+            gradient = adam = 0
+        shares = self._shares(layout.trainer)
+        return [held * (width + gradient) + owned * adam for held, owned in shares]
+
+    def _shares(self, split: Parallelism) -> Iterator[tuple[float, float]]:
+        """The parameters that a rank of each stage holds, and those whose Adam state it owns."""
+        model, sizes = self.model.architecture, self._sizes
         for stage, layers in enumerate(layers_by_stage(model.num_hidden_layers, split)):
             dense, experts = (sum(sizes[n, kind] for n in layers) for kind in (False, True))
             tables = (stage == 0) + (stage == split.pipeline - 1)
             tables = min(tables, 1 if model.tie_word_embeddings else 2)
             dense += tables * model.vocab_size * model.hidden_size
             held = dense / split.tensor + experts / split.expert
-            stages.append(
-                held * (width + 4) + (dense + experts) * adam * split.pipeline / split.ranks
-            )
-        return stages
+            yield held, (dense + experts) * split.pipeline / split.ranks
 
     @cached_property
     def _sizes(self) -> Counter[tuple[int | None, bool]]:
@@ -190,3 +213,8 @@ class Estimator:
         """However short memory is, a micro-batch may outgrow its longest row by an eighth."""
         reply = self.episode_tokens // 8
         return [(2, self.episode_tokens - reply, reply)] * (2 * split.pipeline if reply else 0)
+
+
+def _adam_bytes(width: int) -> int:
+    """For each parameter. Weights in float32 need no second copy."""
+    return _FULL_ADAM - 4 * (width == 4)

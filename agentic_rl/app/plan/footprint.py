@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from agentic_rl.cluster.layout import SAMPLER, AvailableDevices, Layout
 from agentic_rl.config.schema import Config
 from agentic_rl.devices.device import Device
+from agentic_rl.devices.host import usable_memory_bytes
 from agentic_rl.devices.selection import DEVICES, local_device
 from agentic_rl.samplers.backend import SamplerMemory
 from agentic_rl.trainers.dry_run.job import RankReport
@@ -22,6 +23,7 @@ _REMEDIES = {
     "rollout": _AWAKE_REMEDY,
     "save": _AWAKE_REMEDY,
 }
+_REMEDIES_APART = _REMEDIES | {"sync": "lower cluster.sync_bucket_mib or rollout.memory_fraction"}
 GIB = 2**30
 _ASSUMED_DEVICES, _ASSUMED_GIB = 8, 64
 
@@ -31,6 +33,7 @@ class Hardware:
     available: AvailableDevices
     device_bytes: int
     is_here: bool
+    host_bytes: int | None = None  # of a node with accelerators, if it is known
 
     @property
     def is_one_memory(self) -> bool:
@@ -44,18 +47,15 @@ class Hardware:
 
 def find_hardware(config: Config, flags: argparse.Namespace) -> Hardware:
     """It prints what it assumes about devices that are elsewhere."""
-    cluster, is_described = (
-        config.cluster,
-        flags.nodes or flags.devices_per_node or flags.device_gib,
-    )
+    cluster = config.cluster
+    is_described = flags.nodes or flags.devices_per_node or flags.device_gib or flags.host_gib
     device = DEVICES.get(cluster.device) or local_device("auto")
     if is_described and cluster.device == "auto" and not device.is_accelerator:
         device = DEVICES["npu"]
     here = device.count()
     if not is_described and (here is None or (here and not cluster.address)):
-        return Hardware(
-            AvailableDevices(device, (here,) if here else None), device.memory_bytes(), True
-        )
+        available = AvailableDevices(device, (here,) if here else None)
+        return Hardware(available, device.memory_bytes(), True, here and usable_memory_bytes())
     size = flags.devices_per_node or here or _ASSUMED_DEVICES
     count = size * (flags.nodes or 1)
     if not flags.nodes and cluster.devices != "auto":
@@ -64,7 +64,8 @@ def find_hardware(config: Config, flags: argparse.Namespace) -> Hardware:
     nodes = tuple(min(size, left) for left in range(count, 0, -size))
     gib = flags.device_gib or (device.memory_bytes() / GIB if here else _ASSUMED_GIB)
     print(f"Assuming {count} {device.ray_resource}(s) of {gib:.4g} GiB, on {len(nodes)} node(s).")
-    return Hardware(AvailableDevices(device, nodes), math.floor(gib * GIB), False)
+    host = flags.host_gib and math.floor(flags.host_gib * GIB)
+    return Hardware(AvailableDevices(device, nodes), math.floor(gib * GIB), False, host)
 
 
 def process_bytes(device: Device) -> float:
@@ -94,11 +95,10 @@ class Footprint:
     def phases(self) -> dict[str, Phase]:
         return {name: self._phase(name) for name in _REMEDIES}
 
-    @property
-    def host_bytes(self) -> float:
-        """Of the tensors on a node, while its ranks write a copy of their state."""
-        most, node = max(s.phases["save"].host_bytes for s in self.stages), self.hardware.node_size
-        return min(node, self.layout.trainer.ranks) * most + node * self.sampler.asleep_on_host
+    def host_bytes(self, phase: str) -> float:
+        """Of the tensors on a node. In `save`, its ranks also hold a copy of their state."""
+        most = max(stage.phases[phase].host_bytes for stage in self.stages)
+        return node_host_bytes(self.hardware, self.layout, most, self.sampler)
 
     def problem(self) -> str | None:
         """The first reason why it cannot run, with the remedy."""
@@ -111,14 +111,17 @@ class Footprint:
                 return (
                     f"the {name} phase needs {phase.total / GIB:.1f} GiB, and {where} has "
                     f"{most / GIB:.4g}, if episodes have {self.episode_tokens:,} tokens; "
-                    f"{_REMEDIES[name]}"
+                    f"{(_REMEDIES if self.layout.takes_turns else _REMEDIES_APART)[name]}"
                 )
-        return None
+        # With no room for a copy, the ranks write their state itself.
+        return host_problem(self.hardware, self.host_bytes("rollout"))
 
     def _phase(self, name: str) -> Phase:
         layout, idle = self.layout, process_bytes(self.layout.device)
         trainer = idle + max(self._trainer_bytes(stage, name) for stage in self.stages)
         sampler = idle + sampler_bytes(self.sampler, layout, name)
+        if name == "sync" and not layout.takes_turns:  # or else it reads the trainer's own buffer
+            sampler += max(stage.bucket_bytes for stage in self.stages)
         if self.hardware.is_one_memory:
             total = (
                 layout.trainer.ranks * trainer + layout.roles[SAMPLER].parallelism.ranks * sampler
@@ -139,6 +142,24 @@ class Footprint:
 def sampler_bytes(sampler: SamplerMemory, layout: Layout, phase: str) -> float:
     resting = {"train": sampler.asleep, "sync": sampler.weights} if layout.takes_turns else {}
     return resting.get(phase, sampler.awake)
+
+
+def node_host_bytes(
+    hardware: Hardware, layout: Layout, of_a_rank: float, sampler: SamplerMemory
+) -> float:
+    ranks, node = layout.trainer.ranks, hardware.node_size
+    sleepers = min(node, layout.roles[SAMPLER].parallelism.ranks)
+    return min(node, ranks) * of_a_rank + sleepers * sampler.asleep_on_host
+
+
+def host_problem(hardware: Hardware, needed: float) -> str | None:
+    if hardware.host_bytes is None or needed <= hardware.host_bytes:
+        return None
+    return (
+        f"a node's host needs at least {needed / GIB:,.1f} GiB, and has "
+        f"{hardware.host_bytes / GIB:,.1f}; use more nodes or LoRA, or raise "
+        "rollout.tensor_parallel or rollout.expert_parallel"
+    )
 
 
 def cache_problem(sampler: SamplerMemory, episode_tokens: int) -> str | None:
@@ -168,12 +189,21 @@ def describe_footprint(footprint: Footprint) -> str:
         "training": f"micro-batches of up to {largest:,} tokens, {recomputes} recomputation",
         "sharing": f"the trainer computes {footprint.repetition:.2f}x the prefix forest's tokens",
         "cache": _cache(footprint.sampler.cache_tokens, tokens),
-        "host": f"{footprint.host_bytes / GIB:,.1f} GiB of tensors on a node",
+        "host": _host(footprint),
         "checkpoint": f"{stages[0].checkpoint_bytes / GIB:,.1f} GiB",
     }
     if hardware.is_one_memory:
         del rows["host"]
     return "\n".join([*lines, "", *(f"{name:<11}{text}" for name, text in rows.items()), ""])
+
+
+def _host(footprint: Footprint) -> str:
+    usual, saving = (footprint.host_bytes(phase) for phase in ("rollout", "save"))
+    text = f"{usual / GIB:,.1f} GiB of tensors on a node, and {saving / GIB:,.1f} during a save"
+    if (room := footprint.hardware.host_bytes) is None:
+        return f"{text}; --host-gib checks that"
+    remark = ", so the run will wait for each save" if usual <= room < saving else ""
+    return f"{text}; it has {room / GIB:,.1f}{remark}"
 
 
 def _cache(tokens: int | None, episode_tokens: int) -> str:

@@ -47,6 +47,7 @@ class Usage:
 class RankReport:
     phases: dict[str, Usage]  # train, sync, rollout and save
     state_bytes: int  # on the device before training: weights, Adam, and any gradients
+    bucket_bytes: int  # of the largest in a sync
     written_bytes: int  # this rank's part of a checkpoint
     checkpoint_bytes: int  # of all the ranks
     recompute: bool

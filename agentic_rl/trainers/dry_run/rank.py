@@ -2,7 +2,7 @@
 
 import gc
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -56,13 +56,13 @@ class _Rank:
         self._sizings = {role: model.sizing() for role, model in self._models.items()}
 
     def step(self) -> RankReport:
-        ledger, written = self._ledger, list[int]()
+        ledger, buckets, written = self._ledger, list[int](), list[int]()
         shares, state = {role: self._deal(role) for role in self._models}, ledger.device.live
         if self._job.stops_when_full:
             ledger.device.limit = self._job.room_bytes
         phases = {"train": self._measured(lambda: self._train(shares))}
         self._offload(keeps_policy=True)
-        phases["sync"] = self._measured(self._sync)
+        phases["sync"] = self._measured(lambda: buckets.extend(self._sync()))
         self._offload(keeps_policy=False)
         phases["rollout"] = self._measured(lambda: None)
         phases["save"] = self._measured(lambda: written.append(self._save()))
@@ -70,6 +70,7 @@ class _Rank:
         return RankReport(
             phases=phases,
             state_bytes=state,
+            bucket_bytes=max(buckets),
             written_bytes=sum(written),
             checkpoint_bytes=sum(self._models[r].checkpoint_bytes() for r in self._job.losses),
             recompute=shares[POLICY][0].recompute,
@@ -125,10 +126,12 @@ class _Rank:
         for role, model in self._models.items() if self._job.settings.offloads else ():
             model.offload(keep_weights=keeps_policy and role == POLICY)
 
-    def _sync(self) -> None:
+    def _sync(self) -> Iterator[int]:
+        """Yields the bytes of each bucket."""
         sender: Any = SharedMemory(self._device, receivers=1).open_sender(0)
         for bucket in in_buckets(self._models[POLICY].weights(), self._job.bucket_bytes):
             BucketMeta.send(bucket, sender)
+            yield sum(tensor.nbytes for tensor in bucket.values())
             del bucket  # as the sender does, before the next is gathered
 
     def _save(self) -> int:

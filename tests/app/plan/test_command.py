@@ -32,6 +32,7 @@ def test_check_accepts_the_plan_for_32b_at_32k_on_32_devices(command):
     planned = command("plan", "qwen3-32b", *cluster(4))
     assert overrides(planned)["cluster.devices"] == "32"
     assert "if episodes have 32,768 tokens" in planned.out
+    assert "--host-gib checks that" in planned.out
     assert "checkpoint 366.1 GiB" in planned.out  # 32.76e9 parameters of 12 bytes
     # Half of 61 GiB of weights leaves too little for a group's 8 GiB an episode.
     assert overrides(planned)["rollout.tensor_parallel"] == "4"
@@ -57,6 +58,7 @@ def test_check_refuses_a_job_that_needs_far_more_than_the_device_has(command):
         ([*cluster(1), "trainer.adam_on_host=false"], "no layout fits episodes of 32,768 tokens"),
         (cluster(8, 1), "With rollout.tensor_parallel=1, beside 61.0 GiB of weights"),
         ([*cluster(4), "trainer.pipeline_parallel=3"], "no layout suits the model"),
+        ([*cluster(4), "--host-gib", "100"], "a node's host needs at least"),
     ],
 )
 def test_plan_says_why_nothing_fits(command, words, message):
@@ -86,6 +88,24 @@ def test_plan_moves_adam_to_the_host_if_nothing_else_fits(command):
     words = [*cluster(1, 1, 24), "rollout.max_context_tokens=8192"]
     output = command("plan", "qwen3-8b", *words, num_hidden_layers=2)
     assert overrides(output)["trainer.adam_on_host"] == "true"
+
+
+def test_plan_takes_larger_samplers_to_spare_the_host_and_check_refuses_the_others(command):
+    words = [*cluster(1, 2), "rollout.max_context_tokens=2048", "rollout.max_new_tokens=512"]
+    words += ["--host-gib", "26", "trainer.tensor_parallel=2"]
+    output = command("plan", "qwen3-8b", *words, num_hidden_layers=2)
+    assert overrides(output)["rollout.tensor_parallel"] == "2"
+    assert "it has 26.0, so the run will wait for each save" in output.out
+    errors = command("check", "qwen3-8b", *words, status=1, num_hidden_layers=2).err
+    # 1.63e9 parameters: 12 bytes of Adam, 2 offloaded and 2 in each sampler
+    assert "a node's host needs at least 27.3 GiB, and has 26.0" in errors
+
+
+def test_a_sampler_that_is_apart_needs_room_for_a_bucket(command):
+    words = [*cluster(1, 2), "cluster.placement=disaggregated", "rollout.max_context_tokens=8192"]
+    words += ["rollout.memory_fraction=0.96"]  # which leaves 0.56 GiB, and the embedding has 1.16
+    errors = command("check", "qwen3-8b", *words, status=1, num_hidden_layers=1).err
+    assert "the sync phase needs 64.6 GiB" in errors
 
 
 def test_lora_fits_where_the_whole_model_does_not(command):
