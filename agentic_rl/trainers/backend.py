@@ -1,5 +1,6 @@
 """What a trainer back end provides, and the settings that it is given."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -111,6 +112,7 @@ class TrainerBackend(Component, ABC):
 @connecting_quietly()
 def join_ranks(settings: TrainerSettings, rank: int, rendezvous: Rendezvous) -> None:
     ranks, backend = settings.parallelism.ranks, settings.device.collective_backend
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.10's own checkpoints
     settings.device.synchronize()  # which loads an NPU's plugin
     store = rendezvous.store("trainer", ranks)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=TIMEOUT)
