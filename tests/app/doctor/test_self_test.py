@@ -19,6 +19,7 @@ def test_it_passes_on_npus_whose_driver_cannot_share_memory(ascend):
     result = run_command("doctor", *words, NPU_DOUBLE_OLD_DRIVER="1", **ascend)
     assert "npu: 2 x Ascend double" in result.stdout
     assert [verdict for verdict, _ in verdicts(result.stdout)] == ["ok"] * 4 * len(SCENARIOS)
+    assert "Accessing `" not in result.stderr  # which only the real MindSpeed could cause
     assert "weights go through the host's memory" in result.stderr
 
 

@@ -1,4 +1,5 @@
 import sys
+from importlib import import_module
 from unittest import mock
 
 import pytest
@@ -17,6 +18,7 @@ def test_its_search_of_all_modules_spares_transformers_aliases(tmp_path, monkeyp
     (tmp_path / "mindspeed/megatron_adaptor.py").write_text("import sys; seen = set(sys.modules)")
     monkeypatch.syspath_prepend(tmp_path)
     alias = "transformers.models.aria.image_processing_aria_fast"
+    import_module("transformers.processing_utils")  # or the patch would unload it again
     with mock.patch.dict(sys.modules, {alias: sys}):
         sys.modules.pop("megatron.core", None)
         load_mindspeed()
