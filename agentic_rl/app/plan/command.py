@@ -106,7 +106,7 @@ class Search:
             raise UserError(
                 f"no layout fits episodes of {self.estimator.episode_tokens:,} tokens. Use more "
                 "devices, LoRA or a smaller model, or lower rollout.max_context_tokens. "
-                f"In the last layout, {found}"
+                f"In one layout, {found}"
             )
         return found
 
@@ -117,14 +117,15 @@ class Search:
         return is_free and TRAINERS[keys.backend].has_own_layers and device.is_accelerator
 
     def _search(self, given: dict[str, Any]) -> tuple[Candidate, Footprint] | str:
-        """Returns the best layout with these values, or else why the last one does not fit."""
-        wasteful, doubtful, problem = [], [], ""
+        """Returns the best layout with these values, or else why one does not fit."""
+        wasteful, doubtful, problem, hopeless = [], [], "", ""
         for _, group in groupby(self._ranked(given), lambda one: one.layout.trainer):
-            if isinstance(alike := self._hopeful(list(group)), str):
+            job = (every := list(group))[0].config, every[0].layout
+            if why := self._why_hopeless(*job):
+                hopeless = why  # the problem of a layout that came nearer says more
+            elif isinstance(alike := self._fitting_the_host(every), str):
                 problem = alike
-                continue
-            job = alike[0].config, alike[0].layout
-            if (least := self.estimator.least_repetition(*job)) > _MOST_REPETITION:
+            elif (least := self.estimator.least_repetition(*job)) > _MOST_REPETITION:
                 split = describe_split(job[1].trainer)
                 self.say(f"{split} would compute at least {least:.2f}x the tokens")
                 doubtful.append((round(least, 1), alike))  # dry runs take time, so it waits
@@ -134,7 +135,7 @@ class Search:
                 return found
             else:
                 wasteful.append(found)
-        return self._least_wasteful(wasteful, doubtful, problem)
+        return self._least_wasteful(wasteful, doubtful, problem or hopeless)
 
     def _least_wasteful(
         self,
@@ -152,17 +153,22 @@ class Search:
                 wasteful.append(found)
         return min(wasteful, key=_repetition) if wasteful else problem
 
-    def _hopeful(self, alike: list[Candidate]) -> list[Candidate] | str:
-        """Those that are worth a dry run, or else why none is."""
-        estimator, job = self.estimator, (alike[0].config, alike[0].layout)
-        if (least := estimator.least_bytes(*job)) > (room := estimator.room_bytes(*job)):
-            return f"training needs over {least / GIB:.1f} GiB, and has {max(0, room) / GIB:.1f}"
-        hosts = [estimator.least_host_bytes(one.config, one.layout) for one in alike]
-        return host_problem(estimator.hardware, min(hosts)) or [
-            one
-            for one, needed in zip(alike, hosts, strict=True)
-            if not host_problem(estimator.hardware, needed)
-        ]
+    def _why_hopeless(self, config: Config, layout: Layout) -> str | None:
+        least, room = (
+            self.estimator.least_bytes(config, layout),
+            self.estimator.room_bytes(config, layout),
+        )
+        if least <= room:
+            return None
+        return f"training needs over {least / GIB:.1f} GiB, and has {max(0, room) / GIB:.1f}"
+
+    def _fitting_the_host(self, alike: list[Candidate]) -> list[Candidate] | str:
+        """Those that may fit it, and so are worth a dry run; or else why none does."""
+        hardware = self.estimator.hardware
+        needs = [self.estimator.least_host_bytes(one.config, one.layout) for one in alike]
+        pairs = zip(alike, needs, strict=True)
+        fitting = [one for one, needed in pairs if not host_problem(hardware, needed)]
+        return host_problem(hardware, min(needs)) or fitting
 
     def _first_to_fit(self, alike: list[Candidate]) -> tuple[Candidate, Footprint] | str:
         """Of candidates that differ only in their samplers; or else why none fits."""
