@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from agentic_rl.app.saved_model import START_FOLDER, SavedModel
+from agentic_rl.app.saved_model import SavedModel
 from agentic_rl.compat.mindspeed.checkpoint import (
     McoreCheckpoint,
     write_checkpoint,
     write_iteration,
 )
 from agentic_rl.compat.mindspeed.layout import TRACKER_FILE, CheckpointLayout, iteration_folder
-from agentic_rl.config.paths import model_source
+from agentic_rl.config.paths import START_FOLDER, model_source
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import expert_count

@@ -17,7 +17,7 @@ from agentic_rl.agents.library import Lessons, library_file, read_library
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.run_dir import check_writable
 from agentic_rl.app.saved_model import SavedModel
-from agentic_rl.app.start_model import named_checkpoint, with_checkpoint_as_folder
+from agentic_rl.app.start_model import as_folder, named_checkpoint
 from agentic_rl.app.tasks import open_eval_tasks
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.paths import tasks_path
@@ -71,6 +71,9 @@ class _Evaluator:
     library: Path | None = None  # the one in use
     checkpoint: SavedModel | None = None
 
+    def __post_init__(self) -> None:
+        self._guards = Guards(self.config.guards)
+
     @property
     def history(self) -> Path:
         model = self.config.model.path.removeprefix(f"{self.config.run.dir}/")
@@ -82,7 +85,7 @@ class _Evaluator:
         lessons = (lambda: self.libraries[self.library]) if any(self.libraries) else None
         self.checkpoint = named_checkpoint(config, self.flags.checkpoint)
         with (
-            with_checkpoint_as_folder(config, self.flags.checkpoint) as own,
+            as_folder(config, self.checkpoint, is_flag=bool(self.flags.checkpoint)) as own,
             in_process(own, lessons=lessons, cache=cache) as local,
         ):
             self.config = local.config.model_copy(update={"model": config.model})
@@ -103,7 +106,7 @@ class _Evaluator:
                 record["difference"] = paired_difference(without, groups)
             add_to_history(self.history, record, groups)
             print(describe_scores(record), flush=True)
-            Guards(self.config.guards).check_failures(episodes_of(groups), source)
+            self._guards.check_failures(episodes_of(groups), source)
             without = groups
 
     async def _groups(self, runner: Runner, tasks: Sequence[Task]) -> list[Group]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agentic_rl.app.saved_config import CONFIG_FILE
 from agentic_rl.compat.mindspeed.layout import TRACKER_FILE
+from agentic_rl.config.paths import ORIGIN_FILE, START_FOLDER
 from agentic_rl.config.permissions import STRICT_UMASK, make_strict
 from agentic_rl.config.schema import Config
 from agentic_rl.core.rewards import describe_reward
@@ -19,8 +20,7 @@ from agentic_rl.report.run_files import REPORT_FILE, TOKENIZER_FILE
 from agentic_rl.runtime.response_cache import CACHE_FILE
 from agentic_rl.runtime.run_record import HELD_OUT_SCORE, RECORD_FILES, TRAINING_SCORE, read_record
 
-ORIGIN_FILE = ".origin.json"  # in a `start_model/` that was made from another run's checkpoint
-_REPLACED = ("checkpoints", "export", "start_model")
+_REPLACED = ("checkpoints", "export", START_FOLDER)
 _OUTPUTS = (
     *(CONFIG_FILE, *RECORD_FILES, "metrics.jsonl", "episodes", "eval", "advantages", *_REPLACED),
     *("traces", "step_[0-9]*", "iter_[0-9]*", REPORT_FILE, TOKENIZER_FILE, FEEDBACK_FILE),

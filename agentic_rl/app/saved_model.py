@@ -9,7 +9,7 @@ import torch
 
 from agentic_rl.app.model_inputs import read_template
 from agentic_rl.app.saved_config import CONFIG_FILE, moved, saved_values
-from agentic_rl.config.paths import CHECKPOINT_PATH
+from agentic_rl.config.paths import CHECKPOINT_PATH, START_FOLDER
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.errors import UserError
 from agentic_rl.loop.best import BEST_FILE, BEST_FOLDER, Kept
@@ -33,7 +33,6 @@ from agentic_rl.weights.trained import (
     write_adapters,
 )
 
-START_FOLDER = "start_model"
 Keys = dict[str, Any]  # a config's values, by dotted key
 
 

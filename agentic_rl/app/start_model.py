@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from agentic_rl.app.run_dir import ORIGIN_FILE, check_no_outputs, check_writable, claimed
+from agentic_rl.app.run_dir import check_no_outputs, check_writable, claimed
 from agentic_rl.app.saved_config import saved_values
-from agentic_rl.app.saved_model import START_FOLDER, SavedModel
+from agentic_rl.app.saved_model import SavedModel
+from agentic_rl.config.paths import ORIGIN_FILE, START_FOLDER
 from agentic_rl.config.schema import Config
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.files import read_object, replacing, write_object, writing
@@ -35,16 +36,25 @@ def with_checkpoint_as_folder(
     """For a command that trains nothing, and so needs the folder only while it runs."""
     if not flag and (kept := _kept_start(config)) and not with_weights:
         yield kept
-    elif not (saved := named_checkpoint(config, flag)):
-        yield config
     else:
-        print(f"The model is that of {saved}", flush=True)
-        with tempfile.TemporaryDirectory() as scratch:
-            with writing(folder := Path(scratch, f"step_{saved.step}")):
-                saved.write(
-                    folder, with_weights=with_weights, usual=config.flat() if flag else None
-                )
-            yield config.with_values({"model.path": str(folder), "model.mcore_weights": None})
+        saved = named_checkpoint(config, flag)
+        with as_folder(config, saved, is_flag=bool(flag), with_weights=with_weights) as own:
+            yield own
+
+
+@contextmanager
+def as_folder(
+    config: Config, saved: SavedModel | None, *, is_flag: bool, with_weights: bool = True
+) -> Iterator[Config]:
+    """Yields the config with that model, if there is one. `is_flag` if `--checkpoint` named it."""
+    if not saved:
+        yield config
+        return
+    print(f"The model is that of {saved}", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        with writing(folder := Path(scratch, f"step_{saved.step}")):
+            saved.write(folder, with_weights=with_weights, usual=config.flat() if is_flag else None)
+        yield config.with_values({"model.path": str(folder), "model.mcore_weights": None})
 
 
 def with_start_model(config: Config) -> Config:

@@ -21,6 +21,8 @@ from agentic_rl.runtime.load_object import is_in_a_file, split_agent_path
 _HUB_NAME = r"[\w][\w.-]*/[\w][\w.-]*"
 _HUB_DATASET = re.compile(rf"({_HUB_NAME})(?::([^:]+))?:([\w-]+)")
 CHECKPOINT_PATH = re.compile(r"/checkpoints/step_\d+$")
+START_FOLDER = "start_model"  # in a run's directory
+ORIGIN_FILE = ".origin.json"  # in that, if it was made from another run's checkpoint
 MAY_BE_UNNEEDED = ("data.train", "agent.path")
 _ORIGIN = "__folder_of_"
 Resolver = Callable[[str, Path], str]  # of a path as written, and the folder it is relative to
@@ -51,7 +53,7 @@ def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
 
 def _is_taken_over(key: str, sections: dict[str, Any]) -> bool:
     """Whether the key names another run's model, of which this run has its own copy by now."""
-    copy = {"model.path": "start_model/.origin.json", "run.start_from": "checkpoints"}.get(key)
+    copy = {"model.path": f"{START_FOLDER}/{ORIGIN_FILE}", "run.start_from": "checkpoints"}.get(key)
     if not copy or not isinstance(run := sections["run"], dict):
         return False
     return Path(

@@ -60,6 +60,14 @@ def test_a_remote_model_on_two_data_sets(remote, tmp_path, capsys):
     assert "pass@2    0.667  (95%: 0.208 to 0.939, over 3 tasks)" in output
 
 
+def test_a_failure_in_several_sets_is_explained_once(remote, tmp_path, capsys):
+    shutil.copy(tmp_path / "test.jsonl", tmp_path / "again.jsonl")
+    data = ("--data", tmp_path / "test.jsonl", "--data", tmp_path / "again.jsonl")
+    with service(lambda _: completion("7")) as (url, _):
+        assert len(evaluate(remote, f"model.base_url={url}", *data)) == 2
+    assert capsys.readouterr().err.count("an episode failed") == 1
+
+
 def test_a_refused_key_stops_it_and_is_not_shown(remote, capsys):
     with service(lambda _: (401, {"error": {"message": "bad key sk-secret"}})) as (url, _):
         assert not evaluate(remote, f"model.base_url={url}", status=1)
