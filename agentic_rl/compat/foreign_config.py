@@ -12,6 +12,16 @@ VERL_DUAL_CLIP = 3.0
 NO_TIMEOUT_S = 7 * 24 * 3600
 
 
+def dotted(tree: dict[Any, Any], is_section: Callable[[str], bool], prefix: str = "") -> Keys:
+    """A mapping stays one value unless `is_section` of its dotted name."""
+    values: Keys = {}
+    for key, value in tree.items():
+        name = f"{prefix}{key}"
+        is_opened = isinstance(value, dict) and is_section(name)
+        values |= dotted(value, is_section, f"{name}.") if is_opened else {name: value}
+    return values
+
+
 class ForeignConfig:
     """Their keys by dotted name. It notes which were read, so that none is dropped silently."""
 

@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from agentic_rl.compat.agentsdk.config import is_agentsdk, translate, with_absolute_path
 from agentic_rl.compat.verl import config as verl
+from agentic_rl.compat.verl.reading import hint, is_verl
 from agentic_rl.config.compose import compose
 from agentic_rl.config.paths import (
     MAY_BE_UNNEEDED,
@@ -100,7 +101,7 @@ def _translate_in_place(
     """Returns the keys that an AgentSDK file set, and the warnings of any translation."""
     if is_agentsdk(tree):
         return _add_translation(tree, translate, _take_foreign(tree), found, found.parent)
-    if not verl.is_verl(tree):
+    if not is_verl(tree):
         return [], []
     theirs = _take_foreign(tree, verl.SHARED_SECTIONS)
     translation = partial(verl.translate, our_names=list(defaults()))
@@ -208,7 +209,7 @@ def _key_of(error: ErrorDetails) -> str:
 def _describe_key(key: str, errors: list[ErrorDetails]) -> str:
     kind, value = errors[0]["type"], errors[0]["input"]
     if kind == "extra_forbidden":
-        return f"unknown key {key}{verl.hint(key, value) or _suggest_key(key)}"
+        return f"unknown key {key}{hint(key, value) or _suggest_key(key)}"
     if kind == "missing" and len(errors[0]["loc"]) == key.count(".") + 1:
         return f"{key} is required"
     if kind == "model_type":

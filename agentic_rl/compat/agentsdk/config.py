@@ -14,6 +14,7 @@ from agentic_rl.compat.foreign_config import (
     ForeignConfig,
     Keys,
     RowCounter,
+    dotted,
 )
 from agentic_rl.errors import UserError
 
@@ -70,7 +71,8 @@ def translate(tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter) -> tupl
 
     Some follow from `own_keys`, which the user set in our terms.
     """
-    file = ForeignConfig(_dotted(tree), own_keys, rows_of)
+    values = dotted(tree, lambda name: name in ("mindspeed_rl", "verl"))
+    file = ForeignConfig(values, own_keys, rows_of)
     keys = {
         "model.path": file.text("tokenizer_name_or_path"),
         "agent.path": file.text("agent_engine_wrapper_path"),
@@ -80,16 +82,6 @@ def translate(tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter) -> tupl
     }
     keys |= _second_generation(file) if "train_backend" in tree else _seven_keys(file)
     return keys, file.warnings()
-
-
-def _dotted(tree: dict[str, Any]) -> Keys:
-    values: Keys = {}
-    for name, value in tree.items():
-        is_section = name in ("mindspeed_rl", "verl") and isinstance(value, dict)
-        values |= (
-            {f"{name}.{key}": v for key, v in value.items()} if is_section else {str(name): value}
-        )
-    return values
 
 
 def _names(keys: dict[str, str]) -> list[str]:

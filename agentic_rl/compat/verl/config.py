@@ -1,9 +1,7 @@
 """verl's `key=value` words or YAML, translated to our keys with verl's own defaults."""
 
-import difflib
 import math
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,6 @@ from agentic_rl.compat.foreign_config import (
     KL_ESTIMATORS,
     NO_TIMEOUT_S,
     VERL_DUAL_CLIP,
-    ForeignConfig,
     Keys,
     RowCounter,
 )
@@ -20,9 +17,6 @@ from agentic_rl.compat.verl.keys import (
     ACTOR,
     BUFFERS,
     CORRECTION,
-    DERIVED,
-    IDLE,
-    LIMITED,
     MEGATRON,
     MEGATRON_SIZES,
     MODEL,
@@ -30,11 +24,11 @@ from agentic_rl.compat.verl.keys import (
     RENAMED,
     ROLLOUT,
 )
+from agentic_rl.compat.verl.reading import OURS, VerlJob
 from agentic_rl.errors import UserError
 
 SHARED_SECTIONS = ("data", "algorithm", "trainer", "critic", "reward_model")
 SECTIONS_NAMED_AS_OUR_KEYS = ("data.sampler",)
-_OURS = {name: own for name, (own, _) in RENAMED.items()} | DERIVED
 _METHODS = {
     "gae": "ppo",
     "grpo": "grpo",
@@ -48,34 +42,13 @@ _LOSSES = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo", "gpg": "cross_ent
 _ESTIMATORS = KL_ESTIMATORS | {name: name for name in KL_ESTIMATORS.values()}
 _TRACKERS = ("tensorboard", "swanlab", "wandb", "mlflow")
 _ENDLESS_DRAWS, _ALL_CHECKPOINTS = 100, 10**6
-_KINDS: dict[type, tuple[Any, ...]] = {
-    int: ("a whole number", int),
-    float: ("a number", int, float),
-    bool: ("true or false", bool),
-    str: ("text", str),
-    list: ("a list", list),
-    dict: ("a mapping", dict),
-}
-
-
-def is_verl(tree: dict[str, Any]) -> bool:
-    data = tree.get("data")
-    return "actor_rollout_ref" in tree or (isinstance(data, dict) and "train_files" in data)
-
-
-def hint(key: str, value: Any) -> str:
-    """The end of the error for an unknown key in a config of ours, if that key is verl's."""
-    for name in _dotted({key: value}) or [key]:
-        if (own := _lookup(_OURS, name)) or (limit := _lookup(LIMITED, name)):
-            return f"; {name} is verl's key, and {_ours_is(own or limit[1])}"
-    return ""
 
 
 def translate(
     tree: dict[str, Any], own_keys: Keys, rows_of: RowCounter, our_names: Iterable[str]
 ) -> tuple[Keys, list[str]]:
     """Our keys and the warnings. Some follow from `own_keys`, which the user set in our terms."""
-    job = _Job(_dotted(tree), own_keys, rows_of)
+    job = VerlJob(tree, own_keys, rows_of)
     if found := list(job.problems(our_names)):
         lines = found if len(found) == 1 else [f"{len(found)} problems:", *found]
         raise UserError("\n  ".join(lines))
@@ -89,86 +62,7 @@ def translate(
     return job.keys, job.warnings()
 
 
-def _dotted(tree: dict[Any, Any], prefix: str = "") -> Keys:
-    values: Keys = {}
-    for name, value in tree.items():
-        if isinstance(value, dict) and f"{prefix}{name}" not in _OURS:
-            values |= _dotted(value, f"{prefix}{name}.")
-        elif name != "_target_":  # Hydra's note of a class
-            values[f"{prefix}{name}"] = value
-    return values
-
-
-def _lookup(table: dict[str, Any], name: str) -> Any:
-    return next((found for pattern, found in table.items() if fnmatchcase(name, pattern)), None)
-
-
-def _ours_is(own: str | None) -> str:
-    return f"ours is {own}" if own else "we have none like it"
-
-
-class _Job(ForeignConfig):
-    def __init__(self, values: Keys, own_keys: Keys, rows_of: RowCounter) -> None:
-        super().__init__(values, own_keys, rows_of)
-        self.given = values  # with the nulls
-        self.keys: Keys = {}
-
-    def put(self, keys: Keys) -> None:
-        self.keys |= {key: value for key, value in keys.items() if value is not None}
-
-    def __getitem__(self, own_key: str) -> Any:
-        """What the run will use, as far as it is translated."""
-        translated, own = self.keys.get(own_key), self._own_keys.get(own_key)
-        is_bad = type(translated) in (int, float) and type(own) not in (int, float)
-        return translated if own is None or is_bad else own  # the schema names a bad one
-
-    def value(self, name: str, default: Any) -> Any:
-        """A type in place of the default gives None for a key that is not set."""
-        if isinstance(default, type):
-            return self._get(name, None, *_KINDS[default])
-        return self._get(name, default, *_KINDS[type(default)])
-
-    def texts(self, name: str) -> Any:
-        return self._get(name, None, "text or a list", str, list)
-
-    def pick(self, name: str, meanings: dict[str, Any]) -> Any:
-        return self.choice(name, meanings, _OURS[name])
-
-    def refuse(self, name: str, why: str) -> None:
-        """Unless the user has set the key of ours that replaces it."""
-        if (own := _OURS[name]) not in self._own_keys:
-            raise UserError(f"{name}={self.given.get(name)} cannot be honoured: {why}; see {own}")
-
-    def problems(self, our_names: Iterable[str]) -> Iterator[str]:
-        for name in self.unread():
-            if _lookup(_OURS, name):
-                continue
-            if limit := _lookup(LIMITED, name):
-                (allowed, own), value = limit, self.given[name]
-                if value in allowed:
-                    self.accept(name)
-                elif own not in self._own_keys:
-                    remedy = f"Set it to {allowed[0]}" if allowed else "Remove it"
-                    yield (
-                        f"{name}={value} cannot be honoured. {remedy}; "
-                        + (f"our nearest is {own}" if own else _ours_is(None))
-                    )
-            elif not any(fnmatchcase(name, pattern) for pattern in IDLE):
-                yield self._unknown(name, our_names)
-
-    @staticmethod
-    def _unknown(name: str, our_names: Iterable[str]) -> str:
-        if ".override_" in name:
-            return f"{name} cannot be honoured. Remove it; {_ours_is(None)}"
-        # A pattern is tried in the key's own section, so that its typos are found too.
-        section = name.rpartition(".")[0]
-        known = (key.replace("*.", f"{section}.", 1) for key in (*_OURS, *LIMITED, *IDLE))
-        names = [*(key for key in known if "*" not in key), *our_names]
-        close = difflib.get_close_matches(name, names, n=1)
-        return f"unknown key {name}{f'; did you mean {close[0]}?' if close else ''}"
-
-
-def _data(job: _Job) -> Keys:
+def _data(job: VerlJob) -> Keys:
     held_out = job.whole("data.val_max_samples", -1, least=-1)
     keys = {
         "model.path": job.text(f"{MODEL}path", None),
@@ -177,7 +71,7 @@ def _data(job: _Job) -> Keys:
         "data.max_eval_tasks": held_out if held_out > 0 else None,
     }
     for name in (f"{MODEL}path", "data.train_files"):
-        if not (keys[_OURS[name]] or job.sets(_OURS[name])):
+        if not (keys[OURS[name]] or job.sets(OURS[name])):
             raise UserError(f"{name} is required")
     is_cut = job.text("data.truncation", "error") != "error"
     if not job.flag("data.filter_overlong_prompts") and is_cut:
@@ -185,7 +79,7 @@ def _data(job: _Job) -> Keys:
     return keys
 
 
-def _reward(job: _Job) -> Keys:
+def _reward(job: VerlJob) -> Keys:
     keys = {"agent.timeout_s": NO_TIMEOUT_S}
     if job.sets("agent.path"):
         return keys
@@ -212,7 +106,7 @@ def _reward(job: _Job) -> Keys:
     return keys | {"agent.path": "verl.utils.reward_score:default_compute_score"}
 
 
-def _reward_model(job: _Job) -> Keys:
+def _reward_model(job: VerlJob) -> Keys:
     if not job.flag("reward_model.enable"):
         return {}
     size = job.whole("reward_model.rollout.tensor_model_parallel_size", 1)
@@ -228,16 +122,16 @@ def _reward_model(job: _Job) -> Keys:
     return keys
 
 
-def _manager(job: _Job) -> tuple[str, str]:
+def _manager(job: VerlJob) -> tuple[str, str]:
     """The key that names the reward manager, and that name."""
     older = job.text("reward_model.reward_manager", "naive")
     newer = job.text("reward_manager.name", older)
     return "reward_model.reward_manager" if newer == older else "reward_manager.name", newer
 
 
-def _sampling(job: _Job) -> Keys:
+def _sampling(job: VerlJob) -> Keys:
     for name in (f"{ROLLOUT}prompt_length", f"{ROLLOUT}response_length"):
-        job.put({_OURS[name]: job.whole(name, None)})
+        job.put({OURS[name]: job.whole(name, None)})
     length = job["rollout.max_prompt_tokens"] + job["rollout.max_new_tokens"]
     top_k = max(0, job.whole(f"{ROLLOUT}top_k", -1, least=-1))
     temperature = job.number(f"{ROLLOUT}val_kwargs.temperature", 0)
@@ -254,7 +148,7 @@ def _sampling(job: _Job) -> Keys:
     }
 
 
-def _method(job: _Job) -> Keys:
+def _method(job: VerlJob) -> Keys:
     tasks = job.whole("data.train_batch_size", 1024)
     if not job.flag("algorithm.filter_groups.enable"):  # then verl trains on all that it draws
         tasks = job.whole("data.gen_batch_size", tasks)
@@ -271,13 +165,13 @@ def _method(job: _Job) -> Keys:
     return keys
 
 
-def _updates(job: _Job, name: str) -> int:
+def _updates(job: VerlJob, name: str) -> int:
     """verl's mini-batches count prompts, as its batches do."""
     prompts = job.whole(name, job.whole(f"{ACTOR}ppo_mini_batch_size", 256))
     return math.ceil(job["rollout.tasks_per_step"] / prompts)
 
 
-def _loss(job: _Job) -> Keys:
+def _loss(job: VerlJob) -> Keys:
     mode = f"{ACTOR}policy_loss.loss_mode"
     loss = job.pick(mode, _LOSSES) if mode in job.given or job.sets("algorithm.loss") else None
     keys = {"algorithm.loss": loss}
@@ -296,7 +190,7 @@ def _loss(job: _Job) -> Keys:
     return keys
 
 
-def _kl(job: _Job) -> Keys:
+def _kl(job: VerlJob) -> Keys:
     in_loss = job.flag(f"{ACTOR}use_kl_loss") and job.number(f"{ACTOR}kl_loss_coef", 0.001)
     in_reward = job.flag("algorithm.use_kl_in_reward") and job.number(
         "algorithm.kl_ctrl.kl_coef", 0.001
@@ -317,13 +211,13 @@ def _kl(job: _Job) -> Keys:
     return {f"algorithm.{name}": value for name, value in keys.items()}
 
 
-def _is_megatron(job: _Job) -> bool:
+def _is_megatron(job: VerlJob) -> bool:
     """verl's scripts choose it by the name of a config, which only its own keys give away."""
     has_its_keys = any(name.startswith(MEGATRON) for name in job.given)
     return job.text(f"{ACTOR}strategy", "megatron" if has_its_keys else "fsdp") == "megatron"
 
 
-def _layout(job: _Job) -> Keys:
+def _layout(job: VerlJob) -> Keys:
     # Like FSDP in verl, `hf` takes any model and shards it over all the devices.
     backend = job.pick(f"{ACTOR}strategy", {"fsdp": "hf", "fsdp2": "hf", "megatron": "megatron"})
     job.put({"trainer.backend": "megatron" if _is_megatron(job) else backend})
@@ -342,7 +236,7 @@ def _layout(job: _Job) -> Keys:
     return keys
 
 
-def _lora(job: _Job) -> Keys:
+def _lora(job: VerlJob) -> Keys:
     if not (rank := job.whole(f"{MODEL}lora_rank", 0, least=0)):
         return {}
     targets = job.texts(f"{MODEL}target_modules") or "all-linear"
@@ -355,7 +249,7 @@ def _lora(job: _Job) -> Keys:
     }
 
 
-def _optimizer(job: _Job) -> Keys:
+def _optimizer(job: VerlJob) -> Keys:
     schedules = {"constant": "constant", "cosine": "cosine"}
     if _is_megatron(job):
         schedule = job.pick(f"{OPTIM}lr_decay_style", schedules | {"linear": "linear"})
@@ -373,7 +267,7 @@ def _optimizer(job: _Job) -> Keys:
     }
 
 
-def _warmup(job: _Job) -> int | None:
+def _warmup(job: VerlJob) -> int | None:
     steps = job.whole(f"{OPTIM}lr_warmup_steps", -1, least=-1)
     if steps > 0 or (steps == 0 and not _is_megatron(job)):
         return steps
@@ -385,7 +279,7 @@ def _warmup(job: _Job) -> int | None:
     return int(ratio * total)
 
 
-def _run(job: _Job) -> Keys:
+def _run(job: VerlJob) -> Keys:
     project = job.text("trainer.project_name", "verl_examples")
     experiment = job.text("trainer.experiment_name", "gsm8k")
     loggers = job.texts("trainer.logger") or []
@@ -404,7 +298,7 @@ def _run(job: _Job) -> Keys:
     }
 
 
-def _redrawing(job: _Job) -> Keys:
+def _redrawing(job: VerlJob) -> Keys:
     if not job.flag("algorithm.filter_groups.enable"):
         return {}
     # Ours compares scores before any penalty. verl's `acc` is the score in another scale.
@@ -419,7 +313,7 @@ def _redrawing(job: _Job) -> Keys:
     return {"algorithm.max_draws": max(2, draws) if draws > 0 else _ENDLESS_DRAWS}
 
 
-def _overlong(job: _Job) -> Keys:
+def _overlong(job: VerlJob) -> Keys:
     is_used = _manager(job)[1] == "dapo"  # no other manager reads these keys
     buffer = next((b for b in BUFFERS if is_used and job.flag(f"{b}enable")), None)
     if not buffer or not (factor := job.number(f"{buffer}penalty_factor", 0)):
@@ -434,7 +328,7 @@ def _overlong(job: _Job) -> Keys:
     return {"algorithm.overlong_share": tokens / longest}
 
 
-def _correction(job: _Job) -> Keys:
+def _correction(job: VerlJob) -> Keys:
     if not job.text(name := f"{CORRECTION}rollout_is", None):
         return {"correction.bfloat16": False}
     return {
@@ -444,7 +338,7 @@ def _correction(job: _Job) -> Keys:
     }
 
 
-def _critic(job: _Job) -> Keys:
+def _critic(job: VerlJob) -> Keys:
     warmup = job.whole("trainer.critic_warmup", 0, least=0)
     if job["algorithm.name"] != "ppo":
         if warmup > 1:
