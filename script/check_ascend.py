@@ -90,6 +90,31 @@ FACTS = [
         "vllm_ascend/ops/fused_moe/fused_moe_0_23_0.py",
         r"bias\.data\.to\(",
     ),
+    (
+        "recording routes",
+        "vllm_ascend/ops/fused_moe/fused_moe.py",
+        r"capturer\.capture\(layer_id=[\w.]+, topk_ids=",
+    ),
+    (
+        "the experts' exchange",
+        "vllm_ascend/ascend_forward_context.py",
+        r"(?s)ALLGATHER = .*ALLTOALL = .*forward_context\.moe_comm_type =",
+    ),
+    (
+        "an engine's tokens",
+        "vllm_ascend/ascend_forward_context.py",
+        r"forward_context\.num_tokens =",
+    ),
+    (
+        "the routers' split",
+        "vllm_ascend/ops/fused_moe/prepare_finalize.py",
+        r"torch\.tensor_split\(router_logits, self\.tp_size",
+    ),
+    (
+        "the routers' padding",
+        "vllm_ascend/ops/fused_moe/prepare_finalize.py",
+        r"pad_size = max_tokens_across_dp - self\.num_tokens",
+    ),
     ("HCCL's buffer", "vllm_ascend/utils.py", r"HCCL_BUFFSIZE"),
     ("CPU binding", "vllm_ascend/ascend_config.py", r'get\("enable_cpu_binding"'),
     ("raw log-probs", "vllm_ascend/sample/sampler.py", r'MODE = "raw_logprobs"'),

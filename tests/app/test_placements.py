@@ -73,7 +73,7 @@ def test_a_hybrid_run_resumes_exactly_even_if_a_sampler_dies_within_a_step(hybri
     with psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as driver:
         next(line for line in driver.stdout if line.startswith("step 2/"))
         children = driver.children(recursive=True)
-        next(p for p in children if "SamplerActor" in " ".join(p.cmdline())).kill()
+        next(p for p in children if p.name().startswith("ray::Sampler")).kill()
         said = driver.stdout.read()
 
     assert driver.returncode == 0, said

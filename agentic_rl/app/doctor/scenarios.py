@@ -24,6 +24,7 @@ SCENARIOS = [
     ),
     Scenario("GLM-4.5", "cluster.placement=disaggregated"),
     Scenario("DeepSeek-V3", "trainer.expert_parallel=2 rollout.expert_parallel=2"),
+    Scenario("Qwen3", "trainer.lora_rank=8 cluster.placement=hybrid"),
 ]
 
 # Small, but in the shapes that fused kernels are written for.

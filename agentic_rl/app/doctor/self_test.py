@@ -35,6 +35,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.samplers.config import SAMPLERS
 from agentic_rl.weights.pieces import open_tensors
+from agentic_rl.weights.trained import Adapters, read_adapters
 
 _LR = 1e-2  # so large that a sampler with the old weights cannot pass
 _NEED_TWO_DEVICES = ("_parallel", "rollout.replicas", "cluster.placement")  # the ends of keys
@@ -110,7 +111,7 @@ def write_job(folder: Path, model: str) -> Path:
         "model": {"path": "model"},
         "data": {"train": "tasks.jsonl"},
         "agent": {"path": f"{__name__}:{unused_agent.__name__}"},
-        "trainer": {"max_grad_norm": None},
+        "trainer": {"max_grad_norm": None, "weight_decay": 0},
         "cluster": {"sync_bucket_mib": 2},
         "run": {"dir": "."},
     }
@@ -152,13 +153,18 @@ class Checks:
             first = await self._update(batch, "first")
         # After one update, Adam's mean is a known share of the gradient.
         share = 1 - self._plan.trainer.config.adam_betas[0]
-        ours = (mean / share for mean in self._read(first / "exp_avg").parameters())
-        error = _worst_error(ours, _gradients(self._read(self._plan.model_folder), batch))
+        expected = _gradients(self._read(self._plan.model_folder), batch)
+        if adapters := self._adapters(first):  # an up matrix starts at zero, so only it has one
+            means = [up for _, up in read_adapters(open_tensors(first / "exp_avg")).values()]
+            expected = {n: expected[f"{n}.weight"] @ down.T for n, (down, _) in adapters.items()}
+        else:
+            means = list(self._read(first / "exp_avg").parameters())
+        error = _worst_error((mean / share for mean in means), expected.values())
         return Result("gradients", "worst relative error against transformers", error, self._limit)
 
     async def _sync(self) -> Result:
         """From the optimizer's weights, so it also shows that the update reached the trainer's."""
-        batch, updated = await self._sample(), self._read(self._plan.run.dir / "first/weights")
+        batch, updated = await self._sample(), self._trained(self._plan.run.dir / "first")
         gaps = _score(updated, batch).logprobs.detach() - batch.columns.sampler_logprobs
         mean = float(gaps.abs().mean())
         return Result("weight sync", "mean log-prob gap after an update", mean, self._limit)
@@ -190,8 +196,23 @@ class Checks:
         await self._cluster.placement.publish(self._version)
 
     def _change(self, earlier: Path, later: Path) -> list[Tensor]:
-        old, new = (self._read(folder / "weights").parameters() for folder in (earlier, later))
-        return [after - before for before, after in zip(old, new, strict=True)]
+        adapted = {f"{layer}.weight" for layer in self._adapters(earlier)}
+        old, new = (dict(self._trained(folder).named_parameters()) for folder in (earlier, later))
+        return [new[name] - old[name] for name in old if not adapted or name in adapted]
+
+    def _trained(self, checkpoint: Path) -> nn.Module:
+        adapters = self._adapters(checkpoint)
+        model = self._read(self._plan.model_folder if adapters else checkpoint / "weights")
+        for layer, (down, up) in adapters.items():
+            model.get_parameter(f"{layer}.weight").data += up @ down
+        return model
+
+    def _adapters(self, checkpoint: Path) -> Adapters:
+        """With their scale in the down matrices. Without LoRA there are none."""
+        if not (keys := self._plan.trainer.config).lora_rank:
+            return {}
+        found = read_adapters(open_tensors(checkpoint / "adapters")).items()
+        return {n: (down * keys.lora_alpha / keys.lora_rank, up) for n, (down, up) in found}
 
     def _read(self, folder: Path) -> nn.Module:
         """What a checkpoint does not hold, as a router's bias, is the starting model's."""
@@ -209,9 +230,10 @@ def _loss(outputs: TokenOutputs, columns: Columns) -> Tensor:
     return outputs.logprobs + outputs.entropy
 
 
-def _gradients(model: nn.Module, batch: Batch) -> tuple[Tensor, ...]:
-    losses = _loss(_score(model, batch), batch.columns)
-    return torch.autograd.grad(losses, [*model.parameters()], batch.columns.loss_weights)
+def _gradients(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    losses, named = _loss(_score(model, batch), batch.columns), dict(model.named_parameters())
+    gradients = torch.autograd.grad(losses, [*named.values()], batch.columns.loss_weights)
+    return dict(zip(named, gradients, strict=True))
 
 
 def _score(model: nn.Module, batch: Batch) -> TokenOutputs:
