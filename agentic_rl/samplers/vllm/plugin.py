@@ -27,7 +27,7 @@ def adapt_engine() -> None:
     heartbeat.beat_while(_Lookout(psutil.Process(pid)))
     lengthen_default_timeouts()  # vLLM has no setting for its device groups'
     keep_expert_biases_exact()
-    if import_module("vllm.platforms").current_platform.device_type == "npu":
+    if type(import_module("vllm.platforms").current_platform).__module__.startswith("vllm_ascend"):
         replace_recorder()
     # Its workers would meet at a TCP store that listens on every interface, and takes pickles.
     import_module("torch.distributed.rendezvous")._rendezvous_handlers["tcp"] = _own_store

@@ -3,6 +3,8 @@ from types import SimpleNamespace
 
 import torch
 from torch import nn
+from vllm.distributed import get_dp_group, get_tp_group
+from vllm.forward_context import get_forward_context
 from vllm.v1.sample.sampler import Sampler
 
 from agentic_rl.devices.vllm_cpu import worker
@@ -24,8 +26,21 @@ class TransposedExperts(PlainExperts):
         assert layer.w13_weight.untyped_storage() is self.captured, "graphs read the old address"
         as_stored = {name: getattr(layer, name).transpose(1, 2) for name in _EXPERTS}
         held = {name: getattr(layer, name) for name in ("expert_map", "e_score_correction_bias")}
-        view = SimpleNamespace(**vars(layer) | held | as_stored)
+        record = layer.router.capture_fn
+        router = SimpleNamespace(capture_fn=record and (lambda chosen: record(_own_part(chosen))))
+        view = SimpleNamespace(**{**vars(layer), **held, **as_stored, "router": router})
         return super().apply_monolithic(view, *args, **kwargs)
+
+
+def _own_part(chosen):
+    """Before an all-to-all, each tensor rank routes only its part of the engine's tokens."""
+    context, group = get_forward_context(), get_tp_group()
+    if context.dp_metadata:
+        counts = context.dp_metadata.num_tokens_across_dp_cpu.tolist()
+        chosen = chosen.split(counts)[get_dp_group().rank_in_group]
+    context.num_tokens, context.moe_comm_type = len(chosen), SimpleNamespace(name="ALLTOALL")
+    padded = nn.functional.pad(chosen, (0, 0, 0, max(0, group.world_size - len(chosen))))
+    return padded.tensor_split(group.world_size)[group.rank_in_group]
 
 
 def _draw_row_by_row(*_):
