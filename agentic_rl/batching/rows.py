@@ -12,10 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from agentic_rl.core.batch import Batch, Columns, ConstrainedReply, Row
 from agentic_rl.core.episode import Episode, Turn
+from agentic_rl.core.packed_list import PackedList
 from agentic_rl.core.prefix import Branch, Indices, Prefix, common_length
 from agentic_rl.core.sampling import Image
-from agentic_rl.core.spans import Span, parts_of
+from agentic_rl.core.spans import Ids, Span, parts_of
 from agentic_rl.core.splicing import self_contained
+from agentic_rl.runtime.gc_freeze import gc_paused
 
 
 class PrefixTree:
@@ -96,6 +98,7 @@ class PackedRows:
         return rows
 
 
+@gc_paused()
 def to_batch(episodes: Sequence[Episode]) -> Batch:
     tree = PrefixTree()
     rows: list[Row] = []
@@ -145,7 +148,7 @@ def _leaves(turns: list[Turn]) -> list[int]:
 def _sequence(turn: Turn, earlier: list[Prefix], tree: PrefixTree) -> Prefix:
     """The turn's prompt and reply. A span that continues a shared prefix is not spelled out."""
     prefix = tree.empty if turn.parent is None else earlier[turn.parent]
-    rest: list[list[int]] = []
+    rest: list[Ids] = []
     for part in parts_of(turn.context_ids):
         if not isinstance(part, Span):
             rest.append(part)
@@ -170,11 +173,11 @@ def _columns(trained: list[Turn], owners: list[tuple[int, int]]) -> Columns:
     lengths = torch.tensor([len(turn.sampled_ids) for turn in trained], dtype=torch.long)
     temperatures = [turn.settings.logprob_temperature for turn in trained]
     logprobs = [turn.logprobs or [math.nan] * len(turn.sampled_ids) for turn in trained]
-    episode_of, turn_of = torch.tensor(owners, dtype=torch.long).view(-1, 2).T
+    episode_of, turn_of = np.reshape(owners, (-1, 2)).T
     return Columns(
-        episode=episode_of.repeat_interleave(lengths),
-        turn=turn_of.repeat_interleave(lengths),
-        temperature=torch.tensor(temperatures, dtype=torch.float).repeat_interleave(lengths),
+        episode=_on_tokens(episode_of, np.int64, lengths),
+        turn=_on_tokens(turn_of, np.int64, lengths),
+        temperature=_on_tokens(temperatures, np.float32, lengths),
         sampler_logprobs=torch.from_numpy(_joined(logprobs, np.float32)),
         sampler_version=_versions(trained, lengths),
         token_rewards=_on_last_tokens([turn.reward for turn in trained], lengths),
@@ -183,12 +186,20 @@ def _columns(trained: list[Turn], owners: list[tuple[int, int]]) -> Columns:
 
 def _joined(parts: Sequence[Sequence[Any]], dtype: type) -> NDArray[Any]:
     """Concatenates the parts, faster than by making an array of each."""
+    packed = [part.numbers for part in parts if isinstance(part, PackedList)]
+    if packed and len(packed) == len(parts):
+        return np.concatenate(packed, dtype=dtype)
     return np.fromiter(chain.from_iterable(parts), dtype, sum(map(len, parts)))
+
+
+def _on_tokens(of_turns: Any, dtype: type, lengths: torch.Tensor) -> torch.Tensor:
+    """Torch's `repeat_interleave` takes several times as long."""
+    return torch.from_numpy(np.array(of_turns, dtype).repeat(lengths.numpy()))
 
 
 def _versions(turns: list[Turn], lengths: torch.Tensor) -> torch.Tensor:
     firsts = [-1 if turn.version is None else turn.version for turn in turns]
-    column = torch.tensor(firsts, dtype=torch.long).repeat_interleave(lengths)
+    column = _on_tokens(firsts, np.int64, lengths)
     for turn, stop in zip(turns, lengths.cumsum(0).tolist(), strict=True):
         for first, version in turn.version_changes:
             column[stop - len(turn.sampled_ids) + first : stop] = version
@@ -197,4 +208,4 @@ def _versions(turns: list[Turn], lengths: torch.Tensor) -> torch.Tensor:
 
 def _on_last_tokens(values: list[float], lengths: torch.Tensor) -> torch.Tensor:
     column = torch.zeros(int(lengths.sum()))
-    return column.index_add(0, lengths.cumsum(0) - 1, torch.tensor(values, dtype=torch.float))
+    return column.index_add_(0, lengths.cumsum(0) - 1, torch.tensor(values, dtype=torch.float))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -71,7 +72,9 @@ class Columns(SimpleNamespace):
         return Columns(**{**vars(self), **more})
 
     def __getitem__(self, index: Tensor) -> "Columns":
-        return Columns(**{name: column[index] for name, column in vars(self).items()})
+        # Unlike `column[index]`, this is quick for a small part, and starts no threads for it.
+        index = index.nonzero()[:, 0] if index.dtype == torch.bool else index
+        return Columns(**{name: own.index_select(0, index) for name, own in vars(self).items()})
 
     def to(self, device: torch.device) -> "Columns":
         return Columns(**{name: column.to(device) for name, column in vars(self).items()})
@@ -98,11 +101,13 @@ class Batch:
 
     def rows_with(self, wanted: Tensor) -> "Batch":
         """The rows that have at least one action token for which `wanted` is true."""
+        if wanted.all():
+            return self
         wanted_before_row = np.searchsorted(np.flatnonzero(wanted.numpy()), self._offsets)
         rows = np.flatnonzero(np.diff(wanted_before_row))
         return self if len(rows) == len(self.rows) else self.select(rows.tolist())
 
     @cached_property
-    def _offsets(self) -> Indices:
+    def _offsets(self) -> list[int]:
         """Where each row begins in the columns, and then where the last one ends."""
-        return np.cumsum([0, *(len(row.actions) for row in self.rows)])
+        return list(accumulate((len(row.actions) for row in self.rows), initial=0))

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from agentic_rl.core.packed_list import PackedList
 from agentic_rl.core.sampling import FinishReason, Image, Sample, SamplingSettings
-from agentic_rl.core.spans import Span, SplicedIds, parts_of
+from agentic_rl.core.spans import Ids, Span, SplicedIds, parts_of
 from agentic_rl.runtime.redaction import redacted_error
 
 Task = dict[str, Any]
@@ -19,9 +20,9 @@ class Turn:
     """One model call. The model saw all the ids of its ancestors, then `context_ids`."""
 
     parent: int | None  # an index into the episode's turns; None starts a branch
-    context_ids: list[int] | SplicedIds  # spliced if it repeats earlier turns, after a fork
-    sampled_ids: list[int]
-    logprobs: list[float] | None  # None for tokens that a plugin did not get from the sampler
+    context_ids: Ids | SplicedIds  # spliced if it repeats earlier turns, after a fork
+    sampled_ids: Ids
+    logprobs: list[float] | PackedList[float] | None  # None if a plugin did not sample the tokens
     version: int | None  # of the weights that sampled it, if known
     settings: SamplingSettings
     finish_reason: FinishReason
@@ -59,7 +60,7 @@ class Turn:
         return self.train and not self.settings.is_greedy
 
     @property
-    def stored_ids(self) -> list[list[int]]:
+    def stored_ids(self) -> list[Ids]:
         """The runs of its context and reply that are not spans of earlier turns."""
         parts = (*parts_of(self.context_ids), self.sampled_ids)
         return [part for part in parts if not isinstance(part, Span)]

@@ -57,7 +57,7 @@ def common_length(one: NDArray[Any], other: NDArray[Any]) -> int:
     start, most = 0, min(len(one), len(other))
     while start < most:
         stop = min(8 * start + 512, most)
-        if len(differing := np.flatnonzero(one[start:stop] != other[start:stop])):
+        if len(differing := (one[start:stop] != other[start:stop]).nonzero()[0]):
             return start + int(differing[0])
         start = stop
     return most

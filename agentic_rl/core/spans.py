@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, overload
 
+from agentic_rl.core.packed_list import PackedList
+
 
 class Span(NamedTuple):
     """A slice of an earlier turn's sequence, which is its whole prompt and then its reply."""
@@ -12,7 +14,8 @@ class Span(NamedTuple):
     stop: int
 
 
-Part = list[int] | Span
+Ids = list[int] | PackedList[int]  # packed once the episode has left its worker
+Part = Ids | Span
 
 
 def length_of(part: Part) -> int:
@@ -26,7 +29,7 @@ class Sequences:
         self.parts: list[tuple[Part, ...]] = []
         self._lengths: list[int] = []
 
-    def add(self, parent: int | None, context: Sequence[Part], sampled: list[int]) -> None:
+    def add(self, parent: int | None, context: Sequence[Part], sampled: Ids) -> None:
         parts = (*([] if parent is None else [self.whole(parent)]), *context, sampled)
         self._lengths.append(sum(map(length_of, parts)))
         self.parts.append(parts)
@@ -42,7 +45,7 @@ class Sequences:
             if isinstance(part := waiting.pop(), Span):
                 waiting += reversed(sliced(self.parts[part.turn], part.start, part.stop))
             else:
-                ids += part
+                ids.extend(part)
         return ids
 
 
@@ -93,11 +96,11 @@ class SplicedIds(Sequence[int]):
         return [*other, *self]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, list | SplicedIds) and list(self) == list(other)
+        return isinstance(other, list | PackedList | SplicedIds) and list(self) == list(other)
 
     def __repr__(self) -> str:
         return f"SplicedIds({list(self.parts)})"
 
 
-def parts_of(ids: list[int] | SplicedIds) -> tuple[Part, ...]:
+def parts_of(ids: Ids | SplicedIds) -> tuple[Part, ...]:
     return ids.parts if isinstance(ids, SplicedIds) else (ids,)

@@ -44,7 +44,7 @@ class Splicer:
             parts = own if any(isinstance(part, Span) for part in own) else parts
             self._index(index, ids)
         self.sequences.add(turn.parent, parts, turn.sampled_ids)
-        self.stored_ids += sum(len(p) for p in (*parts, turn.sampled_ids) if isinstance(p, list))
+        self.stored_ids += len(turn.sampled_ids) + sum(len(p) for p in parts if isinstance(p, list))
         self._forget_oldest()
         if any(isinstance(part, Span) for part in parts):
             return replace(turn, context_ids=SplicedIds(parts, self.sequences))

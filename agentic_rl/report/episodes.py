@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from agentic_rl.core.episode import Episode
-from agentic_rl.core.spans import Span, SplicedIds, length_of
+from agentic_rl.core.spans import Ids, Span, SplicedIds, length_of
 
 _OPEN, _CLOSE = "«", "»"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -46,17 +46,17 @@ def _add_turns(text: Text, episode: Episode, decode: Callable[[list[int]], str])
             origin = "the start" if turn.parent is None else f"reply {turn.parent + 1}"
             text.append(f"\n--- a new branch, from {origin}\n", "bold")
         text.append(_printable(_context(turn.context_ids, decode)), "dim")
-        reply = _printable(decode(turn.sampled_ids))
+        reply = _printable(decode(list(turn.sampled_ids)))
         if turn.is_trainable:
             text.append(f"{_OPEN}{reply}{_CLOSE}", "bold green")
         else:
             text.append(reply)
 
 
-def _context(ids: list[int] | SplicedIds, decode: Callable[[list[int]], str]) -> str:
+def _context(ids: Ids | SplicedIds, decode: Callable[[list[int]], str]) -> str:
     """A context's text. A long repeat is only named, or each turn would print its history."""
     if not isinstance(ids, SplicedIds):
-        return decode(ids)
+        return decode(list(ids))
     said, run = "", list[int]()
     for part in ids.parts:
         if isinstance(part, Span) and length_of(part) > _LONGEST_SPELLED_REPEAT:

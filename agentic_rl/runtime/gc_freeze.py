@@ -1,4 +1,4 @@
-"""Importing a large library faster, with the garbage collector off."""
+"""Making many objects faster, as an import does, with the garbage collector off."""
 
 import atexit
 import gc
@@ -7,6 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _MANY_MODULES = 100
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """For code that makes many objects and no garbage, which would set off searches in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
