@@ -1,14 +1,18 @@
 """An episode as it is saved. Format 1 spells out each context, and format 2 has spans."""
 
+import operator
 from base64 import b64decode, b64encode
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 from pydantic_core import to_json
 
 from agentic_rl.core.episode import Episode, Failure, Turn
+from agentic_rl.core.packed_list import PackedList
 from agentic_rl.core.sampling import Image, SamplingSettings
-from agentic_rl.core.spans import Part, Sequences, Span, SplicedIds, parts_of
+from agentic_rl.core.spans import Ids, Part, Sequences, Span, SplicedIds, parts_of
 from agentic_rl.core.splicing import self_contained
 from agentic_rl.runtime.files import json_line
 from agentic_rl.runtime.redaction import redacted
@@ -18,11 +22,75 @@ _NOT_FIELDS = ("images", "has_own_cap")  # of a saved turn
 _LONGEST_SEQUENCE = 2**24  # spans can nest, so a short line could stand for any number of ids
 
 
+class _WrittenTurns(list[Turn]):
+    """An episode's turns, with the JSON that their worker wrote for them."""
+
+    json = b""
+    written: Sequence[Turn] = ()  # the turns that it is of
+
+
 def as_json(episode: Episode) -> Saved:
-    """The episode in format 1, which more programs read, unless that more than doubles its ids."""
-    turns = self_contained(episode.turns)
-    spelled = sum(len(turn.context_ids) + len(turn.sampled_ids) for turn in turns)
-    stored = sum(len(ids) for turn in turns for ids in turn.stored_ids)
+    return _outcome(episode) | _saved_turns(episode.turns)
+
+
+def as_line(episode: Episode) -> str:
+    return as_bytes(episode).decode()
+
+
+def as_bytes(episode: Episode) -> bytes:
+    """The episode as a line of JSON, in UTF-8."""
+    try:
+        rest = _written_json(episode.turns) or _to_json(_saved_turns(episode.turns))
+        return b",".join([_to_json(_outcome(episode))[:-1], memoryview(rest)[1:]])
+    except ValueError:  # JSON allows a lone surrogate and UTF-8 does not, so it gets its escape
+        return json_line(as_json(episode)).encode(errors="backslashreplace")
+
+
+def for_driver(episode: Episode) -> Episode:
+    """An equal episode, which the driver can take, batch and save with no work for each token.
+
+    Only its turns are written ahead, as the driver may yet change its reward.
+    """
+    turns = _WrittenTurns(_packed(self_contained(episode.turns)))
+    with suppress(ValueError):  # `as_bytes` has a slower way
+        turns.json, turns.written = _to_json(_saved_turns(episode.turns)), tuple(turns)
+    return replace(episode, turns=turns)
+
+
+def _written_json(turns: list[Turn]) -> bytes | None:
+    """What their worker wrote, unless the list has been edited since."""
+    if not isinstance(turns, _WrittenTurns) or len(turns) != len(turns.written):
+        return None
+    return turns.json if all(map(operator.is_, turns, turns.written)) else None
+
+
+def _packed(turns: list[Turn]) -> list[Turn]:
+    sequences, packed = Sequences(), []
+    for turn in turns:
+        parts = [p if isinstance(p, Span) else _ids(p) for p in parts_of(turn.context_ids)]
+        sequences.add(turn.parent, parts, sampled := _ids(turn.sampled_ids))
+        logprobs = None if turn.logprobs is None else PackedList("d", turn.logprobs)
+        context = _context(parts, sequences)
+        packed.append(replace(turn, context_ids=context, sampled_ids=sampled, logprobs=logprobs))
+    return packed
+
+
+def _ids(ids: Ids) -> Ids:
+    return PackedList("i", ids)
+
+
+def _context(parts: list[Part], sequences: Sequences) -> Ids | SplicedIds:
+    if len(parts) == 1 and not isinstance(parts[0], Span):
+        return parts[0]
+    return SplicedIds(parts, sequences)
+
+
+def _to_json(saved: Saved) -> bytes:
+    """It is mostly numbers, which pydantic writes far faster. It refuses a lone surrogate."""
+    return to_json(saved, inf_nan_mode="constants", fallback=str)
+
+
+def _outcome(episode: Episode) -> Saved:
     return {
         "task": redacted(episode.task),
         "group": episode.group,
@@ -33,17 +101,15 @@ def as_json(episode: Episode) -> Saved:
         "messages": redacted(episode.messages),
         "metrics": episode.metrics,
         **({"overflowed": True} if episode.overflowed else {}),
-        **(_in_format_2(turns) if spelled > 2 * stored else _in_format_1(turns)),
     }
 
 
-def as_line(episode: Episode) -> str:
-    """The episode as a line of JSON. It is mostly numbers, which pydantic writes far faster."""
-    saved = as_json(episode)
-    try:
-        return to_json(saved, inf_nan_mode="constants", fallback=str).decode()
-    except ValueError:  # it refuses a lone surrogate
-        return json_line(saved)
+def _saved_turns(turns: list[Turn]) -> Saved:
+    """In format 1, which more programs read, unless that more than doubles their ids."""
+    turns = self_contained(turns)
+    spelled = sum(len(turn.context_ids) + len(turn.sampled_ids) for turn in turns)
+    stored = sum(len(ids) for turn in turns for ids in turn.stored_ids)
+    return _in_format_2(turns) if spelled > 2 * stored else _in_format_1(turns)
 
 
 def from_json(saved: Saved) -> Episode:
@@ -80,7 +146,8 @@ def _in_format_2(turns: list[Turn]) -> Saved:
     numbers = {image: number for number, image in enumerate(distinct)}
 
     def saved(turn: Turn) -> Saved:
-        context = [p._asdict() if isinstance(p, Span) else p for p in parts_of(turn.context_ids)]
+        parts = parts_of(turn.context_ids)
+        context = [part._asdict() if isinstance(part, Span) else list(part) for part in parts]
         fields = {key: value for key, value in _fields(turn).items() if key != "context_ids"}
         return fields | {"context": context, "pictures": [numbers[p] for p in turn.images]}
 
@@ -102,8 +169,7 @@ def _from_format_2(saved: Saved) -> list[Turn]:
         sequences.add(fields["parent"], parts, fields["sampled_ids"])
         if sequences.whole(index).stop > _LONGEST_SEQUENCE:
             raise ValueError(f"turn {index} has more than {_LONGEST_SEQUENCE} tokens")
-        is_plain = len(parts) == 1 and not isinstance(parts[0], Span)
-        fields["context_ids"] = parts[0] if is_plain else SplicedIds(parts, sequences)
+        fields["context_ids"] = _context(parts, sequences)
         turns.append(_turn(fields, tuple(images[number] for number in fields["pictures"])))
     return turns
 
@@ -121,6 +187,7 @@ def _part(saved: Any, earlier: Sequences) -> Part:
 def _fields(turn: Turn) -> Saved:
     """A turn's fields, with `train` only if false, so an older reader refuses just those turns."""
     fields = vars(turn) | {"settings": turn.settings.as_json()}
+    fields |= {key: list(value) for key, value in fields.items() if isinstance(value, PackedList)}
     return {k: v for k, v in fields.items() if k not in _NOT_FIELDS and (k != "train" or not v)}
 
 

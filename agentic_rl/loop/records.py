@@ -8,8 +8,8 @@ from pathlib import Path
 from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.episode import Episode
 from agentic_rl.core.loop import Metrics
-from agentic_rl.loop.episode_json import as_line
-from agentic_rl.runtime.files import flush, replacing, write_lines, write_text, writing
+from agentic_rl.loop.episode_json import as_bytes
+from agentic_rl.runtime.files import flush, replacing, write_lines, writing
 
 
 class Records:
@@ -69,4 +69,5 @@ class Records:
 
 
 def write_episodes(file: Path, episodes: list[Episode]) -> None:
-    write_text(file, map(as_line, episodes))
+    with replacing(file) as scratch, scratch.open("wb") as opened:
+        opened.writelines(as_bytes(episode) + b"\n" for episode in episodes)

@@ -1,16 +1,19 @@
 import asyncio
 import json
+import pickle
 import random
 import re
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
+from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.sampling import Image
 from agentic_rl.core.splicing import spliced
 from agentic_rl.errors import UserError
-from agentic_rl.loop.episode_json import as_json, as_line, from_json
+from agentic_rl.loop.episode_json import as_json, as_line, for_driver, from_json
 from agentic_rl.loop.replay import ReplayFeed
 from tests.support.episodes import episode, rewritten_turns, turn
 from tests.support.reference import prompt_of
@@ -53,6 +56,47 @@ def test_spans_are_read_back_by_us_and_as_the_docs_say(seed, tmp_path):
         assert reader_in_the_docs()(saved) == expected
         assert replayed(saved, tmp_path) == episode(*plain).without_versions()
         assert as_json(from_json(saved)) == as_json(episode(*turns))
+
+
+def received(sent):
+    return pickle.loads(pickle.dumps(for_driver(sent)))
+
+
+@pytest.mark.parametrize("form", [list, spliced, lambda turns: spliced(turns)[:-2]])
+def test_an_episode_from_a_worker_is_read_saved_and_trained_as_it_was(form):
+    turns = rewritten_turns(random.Random(0))
+    sent = episode(*form([replace(t, logprobs=[-n / 7 for n in t.sampled_ids]) for t in turns]))
+    taken = received(sent)
+    assert taken == sent
+    assert as_line(taken) == as_line(sent)
+    assert json.dumps(as_json(taken)) == json.dumps(as_json(sent))
+    ours, theirs = to_batch([taken]), to_batch([sent])
+    assert [r.tokens.tolist() for r in ours.rows] == [r.tokens.tolist() for r in theirs.rows]
+    torch.testing.assert_close(vars(ours.columns), vars(theirs.columns), rtol=0, atol=0)
+    ids, plain = taken.turns[0].sampled_ids, sent.turns[0].sampled_ids
+    assert [1] + ids + ids[-1:] == [1, *plain, plain[-1]]  # noqa: RUF005
+    assert torch.tensor(ids).tolist() == plain
+
+
+def test_the_driver_reads_no_token_to_save_or_batch_an_episode(monkeypatch):
+    taken = received(sent := counted(9))
+    for name in ("__iter__", "__getitem__"):
+        monkeypatch.delattr(f"agentic_rl.core.packed_list.PackedList.{name}")
+    assert as_line(replace(taken, reward=7.0)) == as_line(replace(sent, reward=7.0))
+    assert len(to_batch([taken]).rows) == 9
+
+
+def test_what_a_worker_wrote_is_not_saved_for_turns_that_changed():
+    edited, shortened = received(counted(3)), received(counted(3))
+    edited.turns[1] = replace(edited.turns[1], reward=0.5)
+    shortened.turns.pop()
+    for taken in (edited, shortened):
+        assert from_json(json.loads(as_line(taken))) == taken
+
+
+def test_a_lone_surrogate_from_a_worker_is_saved():
+    sent = episode(replace(turn([1], [2]), message={"content": "\ud800"}))
+    assert from_json(json.loads(as_line(received(sent)).encode())) == sent
 
 
 def test_a_few_repeats_are_spelled_out_and_more_cannot_be_misread():
