@@ -25,6 +25,7 @@ from agentic_rl.core.episode import Failure, Group
 from agentic_rl.core.loop import EpisodeId, GroupRequest
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
 from agentic_rl.errors import ProcessDiedError
+from agentic_rl.loop.episode_json import for_driver
 from agentic_rl.runtime import heartbeat
 from agentic_rl.runtime.gc_freeze import heavy_imports
 from agentic_rl.runtime.log import logger
@@ -76,7 +77,8 @@ class RolloutWorker:
 
     async def run(self, requests: list[GroupRequest], samplers: Sampler) -> list[Group]:
         self._samplers = samplers
-        return await self._runner.run(requests)
+        groups = await self._runner.run(requests)
+        return [Group(list(map(for_driver, group.episodes))) for group in groups]
 
     async def sample(self, request: SampleRequest) -> Sample:
         """From the newest samplers, as dead ones are replaced."""
