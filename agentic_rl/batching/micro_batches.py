@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -22,17 +22,20 @@ _MOST_ROW_LENGTHS = 2  # the memory that sharing may take, once the user has ask
 
 def balance(rows: SortedRows, cost: Cost, ranks: int) -> list[SortedRows]:
     """Each rank's rows. A prefix is computed by every rank that has a row under it."""
-    best, least = [rows], math.inf
+    best, least = (rows, np.array([len(rows.numbers)])), math.inf
     for owners in _assignments(rows, cost, ranks):
-        stops = np.bincount(owners, minlength=ranks).cumsum()
-        parts = [rows[own] for own in np.split(owners.argsort(kind="stable"), stops[:-1])]
-        costs = np.array([cost.of(part.work) for part in parts])
+        parts, counts = rows.regrouped(owners), np.bincount(owners, minlength=ranks)
+        costs = np.asarray(cost.of(parts.work_of_parts(counts)))
         # Repeating a prefix must pay: twice the work has to be at least 1.4 times as fast.
         if (score := costs.max() ** 2 * costs.sum()) < least:
-            best, least = parts, score
+            best, least = (parts, counts), score
         if costs.max() <= _GOOD_ENOUGH * cost.of(rows.work) / ranks:
             break
-    return best
+    return [best[0][own] for own in _slices(best[1])]
+
+
+def _slices(counts: Indices) -> list[slice]:
+    return [slice(*ends) for ends in pairwise([0, *counts.cumsum().tolist()])]
 
 
 def _assignments(rows: SortedRows, cost: Cost, ranks: int) -> Iterator[Indices]:
@@ -42,9 +45,10 @@ def _assignments(rows: SortedRows, cost: Cost, ranks: int) -> Iterator[Indices]:
     # One run of neighbours for each rank repeats the fewest prefixes, and suits small rows.
     yield ((own.cumsum() - own / 2) * ranks // total).astype(np.int64).clip(max=ranks - 1)
 
-    def dealt(runs: list[Indices]) -> Indices:
-        costs = [prefixes[run[0]] + own[run].sum() for run in runs]
-        return np.repeat(_largest_first(costs, ranks), list(map(len, runs)))
+    def dealt(counts: list[int]) -> Indices:
+        firsts = np.cumsum([0, *counts[:-1]])
+        costs = prefixes[firsts] + np.add.reduceat(own, firsts)
+        return np.repeat(_largest_first(costs.tolist(), ranks), counts)
 
     # Large rows and trees even out better when dealt from the largest down: first with every long
     # prefix on one rank, and then in ever smaller runs.
@@ -146,22 +150,28 @@ def _cut(parts: list[SortedRows], sizing: Sizing, trains: bool) -> Plan:
 
 def _runs(rows: SortedRows, sizing: Sizing, budget: int, limit: int) -> list[Run]:
     if sizing.is_padded:
-        places = _of_like_length(rows, budget)
+        owners = _of_like_length(rows, budget)
     else:
         # A pipeline's stages idle unless there is a micro-batch for each of them.
         budget = min(budget, math.ceil(rows.work.tokens / sizing.parallelism.pipeline))
-        places = rows.runs(_IN_TOKENS, budget, limit)
-    works = ((rows[own].work, rows.numbers[own].tolist()) for own in places)
-    runs = (Run(sizing.cost.of(work), work.tokens, numbers) for work, numbers in works)
+        lengths = rows.runs(_IN_TOKENS, budget, limit)
+        owners = np.arange(len(lengths)).repeat(lengths)
+    parts, counts = rows.regrouped(owners), np.bincount(owners)
+    work, numbers = parts.work_of_parts(counts), parts.numbers.tolist()
+    costs, tokens = np.array([sizing.cost.of(work), work.tokens]).tolist()
+    runs = map(Run, costs, tokens, (numbers[own] for own in _slices(counts)))
     return sorted(runs, reverse=True)
 
 
-def _of_like_length(rows: SortedRows, budget: int) -> list[Indices]:
-    """Runs that fit the budget when padded to their longest row. One with images is alone."""
-    runs = [np.array([place]) for place in np.flatnonzero(rows.has_images)]
+def _of_like_length(rows: SortedRows, budget: int) -> Indices:
+    """Each row's run, which fits the budget when padded to its longest row.
+
+    A row with images is alone.
+    """
+    owners, number = rows.has_images.cumsum() - 1, int(rows.has_images.sum())
     plain = np.flatnonzero(~rows.has_images)
     plain = plain[np.argsort(-rows.lengths[plain], kind="stable")]
     while len(plain):
         run, plain = np.split(plain, [max(1, budget // rows.lengths[plain[0]])])
-        runs.append(np.sort(run))
-    return runs
+        owners[run], number = number, number + 1
+    return owners

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from agentic_rl.batching.micro_batches import Sizing, plan
@@ -12,6 +13,24 @@ from agentic_rl.batching.rows import PackedRows
 from agentic_rl.batching.sorted_rows import SortedRows, Work
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.model import Pass
+
+
+@dataclass(frozen=True)
+class _Sent:
+    """A tensor on its way to another process. As an array it pickles far faster."""
+
+    tensor: Tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return _received, (self.tensor.numpy(),)
+        except (TypeError, RuntimeError):  # numpy has no such type, as for bfloat16
+            return torch.clone, (self.tensor,)
+
+
+def _received(array: NDArray[Any]) -> Tensor:
+    """A copy, as what Ray delivers is read-only and pins its message."""
+    return torch.from_numpy(array.copy())
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,10 @@ class Share:
         teacher_rows = self.teacher_rows.unpacked() if self.teacher_rows else None
         return list(map(Batch(self.rows.unpacked(), self.columns, teacher_rows).select, self.runs))
 
+    def __getstate__(self) -> dict[str, Any]:
+        columns = Columns(**{name: _Sent(column) for name, column in vars(self.columns).items()})
+        return vars(self) | {"columns": columns, "column_index": _Sent(self.column_index)}
+
 
 class SharePass(NamedTuple):
     """What a model computed for a share."""
@@ -38,6 +61,10 @@ class SharePass(NamedTuple):
     outputs: Any  # a named tuple of tensors
     column_index: Tensor  # where they stand in the whole batch's columns
     computed_tokens: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        outputs = type(self.outputs)(*map(_Sent, self.outputs))
+        return SharePass, (outputs, _Sent(self.column_index), self.computed_tokens)
 
 
 def split_for_dp(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
@@ -47,7 +74,7 @@ def split_for_dp(batch: Batch, sizing: Sizing, *, trains: bool) -> list[Share]:
     if batch.teacher_rows:  # they add a hint to the policy's, so what fits them fits both
         rows = SortedRows.of(Batch(batch.teacher_rows, batch.columns), sizing.min_shared)
         teachers_work = rows.work
-    planned, places = plan(rows, sizing, trains=trains), rows.numbers.argsort()
+    planned, places = plan(rows, sizing, trains=trains), rows.numbers.argsort().tolist()
     # Ranks in lockstep wait for every pass, and virtual stages take them in whole rounds.
     count = max(map(len, planned.ranks))
     count += -count % (layout.pipeline if layout.virtual_pipeline > 1 else 1)

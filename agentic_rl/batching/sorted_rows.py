@@ -1,6 +1,9 @@
 """Rows in depth-first order: what they cost, and where to cut them."""
 
-from dataclasses import dataclass
+import math
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,7 +13,7 @@ from numpy.typing import NDArray
 from agentic_rl.batching.forest import shared_length
 from agentic_rl.batching.rows import depth_first_order
 from agentic_rl.core.batch import Batch
-from agentic_rl.core.prefix import Indices, Prefix
+from agentic_rl.core.prefix import Indices
 
 # A run grows past its budget rather than end where more than this share of it is computed again.
 _MOST_REPEATED = 1 / 8
@@ -43,12 +46,10 @@ class SortedRows:
     """Enough about the rows to plan their forests without building them."""
 
     numbers: Indices  # in the batch
-    inputs: list[Prefix]
     lengths: Indices  # of the inputs
     shared: Indices  # with the row before
     actions: Indices
     has_images: NDArray[np.bool_]
-    min_shared: int | None
 
     @classmethod
     def of(cls, batch: Batch, min_shared: int | None) -> "SortedRows":
@@ -58,29 +59,32 @@ class SortedRows:
         shared = [0, *(shared_length(*pair, min_shared) for pair in pairwise(inputs))]
         return cls(
             np.array(order, np.int64),
-            inputs,
             np.array([prefix.length for prefix in inputs], np.int64),
             np.array(shared[: len(order)], np.int64),
             np.array([len(batch.rows[number].actions) for number in order], np.int64),
             np.array([bool(batch.rows[number].images) for number in order], bool),
-            min_shared,
         )
 
-    def __getitem__(self, places: Indices) -> "SortedRows":
-        """The rows at these places, which must ascend."""
-        inputs, shared = [self.inputs[place] for place in places.tolist()], self.shared[places]
-        shared[:1] = 0
-        for gap in np.flatnonzero(np.diff(places) > 1).tolist():
-            shared[gap + 1] = shared_length(inputs[gap], inputs[gap + 1], self.min_shared)
-        return SortedRows(
-            self.numbers[places],
-            inputs,
-            self.lengths[places],
-            shared,
-            self.actions[places],
-            self.has_images[places],
-            self.min_shared,
-        )
+    def __getitem__(self, places: slice) -> "SortedRows":
+        """One of the parts that `regrouped` made."""
+        return SortedRows(*(column[places] for column in vars(self).values()))
+
+    def regrouped(self, owners: Indices) -> "SortedRows":
+        """Each owner's rows in turn, as a forest of their own. `owners` has one for each row."""
+        places = owners.argsort(kind="stable")
+        # In depth-first order, two rows share the least that any neighbours between them share.
+        between = np.minimum.reduceat(np.append(self.shared, 0), places + 1)[:-1]
+        shared = np.zeros_like(self.shared)
+        shared[1:] = np.where(np.diff(owners[places]) == 0, between, 0)
+        columns: dict[str, Any] = {name: column[places] for name, column in vars(self).items()}
+        return replace(SortedRows(**columns), shared=shared)
+
+    def work_of_parts(self, counts: Indices) -> Work:
+        """Arrays of the work of each part of a regrouping, given how many rows each has."""
+        pairs = _pairs(self.lengths) - _pairs(self.shared)
+        owners = np.arange(len(counts)).repeat(counts)
+        units = self.lengths - self.shared, pairs, self.actions
+        return Work._make(np.bincount(owners, unit, len(counts)) for unit in units)
 
     @property
     def work(self) -> Work:
@@ -93,33 +97,37 @@ class SortedRows:
         own = cost.of_prefixes(self.lengths) - cost.of_prefixes(self.shared)
         return own + cost.action * self.actions
 
-    def runs(self, cost: Cost, budget: float, limit: float) -> list[Indices]:
-        """The places of neighbouring rows, in runs that cost about `budget` each.
+    def runs(self, cost: Cost, budget: float, limit: float) -> list[int]:
+        """How many neighbouring rows each run takes, so that it costs about `budget`.
 
         The prefix that a cut goes through is computed on both sides of it. So a run ends where
         that wastes the least, and may grow up to `limit` to find such a place.
         """
-        repeated = np.append(cost.of_prefixes(self.shared), 0)
-        ends = np.append(0, self.own_costs(cost).cumsum())
+        # Lists, as most runs have so few rows that a call to numpy costs more than their sums.
+        repeated = [*cost.of_prefixes(self.shared).tolist(), 0]
+        ends = [0, *self.own_costs(cost).cumsum().tolist()]
         # Beyond this, any cut will do.
-        enough = (1 + 1 / _MOST_REPEATED) * cost.of_prefixes(self.lengths).max(initial=0)
-        reach = np.array([budget, max(budget, min(limit, enough))])
-        runs, start = [], 0
+        enough = (1 + 1 / _MOST_REPEATED) * float(cost.of_prefixes(self.lengths).max(initial=0))
+        reach = max(budget, min(limit, enough))
+        counts, start = [], 0
         while start < len(self.numbers):
             origin = ends[start] - repeated[start]
-            within, most = np.maximum(ends.searchsorted(origin + reach, "right") - 1 - start, 1)
-            stops = slice(start + 1, start + 1 + most)
-            count = _best_count(repeated[stops] / (ends[stops] - origin), within)
-            runs.append(np.arange(start, start + count))
-            start += count
-        return runs
+            within = bisect_right(ends, origin + budget) - 1 - start
+            stops = range(start + 1, max(bisect_right(ends, origin + reach), start + 2))
+            counts.append(_best_count((repeated[n] / (ends[n] - origin) for n in stops), within))
+            start += counts[-1]
+        return counts
 
 
-def _best_count(waste: NDArray[Any], within_budget: int) -> int:
-    """How many rows a run takes. `waste[n]` is the share that a cut after n + 1 rows repeats."""
-    acceptable = np.flatnonzero(waste <= _MOST_REPEATED)
-    choices = waste[: max(within_budget, acceptable[0] + 1)] if len(acceptable) else waste
-    return len(choices) - int(choices[::-1].argmin())
+def _best_count(wastes: Iterable[float], within_budget: int) -> int:
+    """How many rows a run takes, given the share that a cut after each of them repeats."""
+    best, least = 1, math.inf
+    for count, waste in enumerate(wastes, start=1):
+        if waste <= least:
+            best, least = count, waste
+        if count >= within_budget and least <= _MOST_REPEATED:
+            break
+    return best
 
 
 def _pairs(lengths: Indices) -> NDArray[Any]:

@@ -2,9 +2,12 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 from agentic_rl.batching.forest import build_forest
-from agentic_rl.batching.shares import split_for_dp
+from agentic_rl.batching.shares import SharePass, split_for_dp
+from agentic_rl.batching.sorted_rows import SortedRows
+from agentic_rl.core.model import ValueOutputs
 from agentic_rl.core.parallelism import Parallelism
 from tests.support.workloads import QWEN_7B, Workload, sizing
 
@@ -67,6 +70,26 @@ def test_a_rank_is_sent_only_its_share_and_each_prefix_once():
     sent = {n: max(len(pickle.dumps(share)) for share in dealt(workload, n)) for n in (1, 16)}
     assert sent[16] < 1.1 * sent[1] / 16
     assert sent[16] < 50 * (4 * 700 + 60 * 60)  # 4 bytes a token, and 60 an action
+
+
+def test_a_regrouping_knows_the_size_of_each_forest():
+    workload = Workload(system=10).group(30, [5, 9, 7]).thinking_agent(9, kept=8, thought=3)
+    batch = workload.group(3, [4] * 5).group(40, [6] * 4).batch()
+    rows, owners = SortedRows.of(batch, 16), workload.random.integers(3, size=len(batch.rows))
+    parts = [[batch.rows[n] for n in rows.numbers[owners == owner]] for owner in range(3)]
+    work = rows.regrouped(owners).work_of_parts(np.bincount(owners, minlength=4))
+    assert work.tokens.tolist() == [*(len(build_forest(own, 16).tokens) for own in parts), 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_a_column_of_any_type_and_shape_reaches_a_rank_and_comes_back(dtype):
+    own = torch.arange(12).view(6, 2).to(dtype)
+    batch = Workload().group(1, [6]).batch().with_columns(own=own)
+    share = pickle.loads(pickle.dumps(split_for_dp(batch, sizing(), trains=True)[0]))
+    answer = SharePass(ValueOutputs(share.columns.own), share.column_index, 6)
+    answer = pickle.loads(pickle.dumps(answer))
+    torch.testing.assert_close(answer.outputs.values, own)
+    assert answer.column_index.tolist() == list(range(6))
 
 
 def test_every_rank_gets_whole_rounds_of_micro_batches():
