@@ -198,13 +198,13 @@ def loss_weights(episode: Tensor, aggregation: Aggregation, nominal_length: int 
 
     A "sequence" is a whole episode, however many rows it takes. Its tokens stand together.
     """
-    _, owner, lengths = episode.unique_consecutive(return_inverse=True, return_counts=True)
+    _, lengths = episode.unique_consecutive(return_counts=True)
     ones = torch.ones(len(episode))
     match aggregation:
         case "token-mean":
             return ones / len(episode)
         case "seq-mean-token-mean":
-            return ones / (lengths[owner] * len(lengths))
+            return ones / (lengths.repeat_interleave(lengths) * len(lengths))
         case "seq-mean-token-sum":
             return ones / len(lengths)
         case "seq-mean-token-sum-norm":

@@ -22,7 +22,7 @@ from agentic_rl.algorithms.losses import (
 from agentic_rl.algorithms.rollout_correction import CorrectedLoss, Correction
 from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.batch import Batch, Columns
-from agentic_rl.core.gap import gap_metrics
+from agentic_rl.core.gap import gap_metrics, masked
 from agentic_rl.core.loop import Learned, Metrics
 from agentic_rl.core.model import REFERENCE, Model, Pass, Roles, TokenOutputs, total_loss
 
@@ -66,8 +66,8 @@ class UpdateLog:
     def compare(self, columns: Columns, trainer_logprobs: Tensor) -> None:
         """Like with like: only tokens that these very weights sampled."""
         fresh = (columns.sampler_version == self._version) & ~columns.sampler_logprobs.isnan()
-        self._differences.append((trainer_logprobs - columns.sampler_logprobs)[fresh])
-        self._temperatures.append(columns.temperature[fresh])
+        self._differences.append(masked(trainer_logprobs - columns.sampler_logprobs, fresh))
+        self._temperatures.append(masked(columns.temperature, fresh))
 
     def gap(self) -> Metrics:
         return gap_metrics(torch.cat(self._differences), torch.cat(self._temperatures))
@@ -172,7 +172,8 @@ class PolicyUpdates:
             columns.importance.clone() if "importance" in columns else torch.ones(len(episode))
         )
         kept = weights > 0
-        weights[kept] *= loss_weights(episode[kept], self.aggregation, self.nominal_length)
+        shares = loss_weights(masked(episode, kept), self.aggregation, self.nominal_length)
+        weights[slice(None) if kept.all() else kept] *= shares
         part = part.with_columns(loss_weights=weights)
         return part.rows_with(kept & self.loss.has_gradient(part.columns))
 

@@ -23,11 +23,16 @@ def gap_metrics(differences: Tensor, temperatures: Tensor | None = None) -> Metr
         return {}
     temperatures = torch.ones_like(gaps) if temperatures is None else temperatures
     # A few NaNs are the batch's doing, and skip its update. Mostly NaNs are the weights'.
-    if 2 * (is_number := ~gaps.isnan()).sum() > len(gaps):
-        gaps, temperatures = gaps[is_number], temperatures[is_number]
+    if 2 * (is_number := ~gaps.isnan()).count_nonzero() > len(gaps):
+        gaps, temperatures = masked(gaps, is_number), masked(temperatures, is_number)
     is_low = temperatures < _LOW_TEMPERATURE
-    guarded = max(_guarded(gaps[~is_low]), _guarded((gaps * temperatures)[is_low]))
+    guarded = max(_guarded(masked(gaps, ~is_low)), _guarded((gaps * temperatures)[is_low]))
     return {MAX: float(gaps.max()), MEAN: float(gaps.mean()), TOKENS: len(gaps), GUARDED: guarded}
+
+
+def masked(values: Tensor, mask: Tensor) -> Tensor:
+    """Returns `values[mask]`. Most masks keep all of a step's tokens, which then need no copy."""
+    return values if mask.all() else values[mask]
 
 
 def usual_limit(dtype: torch.dtype) -> float:
