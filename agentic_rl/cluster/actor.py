@@ -3,8 +3,9 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar, overload
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NoReturn, Protocol, TypeVar, overload
 
 import ray
 import torch
@@ -17,6 +18,7 @@ from agentic_rl.errors import ProcessDiedError, UserError
 # Ray's default of 1,000 calls at once would queue `sleep` behind a large batch of samples.
 MAX_CALLS = 100_000
 DEATH_NOTICE_S = 5.0  # how late Ray may report an actor's death
+MOST_DIRECT_CALLS = 16  # a larger group is called through relays, as a call costs 0.25 ms
 _WATCH_EVERY_S = 1.0
 _Args = TypeVarTuple("_Args")
 _Result = TypeVar("_Result")
@@ -32,12 +34,26 @@ class ActorPlacement:
     environment: dict[str, str]
 
 
+Call = tuple["Actor", tuple[Any, ...]]  # with its arguments
+
+
+class Relay(Protocol):
+    """Makes one call of many, to the actors of a few neighbouring nodes."""
+
+    async def call_each(self, method: Any, calls: list[Call]) -> list[Any]: ...
+
+
 @dataclass
 class Actor:
     name: str
     handle: Any
     calls: int = 0  # that this process has made
     answers: int = 0  # how many of those have ended
+    relay: Relay | None = field(default=None, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A relay keeps the order of one caller, so another process calls directly."""
+        return vars(self) | {"relay": None}
 
     @classmethod
     def launch(cls, name: str, code: type, place: ActorPlacement, **options: Any) -> "Actor":
@@ -106,6 +122,20 @@ def _exit_reason(error: Exception) -> str:
     return "it crashed or was killed" if "connection error code 2" in reason else reason
 
 
+async def all_answers(calls: Iterable[Coroutine[Any, Any, _Result]]) -> list[_Result]:
+    """Makes the calls at once, and fails with the first that does."""
+    tasks = [asyncio.create_task(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    except RayTaskError:
+        # A rank's death can first show as a broken collective on another.
+        done, _ = await asyncio.wait(tasks, timeout=DEATH_NOTICE_S)
+        for task in done:
+            if isinstance(death := task.exception(), ProcessDiedError):
+                raise death from None
+        raise
+
+
 @dataclass(frozen=True)
 class WorkerGroup:
     """Actors of one kind, which are called together."""
@@ -126,17 +156,12 @@ class WorkerGroup:
         self, method: _Method[Unpack[_Args], _Result], arguments: Iterable[tuple[Unpack[_Args]]]
     ) -> list[_Result]:
         """Calls each actor with arguments of its own."""
-        pairs = zip(self.actors, arguments, strict=True)
-        calls = [asyncio.create_task(actor.call(method, *args)) for actor, args in pairs]
-        try:
-            return await asyncio.gather(*calls)
-        except RayTaskError:
-            # A rank's death can first show as a broken collective on another.
-            done, _ = await asyncio.wait(calls, timeout=DEATH_NOTICE_S)
-            for call in done:
-                if isinstance(death := call.exception(), ProcessDiedError):
-                    raise death from None
-            raise
+        calls = list(zip(self.actors, arguments, strict=True))
+        if len(calls) <= MOST_DIRECT_CALLS or not all(actor.relay for actor in self.actors):
+            return await all_answers(actor.call(method, *args) for actor, args in calls)
+        by_relay = groupby(calls, lambda call: call[0].relay)
+        relayed = (relay.call_each(method, list(some)) for relay, some in by_relay if relay)
+        return [answer for some in await all_answers(relayed) for answer in some]
 
     def put(self, value: Any) -> Any:
         """Stands for the value as an argument, which is then serialized once for all its actors."""
