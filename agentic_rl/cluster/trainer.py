@@ -14,12 +14,13 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass, assemble, split_for_dp
-from agentic_rl.cluster.actor import WorkerGroup
+from agentic_rl.cluster.actor import MOST_DIRECT_CALLS, WorkerGroup
 from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.weight_sender import WeightSender
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass, PendingSave, StoredInBackground
+from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.runtime import heartbeat
@@ -193,9 +194,16 @@ class RemoteModel(StoredInBackground):
             sizings = await self.ranks.call(TrainerActor.sizing, self.role)
             self._sizing = min(sizings, key=lambda own: (own.recomputed_capacity, own.capacity))
         layout = self._sizing.parallelism
-        shares = list(map(self.ranks.put, split_for_dp(batch, self._sizing, trains=bool(loss))))
+        dealt = split_for_dp(batch, self._sizing, trains=bool(loss))
+        shares = [self._for_several(share, layout) for share in dealt]
+        del dealt  # a share that was put need not be held twice
         arguments = [(self.role, shares[layout.data_rank(r)], loss) for r in range(layout.ranks)]
         return assemble(await self.ranks.call_each(TrainerActor.run_pass, arguments))
+
+    def _for_several(self, value: Any, layout: Parallelism) -> Any:
+        """An argument for a share's ranks. For neighbours, their relay's call has it once."""
+        is_one_call = layout.ranks > MOST_DIRECT_CALLS and layout.pipeline == 1
+        return value if is_one_call else self.ranks.put(value)
 
 
 def send_by_value(code: Any) -> None:
