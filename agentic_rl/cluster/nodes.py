@@ -22,6 +22,7 @@ from agentic_rl.cluster.actor import Actor, ActorPlacement
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.monitor import Member, Monitor, Stack
 from agentic_rl.cluster.reaper import FOLDER_VARIABLE, marks, reaper
+from agentic_rl.cluster.relay import RelayActor
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES
 from agentic_rl.devices.device import Device, Environment
 from agentic_rl.devices.host import usable_cores
@@ -44,7 +45,7 @@ class Node:
     folder: Path  # for the run's temporary files; it marks the run's processes too
 
 
-class NodeActor:
+class NodeActor(RelayActor):
     def describe(self, resource: str, shared: dict[str, Path], our_version: str) -> Node:
         """`shared` are the folders that every node must see, by config key."""
         address, context = ray.util.get_node_ip_address(), ray.get_runtime_context()

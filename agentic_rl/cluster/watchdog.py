@@ -14,6 +14,7 @@ from agentic_rl.cluster.layout import SAMPLER, TRAINER
 from agentic_rl.cluster.monitor import Member, exiting_if_stuck, poll_interval_s, stall_message
 from agentic_rl.cluster.nodes import NodeActor
 from agentic_rl.cluster.reaper import FOLDER_VARIABLE
+from agentic_rl.cluster.relay import relays_of
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.runtime import heartbeat
 from agentic_rl.runtime.log import logger
@@ -44,6 +45,7 @@ class Watchdog:
 
     def __init__(self, nodes: Mapping[str, Actor], limit_s: float, restarts: Restarts) -> None:
         self._nodes, self._restarts = nodes, restarts
+        self._relays = relays_of(nodes)
         self._usual_limit_s, self._interval_s = limit_s, poll_interval_s(limit_s)
         self._watched: dict[Member, _Watched] = {}
         self._questions: dict[str, asyncio.Task[set[Member]]] = {}
@@ -60,6 +62,7 @@ class Watchdog:
             file = member.file(Path(place.environment[FOLDER_VARIABLE]))
             environment = place.environment | {heartbeat.FILE_VARIABLE: str(file)}
             actor = Actor.launch(role, code, replace(place, environment=environment), **options)
+            actor.relay = self._relays[place.node_id]
             self._watched[member] = _Watched(actor, place.node_id)
         return WorkerGroup([self._watched[member].actor for member in members])
 
