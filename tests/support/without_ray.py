@@ -11,7 +11,9 @@ from agentic_rl.cli.main import main
 from agentic_rl.cluster.actor import Actor
 from agentic_rl.cluster.launch import Cluster, remote_roles
 from agentic_rl.cluster.trainer import TrainerActor
+from agentic_rl.core.episode import Group
 from agentic_rl.core.loop import Meters
+from agentic_rl.loop.episode_json import for_driver
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
 from agentic_rl.trainers.hf.backend import Hf
 from agentic_rl.trainers.megatron.backend import Megatron
@@ -76,7 +78,8 @@ class _Here:
 
     def start(self, requests):
         async def group(request):
-            return (await self.runner.run([request]))[0]
+            [done] = await self.runner.run([request])
+            return Group(list(map(for_driver, done.episodes)))
 
         return [asyncio.create_task(group(request)) for request in requests]
 
