@@ -125,7 +125,7 @@ class Devices:
         layout = Parallelism(data=self._ranks)
         return Sizing(layout, COST, 16, False, False, 16384, False, 16384, 131072, None)
 
-    def run_pass(self, role: str, share: Share, loss: Any) -> SharePass:
+    def run_pass(self, role: str, share: Share, loss: Any, routes: Any) -> SharePass:
         logprobs = torch.cat([batch.columns.sampler_logprobs for batch in share.micro_batches()])
         outputs = TokenOutputs(logprobs, torch.ones_like(logprobs))
         return SharePass(outputs, share.column_index, len(logprobs))

@@ -40,12 +40,17 @@ _RELEASED_DEFAULTS: dict[str, Any] = {
     "api.timeout_s": 240.0,
     "rollout.max_new_tokens": 256,
     "rollout.eval_temperature": 0.0,
+    "rollout.workers": 1,
     "library.max_new_tokens": 4096,
     "trainer.recompute": False,
     "cluster.sync_bucket_mib": 128.0,
 }
 # What a run did before these keys existed.
-_BEFORE_ADDED: dict[str, Any] = {"correction.bfloat16": False, "data.prompt_column": None}
+_BEFORE_ADDED: dict[str, Any] = {
+    "correction.bfloat16": False,
+    "data.prompt_column": None,
+    "trainer.replay_routes": False,
+}
 _MARK = "\0"  # no variable can hold it
 
 

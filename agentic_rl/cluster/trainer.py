@@ -4,7 +4,8 @@ import asyncio
 import sys
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,11 +17,12 @@ from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass, assemble, split_for_dp
 from agentic_rl.cluster.actor import MOST_DIRECT_CALLS, WorkerGroup
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.cluster.weight_sender import WeightSender
+from agentic_rl.cluster.weight_sender import Link, WeightSender
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass, PendingSave, StoredInBackground
 from agentic_rl.core.parallelism import Parallelism
+from agentic_rl.core.routes import TokenRoutes
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.runtime import heartbeat
@@ -28,7 +30,7 @@ from agentic_rl.runtime.files import writing
 from agentic_rl.trainers.backend import RankTrainer, TrainerSettings, load_roles
 from agentic_rl.trainers.flops import TrainerMeter
 from agentic_rl.trainers.saving import Part, SavesInPieces, finish_save, read_reports
-from agentic_rl.weights.transports import Transport, in_buckets
+from agentic_rl.weights.transports import in_buckets
 
 _BACKWARD_BEAT_S = 0.1  # of the forward pass, between two layers that beat in the backward one
 _SAVE_POLL_S = 0.5
@@ -49,14 +51,21 @@ class TrainerActor:
         self._sizings: dict[str, Sizing] = {}
         self._saves: dict[str, Future[Part]] = {}
 
+    def device_bytes(self) -> int:
+        return self._device.memory_bytes()
+
     def sizing(self, role: str) -> Sizing:
         """Measured once, as memory that a pass has freed may not count as free afterwards."""
         if role not in self._sizings:
             self._sizings[role] = self._models[role].sizing()
         return self._sizings[role]
 
-    def run_pass(self, role: str, share: Share, loss: Loss[Any] | None) -> SharePass | None:
-        """With no loss, it scores."""
+    def run_pass(
+        self, role: str, share: Share, loss: Loss[Any] | None, routes: TokenRoutes | None
+    ) -> SharePass | None:
+        """With no loss, it scores. `routes` come apart, as each pipeline stage has its own."""
+        if routes:
+            share = replace(share, routes={self._settings.parallelism.stage(self._rank): routes})
         self._meter.count(role, share.batch_work, trains=bool(loss))
         teacher = None
         if loss and share.teachers_work:  # its distributions are too large to pass the driver
@@ -106,9 +115,8 @@ class TrainerActor:
         for model in self._models.values():
             model.restore()
 
-    def connect(self, transport: Transport, replicas: WorkerGroup) -> None:
-        ranks = self._settings.parallelism.ranks
-        self._sender = WeightSender(transport, self._rank, ranks, replicas)
+    def connect(self, links: list[Link]) -> None:
+        self._sender = WeightSender(links, self._rank, self._settings.parallelism.ranks)
 
     def send_weights(self, bucket_bytes: int) -> None:
         self._sender.send(in_buckets(self._trained(POLICY).weights(), bucket_bytes))
@@ -194,10 +202,13 @@ class RemoteModel(StoredInBackground):
             sizings = await self.ranks.call(TrainerActor.sizing, self.role)
             self._sizing = min(sizings, key=lambda own: (own.recomputed_capacity, own.capacity))
         layout = self._sizing.parallelism
-        dealt = split_for_dp(batch, self._sizing, trains=bool(loss))
-        shares = [self._for_several(share, layout) for share in dealt]
-        del dealt  # a share that was put need not be held twice
-        arguments = [(self.role, shares[layout.data_rank(r)], loss) for r in range(layout.ranks)]
+        put = partial(self._for_several, layout=layout)
+        dealt = split_for_dp(batch, self._sizing, trains=bool(loss), replays=self.role == POLICY)
+        shares = [put(replace(share, routes={})) for share in dealt]
+        routes = [{n: put(own) for n, own in share.routes.items()} for share in dealt]
+        del dealt  # which holds a copy of the routes
+        places = ((layout.data_rank(rank), layout.stage(rank)) for rank in range(layout.ranks))
+        arguments = [(self.role, shares[n], loss, routes[n].get(stage)) for n, stage in places]
         return assemble(await self.ranks.call_each(TrainerActor.run_pass, arguments))
 
     def _for_several(self, value: Any, layout: Parallelism) -> Any:

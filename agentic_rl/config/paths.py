@@ -21,6 +21,8 @@ from agentic_rl.runtime.load_object import is_in_a_file, split_agent_path
 _HUB_NAME = r"[\w][\w.-]*/[\w][\w.-]*"
 _HUB_DATASET = re.compile(rf"({_HUB_NAME})(?::([^:]+))?:([\w-]+)")
 CHECKPOINT_PATH = re.compile(r"/checkpoints/step_\d+$")
+START_FOLDER = "start_model"  # in a run's directory
+ORIGIN_FILE = ".origin.json"  # in that, if it was made from another run's checkpoint
 MAY_BE_UNNEEDED = ("data.train", "agent.path")
 _ORIGIN = "__folder_of_"
 Resolver = Callable[[str, Path], str]  # of a path as written, and the folder it is relative to
@@ -51,7 +53,7 @@ def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
 
 def _is_taken_over(key: str, sections: dict[str, Any]) -> bool:
     """Whether the key names another run's model, of which this run has its own copy by now."""
-    copy = {"model.path": "start_model/.origin.json", "run.start_from": "checkpoints"}.get(key)
+    copy = {"model.path": f"{START_FOLDER}/{ORIGIN_FILE}", "run.start_from": "checkpoints"}.get(key)
     if not copy or not isinstance(run := sections["run"], dict):
         return False
     return Path(
@@ -131,6 +133,11 @@ def _absolute(value: str, folder: Path) -> str:
     return str((folder / Path(value).expanduser()).resolve())
 
 
+def _program(value: str, folder: Path) -> str:
+    """A virtual environment's interpreter is a link, whose target has none of its packages."""
+    return str(Path(_absolute(str(Path(value).parent), folder), Path(value).name))
+
+
 def existing(value: str, folder: Path, hint: str = "") -> str:
     path = Path(_absolute(value, folder))
     if not path.exists():
@@ -205,6 +212,7 @@ PATH_KEYS = _keys_by_kind(
         Names.TASKS: tasks_path,
         Names.AGENT: _agent,
         Names.OUTPUT: _absolute,
+        Names.PROGRAM: _program,
     }
 )
 # Keys whose values may hold paths among other things.

@@ -12,7 +12,6 @@ from agentic_rl.core.section import (
     IF_APART,
     IF_NO_EVAL,
     IF_NO_TASKS,
-    IF_PLUGIN,
     IF_REMOTE,
     NEEDS_SAMPLER,
     Amount,
@@ -29,11 +28,16 @@ from agentic_rl.core.section import (
     Size,
     UnusedIf,
 )
+from agentic_rl.samplers.sglang.options import OPTIONS as SGLANG_OPTIONS
 from agentic_rl.samplers.vllm.options import option_problems
 
 SAMPLERS = Registry(
     "rollout.backend",
-    {"embedded": "samplers.embedded.backend:Embedded", "vllm": "samplers.vllm.backend:Vllm"},
+    {
+        "embedded": "samplers.embedded.backend:Embedded",
+        "sglang": "samplers.sglang.backend:Sglang",
+        "vllm": "samplers.vllm.backend:Vllm",
+    },
     public_base="SamplerBackend",
 )
 _AUTO_REPLY_TOKENS = 32768  # a thinking model may need that many
@@ -57,8 +61,8 @@ class RolloutConfig(Section):
     min_p: Annotated[Fraction, Resume.RESCORES, IF_REMOTE] = 0.0
     eval_temperature: Annotated[Amount | Auto, Resume.RESCORES_HELD_OUT, IF_NO_EVAL] = "auto"
     eval_samples: Annotated[Size, Resume.RESCORES_HELD_OUT, IF_NO_EVAL] = 1
-    workers: Annotated[Size, IF_PLUGIN] = 1
-    max_episodes_per_worker: Annotated[Size, IF_PLUGIN] = 256
+    workers: Size | Auto = "auto"
+    max_episodes_per_worker: Size = 256
     replicas: Size | Auto = "auto"
     tensor_parallel: Annotated[Size, NEEDS_SAMPLER] = 1
     expert_parallel: Annotated[Size, NEEDS_SAMPLER] = 1
@@ -67,6 +71,7 @@ class RolloutConfig(Section):
     capture_graphs: Annotated[bool, _FOR_SAMPLER] = True
     share_prefixes: Annotated[bool, IF_REMOTE] = True
     engine_options: Annotated[dict[str, Any], NEEDS_SAMPLER] = {}
+    python: Annotated[Path | None, Names.PROGRAM, Resume.OPERATIONAL, _FOR_SAMPLER] = None
 
     def conflicts(self) -> Iterator[str]:
         if self.min_new_tokens > self.reply_tokens:
@@ -75,6 +80,8 @@ class RolloutConfig(Section):
             yield "rollout.expert_parallel must be 1 or a multiple of rollout.tensor_parallel"
         if self.backend in ("auto", "vllm"):  # a user's own back end has options of its own
             yield from option_problems(self.engine_options)
+        elif self.backend == "sglang":
+            yield from SGLANG_OPTIONS.problems(self.engine_options)
 
     @property
     def replica_size(self) -> int:

@@ -1,7 +1,7 @@
 """The training command with its real trainer, sampler and loop in this process, which is quick."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from types import SimpleNamespace
 
 from agentic_rl.agent_runners import UserAgent
@@ -27,12 +27,12 @@ def run_without_ray(monkeypatch):
     monkeypatch.setattr(command, "_run_with_restarts", lambda *args: asyncio.run(_run(*args)))
 
 
-async def _run(setup, ray_cluster, progress):
+async def _run(setup, ray_cluster, progress, done):
     plan = cluster_plan(setup)
     here = _Here(plan)
     cluster = Cluster(remote_roles(here, plan.trainer), here, here, Meters())
     async with AsyncExitStack() as stack:
-        if plan.workers:
+        if plan.workers.count:
             policy = plan.worker.policy.open(plan.model_folder, here)
             running = UserAgent(plan.worker.agent).running(policy, plan.worker.rollout)
             here.runner = await stack.enter_async_context(running)
@@ -87,6 +87,8 @@ class _Here:
     async def training(self):
         await self._sampler.sleep()
         yield
+
+    accumulating = nullcontext
 
     async def publish(self, version):
         await load_weights(self._sampler, self._trainer._models["policy"].weights(), version)

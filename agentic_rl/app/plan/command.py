@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig
 
 from agentic_rl.app.layout import check_trainer_split, describe_layout, describe_split, fit_layout
 from agentic_rl.app.model_inputs import open_architecture, open_model
+from agentic_rl.app.placements import describe_predictions, predictions
 from agentic_rl.app.plan.estimator import Estimator
 from agentic_rl.app.plan.footprint import (
     GIB,
@@ -23,8 +24,10 @@ from agentic_rl.app.plan.footprint import (
     cache_problem,
     describe_footprint,
     find_hardware,
+    host_problem,
     process_bytes,
 )
+from agentic_rl.app.plan.speed import ASSUMPTIONS, assumed_workload
 from agentic_rl.app.setup import adapted, open_models, with_sampler_chosen
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.load import Job, describe_errors
@@ -62,6 +65,10 @@ def plan(job: Job, flags: argparse.Namespace) -> None:
         raise UserError(f"{config.model.path} cannot take a dry run: {error}") from None
     print(describe_layout(best.config, best.layout))
     print(describe_footprint(footprint))
+    if config.cluster.placement == "auto" and best.layout.device.is_accelerator:
+        workload = assumed_workload(best.config, best.layout, estimator)
+        found = predictions(best.config, model.architecture, hardware.available, workload)
+        print(f"{ASSUMPTIONS}\n{describe_predictions(found)}\n")
     print(" ".join(f"{key}={_as_yaml(value)}" for key, value in best.values.items()))
 
 
@@ -105,7 +112,7 @@ class Search:
             raise UserError(
                 f"no layout fits episodes of {self.estimator.episode_tokens:,} tokens. Use more "
                 "devices, LoRA or a smaller model, or lower rollout.max_context_tokens. "
-                f"In the last layout, {found}"
+                f"In one layout, {found}"
             )
         return found
 
@@ -116,12 +123,14 @@ class Search:
         return is_free and TRAINERS[keys.backend].has_own_layers and device.is_accelerator
 
     def _search(self, given: dict[str, Any]) -> tuple[Candidate, Footprint] | str:
-        """Returns the best layout with these values, or else why the last one does not fit."""
-        wasteful, doubtful, problem = [], [], ""
+        """Returns the best layout with these values, or else why one does not fit."""
+        wasteful, doubtful, problem, hopeless = [], [], "", ""
         for _, group in groupby(self._ranked(given), lambda one: one.layout.trainer):
-            job = (alike := list(group))[0].config, alike[0].layout
-            if hopeless := self._why_hopeless(*job):
-                problem = hopeless
+            job = (every := list(group))[0].config, every[0].layout
+            if why := self._why_hopeless(*job):
+                hopeless = why  # the problem of a layout that came nearer says more
+            elif isinstance(alike := self._fitting_the_host(every), str):
+                problem = alike
             elif (least := self.estimator.least_repetition(*job)) > _MOST_REPETITION:
                 split = describe_split(job[1].trainer)
                 self.say(f"{split} would compute at least {least:.2f}x the tokens")
@@ -132,7 +141,7 @@ class Search:
                 return found
             else:
                 wasteful.append(found)
-        return self._least_wasteful(wasteful, doubtful, problem)
+        return self._least_wasteful(wasteful, doubtful, problem or hopeless)
 
     def _least_wasteful(
         self,
@@ -158,6 +167,14 @@ class Search:
         if least <= room:
             return None
         return f"training needs over {least / GIB:.1f} GiB, and has {max(0, room) / GIB:.1f}"
+
+    def _fitting_the_host(self, alike: list[Candidate]) -> list[Candidate] | str:
+        """Those that may fit it, and so are worth a dry run; or else why none does."""
+        hardware = self.estimator.hardware
+        needs = [self.estimator.least_host_bytes(one.config, one.layout) for one in alike]
+        pairs = zip(alike, needs, strict=True)
+        fitting = [one for one, needed in pairs if not host_problem(hardware, needed)]
+        return host_problem(hardware, min(needs)) or fitting
 
     def _first_to_fit(self, alike: list[Candidate]) -> tuple[Candidate, Footprint] | str:
         """Of candidates that differ only in their samplers; or else why none fits."""
@@ -246,8 +263,10 @@ class Search:
         model, nodes = self.estimator.model.architecture, hardware.available.free or (1,)
         devices, own = sum(nodes), config.flat()
         in_a_node = _divisors(hardware.node_size)
-        # A disaggregated trainer has only some of the devices.
-        up_to_all = _divisors(devices) if config.cluster.placement == "colocated" else None
+        # Otherwise the trainer has only some of the devices.
+        up_to_all = (
+            _divisors(devices) if config.cluster.placement in ("colocated", "auto") else None
+        )
         splits = up_to_all or range(1, devices)
         by_experts = [n for n in splits if (expert_count(model) or 1) % n == 0]
         choices: dict[str, Any] = {

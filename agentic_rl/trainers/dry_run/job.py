@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from agentic_rl.batching.rows import PrefixTree
 from agentic_rl.core.batch import Batch, Columns, Row
 from agentic_rl.core.model import Loss
+from agentic_rl.core.prefix import PrefixTree
 from agentic_rl.trainers.backend import TrainerSettings
 
 _INDEX_COLUMNS = ("episode", "turn", "sampler_version")
@@ -47,6 +47,7 @@ class Usage:
 class RankReport:
     phases: dict[str, Usage]  # train, sync, rollout and save
     state_bytes: int  # on the device before training: weights, Adam, and any gradients
+    bucket_bytes: int  # of the largest in a sync
     written_bytes: int  # this rank's part of a checkpoint
     checkpoint_bytes: int  # of all the ranks
     recompute: bool

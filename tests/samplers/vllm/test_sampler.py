@@ -252,3 +252,25 @@ def test_a_reply_keeps_its_place_in_its_schema_across_an_update(sampler, models,
     batch = to_batch([episode(Turn.of(sample, None, PROMPT, asked.settings, {}))])
     old, new = (make_trainer(tiny("qwen2", n)).score(batch).outputs.logprobs for n in range(2))
     assert sample.logprobs == pytest.approx(old[:first].tolist() + new[first:].tolist(), abs=1e-4)
+
+
+def test_a_reply_that_is_handed_over_goes_on_as_it_would_have(sampler, run):
+    asked = [request(seed=seed, tokens=120) for seed in range(3)]
+
+    async def scenario():
+        replies = [asyncio.create_task(sampler.sample(each)) for each in asked]
+        await sampler.sample(request(tokens=3))
+        await sampler.hand_over(1)
+        await asyncio.wait(replies[2:])
+        await sampler.pause()
+        await sampler.hand_over(1)
+        await asyncio.wait(replies[1:])
+        assert not replies[0].done()
+        await sampler.wake()
+        moved = [reply.exception().request for reply in replies[1:]]
+        assert all(0 < len(each.begun.ids) < 120 for each in moved)
+        return [await replies[0], *await sample_all(sampler, moved)]
+
+    for found, whole in zip(run(scenario()), run(sample_all(sampler, asked)), strict=True):
+        assert found.ids == whole.ids
+        assert found.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
