@@ -5,6 +5,7 @@ import sys
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,12 +15,13 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass, assemble, split_for_dp
-from agentic_rl.cluster.actor import WorkerGroup
+from agentic_rl.cluster.actor import MOST_DIRECT_CALLS, WorkerGroup
 from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.weight_sender import Link, WeightSender
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass, PendingSave, StoredInBackground
+from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.routes import TokenRoutes
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import UserError
@@ -200,13 +202,19 @@ class RemoteModel(StoredInBackground):
             sizings = await self.ranks.call(TrainerActor.sizing, self.role)
             self._sizing = min(sizings, key=lambda own: (own.recomputed_capacity, own.capacity))
         layout = self._sizing.parallelism
+        put = partial(self._for_several, layout=layout)
         dealt = split_for_dp(batch, self._sizing, trains=bool(loss), replays=self.role == POLICY)
-        shares = [self.ranks.put(replace(share, routes={})) for share in dealt]
-        routes = [{n: self.ranks.put(own) for n, own in share.routes.items()} for share in dealt]
+        shares = [put(replace(share, routes={})) for share in dealt]
+        routes = [{n: put(own) for n, own in share.routes.items()} for share in dealt]
         del dealt  # which holds a copy of the routes
         places = ((layout.data_rank(rank), layout.stage(rank)) for rank in range(layout.ranks))
         arguments = [(self.role, shares[n], loss, routes[n].get(stage)) for n, stage in places]
         return assemble(await self.ranks.call_each(TrainerActor.run_pass, arguments))
+
+    def _for_several(self, value: Any, layout: Parallelism) -> Any:
+        """An argument for a share's ranks. For neighbours, their relay's call has it once."""
+        is_one_call = layout.ranks > MOST_DIRECT_CALLS and layout.pipeline == 1
+        return value if is_one_call else self.ranks.put(value)
 
 
 def send_by_value(code: Any) -> None:
