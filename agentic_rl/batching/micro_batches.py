@@ -145,21 +145,22 @@ def _cut(parts: list[SortedRows], sizing: Sizing, trains: bool) -> Plan:
 
 
 def _runs(rows: SortedRows, sizing: Sizing, budget: int, limit: int) -> list[Run]:
+    plain = np.flatnonzero(~rows.has_images)
     if sizing.is_padded:
-        places = _of_like_length(rows, budget)
+        places = _of_like_length(rows, plain, budget)
     else:
         # A pipeline's stages idle unless there is a micro-batch for each of them.
         budget = min(budget, math.ceil(rows.work.tokens / sizing.parallelism.pipeline))
-        places = rows.runs(_IN_TOKENS, budget, limit)
+        places = [plain[run] for run in rows[plain].runs(_IN_TOKENS, budget, limit)]
+    places += list(np.flatnonzero(rows.has_images)[:, None])  # a row with images is alone
     works = ((rows[own].work, rows.numbers[own].tolist()) for own in places)
     runs = (Run(sizing.cost.of(work), work.tokens, numbers) for work, numbers in works)
     return sorted(runs, reverse=True)
 
 
-def _of_like_length(rows: SortedRows, budget: int) -> list[Indices]:
-    """Runs that fit the budget when padded to their longest row. One with images is alone."""
-    runs = [np.array([place]) for place in np.flatnonzero(rows.has_images)]
-    plain = np.flatnonzero(~rows.has_images)
+def _of_like_length(rows: SortedRows, plain: Indices, budget: int) -> list[Indices]:
+    """Runs that fit the budget when padded to their longest row."""
+    runs = []
     plain = plain[np.argsort(-rows.lengths[plain], kind="stable")]
     while len(plain):
         run, plain = np.split(plain, [max(1, budget // rows.lengths[plain[0]])])

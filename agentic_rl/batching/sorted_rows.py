@@ -50,6 +50,10 @@ class SortedRows:
     has_images: NDArray[np.bool_]
     min_shared: int | None
 
+    def __post_init__(self) -> None:
+        # Equal ids may stand for different images, so a row with any shares nothing.
+        self.shared[1:][self.has_images[1:] | self.has_images[:-1]] = 0
+
     @classmethod
     def of(cls, batch: Batch, min_shared: int | None) -> "SortedRows":
         unsorted = [row.inputs for row in batch.rows]
