@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import read_config
 from agentic_rl.models.deepseek import DeepseekV3
+from agentic_rl.models.delta_net import has_delta_net
 from agentic_rl.models.family import ModelFamily
 from agentic_rl.models.glm import Glm4Moe
 from agentic_rl.models.qwen import Qwen2, Qwen3, Qwen3Moe
@@ -33,6 +34,11 @@ def family_of(config: PreTrainedConfig) -> ModelFamily:
 def can_branch(config: PreTrainedConfig) -> bool:
     """Whether the model has a family, and so gives the same results over a prefix forest."""
     return not _why_unknown(config)
+
+
+def trains_on_forest(config: PreTrainedConfig) -> bool:
+    """Whether a trainer packs the model's rows and shares their prefixes."""
+    return can_branch(config) or has_delta_net(config)
 
 
 def read_architecture(folder: Path) -> PreTrainedConfig:

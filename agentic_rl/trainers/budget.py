@@ -15,11 +15,13 @@ from agentic_rl.models.architecture import (
     read_config,
     reshapes_logits,
 )
-from agentic_rl.models.registry import can_branch, family_of
+from agentic_rl.models.delta_net import has_delta_net
+from agentic_rl.models.registry import can_branch, family_of, trains_on_forest
 from agentic_rl.models.stages import layers_by_stage
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.flops import parameter_shapes, read_cost
 from agentic_rl.trainers.head import working_bytes
+from agentic_rl.trainers.hf.scan import CALL_TOKENS, CHUNK
 
 _USABLE_SHARE = 0.85  # the rest is for fragments, workspaces and the collectives' buffers
 # Larger micro-batches are no faster.
@@ -55,12 +57,12 @@ def measure_sizing(folder: Path, settings: TrainerSettings, *, critic: bool) -> 
         fitting_tokens(folder, settings, free, recompute=recompute) for recompute in (False, True)
     )
     usual = (_ACCELERATOR_BUDGET if device.is_accelerator else _CPU_BUDGET) * layout.context
-    keys = settings.config
+    keys, branches = settings.config, trains_on_forest(whole)
     return Sizing(
         parallelism=layout,
         cost=read_cost(folder, critic=critic),
-        min_shared=settings.min_shared_tokens if can_branch(whole) else None,
-        is_padded=not can_branch(whole),
+        min_shared=settings.min_shared_tokens if branches else None,
+        is_padded=not branches,
         is_in_lockstep=settings.backend.uses_fsdp or layout.expert > 1,
         budget=usual if keys.micro_batch_tokens == "auto" else keys.micro_batch_tokens,
         is_users_budget=keys.micro_batch_tokens != "auto",
@@ -85,7 +87,7 @@ def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool)
     hidden, width, rounds = config.hidden_size, settings.dtype.itemsize, layout.virtual_pipeline
     stream = hidden / (layout.tensor if layout.sequence else 1)
     layer, backward = _values_of_a_layer(config, settings, stream)
-    if not can_branch(whole):
+    if not trains_on_forest(whole):
         layer, backward = _UNKNOWN_LAYERS * layer, _UNKNOWN_LAYERS * backward
         scores = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 0)
     layers = _layers_in_flight(config.num_hidden_layers, layout)
@@ -97,6 +99,8 @@ def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool)
     if settings.backend.has_own_layers:  # the gradient of the experts' first matrices, stacked
         experts = expert_count(config) / layout.expert
         of_a_layer += experts * 2 * feed_forward_width(config) * hidden * width
+    if has_delta_net(whole):
+        of_a_layer += _delta_kernel_bytes(config)
     table_gradient = config.vocab_size * hidden / layout.tensor * width
     chunks, logits = working_bytes(is_cpu=not settings.device.is_accelerator), 0
     if reshapes_logits(config):
@@ -140,6 +144,10 @@ def _values_of_a_layer(
         attention += 2 * (latent + (config.q_lora_rank or 0)) + config.v_head_dim * (heads or 1)
     if layout.context > 1:  # the output before and after its exchange, and copies of key heads
         attention += queries + 2 * max(keys, size * layout.tensor * layout.context)
+    if has_delta_net(config):  # the mean of both kinds of layer; attention has a gate
+        recurrent = config.layer_types.count("linear_attention") / config.num_hidden_layers
+        attention = (1 - recurrent) * (attention + 3 * queries)
+        attention += recurrent * _delta_net_values(config)
     widest: float = getattr(config, "intermediate_size", None) or 4 * hidden
     feed_forward = gated * widest
     if chosen := getattr(config, "num_experts_per_tok", None):
@@ -148,11 +156,26 @@ def _values_of_a_layer(
         expert = hidden + 3 * getattr(config, "moe_intermediate_size", widest)
         feed_forward, widest = routes * expert * (1 if is_ours else 2) + hidden, routes * hidden
         feed_forward += gated * family_of(config).shared_width if can_branch(config) else 0
+        if has_delta_net(config):  # a shared expert, whose output is gated
+            feed_forward += gated * config.shared_expert_intermediate_size + hidden
     rotary = 0 if is_ours else 4 * size
     kept = 2 * norm * stream + (attention + feed_forward) / layout.tensor + rotary
     if is_ours:
         return kept, 4 * widest / layout.tensor + 3 * stream + 2 * hidden
     return kept, 2 * widest + 6 * hidden
+
+
+def _delta_net_values(config: PreTrainedConfig) -> float:
+    """For a token: the convolution's inputs, the gated norm's, and a float32 state each chunk."""
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    return 2 * keys + 11 * values + 2 * values * config.linear_key_head_dim / CHUNK
+
+
+def _delta_kernel_bytes(config: PreTrainedConfig) -> float:
+    """What one call needs in the backward pass, with the costliest kernel: transformers 5.5's."""
+    sizes = config.linear_key_head_dim + config.linear_value_head_dim
+    return CALL_TOKENS * config.linear_num_value_heads * 4 * (CHUNK**2 / 3 + 12 * sizes)
 
 
 def _fsdp_bytes(

@@ -40,6 +40,7 @@ _DEEPSEEK = {  # its other sizes are the defaults of transformers' config
         "mscale_all_dim": 1.0,
     },
 }
+_QWEN3_5 = {"model_type": "qwen3_5_text"}  # its other sizes are transformers' defaults too
 MODELS = {
     "qwen2.5-7b": (_QWEN2, (3584, 18944, 28, 28, 4)),
     "qwen2.5-32b": (_QWEN2, (5120, 27648, 64, 40, 8)),
@@ -47,6 +48,7 @@ MODELS = {
     "qwen3-32b": (_QWEN3, (5120, 25600, 64, 64, 8)),
     "qwen3-30b-a3b": (_A3B, (2048, 6144, 48, 32, 4)),
     "qwen3-235b-a22b": (_A22B, (4096, 12288, 94, 64, 4)),
+    "qwen3.5-9b": (_QWEN3_5, (4096, 12288, 32, 16, 4)),
     "deepseek-v3": (_DEEPSEEK, (7168, 18432, 61, 128, 128)),
 }
 

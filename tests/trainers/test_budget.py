@@ -20,6 +20,7 @@ CASES = {
     "latent": ("deepseek-v3", {"parallelism": EIGHT_WAYS}),
     "fsdp": ("qwen2.5-7b", HF),
     "lora": ("qwen3-8b", HF | {"lora_rank": 32, "lora_alpha": 32}),
+    "delta net": ("qwen3.5-9b", HF),
     "fsdp experts": ("qwen3-30b-a3b", HF | {"device": "cuda"}),
 }
 

@@ -23,13 +23,15 @@ from agentic_rl.core.token_masks import TokenMasks
 from agentic_rl.devices.offload import Offload
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import has_vision, read_config
-from agentic_rl.models.registry import can_branch
+from agentic_rl.models.delta_net import has_delta_net
+from agentic_rl.models.registry import trains_on_forest
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.budget import measure_sizing
 from agentic_rl.trainers.constraints import action_masks
 from agentic_rl.trainers.divergence import Predictions, policy_outputs
 from agentic_rl.trainers.head import VocabularyShard
 from agentic_rl.trainers.hf import sharding
+from agentic_rl.trainers.hf.delta_net import fork_at_branches
 from agentic_rl.trainers.hf.lora import Lora
 from agentic_rl.trainers.hf.scorer import (
     FOREST_ATTENTION,
@@ -62,10 +64,12 @@ class HfModel:
         self._device, self._memory = device.torch_device, Offload()
         self._images = ImageProcessor(folder)
         self._grammars = settings.grammars(folder)
-        self._branches = can_branch(config)
+        self._branches = trains_on_forest(config)
         AttentionInterface.register(FOREST_ATTENTION, attend_in_forest)
         attention = FOREST_ATTENTION if self._branches else None
         self._model = load_model(folder, device, settings.dtype, attention)
+        if has_delta_net(config):
+            fork_at_branches(self._model)
         self._stored_names = set(self._model.state_dict())
         self._lora = self._choose_what_learns()
         reuse_last_encoding(self._model)
@@ -213,13 +217,15 @@ class HfModel:
         return logprobs, distribution.entropy()
 
     def _micro_batch(self, rows: list[Row]) -> _MicroBatch:
+        images = rows[0].images if rows else ()  # such a row is alone
         if self._branches:
             forest = build_forest(rows, self._settings.min_shared_tokens).to(self._device)
-            inputs = {"input_ids": forest.tokens[None], "position_ids": forest.positions[None]}
-            with_layout = {**inputs, "segments": forest.segments}
-            return _MicroBatch(with_layout, forest.predictors, forest.targets)
+            ids = forest.tokens[None]
+            # With images, the model works out the positions itself, in three dimensions.
+            rest = self._images.inputs(images, ids) or {"position_ids": forest.positions[None]}
+            inputs = {"input_ids": ids, "segments": forest.segments, **rest}
+            return _MicroBatch(inputs, forest.predictors, forest.targets)
         ids, predictors, targets = (tensor.to(self._device) for tensor in _side_by_side(rows))
-        images = rows[0].images if rows else ()
         inputs = {"input_ids": ids, **self._images.inputs(images, ids)}
         return _MicroBatch(inputs, predictors, targets)
 
