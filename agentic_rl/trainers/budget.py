@@ -21,7 +21,7 @@ from agentic_rl.models.stages import layers_by_stage
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.flops import parameter_shapes, read_cost
 from agentic_rl.trainers.head import working_bytes
-from agentic_rl.trainers.hf.scan import CALL_TOKENS, CHUNK
+from agentic_rl.trainers.hf.scan import CALL_TOKENS, CHUNK, kernel_bytes
 
 _USABLE_SHARE = 0.85  # the rest is for fragments, workspaces and the collectives' buffers
 # Larger micro-batches are no faster.
@@ -100,7 +100,8 @@ def peaks_of_a_pass(folder: Path, settings: TrainerSettings, *, recompute: bool)
         experts = expert_count(config) / layout.expert
         of_a_layer += experts * 2 * feed_forward_width(config) * hidden * width
     if has_delta_net(whole):
-        of_a_layer += _delta_kernel_bytes(config)
+        sizes = config.linear_key_head_dim, config.linear_value_head_dim
+        of_a_layer += kernel_bytes(CALL_TOKENS, config.linear_num_value_heads, *sizes)
     table_gradient = config.vocab_size * hidden / layout.tensor * width
     chunks, logits = working_bytes(is_cpu=not settings.device.is_accelerator), 0
     if reshapes_logits(config):
@@ -170,12 +171,6 @@ def _delta_net_values(config: PreTrainedConfig) -> float:
     keys = config.linear_num_key_heads * config.linear_key_head_dim
     values = config.linear_num_value_heads * config.linear_value_head_dim
     return 2 * keys + 11 * values + 2 * values * config.linear_key_head_dim / CHUNK
-
-
-def _delta_kernel_bytes(config: PreTrainedConfig) -> float:
-    """What one call needs in the backward pass, with the costliest kernel: transformers 5.5's."""
-    sizes = config.linear_key_head_dim + config.linear_value_head_dim
-    return CALL_TOKENS * config.linear_num_value_heads * 4 * (CHUNK**2 / 3 + 12 * sizes)
 
 
 def _fsdp_bytes(
