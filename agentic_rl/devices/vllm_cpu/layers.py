@@ -65,7 +65,7 @@ class _Attend(AttentionImpl):
     ) -> Tensor:
         if step is None:  # an engine with no requests, which steps for its peers
             return output.zero_()
-        keys, values = kv_cache.flatten(1, 2)
+        keys, values = kv_cache.flatten(0, 1).unbind(1)
         keys.index_copy_(0, step.new_slots, key)
         values.index_copy_(0, step.new_slots, value)
         return output.copy_(forest_attention(query, keys, values, step.segments, self.scale))
@@ -90,7 +90,8 @@ class PagedAttention(AttentionBackend):
     def get_kv_cache_shape(
         num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, **_: Any
     ) -> tuple[int, ...]:
-        return 2, num_blocks, block_size, num_kv_heads, head_size
+        # A block is in one piece, as recurrent layers keep their states in the same memory.
+        return num_blocks, block_size, 2, num_kv_heads, head_size
 
 
 class PlainExperts(UnquantizedFusedMoEMethod):

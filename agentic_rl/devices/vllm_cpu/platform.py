@@ -34,6 +34,10 @@ class PlainCpuPlatform(Platform):
     def get_device_communicator_cls(cls) -> str:
         return f"{__package__}.communicator.GlooCommunicator"
 
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
     def is_sleep_mode_available(self) -> bool:
         return True
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  # replaces torch's streams and events, in this process
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.v1.worker.block_table import BlockTable
@@ -37,6 +38,10 @@ class PlainCpuWorker(Worker):
         )
         CustomOp.register_oot(PlainExperts, "UnquantizedFusedMoEMethod")
         mla_attention.get_mla_prefill_backend = lambda _: NoPrefill
+        if self.model_config.is_hybrid:
+            from agentic_rl.devices.vllm_cpu.delta_net import use_plain_delta_nets
+
+            use_plain_delta_nets(has_vision=self.model_config.is_multimodal_model)
         self.device = torch.device("cpu")
         Cpu().choose_kernels()
         init_workspace_manager(self.device, 1)
@@ -65,7 +70,8 @@ class PlainCpuWorker(Worker):
 
     def _tensors(self, tag: str) -> list[Tensor]:
         runner = self.model_runner
-        return list(runner.get_model().parameters() if tag == "weights" else runner.kv_caches)
+        caches = tree_leaves(runner.kv_caches)  # a recurrent layer has two
+        return list(runner.get_model().parameters() if tag == "weights" else caches)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> nullcontext[None]:
         return nullcontext()

@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from transformers import PreTrainedConfig
@@ -21,6 +22,7 @@ from agentic_rl.samplers.vllm.plugin import OWNER_VARIABLE
 from agentic_rl.weights.hf_folder import WeightFiles
 
 _WORKING_BYTES = 3 * 2**30  # assumed for its activations, logits and collectives
+_TEXT_ONLY = frozenset({"Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"})
 
 
 class Vllm(SamplerBackend):
@@ -65,6 +67,14 @@ class Vllm(SamplerBackend):
             raise UserError(
                 f"rollout.backend: on a CPU, vLLM cannot run this {model.model_type} model"
             )
+        if unknown := _TEXT_ONLY.intersection(model.architectures or ()):
+            raise UserError(
+                "rollout.backend: vLLM runs Qwen3.5 only with its vision encoder, as published, "
+                f"and this model is a {min(unknown)}"
+            )
+        has_torchvision = device.is_accelerator or find_spec("torchvision")  # vLLM brings it there
+        if model.model_type.startswith("qwen3_5") and not has_torchvision:
+            raise UserError("rollout.backend: vLLM needs torchvision for Qwen3.5; install it")
         if key := ignored_setting(model):
             raise UserError(
                 f"rollout.backend: vLLM would ignore this model's {key}: {getattr(model, key)}"

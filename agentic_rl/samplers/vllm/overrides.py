@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from agentic_rl.models.delta_net import has_delta_net
 from agentic_rl.models.registry import can_branch
 
 SMOLVLM = ("idefics3", "smolvlm")
@@ -16,6 +17,8 @@ _ORIGINAL = "original_max_position_embeddings"
 
 def is_compared(config: PreTrainedConfig) -> bool:
     """Whether vLLM is known to compute this model as transformers does, and can on a CPU."""
+    if has_delta_net(config):
+        return config.get_text_config().rope_parameters["rope_type"] == "default"
     is_recurrent = "linear_attention" in (getattr(config, "layer_types", None) or ())
     return config.model_type in (_DEEPSEEK, "glm4_moe") or (can_branch(config) and not is_recurrent)
 
@@ -39,7 +42,7 @@ def hf_overrides(config: PreTrainedConfig) -> dict[str, Any]:
 
 def _yarn(config: PreTrainedConfig) -> dict[str, Any]:
     """The two libraries read different keys for YaRN's attention scale."""
-    if not is_compared(config) or config.rope_parameters["rope_type"] != "yarn":
+    if not is_compared(config) or config.get_text_config().rope_parameters["rope_type"] != "yarn":
         return {}
     rope = {k: v for k, v in config.rope_parameters.items() if k not in _UNKNOWN_TO_TRANSFORMERS}
     _, scale = ROPE_INIT_FUNCTIONS["yarn"](config)
