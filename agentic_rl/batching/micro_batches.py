@@ -151,13 +151,18 @@ def _cut(parts: list[SortedRows], sizing: Sizing, trains: bool) -> Plan:
 
 
 def _runs(rows: SortedRows, sizing: Sizing, budget: int, limit: int) -> list[Run]:
+    """A row with images is alone."""
+    owners, alone = rows.has_images.cumsum() - 1, int(rows.has_images.sum())
+    plain = (
+        rows.regrouped(rows.has_images.astype(np.int64))[: len(owners) - alone] if alone else rows
+    )
     if sizing.is_padded:
-        owners = _of_like_length(rows, budget)
+        owners[~rows.has_images] = alone + _of_like_length(plain.lengths, budget)
     else:
         # A pipeline's stages idle unless there is a micro-batch for each of them.
         budget = min(budget, math.ceil(rows.work.tokens / sizing.parallelism.pipeline))
-        lengths = rows.runs(_IN_TOKENS, budget, limit)
-        owners = np.arange(len(lengths)).repeat(lengths)
+        lengths = plain.runs(_IN_TOKENS, budget, limit)
+        owners[~rows.has_images] = alone + np.arange(len(lengths)).repeat(lengths)
     parts, counts = rows.regrouped(owners), np.bincount(owners)
     work, numbers = parts.work_of_parts(counts), parts.numbers.tolist()
     costs, tokens = np.array([sizing.cost.of(work), work.tokens]).tolist()
@@ -165,15 +170,10 @@ def _runs(rows: SortedRows, sizing: Sizing, budget: int, limit: int) -> list[Run
     return sorted(runs, reverse=True)
 
 
-def _of_like_length(rows: SortedRows, budget: int) -> Indices:
-    """Each row's run, which fits the budget when padded to its longest row.
-
-    A row with images is alone.
-    """
-    owners, number = rows.has_images.cumsum() - 1, int(rows.has_images.sum())
-    plain = np.flatnonzero(~rows.has_images)
-    plain = plain[np.argsort(-rows.lengths[plain], kind="stable")]
-    while len(plain):
-        run, plain = np.split(plain, [max(1, budget // rows.lengths[plain[0]])])
+def _of_like_length(lengths: Indices, budget: int) -> Indices:
+    """Each row's run, which fits the budget when padded to its longest row."""
+    owners, number, rest = np.zeros_like(lengths), 0, np.argsort(-lengths, kind="stable")
+    while len(rest):
+        run, rest = np.split(rest, [max(1, budget // lengths[rest[0]])])
         owners[run], number = number, number + 1
     return owners

@@ -19,6 +19,7 @@ from agentic_rl.agents.crash_log import CrashLog, CrashReport, recover
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement
 from agentic_rl.cluster.claims import Claims
 from agentic_rl.cluster.monitor import join_run
+from agentic_rl.cluster.router import SentRouter
 from agentic_rl.cluster.supervisor import SamplerSupervisor
 from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.cluster.worker_plan import WorkerPlan
@@ -57,6 +58,7 @@ class RolloutWorker:
     async def start(self, folder: Path, settings: WorkerSettings) -> CrashReport:
         """Returns what the last worker in this place left behind."""
         join_run()
+        self._generation = -1  # of the samplers
         os.environ.update(settings.variables)
         redact_console()
         file = Path(f"{os.environ[heartbeat.FILE_VARIABLE]}.box")
@@ -77,14 +79,19 @@ class RolloutWorker:
         heartbeat.beat_while(lambda: True)
         return crash
 
-    async def run(self, requests: list[GroupRequest], samplers: Sampler) -> list[Group]:
-        self._samplers = samplers
+    async def run(self, requests: list[GroupRequest], samplers: SentRouter) -> list[Group]:
+        if samplers.generation > self._generation:
+            self._generation, self._samplers = (
+                samplers.generation,
+                asyncio.ensure_future(samplers.reference),
+            )
         groups = await self._runner.run(requests)
         return [Group(list(map(for_driver, group.episodes))) for group in groups]
 
     async def sample(self, request: SampleRequest) -> Sample:
         """From the newest samplers, as dead ones are replaced."""
-        return await self._samplers.sample(request)
+        samplers: Sampler = await asyncio.shield(self._samplers)
+        return await samplers.sample(request)
 
     async def close(self) -> None:
         self._holding.cancel()
@@ -159,7 +166,7 @@ class Worker:
         self.actor = asyncio.create_task(self._start(None))
 
     async def run(
-        self, requests: list[GroupRequest], samplers: Callable[[], Sampler]
+        self, requests: list[GroupRequest], samplers: Callable[[], SentRouter]
     ) -> list[Group]:
         blames = [Blame(request) for request in requests]
         own = {b.request.episode_id(m): (b, m) for b in blames for m in range(b.request.size)}
@@ -182,7 +189,7 @@ class Worker:
                 logger.warning(f"agent.setup's tear-down did not finish: {str(error) or 'it hung'}")
 
     async def _try(
-        self, blames: list[Blame], samplers: Callable[[], Sampler]
+        self, blames: list[Blame], samplers: Callable[[], SentRouter]
     ) -> list[Group] | None:
         """None if the process died, or if this was only a trial."""
         current = self.actor
@@ -273,7 +280,7 @@ class RolloutPool:
         while True:
             samplers = self._supervisor.samplers
             try:
-                return await worker.run(requests, lambda: self._supervisor.samplers)
+                return await worker.run(requests, lambda: self._supervisor.samplers.sent)
             except ProcessDiedError as death:
                 await self._supervisor.replace(samplers, death)
 

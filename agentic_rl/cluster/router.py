@@ -5,7 +5,8 @@ import itertools
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from functools import cached_property
+from typing import Any, NamedTuple, NoReturn
 
 from agentic_rl.cluster.actor import Actor, WorkerGroup
 from agentic_rl.cluster.load_balancer import Claim, LoadBalancer, Ticket
@@ -55,6 +56,13 @@ async def _hand_over(engine: Actor, count: int) -> None:
         await engine.call(SamplerActor.hand_over, count)
 
 
+class SentRouter(NamedTuple):
+    """Stands for a `Router` in a call. That has a handle for each engine, which is slow."""
+
+    generation: int
+    reference: Any
+
+
 @dataclass(frozen=True)
 class Router:
     """A `Sampler` over all the engines."""
@@ -62,6 +70,10 @@ class Router:
     replicas: WorkerGroup
     balancer: Actor | None = None  # one engine needs none
     generation: int = 0  # how many sets of samplers came before
+
+    @cached_property
+    def sent(self) -> SentRouter:
+        return SentRouter(self.generation, self.replicas.put(self))
 
     async def sample(self, request: SampleRequest) -> Sample:
         answer = await self._send(request, is_moving=False)

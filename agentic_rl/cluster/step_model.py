@@ -73,7 +73,7 @@ class _Sampling:
 
     @property
     def context(self) -> NDArray[np.float64]:
-        first, last = self.episodes.context
+        first, last = self.episodes.context[0], self.episodes.context[1]
         return np.asarray(last - self.left * (last - first))
 
 
@@ -144,7 +144,7 @@ class _Run:
             for own in self._under_way.values():
                 sampling_s = self._sampling_seconds(own, self._beside)
                 inside = (own.left > 0) * sampling_s / (sampling_s + own.episodes.other_s + 1e-12)
-                requests, tokens = requests + inside.sum(), tokens + inside @ own.context
+                requests, tokens = requests + inside.sum(), tokens + float(inside @ own.context)
             self._beside = tokens * (1 / engines - 1 / requests) if requests > engines else 0.0
         return self._beside
 

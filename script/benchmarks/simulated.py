@@ -216,7 +216,7 @@ class ModelCopy:
         layout, ids = Parallelism(data=self._copies), 2**17 // TOKENS_AN_ID
         return Sizing(layout, Cost(1, 0, 0), 1, False, False, ids, False, ids, ids, False)
 
-    async def run_pass(self, role: str, share: Share, loss: Any) -> SharePass:
+    async def run_pass(self, role: str, share: Share, loss: Any, routes: None) -> SharePass:
         ids, token_s = len(share.rows.ids), TRAINED_TOKEN_S if loss else PREFILL_TOKEN_S
         self.busy_s += (seconds := ids * TOKENS_AN_ID * token_s / self._devices)
         await asyncio.sleep(seconds)

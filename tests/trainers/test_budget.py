@@ -24,6 +24,7 @@ CASES = {
         "qwen2.5-7b",
         {"parallelism": Parallelism(tensor=2, sequence=True), "lora_rank": 128},
     ),
+    "delta net": ("qwen3.5-9b", HF),
     "fsdp experts": ("qwen3-30b-a3b", HF | {"device": "cuda"}),
 }
 

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 from transformers import PreTrainedConfig
@@ -17,6 +18,8 @@ from agentic_rl.runtime.gc_freeze import heavy_imports
 from agentic_rl.samplers.backend import LOOPBACK, EngineBackend, HostedSampler
 from agentic_rl.samplers.vllm.overrides import ignored_setting, is_compared
 from agentic_rl.samplers.vllm.plugin import OWNER_VARIABLE
+
+_TEXT_ONLY = frozenset({"Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"})
 
 
 class Vllm(EngineBackend):
@@ -62,6 +65,14 @@ class Vllm(EngineBackend):
             raise UserError(
                 f"rollout.backend: on a CPU, vLLM cannot run this {model.model_type} model"
             )
+        if unknown := _TEXT_ONLY.intersection(model.architectures or ()):
+            raise UserError(
+                "rollout.backend: vLLM runs Qwen3.5 only with its vision encoder, as published, "
+                f"and this model is a {min(unknown)}"
+            )
+        has_torchvision = device.is_accelerator or find_spec("torchvision")  # vLLM brings it there
+        if model.model_type.startswith("qwen3_5") and not has_torchvision:
+            raise UserError("rollout.backend: vLLM needs torchvision for Qwen3.5; install it")
         if key := ignored_setting(model):
             raise UserError(
                 f"rollout.backend: vLLM would ignore this model's {key}: {getattr(model, key)}"
