@@ -15,13 +15,12 @@ from agentic_rl.models.architecture import (
     read_config,
     reshapes_logits,
 )
-from agentic_rl.models.delta_net import has_delta_net
+from agentic_rl.models.delta_net import CALL_TOKENS, CHUNK, has_delta_net, kernel_bytes
 from agentic_rl.models.registry import can_branch, family_of, trains_on_forest
 from agentic_rl.models.stages import layers_by_stage
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.flops import parameter_shapes, read_cost
 from agentic_rl.trainers.head import working_bytes
-from agentic_rl.trainers.hf.scan import CALL_TOKENS, CHUNK, kernel_bytes
 
 _USABLE_SHARE = 0.85  # the rest is for fragments, workspaces and the collectives' buffers
 # Larger micro-batches are no faster.

@@ -12,13 +12,14 @@ from agentic_rl.devices.device import Device
 from agentic_rl.devices.rendezvous import TIMEOUT
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import read_config
+from agentic_rl.models.delta_net import has_delta_net
 from agentic_rl.samplers.backend import LOOPBACK, EngineBackend, HostedSampler
 from agentic_rl.samplers.config import RolloutConfig
+from agentic_rl.samplers.overrides import hf_overrides, ignored_setting, is_compared
 from agentic_rl.samplers.reply import ReplyRules
 from agentic_rl.samplers.sglang.client import EngineClient
 from agentic_rl.samplers.sglang.interpreter import find_python, python_problem
 from agentic_rl.samplers.sglang.sampler import SglangSampler
-from agentic_rl.samplers.vllm.overrides import hf_overrides, ignored_setting, is_compared
 
 _SPARE_TOKENS = 8  # SGLang keeps the last few of its context from any request
 _VARIABLES = {
@@ -67,7 +68,7 @@ class Sglang(EngineBackend):
 
     @classmethod
     def check_model(cls, model: PreTrainedConfig, device: Device) -> None:
-        if not (device.is_accelerator or is_compared(model)):
+        if not device.is_accelerator and (has_delta_net(model) or not is_compared(model)):
             raise UserError(
                 f"rollout.backend: on a CPU, SGLang cannot run this {model.model_type} model"
             )

@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from agentic_rl.devices.packages import installed_version
 
 VERSION = "0.5.23"  # exactly this one, as its ranks are adapted through its internals
-_REMEDY = "`script/install.sh sglang` makes an environment with it, or set rollout.python to one"
+_REMEDY = f"set rollout.python to an interpreter that has sglang=={VERSION}"
 _PROBE = """
 import importlib.metadata, json
 print(json.dumps({d.name: d.version for d in reversed(list(importlib.metadata.distributions()))}))

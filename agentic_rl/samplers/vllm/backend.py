@@ -16,7 +16,7 @@ from agentic_rl.devices.vllm_cpu import OPT_IN
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.gc_freeze import heavy_imports
 from agentic_rl.samplers.backend import LOOPBACK, EngineBackend, HostedSampler
-from agentic_rl.samplers.vllm.overrides import ignored_setting, is_compared
+from agentic_rl.samplers.overrides import ignored_setting, is_compared
 from agentic_rl.samplers.vllm.plugin import OWNER_VARIABLE
 
 _TEXT_ONLY = frozenset({"Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"})

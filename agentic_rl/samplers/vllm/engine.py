@@ -21,8 +21,8 @@ from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import has_vision, read_config
 from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, Seat
+from agentic_rl.samplers.overrides import hf_overrides
 from agentic_rl.samplers.vllm.options import with_options
-from agentic_rl.samplers.vllm.overrides import hf_overrides
 from agentic_rl.samplers.vllm.plugin import meet_at, run_engine_core
 
 # In its default context, vLLM gives even the largest GPU the smallest batches.

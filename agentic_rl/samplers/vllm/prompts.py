@@ -13,7 +13,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from agentic_rl.core.sampling import Image
 from agentic_rl.errors import UserError
-from agentic_rl.samplers.vllm.overrides import SMOLVLM
+from agentic_rl.samplers.overrides import SMOLVLM
 from agentic_rl.weights.images import ImageProcessor
 
 

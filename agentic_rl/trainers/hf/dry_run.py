@@ -7,8 +7,8 @@ from torch import Tensor
 
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.architecture import reshapes_logits
+from agentic_rl.models.delta_net import kernel_bytes
 from agentic_rl.trainers.dry_run.stand_ins import stand_in
-from agentic_rl.trainers.hf.scan import kernel_bytes
 from agentic_rl.trainers.hf.scorer import Scorer
 from agentic_rl.weights.hf_model import empty_model
 

@@ -16,16 +16,10 @@ from torch import Tensor
 
 from agentic_rl.core.prefix import Indices
 from agentic_rl.core.segments import Segments
+from agentic_rl.models.delta_net import CALL_TOKENS, CHUNK
 
 NO_TOKEN = -1  # what comes before a row's first token
-CHUNK = 64  # the kernels round a length up to this
-CALL_TOKENS = 4096  # with padding; it bounds a kernel's working memory
 _LONGEST = 2048  # the backward pass of transformers' plain kernel takes time quadratic in this
-
-
-def kernel_bytes(tokens: int, heads: int, key_size: int, value_size: int) -> int:
-    """What a call's backward pass needs with the costliest kernel, which is transformers 5.5's."""
-    return 4 * tokens * heads * (CHUNK**2 // 3 + 12 * (key_size + value_size))
 
 
 class Call(NamedTuple):

@@ -140,7 +140,7 @@ def _freeze(chunk: ForestGPT) -> None:
     if chunk.pre_process:
         # A recomputed layer gets no backward pass unless its input needs a gradient.
         chunk.embedding.register_forward_hook(
-            lambda _, __, embedded: embedded.requires_grad_(torch.is_grad_enabled())
+            lambda _, __, output: output.requires_grad_(torch.is_grad_enabled())
         )
     # Megatron's buffers lay only learning experts end to end, where a grouped product needs them.
     for mlp in (layer.mlp for layer in chunk.decoder.layers if layer.is_moe_layer):

@@ -46,7 +46,7 @@ def python_with(file, **versions):
         (f"{OPTIONS}.page_size=true", "page_size should be a whole number"),
         ("rollout.expert_parallel=2", "expert_parallel.* needs rollout.backend: vllm"),
         ("model.vision=true", "model.vision.* needs rollout.backend: embedded or vllm"),
-        ("rollout.python=/absent/python", "no interpreter at /absent/python; `script/install.sh"),
+        ("rollout.python=/absent/python", "no interpreter at /absent/python; set rollout.python"),
         (f"rollout.python={sys.executable}", "sglang==0.5.23 is needed, and .* has none"),
     ],
 )

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from agentic_rl.core.segments import Segments
+from agentic_rl.models.delta_net import CALL_TOKENS
 from agentic_rl.trainers.hf import scan
-from agentic_rl.trainers.hf.scan import CALL_TOKENS, NO_TOKEN, Scan
+from agentic_rl.trainers.hf.scan import NO_TOKEN, Scan
 from tests.support.forests import group, groups, paths_of, random_forest, trunk_first, trunk_last
 
 

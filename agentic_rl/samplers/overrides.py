@@ -1,4 +1,4 @@
-"""Where vLLM reads a model's config otherwise than transformers, which the trainer follows."""
+"""Where an engine reads a model's config otherwise than transformers, which the trainer follows."""
 
 import math
 from typing import Any
