@@ -140,7 +140,9 @@ async def run(config: Config, workload: Workload, steps: int, released_cap: int 
     """Returns the seconds of a step, or for `auto` its predictions."""
     layout, staleness = fit_layout(config, MODEL, AVAILABLE), config.cluster.max_staleness
     episodes, split = config.episodes_per_step * (1 + staleness), layout.trainer
-    router = await start_engines([Engine() for _ in range(layout.engines)], episodes)
+    router = await start_engines(
+        [Engine() for _ in range(layout.engines)], config.episodes_per_step
+    )
     router = ByGroupNumber(router.replicas) if released_cap else router
     copies = LocalGroup(
         [LocalActor(ModelCopy(split.tensor, split.data)) for _ in range(split.data)]

@@ -7,7 +7,7 @@ import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from time import monotonic
 from typing import Any
@@ -200,8 +200,6 @@ class FunctionRunner:
 
 def _recorded(request: GroupRequest, recording: Recording, outcome: Grade | Failure) -> Episode:
     turns = recording.turns
-    if request.evaluation:  # nothing replays them, and they are most of an episode's bytes
-        turns = [replace(turn, routes=None) for turn in turns]
     if error := recording.sampler_error or recording.outage:
         outcome = sampler_failure(error)
     elif turns and recording.is_full and isinstance(outcome, Failure):

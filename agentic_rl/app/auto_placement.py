@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from agentic_rl.app.layout import fit_layout
-from agentic_rl.app.placements import Prediction, describe_predictions, predictions
+from agentic_rl.app.placements import COLOCATED, Prediction, describe_predictions, predictions
 from agentic_rl.app.plan.estimator import Estimator
 from agentic_rl.app.plan.footprint import Hardware
 from agentic_rl.app.setup import Setup
@@ -33,6 +33,8 @@ def placed(setup: Setup) -> Setup:
     config, choice = setup.config, read_record(setup.config.run.dir).placement
     if config.cluster.placement != "auto" or not choice or choice.devices != _devices(setup):
         return setup
+    if choice.values == COLOCATED:  # as it was timed, where a reward model has its own devices
+        return replace(setup, is_placed=True)
     try:
         layout = fit_layout(
             config.with_values(choice.values), setup.inputs.model.architecture, setup.available

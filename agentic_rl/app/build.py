@@ -75,7 +75,7 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
         workers=_worker_plan(setup),
         whole_batches=is_plugin,
         reward_model=setup.reward_model,
-        episodes_under_way=config.episodes_per_step * (1 + keys.max_staleness),
+        episodes_per_step=config.episodes_per_step,
     )
 
 

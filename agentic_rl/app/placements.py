@@ -16,6 +16,7 @@ from agentic_rl.config.schema import Config
 from agentic_rl.errors import UserError
 from agentic_rl.loop.streaming import Streaming
 
+COLOCATED = {"cluster.placement": "colocated"}
 _PARTS = 8  # of a step that is streamed in order
 _MOST_SPLITS = 16  # that are tried for one placement
 
@@ -74,7 +75,7 @@ def _layouts(
     config: Config, model: PreTrainedConfig, available: AvailableDevices, timed: Layout
 ) -> Iterator[tuple[dict[str, Any], Layout]]:
     """Each role keeps its parallelism, and only the number of its copies changes."""
-    yield {"cluster.placement": "colocated"}, timed
+    yield COLOCATED, timed
     devices = max(timed.roles[role].devices.stop for role in (TRAINER, SAMPLER))
     sizes = {
         "disaggregated": ("rollout.replicas", config.rollout.replicas),

@@ -50,7 +50,7 @@ class ClusterPlan:
     workers: WorkerPlan
     whole_batches: bool
     reward_model: RewardModelSettings | None = None
-    episodes_under_way: int = 0  # at most, in training
+    episodes_per_step: int = 1
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ class _Models:
                 followers.call_each(FollowerActor.start, [(folder, p.settings) for p in following]),
             )
             if balancer:
-                await balancer.call(BalancerActor.start, engines, self._plan.episodes_under_way)
+                await balancer.call(BalancerActor.start, engines, self._plan.episodes_per_step)
             if following:
                 self._followers_watch = asyncio.create_task(end_together(engines, followers))
             return samplers, await self._placement(samplers)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 from typing import NamedTuple
 
-_SLACK = 1.25  # an episode's prefix is worth this much more than an even share of the requests
+_SLACK = 1.25  # a prefix is worth this much more than an even share of the requests
 _MOST_PREFIXES = 2**18
 # A reply that has taken this long is likely to outlast reading its prompt again elsewhere.
 _WORTH_MOVING_S = 20.0
@@ -54,7 +54,7 @@ class _Load:
 class LoadBalancer:
     """Requests wait here and not in an engine, so the first engine with room takes the next one.
 
-    `episodes` is how many a run may have under way. A group stays on one engine only up to its even
+    `episodes` is how many a step has. A group stays on one engine only up to its even
     share of those, so that a few groups still fill many engines.
     """
 
@@ -128,7 +128,9 @@ class LoadBalancer:
 
     def _with_prefix(self, claim: Claim) -> int | None:
         """The engine of the episode's last turn, or else of its group, unless that has enough."""
-        share = max(self._episodes, len(self._granted) + 1) / len(self._serving)
+        running = len(self._granted)  # more than a step's with staleness, or in an evaluation
+        expected = self._episodes if running < self._episodes else _SLACK * running
+        share = expected / len(self._serving)
         limits = {(claim.group, claim.episode): _SLACK * share, (claim.group,): share}
         for prefix, most in () if claim.is_moving else limits.items():
             engine = self._cached_on.get(prefix, -1)

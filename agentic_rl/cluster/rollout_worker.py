@@ -86,6 +86,8 @@ class RolloutWorker:
                 asyncio.ensure_future(samplers.reference),
             )
         groups = await self._runner.run(requests)
+        if requests[0].evaluation:  # nothing replays them, and they are most of an episode's bytes
+            groups = [Group([e.without_routes() for e in group.episodes]) for group in groups]
         return [Group(list(map(for_driver, group.episodes))) for group in groups]
 
     async def sample(self, request: SampleRequest) -> Sample:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections import Counter
 from collections.abc import Awaitable
 from pathlib import Path
@@ -52,13 +53,14 @@ class SamplerActor:
         return self._sampler.max_running
 
     async def hand_over(self, most: int) -> None:
-        await self._watched(self._sampler.hand_over(most))
+        """It shows no progress, as a stuck engine is asked again and again."""
+        await self._sampler.hand_over(most)
 
     async def leave(self) -> None:
         """Sleeps, and hands over all its requests until it wakes."""
         self._has_left = True
         await self.sleep()
-        await self.hand_over(self._under_way["requests"])
+        await self.hand_over(sys.maxsize)
 
     async def connect(self, transport: Transport, first_receiver: int) -> None:
         await self._watched(self._sampler.connect(transport, first_receiver))

@@ -86,6 +86,11 @@ class Config(MethodSections, _CommonSections):
             yield from section.conflicts()
         if self.run.dir == self.model.mcore_weights:
             yield "run.dir must not be the folder of model.mcore_weights"
+        if self.trainer.lora_rank and self.model.mcore_weights:
+            yield (
+                "an adapter names its base model, so trainer.lora_rank cannot go with "
+                "model.mcore_weights; give model.path the folder that `agentic_rl convert` makes"
+            )
         yield from self._run_conflicts()
         if self.reward_model.path:
             yield from self._reward_model_conflicts()

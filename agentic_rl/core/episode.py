@@ -122,6 +122,9 @@ class Episode:
         turns = [replace(turn, version=None, version_changes=()) for turn in self.turns]
         return replace(self, turns=turns)
 
+    def without_routes(self) -> "Episode":
+        return replace(self, turns=[replace(turn, routes=None) for turn in self.turns])
+
     def unconstrained(self) -> "Episode":
         """For imitation: its replies as if they had no schema, to be scored among all tokens."""
 

@@ -93,12 +93,14 @@ class TaskFeed:
         draw(self.config.tasks_per_step)
         try:
             while pending:
-                group = (done := await finished.get()).result()
-                place = pending.pop(done)
-                if on_finished and group.graded:  # without a reward, its overflows need the step's
-                    on_finished(place, *grade_overflows([group]))
-                if not self.algorithm.wants(group) and len(drawn) < most:
-                    draw(1)
+                done = [await finished.get()]
+                done += (finished.get_nowait() for _ in range(finished.qsize()))
+                for place, group in [(pending.pop(future), future.result()) for future in done]:
+                    if on_finished and group.graded:  # or its overflows need the step's rewards
+                        on_finished(place, *grade_overflows([group]))
+                # Together, as a reward model may take a turn on the devices for each start.
+                unwanted = sum(not self.algorithm.wants(future.result()) for future in done)
+                draw(min(unwanted, most - len(drawn)))
         finally:
             for future in pending:
                 future.cancel()

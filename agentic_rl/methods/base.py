@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -89,7 +90,8 @@ class GradientMethod(Method, Algorithm[Roles]):
 
     def __init_subclass__(cls) -> None:
         """A subclass that estimates in its own way may well read the whole step."""
-        if "is_groupwise" not in vars(cls) and vars(cls).keys() & _SEE_THE_STEP:
+        since_declared = takewhile(lambda base: "is_groupwise" not in vars(base), cls.__mro__)
+        if any(vars(base).keys() & _SEE_THE_STEP for base in since_declared):
             cls.is_groupwise = False
 
     @classmethod

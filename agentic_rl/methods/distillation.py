@@ -42,7 +42,8 @@ class Hinter:
         hint = self.codec.encode(self.codec.escape(f"\n\n{text}"), continues=True)
         first = list(episode.turns[0].context_ids)
         question = first[: self._cut(first)]
-        turns = (self._hinted(t, hint, question) if t.parent is None else t for t in episode.turns)
+        own = episode.without_routes().turns  # a teacher routes by itself
+        turns = (self._hinted(t, hint, question) if t.parent is None else t for t in own)
         return replace(episode, turns=spliced(turns))
 
     def _hinted(self, turn: Turn, hint: list[int], question: list[int]) -> Turn:

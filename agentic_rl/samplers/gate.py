@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any
 
-from agentic_rl.core.routes import KnownRoutes, Routes
+from agentic_rl.core.routes import Routes
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
+from agentic_rl.samplers.routes import with_known
 
 
 class GatedSampler(ABC):
@@ -27,7 +28,7 @@ class GatedSampler(ABC):
 
     async def sample(self, request: SampleRequest) -> Sample:
         reply = GrowingReply(request, self._rules)
-        routes: Routes | None = None
+        routes = request.begun.routes if request.begun else None
         self._is_leaving[reply] = False
         try:
             while not reply.finish_reason:
@@ -36,11 +37,10 @@ class GatedSampler(ABC):
                 while not (self._open.is_set() or self._is_leaving[reply]):
                     await self._open.wait()
                 if self._is_leaving[reply]:
-                    raise reply.handed_over()
+                    raise reply.handed_over(routes)
                 if more := await self._extend(reply, request, prompt):
                     routes = routes.continued_by(more) if routes else more
-                    known = KnownRoutes(routes.stop, routes.version)
-                    request = replace(request, known_routes=known)
+                    request = with_known(request, routes)
         finally:
             del self._is_leaving[reply]
         return replace(reply.result(), routes=routes)

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.grammar import Grammars, Matcher
+from agentic_rl.core.routes import Routes
 from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest
 from agentic_rl.models.architecture import media_token_ids, read_config
+from agentic_rl.samplers.routes import with_known
 from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
 
 
@@ -103,11 +105,13 @@ class GrowingReply:
             raise error
         return self._as_sample(self.finish_reason)
 
-    def handed_over(self) -> HandedOverError:
+    def handed_over(self, routes: Routes | None = None) -> HandedOverError:
         """A reply with penalties starts again, as an engine may count only its own tokens."""
         restarts = self.settings.presence_penalty or self.settings.frequency_penalty
-        begun = self._as_sample("length") if self.logprobs and not restarts else None
-        return HandedOverError(replace(self._request, begun=begun))
+        if restarts or not self.logprobs:
+            return HandedOverError(self._request)
+        begun = replace(self._as_sample("length"), routes=routes)
+        return HandedOverError(replace(with_known(self._request, routes), begun=begun))
 
     def _as_sample(self, finish_reason: FinishReason) -> Sample:
         (_, version), *changes = ((first, v) for v, first in self._first_token_of.items())

@@ -70,7 +70,7 @@ def simulate(work: Awaitable[Any]) -> Any:
 @dataclass
 class LocalActor:
     code: Any
-    calls = answers = 0
+    calls, answers, relay = 0, 0, None
 
     async def call(self, method: Any, *args: Any) -> Any:
         if method.__name__ != "__ray_ready__":

@@ -16,6 +16,8 @@ def test_a_sampler_beats_by_itself_unless_it_owes_an_answer(monkeypatch):
 
         async def wake(self): ...
 
+        async def hand_over(self, most): ...
+
     async def open_sampler(*_):
         return Engine()
 
@@ -37,6 +39,8 @@ def test_a_sampler_beats_by_itself_unless_it_owes_an_answer(monkeypatch):
         assert beats()
         await actor.wake()
         assert not beats()
+        await actor.hand_over(1)
+        assert not beat.called
         waiting.cancel()
 
     asyncio.run(scenario())

@@ -93,3 +93,19 @@ def test_a_replacement_does_not_wait_for_the_slowest():
 
     replaced = asyncio.Event()
     assert len(asyncio.run(step())) == 4
+
+
+def test_groups_that_end_together_are_replaced_together():
+    class AllAtOnce:
+        def start(self, requests):
+            starts.append(len(requests))
+            groups = (Group([Episode(r.task, r.id, [], 1.0)]) for r in requests)
+            return [asyncio.create_task(asyncio.sleep(0, group)) for group in groups]
+
+    class WantingNone(Algorithm):
+        def wants(self, group):
+            return False
+
+    starts, keys = [], rollout_config(tasks_per_step=4)
+    asyncio.run(TaskFeed(task_draws([{}]), AllAtOnce(), WantingNone(), keys, 0, max_draws=3).take())
+    assert starts == [4, 4, 4]

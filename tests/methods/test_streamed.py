@@ -79,10 +79,14 @@ def test_parts_in_any_order_give_the_whole_steps_update(tiny, name, algorithm, c
             np.testing.assert_allclose(own[turn], expected[turn], atol=1e-5)
 
 
-class Whitened(Grpo):
+class Whitening:
     async def estimate(self, experience, roles):
         advantages, metrics = await super().estimate(experience, roles)
         return advantages / advantages.std(), metrics
+
+
+class Whitened(Whitening, Grpo):
+    pass
 
 
 def test_a_method_that_may_read_the_whole_step_waits_for_it():
