@@ -17,6 +17,7 @@ from typing import Any
 from unittest.mock import AsyncMock, Mock
 
 from benchmarks.simulated import (
+    CACHE_TOKENS,
     TOKENS_AN_ID,
     Engine,
     LocalActor,
@@ -182,7 +183,7 @@ async def run(config: Config, workload: Workload, steps: int, released_cap: int 
             on_step=on_step,
         ).run(Path(folder))
     if is_auto:
-        timed = timer.workload(layout, await placement.decode_speed())
+        timed = timer.workload(layout, await placement.decode_speed(), CACHE_TOKENS / TOKENS_AN_ID)
         return predictions(config, MODEL, AVAILABLE, timed)
     return (ends[-1] - ends[FILLING - 1]) / steps
 

@@ -1,6 +1,7 @@
 """`cluster.placement: auto`: timing the first steps, and moving to a faster placement."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
@@ -91,8 +92,10 @@ class Chooser:
             await self.cluster.placement.start_timing()
         if step != timer.steps[-1]:
             return
-        workload = timer.workload(setup.layout, await self.cluster.placement.decode_speed())
         config, model = setup.config, setup.inputs.model.architecture
+        speed = await self.cluster.placement.decode_speed()
+        cache_tokens = self._estimator.sampler(config, setup.layout).cache_tokens or math.inf
+        workload = timer.workload(setup.layout, speed, cache_tokens)
         found = await asyncio.to_thread(predictions, config, model, setup.available, workload)
         move_s = _STARTS_IN_A_MOVE * self.cluster.start_s
         best, why = await choose(found, config.run.steps - step, move_s, self._misfit)
@@ -104,16 +107,19 @@ class Chooser:
         if best.layout.own_engines:
             raise PlacementChangedError
 
+    @property
+    def _estimator(self) -> Estimator:
+        setup, model = self.setup, self.setup.inputs.model
+        hardware = Hardware(setup.available, self.cluster.device_bytes, is_here=True)
+        return Estimator(model, setup.models, hardware, model.context_tokens, stops_when_full=True)
+
     async def _misfit(self, one: Prediction) -> str | None:
         """With fewer ranks, each holds more of the optimizer."""
-        setup, model = self.setup, self.setup.inputs.model
         if not one.layout.device.is_accelerator:
             return None
-        hardware = Hardware(setup.available, self.cluster.device_bytes, is_here=True)
-        estimator = Estimator(model, setup.models, hardware, model.context_tokens, True)
-        config = setup.config.with_values(one.values)
+        config = self.setup.config.with_values(one.values)
         try:
-            footprint = await asyncio.to_thread(estimator.footprint, config, one.layout)
+            footprint = await asyncio.to_thread(self._estimator.footprint, config, one.layout)
         except (CannotRunDryError, torch.OutOfMemoryError) as error:
             return f"its dry run failed, as {error}"
         return footprint.problem()

@@ -29,6 +29,7 @@ class Workload:
     speed: DecodeSpeed
     sync_s: float
     offload_s: float  # for the trainer to leave shared devices, and as long to come back
+    cache_tokens: float = math.inf  # of an engine
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,9 @@ class _Run:
 
     def _sampling_seconds(self, own: _Sampling, beside: float) -> Seconds:
         """For each whole episode, at this moment's speed."""
-        speed = self._workload.speed
-        token_s = self._shape.slowdown * (speed.pass_s + speed.context_s * (own.context + beside))
+        speed, load = self._workload.speed, own.context + beside
+        passes = np.maximum(1, load / self._workload.cache_tokens)  # as requests take turns
+        token_s = self._shape.slowdown * (speed.pass_s * passes + speed.context_s * load)
         return np.asarray(own.episodes.tokens * token_s)
 
     def _context_beside(self, engines: int) -> float:

@@ -42,14 +42,18 @@ class StepTimer:
         if step in self.steps:
             self._metrics[step] = metrics
 
-    def workload(self, layout: Layout, speed: DecodeSpeed) -> Workload:
+    def workload(self, layout: Layout, speed: DecodeSpeed, cache_tokens: float) -> Workload:
         def mean(key: str) -> float:
             return fmean(metrics[key] for metrics in self._metrics.values())
 
         offload_s = max(0.0, mean("time/train") - mean("time/trainer_busy"))
         sync_s = max(mean("time/sync") - offload_s, mean("time/sync") / 2)
         return Workload(
-            [self._step(n, layout, speed) for n in self._metrics], speed, sync_s, offload_s
+            [self._step(n, layout, speed) for n in self._metrics],
+            speed,
+            sync_s,
+            offload_s,
+            cache_tokens,
         )
 
     def _step(self, step: int, layout: Layout, speed: DecodeSpeed) -> StepEpisodes:

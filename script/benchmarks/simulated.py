@@ -111,9 +111,13 @@ class Engine:
         self._timer: asyncio.TimerHandle | None = None
 
     async def sample(self, request: SampleRequest) -> Sample:
+        if request.urgent:  # a probe, whose ids are single tokens
+            ids = [0] * (length := request.settings.max_new_tokens)
+            await asyncio.sleep(length * PASS_S)
+            return Sample(ids, [-1.0] * length, "length", self._version)
         begun, result = request.begun, asyncio.get_running_loop().create_future()
         reply = _Reply(request, result, begun and begun.version, len(begun.ids) if begun else 0)
-        self.waiting.insert(0 if request.urgent else len(self.waiting), reply)
+        self.waiting.append(reply)
         self._update()
         return await result
 

@@ -1,6 +1,7 @@
 """Hybrid and automatic placement, and partial rollouts, through the real command."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -121,3 +122,10 @@ def test_auto_moves_to_its_choice_and_a_resume_keeps_that(tiny, tmp_path, monkey
         train_weights(load_job(job, ["run.steps=20"]))
     assert moved in capsys.readouterr().out
     assert [(layout.devices, layout.own_engines) for layout in layouts] == [(2, [0])]
+
+
+def test_plan_predicts_each_placement(tiny, tmp_path, cli):
+    job = write_job(tmp_path, tiny(), cluster={"placement": "auto", "device": "npu"})
+    said = cli("plan", "--config-path", job, "--devices-per-node", 4, "rollout.backend=embedded")
+    placements = re.findall(r"s a step with cluster.placement=(\w+)", said)
+    assert sorted(placements) == ["colocated", "disaggregated", "hybrid"]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -36,6 +38,8 @@ def test_a_full_engine_slows_all_its_requests():
     step = STEP._replace(tokens=np.full(4, 10.0), train_s=np.zeros(4))
     workload = Workload([step], DecodeSpeed(1.0, 2.0), 0, 0)
     assert [step_seconds(workload, Shape(1, n, 0)) for n in (1, 2)] == pytest.approx([90, 50])
+    with_room_for_two = replace(workload, cache_tokens=2)
+    assert step_seconds(with_room_for_two, Shape(1, 1, 0)) == pytest.approx(100)
 
 
 def test_time_that_sampling_does_not_explain_is_the_tools():

@@ -21,7 +21,7 @@ ASSUMPTIONS = (
 
 def assumed_workload(config: Config, layout: Layout, estimator: Estimator) -> Workload:
     memory, context = estimator.sampler(config, layout), estimator.episode_tokens
-    token_bytes = (memory.awake - memory.weights) / (memory.cache_tokens or np.inf)
+    token_bytes = (memory.awake - memory.weights) / (cache_tokens := memory.cache_tokens or np.inf)
     speed = DecodeSpeed(memory.weights / _MEMORY_BYTES_S, token_bytes / _MEMORY_BYTES_S)
     cost, rng, size = (
         read_cost(estimator.model.folder),
@@ -42,4 +42,4 @@ def assumed_workload(config: Config, layout: Layout, estimator: Estimator) -> Wo
 
     sync_s = memory.weights * layout.replica_size / _TRANSFER_BYTES_S
     offload_s = _STATE_A_WEIGHT * sync_s / layout.trainer.ranks
-    return Workload([step() for _ in range(_STEPS)], speed, sync_s, offload_s)
+    return Workload([step() for _ in range(_STEPS)], speed, sync_s, offload_s, cache_tokens)
