@@ -1,4 +1,4 @@
-"""Compares synchronous and asynchronous training when tools are slow. Run it on an idle machine."""
+"""Compares placements and staleness when tools are slow. Run it on an idle machine."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 HERE = Path(__file__).resolve().parent
 JOB = [
@@ -33,13 +34,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--max-staleness", type=int, default=2)
+    parser.add_argument("--placements", nargs="+", default=["colocated", "disaggregated", "hybrid"])
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    synchronous = episodes_per_second(args.steps)
-    print(f"synchronous:  {synchronous:.2f} episodes a second", flush=True)
-    asynchronous = episodes_per_second(
-        args.steps, "cluster.placement=disaggregated", f"cluster.max_staleness={args.max_staleness}"
-    )
-    print(f"asynchronous: {asynchronous:.2f} episodes a second, {asynchronous / synchronous:.2f}x")
+    jobs = [("colocated", 0), *((name, args.max_staleness) for name in args.placements)]
+    rates: dict[tuple[str, int], list[float]] = {job: [] for job in jobs}
+    for name, staleness in jobs * args.repeats:  # in turns, as the machine's speed drifts
+        keys = f"cluster.placement={name}", f"cluster.max_staleness={staleness}"
+        rates[name, staleness].append(rate := episodes_per_second(args.steps, *keys))
+        print(f"{name}, staleness {staleness}: {rate:.3f} episodes a second", flush=True)
+    for (name, staleness), own in rates.items():
+        ratio = median(own) / median(rates[jobs[0]])
+        print(f"{name}, staleness {staleness}: a median of {median(own):.3f}, or {ratio:.2f}x")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ transport, calls, counts = SharedMemory(DEVICES["npu"], 1), torch_npu.sharing.ca
 patch("agentic_rl.cluster.weight_sender.on_any_rank", lambda flag, device: flag).start()
 for broken in ("", "1"):
     os.environ["NPU_DOUBLE_NO_IMPORT"] = broken
-    sender = WeightSender(transport, 0, 1, WorkerGroup([Replica()]))
+    sender = WeightSender([(transport, WorkerGroup([Replica()]))], 0, 1)
     receiver = transport.open_receiver(0)
     for sync in range(3):
         calls.clear()
