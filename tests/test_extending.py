@@ -53,9 +53,9 @@ def test_a_method_with_a_critic_a_teacher_and_a_column_on_a_sampler_of_ones_own(
 @pytest.mark.slow
 def test_a_column_of_ones_own_reaches_the_loss_with_its_tokens(tiny, tmp_path, monkeypatch):
     run_without_ray(monkeypatch)
-    seen, update = [], updates.UpdateLog.update
+    seen, update = [], updates.UpdateLog.passed
     monkeypatch.setattr(
-        updates.UpdateLog, "update", lambda *a, **k: (seen.append(a), update(*a, **k))
+        updates.UpdateLog, "passed", lambda *a, **k: (seen.append(a), update(*a, **k))
     )
     job = taught_job(tmp_path, tiny, trainer={"micro_batch_tokens": 1}, run={"steps": 1})
     assert main(["--config-path", str(job)]) == 0
