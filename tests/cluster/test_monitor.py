@@ -91,7 +91,7 @@ def test_a_thousand_ranks_take_two_stacks_and_the_odd_one_comes_first():
 @pytest.mark.slow
 def test_a_stuck_command_shows_its_stack_and_exits_but_an_idle_one_does_not():
     code = """if True:
-        import time
+        import sys, time
         from agentic_rl.cluster.monitor import exiting_if_stuck
 
         def dead_mount():
@@ -99,11 +99,15 @@ def test_a_stuck_command_shows_its_stack_and_exits_but_an_idle_one_does_not():
 
         with exiting_if_stuck("driver", 0.5) as working:
             time.sleep(2)
+            print("work begins", file=sys.stderr, flush=True)
             with working.running():
                 dead_mount()
     """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 1
-    assert result.stderr.count("the driver made no progress for 0.5 s") == 1
+    idle, stuck = result.stderr.split("work begins")
+    assert "no progress" not in idle
+    # Perhaps twice: at so short a limit, one new page of memory counts as progress.
+    assert "the driver made no progress for 0.5 s" in stuck
     assert "in dead_mount\n" in result.stderr
     assert "the driver is stuck" in result.stderr
