@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import Any, NoReturn, Protocol, TypeVar, overload
 
 import ray
-import torch
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from typing_extensions import TypeVarTuple, Unpack
@@ -84,7 +83,7 @@ class Actor:
         except RayTaskError as error:
             if isinstance(error.cause, UserError):
                 raise error.cause from None
-            if isinstance(error.cause, torch.OutOfMemoryError | MemoryError):
+            if _is_out_of_memory(error.cause):
                 raise self._out_of_memory(error.cause) from error
             raise
         except OutOfMemoryError as error:
@@ -112,6 +111,12 @@ class Actor:
 
 def __ray_ready__(actor: object) -> None:
     """Stands for the method of this name, which Ray adds to every actor."""
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    import torch  # only now, as a node's actor needs it for nothing else
+
+    return isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def _exit_reason(error: Exception) -> str:

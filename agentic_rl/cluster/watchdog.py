@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from agentic_rl.cluster.actor import Actor, ActorPlacement, WorkerGroup
 from agentic_rl.cluster.layout import SAMPLER, TRAINER
 from agentic_rl.cluster.monitor import Member, exiting_if_stuck, poll_interval_s, stall_message
-from agentic_rl.cluster.nodes import NodeActor
+from agentic_rl.cluster.node_actor import NodeActor
 from agentic_rl.cluster.reaper import FOLDER_VARIABLE
 from agentic_rl.cluster.relay import relays_of
 from agentic_rl.errors import ProcessDiedError

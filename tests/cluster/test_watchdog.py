@@ -8,7 +8,7 @@ import pytest
 from agentic_rl.cluster import watchdog as module
 from agentic_rl.cluster.actor import Actor, ActorPlacement
 from agentic_rl.cluster.monitor import Member, Stack
-from agentic_rl.cluster.nodes import NodeActor
+from agentic_rl.cluster.node_actor import NodeActor
 from agentic_rl.cluster.reaper import marks
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.runtime.log import printed_by
