@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from agentic_rl.batching.in_runs import InRuns
 from agentic_rl.core.batch import Batch, Columns, ConstrainedReply, Row
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.packed_list import PackedList
@@ -66,6 +67,9 @@ class PackedRows:
             [row.images for row in rows],
             [row.constrained for row in rows],
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"actions": InRuns(self.actions, stride=1)}
 
     def unpacked(self, routes: TokenRoutes | None = None) -> list[Row]:
         """`routes` has a place for each of `ids`."""

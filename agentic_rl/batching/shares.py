@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from agentic_rl.batching.in_runs import InRuns
 from agentic_rl.batching.micro_batches import Sizing, plan
 from agentic_rl.batching.rows import PackedRows
 from agentic_rl.batching.sorted_rows import SortedRows, Work
@@ -21,17 +21,13 @@ class _Sent:
     """A tensor on its way to another process. As an array it pickles far faster."""
 
     tensor: Tensor
+    stride: int = 0  # as for `InRuns`
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return _received, (self.tensor.numpy(),)
+            return torch.from_numpy, (InRuns(self.tensor.numpy(), self.stride),)
         except (TypeError, RuntimeError):  # numpy has no such type, as for bfloat16
             return torch.clone, (self.tensor,)
-
-
-def _received(array: NDArray[Any]) -> Tensor:
-    """A copy, as what Ray delivers is read-only and pins its message."""
-    return torch.from_numpy(array.copy())
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,7 @@ class Share:
 
     def __getstate__(self) -> dict[str, Any]:
         columns = Columns(**{name: _Sent(column) for name, column in vars(self.columns).items()})
-        return vars(self) | {"columns": columns, "column_index": _Sent(self.column_index)}
+        return vars(self) | {"columns": columns, "column_index": _Sent(self.column_index, 1)}
 
 
 class SharePass(NamedTuple):
@@ -68,7 +64,7 @@ class SharePass(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         outputs = type(self.outputs)(*map(_Sent, self.outputs))
-        return SharePass, (outputs, _Sent(self.column_index), self.computed_tokens)
+        return SharePass, (outputs, _Sent(self.column_index, 1), self.computed_tokens)
 
 
 def split_for_dp(
