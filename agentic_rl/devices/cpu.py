@@ -1,5 +1,6 @@
 """The CPU, on which a process stands for a device."""
 
+import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +39,8 @@ class Cpu(Device):
         """Nothing runs ahead."""
 
     def release_cached_memory(self) -> None:
-        """Nothing is cached."""
+        """glibc keeps what the process frees, as `_keep_freed` asks it to."""
+        ctypes.CDLL(None).malloc_trim(0)
 
     @connecting_quietly()
     def separate_group(self, name: str, store: Store, rank: int, size: int) -> Any:

@@ -156,6 +156,12 @@ class SamplerBackend(Component, ABC):
         """Raises for a folder from which it would load other weights than the trainer does."""
 
     @property
+    def sleep_level(self) -> int | None:
+        """For a back end that uses that key. At 2, its weights are discarded while it sleeps."""
+        level, trusted = self.settings.config.sleep_level, self.settings.device.trusted_sleep_level
+        return (trusted if level == "auto" else level) if self.settings.sleeps else None
+
+    @property
     def sleep_is_in_doubt(self) -> bool:
         """Whether a run must first show that sleeping leaves the model as it was."""
         return False
@@ -182,11 +188,6 @@ class EngineBackend(SamplerBackend):
                 f"{cls.title} would load {strays[0]}, which transformers takes for no part of the "
                 "model; remove it, and any index that lists it"
             )
-
-    @property
-    def sleep_level(self) -> int | None:
-        level, trusted = self.settings.config.sleep_level, self.settings.device.trusted_sleep_level
-        return (trusted if level == "auto" else level) if self.settings.sleeps else None
 
     @property
     def sleep_is_in_doubt(self) -> bool:

@@ -66,7 +66,7 @@ class RolloutConfig(Section):
     replicas: Size | Auto = "auto"
     tensor_parallel: Annotated[Size, NEEDS_SAMPLER] = 1
     expert_parallel: Annotated[Size, NEEDS_SAMPLER] = 1
-    sleep_level: Annotated[_SleepLevel, _FOR_SAMPLER, IF_APART] = "auto"
+    sleep_level: Annotated[_SleepLevel, Resume.OPERATIONAL, _FOR_SAMPLER, IF_APART] = "auto"
     memory_fraction: Annotated[float, Field(gt=0, le=1), NotAFlag, _FOR_SAMPLER] = 0.8
     capture_graphs: Annotated[bool, _FOR_SAMPLER] = True
     share_prefixes: Annotated[bool, IF_REMOTE] = True

@@ -24,7 +24,7 @@ from agentic_rl.trainers.head import working_bytes
 
 _USABLE_SHARE = 0.85  # the rest is for fragments, workspaces and the collectives' buffers
 # Larger micro-batches are no faster.
-_CPU_BUDGET, _ACCELERATOR_BUDGET = 2048, 16384
+_CPU_BUDGET, _ACCELERATOR_BUDGET = 1536, 16384
 BUSIEST_EXPERTS = 1.5  # the tokens that one rank's experts may get, over the mean
 _BYTES_PER_LOGIT = 34  # of a model that computes them whole, with their copies and gradients
 # Other families' layers are not ours to know, and gain nothing from large micro-batches. So they

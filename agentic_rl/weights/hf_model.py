@@ -51,6 +51,9 @@ def load_decoder(folder: Path, device: Device, dtype: torch.dtype, attention: st
     """Returns the folder's model on the device, frozen and tuned for decoding."""
     model = load_model(folder, device, dtype, attention)
     model.to(device.torch_device).requires_grad_(False)
+    for parameter in model.parameters():
+        if not parameter.untyped_storage().resizable():  # it maps the file, and could not be freed
+            parameter.data = parameter.clone()
     model.tie_weights()  # a move to an NPU may make two parameters of one
     tune_for_decoding(model)
     return model

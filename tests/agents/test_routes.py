@@ -30,7 +30,7 @@ class Engines:
             EmbeddedSampler(folder, settings, cache_tokens=999, step_tokens=16) for _ in "ab"
         ]
         for engine in self.all:
-            change_choices(engine._decoder._model, lambda _, chosen: (chosen + 1) % 4)
+            change_choices(engine._decoder.model, lambda _, chosen: (chosen + 1) % 4)
         self._next = itertools.cycle(self.all)
 
     async def sample(self, asked):

@@ -71,6 +71,7 @@ def _gumbel_max(scores: Tensor, generations: list[Generation]) -> Tensor:
     count = blocks.shape[1]
     noise = np.stack([generation.noise(count + width) for generation in generations])
     block_noise, token_noise = torch.from_numpy(noise).to(scores).split([count, width], dim=1)
-    block = (blocks.logsumexp(2) + block_noise).argmax(1)
+    masses = scores.softmax(1).view_as(blocks).sum(2)  # a third of the passes of `logsumexp`
+    block = (masses.log_() + block_noise).argmax(1)
     within = (blocks[torch.arange(len(block)), block] + token_noise).argmax(1)
     return block * width + within

@@ -24,15 +24,15 @@ class CohortDecoder:
 
     def __init__(self, folder: Path, settings: SamplerSettings, capacity: Capacity) -> None:
         self._device, self._most = settings.device.torch_device, capacity.max_running
-        self._model = load_decoder(folder, settings.device, settings.dtype, None)
-        taken = inspect.signature(self._model.forward).parameters
+        self.model = load_decoder(folder, settings.device, settings.dtype, None)
+        taken = inspect.signature(self.model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in taken), _CACHE_NAMES[0])
         self._images = ImageProcessor(folder)
         self.computed_tokens = 0
         self.start_empty()
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        return self._model.named_parameters()
+        return self.model.named_parameters()
 
     def start_empty(self) -> None:
         self._waiting: list[Generation] = []
@@ -61,7 +61,7 @@ class CohortDecoder:
         self._cohort = list(alike)[: self._most]
         self._row_of = dict.fromkeys(self._cohort, 0)
         self._waiting = [g for g in self._waiting if g not in self._row_of]
-        for module in self._model.modules():
+        for module in self.model.modules():
             if hasattr(module, "rope_deltas"):  # Qwen keeps the last prompt's positions
                 module.rope_deltas = None
         ids, self._cache = torch.tensor([first.tokens], device=self._device), None
@@ -78,11 +78,11 @@ class CohortDecoder:
         )
 
     def _forward(self, ids: Tensor, **inputs: Any) -> Tensor:
-        output = self._model(
+        output = self.model(
             input_ids=ids, use_cache=True, **{self._cache_name: self._cache}, **inputs
         )
         self._cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         if self._cache is None:
-            raise ValueError(f"{type(self._model).__name__} returns no cache that is known here")
+            raise ValueError(f"{type(self.model).__name__} returns no cache that is known here")
         self.computed_tokens += ids.numel()
         return output.logits[:, -1]

@@ -26,16 +26,16 @@ class ForestDecoder:
     def __init__(self, folder: Path, settings: SamplerSettings, capacity: Capacity) -> None:
         self._settings, self._capacity = settings, capacity
         AttentionInterface.register(_ATTENTION, cached_attention)
-        self._model = load_decoder(folder, settings.device, settings.dtype, _ATTENTION)
-        self._routes = RouteCache(self._model) if settings.gives_routes else None
+        self.model = load_decoder(folder, settings.device, settings.dtype, _ATTENTION)
+        self._routes = RouteCache(self.model) if settings.gives_routes else None
         self._own_roots = itertools.count(ROOT - 1, -1)
         self.computed_tokens = 0
         self.start_empty()
 
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor once, with each expert apart. A tied head goes by the embedding's name."""
-        family = family_of(self._model.config)
-        for name, parameter in self._model.named_parameters():
+        family = family_of(self.model.config)
+        for name, parameter in self.model.named_parameters():
             module, _, fused = name.rpartition(".")
             if not module.endswith(".experts"):
                 yield family.stored_name(name), parameter
@@ -44,7 +44,7 @@ class ForestDecoder:
             for expert, matrix in enumerate(parameter):
                 for part, view in zip(parts, matrix.chunk(len(parts)), strict=True):
                     yield family.stored_name(f"{module}.{expert}.{part}.weight"), view
-        yield from ((name, self._model.get_buffer(name)) for name in family.expert_biases)
+        yield from ((name, self.model.get_buffer(name)) for name in family.expert_biases)
 
     def start_empty(self) -> None:
         settings, capacity = self._settings, self._capacity
@@ -87,7 +87,7 @@ class ForestDecoder:
 
     def _allocate(self, slots: int) -> None:
         """Replace the cache by an empty one of this size."""
-        config, like = self._model.config, self._model.lm_head.weight
+        config, like = self.model.config, self.model.lm_head.weight
         shape = (config.num_hidden_layers, slots, 2, config.num_key_value_heads, head_size(config))
         self._keys_values = like.new_empty(shape)
         # Kept too, so that a prompt that is wholly cached needs no pass at all.
@@ -97,8 +97,8 @@ class ForestDecoder:
 
     @torch.inference_mode()
     def _read(self, chunks: list[Chunk]) -> None:
-        cache_pass = CachePass(chunks, self._keys_values, self._model.config.num_attention_heads)
-        output = self._model.model(
+        cache_pass = CachePass(chunks, self._keys_values, self.model.config.num_attention_heads)
+        output = self.model.model(
             input_ids=cache_pass.tokens[None],
             position_ids=cache_pass.positions[None],
             use_cache=False,
@@ -110,6 +110,6 @@ class ForestDecoder:
 
     @torch.inference_mode()
     def _logits_after(self, slots: list[int]) -> Tensor:
-        distinct, copies = torch.tensor(slots).unique(return_inverse=True)
-        logits: Tensor = self._model.lm_head(self._hidden[distinct])
-        return logits.float()[copies]
+        distinct = {slot: row for row, slot in enumerate(dict.fromkeys(slots))}
+        logits: Tensor = self.model.lm_head(self._hidden[list(distinct)]).float()
+        return logits if len(distinct) == len(slots) else logits[[distinct[s] for s in slots]]

@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from agentic_rl.core.sampling import Sample, SampleRequest
+from agentic_rl.devices.offload import Offload
 from agentic_rl.devices.profiling import Tracer
 from agentic_rl.models.architecture import read_config
 from agentic_rl.models.registry import can_branch
@@ -27,11 +28,19 @@ class EmbeddedSampler:
 
     is_dead = False  # it has no other process
 
-    def __init__(self, folder: Path, settings: SamplerSettings, **capacity: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        settings: SamplerSettings,
+        *,
+        discards_weights: bool = False,
+        **capacity: int,
+    ) -> None:
         self._settings = settings
         settings.device.choose_kernels()
         kind = ForestDecoder if can_branch(read_config(folder)) else CohortDecoder
         self._decoder = kind(folder, settings, Capacity(**capacity))
+        self._memory, self._discards_weights = Offload(), discards_weights
         self.max_running = Capacity(**capacity).max_running
         self._rules = ReplyRules.read(folder, settings.context_tokens, settings.template)
         self._stale: dict[str, Tensor] = {}  # still to be replaced in this update
@@ -71,15 +80,18 @@ class EmbeddedSampler:
         self._arrivals = list(self._pending)
 
     async def sleep(self) -> None:
-        """Frees the cache, and keeps the weights."""
         await self.pause()
         self._decoder.free()
+        if self._discards_weights:
+            self._version = None
+            self._memory.discard(self._decoder.model.parameters())
         self._settings.device.release_cached_memory()
 
     async def begin_update(self) -> None:
         if self._is_awake or self._engine:
             raise RuntimeError("the sampler must be paused or asleep to load weights")
         self._version = None
+        self._memory.restore()
         self._stale = dict(self._decoder.parameters())
 
     async def load(self, metas: list[BucketMeta]) -> None:
@@ -93,7 +105,9 @@ class EmbeddedSampler:
 
     async def wake(self) -> None:
         if self._version is None:
-            raise RuntimeError("the sampler cannot wake: its last weight update did not finish")
+            raise RuntimeError(
+                "the sampler cannot wake: it needs a weight update, or one did not finish"
+            )
         if not self._is_awake:
             self._start_with_empty_cache()
 

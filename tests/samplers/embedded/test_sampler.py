@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from agentic_rl.samplers.embedded.backend import Embedded
 from tests.support import reference
 from tests.support.local import load_weights, make_sampler
 from tests.support.requests import PROMPT, mixed_requests, request
@@ -155,6 +156,25 @@ def test_a_reply_goes_on_across_an_update_and_records_which_weights_chose_what(t
     assert (sample.version, version) == (0, 7)
     old, new = (reference.score(model, PROMPT, sample.ids, 0.7)[0].tolist() for model in models)
     assert sample.logprobs == pytest.approx(old[:first] + new[first:], abs=5e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_deep_sleep_frees_the_weights_and_an_update_brings_them_back(tiny, family):
+    settings = make_sampler(tiny(family))._settings
+    sampler = asyncio.run(Embedded(settings).open(tiny(family)))
+    weights = [(name, tensor.clone()) for name, tensor in sampler._decoder.parameters()]
+
+    async def scenario():
+        before = await sampler.sample(request())
+        await sampler.sleep()
+        assert not any(p.untyped_storage().nbytes() for p in sampler._decoder.model.parameters())
+        with pytest.raises(RuntimeError, match="cannot wake"):
+            await sampler.wake()
+        await load_weights(sampler, weights, 0)
+        await sampler.wake()
+        assert await sampler.sample(request()) == before
+
+    asyncio.run(scenario())
 
 
 def test_an_incomplete_update_keeps_the_sampler_asleep(tiny):
