@@ -1,9 +1,11 @@
 """`Chat`: what an agent is given."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from numbers import Real
+from socket import socket
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -38,6 +40,8 @@ class Chat:
         self._address: tuple[str, str] | None = None  # the gateway sets it
         self._has_completed = False  # then a model name at the gateway may be a second model's
         self._passed_variables: dict[str, str] = {}  # the gateway sets them, for `run_command`
+        # The gateway sets it. It serves only this episode on a listening socket, and gives the URL.
+        self._serve_on: Callable[[socket], AbstractAsyncContextManager[str]] | None = None
 
     async def complete(
         self,

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from http import HTTPStatus
+from socket import socket
 from typing import Any
 
 from agentic_rl.agents.chat import Chat
@@ -40,12 +41,30 @@ def with_gateway(
 async def _run_served(agent: Agent, settings: GatewayConfig, task: Task, chat: Chat) -> Any:
     server, key = _server(settings.max_body_bytes), f"sk-{secrets.token_urlsafe(24)}"
     chat._address = (server.url, key)
+    chat._serve_on = partial(_serving_alone, key, settings.max_body_bytes)
     chat._passed_variables = {name: os.environ[name] for name in settings.pass_env}
     server.sessions[key] = _EpisodeSession(chat, settings)
     try:
         return await agent(task, chat)
     finally:
         await asyncio.shield(server.loop.run(server.sessions.pop(key).close()))
+
+
+@asynccontextmanager
+async def _serving_alone(key: str, max_body_bytes: int, listener: socket) -> AsyncIterator[str]:
+    """Serve a socket inside a workspace, where no other episode's key is known."""
+    server, url = _server(max_body_bytes), f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+    own = {key: server.sessions[key]}
+    starting = server.loop.submit(listen(own.get, listener, max_body_bytes))
+
+    async def stop() -> None:
+        await (await asyncio.wrap_future(starting)).cleanup()
+
+    try:
+        await asyncio.shield(asyncio.wrap_future(starting))
+        yield url
+    finally:
+        await asyncio.shield(server.loop.run(stop()))
 
 
 class _Server:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from http import HTTPStatus
+from socket import socket
 from typing import Protocol, TypeVar
 
 from aiohttp import web
@@ -47,7 +48,7 @@ Handler = Callable[[web.Request, Session], Awaitable[web.StreamResponse]]
 
 async def listen(
     sessions: Callable[[str], Session | None],
-    address: tuple[str, int],
+    address: tuple[str, int] | socket,
     max_body_bytes: int,
     more_routes: Mapping[str, Handler] | None = None,
 ) -> web.AppRunner:
@@ -60,7 +61,10 @@ async def listen(
     # With cancellation, a client that hangs up stops its sampling.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1.0)
     await runner.setup()
-    await web.TCPSite(runner, *address, backlog=_BACKLOG).start()
+    if isinstance(address, socket):
+        await web.SockSite(runner, address).start()
+    else:
+        await web.TCPSite(runner, *address, backlog=_BACKLOG).start()
     return runner
 
 
