@@ -12,7 +12,7 @@ from tests.support.services import service
 from tests.support.without_ray import run_without_ray
 
 EXAMPLES = REPOSITORY / "examples"
-RECIPES = ["search_r1", "retool", "alfworld", "harness"]
+RECIPES = ["search_r1", "retool", "alfworld", "harness", "swe"]
 SUM = {"question": "What is 6 times 7?", "answer": "42"}
 
 
@@ -82,7 +82,7 @@ def test_each_trains_from_end_to_end(recipe, request, tiny, tmp_path, monkeypatc
     small += " cluster.device=cpu"
     small += " rollout.tasks_per_step=2 rollout.group_size=2 algorithm.entropy_coef=0.01"
     small += " model.tool_format=tags"  # as SmolLM2 gets, whose template has no tools
-    if recipe == "retool":
+    if recipe in ("retool", "swe"):
         request.getfixturevalue("needs_bubblewrap")
     if recipe == "alfworld":
         games = request.getfixturevalue("games")
