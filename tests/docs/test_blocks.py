@@ -123,6 +123,8 @@ def teachers_and_their_data(_, tiny, __):
 
 def a_model_that_calls_a_tool(reader, *_):
     def reply(prompt):
+        if "answer.txt" in prompt:
+            return "Done." if "Result:" in prompt else "<bash>echo 42 >answer.txt</bash>"
         is_unanswered = "divide" in prompt and "Result: 42" not in prompt
         return '<divide>{"a": 84, "b": 2}</divide>' if is_unanswered else "42"
 
