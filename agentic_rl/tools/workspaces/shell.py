@@ -22,6 +22,7 @@ _OWN_VARIABLES = (
 # It reads the state and the command, and prints the new state as its error stream. It uses only
 # builtins, so it needs no process. On one line, it leaves the command its own line numbers.
 _SCRIPT = f"""
+unset __shell_script;
 LC_ALL=C IFS= read -rd '' __shell_state; LC_ALL=C IFS= read -rd '' __shell_command;
 exec {{__shell_out}}>&2 2>&1 </dev/null;
 __shell_each() {{
@@ -66,9 +67,10 @@ class Shell:
         each_end = 4 * self._limits.output_chars  # a character has up to 4 bytes
         return Job(
             "shell",
-            ["bash", "-c", _SCRIPT],
+            ["bash", "-c", 'eval "$__shell_script"'],  # or `ps` would show it all
             time_s,
             stdin,
+            env={"__shell_script": _SCRIPT},
             output_bytes=(each_end, each_end),
             error_bytes=(_STATE_MIB * 2**20, 0),
         )
