@@ -54,7 +54,7 @@ async def grade(task: dict, diff: Diff) -> float:
     """Whether every test's call gives its expected value, in the repository with the diff applied.
 
     The model's code runs in the tests' process, where it could exit with status 0 or forge a
-    report. So the expected values never enter the workspace, and are compared out here.
+    report. So the hidden tests' expected values stay out here, where they are compared.
     """
     calls = [test["call"] for test in task["tests"]]
     mended = {path: text for path, text in (repository(task) | diff).items() if text is not None}

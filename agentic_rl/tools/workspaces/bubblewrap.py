@@ -70,7 +70,7 @@ class BubblewrapWorkspace(Workspace):
             words = sandbox.bubblewrap(self.limits, user, self._readable, options)
             self._process = subprocess.Popen(
                 [*words, sys.executable, *sandbox.PYTHON_FLAGS, "serve", limits],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[*files.values()],

@@ -23,12 +23,12 @@ python=$(readlink /proc/$PPID/exe) source=$1; shift
 { SOURCE=$source "$python" "$@" run "$0.job" 2>"$0.log" || mv "$0.log" "$0.answer"; } \
   </dev/null >/dev/null 2>&1 &
 """
-# The server answers nothing else meanwhile, so this waits for about a second.
+# The server answers nothing else meanwhile, so this ends after 50 ticks of the given seconds.
 _POLL = """
 for tick in $(seq 50); do
   if [ -e "$0.answer" ]; then cat "$0.answer"; echo; rm -f "$0".*; exit; fi
   [ -e "$0.job" ] || { echo "its job's file was removed"; exit; }
-  sleep 0.02
+  sleep %g
 done
 """
 _CANCEL = 'rm -f "$0".*'
@@ -98,9 +98,10 @@ class ContainerWorkspace(Workspace):
 
         await self._runtime.write_file(WriteFileRequest(path=f"{name}.job", content=job.encoded()))
         source = source_of("workspaces/inside.py")
-        answer = await self._script(_START + _POLL, name, source, *PYTHON_FLAGS)
-        while not answer:
-            answer = await self._script(_POLL, name)
+        start = _START + _POLL % 0.02
+        answer = await self._script(start, name, source, *PYTHON_FLAGS)
+        while not answer:  # seldom, as the Docker deployment logs requests to a pipe that fills
+            answer = await self._script(_POLL % 0.2, name)
         return answer
 
     async def _script(self, script: str, *words: str) -> str:

@@ -63,7 +63,7 @@ def test_a_background_process_lasts_and_may_print(shell):
 
 def test_a_cancelled_command_is_ended_and_the_next_gets_its_own_answer(shell):
     async def cancel():
-        running = asyncio.create_task(shell.workspace.run("flock lock sleep 999"))
+        running = asyncio.create_task(shell.workspace.run("flock lock sleep 150", time_s=150))
         await asyncio.wait([running], timeout=0.3)
         running.cancel()
 

@@ -19,7 +19,7 @@ def test_a_long_command_no_program_and_a_dead_server(tmp_path):
     async def agent(task, chat):
         await chat.complete([{"role": "user", "content": "Go."}])
         async with ContainerWorkspace(deployment(), directory=str(tmp_path)) as workspace:
-            assert str(await workspace.run("sleep 1.5; echo late")) == "late"  # after several polls
+            assert str(await workspace.run("sleep 1.5; echo late")) == "late"  # after a second poll
             with pytest.raises(TypeError, match="a container cannot reach the gateway"):
                 await run_command(chat, ["true"], workspace=workspace)
             server.kill()
