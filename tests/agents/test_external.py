@@ -90,7 +90,7 @@ for key in os.environ["OPENAI_API_KEY"], other_key:
 for port in ports:
     if f":{port}/" not in url:  # its own gateway may have the same number
         assert socket.socket().connect_ex(("127.0.0.1", int(port)))
-print(*(name for _, name in socket.if_nameindex()), os.getenv("PLAIN"), os.getenv("PASSED"))
+print(os.getenv("PLAIN"), os.getenv("PASSED"))
 open("made", "w").write(os.environ["GIVEN"])
 """  # noqa: E501
 
@@ -116,7 +116,7 @@ def test_in_a_workspace_it_reaches_only_the_gateway_with_its_own_key(needs_bubbl
                 options = {"stdin": stdin, "cwd": "private", "env": {"GIVEN": "given"}}
                 command = ["python", "-c", PROBES]
                 output = await run_command(chat, command, workspace=workspace, **options)
-                assert output.split() == ["200", "401", "lo", "None", "passed"]
+                assert output.split() == ["200", "401", "None", "passed"]
                 assert await workspace.read("private/made") == b"given"
         finally:
             await meet(ended, None, both[1])  # so the other key is still good

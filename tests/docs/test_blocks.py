@@ -72,7 +72,9 @@ def checkout(tiny, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PLAYED, ids=str)
-def test_a_reader_can_follow(page, checkout, tiny, capfd, monkeypatch):
+def test_a_reader_can_follow(page, checkout, tiny, capfd, monkeypatch, request):
+    if str(page) == "tools.md":
+        request.getfixturevalue("needs_bubblewrap")
     run_without_ray(monkeypatch)
     follow(page, Reader(Shell(tiny()), capfd), tiny)
 

@@ -20,6 +20,7 @@ from typing_extensions import Self
 from agentic_rl.runtime.service_calls import noted_outage, waiting
 from agentic_rl.tools.sandbox import SandboxError, SandboxLimits
 from agentic_rl.tools.tool import Tool, ToolError
+from agentic_rl.tools.workspaces.inside import NO_FOLDER
 from agentic_rl.tools.workspaces.jobs import MOST_BYTES, Job, Outcome
 from agentic_rl.tools.workspaces.shell import Shell, ShellResult
 from agentic_rl.tools.workspaces.tools import workspace_tools
@@ -27,6 +28,7 @@ from agentic_rl.tools.workspaces.tools import workspace_tools
 Files = Mapping[str, str | bytes]
 
 _FILES_S = 300.0  # only a broken workspace needs this long to copy files
+_DID_NOT_RUN = (126, 127, 137)  # a program is missing, or the host has killed it
 # A pipe or a device could block for ever.
 _ONLY_A_FILE = '[ -f "$1" ] || [ ! -e "$1" ] || { echo "$1 is not a regular file" >&2; exit 1; }; '
 _READ = _ONLY_A_FILE + f'exec head -c {MOST_BYTES + 1} -- "$1"'
@@ -141,6 +143,9 @@ class Workspace(ABC):
         outcome = await self._execute(job)
         if outcome.status is None:
             raise noted_outage(SandboxError(f"the workspace took over {_FILES_S:g} s for {path}"))
+        if outcome.status in _DID_NOT_RUN:
+            said = outcome.errors.text.strip() or "it was killed"
+            raise noted_outage(SandboxError(f"the workspace could not copy {path}: {said}"))
         if outcome.output.is_cut:
             raise ToolError(f"{path} is larger than {MOST_BYTES // 2**20} MiB")
         if outcome.status:
@@ -157,6 +162,8 @@ class Workspace(ABC):
         # A program has no time limit but the episode's, so its time must count.
         with waiting() if job.time_s else nullcontext(), _noting_outages():
             outcome = await self._run(job)
+            if outcome.start_error.startswith(NO_FOLDER):  # the model may have removed it
+                raise ToolError(f"{job.words[0]} {outcome.start_error}")
             if outcome.start_error:
                 raise SandboxError(
                     f"{job.words[0]} did not start in the workspace: {outcome.start_error}"

@@ -21,6 +21,7 @@ from typing import Any
 from agentic_rl.tools.sandbox_inside import limit
 
 RUN, LISTEN, READY = b"r", b"l", b"\0"
+NO_FOLDER = "could not enter the folder"
 _PIPE_BYTES = 2**20  # the most that one can hold
 _LOOK_S = 0.25
 _PR_SET_DUMPABLE = 4
@@ -176,7 +177,7 @@ class _Supervisor(_Runner):
         try:
             process = super()._start(job | {"cwd": "/"}, *streams, preexec_fn=enter)
         except subprocess.SubprocessError:
-            raise OSError(f"it could not enter the folder {job['cwd']}") from None
+            raise OSError(f"{NO_FOLDER} {job['cwd']}") from None
         if job["kind"] != "files":
             _signal_everyone(signal.SIGCONT)
         return process

@@ -37,7 +37,7 @@ def test_it_names_each_fault(monkeypatch, capsys):
     monkeypatch.setattr(RemoteModel, "forward_backward", lose_a_row)
     monkeypatch.setattr(RemoteModel, "load", do_nothing)
     monkeypatch.setattr(WeightSync, "run", do_nothing)
-    words = ["--device", "cpu", "--self-test", "cluster.devices=1"]
+    words = ["--device", "cpu", "--self-test", "cluster.devices=1", "rollout.sleep_level=1"]
 
     assert main(["doctor", *words]) == 1
 

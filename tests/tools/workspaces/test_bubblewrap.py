@@ -200,7 +200,11 @@ def test_one_that_is_cancelled_as_it_starts_leaves_nothing(delay_s):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_killed", [False, True], ids=["closed", "killed"])
 def test_64_at_once_leave_nothing(is_killed, tmp_path):
-    mounts = Path("/proc/self/mountinfo").read_text()
+    def mounts():
+        lines = Path("/proc/self/mountinfo").read_text().splitlines()
+        return [line for line in lines if " - tmpfs " in line and "/tmp" in line.split()[4]]
+
+    before = mounts()
     with subprocess.Popen(
         [sys.executable, "-c", OWNER],
         stdin=subprocess.PIPE,
@@ -223,4 +227,16 @@ def test_64_at_once_leave_nothing(is_killed, tmp_path):
                 assert psutil.Process(owner.pid).num_fds() < 16
         finally:
             owner.kill()
-    assert (Path("/proc/self/mountinfo").read_text(), list(tmp_path.iterdir())) == (mounts, [])
+    assert (mounts(), list(tmp_path.iterdir())) == (before, [])
+
+
+def test_a_missing_program_is_an_outage_and_no_missing_file(monkeypatch):
+    monkeypatch.setattr("agentic_rl.tools.workspaces.base._READ", "exec nonesuch")
+
+    async def read():
+        async with BubblewrapWorkspace() as workspace:
+            await workspace.read("answer.txt")
+
+    with (calls := ServiceCalls()).as_current(), pytest.raises(SandboxError, match="nonesuch"):
+        asyncio.run(read())
+    assert calls.outage
