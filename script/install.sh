@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Makes .venv and installs the project into it, unless that is already done.
-# Usage: script/install.sh [dev] [vllm] [sglang]      PYTHON chooses the interpreter.
-# SGLang gets .venv-sglang, and asking for it alone leaves .venv as it is.
+# Usage: script/install.sh [dev] [vllm] [sglang] [verifiers] [openenv]
+# The last three each get a .venv-NAME, and asking only for those leaves .venv as it is.
+# PYTHON chooses the interpreter.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 venv=$root/.venv
@@ -120,15 +121,28 @@ install_sglang() {
   fi
 }
 
+install_hub() {
+  local python own=$root/.venv-$1
+  if [[ ! -x $own/bin/pip ]]; then
+    python=$(find_python 11 "$1 needs Python 3.11 or 3.12")
+    "$python" -m venv "$own"
+  fi
+  "$own/bin/python" -m pip install --quiet --no-deps --requirement "$root/script/$1.txt"
+}
+
+install_verifiers() { install_hub verifiers; }
+install_openenv() { install_hub openenv; }
+
 parts=(base "$@")
-[[ $* != sglang ]] || parts=(sglang)
+[[ ! "$* " =~ ^((sglang|verifiers|openenv)\ )+$ ]] || parts=("$@")
 for part in "${parts[@]}"; do
-  if [[ ! $part =~ ^(base|dev|vllm|sglang)$ ]]; then
-    echo "install.sh: unknown part '$part'; the choices are dev, vllm and sglang" >&2
+  if [[ ! $part =~ ^(base|dev|vllm|sglang|verifiers|openenv)$ ]]; then
+    echo "install.sh: unknown part '$part'; the choices are dev, vllm, sglang, verifiers and openenv" >&2
     exit 2
   fi
   target=$venv lists=$root/pyproject.toml
   [[ $part != sglang ]] || target=$sglang_venv lists=$root/script/sglang-cpu.txt
+  [[ ! $part =~ ^(verifiers|openenv)$ ]] || target=$root/.venv-$part lists=$root/script/$part.txt
   wanted=$(cat "$lists" "$root/constraints.txt" | cksum) stamp=$target/.installed-$part
   if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
     echo "Installing $part into $target; the first time takes a few minutes" >&2

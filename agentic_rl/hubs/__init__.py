@@ -1,0 +1,1 @@
+"""Environments from verifiers, OpenEnv, reasoning-gym and TextArena, run from a config alone."""

@@ -1,0 +1,1 @@
+"""What runs in a hub's own interpreter, which has none of our dependencies."""

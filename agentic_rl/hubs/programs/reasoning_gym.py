@@ -1,0 +1,81 @@
+"""Making and grading the items of a reasoning-gym data set."""
+
+import dataclasses
+import difflib
+import os
+import random
+import sys
+from typing import Any
+
+from reasoning_gym.composite import DatasetSpec
+from reasoning_gym.factory import DATASETS, create_dataset
+from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
+
+from agentic_rl.hubs.programs.serving import Host, RefusedError, seed_globals, serve_forked
+
+_SIZE = 10**6  # a few data sets have no item past their size, and it must not change on a resume
+_SIDE_EFFECTS = (
+    *("os.system", "os.exec", "os.fork", "os.posix_spawn", "os.kill", "subprocess.", "socket."),
+    *("os.remove", "os.rename", "os.rmdir", "os.truncate", "os.chmod", "os.chown", "shutil."),
+)
+
+
+def serve(host: Host) -> None:
+    # Item i has the seed `seed + i`, so neighbouring seeds would share nearly all their items.
+    seed = random.Random(host.config["seed"]).randrange(2**30)
+    seed_globals(seed)
+    items = _Items(_dataset(host.config["env"], host.config["options"], seed), seed)
+    host.ready(system_prompt=SYSTEM_PROMPTS["default"].strip())
+    serve_forked(host, {"task": items.task, "grade": items.grade})
+
+
+def _dataset(name: str, options: dict[str, Any], seed: int) -> Any:
+    if name not in DATASETS:
+        close = difflib.get_close_matches(name, DATASETS, cutoff=0)
+        raise RefusedError(f"reasoning-gym has no such data set; the nearest: {', '.join(close)}")
+    known = [
+        f.name for f in dataclasses.fields(DATASETS[name][1]) if f.name not in ("seed", "size")
+    ]
+    if unknown := [key for key in options if key not in known]:
+        raise RefusedError(f"hub.options cannot have {unknown[0]}; it takes {', '.join(known)}")
+    if name == "composite":
+        specs = ({"weight": 1, "config": {}} | spec for spec in options.get("datasets", ()))
+        options = options | {"datasets": [DatasetSpec(**spec) for spec in specs]}
+    return create_dataset(name, **options, seed=seed, size=_SIZE)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Items:
+    dataset: Any
+    seed: int
+
+    def _item(self, index: int) -> dict[str, Any]:
+        seed_globals(self.seed + index)
+        return self.dataset[index]
+
+    def task(self, index: int) -> dict[str, Any]:
+        item = self._item(index)
+        return {
+            "question": item["question"],
+            "answer": None if item["answer"] is None else str(item["answer"]),
+            "data_source": item["metadata"].get("source_dataset"),
+            "index": index,
+        }
+
+    def grade(self, index: int, question: str, reply: str) -> float:
+        """The item is made again, as its grader needs objects that JSON cannot hold."""
+        if (item := self._item(index))["question"] != question:
+            raise RefusedError(f"the data set made another question for item {index} this time")
+        answer = extract_answer(reply)
+        if not (answer := reply.strip() if answer is None else answer):
+            return 0.0
+        sys.dont_write_bytecode = True
+        sys.addaudithook(_refuse_side_effects)
+        return float(self.dataset.score_answer(answer, item))
+
+
+def _refuse_side_effects(event: str, arguments: tuple[Any, ...]) -> None:
+    """Several graders pass the model's answer to `eval`. This stops accidents, not attacks."""
+    is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if is_write or event.startswith(_SIDE_EFFECTS):
+        raise PermissionError(f"{event} is not allowed while an answer is graded")
