@@ -59,6 +59,7 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
     config, model, layout = setup.config, setup.inputs.model, setup.layout
     is_plugin, keys = setup.inputs.agent_is_plugin, config.cluster
     sampler = sampler_settings(config, model, layout.device, sleeps=layout.takes_turns)
+    agent = agent_settings(config)
     return ClusterPlan(
         config=keys,
         run=config.run,
@@ -67,7 +68,7 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
         trainer=trainer_settings(config, model, layout, setup.models),
         sampler=replace(sampler, gives_routes=_replays_routes(setup)),
         worker=WorkerSettings(
-            replace(agent_settings(config), config=_as_sent(config.agent, sent_folder)),
+            replace(agent, config=_as_sent(agent.config, sent_folder)),
             config.rollout,
             model.policy_settings,
             sent_variables(keys.send_variables) if keys.address else {},

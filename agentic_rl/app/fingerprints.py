@@ -231,7 +231,7 @@ def _code(config: Config) -> Iterator[Fingerprint]:
             if split_agent_path(path := getattr(stage.algorithm, name) or "")[1]:
                 paths[f"{section}.{name}"] = path
     for key, path in paths.items():
-        if path:
+        if path and not (key == "agent.path" and config.hub.name):  # a hub's agent is our code
             yield Fingerprint(key=key, part="code", digest=code_digest(path), source=path)
 
 

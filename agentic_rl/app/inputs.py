@@ -10,6 +10,7 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.loop import Rollouts
 from agentic_rl.data.sets import TaskSets
 from agentic_rl.errors import UserError
+from agentic_rl.hubs.agent import with_hub
 from agentic_rl.loop.breakdown import Breakdown
 from agentic_rl.loop.evaluation import Evaluation, evaluation_requests, held_out_metrics
 
@@ -38,7 +39,8 @@ def open_agent(config: Config) -> UserAgent:
 
 def agent_settings(config: Config) -> AgentSettings:
     column, has_reward_model = config.data.prompt_column, bool(config.reward_model.path)
-    return AgentSettings(config.agent, config.gateway, column, has_reward_model)
+    agent = with_hub(config.agent, config.hub)
+    return AgentSettings(agent, config.gateway, column, has_reward_model)
 
 
 def held_out_evaluation(config: Config, tasks: TaskSets, rollouts: Rollouts) -> Evaluation | None:

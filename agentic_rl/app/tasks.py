@@ -25,6 +25,8 @@ from agentic_rl.data.shards import shard_files
 from agentic_rl.data.store import derived
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
+from agentic_rl.hubs.config import HELD_OUT, TRAIN
+from agentic_rl.hubs.tasks import hub_tasks
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.run_record import recorded_revision
 from agentic_rl.weights.tokenizer import read_tokenizer
@@ -58,6 +60,8 @@ def open_eval_tasks(value: Any, config: Config) -> TaskSets:
 
 
 def _open(value: str, config: Config) -> Sequence[Task]:
+    if value in (TRAIN, HELD_OUT):
+        return hub_tasks(config.hub, value)
     source = task_source(value, config.data.hub)
     if not isinstance(source, Path):
         source = replace(source, revision=recorded_revision(config.run.dir, value))

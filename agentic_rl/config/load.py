@@ -30,6 +30,7 @@ from agentic_rl.config.schema import Config, defaults
 from agentic_rl.data.config import TrainSets, set_specs
 from agentic_rl.data.tasks import read_tasks
 from agentic_rl.errors import UserError
+from agentic_rl.hubs.config import implied_by
 from agentic_rl.runtime.load_object import split_agent_path
 
 VERSIONS_KEY = "versions"  # a run's saved config has it, and can still be run
@@ -70,7 +71,7 @@ def load_job(
         if tree.get(name) is None:
             tree[name] = {}
     translated, warnings = _translate_in_place(tree, found, file)
-    _fill_in(tree, {**_implied(tree), **(usual or {})}, fixed or {})
+    _fill_in(tree, {**_implied(tree), **(usual or {}), **implied_by(tree["hub"])}, fixed or {})
     config = _validated(tree, file, is_on_disk=not content)
     if config.model.profile and not is_saved:  # a run's saved config is in that folder already
         config = config.with_values({"run.dir": config.run.dir / folder_name(config.model.profile)})

@@ -15,6 +15,7 @@ from agentic_rl.core.section import Names
 from agentic_rl.data.shards import is_glob, shard_files
 from agentic_rl.data.tasks import HubDataset
 from agentic_rl.errors import UserError
+from agentic_rl.hubs.config import HELD_OUT, TRAIN
 from agentic_rl.runtime.hub import Hub
 from agentic_rl.runtime.load_object import is_in_a_file, split_agent_path
 
@@ -158,7 +159,7 @@ def model_source(value: str, folder: Path) -> str:
 
 
 def tasks_path(value: str, folder: Path) -> str:
-    if _HUB_DATASET.fullmatch(value):
+    if _HUB_DATASET.fullmatch(value) or value in (TRAIN, HELD_OUT):
         return value
     path = Path(_absolute(value, folder))
     if column_files(path) or (glob.has_magic(value) and shard_files(path)):

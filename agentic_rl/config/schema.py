@@ -18,6 +18,7 @@ from agentic_rl.core.stages import StageSchedule
 from agentic_rl.data.config import DataConfig
 from agentic_rl.errors import UserError
 from agentic_rl.gateway.config import GatewayConfig, ServeConfig
+from agentic_rl.hubs.config import HubConfig
 from agentic_rl.loop.config import GuardsConfig, RunConfig
 from agentic_rl.methods.config import (
     AlgorithmConfig,
@@ -41,6 +42,7 @@ class _CommonSections(Section):
     model: ModelConfig
     data: DataConfig
     agent: AgentConfig
+    hub: HubConfig
     reward_model: RewardModelConfig
     gateway: GatewayConfig
     serve: ServeConfig
@@ -91,6 +93,7 @@ class Config(MethodSections, _CommonSections):
                 "an adapter names its base model, so trainer.lora_rank cannot go with "
                 "model.mcore_weights; give model.path the folder that `agentic_rl convert` makes"
             )
+        yield from self.hub.conflicts_with(self.agent.path, self.agent.setup, self.gateway.enabled)
         yield from self._run_conflicts()
         if self.reward_model.path:
             yield from self._reward_model_conflicts()
