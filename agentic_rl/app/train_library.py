@@ -171,6 +171,8 @@ def _origin(config: Config, inputs: LibraryInputs) -> str:
     places = {"path", "mcore_weights", "chat_template"} if inputs.model else set()
     model = config.model.model_dump(mode="json", exclude={"api_key_env", *places})
     contents += map(json.dumps, sorted(with_references(config.agent.options).items()))
+    if config.hub.name:
+        contents.append(json.dumps(with_references(config.hub.model_dump(mode="json"))))
     return fingerprint([with_references(model), contents, config.gateway.model_dump()])
 
 
