@@ -42,9 +42,10 @@ def test_games_at_once_draw_what_each_would_alone():
     assert said_to(first) == said_to(again) != said_to(other)
 
 
-def test_a_game_with_a_faulty_echo_can_be_played():
+def test_a_games_faulty_echo_is_dropped_and_its_faulty_reward_is_a_failure():
     [played] = play(hub("textarena", "Countdown-v0"), ({"seed": 1}, "no"))
-    assert played.status == "ok"
+    assert len(played.turns) == 2
+    assert "reward is no number" in played.failure.detail
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,8 @@ class _Game:
         if not is_over:
             return self._news(), 0.0, False, False, {}
         rewards, info = self._env.close()
+        if isinstance(rewards[0], str):
+            raise RefusedError(f"the game's reward is no number, but {rewards[0]!r:.200}")
         return "", float(rewards[0]), True, False, {"invalid_move": bool(info[0]["invalid_move"])}
 
     def forfeit(self) -> float:
