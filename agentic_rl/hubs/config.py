@@ -18,6 +18,7 @@ from agentic_rl.core.section import (
     UnusedIf,
     VariableName,
 )
+from agentic_rl.runtime.seeds import derive_seed
 
 TRAIN, HELD_OUT = "hub:train", "hub:eval"  # in the place of task files
 AGENT, SETUP = "agentic_rl.hubs.agent:solve", "agentic_rl.hubs.agent:open_environments"
@@ -41,7 +42,7 @@ class HubConfig(Section):
     invalid_reward: Annotated[
         float, NotAFlag, _RESCORES, UnusedIf("hub.name", "verifiers", "reasoning_gym", "textarena")
     ] = 0.0
-    timeout_s: Annotated[Positive, Resume.OPERATIONAL, UnusedIf("hub.name", "verifiers")] = 60.0
+    timeout_s: Annotated[Positive, Resume.OPERATIONAL] = 60.0
     python: Annotated[Path | None, Names.PROGRAM, Resume.OPERATIONAL] = None
     folder: Annotated[Path | None, Names.FILE] = None
     pass_env: Annotated[tuple[VariableName, ...], OneOrSeveral, Resume.OPERATIONAL] = ()
@@ -59,7 +60,10 @@ class HubConfig(Section):
             yield "verifiers calls the model over HTTP, so it needs gateway.enabled: true"
 
     def for_held_out(self) -> "HubConfig":
-        return self.model_copy(update={"options": _merged(self.options, self.eval_options)})
+        """Under other options no two tasks look alike, so only another seed keeps them apart."""
+        seed = derive_seed(self.seed, "held out") % 2**31 if self.eval_options else self.seed
+        options = _merged(self.options, self.eval_options)
+        return self.model_copy(update={"options": options, "seed": seed})
 
 
 def _merged(under: Any, over: Any) -> Any:

@@ -16,7 +16,8 @@ from agentic_rl.rewards.answers import after_thought
 
 _TOOL_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")  # the titles of their schemas
 _TOOL_OUTAGES = ("timeout", "transport_error")
-_TOOL_CRASH = "Error calling tool"  # FastMCP's words for an exception that a tool did not mean
+# FastMCP's words for an exception that a tool did not mean.
+_TOOL_CRASH = ("Error calling tool", "Rate limited by upstream", "Upstream request timed out")
 _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
 
 

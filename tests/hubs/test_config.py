@@ -43,3 +43,8 @@ def test_a_hubs_tasks_need_a_hub(tmp_path):
 def test_held_out_options_change_only_what_they_name():
     config = hub("verifiers", "e", options={"a": {"b": 1, "c": 2}}, eval_options={"a": {"c": 3}})
     assert config.for_held_out().options == {"a": {"b": 1, "c": 3}}
+
+
+def test_held_out_tasks_under_other_options_have_another_seed():
+    assert hub("textarena", "e").for_held_out().seed == 0
+    assert hub("textarena", "e", eval_options={"max_turns": 5}).for_held_out().seed != 0

@@ -60,11 +60,12 @@ def test_an_answer_that_a_grader_evaluates_does_no_harm(tmp_path):
 
     async def run():
         async with opened(config) as environments:
-            for code in (f"open('{file}', 'w')", f"__import__('os').system('touch {file}')"):
-                assert (await episode(environments, task, code)).reward < 0.2
+            peeking = "entry['answer'].split()"
+            for code in (f"open('{file}', 'w')", "__import__('os')._exit(0)", peeking):
+                assert (await episode(environments, task, code)).reward == 0
             assert not file.exists()
-            died = await episode(environments, task, "__import__('os')._exit(0)")
-            assert "process died" in died.failure.detail
+            as_list = str([int(number) for number in task["answer"].split()])
+            assert (await episode(environments, task, as_list)).reward > 0
             assert (await episode(environments, task, task["answer"])).reward == 1
 
             environments.train.config = config.model_copy(update={"timeout_s": 3})
@@ -87,3 +88,20 @@ def test_an_answer_that_a_grader_evaluates_does_no_harm(tmp_path):
 def test_a_bad_config_is_explained(env, keys, message):
     with pytest.raises(UserError, match=message):
         both_sets(hub("reasoning_gym", env, **keys))
+
+
+@pytest.mark.parametrize("name", ["countdown", "intermediate_integration"])
+def test_sympy_evaluates_maths_and_no_code(name, tmp_path):
+    config, file = hub("reasoning_gym", name, train_tasks=3, eval_tasks=1), tmp_path / "file"
+    code = f"open('{file}', 'w')"
+    tasks = both_sets(config)[0]
+
+    async def run():
+        async with opened(config) as environments:
+            for task in tasks:
+                assert (await episode(environments, task, task["answer"])).reward == 1
+            for answer in (code, f"S({code!r})", f"sin({code!r})"):
+                assert (await episode(environments, tasks[0], answer)).reward == 0
+
+    asyncio.run(run())
+    assert not file.exists()

@@ -51,6 +51,19 @@ def test_rewards_metrics_and_faults_come_back(monkeypatch):
     asyncio.run(run())
 
 
+def test_a_grader_that_hangs_does_not_hold_up_later_episodes():
+    config = lookups(timeout_s=8)
+
+    async def run():
+        async with opened(config) as environments:
+            assert "process died" in (await episode(environments, TASK, "hang")).failure.detail
+            environments.train.program._process.wait()
+            environments.train.program._config = lookups()
+            assert (await episode(environments, TASK, "42")).reward == 2
+
+    asyncio.run(run())
+
+
 def test_its_tools_are_called_until_the_turns_run_out():
     call = '<book_double>{"number": 21}</book_double>'
     config = lookups(options={"taskset": {"has_book": True}}, max_turns=3)

@@ -1,8 +1,8 @@
 """Making and grading the items of a reasoning-gym data set."""
 
+import ast
 import dataclasses
 import difflib
-import os
 import random
 import sys
 from typing import Any
@@ -14,10 +14,16 @@ from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
 from agentic_rl.hubs.programs.serving import Host, RefusedError, seed_globals, serve_forked
 
 _SIZE = 10**6  # a few data sets have no item past their size, and it must not change on a resume
-_SIDE_EFFECTS = (
-    *("os.system", "os.exec", "os.fork", "os.posix_spawn", "os.kill", "subprocess.", "socket."),
-    *("os.remove", "os.rename", "os.rmdir", "os.truncate", "os.chmod", "os.chown", "shutil."),
+_SYMPYS_OWN = b"from sympy import *"  # it runs this before each expression
+_DATA = (
+    *(ast.Expression, ast.Constant, ast.List, ast.Tuple, ast.Set, ast.Dict, ast.Load),
+    *(ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop),
 )
+_MATHS = {
+    *("Symbol", "Integer", "Float", "Rational", "pi", "exp", "log", "ln", "sqrt", "Abs", "abs"),
+    *("sin", "cos", "tan", "cot", "sec", "csc", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+    "factorial",
+}
 
 
 def serve(host: Host) -> None:
@@ -69,13 +75,34 @@ class _Items:
         answer = extract_answer(reply)
         if not (answer := reply.strip() if answer is None else answer):
             return 0.0
-        sys.dont_write_bytecode = True
-        sys.addaudithook(_refuse_side_effects)
-        return float(self.dataset.score_answer(answer, item))
+        sys.addaudithook(_refuse_code)
+        try:
+            return float(self.dataset.score_answer(answer, item))
+        except _CodeInAnswer:
+            return 0.0
 
 
-def _refuse_side_effects(event: str, arguments: tuple[Any, ...]) -> None:
-    """Several graders pass the model's answer to `eval`. This stops accidents, not attacks."""
-    is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if is_write or event.startswith(_SIDE_EFFECTS):
-        raise PermissionError(f"{event} is not allowed while an answer is graded")
+class _CodeInAnswer(BaseException):
+    """Not an `Exception`, which a grader might catch and give part of the reward for."""
+
+
+def _refuse_code(event: str, arguments: tuple[Any, ...]) -> None:
+    """Several graders pass the model's answer to `eval`, which may then see only data and maths."""
+    if event != "compile":
+        return
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    is_sympy = caller.startswith("sympy.parsing")
+    if not (is_sympy or caller.startswith("reasoning_gym")) or arguments[0] == _SYMPYS_OWN:
+        return
+    for node in ast.walk(ast.parse(arguments[0].strip(), mode="eval")):
+        if not _is_harmless(node, is_sympy=is_sympy):
+            raise _CodeInAnswer
+
+
+def _is_harmless(node: ast.AST, *, is_sympy: bool) -> bool:
+    """SymPy has by now put `Symbol` or `Function` around each name that it does not know."""
+    if isinstance(node, ast.Name):
+        return is_sympy and (len(node.id) == 1 or node.id in _MATHS)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        return node.func.id in _MATHS  # SymPy's `S` and `N` would evaluate a string
+    return isinstance(node, _DATA)

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import faulthandler
 import hashlib
 import json
 import math
@@ -104,6 +105,7 @@ class _Server:
         self._host = host
         self._env, self._role = _load(host.config)
         self._sessions: set[asyncio.Task[Any]] = set()
+        self._watch: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
         host, ended = self._host, asyncio.Event()
@@ -154,7 +156,15 @@ class _Server:
             content = json.dumps({k: data[k] for k in data.keys() - _LABELS}, sort_keys=True)
             yield {"key": hashlib.sha256(content.encode()).hexdigest(), "task": data}
 
+    def _exit_if_blocked(self) -> None:
+        """One grader that hangs would hold up all later episodes, so the process is replaced."""
+        limit_s = self._host.config["timeout_s"]
+        faulthandler.dump_traceback_later(limit_s, exit=True)
+        self._watch = asyncio.get_running_loop().call_later(limit_s / 10, self._exit_if_blocked)
+
     async def _episode(self, task: dict[str, Any], url: str, key: str) -> dict[str, Any]:
+        if not self._watch:  # not before, as loading tasks may rightly block
+            self._exit_if_blocked()
         env, kind = self._env, self._env.taskset.task_type()
         own = kind(kind.data_type().model_validate(task), env.config.taskset.task)
         client = EvalClientConfig(base_url=url, api_key_var="", headers={_EPISODE_KEY: key})

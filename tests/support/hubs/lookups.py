@@ -1,6 +1,7 @@
 """A finite verifiers taskset with a tool, and with faults on request."""
 
 import os
+import time
 
 import verifiers.v1 as vf
 
@@ -25,6 +26,8 @@ class Lookup(vf.Task[Row]):
     async def right(self, trace: vf.Trace) -> float:
         if trace.last_reply == "raise":
             raise RuntimeError("the grader broke")
+        if trace.last_reply == "hang":
+            time.sleep(600)
         if trace.last_reply == "die":
             os._exit(1)
         return float(self.data.answer in trace.last_reply)
