@@ -4,14 +4,15 @@ import asyncio
 import itertools
 import os
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 
 from agentic_rl.cluster.actor import Actor, WorkerGroup
 from agentic_rl.cluster.load_balancer import Claim, LoadBalancer, Ticket
 from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.sampler import SamplerActor
+from agentic_rl.cluster.streams import following
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.errors import ProcessDiedError
 from agentic_rl.runtime import heartbeat
@@ -56,6 +57,14 @@ async def _hand_over(engine: Actor, count: int) -> None:
         await engine.call(SamplerActor.hand_over, count)
 
 
+async def _ask(engine: Actor, request: SampleRequest) -> Sample | SampleRequest:
+    if not (listener := request.listener):
+        return await engine.call(SamplerActor.sample, request)
+    with following(id(engine), partial(engine.call, SamplerActor.news), listener) as address:
+        answer = await engine.call(SamplerActor.stream, replace(request, listener=None), *address)
+    return replace(answer, listener=listener) if isinstance(answer, SampleRequest) else answer
+
+
 class SentRouter(NamedTuple):
     """Stands for a `Router` in a call. That has a handle for each engine, which is slow."""
 
@@ -85,7 +94,7 @@ class Router:
         """For a check of that very engine, which must be awake."""
         answer: Sample | SampleRequest = request
         while isinstance(answer, SampleRequest):
-            answer = await self.replicas.actors[engine].call(SamplerActor.sample, answer)
+            answer = await _ask(self.replicas.actors[engine], answer)
         return answer
 
     async def serve_with(self, engines: list[int]) -> None:
@@ -107,7 +116,7 @@ class Router:
         claim = Claim(request.group, request.episode, len(request.prompt_ids) + begun, is_moving)
         try:
             engine = await self.balancer.call(BalancerActor.acquire, ticket, claim)
-            answer = await self.replicas.actors[engine].call(SamplerActor.sample, request)
+            answer = await _ask(self.replicas.actors[engine], request)
             sampled = max(0, len(answer.ids) - begun) if isinstance(answer, Sample) else 0
             return answer
         finally:

@@ -5,10 +5,12 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Awaitable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from agentic_rl.cluster.monitor import join_run
+from agentic_rl.cluster.streams import News, Outboxes
 from agentic_rl.core.loop import Metrics
 from agentic_rl.core.sampling import Sample, SampleRequest
 from agentic_rl.runtime import heartbeat
@@ -33,6 +35,7 @@ class SamplerActor:
         self._is_traced = self._is_paused = self._has_left = False
         self._timed: list[TimedReply] | None = None
         self._under_way: Counter[str] = Counter()  # requests, and other calls
+        self._outboxes = Outboxes()
         self._watch()
 
     async def sample(self, request: SampleRequest) -> Sample | SampleRequest:
@@ -48,6 +51,17 @@ class SamplerActor:
             return handed_over.request
         self._note(request, sample, started, clock())
         return sample
+
+    async def stream(
+        self, request: SampleRequest, reader: str, number: int
+    ) -> Sample | SampleRequest:
+        """As `sample`. Meanwhile `news` gives its tokens to the reader, under this number."""
+        with self._outboxes.opened(reader, number) as listener:
+            answer = await self.sample(replace(request, listener=listener))
+        return replace(answer, listener=None) if isinstance(answer, SampleRequest) else answer
+
+    async def news(self, reader: str) -> News:
+        return self._outboxes.take(reader)
 
     async def max_running(self) -> int:
         return self._sampler.max_running

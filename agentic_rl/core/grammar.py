@@ -12,6 +12,7 @@ from agentic_rl.core.sampling import Constraint
 
 # With free blanks, a model could write them for ever.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_GUIDANCE = {"x-guidance": _LAYOUT}
 # Forcing the tokenizer's own spelling of fixed text would make a token of a quoted <think>.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -71,8 +72,8 @@ class Grammars:
 
 @lru_cache(maxsize=_KEPT_GRAMMARS)
 def _compiled(vocabulary: LLTokenizer, schema: str, frame: str) -> LLMatcher:
-    answer = json.dumps(json.loads(schema) | {"x-guidance": _LAYOUT})
-    grammar = LLMatcher.grammar_from_lark(f"{_OPTIONS}\nanswer: %json {answer}\n{frame}")
+    answer = f"answer: %json {json.dumps(json.loads(schema) | _GUIDANCE)}" if schema else ""
+    grammar = LLMatcher.grammar_from_lark(f"{_OPTIONS}\n{answer}\n{frame}")
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
     if problem := Matcher(matcher).problem:
         raise ValueError(f"the schema cannot be used: {problem:.400}")

@@ -1,11 +1,17 @@
 """What a sampler is asked, and what it answers."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from agentic_rl.core.routes import KnownRoutes, Routes
 
 FinishReason = Literal["stop", "length"]
+Alternatives = tuple[tuple[int, float], ...]  # the likeliest ids at one place, with log-probs
+# Gets a token's place in its reply, and its id, from any thread. It may get a place again, and
+# may miss the last ones.
+TokenListener = Callable[[int, int], None]
+_OMITTED_IF_UNUSED = {"constraint": None, "repetition_penalty": 1.0, "stop_ids": ()}
 _NEARLY_ZERO = 0.01  # clients send such a temperature or top_p where 0 is not allowed
 
 
@@ -34,7 +40,7 @@ class ImageTokenizer(Protocol):
 class Constraint:
     """All that sampler and trainer need to allow the same tokens in a reply."""
 
-    schema: str  # a JSON Schema for the answer, in JSON
+    schema: str  # a JSON Schema for the answer, in JSON; empty if `frame` has that rule too
     frame: str = ""  # a Lark grammar of the whole reply around the rule `answer`; an API needs none
     begun_ids: tuple[int, ...] = ()  # the start of the reply, which the prompt already holds
 
@@ -55,6 +61,8 @@ class SamplingSettings:
     frequency_penalty: float = 0.0
     stop: tuple[str, ...] = ()
     constraint: Constraint | None = None
+    repetition_penalty: float = 1.0  # for the tokens of the prompt and the reply
+    stop_ids: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         rules = {
@@ -67,24 +75,31 @@ class SamplingSettings:
             "presence_penalty": (abs(self.presence_penalty) <= 2, "between -2 and 2"),
             "frequency_penalty": (abs(self.frequency_penalty) <= 2, "between -2 and 2"),
             "stop": (all(isinstance(s, str) and s for s in self.stop), "non-empty strings"),
+            "repetition_penalty": (0.1 <= self.repetition_penalty <= 10, "between 0.1 and 10"),
+            "stop_ids": (all(_is_count(id, 0) for id in self.stop_ids), "token ids"),
         }
         for name, (holds, expected) in rules.items():
             if not holds:
                 raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
-        if self.constraint and (self.stop or self.min_new_tokens):
-            name = "stop" if self.stop else "min_new_tokens"
+        if self.constraint and (self.has_stops or self.min_new_tokens):
+            name = "stop" if self.has_stops else "min_new_tokens"
             raise ValueError(f"a call with a schema cannot have {name}: it ends when its JSON does")
 
     def as_json(self) -> dict[str, Any]:
-        """Its fields, with `constraint` only if there is one, as older files and keys lack it."""
-        fields = {name: value for name, value in vars(self).items() if name != "constraint"}
+        """Its fields, with the later ones only if used, as older files and keys lack them."""
+        fields = {k: v for k, v in vars(self).items() if v != _OMITTED_IF_UNUSED.get(k, ...)}
         return fields | ({"constraint": dict(vars(self.constraint))} if self.constraint else {})
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "SamplingSettings":
         constraint = Constraint.from_json(saved["constraint"]) if saved.get("constraint") else None
         typed: dict[str, Any] = {"stop": tuple(saved["stop"]), "constraint": constraint}
+        typed["stop_ids"] = tuple(saved.get("stop_ids", ()))
         return cls(**saved | typed)
+
+    @property
+    def has_stops(self) -> bool:
+        return bool(self.stop or self.stop_ids)
 
     @property
     def is_greedy(self) -> bool:
@@ -113,6 +128,8 @@ class SampleRequest:
     episode: int = 0  # tells apart the conversations of a group
     begun: "Sample | None" = None  # the reply so far, from an engine that handed it over
     known_routes: KnownRoutes = field(default_factory=KnownRoutes)  # need not be sent again
+    alternatives: int = 0  # how many of the likeliest tokens to report at each place
+    listener: TokenListener | None = field(default=None, compare=False)  # never sent to an actor
 
 
 @dataclass(frozen=True)
@@ -126,6 +143,18 @@ class Sample:
     # Where an update arrived mid-reply: the first token after it, and the new version.
     version_changes: tuple[tuple[int, int], ...] = ()
     routes: Routes | None = field(default=None, compare=False)  # of the prompt's tokens too
+    alternatives: tuple[Alternatives, ...] = ()  # for each token, if the request asked for any
+
+    def ended_after(self, length: int) -> "Sample":
+        """As if a stop string had ended it there."""
+        return replace(
+            self,
+            ids=self.ids[:length],
+            logprobs=self.logprobs[:length],
+            finish_reason="stop",
+            version_changes=tuple(change for change in self.version_changes if change[0] < length),
+            alternatives=self.alternatives[:length],
+        )
 
 
 class Sampler(Protocol):

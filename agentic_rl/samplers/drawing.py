@@ -32,6 +32,11 @@ def draw(
     return chosen.view(-1)
 
 
+def penalize_repeats_(scores: Tensor, is_seen: Tensor, penalty: float) -> None:
+    """Lowers the logits of the tokens that were seen, in place, as transformers and vLLM do."""
+    scores.copy_(torch.where(scores > 0, scores / penalty, scores * penalty).where(is_seen, scores))
+
+
 def _in_nodes(masses: Tensor) -> Tensor:
     """From [rows, n] to [rows, nodes, children]."""
     missing = -masses.shape[1] % _CHILDREN

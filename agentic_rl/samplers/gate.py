@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -89,12 +90,18 @@ class GatedSampler(ABC):
             raise RuntimeError("the sampler cannot wake: its last weight update did not finish")
 
 
-def take_token(reply: GrowingReply, token: int, logprob: float, version: int) -> None:
+def take_token(
+    reply: GrowingReply,
+    token: int,
+    logprob: float,
+    version: int,
+    likeliest: Iterable[tuple[int, float]],
+) -> None:
     """An engine may run on past a reply's end, and what it adds then is dropped."""
     if not math.isfinite(logprob):
         raise FloatingPointError("the model's logits are not finite; its weights have diverged")
     if not reply.finish_reason:
-        reply.append(token, logprob, version)
+        reply.append(token, logprob, version, likeliest)
 
 
 def require_replaced(missed: list[list[str]]) -> None:

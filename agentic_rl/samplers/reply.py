@@ -1,13 +1,14 @@
 """A reply as it grows, and the rules that end it. All hosted samplers share them."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.grammar import Grammars, Matcher
 from agentic_rl.core.routes import Routes
-from agentic_rl.core.sampling import FinishReason, Sample, SampleRequest
+from agentic_rl.core.sampling import Alternatives, FinishReason, Sample, SampleRequest
 from agentic_rl.models.architecture import media_token_ids, read_config
 from agentic_rl.samplers.routes import with_known
 from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
@@ -51,12 +52,14 @@ class GrowingReply:
         rules.check(request.prompt_ids)
         self.settings = request.settings
         self.urgent = request.urgent
+        self.wanted_alternatives = request.alternatives
         self.tokens = list(request.prompt_ids)
         self.max_length = min(len(self.tokens) + self.settings.max_new_tokens, rules.context_tokens)
         self.logprobs: list[float] = []
         self.finish_reason: FinishReason | None = None
         self._prompt_length = len(self.tokens)
         self._rules = rules
+        self._alternatives: list[Alternatives] = []
         self._first_token_of: dict[int, int] = {}  # by version of the weights
         self._matcher: Matcher | None = None
         if self.settings.constraint:
@@ -66,7 +69,8 @@ class GrowingReply:
         if begun := request.begun:
             versions, version = dict(begun.version_changes), begun.version
             for at, (token, logprob) in enumerate(zip(begun.ids, begun.logprobs, strict=True)):
-                self.append(token, logprob, version := versions.get(at, version))
+                others = begun.alternatives[at] if begun.alternatives else ()
+                self.append(token, logprob, version := versions.get(at, version), others)
 
     @property
     def sampled_ids(self) -> list[int]:
@@ -75,6 +79,11 @@ class GrowingReply:
     @property
     def may_stop(self) -> bool:
         return len(self.logprobs) >= self.settings.min_new_tokens
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether an engine must report each token, for a listener or to find a stop."""
+        return self.settings.has_stops or bool(self._request.listener)
 
     def mask(self) -> bytes | None:
         """The next tokens that its constraint allows, for `TokenMasks.of`. None allows all."""
@@ -88,13 +97,20 @@ class GrowingReply:
             ValueError(f"a reply could not be held to its schema: {problem}") if problem else None
         )
 
-    def append(self, token: int, logprob: float, version: int) -> None:
+    def append(
+        self, token: int, logprob: float, version: int, likeliest: Iterable[tuple[int, float]] = ()
+    ) -> None:
+        if self._request.listener:
+            self._request.listener(len(self.logprobs), token)
+        if self.wanted_alternatives:
+            allowed = sorted((p for p in likeliest if p[1] > -math.inf), key=lambda p: -p[1])
+            self._alternatives.append(tuple(allowed[: self.wanted_alternatives]))
         self._first_token_of.setdefault(version, len(self.logprobs))
         self.tokens.append(token)
         self.logprobs.append(logprob)
         if self._matcher:
             self._matcher.advance([token])
-        if token in self._rules.ends or self.error or (self.may_stop and self._wrote_stop_string()):
+        if token in self._rules.ends or self.error or (self.may_stop and self._wrote_stop()):
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
@@ -106,20 +122,24 @@ class GrowingReply:
         return self._as_sample(self.finish_reason)
 
     def handed_over(self, routes: Routes | None = None) -> HandedOverError:
-        """A reply with penalties starts again, as an engine may count only its own tokens."""
-        restarts = self.settings.presence_penalty or self.settings.frequency_penalty
-        if restarts or not self.logprobs:
+        """A reply with penalties starts again, as an engine may count only its own tokens.
+
+        One that a listener has seen cannot.
+        """
+        has_penalty = self.settings.presence_penalty or self.settings.frequency_penalty
+        if (has_penalty and not self._request.listener) or not self.logprobs:
             return HandedOverError(self._request)
         begun = replace(self._as_sample("length"), routes=routes)
         return HandedOverError(replace(with_known(self._request, routes), begun=begun))
 
     def _as_sample(self, finish_reason: FinishReason) -> Sample:
         (_, version), *changes = ((first, v) for v, first in self._first_token_of.items())
-        return Sample(self.sampled_ids, self.logprobs, finish_reason, version, tuple(changes))
+        ids, likeliest = self.sampled_ids, tuple(self._alternatives)
+        return Sample(ids, self.logprobs, finish_reason, version, tuple(changes), None, likeliest)
 
-    def _wrote_stop_string(self) -> bool:
+    def _wrote_stop(self) -> bool:
         # A token holds at least one byte; one more guards against a decoder's leading-space rule.
-        return any(
+        return self.tokens[-1] in self.settings.stop_ids or any(
             stop in self._rules.decode(self.sampled_ids[-len(stop.encode()) - 1 :])
             for stop in self.settings.stop
         )

@@ -6,16 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.core.sampling import Alternatives, SamplingSettings
 from agentic_rl.core.token_masks import TokenMasks
+from agentic_rl.samplers.drawing import penalize_repeats_
 from agentic_rl.samplers.embedded.scheduler import Generation
 
 
 @torch.inference_mode()
 def choose(
     logits: Tensor, generations: list[Generation], ends: frozenset[int]
-) -> list[tuple[int, float]]:
-    """A token and its log-prob for each row. `logits` is overwritten."""
+) -> list[tuple[int, float, Alternatives]]:
+    """A token, its log-prob and any alternatives for each row. `logits` is overwritten."""
     if any(generation.settings.constraint for generation in generations):
         masks = TokenMasks.of(generation.mask() for generation in generations)
         masks.to(logits.device).apply_(logits, banned=-math.inf)
@@ -27,7 +28,15 @@ def choose(
     chosen = logprobs.gather(1, tokens[:, None]).squeeze(1).tolist()
     if not all(map(math.isfinite, chosen)):
         raise FloatingPointError("the model's logits are not finite; its weights have diverged")
-    return list(zip(tokens.tolist(), chosen, strict=True))
+    likeliest = (_likeliest(logprobs, row, g) for row, g in enumerate(generations))
+    return list(zip(tokens.tolist(), chosen, likeliest, strict=True))
+
+
+def _likeliest(logprobs: Tensor, row: int, generation: Generation) -> Alternatives:
+    if not generation.wanted_alternatives:
+        return ()
+    best = logprobs[row].topk(generation.wanted_alternatives)
+    return tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True))
 
 
 def _restrict(scores: Tensor, generation: Generation, ends: frozenset[int]) -> None:
@@ -36,6 +45,10 @@ def _restrict(scores: Tensor, generation: Generation, ends: frozenset[int]) -> N
         scores[list(generation.banned)] = -torch.inf
     if not generation.may_stop:
         scores[list(ends)] = -torch.inf
+    if settings.repetition_penalty != 1:
+        is_seen = torch.zeros_like(scores, dtype=torch.bool)
+        is_seen[generation.tokens] = True
+        penalize_repeats_(scores, is_seen, settings.repetition_penalty)
     if settings.presence_penalty or settings.frequency_penalty:
         seen, counts = scores.new_tensor(generation.sampled_ids).long().unique(return_counts=True)
         penalty = settings.presence_penalty + settings.frequency_penalty * counts

@@ -146,8 +146,8 @@ class EmbeddedSampler:
         heartbeat.beat()
         if logits is not None:
             choices = choose(logits, ready, self._rules.ends)
-            for generation, choice in zip(ready, choices, strict=True):
-                generation.append(*choice, self._version)
+            for generation, (token, logprob, likeliest) in zip(ready, choices, strict=True):
+                generation.append(token, logprob, self._version, likeliest)
 
     def _send_away(self) -> None:
         for generation in self._leaving & self._pending.keys():

@@ -16,7 +16,7 @@ from torch import Tensor
 from agentic_rl.core.grammar import Grammars
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.core.token_masks import TokenMasks
-from agentic_rl.samplers.drawing import draw
+from agentic_rl.samplers.drawing import draw, penalize_repeats_
 
 ORDER_KEY = "agentic_rl_order"  # among a request's `custom_params`
 
@@ -28,14 +28,15 @@ class Order:
     settings: SamplingSettings
     seed: int
     begun: int  # how many of the prompt's last tokens are the reply so far
+    alternatives: int = 0  # as in `SampleRequest`
 
     def to_text(self) -> str:
-        return json.dumps([self.settings.as_json(), self.seed, self.begun])
+        return json.dumps([self.settings.as_json(), self.seed, self.begun, self.alternatives])
 
     @classmethod
     def from_text(cls, text: str) -> "Order":
-        settings, seed, begun = json.loads(text)
-        return cls(SamplingSettings.from_json(settings), seed, begun)
+        settings, *numbers = json.loads(text)
+        return cls(SamplingSettings.from_json(settings), *numbers)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class _Reply:
         self._seen: set[int] = set()
         self._read = 0  # of the request's output ids
         prompt = request.origin_input_ids
+        self.is_seen: Tensor | None = None  # of each id, for the repetition penalty
+        if settings.repetition_penalty != 1:
+            self.is_seen = torch.zeros_like(logits[0], dtype=torch.bool)
+            self.is_seen[list(prompt)] = True
         self._note(list(prompt[len(prompt) - self.order.begun :]))
 
     def follow(self, request: Any, length: int) -> None:
@@ -73,7 +78,8 @@ class _Reply:
         """
         sampled = max(0, length - len(request.origin_input_ids))
         self.position = self.order.begun + sampled
-        if (self.matcher or self.penalties is not None) and sampled > self._read:
+        needs_ids = self.matcher or self.penalties is not None or self.is_seen is not None
+        if needs_ids and sampled > self._read:
             new = list(request.output_ids[self._read : sampled])
             if self.latest and sampled == len(request.output_ids) + 1:
                 drawn, row = self.latest
@@ -86,6 +92,8 @@ class _Reply:
     def _note(self, ids: list[int]) -> None:
         if self.matcher:
             self.matcher.advance(ids)
+        if self.is_seen is not None and ids:
+            self.is_seen[ids] = True
         if self.penalties is not None:
             for id in ids:
                 presence = self.settings.presence_penalty * (id not in self._seen)
@@ -121,6 +129,11 @@ class Chooser:
         for row, reply in enumerate(replies):
             reply.latest = drawn, row
         output.next_token_logprobs = logprobs.gather(1, drawn.tokens[:, None]).squeeze(1)
+        if most := max(counts := [reply.order.alternatives for reply in replies]):
+            output.next_token_top_logprobs_val, output.next_token_top_logprobs_idx = (
+                [row[:count] for row, count in zip(rows, counts, strict=True)]
+                for rows in logprobs.topk(most)
+            )
         return drawn.tokens
 
     def _reply_of(self, request: Any, logits: Tensor) -> _Reply:
@@ -150,6 +163,8 @@ class Chooser:
             ends = self._tensor(self._ends)
             scores[:, ends] = scores[:, ends].masked_fill(self._column(is_early), -math.inf)
         for row, reply in enumerate(replies):
+            if reply.is_seen is not None:
+                penalize_repeats_(scores[row], reply.is_seen, reply.settings.repetition_penalty)
             if reply.penalties is not None:
                 scores[row] -= reply.penalties
 

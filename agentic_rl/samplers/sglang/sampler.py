@@ -93,16 +93,19 @@ class SglangSampler(GatedSampler):
     async def _extend(self, reply: GrowingReply, request: SampleRequest, prompt: Any) -> None:
         name, version = next(self._names), self._version
         assert version is not None
-        order = Order(reply.settings, derive_seed(request.seed, 0), len(reply.logprobs))
+        seed = derive_seed(request.seed, 0)
+        order = Order(reply.settings, seed, len(reply.logprobs), request.alternatives)
         room, ends = reply.max_length - len(reply.tokens), self._rules.ends
         self._in_engine[name] = reply
         try:
-            parts = self._engine.stream("generate", name, prompt, order, room, ends, reply.urgent)
+            parts = self._engine.stream(
+                "generate", name, prompt, order, room, ends, reply.urgent, reply.is_followed
+            )
             async with aclosing(parts):  # leaving early aborts the request
                 async for part in parts:
                     tokens, ending, reused = part
-                    for token, logprob in tokens:
-                        take_token(reply, token, logprob, version)
+                    for token, logprob, likeliest in tokens:
+                        take_token(reply, token, logprob, version, likeliest)
                     if reply.finish_reason and not ending:
                         break
             self.reused_tokens += reused

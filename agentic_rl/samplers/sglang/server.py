@@ -24,6 +24,7 @@ from sglang.srt.managers.io_struct import (
     sock_send,
 )
 
+from agentic_rl.core.sampling import Alternatives
 from agentic_rl.errors import UserError
 from agentic_rl.samplers.sglang.channel import Channel
 from agentic_rl.samplers.sglang.choice import ORDER_KEY, Order
@@ -31,7 +32,7 @@ from agentic_rl.samplers.sglang.rank import run_rank
 
 _POLL_S = 0.005
 # New tokens with their log-probs, why the request ended if it has, and its cached prompt tokens.
-Part = tuple[list[tuple[int, float]], str | None, int]
+Part = tuple[list[tuple[int, float, Alternatives]], str | None, int]
 
 
 class _Engine(Engine):
@@ -59,7 +60,14 @@ class EngineServer:
         return self._manager.max_req_input_len
 
     async def generate(
-        self, name: str, ids: list[int], order: Order, room: int, ends: frozenset[int], urgent: bool
+        self,
+        name: str,
+        ids: list[int],
+        order: Order,
+        room: int,
+        ends: frozenset[int],
+        urgent: bool,
+        streams: bool,
     ) -> AsyncIterator[Part]:
         request = GenerateReqInput(
             rid=_id_of(name),
@@ -70,7 +78,8 @@ class EngineServer:
                 "custom_params": {ORDER_KEY: order.to_text()},
             },
             return_logprob=True,
-            stream=bool(order.settings.stop),  # those are the sampler's to find
+            top_logprobs_num=order.alternatives,
+            stream=streams,
             priority=int(urgent),
         )
         sent = 0
@@ -81,8 +90,7 @@ class EngineServer:
                     about = output["meta_info"]
                     # Only the last ones, as an abort in the queue repeats those that were streamed.
                     count, sent = about["completion_tokens"] - sent, about["completion_tokens"]
-                    new = about["output_token_logprobs"][-count:] if count else []
-                    tokens = [(token, logprob) for logprob, token, _ in new]
+                    tokens = _last_tokens(about, count, order) if count else []
                     reason = about["finish_reason"] or {}
                     # It reports a request that it refuses as an abort too.
                     ending = reason.get("message" if reason.get("status_code") else "type")
@@ -158,6 +166,14 @@ async def _serve(end: socket.socket) -> None:
             calls[number].cancel()
     server.shut_down()
     os._exit(0)  # a thread may be waiting for a rank
+
+
+def _last_tokens(
+    about: dict[str, Any], count: int, order: Order
+) -> list[tuple[int, float, Alternatives]]:
+    likeliest = about["output_top_logprobs"][-count:] if order.alternatives else [()] * count
+    new = zip(about["output_token_logprobs"][-count:], likeliest, strict=True)
+    return [(id, logprob, tuple((i, p) for p, i, _ in best)) for (logprob, id, _), best in new]
 
 
 def _id_of(name: str) -> str:

@@ -162,7 +162,9 @@ class VllmSampler(GatedSampler):
 
 def _take_tokens(reply: GrowingReply, completion: Any, taken: int, version: int) -> None:
     for index, token in enumerate(completion.token_ids[taken:], taken):
-        take_token(reply, token, completion.logprobs[index][token].logprob, version)
+        scored = completion.logprobs[index]
+        likeliest = ((id, each.logprob) for id, each in scored.items())
+        take_token(reply, token, scored[token].logprob, version, likeliest)
     if not reply.finish_reason and completion.finish_reason not in (None, "abort"):
         raise RuntimeError(f"vLLM ended a reply early, for the reason {completion.finish_reason!r}")
 
@@ -181,8 +183,9 @@ def sampling_params(reply: GrowingReply, seed: int, rules: ReplyRules) -> Sampli
         min_p=settings.min_p,
         presence_penalty=settings.presence_penalty,
         frequency_penalty=settings.frequency_penalty,
+        repetition_penalty=settings.repetition_penalty,
         extra_args={SEED_KEY: seed, DRAWN_KEY: len(reply.logprobs), **extra_args(reply)},
-        logprobs=0,  # of the chosen token alone
+        logprobs=reply.wanted_alternatives,  # beside the chosen token's
         flat_logprobs=True,
         detokenize=False,
         ignore_eos=True,
@@ -190,5 +193,7 @@ def sampling_params(reply: GrowingReply, seed: int, rules: ReplyRules) -> Sampli
         logit_bias=dict.fromkeys(rules.banned, -math.inf) or None,
         # Stop strings are ours to find, as they may span a weight update. Not as deltas, as vLLM
         # loses the routes where it merges two of those.
-        output_kind=RequestOutputKind.CUMULATIVE if settings.stop else RequestOutputKind.FINAL_ONLY,
+        output_kind=(
+            RequestOutputKind.CUMULATIVE if reply.is_followed else RequestOutputKind.FINAL_ONLY
+        ),
     )

@@ -40,7 +40,7 @@ def test_draws_follow_the_settings_and_logprobs_ignore_the_filters(settings, wei
         generation.tokens += [1, 1]
         generation.logprobs += [0.0, 0.0]
 
-    tokens, logprobs = zip(*choose(P.log().repeat(DRAWS, 1), generations, {3}), strict=True)
+    tokens, logprobs, _ = zip(*choose(P.log().repeat(DRAWS, 1), generations, {3}), strict=True)
 
     shares = torch.tensor(tokens).bincount(minlength=7) / DRAWS
     torch.testing.assert_close(shares, weights / weights.sum(), atol=0.02, rtol=0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.support import reference
+from tests.support import client_options, reference
 from tests.support.local import load_weights, make_sampler
 from tests.support.requests import PROMPT, mixed_requests, request
 from tests.support.tiny import FAMILIES, VOCABULARY, save_model
@@ -206,3 +206,11 @@ def test_a_reply_that_is_handed_over_goes_on_as_it_would_have(tiny, sleeps, keys
     for found, whole in zip(asyncio.run(scenario()), sample_all(second, asked), strict=True):
         assert (found.ids, found.finish_reason) == (whole.ids, whole.finish_reason)
         assert found.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
+
+
+def test_a_listener_follows_a_reply_through_a_pause_and_a_hand_over(tiny):
+    asyncio.run(client_options.check_listener(make_sampler(tiny())))
+
+
+def test_alternatives_a_repetition_penalty_and_stop_ids(tiny):
+    asyncio.run(client_options.check_settings(make_sampler(tiny()), reference.load(tiny())))

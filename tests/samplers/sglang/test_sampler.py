@@ -35,6 +35,8 @@ for name in """
     a_trace_shows_the_workers_operators
     a_schema_masks_the_logprobs_through_a_chunked_prefill
     a_reply_keeps_its_place_in_its_schema_across_an_update
+    a_listener_follows_a_reply_through_a_pause_and_a_hand_over
+    alternatives_a_repetition_penalty_and_stop_ids
 """.split():  # noqa: SIM905
     globals()[f"test_{name}"] = getattr(on_vllm, f"test_{name}")
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.episode import Turn
 from agentic_rl.samplers.backend import open_sampler
-from tests.support import reference, schemas
+from tests.support import client_options, reference, schemas
 from tests.support.episodes import episode
 from tests.support.local import load_weights, make_trainer, sampler_settings
 from tests.support.requests import PROMPT, bound_request, mixed_requests, request
@@ -274,3 +274,11 @@ def test_a_reply_that_is_handed_over_goes_on_as_it_would_have(sampler, run):
     for found, whole in zip(run(scenario()), run(sample_all(sampler, asked)), strict=True):
         assert found.ids == whole.ids
         assert found.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
+
+
+def test_a_listener_follows_a_reply_through_a_pause_and_a_hand_over(sampler, run):
+    run(client_options.check_listener(sampler))
+
+
+def test_alternatives_a_repetition_penalty_and_stop_ids(sampler, models, run):
+    run(client_options.check_settings(sampler, models[0]))
