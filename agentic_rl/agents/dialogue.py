@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from agentic_rl.agents.call_options import NO_OPTIONS, CallOptions, ScoredToken
 from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.sampling import FinishReason, SamplingSettings
 from agentic_rl.core.splicing import Splicer, self_contained
@@ -53,6 +54,7 @@ class Exchange:
     prompt_tokens: int
     sampled_tokens: int
     prefill: str = ""  # the start of `answer` that the caller gave
+    tokens: tuple[ScoredToken, ...] = ()  # if the options asked for log-probs
 
 
 class Recording(ServiceCalls):
@@ -146,6 +148,7 @@ class Dialogue(Protocol):
         settings: SamplingSettings,
         *,
         train: bool = True,
+        options: CallOptions = NO_OPTIONS,
     ) -> Exchange:
         """The model's next reply. A last message of the assistant's is a prefill, and begins it.
 
@@ -154,9 +157,20 @@ class Dialogue(Protocol):
         ...
 
     async def continuation(
-        self, prompt: str, settings: SamplingSettings, *, train: bool = True
+        self,
+        prompt: str,
+        settings: SamplingSettings,
+        *,
+        train: bool = True,
+        options: CallOptions = NO_OPTIONS,
     ) -> Exchange:
         """The model's continuation of a raw prompt, for a caller that applies the template."""
+        ...
+
+    def prompt_tokens(
+        self, messages: list[Message], tools: list[ToolSchema], options: CallOptions
+    ) -> int:
+        """How many tokens the model would read for such a `reply`."""
         ...
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.agents.call_options import NO_OPTIONS, CallOptions
 from agentic_rl.agents.dialogue import ChatModel, Dialogue, Exchange
 from agentic_rl.agents.messages import with_system_text
 from agentic_rl.core.episode import Message
@@ -44,14 +45,26 @@ class _TaughtDialogue:
         settings: SamplingSettings,
         *,
         train: bool = True,
+        options: CallOptions = NO_OPTIONS,
     ) -> Exchange:
         taught = with_system_text(messages, self._text)
-        return await self._plain.reply(taught, tools, settings, train=train)
+        return await self._plain.reply(taught, tools, settings, train=train, options=options)
 
     async def continuation(
-        self, prompt: str, settings: SamplingSettings, *, train: bool = True
+        self,
+        prompt: str,
+        settings: SamplingSettings,
+        *,
+        train: bool = True,
+        options: CallOptions = NO_OPTIONS,
     ) -> Exchange:
-        return await self._plain.continuation(f"{self._text}\n\n{prompt}", settings, train=train)
+        taught = f"{self._text}\n\n{prompt}"
+        return await self._plain.continuation(taught, settings, train=train, options=options)
+
+    def prompt_tokens(
+        self, messages: list[Message], tools: list[ToolSchema], options: CallOptions
+    ) -> int:
+        return self._plain.prompt_tokens(with_system_text(messages, self._text), tools, options)
 
 
 def library_file(path: Path) -> Path:
