@@ -3,23 +3,24 @@
 import copy
 import itertools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from agentic_rl.agents.branches import Branches, Prompt
+from agentic_rl.agents.call_options import NO_OPTIONS, CallOptions, Draft, ScoredToken
 from agentic_rl.agents.dialogue import ContextFullError, Exchange, Recording, Reply
+from agentic_rl.agents.drafts import Follower
 from agentic_rl.agents.images import Vision, has_images
 from agentic_rl.agents.messages import normalised, normalised_message
+from agentic_rl.agents.question import Question
 from agentic_rl.agents.routes import RouteKeeper
-from agentic_rl.agents.schemas import framed
 from agentic_rl.agents.spelling import Speller
 from agentic_rl.agents.template import ChatTemplate
 from agentic_rl.agents.text import DecodedReply, TextCodec, unescaped
-from agentic_rl.agents.thinking import Split
 from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.sampling import (
-    FinishReason,
     Image,
     Sample,
     Sampler,
@@ -30,6 +31,8 @@ from agentic_rl.core.tool_call import ToolCall, ToolSchema
 from agentic_rl.runtime.seeds import derive_seed
 
 _Key = tuple[str, ...]
+_SWITCHES = ("enable_thinking", "thinking")  # the names under which templates turn thinking on
+_KEPT_VARIANTS = 64
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,30 @@ class Policy:
 
     def with_template_options(self, options: dict[str, Any]) -> "Policy":
         """The same model, with these arguments for its template over `chat_template_kwargs`."""
-        if (key := json.dumps(options, sort_keys=True, default=str)) not in self._variants:
+        if not options:
+            return self
+        key = json.dumps(options, sort_keys=True, default=str)
+        if not (variant := self._variants.get(key)):
             codec = copy.copy(self.codec)
             codec.template_kwargs = self.codec.template_kwargs | options
-            self._variants[key] = replace(self, codec=codec)
-        return self._variants[key]
+            codec.grammars = self.codec.grammars
+            if len(self._variants) >= _KEPT_VARIANTS:  # a client may vary them without end
+                self._variants.clear()
+            variant = self._variants[key] = replace(self, codec=codec)
+        return variant
+
+    def for_call(self, options: CallOptions) -> "Policy":
+        """The same model, with those of a client's arguments that its template reads."""
+        switches = {} if options.thinks is None else dict.fromkeys(_SWITCHES, options.thinks)
+        hints = {name: value for name, value in options.hints.items() if value != "none"}
+        if options.thinks is False and not self.codec.client_arguments(switches):
+            hints["reasoning_effort"] = "none"  # which is that template's switch, or is refused
+        arguments = switches | hints | options.template
+        return self.with_template_options(self.codec.client_arguments(arguments))
 
     @cached_property
     def _variants(self) -> dict[str, "Policy"]:
-        return {"{}": self}
+        return {}
 
 
 class TokenDialogue:
@@ -85,46 +103,55 @@ class TokenDialogue:
         settings: SamplingSettings,
         *,
         train: bool = True,
+        options: CallOptions = NO_OPTIONS,
     ) -> Exchange:
-        history, images = self._separated(messages)
-        begun = history.pop() if history[-1]["role"] == "assistant" else None
-        asked = self._render(history, tools)
-        prefill = self._speller.prefill(begun, tools, asked) if begun else ""
-        settings = self._for_call(settings, tools, asked, prefill)
-        prompt = self._branches.prompt(asked + prefill, images)
-        seed = derive_seed(self._seed, next(self._calls))
-        sample = await self._sample(prompt, settings, seed)
-        decoded = self._codec.decode_reply(sample.ids)
-        text = prefill + decoded.escaped
-        read = self._speller.read_constrained if settings.constraint else self._speller.read
-        split = read(text, asked)
+        asked = self._asked(messages, tools, options)
+        settings, prompt = asked.settings(settings), self._prompt(asked)
         # Clients refuse an id that they have seen, and a served conversation is many dialogues.
-        reply = self._parsed(text, split, sample.finish_reason, tools, f"call_{seed:x}")
+        id = f"call_{(seed := self._next_seed()):x}"
+        sample = await self._sample(prompt, settings, seed, options, asked.draft)
+        reading = asked.read(sample, settings, id)
+        is_cut = options.one_call and len(reading.reply.tool_calls) > 1
+        if is_cut:
+            reading = asked.to_first_call(reading, settings, id)
+        sample, decoded, reply, answer = reading
         if tools:
             self.recording.count_calls(list(reply.tool_calls))
-        self._remember(reply, text, asked)
+        if not is_cut:  # or the template must write the call, with whatever closes the last one
+            self._remember(reply, asked.prefill + decoded.escaped, asked)
         turn = Turn.of(sample, prompt.parent, prompt.new_ids, settings, reply.message)
-        index = self._keep(prompt, replace(turn, train=train), history, decoded)
-        answers = unescaped(split.answer), unescaped(read(prefill, asked).answer)
-        return Exchange(reply, answers[0], index, len(prompt.ids), len(sample.ids), answers[1])
+        index = self._keep(prompt, replace(turn, train=train), asked.history, decoded)
+        counts, tokens = (len(prompt.ids), len(sample.ids)), self._scored(sample, options)
+        return Exchange(reply, answer, index, *counts, asked.given_answer(settings), tokens)
 
     async def continuation(
-        self, prompt: str, settings: SamplingSettings, *, train: bool = True
+        self,
+        prompt: str,
+        settings: SamplingSettings,
+        *,
+        train: bool = True,
+        options: CallOptions = NO_OPTIONS,
     ) -> Exchange:
         encoded = self._branches.prompt(self._codec.with_start(prompt), ())
-        sample = await self._sample(encoded, settings, derive_seed(self._seed, next(self._calls)))
+        sample = await self._sample(encoded, settings, self._next_seed(), options, _raw_draft)
         decoded = self._codec.decode_reply(sample.ids)
         reply = Reply(decoded.text, sample.finish_reason, raw_text=decoded.text)
         turn = Turn.of(sample, encoded.parent, encoded.new_ids, settings, reply.message)
         history = [{"role": "user", "content": prompt}]
         index = self._keep(encoded, replace(turn, train=train), history, decoded)
-        return Exchange(reply, reply.text, index, len(encoded.ids), len(sample.ids))
+        tokens = self._scored(sample, options)
+        return Exchange(reply, reply.text, index, len(encoded.ids), len(sample.ids), "", tokens)
+
+    def prompt_tokens(
+        self, messages: list[Message], tools: list[ToolSchema], options: CallOptions
+    ) -> int:
+        return len(self._prompt(self._asked(messages, tools, options)).ids)
 
     def demonstrate(self, messages: list[Message], tools: list[ToolSchema], reply: Message) -> None:
         """Record a reply that the model should have given. A ValueError says why it could not."""
         history, images = self._separated(messages)
         reply = normalised_message(reply, "a reply")
-        asked = self._render(history, tools)
+        asked = self._render(self._template, history, tools)
         ids = self._speller.ids(reply, tools, asked)
         self._keep_given(self._branches.prompt(asked, images), ids, history, reply)
 
@@ -160,37 +187,72 @@ class TokenDialogue:
         plain, images = vision.separated(messages) if vision else (messages, ())
         return _copied(plain), images
 
-    def _render(self, messages: list[Message], tools: list[ToolSchema]) -> str:
+    def _asked(
+        self, messages: list[Message], tools: list[ToolSchema], options: CallOptions
+    ) -> Question:
+        policy = self._policy.for_call(options)
+        history, images = self._separated(messages)
+        begun = history.pop() if history[-1]["role"] == "assistant" else None
+        text = self._render(policy.template, history, tools)
+        if options.thinks is False and policy.speller.must_think(text):
+            raise ValueError(
+                "the request turns thinking off, and this model always thinks; to let it, list the "
+                "request's field (such as reasoning) in gateway.ignore_fields"
+            )
+        prefill = policy.speller.prefill(begun, tools, text) if begun else ""
+        return Question(policy.speller, history, images, tools, options, text, prefill)
+
+    def _prompt(self, asked: Question) -> Prompt:
+        return self._branches.prompt(asked.text + asked.prefill, asked.images)
+
+    def _render(
+        self, template: ChatTemplate, messages: list[Message], tools: list[ToolSchema]
+    ) -> str:
         if not messages:
             raise ValueError("a prefill needs a message before it")
-        return self._template.render(list(map(self._as_sampled, messages)), tools)
+        return template.render(list(map(self._as_sampled, messages)), tools)
 
-    def _for_call(
-        self, settings: SamplingSettings, tools: list[ToolSchema], prompt: str, prefill: str
-    ) -> SamplingSettings:
-        """The settings, with what the template adds for tools or for a schema."""
-        if tools and settings.constraint:
-            raise ValueError(
-                "a call with a schema cannot have tools, as its reply could call none; use the "
-                "tools first, and then ask for the answer in a call without them"
-            )
-        if tools:
-            return replace(settings, stop=settings.stop + self._template.tool_format.stops(tools))
-        if constraint := settings.constraint:
-            return replace(settings, constraint=framed(constraint, self._speller, prompt, prefill))
-        return settings
+    def _next_seed(self) -> int:
+        return derive_seed(self._seed, next(self._calls))
 
-    async def _sample(self, prompt: Prompt, settings: SamplingSettings, seed: int) -> Sample:
+    async def _sample(
+        self,
+        prompt: Prompt,
+        settings: SamplingSettings,
+        seed: int,
+        options: CallOptions,
+        draft: Callable[[str, int], Draft],
+    ) -> Sample:
         self._require_room(len(prompt.ids))
         request = SampleRequest(
-            prompt.ids, settings, seed, self._group, images=prompt.images, episode=self._seed
+            prompt.ids,
+            settings,
+            seed,
+            self._group,
+            images=prompt.images,
+            episode=self._seed,
+            alternatives=options.logprobs or 0,
         )
+        sampler: Sampler = self._sampler
+        if show := options.on_draft:
+            sampler = Follower(sampler, self._codec, lambda t: show(draft(t, len(prompt.ids))))
         try:
             with self.recording.waiting.running():
-                return await self._sampler.sample(request)
+                return await sampler.sample(request)
         except Exception as error:
             self.recording.sampler_error = error  # the episode fails even if the agent goes on
             raise
+
+    def _scored(self, sample: Sample, options: CallOptions) -> tuple[ScoredToken, ...]:
+        if options.logprobs is None:
+            return ()
+        if options.logprobs and not sample.alternatives:
+            raise RuntimeError("the sampler did not report the likeliest tokens (top_logprobs)")
+        spell, likeliest = self._codec.spelling, sample.alternatives or [()] * len(sample.ids)
+        return tuple(
+            ScoredToken(spell(id), logprob, tuple(ScoredToken(spell(i), p) for i, p in others))
+            for id, logprob, others in zip(sample.ids, sample.logprobs, likeliest, strict=True)
+        )
 
     def _require_room(self, tokens: int) -> None:
         if tokens >= self._policy.context_tokens:
@@ -199,18 +261,6 @@ class TokenDialogue:
                 f"the prompt has {tokens} tokens, and the context holds "
                 f"{self._policy.context_tokens} (rollout.max_context_tokens)"
             )
-
-    def _parsed(
-        self, text: str, split: Split, ending: FinishReason, tools: list[ToolSchema], id: str
-    ) -> Reply:
-        """The reply in the sampled text. Only its answer can call a tool."""
-        raw_text, thought, answer = map(unescaped, (text, *split))
-        calls: list[ToolCall] = []
-        if tools and answer:
-            answer, calls = self._template.tool_format.parse(answer, tools, id)
-        elif tools:
-            calls = self._template.tool_format.calls_in_thought(thought, tools, id)
-        return Reply(answer, ending, tuple(calls), thought, raw_text)
 
     def _keep(self, prompt: Prompt, turn: Turn, history: list[Message], reply: DecodedReply) -> int:
         index = self._branches.add(prompt, turn, reply.escaped + reply.ending, history)
@@ -227,10 +277,10 @@ class TokenDialogue:
         turn = Turn(prompt.parent, prompt.new_ids, ids, None, None, settings, "stop", reply)
         self._keep(prompt, turn, history, self._codec.decode_reply(ids))
 
-    def _remember(self, reply: Reply, text: str, prompt: str) -> None:
+    def _remember(self, reply: Reply, text: str, asked: Question) -> None:
         """Keep the reply as sampled, to know it again even from a client that drops thoughts."""
         for message in (replace(reply, reasoning="").message, reply.message):
-            sampled = self._speller.as_sampled(message, text, prompt)
+            sampled = asked.speller.as_sampled(message, text, asked.text)
             self._own_replies[_key(message)] = message, sampled
 
     def _as_sampled(self, message: Message) -> Message:
@@ -242,10 +292,19 @@ class TokenDialogue:
         return {key: value for key, value in message.items() if key not in own[0]} | own[1]
 
 
+def _raw_draft(text: str, prompt_tokens: int) -> Draft:
+    return Draft("", unescaped(text), "", prompt_tokens)
+
+
 def _key(reply: Message) -> _Key:
     """A reply's text, its thought and the ids of its calls, however a client has stored it."""
     ids = [call.get("id") or "" for call in reply.get("tool_calls") or ()]
-    return (reply["content"], reply.get("reasoning_content", ""), *ids)
+    # A stream sends the text before it is known whether a call will follow, and so strip it.
+    return (
+        reply["content"].strip() if ids else reply["content"],
+        reply.get("reasoning_content", ""),
+        *ids,
+    )
 
 
 def _has_same_calls(one: Message, other: Message) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from agentic_rl.agents.call_options import NO_OPTIONS, CallOptions
 from agentic_rl.agents.dialogue import (
     ApiDownError,
     ContextFullError,
@@ -130,6 +131,7 @@ class RemoteDialogue:
         settings: SamplingSettings,
         *,
         train: bool = True,
+        options: CallOptions = NO_OPTIONS,
     ) -> Exchange:
         messages = normalised(messages)
         if messages[-1]["role"] == "assistant":
@@ -140,6 +142,7 @@ class RemoteDialogue:
         offer = [{"type": "function", "function": function} for function in functions.values()]
         body: Body = {"messages": self._history.as_sent(messages)}
         body |= {"tools": offer} if offer else {}
+        body |= _fields(options, settings, offer)
         if settings.constraint:
             body["response_format"] = response_format(settings.constraint)
         completion = await self._ask(body, settings)
@@ -155,13 +158,23 @@ class RemoteDialogue:
         return exchange
 
     async def continuation(
-        self, prompt: str, settings: SamplingSettings, *, train: bool = True
+        self,
+        prompt: str,
+        settings: SamplingSettings,
+        *,
+        train: bool = True,
+        options: CallOptions = NO_OPTIONS,
     ) -> Exchange:
         prompt = redacted_prompt(prompt)
-        completion = await self._ask({"prompt": prompt}, settings)
+        completion = await self._ask({"prompt": prompt} | _fields(options, settings, []), settings)
         reply = Reply(completion.choices[0].text or "", _finish_reason(completion))
         history = [{"role": "user", "content": prompt}]
         return self._record(reply, history, settings, completion, train)
+
+    def prompt_tokens(
+        self, messages: list[Message], tools: list[ToolSchema], options: CallOptions
+    ) -> int:
+        raise ValueError("a remote model's tokens cannot be counted, as its tokenizer is not here")
 
     async def _ask(self, body: Body, settings: SamplingSettings) -> Completion:
         # No `stop`: APIs leave that string out without saying so, where `Chat` promises to keep it.
@@ -213,6 +226,27 @@ class RemoteDialogue:
         if answer.limited_by_context and reply.finish_reason == "length":
             self.recording.note_full_context()
         return Exchange(reply, reply.text, index, read, written)
+
+
+def _fields(options: CallOptions, settings: SamplingSettings, offer: list[ToolSchema]) -> Body:
+    """The options as OpenAI's API takes them. A ValueError names one that it has no field for."""
+    hints = {k: v for k, v in options.hints.items() if k in ("reasoning_effort", "verbosity")}
+    lacking = {
+        "logprobs": options.logprobs is not None,
+        "a choice or a regular expression": options.pattern is not None,
+        "chat_template_kwargs": options.template,
+        "repetition_penalty": settings.repetition_penalty != 1,
+        "stop_token_ids": settings.stop_ids,
+    }
+    if name := next(filter(lacking.get, lacking), None):
+        raise ValueError(f"{name} cannot be passed on to a remote model")
+    body: Body = {"reasoning_effort": "none"} if options.thinks is False else {}
+    body |= hints | ({"parallel_tool_calls": False} if offer and options.one_call else {})
+    if names := options.must_call:
+        named = {"type": "function", "function": {"name": names[0]}}
+        body["tool_choice"] = "required" if len(names) > 1 else named
+        body["tools"] = [tool for tool in offer if tool["function"]["name"] in names]
+    return body
 
 
 def _finish_reason(completion: Completion) -> FinishReason:

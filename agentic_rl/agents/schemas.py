@@ -1,15 +1,14 @@
 """A call's schema: from what the agent gives, to the grammar of a reply or an API's field."""
 
-import itertools
 import json
 from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
 
+from agentic_rl.agents.lark import terminals, up_to
 from agentic_rl.agents.spelling import Speller
 from agentic_rl.agents.template import ANSWER, ANSWERED, THOUGHT
-from agentic_rl.agents.text import TextCodec
 from agentic_rl.agents.thinking import ThoughtChannel
 from agentic_rl.core.sampling import Constraint, SamplingSettings
 
@@ -62,48 +61,43 @@ def _is_strict(node: Any) -> bool:
     return is_closed and _is_strict(list(node.values()))
 
 
-def framed(constraint: Constraint, speller: Speller, prompt: str, prefill: str) -> Constraint:
-    """The constraint for a reply to this prompt. A ValueError says why none can be sampled."""
+def framed(
+    answer: Constraint, speller: Speller, prompt: str, prefill: str, *, has_header: bool = False
+) -> Constraint:
+    """The constraint for a reply to this prompt. A ValueError says why none can be sampled.
+
+    `answer` has a schema, or rules as its frame. With `has_header`, those begin with a channel's.
+    """
     codec = speller.template.codec
     begun = tuple(codec.encode(prefill, continues=True)) if prefill else ()
-    constraint = replace(constraint, frame=_frame(speller, prompt), begun_ids=begun)
+    frame = "\n".join(filter(None, (_frame(speller, prompt, has_header), answer.frame)))
+    constraint = Constraint(answer.schema, frame, begun)
     codec.grammars.matcher(constraint)
     return constraint
 
 
-def _frame(speller: Speller, prompt: str) -> str:
+def _frame(speller: Speller, prompt: str, has_header: bool) -> str:
     """A Lark grammar for all that the model writes around its answer, as its template has it."""
     codec, marks = speller.template.codec, speller.template.marks
     before, _, after = speller.as_written(ANSWERED, prompt).partition(ANSWER)
     ends = ",".join(map(str, sorted(codec.ends)))
-    tail = " ".join([_blanks(after), *_literal(codec, after.strip()), f"<[{ends}]>"])
+    tail = " ".join([_blanks(after), *terminals(codec, after.strip()), f"<[{ends}]>"])
     if not marks or not (marks.is_open(prompt) or speller.can_think(prompt)):
         return f"start: {_blanks(before)} answer {tail}\n{_LEXEMES}"
     if isinstance(marks, ThoughtChannel):
         whole = speller.as_written(ANSWERED | {"reasoning_content": THOUGHT}, prompt)
-        opening, closing = (_literal(codec, t) for t in whole.partition(ANSWER)[0].split(THOUGHT))
-        lead = f"({' '.join(opening)} thought | {' '.join(_literal(codec, before))})"
+        around = whole.partition(ANSWER)[0].removesuffix(before if has_header else "")
+        opening, closing = (terminals(codec, text) for text in around.split(THOUGHT))
+        header = '""' if has_header else " ".join(terminals(codec, before))
+        lead = f"({' '.join(opening)} thought | {header})"
     else:
-        opening, closing = _literal(codec, marks.opening), _literal(codec, marks.closing)
+        opening, closing = terminals(codec, marks.opening), terminals(codec, marks.closing)
         optional = f"{_blanks(before)} ({' '.join(opening)} thought BLANKS?)?"
         lead = "thought BLANKS?" if marks.is_open(prompt) else optional
-    # A mark that is plain text would be read as more of the thought, but for `lazy`.
     first, *rest = closing
-    free = f"free: TEXT? {first}" if first[0] == "<" else f"free[lazy]: /(?s:.*)/ {first}"
+    free = ": ".join(up_to("free", first))
     return f"start: {lead} answer {tail}\nthought: free {' '.join(rest)}\n{free}\n{_LEXEMES}"
 
 
 def _blanks(text: str) -> str:
     return "BLANKS?" if text[:1].isspace() else ""
-
-
-def _literal(codec: TextCodec, text: str) -> list[str]:
-    """The text as Lark's terminals: markup by its id, and the rest as strings."""
-    vocabulary, terminals = codec.grammars.vocabulary, list[str]()
-    ids = codec.encode(text, continues=True)
-    for is_markup, run in itertools.groupby(ids, vocabulary.is_special_token):
-        if is_markup:
-            terminals += (f"<[{id}]>" for id in run)
-        else:
-            terminals.append(json.dumps(vocabulary.decode_str(list(run)), ensure_ascii=False))
-    return terminals

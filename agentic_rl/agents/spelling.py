@@ -1,8 +1,10 @@
 """Between a reply as a message and as the text that the model writes, in both directions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from agentic_rl.agents.drafts import before_marks, without_begun
 from agentic_rl.agents.template import ANSWER, ANSWERED, ASKED, QUESTION, ChatTemplate
 from agentic_rl.agents.text import Escaped, escaper, unescaped
 from agentic_rl.agents.thinking import Split, ThoughtChannel, ThoughtMarks
@@ -36,10 +38,24 @@ class Speller:
         quoted = escaper([marks.opening, marks.closing])(text[start:])
         return self.read(text[:start] + quoted, prompt)
 
-    def as_written(self, reply: Message, prompt: str) -> str:
+    def read_unfinished(self, text: str, prompt: str, tools: list[ToolSchema]) -> Split:
+        """As `read`, without what may turn out to be a mark or a tool call."""
+        marks, escape = self.template.marks, self.template.codec.escape
+        signs = [self._footer] if self._footer else []
+        if marks:
+            signs += (marks.opening, marks.closing, escape(marks.opening), escape(marks.closing))
+        if isinstance(marks, ThoughtChannel):
+            signs += filter(None, [marks.answer_header])
+        thought, answer = self.read(without_begun(text, signs), prompt)
+        answer = unescaped(answer)
+        if tools:
+            answer = before_marks(answer, self.template.tool_format.signs_of_calls(tools))
+        return Split(unescaped(thought), answer)
+
+    def as_written(self, reply: Message, prompt: str, tools: Sequence[ToolSchema] = ()) -> str:
         """What the model should write after `prompt`, up to the token that ends its turn."""
         codec = self.template.codec
-        *ids, end = self.ids(reply, [], prompt)
+        *ids, end = self.ids(reply, list(tools), prompt)
         # After a token, as SentencePiece drops the space that begins a text.
         return codec.decode([end, *ids]).removeprefix(codec.decode([end]))
 
@@ -65,6 +81,11 @@ class Speller:
         marks = self.template.marks
         prompts = (prompt, self._first_prompt)  # DeepSeek V3.1 closes none after a tool's result
         return marks is not None and not any(marks.closing in marks.cue(p) for p in prompts)
+
+    def must_think(self, prompt: str) -> bool:
+        """Whether the prompt opens a thought, or the template has no way to close one."""
+        marks = self.template.marks
+        return marks is not None and (marks.is_open(prompt) or marks.is_always_on)
 
     def ids(self, reply: Message, tools: list[ToolSchema], prompt: str) -> list[int]:
         """What the model should sample after `prompt`, with the token that ends its turn."""

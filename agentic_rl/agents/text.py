@@ -1,5 +1,6 @@
 """Between messages, text and ids, such that no text can pass for an added token."""
 
+import inspect
 import itertools
 import re
 from collections import defaultdict
@@ -67,6 +68,20 @@ class TextCodec:
         )
         return text.replace(_QUOTED_CUT, _CUT)
 
+    def client_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Those of a client's arguments for the template that it names, escaped."""
+        if not arguments:
+            return {}
+        ours = {*inspect.signature(self.tokenizer.apply_chat_template).parameters, "messages"}
+        if taken := arguments.keys() & {*ours, *self.tokenizer.special_tokens_map}:
+            raise ValueError(f"chat_template_kwargs cannot set {min(taken)}")
+        return self.escape({k: v for k, v in arguments.items() if k in self._template_words})
+
+    @cached_property
+    def _template_words(self) -> frozenset[str]:
+        """Without an attribute's name, so that `message.thinking` is not taken for an argument."""
+        return frozenset(re.findall(r"(?<![\w.])\w+", str(self.tokenizer.chat_template)))
+
     def escape(self, value: Any) -> Any:
         """A copy of a JSON-like value in which no string spells a token of `markup`."""
         if isinstance(value, Escaped):
@@ -99,6 +114,11 @@ class TextCodec:
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def spelling(self, id: int) -> bytes:
+        """A token's bytes, which may be part of a character. An id that is unused has none."""
+        vocabulary = self.grammars.vocabulary
+        return vocabulary.decode_bytes([id]) if id < vocabulary.vocab_size else b""
 
     def decode_reply(self, ids: list[int]) -> DecodedReply:
         end = len(ids) - (ids[-1] in self.ends)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from agentic_rl.agents.tool_formats.harmony import split_channels
 
@@ -19,6 +19,7 @@ class ThoughtMarks:
     opening: str
     closing: str
     layout: str = "{opening}{thought}{closing}"  # for a template that does not write one itself
+    is_always_on: ClassVar[bool] = False
 
     def split(self, text: str) -> Split:
         """A reply's thought and answer. An unfinished thought leaves no answer.
@@ -75,6 +76,8 @@ class ThoughtChannel(ThoughtMarks):
 
 
 class _Harmony(ThoughtChannel):
+    is_always_on = True
+
     def split(self, text: str) -> Split:
         thought, answer = split_channels(text)
         return Split(thought.strip(), answer)

@@ -24,6 +24,8 @@ class ToolFormat(ABC):
     name: ClassVar[str]  # in `model.tool_format`
     ends: ClassVar[tuple[str, ...]] = ()  # tokens that end only a reply with calls
     markers: ClassVar[tuple[str, ...]] = ()  # outside a call, one of these shows a broken call
+    starts: ClassVar[tuple[str, ...]] = ()  # a call may begin with any of these
+    has_own_headers: ClassVar[bool] = False  # a call stands in place of an answer's header
 
     arguments_as_text: bool = False
     one_call_a_turn: bool = False
@@ -48,6 +50,22 @@ class ToolFormat(ABC):
             for entry, call in zip(spelled, calls, strict=True):
                 entry["function"]["arguments"] = call.arguments
         return message | {"content": message.get("content") or "", "tool_calls": spelled}
+
+    @property
+    def has_parallel_calls(self) -> bool:
+        return not self.one_call_a_turn
+
+    def signs_of_calls(self, tools: list[ToolSchema]) -> tuple[str, ...]:
+        """The strings before which an answer is surely text."""
+        return self.starts + self.markers
+
+    def other_heads(self, name: str) -> list[str]:
+        """What the model writes before a call's arguments, if not what its template does."""
+        return []
+
+    def bare_parameter(self, function: dict[str, Any]) -> str | None:
+        """The parameter whose text is written in place of the arguments, if there is one."""
+        return None
 
     def stops(self, tools: list[ToolSchema]) -> tuple[str, ...]:
         """The strings at which sampling must stop."""

@@ -61,6 +61,15 @@ class Harmony(ToolFormat):
 
     name = "harmony"
     ends = ("<|call|>",)
+    starts = ("<|start|>", "<|channel|>", "to=")
+    has_own_headers = True
+
+    @property
+    def has_parallel_calls(self) -> bool:
+        return False
+
+    def other_heads(self, name: str) -> list[str]:
+        return [f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>"]
 
     def prompt(self, messages: list[Message], tools: list[ToolSchema], escape: Escape) -> Prompt:
         messages, tools = super().prompt(messages, tools, escape)

@@ -32,6 +32,7 @@ class Hermes(ToolFormat):
 
     name = "hermes"
     markers = ("</tool_call>",)
+    starts = ("<tool_call>",)
     _CALL = re.compile(rf"<tool_call>({JSON_TEXT})(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
 
     def _split(self, text: str, functions: Functions) -> tuple[str, list[ToolCall]]:
@@ -45,6 +46,7 @@ class Llama(ToolFormat):
     name = "llama"
     ends = ("<|eom_id|>",)
     _TAG = "<|python_tag|>"
+    starts = (_TAG, "{")
     _START = re.compile(
         r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"(?P<name>[^"]*)"?'
         r'(?P<arguments>\s*,\s*"(?:parameters|arguments)")?'
@@ -84,6 +86,7 @@ class Mistral(ToolFormat):
 
     name = "mistral"
     markers = ("[ARGS]",)
+    starts = ("[TOOL_CALLS]",)
     _CALLS = re.compile(rf"\[TOOL_CALLS\]({JSON_TEXT})(?=\[TOOL_CALLS\]|\Z)", re.DOTALL)
     _HEAD = re.compile(r"([^\s\[]+)(?:\[CALL_ID\](\w*))?\[ARGS\]")
 
@@ -123,6 +126,7 @@ class DeepSeekV3(ToolFormat):
 
     name = "deepseek"
     markers = (_CALLS_BEGIN, _CALLS_END, _SEP, _END)
+    starts = (_BEGIN,)
     _SPELLING: ClassVar[str] = f"function{_SEP}{{name}}\n```json\n{{arguments}}\n```"
     _BETWEEN_CALLS: ClassVar[str] = "\n"
     _BODY = re.compile(rf"function{_SEP}([^\s`]+)\s*```(?:json)?(.*)```", re.DOTALL)

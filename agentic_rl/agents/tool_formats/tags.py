@@ -38,6 +38,16 @@ class Tags(ToolFormat):
         guide = "\n".join(["To use a tool, write its tag:", *map(_usage, functions.values())])
         return with_system_text(plain, guide), []
 
+    @property
+    def has_parallel_calls(self) -> bool:
+        return False
+
+    def signs_of_calls(self, tools: list[ToolSchema]) -> tuple[str, ...]:
+        return (*(f"<{name}>" for name in functions_of(tools)), *self.stops(tools))
+
+    def bare_parameter(self, function: dict[str, Any]) -> str | None:
+        return _only_text_parameter(function)
+
     def stops(self, tools: list[ToolSchema]) -> tuple[str, ...]:
         """The closing tags. Without them, the model would go on and make up the result."""
         return tuple(f"</{name}>" for name in functions_of(tools))

@@ -43,7 +43,7 @@ def read_value(text: str, key: str, parameters: dict[str, Any]) -> Any:
     Where the schema allows a string, the text is that string, unless it spells a value of another
     type that the schema allows.
     """
-    types = _types(parameters.get("properties", {}).get(key), parameters)
+    types = allowed_types(parameters.get("properties", {}).get(key), parameters)
     if types == {"string"}:
         return text
     try:
@@ -56,7 +56,7 @@ def read_value(text: str, key: str, parameters: dict[str, Any]) -> Any:
     return value if is_other_type or "string" not in types else text
 
 
-def _types(schema: Any, root: dict[str, Any]) -> set[str]:
+def allowed_types(schema: Any, root: dict[str, Any]) -> set[str]:
     """The JSON types that a schema allows, with integers as numbers. All, if it names none."""
     known = set(_TYPE_NAMES.values())
     types, waiting, followed = set[str](), [schema], set[str]()
@@ -185,6 +185,7 @@ class QwenXml(_XmlFormat):
 
     name = "qwen_xml"
     markers = ("</tool_call>", "<parameter=")
+    starts = ("<tool_call>", "<function=")
     _FORM = "<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>"
     _GRAMMAR = _Grammar(
         start=r"<tool_call>|<function=",  # Qwen3-Coder often leaves out the first
@@ -204,6 +205,7 @@ class Glm(_XmlFormat):
     name = "glm"
     ends = ("<|observation|>",)
     markers = ("</tool_call>", "<arg_key>", "</arg_value>")
+    starts = ("<tool_call>",)
     _FORM = "<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>"
     _GRAMMAR = _Grammar(
         start=r"<tool_call>",
@@ -219,6 +221,7 @@ class DeepSeekDsml(_XmlFormat):
 
     name = "deepseek"
     markers = ("</｜DSML｜",)
+    starts = ("<｜DSML｜",)
     _FORM = "that the system message shows"
     _GRAMMAR = _Grammar(
         start=r"<｜DSML｜(?! ?parameter)",
