@@ -1,48 +1,27 @@
 """What the APIs have in common: a call comes in, and an answer goes out."""
 
-import asyncio
+import re
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from http import HTTPStatus
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, StrictBool
+from pydantic import StrictBool
 
-from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Exchange, Reply
-from agentic_rl.agents.external import never_greedy
-from agentic_rl.agents.messages import normalised_message
-from agentic_rl.agents.schemas import with_schema
+from agentic_rl.agents.call_options import NO_OPTIONS, CallOptions, ScoredToken
 from agentic_rl.core.episode import Message
-from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.core.tool_call import ToolCall, ToolSchema
-from agentic_rl.gateway.config import GatewayConfig
-from agentic_rl.gateway.images import checked_part
+from agentic_rl.core.tool_call import ToolCall
+from agentic_rl.gateway.fields import Fields, Json
+from agentic_rl.gateway.offer import Offer
 
 POLICY = "policy"  # the name that always means the model being trained
-Json = dict[str, Any]
 Event = tuple[str | None, Json | str]  # a server-sent event's name and data
 
-_NEARLY_GREEDY = 0.01  # clients send such a temperature for 0, and engines take none below it
 _SHOWING = ("user", "tool")
-_NOT_RUN = "not run, as another call in the same reply is malformed"
-_NOTHING = Exchange(Reply("", "length"), "", turn=-1, prompt_tokens=0, sampled_tokens=0)
-
-
-def as_content(content: Any) -> Any:
-    """Returns text, or a list of parts if there is an image among them."""
-    if not isinstance(content, list):
-        return "" if content is None else content
-    parts = list(map(checked_part, content))
-    return normalised_message({"role": "user", "content": parts}, "content")["content"]
-
-
-Content = Annotated[str | list[Json], BeforeValidator(as_content)]
-Stops = Annotated[
-    tuple[str, ...], BeforeValidator(lambda s: [s] if isinstance(s, str) else s or ())
-]
+# It is meant for the provider and not for the model, and differs in every request.
+_BILLING = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
 class ApiError(Exception):
@@ -52,17 +31,30 @@ class ApiError(Exception):
         self.model: str | None = None  # the one that the refused request named
 
 
+class Progress(NamedTuple):
+    """What a client may be shown so far of one choice."""
+
+    choice: int
+    repairs: int  # each of which began the reply anew
+    reasoning: str
+    text: str
+    prompt_tokens: int
+
+
 @dataclass(frozen=True)
 class Call:
     prompt: list[Message] | str
     sampling: Json  # the fields of `SamplingSettings`; None where the request gives none
     stop: tuple[str, ...] = ()
-    tools: list[ToolSchema] = field(default_factory=list)
+    offer: Offer = field(default_factory=Offer)
     count: int = 1
     schema: Json | None = None
+    options: CallOptions = NO_OPTIONS
     model: str = POLICY
     prefill: str = ""  # unlike a last message of the assistant's, it is part of the answer
     train: bool = True
+    id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)  # of its answer
+    on_progress: Callable[[Progress], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +64,7 @@ class Choice:
     ending: Literal["stop", "length", "tool_calls"]
     stop: str | None = None  # the string that ended it, which `text` lacks
     reasoning: str = ""
+    tokens: tuple[ScoredToken, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,28 +75,31 @@ class Answer:
     sampled_tokens: int
 
 
-def _choice(exchange: Exchange, call: Call) -> Choice:
-    """The reply as the client gets it.
+class Events(ABC):
+    """One stream's events. A choice's reasoning all comes before its text."""
 
-    A malformed call is shown as text, since a client may raise on it. A prefill is left out
-    if the client has it as a message.
-    """
-    reply, begun = exchange.reply, exchange.prefill if call.prefill else ""
-    if reply.tool_calls and not any(each.error for each in reply.tool_calls):
-        text = reply.text if call.prefill else reply.text.removeprefix(exchange.prefill.strip())
-        return Choice(text, reply.tool_calls, "tool_calls", reasoning=reply.reasoning)
-    text = exchange.answer.removeprefix(exchange.prefill)
-    if stop := min((stop for stop in call.stop if stop in text), key=text.index, default=None):
-        return Choice(begun + text[: text.index(stop)], (), "stop", stop, reply.reasoning)
-    return Choice(begun + text, (), reply.finish_reason, reasoning=reply.reasoning)
+    def begin(self, prompt_tokens: int) -> Iterator[Event]:
+        return iter(())
+
+    @abstractmethod
+    def more(self, choice: int, reasoning: str, text: str) -> Iterator[Event]: ...
+
+    @abstractmethod
+    def keep_alive(self) -> Iterator[Event]:
+        """An event with data, as some clients do not count a comment as a sign of life."""
+
+    @abstractmethod
+    def end(self, rest: Answer) -> Iterator[Event]:
+        """Its choices have only the reasoning and the text that were not yet sent."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> Iterator[Event]: ...
 
 
-class Request(BaseModel, ABC):
-    """A request's body.
+class Request(Fields, ABC):
+    """A request's body."""
 
-    Unknown keys are ignored. One that would change the answer but is not supported is declared
-    with a type that allows only its default, so that validation refuses it.
-    """
+    INERT = "seed user metadata service_tier priority request_id cache_salt"
 
     model: str = POLICY
     stream: bool | None = False
@@ -112,6 +108,12 @@ class Request(BaseModel, ABC):
     top_k: int | None = None
     prefill: str | None = None  # these two are our own, as on `chat.complete`
     train: StrictBool | None = None
+    min_p: float | None = None  # the rest are vLLM's and its kin's
+    min_tokens: int | None = None
+    repetition_penalty: float | None = None
+    stop_token_ids: tuple[int, ...] | None = None
+    chat_template_kwargs: Json | None = None
+    enable_thinking: bool | None = None
 
     @abstractmethod
     def call(self) -> Call: ...
@@ -119,103 +121,73 @@ class Request(BaseModel, ABC):
     def whole_call(self) -> Call:
         """The call, with the fields that every API has."""
         call = self.call()
-        if (
-            self.prefill
-            and isinstance(call.prompt, list)
-            and call.prompt[-1]["role"] == "assistant"
-        ):
-            raise ValueError("give either prefill or a last message of the assistant's, not both")
         messages = call.prompt if isinstance(call.prompt, list) else []
+        if self.prefill and messages and messages[-1]["role"] == "assistant":
+            raise ValueError("give either prefill or a last message of the assistant's, not both")
         if any(isinstance(m["content"], list) and m["role"] not in _SHOWING for m in messages):
             raise ValueError("only a user's message or a tool's result can have an image")
-        train = self.train is not False
-        return replace(call, model=self.model, prefill=self.prefill or "", train=train)
+        options = self._options(call)
+        is_bound = call.schema is not None or options.must_call or options.pattern is not None
+        if self.min_tokens and is_bound:
+            raise ValueError("min_tokens cannot go with a format or a forced call, which ends it")
+        return replace(
+            call,
+            prompt=_without_billing(messages) or call.prompt,
+            options=options,
+            model=self.model,
+            prefill=self.prefill or "",
+            train=self.train is not False,
+        )
 
     @abstractmethod
     def response(self, answer: Answer) -> Json: ...
 
     @abstractmethod
-    def events(self, answer: Answer) -> Iterator[Event]: ...
+    def events(self, id: str) -> Events: ...
 
     @staticmethod
     def error(error: ApiError) -> Json:
         kind = "server_error" if error.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
 
+    def _options(self, call: Call) -> CallOptions:
+        arguments = self.chat_template_kwargs or {}
+        switches = (arguments.get("enable_thinking"), self.enable_thinking, call.options.thinks)
+        return replace(
+            call.options,
+            must_call=call.offer.must_call,
+            thinks=next((switch for switch in switches if isinstance(switch, bool)), None),
+            template=arguments,
+        )
+
     def _sampling(self, max_new_tokens: int | None, **others: Any) -> Json:
-        top_k = None if self.top_k in (0, -1) else self.top_k
-        shared = {"temperature": self.temperature, "top_p": self.top_p, "top_k": top_k}
-        return shared | {"max_new_tokens": max_new_tokens} | others
+        return others | {
+            "max_new_tokens": max_new_tokens,
+            "min_new_tokens": self.min_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": None if self.top_k in (0, -1) else self.top_k,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "stop_ids": self.stop_token_ids,
+        }
 
 
-@dataclass
-class Attempt:
-    """The turns that one request adds to a dialogue, to `drop` if its answer never arrives."""
+def hints(**given: Any) -> Json:
+    """Those of these arguments for the chat template that the request has."""
+    return {name: value for name, value in given.items() if value is not None}
 
-    dialogue: Dialogue
-    must_sample: bool = False  # a greedy request that is to be trained then samples as usual
-    turns: list[int] = field(default_factory=list)
 
-    async def answer(self, call: Call, usual: SamplingSettings, gateway: GatewayConfig) -> Answer:
-        given = {name: value for name, value in call.sampling.items() if value is not None}
-        settings = replace(usual, stop=call.stop, **({} if gateway.ignore_sampling else given))
-        settings = with_schema(settings, call.schema)
-        if self.must_sample and call.train:
-            settings = never_greedy(settings, usual)
-        if settings.temperature < _NEARLY_GREEDY:
-            settings = replace(settings, temperature=0.0)
-        tasks = [
-            asyncio.create_task(self._exchange(call, settings, gateway.repairs))
-            for _ in range(call.count)
-        ]
-        try:
-            exchanges = await asyncio.gather(*tasks)
-        except ContextFullError:
-            if not (gateway.empty_reply_when_full and self.dialogue.recording.turns):
-                raise
-            exchanges = [_NOTHING] * call.count
-        finally:
-            for task in tasks:
-                task.cancel()
-        if settings.max_new_tokens < usual.max_new_tokens:  # many clients always send a large one
-            for turn in self.turns:
-                self.dialogue.recording.note_own_cap(turn)
-        choices = [_choice(exchange, call) for exchange in exchanges]
-        sampled = sum(exchange.sampled_tokens for exchange in exchanges)
-        return Answer(uuid.uuid4().hex, choices, exchanges[0].prompt_tokens, sampled)
+def thinks_at(effort: str | None) -> bool | None:
+    return None if effort is None else effort != "none"
 
-    def drop(self) -> None:
-        self.dialogue.recording.dropped.update(self.turns)
 
-    async def _exchange(self, call: Call, settings: SamplingSettings, repairs: int) -> Exchange:
-        """The reply for the client. After a malformed tool call, the model is told and asked again.
-
-        The client's reward is for the reply that it gets, so those before it are not trained.
-        """
-        if isinstance(call.prompt, str):
-            prompt = call.prompt + call.prefill
-            rest = self._noted(await self.dialogue.continuation(prompt, settings, train=call.train))
-            return replace(rest, answer=call.prefill + rest.answer, prefill=call.prefill)
-        begun = [{"role": "assistant", "content": call.prefill}] if call.prefill else []
-        messages = [*call.prompt, *begun]
-        ask = partial(self.dialogue.reply, tools=call.tools, settings=settings, train=call.train)
-        exchange = self._noted(await ask(messages))
-        for _ in range(repairs):
-            reply = exchange.reply
-            if reply.finish_reason == "length" or not any(c.error for c in reply.tool_calls):
-                break
-            errors = (c.result(f"Error: {c.error or _NOT_RUN}") for c in reply.tool_calls)
-            if messages[-1]["role"] == "assistant":  # a prefill, which the reply includes
-                messages.pop()
-            messages += [reply.message, *errors]
-            try:
-                repaired = self._noted(await ask(messages))
-            except ContextFullError:  # the client's own prompt fitted, so it gets its reply
-                break
-            self.dialogue.recording.leave_untrained(exchange.turn)
-            exchange = repaired
-        return exchange
-
-    def _noted(self, exchange: Exchange) -> Exchange:
-        self.turns.append(exchange.turn)
-        return exchange
+def _without_billing(messages: list[Message]) -> list[Message]:
+    kept = []
+    for message in messages:
+        if message["role"] in ("system", "developer") and _BILLING.search(message["content"]):
+            if text := _BILLING.sub("", message["content"]):
+                kept.append(message | {"content": text})
+        else:
+            kept.append(message)
+    return kept

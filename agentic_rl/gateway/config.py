@@ -25,6 +25,7 @@ class GatewayConfig(Section):
     enabled: bool = False
     max_body_mib: Positive = 16.0
     ignore_sampling: bool = False
+    ignore_fields: Annotated[tuple[Label, ...], OneOrSeveral] = ()
     empty_reply_when_full: bool = False
     models: Annotated[tuple[Label, ...], OneOrSeveral] = ()
     pass_env: Annotated[tuple[str, ...], OneOrSeveral] = ()

@@ -19,9 +19,10 @@ from agentic_rl.agents.function import Agent
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
 from agentic_rl.core.episode import Task
 from agentic_rl.errors import UserError
-from agentic_rl.gateway.api import POLICY, Answer, ApiError, Attempt, Call
+from agentic_rl.gateway.api import POLICY, Answer, ApiError, Call
+from agentic_rl.gateway.attempt import Attempt, prompt_tokens
 from agentic_rl.gateway.config import GatewayConfig
-from agentic_rl.gateway.routes import listen, unknown_key
+from agentic_rl.gateway.routes import UNKNOWN_CALL, listen, unknown_key
 from agentic_rl.runtime.side_loop import SideLoop
 
 
@@ -104,6 +105,13 @@ class _EpisodeSession:
         finally:
             self._under_way.discard(work)
 
+    @property
+    def ignored_fields(self) -> tuple[str, ...]:
+        return self._settings.ignore_fields
+
+    def prompt_tokens(self, call: Call) -> int:
+        return prompt_tokens(self._chat._dialogue, call)
+
     def refused(self, refusal: ApiError, cause: Exception) -> None:
         """Record a refusal, or an agent that catches it would be graded as if all was well."""
         recording = self._recording
@@ -112,7 +120,9 @@ class _EpisodeSession:
             recording.sampler_error = recording.sampler_error or cause
         elif refusal.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
             recording.note_full_context()  # no context holds as much as a body may
-        elif refusal.status == HTTPStatus.BAD_REQUEST and not isinstance(cause, ContextFullError):
+        elif refusal.code == UNKNOWN_CALL or (
+            refusal.status == HTTPStatus.BAD_REQUEST and not isinstance(cause, ContextFullError)
+        ):
             recording.own_counts["refused_calls"] += 1
             self._refusal = refusal, len(recording.turns)
 

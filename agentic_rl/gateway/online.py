@@ -16,7 +16,8 @@ from agentic_rl.agents.policy import Policy
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.errors import UserError
-from agentic_rl.gateway.api import Answer, ApiError, Attempt, Call
+from agentic_rl.gateway.api import Answer, ApiError, Call
+from agentic_rl.gateway.attempt import Attempt, prompt_tokens
 from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.routes import Session, listen, read_body
 from agentic_rl.loop.feedback import FeedbackFeed, Verdict
@@ -88,6 +89,13 @@ class OnlineService:
         if call.train:
             await self.log.add(answer.id, _episode(answer.id, dialogue.recording))
         yield answer
+
+    @property
+    def ignored_fields(self) -> tuple[str, ...]:
+        return self.settings.ignore_fields
+
+    def prompt_tokens(self, call: Call) -> int:
+        return prompt_tokens(self.policy.dialogue(0, 0), call)
 
     def refused(self, refusal: ApiError, cause: Exception) -> None:
         """The caller is told, and no episode is left to fail."""

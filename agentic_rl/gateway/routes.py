@@ -2,12 +2,12 @@
 
 import asyncio
 import hashlib
-import json
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from aiohttp import web
 from jinja2 import TemplateError
@@ -15,9 +15,10 @@ from pydantic import BaseModel, ValidationError
 
 from agentic_rl.agents.dialogue import ContextFullError
 from agentic_rl.gateway.anthropic_messages import Messages
-from agentic_rl.gateway.api import POLICY, Answer, ApiError, Call, Event, Request
+from agentic_rl.gateway.api import POLICY, Answer, ApiError, Call, Request
 from agentic_rl.gateway.openai_completions import ChatCompletion, TextCompletion
 from agentic_rl.gateway.openai_responses import Response
+from agentic_rl.gateway.stream import Stream
 
 _APIS: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatCompletion,
@@ -26,12 +27,23 @@ _APIS: dict[str, type[Request]] = {
     "/v1/messages": Messages,
     "/v1/v1/messages": Messages,  # Anthropic's client adds /v1 to the URL that OpenAI's needs
 }
+_COUNTS: dict[str, type[Request]] = {
+    "/v1/responses/input_tokens": Response,
+    "/v1/messages/count_tokens": Messages,
+    "/v1/v1/messages/count_tokens": Messages,
+}
+UNKNOWN_CALL = "unknown_url"  # the code of a 404 that is more than a client's look around
 _BACKLOG = 4096  # a whole step's episodes connect at once
 _Body = TypeVar("_Body", bound=BaseModel)
 
 
 class Session(Protocol):
     """All the calls that have one key."""
+
+    @property
+    def ignored_fields(self) -> tuple[str, ...]: ...
+
+    def prompt_tokens(self, call: Call) -> int: ...
 
     def answering(
         self, call: Call, fingerprint: bytes, *, is_retry: bool
@@ -52,7 +64,9 @@ async def listen(
     more_routes: Mapping[str, Handler] | None = None,
 ) -> web.AppRunner:
     """Serve the APIs at `address`. `sessions` finds the session for a key."""
-    posts = {path: partial(_complete, api) for path, api in _APIS.items()} | {**(more_routes or {})}
+    posts: dict[str, Handler] = {path: partial(_complete, api) for path, api in _APIS.items()}
+    posts |= {path: partial(_count, api) for path, api in _COUNTS.items()}
+    posts |= more_routes or {}
     routes = {("POST", path): handler for path, handler in posts.items()}
     routes["GET", "/v1/models"] = _models
     app = web.Application(client_max_size=max_body_bytes)
@@ -64,16 +78,25 @@ async def listen(
     return runner
 
 
-async def read_body(request: web.Request, kind: type[_Body]) -> _Body:
+async def read_body(
+    request: web.Request, kind: type[_Body], ignored: tuple[str, ...] = ()
+) -> _Body:
     try:
-        return kind.model_validate_json(await request.read())
+        return kind.model_validate_json(await request.read(), context=ignored)
     except web.HTTPRequestEntityTooLarge:
         message = f"a body may have {request.client_max_size:,} bytes (gateway.max_body_mib)"
         raise ApiError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message) from None
     except ValidationError as error:
-        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:3])
+        problems = map(_problem, error.errors()[:3])
         message = f"invalid, or not supported here: {'; '.join(problems)}"
         raise ApiError(HTTPStatus.BAD_REQUEST, message) from None
+
+
+def _problem(error: Mapping[str, Any]) -> str:
+    """With the value that was refused, if that is a word, such as a tool's type."""
+    word = f", not {error['input']!r:.60}" if error["type"] == "literal_error" else ""
+    place, cause = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    return ": ".join(filter(None, (place, cause + word)))
 
 
 async def _dispatch(
@@ -88,17 +111,25 @@ async def _dispatch(
             raise unknown_key()
         if not (handler := routes.get((request.method, request.path))):
             known = ", ".join(" ".join(route) for route in routes)
-            raise ApiError(HTTPStatus.NOT_FOUND, f"the routes are {known}")
+            problem = f"there is no {request.method} {request.path:.80}; the routes are {known}"
+            is_call = request.method == "POST" and request.path.startswith("/v1/")
+            raise ApiError(HTTPStatus.NOT_FOUND, problem, UNKNOWN_CALL if is_call else None)
         return await handler(request, session)
     except (ConnectionError, asyncio.CancelledError):
         raise  # nobody is listening
     except Exception as error:
-        refusal = _as_api_error(error)
-        if session:
-            refusal.model = await _named_model(request, refusal)
-            session.refused(refusal, error)
+        refusal = await _refusal(error, request, session)
         body = (Messages if "/messages" in request.path else Request).error(refusal)
         return web.json_response(body, status=refusal.status, headers={"x-should-retry": "false"})
+
+
+async def _refusal(error: Exception, request: web.Request, session: Session | None) -> ApiError:
+    """The error for the client, of which the session is told."""
+    refusal = _as_api_error(error)
+    if session:
+        refusal.model = await _named_model(request, refusal)
+        session.refused(refusal, error)
+    return refusal
 
 
 class _Named(BaseModel):
@@ -130,26 +161,38 @@ def _as_api_error(error: Exception) -> ApiError:
     return ApiError(HTTPStatus.INTERNAL_SERVER_ERROR, f"{type(error).__name__}: {error}")
 
 
-async def _complete(api: type[Request], request: web.Request, session: Session) -> web.Response:
-    body = await read_body(request, api)
+async def _complete(
+    api: type[Request], request: web.Request, session: Session
+) -> web.StreamResponse:
+    body = await read_body(request, api, session.ignored_fields)
     fingerprint = hashlib.sha256(await request.read()).digest()
     is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # from both makers' SDKs
     call = body.whole_call()
-    async with session.answering(call, fingerprint, is_retry=is_retry) as answer:
-        if body.stream:
-            text = "".join(map(_encoded, body.events(answer)))
-            response = web.Response(text=text, content_type="text/event-stream")
-        else:
+    answering = partial(session.answering, fingerprint=fingerprint, is_retry=is_retry)
+    if not body.stream:
+        async with answering(call) as answer:
             response = web.json_response(body.response(answer))
-        await response.prepare(request)
-        await response.write_eof()
-    return response
+            await response.prepare(request)
+            await response.write_eof()
+        return response
+    stream = Stream(request, body.events(call.id))
+    try:
+        async with answering(replace(call, on_progress=stream.show)) as answer:
+            await stream.end(answer)
+    except Exception as error:
+        stream.stop()
+        if isinstance(error, ConnectionError) or not stream.response.prepared:
+            raise
+        await stream.fail(await _refusal(error, request, session))
+    finally:
+        stream.stop()
+    return stream.response
 
 
-def _encoded(event: Event) -> str:
-    name, data = event
-    line = f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
-    return f"event: {name}\n{line}" if name else line
+async def _count(api: type[Request], request: web.Request, session: Session) -> web.Response:
+    body = await read_body(request, api, session.ignored_fields)
+    named = {"object": "response.input_tokens"} if api is Response else {}
+    return web.json_response({"input_tokens": session.prompt_tokens(body.whole_call()), **named})
 
 
 async def _models(request: web.Request, session: Session) -> web.Response:
