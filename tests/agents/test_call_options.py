@@ -104,11 +104,14 @@ class Wanderer:
 def test_what_a_forced_call_allows_is_read_as_that_call(name):
     policy = real_policy(name)
     wandering = replace(policy, sampler=Wanderer(policy.codec, written(policy, ("tide", GOOD))))
-    for _ in range(4):
-        reply, _ = call(wandering, must_call=("tide",), one_call=True)
+    replies = (call(wandering, must_call=("tide",), one_call=True)[0] for _ in range(6))
+    # A string may hold a key's tag. The format cannot tell that from a value that was left open.
+    clear = [
+        r for r in replies if r.raw_text.count("<parameter=") <= r.raw_text.count("</parameter>")
+    ]
+    assert clear
+    for reply in clear:
         [found] = reply.tool_calls
-        if "is not closed" in str(found.error):  # a string may hold what looks like the next key
-            continue
         assert (found.error, found.name, reply.text) == (None, "tide", ""), reply.raw_text
         assert found.arguments["days"] in (1, 2)
 
@@ -177,7 +180,7 @@ def test_a_call_can_switch_thinking_and_leaves_the_next_as_it_was(name):
     [
         ("gptoss", {"thinks": False}, "turns thinking off"),
         ("deepseek_r1_distill", {"thinks": False}, "turns thinking off"),
-        ("mistral_large_4", {"thinks": False}, "reasoning_effort must be"),
+        ("muse_spark", {"thinks": False}, "Unsupported reasoning_effort"),
         ("qwen3", {"template": {"chat_template": "a"}}, "cannot set chat_template"),
         ("qwen3", {"template": {"eos_token": "a"}}, "cannot set eos_token"),
         ("qwen3", {"pattern": "("}, "cannot be used"),
