@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from jinja2 import Environment
+
 from agentic_rl.core.chat_template import TurnEnds, find_turn_ends
 from agentic_rl.core.episode import Message
 from agentic_rl.core.grammar import Grammars
@@ -79,8 +81,13 @@ class TextCodec:
 
     @cached_property
     def _template_words(self) -> frozenset[str]:
-        """Without an attribute's name, so that `message.thinking` is not taken for an argument."""
-        return frozenset(re.findall(r"(?<![\w.])\w+", str(self.tokenizer.chat_template)))
+        """The names in its code, but not those of attributes, as in `message.thinking`."""
+        given = self.tokenizer.chat_template
+        sources = given.values() if isinstance(given, dict) else [given or ""]
+        pairs = (p for source in sources for p in itertools.pairwise(Environment().lex(source)))
+        return frozenset(
+            word for before, (_, kind, word) in pairs if kind == "name" and before[2] != "."
+        )
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON-like value in which no string spells a token of `markup`."""

@@ -180,7 +180,7 @@ def test_a_call_can_switch_thinking_and_leaves_the_next_as_it_was(name):
     [
         ("gptoss", {"thinks": False}, "turns thinking off"),
         ("deepseek_r1_distill", {"thinks": False}, "turns thinking off"),
-        ("muse_spark", {"thinks": False}, "Unsupported reasoning_effort"),
+        ("mistral_large_4", {"thinks": False}, "reasoning_effort must be"),
         ("qwen3", {"template": {"chat_template": "a"}}, "cannot set chat_template"),
         ("qwen3", {"template": {"eos_token": "a"}}, "cannot set eos_token"),
         ("qwen3", {"pattern": "("}, "cannot be used"),
