@@ -1,11 +1,14 @@
 """Between messages, text and ids, such that no text can pass for an added token."""
 
+import inspect
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from jinja2 import Environment
 
 from agentic_rl.core.chat_template import TurnEnds, find_turn_ends
 from agentic_rl.core.episode import Message
@@ -67,6 +70,25 @@ class TextCodec:
         )
         return text.replace(_QUOTED_CUT, _CUT)
 
+    def client_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Those of a client's arguments for the template that it names, escaped."""
+        if not arguments:
+            return {}
+        ours = {*inspect.signature(self.tokenizer.apply_chat_template).parameters, "messages"}
+        if taken := arguments.keys() & {*ours, *self.tokenizer.special_tokens_map}:
+            raise ValueError(f"chat_template_kwargs cannot set {min(taken)}")
+        return self.escape({k: v for k, v in arguments.items() if k in self._template_words})
+
+    @cached_property
+    def _template_words(self) -> frozenset[str]:
+        """The names in its code, but not those of attributes, as in `message.thinking`."""
+        given = self.tokenizer.chat_template
+        sources = given.values() if isinstance(given, dict) else [given or ""]
+        pairs = (p for source in sources for p in itertools.pairwise(Environment().lex(source)))
+        return frozenset(
+            word for before, (_, kind, word) in pairs if kind == "name" and before[2] != "."
+        )
+
     def escape(self, value: Any) -> Any:
         """A copy of a JSON-like value in which no string spells a token of `markup`."""
         if isinstance(value, Escaped):
@@ -99,6 +121,11 @@ class TextCodec:
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def spelling(self, id: int) -> bytes:
+        """A token's bytes, which may be part of a character. An id that is unused has none."""
+        vocabulary = self.grammars.vocabulary
+        return vocabulary.decode_bytes([id]) if id < vocabulary.vocab_size else b""
 
     def decode_reply(self, ids: list[int]) -> DecodedReply:
         end = len(ids) - (ids[-1] in self.ends)
