@@ -150,7 +150,10 @@ NAMES = {
     "opd|opsd": ["methods/distillation.py"],
     "tempo": ["methods/tempo/", "__init__.py"],  # which exports `play_segment`
     "training free": ["methods/training_free/"],
-    "vllm": ["samplers/vllm/", "samplers/config.py", *DEVICES],
+    "vllm": [
+        *("samplers/vllm/", "samplers/config.py", *DEVICES),
+        "gateway/openai_completions.py",  # a request field of its clients
+    ],
     "embedded(?! =|,)": ["samplers/embedded/", "samplers/config.py"],  # not an embedding's result
     "megatron": [
         *("trainers/megatron/", "trainers/config.py", *DEVICES),

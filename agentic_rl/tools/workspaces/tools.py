@@ -1,14 +1,22 @@
 """A workspace's tools, as the model sees them."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from agentic_rl.tools.sandbox import SandboxLimits
 from agentic_rl.tools.tool import Tool, ToolError, as_tool
 
-if TYPE_CHECKING:
-    from agentic_rl.tools.workspaces.base import Workspace
+
+class _ShellAndFiles(Protocol):
+    limits: SandboxLimits
+
+    async def run(self, command: str) -> object: ...
+
+    async def read(self, path: str) -> bytes: ...
+
+    async def write(self, path: str, content: str | bytes) -> None: ...
 
 
-def workspace_tools(workspace: "Workspace") -> list[Tool]:
+def workspace_tools(workspace: _ShellAndFiles) -> list[Tool]:
     async def bash(command: str) -> str:
         """Run a shell command. The directory, variables and files stay for the next one."""
         return str(await workspace.run(command))
