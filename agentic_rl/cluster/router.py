@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
@@ -70,6 +70,7 @@ class Router:
     replicas: WorkerGroup
     balancer: Actor | None = None  # one engine needs none
     generation: int = 0  # how many sets of samplers came before
+    others: dict[str, "Router"] = field(default_factory=dict)  # for `roles.models`, by name
 
     @cached_property
     def sent(self) -> SentRouter:
@@ -97,6 +98,8 @@ class Router:
         self.replicas.kill()
         if self.balancer:
             self.balancer.kill()
+        for other in self.others.values():
+            other.kill()
 
     async def _send(self, request: SampleRequest, *, is_moving: bool) -> Sample | SampleRequest:
         if not self.balancer:
