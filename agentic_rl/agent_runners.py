@@ -4,15 +4,16 @@ import asyncio
 import copy
 import inspect
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from agentic_rl.agents.arguments import Keywords, require_taken
+from agentic_rl.agents.cast import Players
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.config import AgentConfig
 from agentic_rl.agents.crash_log import CrashLog
@@ -23,6 +24,7 @@ from agentic_rl.agents.group_reward import GroupGrader, GroupReward
 from agentic_rl.agents.images import Vision
 from agentic_rl.agents.outcome import failure_from
 from agentic_rl.agents.policy import Policy
+from agentic_rl.agents.roles_config import RolesConfig
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
 from agentic_rl.compat.agentsdk.runner import PluginRunner
@@ -45,8 +47,18 @@ from agentic_rl.runtime.load_object import (
 )
 from agentic_rl.runtime.log import logger
 from agentic_rl.samplers.config import RolloutConfig
+from agentic_rl.services.api import Api, ApiSettings
+from agentic_rl.services.pacing import ApiConfig
+from agentic_rl.services.providers import Endpoint
 from agentic_rl.weights.images import ImageProcessor
 from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
+
+# Fields of an API's request that would silently override a config key.
+_KEYS = {
+    "temperature": "rollout.temperature and rollout.eval_temperature",
+    "max_tokens": "rollout.max_new_tokens",
+    "max_completion_tokens": "rollout.max_new_tokens",
+}
 
 
 def load_agent(path: str, loaded: Modules | None = None) -> Agent | type[BaseEngineWrapper]:
@@ -114,11 +126,13 @@ def make_runner(
     keys: AgentConfig,
     rollout: RolloutConfig,
     crash_log: CrashLog | None = None,
+    players: Players | None = None,
 ) -> FunctionRunner | PluginRunner:
     if isinstance(agent, type):
         assert isinstance(policy, Policy)
         return PluginRunner(agent, policy, keys, rollout)
-    return FunctionRunner(agent, policy, keys.timeout_s, rollout.max_episodes_per_worker, crash_log)
+    most = rollout.max_episodes_per_worker
+    return FunctionRunner(agent, policy, keys.timeout_s, most, crash_log, players)
 
 
 @dataclass(frozen=True)
@@ -129,6 +143,7 @@ class AgentSettings:
     gateway: GatewayConfig
     prompt_column: str | None = "auto"
     has_reward_model: bool = False
+    roles: RolesConfig = field(default_factory=RolesConfig)
 
 
 @dataclass(frozen=True)
@@ -159,6 +174,11 @@ class UserAgent:
                 f"agent.path: {keys.path} must be `async def solve(task, chat)`, or else "
                 "call the model over HTTP, which needs gateway.enabled: true"
             )
+        if settings.roles.listed and (self.is_plugin or isinstance(self._agent, ScoreAgent)):
+            raise UserError(
+                f"roles: {keys.path} cannot name a role; that takes `async def solve(task, chat)`, "
+                "or a program"
+            )
         if isinstance(self._agent, ScoreAgent) and settings.prompt_column not in (None, "auto"):
             self._agent = replace(self._agent, prompt_column=str(settings.prompt_column))
         self._setup = keys.setup and _load_setup(keys.setup, loaded)
@@ -172,20 +192,24 @@ class UserAgent:
 
     @asynccontextmanager
     async def running(
-        self, policy: ChatModel, rollout: RolloutConfig, crash_log: CrashLog | None = None
+        self,
+        policy: ChatModel,
+        rollout: RolloutConfig,
+        crash_log: CrashLog | None = None,
+        others: Mapping[str, ChatModel] | None = None,
     ) -> AsyncIterator[Runner]:
-        """Yields a runner, between the set-up and the tear-down."""
-        keys = self._settings.config
+        """Yields a runner, between the set-up and the tear-down. `others` are `roles.models`."""
+        keys, players = self._settings.config, Players(self._settings.roles, others or {})
         async with self._resources() as resources:
             require_taken("agent.setup", resources, self._takers)
             own, *of_rank = (taker.among(keys.options | resources) for taker in self._takers)
             agent = self._agent if self.is_plugin else partial(self._solve, own, set(resources))
             agent = with_gateway(agent, self._settings.gateway)
-            episodes = make_runner(
-                agent, policy, keys.model_copy(update={"options": own}), rollout, crash_log
-            )
+            keys = keys.model_copy(update={"options": own})
+            episodes = make_runner(agent, policy, keys, rollout, crash_log, players)
             ranks = (partial(self._rank, **arguments) for arguments in of_rank)
-            yield Runner(episodes, [GroupReward(rank, keys.timeout_s) for rank in ranks])
+            roles = players.config.listed
+            yield Runner(episodes, [GroupReward(rank, keys.timeout_s, roles) for rank in ranks])
 
     async def _solve(self, values: dict[str, Any], shared: set[str], task: Task, chat: Chat) -> Any:
         """Options are copied, like the task, so that no episode changes another's."""
@@ -264,6 +288,40 @@ class PolicySettings:
         return Policy(
             sampler, codec, self.context_tokens, self.vocabulary_size, keys.tool_format, vision
         )
+
+
+@dataclass(frozen=True)
+class LocalPlayer:
+    """What a process needs to talk to a local model of `roles.models`."""
+
+    folder: Path
+    settings: PolicySettings
+
+    def open(self, sampler: Sampler) -> ChatModel:
+        return self.settings.open(self.folder, sampler)
+
+
+@dataclass(frozen=True)
+class RemotePlayer:
+    """As `LocalPlayer`, for one behind an API. Each process reads the key, and so can hide it."""
+
+    config: ModelConfig
+    limits: ApiConfig
+
+    def open(self, sampler: Sampler) -> ChatModel:
+        from agentic_rl.agents.remote import RemotePolicy
+
+        return RemotePolicy(Api(api_settings(self.config, self.limits.of_this_worker()), None))
+
+
+PlayerSettings = LocalPlayer | RemotePlayer
+
+
+def api_settings(model: ModelConfig, api: ApiConfig) -> ApiSettings:
+    if name := next(filter(_KEYS.get, model.extra_body), None):
+        raise UserError(f"model.extra_body cannot set `{name}`; use {_KEYS[name]}")
+    endpoint = Endpoint.find(model.base_url, model.api_key_env)
+    return ApiSettings(model.path, endpoint, model.extra_body, api)
 
 
 class NoSampler:

@@ -1,5 +1,6 @@
 """`Chat`: what an agent is given."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,15 +9,17 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
+from agentic_rl.agents.cast import Cast
 from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Reply
 from agentic_rl.agents.outcome import checked_reward
 from agentic_rl.agents.schemas import Schema, with_schema
-from agentic_rl.core.episode import Message
+from agentic_rl.core.episode import POLICY, Message
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.tools.tool import as_tool
 
 # Enough for a loop over turns to run out, and so be graded; an endless loop gets an error.
 _MAX_EMPTY_REPLIES = 100
+ROLE_MARK = "."  # in an API key, between the episode's own key and a role
 
 
 class Chat:
@@ -29,6 +32,7 @@ class Chat:
         *,
         evaluating: bool = False,
         step: int = 0,
+        cast: Cast | None = None,
     ) -> None:
         self.evaluating = evaluating  # whether the episode is held out, and so never trained
         self.step = step  # of the run, which trains or evaluates the episode
@@ -38,6 +42,20 @@ class Chat:
         self._address: tuple[str, str] | None = None  # the gateway sets it
         self._has_completed = False  # then a model name at the gateway may be a second model's
         self._passed_variables: dict[str, str] = {}  # the gateway sets them, for `run_command`
+        self._cast, self._of_roles = cast, {POLICY: self}  # all of an episode's chats share these
+        self._is_trained = True  # whether its role's model is
+        self._latest = dialogue  # of the role that last answered its `complete`
+
+    def as_role(self, role: str) -> "Chat":
+        """This episode's chat for another role, to give to `use_tools` or `run_command`."""
+        if not self._cast:
+            raise RuntimeError("this chat belongs to no episode, so it has no roles")
+        dialogue = self._cast.dialogue(role)
+        own = copy.copy(main := self._of_roles[POLICY])
+        own._dialogue = own._latest = dialogue
+        own._overflows, own._has_completed, own._is_trained = 0, False, self._cast.trains(role)
+        own._address = main._address and (main.base_url, f"{main.api_key}{ROLE_MARK}{role}")
+        return self._of_roles.setdefault(role, own)
 
     async def complete(
         self,
@@ -50,15 +68,18 @@ class Chat:
         prefill: str = "",
         schema: Schema | None = None,
         train: bool = True,
+        role: str | None = None,
     ) -> Reply:
         """Sample the assistant's reply to the whole conversation so far.
 
         The reply begins with `prefill`, which is not trained, and keeps the `stop` string that
         ended it. When a conversation outgrows the context, the reply is empty, with finish reason
         "length". A greedy reply, or one with `train=False`, is recorded but not trained. With a
-        `schema`, the answer is JSON that fits it, unless the reply is cut off.
+        `schema`, the answer is JSON that fits it, unless the reply is cut off. A `role` has its own
+        reward and baseline, and the config may give it another model.
         """
-        self._has_completed = True
+        chat = self if role is None else self.as_role(role)
+        chat._has_completed = True
         begun = [{"role": "assistant", "content": prefill}] if prefill else []
         messages = [*_checked(messages), *begun]
         settings = replace(self._settings, stop=(stop,) if isinstance(stop, str) else tuple(stop))
@@ -69,26 +90,29 @@ class Chat:
         settings = with_schema(settings, schema)
         offered = [tool if isinstance(tool, dict) else as_tool(tool).schema for tool in tools or ()]
         try:
-            exchange = await self._dialogue.reply(messages, offered, settings, train=train)
+            exchange = await chat._dialogue.reply(messages, offered, settings, train=train)
         except ContextFullError:
-            self._overflows += 1
-            if self._overflows > _MAX_EMPTY_REPLIES or not self._dialogue.recording.turns:
+            chat._overflows += 1
+            if chat._overflows > _MAX_EMPTY_REPLIES or not chat._dialogue.recording.turns:
                 raise
             return Reply("", "length")
+        finally:
+            self._latest = chat._dialogue
         if max_new_tokens is not None:
-            self._dialogue.recording.note_own_cap(exchange.turn)
+            chat._dialogue.recording.note_own_cap(exchange.turn)
         return exchange.reply
 
     def credit(self, reward: float) -> None:
         """Say that the latest reply earned this much of the reward that the agent will return."""
-        self._dialogue.recording.credit(checked_reward(reward))
+        self._latest.recording.credit(checked_reward(reward))
 
     def log(self, /, **numbers: SupportsFloat) -> None:
         """Report figures as the metrics `agent/NAME`, which are never a reward.
 
         The latest value of a name counts, and replaces any count of ours with that name.
         """
-        self._dialogue.recording.log({n: _checked_figure(n, v) for n, v in numbers.items()})
+        recording = self._of_roles[POLICY]._dialogue.recording
+        recording.log({name: _checked_figure(name, value) for name, value in numbers.items()})
 
     @property
     def malformed_calls(self) -> int:

@@ -96,10 +96,9 @@ class Recording(ServiceCalls):
             self._logged |= numbers
 
     @property
-    def counts(self) -> dict[str, float]:
-        """The episode's metrics: our own counts, and over them what the agent has logged."""
+    def logged(self) -> dict[str, float]:
         with self._lock:
-            return {**self.own_counts, **self._logged}
+            return dict(self._logged)
 
     def leave_untrained(self, turn: int) -> None:
         """Keep the turn in the episode, but train none of its tokens."""

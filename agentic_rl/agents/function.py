@@ -12,11 +12,14 @@ from functools import cached_property
 from time import monotonic
 from typing import Any
 
+from agentic_rl.agents.cast import Cast, Players
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.crash_log import CrashLog
-from agentic_rl.agents.dialogue import ChatModel, Recording
+from agentic_rl.agents.dialogue import ChatModel
 from agentic_rl.agents.outcome import (
     Grade,
+    InvalidRewardError,
+    by_role,
     checked_grade,
     failure_from,
     overflow_failure,
@@ -138,9 +141,10 @@ class FunctionRunner:
         timeout_s: float,
         max_episodes: int,
         crash_log: CrashLog | None = None,
+        players: Players | None = None,
     ) -> None:
         self._agent = agent
-        self._policy = policy
+        self._policy, self._players = policy, players or Players()
         self._timeout_s = timeout_s
         self._vacancies = asyncio.Semaphore(max_episodes)
         self._crash_log = crash_log
@@ -165,11 +169,13 @@ class FunctionRunner:
         if failure := request.failed_members.get(member):
             return Episode(request.task, request.id, [], failure=failure)
         id = request.episode_id(member)
-        dialogue = self._policy.dialogue(derive_seed(request.seed, id.member), request.id)
-        chat = Chat(dialogue, request.settings, evaluating=request.evaluation, step=request.step)
+        cast = Cast(self._policy, self._players, derive_seed(request.seed, id.member), request.id)
+        chat = Chat(
+            cast.main, request.settings, evaluating=request.evaluation, step=request.step, cast=cast
+        )
         async with self._vacancies:  # outside the timeout: waiting for a place is not slowness
-            outcome = await self._within_timeout(id, request.task, chat, dialogue.recording)
-        return _recorded(request, dialogue.recording, outcome)
+            outcome = await self._within_timeout(id, request.task, chat, cast.main.recording)
+        return _recorded(request, cast, outcome)
 
     async def _within_timeout(
         self, episode: EpisodeId, task: Task, chat: Chat, calls: ServiceCalls
@@ -198,23 +204,30 @@ class FunctionRunner:
             return failure_from(error)
 
 
-def _recorded(request: GroupRequest, recording: Recording, outcome: Grade | Failure) -> Episode:
-    turns = recording.turns
-    if error := recording.sampler_error or recording.outage:
-        outcome = sampler_failure(error)
-    elif turns and recording.is_full and isinstance(outcome, Failure):
-        outcome = overflow_failure(outcome)
+def _recorded(request: GroupRequest, cast: Cast, outcome: Grade | Failure) -> Episode:
+    turns, recordings = cast.turns(), cast.recordings.values()
+    errors = filter(None, (own.sampler_error or own.outage for own in recordings))
+    if failures := list(map(sampler_failure, errors)):  # each, as any may have to stop the run
+        outcome = failures[0]
+    elif turns and any(own.is_full for own in recordings) and isinstance(outcome, Failure):
+        outcome, turns = overflow_failure(outcome), cast.blamed(turns)
     elif not turns and isinstance(outcome, Grade):
         outcome = Failure("no_model_call", "the agent returned without a reply from the model")
+    elif isinstance(outcome, Grade):
+        try:
+            outcome = by_role(outcome, turns, cast.named)
+        except InvalidRewardError as error:
+            outcome = failure_from(error)
     return Episode(
         task=request.task,
         group=request.id,
         turns=turns,
         reward=outcome.reward if isinstance(outcome, Grade) else None,
         reward_parts=outcome.parts if isinstance(outcome, Grade) else {},
+        role_rewards=dict(outcome.roles) if isinstance(outcome, Grade) else {},
         failure=outcome if isinstance(outcome, Failure) else None,
-        messages=recording.messages,
-        metrics=dict(recording.counts),
-        notes=recording.notes,
-        ran_out_of_context=recording.ran_out_of_context,
+        messages=cast.messages(turns),
+        metrics=cast.counts(),
+        notes=cast.main.recording.notes,
+        ran_out_of_context=any(own.ran_out_of_context for own in recordings),
     )

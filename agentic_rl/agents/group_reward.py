@@ -2,19 +2,20 @@
 
 import asyncio
 import copy
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from agentic_rl.agents.outcome import (
     Grade,
     InvalidRewardError,
+    by_role,
     checked_grade,
     failure_from,
     sampler_failure,
     timeout_failure,
 )
-from agentic_rl.core.episode import Episode, Failure, Group
+from agentic_rl.core.episode import POLICY, Episode, Failure, Group
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.service_calls import ServiceCalls
 
@@ -27,6 +28,7 @@ class GroupReward:
 
     function: Callable[..., Awaitable[Any]]
     timeout_s: float
+    roles: Collection[str] = ()  # that the config lists
 
     async def __call__(self, group: Group) -> Group:
         if not (episodes := group.graded):
@@ -47,8 +49,11 @@ class GroupReward:
     async def _grades(self, episodes: list[Episode]) -> list[Grade] | Failure:
         task = copy.deepcopy(episodes[0].task)
         copies = [replace(e, task=task, messages=copy.deepcopy(e.messages)) for e in episodes]
+        used = {role for episode in episodes for role in (*episode.roles, *episode.role_rewards)}
+        named = {*self.roles, *(used - {POLICY})}
         try:
-            return _checked(await self.function(task, copies), len(episodes))
+            grades = _checked(await self.function(task, copies), len(episodes))
+            return [by_role(own, e.turns, named) for own, e in zip(grades, episodes, strict=True)]
         except UserError:
             raise
         except (Exception, SystemExit) as error:
@@ -70,7 +75,8 @@ def regraded(group: Group, outcomes: Sequence[Grade | Failure]) -> Group:
 
     def changed(episode: Episode) -> Episode:
         if isinstance(outcome := next(remaining), Failure):
-            return replace(episode, reward=None, reward_parts={}, failure=outcome)
-        return replace(episode, reward=outcome.reward, reward_parts=outcome.parts)
+            return replace(episode, reward=None, reward_parts={}, role_rewards={}, failure=outcome)
+        reward, parts, roles = outcome
+        return replace(episode, reward=reward, reward_parts=parts, role_rewards=dict(roles))
 
     return Group([episode if episode.failure else changed(episode) for episode in group.episodes])

@@ -3,12 +3,13 @@
 import numbers
 import re
 import traceback
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from agentic_rl.core.episode import OVERFLOW, Failure
+from agentic_rl.core.episode import OVERFLOW, POLICY, Failure, Turn
 from agentic_rl.core.rewards import REWARD_RULE, is_trainable_reward
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.service_calls import FREE_CALLS
@@ -24,6 +25,7 @@ _TOTAL = re.compile(
 class Grade(NamedTuple):
     reward: float
     parts: dict[str, float]
+    roles: Mapping[str, float] = {}
 
 
 class InvalidRewardError(Exception):
@@ -48,6 +50,25 @@ def checked_grade(value: object) -> Grade:
         parts = {str(name): checked_reward(part) for name, part in value.items()}
         return Grade(checked_reward(sum(parts.values())), parts)
     return Grade(checked_reward(value), {})
+
+
+def by_role(grade: Grade, turns: list[Turn], named: Collection[str]) -> Grade:
+    """A dict that has one of the `named` roles gives each role its reward, and is not added up."""
+    rewards, roles = grade.parts, {POLICY, *named}
+    if rewards.keys().isdisjoint(named):
+        return grade
+    if other := next((name for name in rewards if name not in roles), None):
+        raise InvalidRewardError(
+            f"the reward {rewards!r:.200} is for each role, but no call named the role {other!r}. "
+            "If it is a part, add it to a role's reward; if a role, list it in roles.played_by"
+        )
+    if unpaid := next((t.role for t in turns if t.train and t.role not in rewards), None):
+        raise InvalidRewardError(
+            f"the reward {rewards!r:.200} has none for the role {unpaid!r}; give it one, or call "
+            "it with train=False"
+        )
+    first = next((turn.role for turn in turns if turn.role in rewards), next(iter(rewards)))
+    return Grade(rewards[first], {}, rewards)
 
 
 def failure_from(error: BaseException) -> Failure:

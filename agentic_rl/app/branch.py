@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.agents.roles_config import key_of
 from agentic_rl.app.fingerprints import data_key
-from agentic_rl.app.saved_config import CONFIG_FILE, saved_values
+from agentic_rl.app.saved_config import CONFIG_FILE, saved_values, trained_models
 from agentic_rl.app.saved_model import SavedModel
 from agentic_rl.config.schema import Config
 from agentic_rl.errors import UserError
@@ -74,8 +75,11 @@ def _require_same_model(
             raise UserError(f"that run has {key} {before}, and this one {ours[key]}. {_REMEDY}")
     if len(theirs.get("curriculum.stages", ())) != len(config.curriculum.stages):
         raise UserError(f"that run has another number of curriculum.stages. {_REMEDY}")
+    if trained_models(theirs) != trained_models(ours):
+        raise UserError(f"that run trains other roles.models than this one. {_REMEDY}")
+    trained = ("model.", *(f"{key_of(name)}." for name in config.roles.trained))
     for own in inputs:
-        is_model = own.key.startswith("model.") and own.part in ("weights", "tokenizer")
+        is_model = own.key.startswith(trained) and own.part in ("weights", "tokenizer")
         if is_model and (was := record.input(own.key, own.part)) and was.digest != own.digest:
             raise UserError(
                 f"that run began with other {own.part} than {own.key} has, so give this one "

@@ -6,14 +6,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import replace
 from pathlib import Path
 
+from agentic_rl.agent_runners import LocalPlayer, PlayerSettings, RemotePlayer, api_settings
 from agentic_rl.agents.config import AgentConfig
 from agentic_rl.app.auto_placement import Chooser, timed_steps
 from agentic_rl.app.inputs import agent_settings, held_out_evaluation
-from agentic_rl.app.model_inputs import model_dtype
+from agentic_rl.app.model_inputs import ModelInputs, model_dtype
 from agentic_rl.app.placements import streaming_of
 from agentic_rl.app.run_dir import open_best
 from agentic_rl.app.setup import Setup, Stage, sampler_settings, service_key, trainer_settings
-from agentic_rl.cluster.launch import Cluster, ClusterPlan
+from agentic_rl.cluster.launch import Cluster, ClusterPlan, SampledModel
 from agentic_rl.cluster.ray_cluster import AgentCode, PrivateRay, RayCluster, SharedRay
 from agentic_rl.cluster.rollout_worker import WorkerSettings
 from agentic_rl.cluster.step_timer import StepTimer
@@ -21,8 +22,8 @@ from agentic_rl.cluster.trainer import send_by_value
 from agentic_rl.cluster.variables import sent_variables
 from agentic_rl.cluster.worker_plan import WorkerPlan
 from agentic_rl.config.schema import Config
-from agentic_rl.core.loop import Progress, Rollouts
-from agentic_rl.core.model import Roles
+from agentic_rl.core.loop import Algorithm, Progress, Rollouts
+from agentic_rl.core.model import POLICY, Roles
 from agentic_rl.data.sampler import TaskDraws
 from agentic_rl.gateway.online import OnlineService
 from agentic_rl.loop.breakdown import Breakdown
@@ -35,6 +36,7 @@ from agentic_rl.loop.records import Records
 from agentic_rl.loop.replay import ReplayFeed, replay_files
 from agentic_rl.loop.training import StepSchedule, Training
 from agentic_rl.methods.base import GradientMethod
+from agentic_rl.methods.several import Several
 from agentic_rl.methods.staged import Staged
 from agentic_rl.models.architecture import expert_count
 from agentic_rl.runtime.restarts import Restarts
@@ -59,32 +61,56 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
     config, model, layout = setup.config, setup.inputs.model, setup.layout
     is_plugin, keys = setup.inputs.agent_is_plugin, config.cluster
     sampler = sampler_settings(config, model, layout.device, sleeps=layout.takes_turns)
+    others = setup.inputs.others
+    trained = {
+        name: trainer_settings(config.of_model(name), others[name], layout, setup.models)
+        for name in config.roles.trained
+    }
+    players = {name: _player(setup, name) for name in config.roles.models}
+    remote = (own for own in players.values() if isinstance(own, RemotePlayer))
+    variables = [*keys.send_variables, *filter(None, (own.config.api_key_env for own in remote))]
     return ClusterPlan(
         config=keys,
         run=config.run,
         layout=layout,
         model_folder=model.folder,
-        trainer=trainer_settings(config, model, layout, setup.models),
-        sampler=replace(sampler, gives_routes=_replays_routes(setup)),
+        trainer=replace(trainer_settings(config, model, layout, setup.models), others=trained),
+        sampler=replace(sampler, gives_routes=_replays_routes(setup, model)),
         worker=WorkerSettings(
             replace(agent_settings(config), config=_as_sent(config.agent, sent_folder)),
             config.rollout,
             model.policy_settings,
-            sent_variables(keys.send_variables) if keys.address else {},
+            sent_variables(variables) if keys.address else {},
+            players,
         ),
         workers=_worker_plan(setup),
         whole_batches=is_plugin,
         reward_model=setup.reward_model,
         episodes_per_step=config.episodes_per_step,
+        others={name: _sampled(setup, name) for name in others},
     )
 
 
-def _replays_routes(setup: Setup) -> bool:
+def _player(setup: Setup, name: str) -> PlayerSettings:
+    if local := setup.inputs.others.get(name):
+        return LocalPlayer(local.folder, local.policy_settings)
+    model, limits = setup.config.of_model(name).model, setup.config.api
+    variable = api_settings(model, limits).endpoint.key_variable  # a known provider's is implied
+    return RemotePlayer(model.model_copy(update={"api_key_env": variable}), limits)
+
+
+def _sampled(setup: Setup, name: str) -> SampledModel:
+    model, layout = setup.inputs.others[name], setup.layout.of_model(name)
+    settings = sampler_settings(setup.config.of_model(name), model, layout.device, sleeps=False)
+    trains = setup.config.roles.trains(name)
+    settings = replace(settings, gives_routes=trains and _replays_routes(setup, model))
+    return SampledModel(model.folder, settings, layout, trains)
+
+
+def _replays_routes(setup: Setup, model: ModelInputs) -> bool:
     """Episodes that come from files or from the data have no routes."""
     keys, configs = setup.config.trainer, (stage.config for stage in setup.stages)
-    can_replay = TRAINERS[keys.backend].has_own_layers and expert_count(
-        setup.inputs.model.architecture
-    )
+    can_replay = TRAINERS[keys.backend].has_own_layers and expert_count(model.architecture)
     samples = any(config.draws_tasks and not config.is_given for config in configs)
     return bool(keys.replay_routes and can_replay and samples)
 
@@ -123,6 +149,9 @@ async def build(
         method.check_gap = guards.check_before_update
         send_by_value(type(method))
         send_by_value(getattr(method.policy_objective, "function", None))
+    algorithm: Algorithm[Roles] = Staged(methods, stage_schedule) if stage_schedule else methods[0]
+    if others := setup.stages[0].new_others():
+        algorithm = Several({POLICY: methods[0], **others}, guards.after_update)
     checkpoints = Checkpoints(run.dir, run.keep_checkpoints)
     staleness, first = config.cluster.max_staleness, read_record(run.dir).first_step
     schedule = StepSchedule(run.steps, run.eval_every, run.save_every, staleness, first)
@@ -138,7 +167,8 @@ async def build(
         source = _feedback_feed(setup, cluster, checkpoints)
     elif config.rollout.replay:
         policy, files = methods[0].chat_model, replay_files(config.rollout.replay)
-        source = nullcontext(ReplayFeed(files, policy.codec.decode, policy.vocabulary_size))
+        replay = ReplayFeed(files, policy.codec.decode, policy.vocabulary_size, roles=config.roles)
+        source = nullcontext(replace(replay, others={n: m.chat_model for n, m in others.items()}))
     else:
         feeds = [_task_feed(n, setup.stages[n], own, rollouts) for n, own in enumerate(methods)]
         source = nullcontext(StagedFeed(feeds, stage_schedule) if stage_schedule else feeds[0])
@@ -146,7 +176,7 @@ async def build(
         yield Training(
             schedule=schedule,
             feed=feed,
-            algorithm=Staged(methods, stage_schedule) if stage_schedule else methods[0],
+            algorithm=algorithm,
             roles=cluster.roles,
             placement=cluster.placement,
             evaluation=held_out_evaluation(config, setup.inputs.eval_tasks, cluster.rollouts),

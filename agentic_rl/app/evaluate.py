@@ -28,7 +28,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.loop.breakdown import Breakdown
 from agentic_rl.loop.evaluation import evaluation_requests, run_held_out
 from agentic_rl.loop.guards import Guards
-from agentic_rl.loop.metrics import agent_metrics, episodes_of, miss_reward
+from agentic_rl.loop.metrics import agent_metrics, episodes_of, held_out_by_role, miss_reward
 from agentic_rl.loop.records import write_episodes
 from agentic_rl.loop.scores import headline, paired_difference, scores
 from agentic_rl.runtime.files import writing
@@ -81,7 +81,7 @@ class _Evaluator:
 
     def run(self, data: dict[str, Sequence[Task]]) -> None:
         config = self.config
-        cache = ResponseCache(config.run.dir / CACHE_FILE) if config.rollout.is_remote else None
+        cache = ResponseCache(config.run.dir / CACHE_FILE) if config.calls_an_api else None
         lessons = (lambda: self.libraries[self.library]) if any(self.libraries) else None
         self.checkpoint = named_checkpoint(config, self.flags.checkpoint)
         with (
@@ -119,7 +119,8 @@ class _Evaluator:
     def _record(self, source: str, groups: list[Group]) -> dict[str, Any]:
         config, flags = self.config, self.flags
         figures, breakdown = scores(groups, flags.pass_reward), Breakdown(config.data.metrics_by)
-        by = breakdown.held_out(groups, [None] * len(groups), miss_reward(groups))
+        by = breakdown.held_out(groups, [None] * len(groups), miss := miss_reward(groups))
+        by |= {f"eval/roles/{role}/reward": r for role, r in held_out_by_role(groups, miss).items()}
         return {
             "model": config.model.path,
             "checkpoint": str(self.checkpoint.folder) if self.checkpoint else None,

@@ -19,6 +19,7 @@ def export(flags: Namespace) -> None:
     if not saved:
         no_best = "has no best model; that needs data.eval and run.keep_best"
         raise UserError(f"{run_dir} {no_best if step else 'is no checkpoint, nor a run with one'}")
+    saved = saved.of_model(flags.role_model)
     with new_folder("--output", flags.output) as scratch:
         saved.write(scratch)
     print(f"The model of {saved}, is in {flags.output}")

@@ -13,9 +13,11 @@ from operator import attrgetter
 from pathlib import Path
 
 from agentic_rl.agents.library import Lessons
+from agentic_rl.agents.roles_config import key_of
 from agentic_rl.app.model_inputs import ModelInputs
 from agentic_rl.app.setup import Setup
 from agentic_rl.config.schema import Config
+from agentic_rl.core.episode import POLICY
 from agentic_rl.data.sets import TaskSets
 from agentic_rl.data.tasks import canonical_rows, revision_of
 from agentic_rl.errors import UserError
@@ -137,16 +139,21 @@ def _names_a_script(value: object) -> bool:
 
 
 def training_fingerprints(setup: Setup, *, with_hub_weights: bool = True) -> list[Fingerprint]:
+    of_policy = ((role, spec) for role, spec in setup.models.items() if spec.owner == POLICY)
     found = take_fingerprints(
         setup.config,
         model=setup.inputs.model,
         stage_tasks=[stage.tasks for stage in setup.stages],
         eval_tasks=setup.inputs.eval_tasks,
-        folders={role: Path(spec.path) for role, spec in setup.models.items() if spec.path},
+        folders={role: Path(spec.path) for role, spec in of_policy if spec.path},
         with_hub_weights=with_hub_weights,
     )
     if own := setup.reward_model:
         found += _weights("reward_model.path", own.config.path or "", own.folder, with_hub_weights)
+    for name, model in setup.inputs.others.items():
+        for each in _model(setup.config.of_model(name), model, with_hub_weights):
+            key = each.key.replace("model", key_of(name), 1)
+            found.append(each.model_copy(update={"key": key}))
     return found
 
 

@@ -4,11 +4,11 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from agentic_rl.agent_runners import Runner, UserAgent
+from agentic_rl.agent_runners import Runner, UserAgent, api_settings
 from agentic_rl.agents.dialogue import ChatModel
 from agentic_rl.agents.group_reward import GroupGrader
 from agentic_rl.agents.library import Lessons, Taught
@@ -17,6 +17,7 @@ from agentic_rl.app.convert import as_hf_folder
 from agentic_rl.app.inputs import open_agent
 from agentic_rl.app.model_inputs import AUTO_CONTEXT_TOKENS, open_model
 from agentic_rl.app.reward_model import reward_model_settings
+from agentic_rl.app.role_models import about
 from agentic_rl.app.setup import sampler_settings, with_sampler_chosen
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
 from agentic_rl.config.schema import Config
@@ -31,23 +32,8 @@ from agentic_rl.reward_model.model import cases_of, with_scores
 from agentic_rl.runtime.response_cache import ResponseCache
 from agentic_rl.runtime.side_loop import SideLoop
 from agentic_rl.samplers.backend import open_sampler
-from agentic_rl.services.api import Api, ApiSettings
+from agentic_rl.services.api import Api
 from agentic_rl.services.pacing import ApiConfig
-from agentic_rl.services.providers import Endpoint
-
-# Fields that would silently override a config key.
-_KEYS = {
-    "temperature": "rollout.temperature and rollout.eval_temperature",
-    "max_tokens": "rollout.max_new_tokens",
-    "max_completion_tokens": "rollout.max_new_tokens",
-}
-
-
-def api_settings(model: ModelConfig, api: ApiConfig) -> ApiSettings:
-    if name := next(filter(_KEYS.get, model.extra_body), None):
-        raise UserError(f"model.extra_body cannot set `{name}`; use {_KEYS[name]}")
-    endpoint = Endpoint.find(model.base_url, model.api_key_env)
-    return ApiSettings(model.path, endpoint, model.extra_body, api)
 
 
 @contextmanager
@@ -77,10 +63,12 @@ class Local:
     untaught: ChatModel  # the model without any library
     config: Config  # with the reply limit that suits the model
     reward_model: list[GroupGrader]
+    others: dict[str, ChatModel]  # `roles.models`
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Runner]:
-        async with self.agent.running(self.chat_model, self.config.rollout) as runner:
+        running = self.agent.running(self.chat_model, self.config.rollout, others=self.others)
+        async with running as runner:
             yield replace(runner, graders=[*runner.graders, *self.reward_model])
 
 
@@ -94,15 +82,32 @@ def in_process(
     agent, is_remote = open_agent(config), config.rollout.is_remote
     if agent.is_plugin and (is_remote or lessons):
         raise UserError("a plugin works in tokens, so it can use no remote model and no library")
-    if config.reward_model.path and not is_remote:  # both models stay on the device
-        config = config.with_values({"rollout.memory_fraction": config.rollout.memory_fraction / 2})
+    # All the local models stay on the device.
+    if (count := bool(config.reward_model.path) + (not is_remote) + len(config.roles.local)) > 1:
+        share = config.rollout.memory_fraction / count
+        config = config.with_values({"rollout.memory_fraction": share})
     own = _own_policy(config, is_plugin=agent.is_plugin)
     with _remote_policy(config, cache) if is_remote else own as model:
         tokens = model.context_tokens if isinstance(model, Policy) else AUTO_CONTEXT_TOKENS
         if isinstance(model, Policy):
             config = config.with_reply_limit(tokens)
-        with _reward_model(config, tokens) as graders:
-            yield Local(agent, Taught(model, lessons) if lessons else model, model, config, graders)
+        with _reward_model(config, tokens) as graders, _role_models(config, cache) as others:
+            taught = Taught(model, lessons) if lessons else model
+            yield Local(agent, taught, model, config, graders, others)
+
+
+@contextmanager
+def _role_models(config: Config, cache: ResponseCache | None) -> Iterator[dict[str, ChatModel]]:
+    with ExitStack() as stack:
+        models = {}
+        for name in config.roles.models:
+            own = config.of_model(name)
+            with about(name):
+                if own.rollout.is_remote:
+                    models[name] = stack.enter_context(_remote_policy(own, cache))
+                else:
+                    models[name] = stack.enter_context(_own_policy(own, is_plugin=False))
+        yield models
 
 
 @contextmanager

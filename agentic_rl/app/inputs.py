@@ -5,6 +5,7 @@ from functools import partial
 
 from agentic_rl.agent_runners import AgentSettings, UserAgent
 from agentic_rl.app.model_inputs import ModelInputs, open_model
+from agentic_rl.app.role_models import open_role_models
 from agentic_rl.app.tasks import open_eval_tasks, open_train_tasks
 from agentic_rl.config.schema import Config
 from agentic_rl.core.loop import Rollouts
@@ -20,6 +21,7 @@ class Inputs:
     eval_tasks: TaskSets
     agent_is_plugin: bool
     model: ModelInputs
+    others: dict[str, ModelInputs]  # the local `roles.models`
 
 
 def open_inputs(config: Config, *, downloads_weights: bool = True) -> Inputs:
@@ -29,7 +31,8 @@ def open_inputs(config: Config, *, downloads_weights: bool = True) -> Inputs:
     train_tasks, eval_tasks = open_train_tasks(config), open_eval_tasks(config.data.eval, config)
     is_plugin = bool(config.agent.path) and open_agent(config).is_plugin
     model = open_model(config, is_plugin=is_plugin, downloads_weights=downloads_weights)
-    return Inputs(train_tasks, eval_tasks, is_plugin, model)
+    others = open_role_models(config, downloads_weights=downloads_weights)
+    return Inputs(train_tasks, eval_tasks, is_plugin, model, others)
 
 
 def open_agent(config: Config) -> UserAgent:
@@ -38,7 +41,7 @@ def open_agent(config: Config) -> UserAgent:
 
 def agent_settings(config: Config) -> AgentSettings:
     column, has_reward_model = config.data.prompt_column, bool(config.reward_model.path)
-    return AgentSettings(config.agent, config.gateway, column, has_reward_model)
+    return AgentSettings(config.agent, config.gateway, column, has_reward_model, config.roles)
 
 
 def held_out_evaluation(config: Config, tasks: TaskSets, rollouts: Rollouts) -> Evaluation | None:

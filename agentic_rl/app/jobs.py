@@ -29,7 +29,7 @@ def open_job(
     saved = overrides_for_saved(source) if isinstance(source, Path) else []
     job = load_job(source, [*saved, *overrides], usual=usual, fixed=fixed)
     job = replace(job, config=with_the_runs_defaults(job.config))
-    if not profile and (job.config.rollout.is_remote or not job.config.method.trains_weights):
+    if not profile and (job.config.calls_an_api or not job.config.method.trains_weights):
         load_dotenv(folders)
         declare_secrets(job.config.flat())
     for message in job.warnings:

@@ -7,7 +7,9 @@ from itertools import accumulate
 
 from transformers import PreTrainedConfig
 
+from agentic_rl.agents.roles_config import RoleModel
 from agentic_rl.app.group_sizes import free_in_order, with_group_sizes
+from agentic_rl.app.role_models import about
 from agentic_rl.app.splits import check_splits
 from agentic_rl.cluster.layout import (
     REWARD_MODEL,
@@ -16,6 +18,7 @@ from agentic_rl.cluster.layout import (
     AvailableDevices,
     DeviceRange,
     Layout,
+    samplers_of,
 )
 from agentic_rl.config.schema import Config
 from agentic_rl.core.parallelism import Parallelism
@@ -30,7 +33,7 @@ _USUAL_HYBRID_SHARE = 3 / 4  # of the devices, for the trainer
 def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevices) -> Layout:
     config = with_group_sizes(config, available, _trainer_unit(config))
     keys, rollout = config.trainer, config.rollout
-    devices = _devices(config, available) - _reward_model_devices(config)
+    devices = _devices(config, available) - _others_devices(config)
     replicas = _replicas(config, available, devices)
     ranks = _trainer_ranks(config, devices, replicas * rollout.replica_size)
     trainer = Parallelism(
@@ -48,7 +51,27 @@ def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevi
     roles = {TRAINER: DeviceRange(trainer), SAMPLER: samplers}
     if config.reward_model.path:
         roles[REWARD_MODEL] = _place_reward_model(config, available, devices)
+    roles |= _place_role_models(config, devices + _reward_model_devices(config))
     layout = Layout(available.device, roles)
+    _check_model(config, trainer, layout, model)
+    _check_nodes(config, layout, available)
+    for name in config.roles.local:
+        with about(name):
+            _check_nodes(config.of_model(name), layout.of_model(name), available)
+    return layout
+
+
+def check_role_model(
+    config: Config, layout: Layout, model: PreTrainedConfig, *, trains: bool
+) -> None:
+    """For one of `roles.models`, with its own config and layout."""
+    _check_model(config, layout.trainer if trains else Parallelism(), layout, model)
+
+
+def _check_model(
+    config: Config, trainer: Parallelism, layout: Layout, model: PreTrainedConfig
+) -> None:
+    sampler = layout.sampler
     if can_branch(model):  # the layers of others are not ours to know
         check_splits(trainer, sampler.tensor, model)
     if (experts := expert_count(model.get_text_config()) or 1) % sampler.expert:
@@ -57,9 +80,7 @@ def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevi
             f"{experts} expert(s)"
         )
     if config.rollout.backend in SAMPLERS:
-        SAMPLERS[config.rollout.backend].check_model(model, available.device)
-    _check_nodes(config, layout, available)
-    return layout
+        SAMPLERS[config.rollout.backend].check_model(model, layout.device)
 
 
 def describe_layout(config: Config, layout: Layout) -> str:
@@ -74,7 +95,15 @@ def describe_layout(config: Config, layout: Layout) -> str:
     if own := layout.roles.get(REWARD_MODEL):
         where = "shared" if layout.reward_model_takes_turns else "its own"
         rows["reward"] = f"{own.parallelism.data} x {own.parallelism.tensor} device(s), {where}"
-    return as_table(rows)
+    others = (_describe_role_model(name, own) for name, own in config.roles.models.items())
+    return as_table(rows | ({"roles": "; ".join(others)} if config.roles.models else {}))
+
+
+def _describe_role_model(name: str, model: RoleModel) -> str:
+    if model.base_url:
+        return f"{name} is an API"
+    kind = "trained" if model.train else "frozen"
+    return f"{name} is {kind}, and sampled on {model.devices} device(s) of its own"
 
 
 def describe_split(split: Parallelism) -> str:
@@ -119,7 +148,27 @@ def _devices(config: Config, available: AvailableDevices) -> int:
         )
     if devices <= _reward_model_devices(config):
         raise UserError(f"reward_model.replicas would take all of the run's {devices} device(s)")
+    if devices <= (others := _others_devices(config)):
+        raise UserError(
+            f"each local model in roles.models samples on devices of its own, so the run needs "
+            f"more than {others}, and it has {devices}; see cluster.devices"
+        )
     return devices
+
+
+def _others_devices(config: Config) -> int:
+    """Those that neither the trainer nor the policy's samplers have."""
+    return _reward_model_devices(config) + sum(own.devices for own in config.roles.local.values())
+
+
+def _place_role_models(config: Config, first: int) -> dict[str, DeviceRange]:
+    """Their samplers have the run's last devices."""
+    places = {}
+    for name, own in config.roles.local.items():
+        engines = own.devices // own.tensor_parallel
+        split = Parallelism(own.tensor_parallel, data=engines, expert=own.expert_parallel)
+        places[samplers_of(name)], first = DeviceRange(split, first), first + own.devices
+    return places
 
 
 def _reward_model_devices(config: Config) -> int:
@@ -146,7 +195,7 @@ def _fewest_devices(config: Config) -> int:
         policy = max(samplers, size + (math.lcm(unit, size) if wanted == "auto" else wanted))
     else:
         policy = unit * math.ceil(samplers / unit) if _is_colocated(config) else unit + samplers
-    return policy + _reward_model_devices(config)
+    return policy + _others_devices(config)
 
 
 def _replicas(config: Config, available: AvailableDevices, devices: int) -> int:

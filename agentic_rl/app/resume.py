@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.agents.roles_config import key_of
 from agentic_rl.app.branch import Branch, find_branch
 from agentic_rl.app.fingerprints import data_key
 from agentic_rl.app.run_dir import check_best_folder, check_no_outputs, last_step
@@ -23,6 +24,7 @@ from agentic_rl.app.saved_config import (
 from agentic_rl.app.watching import watching
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS
 from agentic_rl.config.schema import Config, marked
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.section import Resume
 from agentic_rl.data.config import set_specs
 from agentic_rl.data.sampler import position_in
@@ -31,6 +33,7 @@ from agentic_rl.loop.best import Best
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.records import Records
+from agentic_rl.methods.several import STATE_KEY
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.redaction import without_secrets
 from agentic_rl.runtime.run_record import (
@@ -219,6 +222,7 @@ class _Run:
                 f"curriculum.stages: the run in {self._dir} has {len(stages)}; "
                 "choose another run.dir"
             )
+        self._check_trained_models()
         before, now = self.saved.get("run.start_from"), self._config.run.start_from
         if now and self.state and not self._is_same_place(before, now):
             raise UserError(
@@ -226,6 +230,17 @@ class _Run:
                 f"{before or 'model.path'}; restore it {_REMEDY}"
             )
         return [*self._changed_values(), *self._changed_contents()]
+
+    def _check_trained_models(self) -> None:
+        """By the checkpoint, as the saved config may be lost."""
+        if not self.state:
+            return
+        before = sorted(self.state.algorithm.get(STATE_KEY, {}).keys() - {POLICY})
+        if before != sorted(self._config.roles.trained):
+            raise UserError(
+                f"roles.models: beside the policy, the run in {self._dir} trains "
+                f"{', '.join(before) or 'no model'}; restore that {_REMEDY}"
+            )
 
     def _changed_values(self) -> Iterator[_Difference]:
         # Where all of a key's contents can be compared, its path does not matter.
@@ -272,7 +287,8 @@ class _Run:
                 continue
             models = self._config.models.items()  # another teacher may be chosen on purpose
             is_teacher = any(now.key == (s.key or role) and not s.trains for role, s in models)
-            is_teacher |= now.key == "reward_model.path"
+            frozen = self._config.roles.local.keys() - self._config.roles.trained
+            is_teacher |= now.key in ("reward_model.path", *(f"{key_of(n)}.path" for n in frozen))
             is_chosen = is_teacher and not self._is_same_place(before.source, now.source)
             if now.part in _FIXED_PARTS and not is_chosen:
                 raise UserError(self._refusal(before, now))

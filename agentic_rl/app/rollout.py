@@ -44,12 +44,13 @@ def rollout(config: Config, flags: Namespace) -> None:
 async def _run(local: Local, tasks: TaskSets, flags: Namespace) -> list[Episode]:
     settings, episodes = local.config.rollout.sampling, []
     decode = local.untaught.codec.decode if isinstance(local.untaught, Policy) else None
+    others = {name: m.codec.decode for name, m in local.others.items() if isinstance(m, Policy)}
     async with local.running() as runner:
         for row in range(min(flags.tasks, len(tasks))):
             seed = derive_seed(local.config.run.seed, "train", row)
             request = GroupRequest(row, tasks[row], flags.samples, settings, seed, step=1)
             [group] = grade_overflows(await runner.run([request]))
             for episode in group.episodes:
-                show_episode(episode, tasks.place(row), decode)
+                show_episode(episode, tasks.place(row), decode, others)
             episodes += group.episodes
     return episodes

@@ -77,6 +77,11 @@ def saved_values(run_dir: Path) -> dict[str, Any]:
     return _BEFORE_ADDED | values
 
 
+def trained_models(values: dict[str, Any]) -> list[str]:
+    """The names of the `roles.models` that a config trains, given its values by dotted key."""
+    return sorted(name for name, keys in values.get("roles.models", {}).items() if keys["train"])
+
+
 def overrides_for_saved(file: Path) -> list[str]:
     """If `file` is a run's own config, the overrides that resume that run where it now is."""
     folder = file.resolve().parent

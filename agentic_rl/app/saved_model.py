@@ -1,16 +1,18 @@
 """A model that a run has saved, as a checkpoint or as its best, and writing it as a folder."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from agentic_rl.agents.roles_config import key_of
 from agentic_rl.app.model_inputs import read_template
 from agentic_rl.app.saved_config import CONFIG_FILE, moved, saved_values
 from agentic_rl.config.paths import CHECKPOINT_PATH, START_FOLDER
 from agentic_rl.core.chat_template import TemplateChoice
+from agentic_rl.core.model import OTHERS_FOLDER, POLICY, role_of
 from agentic_rl.errors import UserError
 from agentic_rl.loop.best import BEST_FILE, BEST_FOLDER, Kept
 from agentic_rl.loop.checkpoints import checkpoints_in, is_checkpoint, verified_state
@@ -40,6 +42,7 @@ Keys = dict[str, Any]  # a config's values, by dotted key
 class SavedModel:
     folder: Path
     step: int
+    model: str = POLICY  # or one of the run's trained `roles.models`
 
     @classmethod
     def find(cls, path: Path) -> "SavedModel | None":
@@ -74,6 +77,21 @@ class SavedModel:
             verified_state(folders[step], _tensors_in(folders[step]))
         return cls(folders[step], step)
 
+    def of_model(self, name: str) -> "SavedModel":
+        """Returns the same step's copy of one of `roles.models`."""
+        if name == POLICY:
+            return self
+        own, is_whole = replace(self, model=name), not is_checkpoint(self.folder)
+        if not (self.folder / (f"{OTHERS_FOLDER}/{name}" if is_whole else own._tensors)).is_dir():
+            raise UserError(f"{self.folder} has no model {name}; its run did not train one")
+        if not is_whole:
+            verified_state(self.folder, own._tensors)
+        return own
+
+    @property
+    def _tensors(self) -> str:
+        return _tensors_in(self.folder, role_of(self.model))
+
     def __str__(self) -> str:
         return f"step {self.step}, from {self.folder}"
 
@@ -90,8 +108,8 @@ class SavedModel:
         """
         if not is_checkpoint(self.folder):
             return self._copy(target, with_weights)
-        origin = _Origin(self.folder.parents[1], usual or {})
-        needs_base = not usual or _tensors_in(self.folder).endswith("adapters")
+        origin = _Origin(self.folder.parents[1], usual or {}, self.model)
+        needs_base = not usual or self._tensors.endswith("adapters")
         base = origin.base(with_weights=with_weights and needs_base)
         template = TemplateChoice() if usual else origin.template(base)
         write_policy_files(base, target, origin.dtype, template)
@@ -100,13 +118,15 @@ class SavedModel:
         return None
 
     def _copy(self, target: Path, with_weights: bool) -> None:
-        names = (f.relative_to(self.folder) for f in self.folder.rglob("*") if f.is_file())
-        for name in set(names if with_weights else model_files(self.folder)) - {Path(BEST_FILE)}:
+        source = self.folder if self.model == POLICY else self.folder / OTHERS_FOLDER / self.model
+        found = (file.relative_to(source) for file in source.rglob("*") if file.is_file())
+        names = (name for name in found if name.parts[0] != OTHERS_FOLDER)
+        for name in set(names if with_weights else model_files(source)) - {Path(BEST_FILE)}:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.folder / name, target / name)
+            shutil.copyfile(source / name, target / name)
 
     def _write_weights(self, origin: "_Origin", base: Path, target: Path) -> None:
-        files, keys = open_tensors(self.folder / _tensors_in(self.folder)), origin.keys
+        files, keys = open_tensors(self.folder / self._tensors), origin.keys
         if files.folder.name == "adapters":
             adapters, alpha = read_adapters(files), keys["trainer.lora_alpha"]
             tensors = with_adapters_merged(WeightFiles(base), adapters, alpha, origin.dtype)
@@ -125,22 +145,33 @@ def has_weights_in(folder: Path) -> bool:
     return folder.is_dir() and has_weights(folder)
 
 
-def _tensors_in(checkpoint: Path) -> str:
-    return "policy/adapters" if (checkpoint / "policy/adapters").exists() else "policy/weights"
+def _tensors_in(checkpoint: Path, role: str = POLICY) -> str:
+    return f"{role}/adapters" if (checkpoint / role / "adapters").exists() else f"{role}/weights"
+
+
+def _as_the_policy(keys: Keys, model: str) -> Keys:
+    """The keys, with those of one of `roles.models` in the place of the policy's."""
+    if not (own := keys.get("roles.models", {}).get(model)):
+        return keys
+    names = ("path", "chat_template", "chat_template_kwargs", "mcore_weights")
+    return keys | {f"model.{name}": own.get(name) for name in names}
 
 
 class _Origin:
     """What a checkpoint lacks, and its run knows: the starting model, the template and the type."""
 
-    def __init__(self, run_dir: Path, usual: Keys) -> None:
+    def __init__(self, run_dir: Path, usual: Keys, model: str) -> None:
         self._dir, self._record = run_dir, read_record(run_dir)
         if not (keys := saved_values(run_dir) or usual):
             raise UserError(
                 f"a checkpoint has no config and no tokenizer, and {run_dir / CONFIG_FILE}, which "
                 "would say where those are, is missing; keep it in its run's directory"
             )
-        self.keys = moved(keys, Path(keys["run.dir"]), run_dir) if keys is not usual else usual
-        self._usual_path = usual.get("model.path")
+        keys = moved(keys, Path(keys["run.dir"]), run_dir) if keys is not usual else usual
+        self.keys, self._section = _as_the_policy(keys, model), "model"
+        if model != POLICY:
+            self._section = key_of(model)
+        self._usual_path = _as_the_policy(usual, model).get("model.path")
 
     @property
     def dtype(self) -> torch.dtype:
@@ -164,16 +195,17 @@ class _Origin:
                 f"the run in {self._dir} started from a model that is needed: {error}"
             ) from error
         if with_weights and has_weights(folder):
-            self._require_same("model.path", "weights", weights_digest(folder), path)
+            self._require_same("path", "weights", weights_digest(folder), path)
         return folder
 
     def template(self, base: Path) -> TemplateChoice:
         file = self.keys.get("model.chat_template")
         text = read_template(Path(file)) if file else None
         used = fingerprint(read_tokenizer(base, text).chat_template)
-        self._require_same("model.chat_template", "template", used, file or base)
+        self._require_same("chat_template", "template", used, file or base)
         return TemplateChoice(text, self.keys.get("model.chat_template_kwargs", {}))
 
     def _require_same(self, key: str, part: Part, digest: str, source: object) -> None:
-        if (before := self._record.input(key, part)) and before.digest != digest:
+        before = self._record.input(f"{self._section}.{key}", part)
+        if before and before.digest != digest:
             raise UserError(f"{source} no longer has the {part} of the run in {self._dir}")

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from agentic_rl.agent_runners import NoSampler
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.inputs import Inputs, open_inputs
-from agentic_rl.app.layout import check_trainer_split, fit_layout
+from agentic_rl.app.layout import check_role_model, check_trainer_split, fit_layout
 from agentic_rl.app.model_inputs import (
     ModelInputs,
     check_folder_weights,
@@ -23,6 +23,7 @@ from agentic_rl.app.model_inputs import (
     open_model_folder,
 )
 from agentic_rl.app.reward_model import reward_model_settings
+from agentic_rl.app.role_models import about, trainer_roles
 from agentic_rl.app.saved_config import with_todays_defaults
 from agentic_rl.app.tasks import find_too_long, open_train_tasks
 from agentic_rl.cluster.layout import AvailableDevices, Layout
@@ -58,6 +59,7 @@ class Stage:
     tasks: TaskSets
     too_long: frozenset[int]  # the tasks that are left out
     new_method: Callable[[], GradientMethod]  # a restart needs one that has learned nothing
+    new_others: Callable[[], dict[str, GradientMethod]]  # for the trained `roles.models`
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ def set_up(
     inputs = open_inputs(config, downloads_weights=downloads_weights)
     config = config.with_reply_limit(inputs.model.context_tokens)
     layout = fit_layout(config, inputs.model.architecture, available)
+    for name, other in inputs.others.items():
+        with about(name):
+            own, trains = config.of_model(name), config.roles.trains(name)
+            check_role_model(own, layout.of_model(name), other.architecture, trains=trains)
     policy = inputs.model.policy(NoSampler())
     too_long = find_too_long(inputs.train_tasks, config, policy)
     config = config.with_steps_for(len(inputs.train_tasks) - len(too_long))
@@ -89,6 +95,7 @@ def set_up(
     typed = config.with_values({"model.dtype": "bfloat16"}) if is_bfloat16 else config
     stages = [_open_stage(own, config, inputs, policy, too_long) for own in typed.stage_configs()]
     models = open_models(config, inputs.model, layout, downloads_weights=downloads_weights)
+    models |= trainer_roles(config, inputs.others)
     warn_of_unused_keys(with_todays_defaults(typed), agent_is_plugin=inputs.agent_is_plugin)
     if sleeps := layout.reward_model_takes_turns:
         config = _with_weights_kept_asleep(config)
@@ -137,7 +144,11 @@ def with_sampler_chosen(config: Config, device: Device, *, is_here: bool = True)
     usual = list(SAMPLERS.built_in)[:: -1 if device.is_accelerator else 1]
     usual = [name for name in usual if not SAMPLERS[name].is_only_by_name]
     names = usual if wanted == "auto" else [wanted]
-    refused = {name: config.keys_refused_by(SAMPLERS.key, SAMPLERS[name]) for name in names}
+    models = [config, *map(config.of_model, config.roles.local)]  # one back end samples them all
+    refused = {
+        name: [key for own in models for key in own.keys_refused_by(SAMPLERS.key, SAMPLERS[name])]
+        for name in names
+    }
     if not (able := [name for name in names if not refused[name]]):
         raise UserError(f"no sampler takes {' with '.join(keys[0] for keys in refused.values())}")
     lacking = {name: is_here and SAMPLERS[name].lacking(config.rollout, device) for name in able}
@@ -145,7 +156,9 @@ def with_sampler_chosen(config: Config, device: Device, *, is_here: bool = True)
         raise UserError(f"rollout.backend: {lacking[able[0]]}")
     if chosen != able[0]:
         logger.warning(f"the slower {chosen} sampler is used, as {lacking[able[0]]}")
-    return config.with_values({"rollout.backend": chosen})
+    # A copy, as the config of one of `roles.models` need not be valid for a whole run.
+    rollout = config.rollout.model_copy(update={"backend": chosen})
+    return config.model_copy(update={"rollout": rollout})
 
 
 def sampler_settings(
@@ -190,6 +203,8 @@ def _check_feed(config: Config) -> None:
         if not config.method.can_serve:
             able = METHODS.names_of(lambda method: method.can_serve)
             raise UserError(f"a served completion has no group; set algorithm.name to {able}")
+        if config.roles.listed:
+            raise UserError("a served model has no agent, and so no roles")
         if run.epochs or run.start_from:
             raise UserError("a served model has no tasks, so no run.epochs and no run.start_from")
         service_key(config)
@@ -214,7 +229,13 @@ def _open_stage(
         raise UserError(f"a plugin takes whole batches of tokens, so it cannot go with {keys.name}")
     if keys.loss == "jsd" and reshapes_logits(inputs.model.architecture):
         raise UserError("algorithm.loss: jsd cannot go with a model that caps or scales its logits")
-    stage = Stage(own, tasks, too_long, lambda: METHODS[keys.name].of(own, policy))
+    kind = METHODS[keys.name]
+    others = {name: inputs.others[name].policy(NoSampler()) for name in own.roles.trained}
+
+    def new_others() -> dict[str, GradientMethod]:
+        return {name: kind.of(own.of_model(name), model) for name, model in others.items()}
+
+    stage = Stage(own, tasks, too_long, lambda: kind.of(own, policy), new_others)
     stage.new_method().check_tasks(tasks, tasks.place)
     return stage
 

@@ -4,12 +4,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from agentic_rl.app.run_dir import check_no_outputs, check_writable, claimed
 from agentic_rl.app.saved_config import saved_values
 from agentic_rl.app.saved_model import SavedModel
 from agentic_rl.config.paths import ORIGIN_FILE, START_FOLDER
 from agentic_rl.config.schema import Config
+from agentic_rl.core.model import OTHERS_FOLDER
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.files import read_object, replacing, write_object, writing
 from agentic_rl.runtime.run_record import has_trained
@@ -46,7 +48,10 @@ def with_checkpoint_as_folder(
 def as_folder(
     config: Config, saved: SavedModel | None, *, is_flag: bool, with_weights: bool = True
 ) -> Iterator[Config]:
-    """Yields the config with that model, if there is one. `is_flag` if `--checkpoint` named it."""
+    """Yields the config with that model, if there is one. `is_flag` if `--checkpoint` named it.
+
+    That flag also gives each trained one of `roles.models` its weights of the same step.
+    """
     if not saved:
         yield config
         return
@@ -54,7 +59,14 @@ def as_folder(
     with tempfile.TemporaryDirectory() as scratch:
         with writing(folder := Path(scratch, f"step_{saved.step}")):
             saved.write(folder, with_weights=with_weights, usual=config.flat() if is_flag else None)
-        yield config.with_values({"model.path": str(folder), "model.mcore_weights": None})
+        values: dict[str, Any] = {"model.path": str(folder), "model.mcore_weights": None}
+        for name in config.roles.trained if is_flag else ():
+            with writing(own := Path(scratch, OTHERS_FOLDER, name)):
+                saved.of_model(name).write(own, with_weights=with_weights, usual=config.flat())
+            values.setdefault("roles.models", config.flat()["roles.models"])[name]["path"] = str(
+                own
+            )
+        yield config.with_values(values)
 
 
 def with_start_model(config: Config) -> Config:

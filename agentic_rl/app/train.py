@@ -27,6 +27,7 @@ from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import Job
 from agentic_rl.config.schema import Config
 from agentic_rl.core.loop import Progress
+from agentic_rl.core.model import OTHERS_FOLDER
 from agentic_rl.devices.packages import first_problem
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.errors import ProcessDiedError, StoppedError, UserError
@@ -43,7 +44,9 @@ def train_weights(job: Job) -> None:
     setup = set_up(job, available)
     with claimed(setup.config):
         _train_in_directory(setup, ray_cluster)
-    print_outcome(setup.config, f"The trained model is in {setup.config.run.dir / 'export'}")
+    export = setup.config.run.dir / "export"
+    others = (f"\n{n} is in {export / OTHERS_FOLDER / n}" for n in setup.config.roles.trained)
+    print_outcome(setup.config, f"The trained model is in {export}{''.join(others)}")
 
 
 def _train_in_directory(setup: Setup, ray_cluster: RayCluster) -> None:

@@ -120,6 +120,9 @@ def export_parser() -> argparse.ArgumentParser:
     parser = _parser("export", "Write a run's checkpoint or best model as a Hugging Face folder.")
     parser.add_argument("run", type=Path, metavar="RUN_DIR", help="or a checkpoint's own folder")
     parser.add_argument("--step", type=_step, metavar="N|best", help="default: the newest")
+    parser.add_argument(
+        "--role-model", default="policy", metavar="NAME", help="a trained one of roles.models"
+    )
     parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="new or empty")
     return parser
 

@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from agentic_rl.agents.roles_config import key_of
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement, WorkerGroup
 from agentic_rl.cluster.config import ClusterConfig
 from agentic_rl.cluster.follower import FollowerActor, end_together
@@ -26,7 +27,7 @@ from agentic_rl.cluster.weight_sender import Link
 from agentic_rl.cluster.weight_sync import WeightSync, engines_of, require_sound_sleep
 from agentic_rl.cluster.worker_plan import WorkerPlan
 from agentic_rl.core.loop import Meters, Metrics, Placement, Rollouts
-from agentic_rl.core.model import Roles
+from agentic_rl.core.model import POLICY, Roles, role_of
 from agentic_rl.devices.rendezvous import FileRendezvous, Rendezvous
 from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.loop.config import RunConfig
@@ -36,6 +37,14 @@ from agentic_rl.runtime.restarts import Restarts
 from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, Seat
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.weights.transports import Broadcast, SharedMemory
+
+
+@dataclass(frozen=True)
+class SampledModel:
+    folder: Path
+    settings: SamplerSettings
+    layout: Layout  # with this model's samplers
+    trains: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,11 @@ class ClusterPlan:
     whole_batches: bool
     reward_model: RewardModelSettings | None = None
     episodes_per_step: int = 1
+    others: dict[str, SampledModel] = field(default_factory=dict)  # the local `roles.models`
+
+    @property
+    def sampled(self) -> dict[str, SampledModel]:
+        return {POLICY: SampledModel(self.model_folder, self.sampler, self.layout), **self.others}
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,7 @@ async def launch(
     started = time.monotonic()
     shared = {"model.path": plan.model_folder, "run.dir": plan.run.dir}
     shared |= {"reward_model.path": plan.reward_model.folder} if plan.reward_model else {}
+    shared |= {f"{key_of(name)}.path": model.folder for name, model in plan.others.items()}
     labels = plan.config.nodes if plan.config.address else {}
     resources = await ResourcePool.make(plan.layout, shared, labels)
     watchdog = Watchdog(resources.holders, plan.run.stall_timeout_s, restarts)
@@ -97,12 +112,14 @@ async def launch(
             models.stop_watching()
             await asyncio.gather(*(worker.close() for worker in workers))
         with suppress(ProcessDiedError):  # the work is done, and a dead sampler needs no closing
-            await supervisor.samplers.replicas.call(SamplerActor.close)
+            for samplers in (supervisor.samplers, *supervisor.samplers.others.values()):
+                await samplers.replicas.call(SamplerActor.close)
 
 
 def remote_roles(ranks: WorkerGroup, settings: TrainerSettings) -> Roles:
-    frozen = [role for role, spec in settings.models.items() if not spec.trains]
-    return Roles({role: RemoteModel(ranks, role) for role in settings.models}, frozen)
+    specs = settings.models
+    models = {role: RemoteModel(ranks, role, role_of(spec.owner)) for role, spec in specs.items()}
+    return Roles(models, [role for role, spec in specs.items() if not spec.trains], settings.others)
 
 
 @dataclass(frozen=True)
@@ -113,8 +130,32 @@ class _SamplerPart:
     settings: SamplerSettings
 
 
+@dataclass(frozen=True)
+class _Samplers:
+    """One model's actors, which are launched and not yet started."""
+
+    router: Router
+    followers: WorkerGroup
+    folder: Path
+    leading: list[_SamplerPart]
+    following: list[_SamplerPart]
+
+    async def start(self, episodes: int) -> None:
+        engines, folder = self.router.replicas, self.folder
+        following = [(folder, part.settings) for part in self.following]
+        await asyncio.gather(
+            engines.call_each(SamplerActor.start, [(folder, p.settings) for p in self.leading]),
+            self.followers.call_each(FollowerActor.start, following),
+        )
+        if balancer := self.router.balancer:
+            await balancer.call(BalancerActor.start, engines, episodes)
+
+
 class _Models:
-    """The trainer, which starts at once, and any number of sets of samplers for it."""
+    """The trainer, which starts at once, and any number of sets of samplers for it.
+
+    A set has the samplers of every model, so one death replaces them all.
+    """
 
     def __init__(
         self,
@@ -126,7 +167,7 @@ class _Models:
     ) -> None:
         self._plan, self._resources, self._rendezvous = plan, resources, rendezvous
         self._generations = itertools.count()
-        self._followers_watch: asyncio.Task[None] | None = None
+        self._followers_watches: list[asyncio.Task[None]] = []
         self.trainer, self._watchdog, ranks = trainer, watchdog, range(len(trainer.actors))
         arguments = [(plan.model_folder, plan.trainer, rank, rendezvous) for rank in ranks]
         self._trainer_started = asyncio.create_task(
@@ -172,37 +213,47 @@ class _Models:
 
     async def start_samplers(self) -> Started:
         self.stop_watching()
-        generation = next(self._generations)
-        leading, following = self._sampler_parts(generation)
-        # The followers come first, so that the last ones are gone before any engine starts.
-        followers = await self._launch(FollowerActor, following, first=len(leading))
-        engines = await self._launch(SamplerActor, leading, max_concurrency=MAX_CALLS)
-        balancer = await self._launch_balancer(len(leading) + len(following))
-        samplers, folder = Router(engines, balancer, generation), self._plan.model_folder
+        generation, numbers, plan = next(self._generations), itertools.count(), self._plan
+        sets = {n: await self._launch_samplers(n, generation, numbers) for n in plan.sampled}
+        samplers = replace(sets[POLICY].router, others={n: sets[n].router for n in plan.others})
         try:
             if self._starts_in_turn:
                 await asyncio.gather(self._offload_trainer(), self._reward_model)
-            await asyncio.gather(
-                self._trainer_started,
-                engines.call_each(SamplerActor.start, [(folder, p.settings) for p in leading]),
-                followers.call_each(FollowerActor.start, [(folder, p.settings) for p in following]),
-            )
-            if balancer:
-                await balancer.call(BalancerActor.start, engines, self._plan.episodes_per_step)
-            if following:
-                self._followers_watch = asyncio.create_task(end_together(engines, followers))
+            starts = (own.start(plan.episodes_per_step) for own in sets.values())
+            await asyncio.gather(self._trainer_started, *starts)
+            self._followers_watches = [
+                asyncio.create_task(end_together(own.router.replicas, own.followers))
+                for own in sets.values()
+                if own.following
+            ]
             return samplers, await self._placement(samplers)
         except ProcessDiedError:
             self.trainer.kill()  # it may be waiting for the dead, and so would any call to it
             raise
 
     def stop_watching(self) -> None:
-        if self._followers_watch:
-            self._followers_watch.cancel()
+        for watch in self._followers_watches:
+            watch.cancel()
 
-    def _sampler_parts(self, generation: int) -> tuple[list[_SamplerPart], list[_SamplerPart]]:
+    async def _launch_samplers(
+        self, name: str, generation: int, numbers: Iterator[int]
+    ) -> _Samplers:
+        """`numbers` are for the watchdog, to which all the models' actors are samplers."""
+        model = self._plan.sampled[name]
+        leading, following = self._sampler_parts(model, f"{name}-{generation}")
+        first, later = ({next(numbers): part for part in some} for some in (leading, following))
+        # The followers come first, so that the last ones are gone before any engine starts.
+        followers = await self._launch(FollowerActor, later)
+        engines = await self._launch(SamplerActor, first, max_concurrency=MAX_CALLS)
+        balancer = await self._launch_balancer(next(numbers)) if len(leading) > 1 else None
+        router = Router(engines, balancer, generation)
+        return _Samplers(router, followers, model.folder, leading, following)
+
+    def _sampler_parts(
+        self, model: SampledModel, label: str
+    ) -> tuple[list[_SamplerPart], list[_SamplerPart]]:
         """Returns the first part of each engine, and the others."""
-        layout, resources = self._plan.layout, self._resources
+        layout, resources = model.layout, self._resources
         leading: list[_SamplerPart] = []
         following: list[_SamplerPart] = []
         for replica in range(layout.replicas):
@@ -211,31 +262,30 @@ class _Models:
             parts = [part for engine in engines for part in engine]
             if len(set(map(len, parts))) > 1 or 1 < len(engines) < len(parts):
                 raise UserError("another job has taken devices, so a sampler no longer fits")
-            spans, name = len(resources.by_node(devices)) > 1, f"replica-{replica}-{generation}"
+            spans, name = len(resources.by_node(devices)) > 1, f"replica-{replica}-{label}"
             meets = self._rendezvous if spans else FileRendezvous(resources.node(devices[0]).folder)
             for number, part in enumerate(parts):
                 address = resources.node(part[0]).address if spans else LOOPBACK
                 seat = Seat(number, len(parts), address, meets, name)
                 sleeps = devices[0] in layout.roles[TRAINER].devices
                 settings = replace(
-                    self._plan.sampler, sleeps=sleeps, seat=seat if len(parts) > 1 else None
+                    model.settings, sleeps=sleeps, seat=seat if len(parts) > 1 else None
                 )
                 is_leading = any(part is engine[0] for engine in engines)
                 (leading if is_leading else following).append(_SamplerPart(part, settings))
         return leading, following
 
     async def _launch(
-        self, code: type, parts: list[_SamplerPart], first: int = 0, **options: int
+        self, code: type, parts: dict[int, _SamplerPart], **options: int
     ) -> WorkerGroup:
         layout = self._plan.layout
-        busy = range(layout.devices) if layout.own_engines else layout.roles[SAMPLER].devices
-        places = {n: self._resources.place(p.devices, busy) for n, p in enumerate(parts, first)}
+        is_alone = not (layout.own_engines or self._plan.others)
+        busy = layout.roles[SAMPLER].devices if is_alone else range(layout.devices)
+        places = {n: self._resources.place(part.devices, busy) for n, part in parts.items()}
         return await self._watchdog.launch(SAMPLER, code, places, **options)
 
-    async def _launch_balancer(self, number: int) -> Actor | None:
+    async def _launch_balancer(self, number: int) -> Actor:
         """It counts as one of the samplers, and is replaced with them."""
-        if self._plan.layout.engines == 1:
-            return None
         node = self._resources.node(0)
         places = {number: ActorPlacement(node.id, marks(node.folder))}
         group = await self._watchdog.launch(
@@ -245,24 +295,34 @@ class _Models:
 
     async def _placement(self, samplers: Router) -> Placement:
         plan, context = self._plan, self._plan.sampler.context_tokens
-        links, size, is_stale = (
-            self._links(samplers),
-            plan.config.bucket_bytes,
-            bool(plan.config.max_staleness),
-        )
-        sync = WeightSync(plan.layout, self.trainer, samplers, links, size, context, is_stale)
-        await sync.connect()
+        sync = await self._connected(POLICY, samplers)
+        trained = (name for name, model in plan.others.items() if model.trains)
+        sync.others = [await self._connected(name, samplers.others[name]) for name in trained]
         # Only the first time, as later the trainer has other weights.
         if plan.sampler.backend.sleep_is_in_doubt and not samplers.generation:
             await require_sound_sleep(sync, samplers, context)
         return sync
 
-    def _links(self, samplers: Router) -> list[Link]:
+    async def _connected(self, name: str, samplers: Router) -> WeightSync:
+        model, keys, links = (
+            self._plan.sampled[name],
+            self._plan.config,
+            self._links(name, samplers),
+        )
+        size, context = keys.bucket_bytes, model.settings.context_tokens
+        is_stale = bool(keys.max_staleness)
+        sync = WeightSync(
+            model.layout, self.trainer, samplers, links, size, context, is_stale, name
+        )
+        await sync.connect()
+        return sync
+
+    def _links(self, model: str, samplers: Router) -> list[Link]:
         """Two processes on one device cannot be in one collective, so those share memory."""
-        layout, via_host = self._plan.layout, self._plan.config.sync_via_host
+        layout, via_host = self._plan.sampled[model].layout, self._plan.config.sync_via_host
         device, size, first = layout.device, layout.sampler.tensor, layout.roles[SAMPLER].first
         sharing, apart = (engines_of(layout, samplers.replicas, sharing=s) for s in (True, False))
-        name = f"weights-{samplers.generation}"
+        name = f"weights-{model}-{samplers.generation}"
         links: list[Link] = [
             (SharedMemory(device, size * len(sharing.actors), via_host, first), sharing),
             (Broadcast(device, size * len(apart.actors), self._rendezvous, name), apart),

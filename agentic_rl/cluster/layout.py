@@ -9,6 +9,11 @@ from agentic_rl.devices.device import Device
 TRAINER, SAMPLER, REWARD_MODEL = "trainer", "sampler", "reward model"
 
 
+def samplers_of(model: str) -> str:
+    """The role of a model's samplers, if that is not the policy. They share no device."""
+    return f"sampler of {model}"
+
+
 @dataclass(frozen=True)
 class AvailableDevices:
     device: Device
@@ -84,6 +89,11 @@ class Layout:
     @property
     def reward_model_takes_turns(self) -> bool:
         return REWARD_MODEL in self.roles and not self.roles[REWARD_MODEL].first
+
+    def of_model(self, model: str) -> "Layout":
+        """The trainer, with the samplers of one of `roles.models` in place of the policy's."""
+        own = self.roles[samplers_of(model)]
+        return Layout(self.device, {TRAINER: self.roles[TRAINER], SAMPLER: own})
 
     def shares(self, engine: int) -> bool:
         """Whether this engine has any of the trainer's devices."""

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from agentic_rl.agent_runners import (
     AgentSettings,
+    PlayerSettings,
     PolicySettings,
     Runner,
     UserAgent,
@@ -19,7 +20,7 @@ from agentic_rl.agents.crash_log import CrashLog, CrashReport, recover
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement
 from agentic_rl.cluster.claims import Claims
 from agentic_rl.cluster.monitor import join_run
-from agentic_rl.cluster.router import SentRouter
+from agentic_rl.cluster.router import Router, SentRouter
 from agentic_rl.cluster.supervisor import SamplerSupervisor
 from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.cluster.worker_plan import WorkerPlan
@@ -52,6 +53,7 @@ class WorkerSettings:
     policy: PolicySettings
     # They come in a call, as Ray's dashboard and logs show the variables of a runtime_env.
     variables: dict[str, str] = field(default_factory=dict, repr=False)
+    others: dict[str, PlayerSettings] = field(default_factory=dict)  # `roles.models`
 
 
 class RolloutWorker:
@@ -65,11 +67,12 @@ class RolloutWorker:
         crash = recover(file)
         with heavy_imports():
             policy = settings.policy.open(folder, self)
+            others = {n: own.open(_SamplersOf(self, n)) for n, own in settings.others.items()}
         # On a thread, as the agent's module may run an event loop of its own when imported.
         agent = await asyncio.to_thread(UserAgent, settings.agent)
         crash_log = CrashLog(file, settings.agent.config.timeout_s)
         ready: asyncio.Future[Runner] = asyncio.get_running_loop().create_future()
-        running = agent.running(policy, settings.rollout, crash_log)
+        running = agent.running(policy, settings.rollout, crash_log, others)
         self._holding = asyncio.create_task(_hold(running, ready))
         either: list[asyncio.Future[Any]] = [ready, self._holding]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -98,6 +101,18 @@ class RolloutWorker:
     async def close(self) -> None:
         self._holding.cancel()
         await asyncio.wait([self._holding])
+
+
+@dataclass(frozen=True)
+class _SamplersOf:
+    """A `Sampler` for one of `roles.models`, among the worker's newest samplers."""
+
+    worker: RolloutWorker
+    model: str
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        samplers: Router = await asyncio.shield(self.worker._samplers)
+        return await samplers.others[self.model].sample(request)
 
 
 async def _hold(

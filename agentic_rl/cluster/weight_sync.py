@@ -19,8 +19,8 @@ from agentic_rl.cluster.weight_sender import Link
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.gap import gap_metrics
-from agentic_rl.core.loop import Metrics, Placement
-from agentic_rl.core.model import POLICY
+from agentic_rl.core.loop import Metrics, Placement, of_model
+from agentic_rl.core.model import POLICY, role_of
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
 from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.runtime.seeds import derive_seed
@@ -50,6 +50,9 @@ class WeightSync(Placement):
     bucket_bytes: int
     context_tokens: int
     is_stale: bool = False  # a step's tokens may then all come from older weights
+    model: str = POLICY
+    # The policy's sync leads those of the other trained models, whose engines share no device.
+    others: list["WeightSync"] = field(default_factory=list)
     _trainer_has_devices: bool = field(default=False, init=False)
     _unscored_probe: Batch | None = field(default=None, init=False)
     _gap: Metrics = field(default_factory=dict, init=False)
@@ -67,22 +70,16 @@ class WeightSync(Placement):
             await sharing.call(SamplerActor.leave if own else SamplerActor.sleep)
             await self.trainer.call(TrainerActor.restore)
             self._trainer_has_devices = True
-            await self._score_probe()
+            await self._score_probes()
         yield
 
     async def publish(self, version: int) -> Metrics:
-        layout = self.layout
-        await engines_of(layout, self.samplers, sharing=False).call(SamplerActor.pause)
-        self._trainer_has_devices = False
-        await self._offload("optimizer")
-        await self.run(version)
-        await self._offload("everything")
-        await self.samplers.call(SamplerActor.wake)
-        await self.router.serve_with(list(range(layout.engines)))
-        if self.is_stale or not layout.takes_turns:
-            self._unscored_probe = await probe(self.router, self.context_tokens, version)
-        if not layout.takes_turns:
-            await self._score_probe()
+        for sync in (*self.others, self):  # the policy's is last, as the trainer then leaves
+            await sync._replace_weights(version)
+            if self.is_stale or not self.layout.takes_turns:
+                sync._unscored_probe = await probe(sync.router, sync.context_tokens, version)
+        if not self.layout.takes_turns:
+            await self._score_probes()
         gap, self._gap = self._gap, {}
         return gap
 
@@ -94,18 +91,33 @@ class WeightSync(Placement):
         links = [(transport.for_ranks(ranks), engines) for transport, engines in self.links]
         joining = starmap(_join, links)
         await self._watched(
-            asyncio.gather(self.trainer.call(TrainerActor.connect, links), *joining)
+            asyncio.gather(self.trainer.call(TrainerActor.connect, links, self._role), *joining)
         )
 
     async def run(self, version: int) -> None:
         await self._watched(self._move(version))
 
-    async def _score_probe(self) -> None:
+    @property
+    def _role(self) -> str:
+        return role_of(self.model)
+
+    async def _replace_weights(self, version: int) -> None:
+        await engines_of(self.layout, self.samplers, sharing=False).call(SamplerActor.pause)
+        self._trainer_has_devices = False
+        await self._offload("optimizer")
+        await self.run(version)
+        await self._offload("everything")
+        await self.samplers.call(SamplerActor.wake)
+        await self.router.serve_with(list(range(self.layout.engines)))
+
+    async def _score_probes(self) -> None:
         """A trainer that takes turns does so in its next turn, while it has the same weights."""
-        batch, self._unscored_probe = self._unscored_probe, None
-        if batch:
-            scored = await RemoteModel(self.trainer, POLICY).score(batch)
-            self._gap = gap_metrics(scored.outputs.logprobs - batch.columns.sampler_logprobs)
+        for sync in (self, *self.others):
+            batch, sync._unscored_probe = sync._unscored_probe, None
+            if batch:
+                scored = await RemoteModel(self.trainer, sync._role, sync._role).score(batch)
+                gap = gap_metrics(scored.outputs.logprobs - batch.columns.sampler_logprobs)
+                self._gap |= of_model(sync.model, gap)
 
     async def _offload(self, what: Literal["optimizer", "everything"]) -> None:
         if self.layout.takes_turns:
@@ -136,7 +148,7 @@ class WeightSync(Placement):
 
     async def _move(self, version: int) -> None:
         await self.samplers.call(SamplerActor.begin_update)
-        await self.trainer.call(TrainerActor.send_weights, self.bucket_bytes)
+        await self.trainer.call(TrainerActor.send_weights, self.bucket_bytes, self._role)
         await self.samplers.call(SamplerActor.finish_update, version)
 
 

@@ -94,6 +94,10 @@ def _override(tree: DictConfig, key: str, text: str) -> None:
     if key.startswith("distillation.teachers."):  # the others stay relative to their file
         OmegaConf.update(tree, key, model_source(text.strip("'\""), Path.cwd()))
         return
+    if of_role := re.fullmatch(r"(roles\.models\.[\w-]+)\.(path|chat_template)", key):
+        OmegaConf.update(tree, key, _path_or_sets(key, text))
+        OmegaConf.update(tree, f"{of_role[1]}.{origin_key(of_role[2])}", str(Path.cwd()))
+        return
     if key.startswith(("data.eval.", "data.train.")) and not key.endswith(".weight"):
         OmegaConf.update(tree, key, tasks_path(text.strip("'\""), Path.cwd()))
         return

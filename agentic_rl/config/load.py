@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from agentic_rl.agents.roles_config import RoleModel
 from agentic_rl.compat.agentsdk.config import is_agentsdk, translate, with_absolute_path
 from agentic_rl.compat.verl import config as verl
 from agentic_rl.compat.verl.reading import hint, is_verl
@@ -202,6 +203,8 @@ def describe_errors(errors: list[ErrorDetails]) -> str:
 
 def _key_of(error: ErrorDetails) -> str:
     place = error["loc"]
+    if place[:1] == ("roles",):
+        return ".".join(str(part) for part in place[:4] if part != "[key]")
     depth = 2 if place[:2] != ("curriculum", "stages") else 5 if "algorithm" in place else 4
     return ".".join(map(str, place[:depth]))
 
@@ -213,7 +216,8 @@ def _describe_key(key: str, errors: list[ErrorDetails]) -> str:
     if kind == "missing" and len(errors[0]["loc"]) == key.count(".") + 1:
         return f"{key} is required"
     if kind == "model_type":
-        example = next((k for k in defaults() if k.startswith(f"{key}.")), "steps or name")
+        usual = "path" if key.startswith("roles.") else "steps or name"
+        example = next((k for k in defaults() if k.startswith(f"{key}.")), usual)
         return f"{key} should hold keys, such as {example}, not {value!r}"
     wanted = ", or ".join(_without_preamble(error["msg"]) for error in errors)
     return f"{key} {wanted}, not {value!r}{_suggest_value(value, errors)}" if key else wanted
@@ -226,6 +230,10 @@ def _without_preamble(message: str) -> str:
 def _suggest_key(key: str) -> str:
     known = list(defaults())
     section, _, name = key.rpartition(".")
+    if section.startswith("roles.models."):
+        return f"; its keys are {', '.join(RoleModel.model_fields)}"
+    if section == "roles" and not _did_you_mean(key, known, cutoff=0.8):
+        return f"; a model for that role goes in roles.models.{name}"
     name = _USUAL_NAMES.get(name, name)
     if same_name := [other for other in known if other.endswith(f".{name}")]:
         return f"; did you mean {' or '.join(same_name)}?"

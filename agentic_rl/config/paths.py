@@ -48,7 +48,16 @@ def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
             except UserError as error:
                 raise UserError(f"{key}: {error}") from None
     _resolve_nested(sections)
+    for file in _role_files(sections["roles"]) if strict else ():
+        check_strictly(file, with_contents=True)
     _drop_origins(sections)
+
+
+def _role_files(roles: Any) -> list[Path]:
+    models = roles.get("models") if isinstance(roles, dict) else None
+    listed = [m for m in models.values() if isinstance(m, dict)] if isinstance(models, dict) else []
+    paths = (Path(str(keys.get(key))) for keys in listed for key in ("path", "chat_template"))
+    return [path for path in paths if path.is_absolute() and path.exists()]
 
 
 def _is_taken_over(key: str, sections: dict[str, Any]) -> bool:
@@ -191,6 +200,19 @@ def _teachers(paths: Any, folder: Path) -> Any:
     }
 
 
+def _role_models(models: Any, folder: Path) -> Any:
+    for name, keys in models.items() if isinstance(models, dict) else ():
+        if not isinstance(keys, dict) or keys.get("base_url"):  # an API's model is no path
+            continue
+        for key, resolve in (("path", model_source), ("chat_template", existing)):
+            if type(keys.get(key)) in (str, int):
+                try:
+                    keys[key] = resolve(str(keys[key]), Path(keys.get(origin_key(key), folder)))
+                except UserError as error:
+                    raise UserError(f"{name}.{key}: {error}") from None
+    return models
+
+
 def _stages(stages: Any, folder: Path) -> Any:
     for stage in stages if isinstance(stages, list) else ():
         if isinstance(stage, dict) and "data" in stage:
@@ -216,4 +238,11 @@ PATH_KEYS = _keys_by_kind(
     }
 )
 # Keys whose values may hold paths among other things.
-NESTED_KEYS = _keys_by_kind({Names.CODE: _code, Names.MODELS: _teachers, Names.STAGES: _stages})
+NESTED_KEYS = _keys_by_kind(
+    {
+        Names.CODE: _code,
+        Names.MODELS: _teachers,
+        Names.STAGES: _stages,
+        Names.ROLE_MODELS: _role_models,
+    }
+)

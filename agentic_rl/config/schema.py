@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from agentic_rl.agents.config import AgentConfig
+from agentic_rl.agents.roles_config import RolesConfig, key_of
 from agentic_rl.algorithms.config import CorrectionConfig, CriticConfig
 from agentic_rl.cluster.config import ClusterConfig
 from agentic_rl.config.permissions import SecurityConfig
@@ -41,6 +42,7 @@ class _CommonSections(Section):
     model: ModelConfig
     data: DataConfig
     agent: AgentConfig
+    roles: RolesConfig
     reward_model: RewardModelConfig
     gateway: GatewayConfig
     serve: ServeConfig
@@ -92,6 +94,7 @@ class Config(MethodSections, _CommonSections):
                 "model.mcore_weights; give model.path the folder that `agentic_rl convert` makes"
             )
         yield from self._run_conflicts()
+        yield from self._role_conflicts()
         if self.reward_model.path:
             yield from self._reward_model_conflicts()
         for chooser, component in self.components().items():
@@ -107,6 +110,52 @@ class Config(MethodSections, _CommonSections):
             yield "run.patience needs data.eval"
         if run.start_from and (self.rollout.replay or not self.method.trains_weights):
             yield "run.start_from cannot go with rollout.replay or a library; see model.path"
+
+    def _role_conflicts(self) -> Iterator[str]:
+        roles, cluster = self.roles, self.cluster
+        if roles.listed and not self.agent.path:
+            yield "roles are named by an agent, so they need an agent.path"
+        if roles.local and (cluster.placement == "auto" or cluster.nodes.keys() - {"agents"}):
+            yield (
+                "cluster.placement: auto and cluster.nodes place only the policy's samplers, so "
+                "neither goes with a local model in roles.models; cluster.nodes.agents does"
+            )
+        if roles.trained and (self.curriculum.stages or self.is_given):
+            yield (
+                f"{key_of(roles.trained[0])}.train needs one method that learns from the agent's "
+                "episodes, so no curriculum.stages and no demonstrations"
+            )
+        for name in roles.local:
+            own = self.of_model(name)
+            for problem in (*own.rollout.conflicts(), *own.trainer.conflicts()):
+                if problem not in (*self.rollout.conflicts(), *self.trainer.conflicts()):
+                    yield f"{key_of(name)}: {problem}"
+
+    def of_model(self, name: str) -> "Config":
+        """Returns the config as if this one of `roles.models` were the run's only model."""
+        own, rollout = self.roles.models[name], self.rollout
+        values = {k: v for k, v in own.model_dump().items() if v is not None}
+
+        def among(section: type[Section]) -> dict[str, Any]:
+            return {key: value for key, value in values.items() if key in section.model_fields}
+
+        shared = self.model.model_dump(include={"hub", "families", "dtype"})
+        backend = "remote" if own.base_url else "auto" if rollout.is_remote else rollout.backend
+        # A model that only samples need not be of a family that the run's trainer knows.
+        trainer: dict[str, Any] = {} if own.train else {"backend": "hf", "adam_on_host": False}
+        trainer |= {} if own.lr is None else {"lr": own.lr}
+        sections = {
+            "model": ModelConfig(**shared, **among(ModelConfig)),
+            "rollout": rollout.model_copy(update=among(RolloutConfig) | {"backend": backend}),
+            "trainer": self.trainer.model_copy(update=trainer),
+            "roles": RolesConfig(),
+            "reward_model": RewardModelConfig(),
+        }
+        return self.model_copy(update=sections)
+
+    @property
+    def calls_an_api(self) -> bool:
+        return self.rollout.is_remote or self.roles.models.keys() != self.roles.local.keys()
 
     def _reward_model_conflicts(self) -> Iterator[str]:
         if not self.agent.path:

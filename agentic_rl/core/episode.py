@@ -1,10 +1,12 @@
 """The record of what an agent did: turns of exact tokens, in episodes, in groups."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from agentic_rl.core.packed_list import PackedList
+from agentic_rl.core.rewards import rewards_differ
 from agentic_rl.core.routes import Routes
 from agentic_rl.core.sampling import FinishReason, Image, Sample, SamplingSettings
 from agentic_rl.core.spans import Ids, Span, SplicedIds, parts_of
@@ -14,6 +16,7 @@ Task = dict[str, Any]
 Message = dict[str, Any]
 Status = Literal["ok", "truncated", "failed"]
 OVERFLOW = "context_overflow"  # the cause, if the context filled up and the agent then failed
+POLICY = "policy"  # the role of a call that names none, and the model that `model.path` names
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Turn:
     train: bool = True  # if not, its reply is only context for later turns
     has_own_cap: bool = False  # the agent chose its length limit, and so meant any cut
     routes: Routes | None = field(default=None, compare=False)  # as in `Sample`; never saved
+    role: str = POLICY  # a turn's parent has the same
+    model: str = POLICY  # that played the role, and whose tokenizer spells the ids
 
     @classmethod
     def of(
@@ -95,6 +100,8 @@ class Episode:
     notes: dict[str, Any] = field(default_factory=dict)  # for the algorithm; not saved
     is_given: bool = False  # by the data: nothing was sampled, and the reward means nothing
     overflowed: bool = False  # and so could not grade itself: `grade_overflows` gave the reward
+    # If it is empty, all roles share `reward`. Otherwise `reward` is that of the first role.
+    role_rewards: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if (self.reward is None) == (self.failure is None):
@@ -111,6 +118,35 @@ class Episode:
     def failed_by_overflow(self) -> bool:
         """Whether its failure is the model's own doing, and so no reason to retry or to stop."""
         return self.failure is not None and self.failure.cause == OVERFLOW
+
+    @property
+    def roles(self) -> list[str]:
+        """Those that have replied, in the order in which the agent first named them."""
+        return list(dict.fromkeys(turn.role for turn in self.turns))
+
+    @property
+    def has_roles(self) -> bool:
+        return bool(self.role_rewards) or any(turn.role != POLICY for turn in self.turns)
+
+    @property
+    def trained_roles(self) -> list[str]:
+        return list(dict.fromkeys(turn.role for turn in self.turns if turn.train))
+
+    def reward_of(self, role: str) -> float | None:
+        """None if the episode has failed, or if the role neither has a reward nor shares one."""
+        if self.role_rewards:
+            return self.role_rewards.get(role)
+        return self.reward if role in self.roles else None
+
+    def training_only(self, is_wanted: Callable[[Turn], bool]) -> "Episode":
+        """The other turns keep their places. Their routes go, as they may be another model's."""
+        turns = [t if is_wanted(t) else replace(t, train=False, routes=None) for t in self.turns]
+        return replace(self, turns=turns)
+
+    def of_role(self, role: str) -> "Episode":
+        """The episode as this role is to learn from it: with its own turns and its own reward."""
+        own = self.training_only(lambda turn: turn.role == role)
+        return replace(own, reward=self.role_rewards.get(role, self.reward), role_rewards={})
 
     def graded_as(self, other: "Episode | None") -> "Episode":
         """This failed episode with the other's reward, or with 0."""
@@ -153,6 +189,32 @@ class Group:
         """The rewards of `graded`, in order."""
         return [episode.reward for episode in self.episodes if episode.reward is not None]
 
+    @property
+    def has_roles(self) -> bool:
+        return any(episode.has_roles for episode in self.episodes)
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether its rewards differ. With roles, those of any role that is trained."""
+        if not self.has_roles:
+            return rewards_differ(self.rewards)
+        return any(rewards_differ(self.rewards_of(role)) for role in self.trained_roles)
+
+    @property
+    def trained_roles(self) -> list[str]:
+        return sorted({role for episode in self.graded for role in episode.trained_roles})
+
+    def rewards_of(self, role: str) -> list[float]:
+        """Of the graded episodes in which the role has a reply to train."""
+        own = (e.reward_of(role) for e in self.graded if role in e.trained_roles)
+        return [reward for reward in own if reward is not None]
+
+    def by_role(self) -> list["Group"]:
+        """A group for each trained role, so each has its own baseline. All have every episode."""
+        if not self.has_roles:
+            return [self]
+        return [Group([e.of_role(role) for e in self.episodes]) for role in self.trained_roles]
+
     def for_training(self, *, with_greedy: bool) -> "Group":
         """The group with `Turn.train` set only on the turns that a method is to train.
 
@@ -179,16 +241,19 @@ def grade_overflows(groups: list[Group]) -> list[Group]:
     """The training groups, with its group's lowest reward for each episode that overflowed.
 
     In a group that has no reward, they get 0, or the lowest of all the groups if that is lower.
+    Where roles have rewards of their own, each gets its own lowest.
     """
     miss = lowest_graded(groups, below=0.0)
 
-    def graded(episode: Episode, lowest: Episode | None) -> Episode:
+    def graded(episode: Episode, group: Group) -> Episode:
         if not episode.failed_by_overflow:
             return episode
-        return replace(episode.graded_as(lowest), overflowed=True)
+        own = replace(episode.graded_as(lowest_graded([group]) or miss), overflowed=True)
+        rivals = group.graded or [rival for other in groups for rival in other.graded]
+        if not (known := [reward for e in rivals for reward in e.role_rewards.values()]):
+            return own
+        fallback = min(0.0, *known)
+        lowest = {role: min(group.rewards_of(role), default=fallback) for role in own.trained_roles}
+        return replace(own, role_rewards=lowest)
 
-    lowest = (lowest_graded([group]) or miss for group in groups)
-    return [
-        Group([graded(episode, own) for episode in group.episodes])
-        for group, own in zip(groups, lowest, strict=True)
-    ]
+    return [Group([graded(episode, group) for episode in group.episodes]) for group in groups]

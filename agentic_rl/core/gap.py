@@ -46,10 +46,14 @@ def _guarded(gaps: Tensor) -> float:
 
 
 def pool(first: Metrics, second: Metrics) -> Metrics:
-    """Returns the metrics of both, with the gap over all their tokens. The worse one is guarded."""
-    if TOKENS not in first or TOKENS not in second:
-        return first | second
-    tokens = first[TOKENS] + second[TOKENS]
-    mean = (first[MEAN] * first[TOKENS] + second[MEAN] * second[TOKENS]) / tokens
-    larger = {key: max(first[key], second[key]) for key in (MAX, GUARDED)}
-    return first | second | larger | {MEAN: mean, TOKENS: tokens}
+    """Returns the metrics of both, with each model's gap over all its tokens.
+
+    The worse one is guarded.
+    """
+    pooled = first | second
+    for count in (key for key in first if key.endswith(TOKENS) and key in second):
+        mean, *largest = (count.removesuffix(TOKENS) + key for key in (MEAN, MAX, GUARDED))
+        pooled[count] = first[count] + second[count]
+        pooled[mean] = (first[mean] * first[count] + second[mean] * second[count]) / pooled[count]
+        pooled |= {key: max(first[key], second[key]) for key in largest}
+    return pooled

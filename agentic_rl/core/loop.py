@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
-from agentic_rl.core.episode import Failure, Group, Task
+from agentic_rl.core.episode import POLICY, Failure, Group, Task
 from agentic_rl.core.sampling import SamplingSettings
 
 if TYPE_CHECKING:  # numpy is slow to import, and most importers only want `Metrics`
@@ -13,6 +13,18 @@ if TYPE_CHECKING:  # numpy is slow to import, and most importers only want `Metr
 
 Metrics = dict[str, float]
 _Roles = TypeVar("_Roles", contravariant=True)
+
+
+def of_model(model: str, metrics: Metrics) -> Metrics:
+    """The policy's figures keep their names, and another model's go under `models/NAME/`."""
+    return metrics if model == POLICY else {f"models/{model}/{k}": v for k, v in metrics.items()}
+
+
+def by_model(metrics: Metrics, key: str) -> dict[str, float]:
+    """Each model's figure of that name, as `of_model` has put them."""
+    parts = ((name.split("/", 2), value) for name, value in metrics.items())
+    others = {own[1]: value for own, value in parts if own[::2] == ["models", key]}
+    return ({POLICY: metrics[key]} if key in metrics else {}) | others
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,14 @@ from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.errors import UserError
 
 POLICY, REFERENCE = "policy", "reference"  # the role that is sampled from, and the starting model
+OTHERS_FOLDER = "roles"  # in an export: it has a folder for each other model that was trained
+
+
+def role_of(model: str, role: str = POLICY) -> str:
+    """The trainer's name for what a method calls `role`, when it trains this sampled model."""
+    if model == POLICY:
+        return role
+    return f"roles.{model}" + ("" if role == POLICY else f".{role}")
 
 
 class TokenOutputs(NamedTuple):
@@ -116,11 +124,16 @@ class TrainableModel(Model[Outputs], Stored, Protocol):
 
 
 class Roles(dict[str, TrainableModel[Any]]):
-    """A run's models by role. Those that are `frozen` can only score."""
+    """A run's models by role. Those that are `frozen` can only score.
 
-    def __init__(self, models: Mapping[str, Any], frozen: Collection[str] = ()) -> None:
+    `others` names the models beside the policy that are sampled from and trained.
+    """
+
+    def __init__(
+        self, models: Mapping[str, Any], frozen: Collection[str] = (), others: Collection[str] = ()
+    ) -> None:
         super().__init__(models)
-        self._frozen = frozen
+        self._frozen, self._others = frozen, others
 
     def __missing__(self, role: str) -> NoReturn:
         raise UserError(f"the method uses a {role} model, for which its `models` does not ask")
@@ -134,3 +147,5 @@ class Roles(dict[str, TrainableModel[Any]]):
 
     async def export(self, folder: Path) -> None:
         await self.policy.export(folder)
+        for name in self._others:
+            await self[role_of(name)].export(folder / OTHERS_FOLDER / name)

@@ -87,6 +87,7 @@ class Names(Enum):
     CODE = auto()  # one or several of file.py:name, among names that are left as they are
     MODELS = auto()  # a mapping to models
     STAGES = auto()
+    ROLE_MODELS = auto()
 
 
 class Resume(Enum):

@@ -1,4 +1,4 @@
-"""An episode as it is saved. Format 1 spells out each context, and format 2 has spans."""
+"""An episode as it is saved. Format 1 spells out each context, 2 has spans, and 3 roles too."""
 
 import operator
 from base64 import b64decode, b64encode
@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from agentic_rl.core.episode import Episode, Failure, Turn
+from agentic_rl.core.episode import POLICY, Episode, Failure, Turn
 from agentic_rl.core.packed_list import PackedList
 from agentic_rl.core.sampling import Image, SamplingSettings
 from agentic_rl.core.spans import Ids, Part, Sequences, Span, SplicedIds, parts_of
@@ -19,6 +19,7 @@ from agentic_rl.runtime.redaction import redacted
 
 Saved = dict[str, Any]
 _NOT_FIELDS = ("images", "has_own_cap", "routes")  # of a saved turn
+_LEFT_OUT = {"train": True, "role": POLICY, "model": POLICY}  # a turn's fields, at these values
 _LONGEST_SEQUENCE = 2**24  # spans can nest, so a short line could stand for any number of ids
 
 
@@ -101,19 +102,22 @@ def _outcome(episode: Episode) -> Saved:
         "messages": redacted(episode.messages),
         "metrics": episode.metrics,
         **({"overflowed": True} if episode.overflowed else {}),
+        **({"role_rewards": episode.role_rewards} if episode.role_rewards else {}),
     }
 
 
 def _saved_turns(turns: list[Turn]) -> Saved:
     """In format 1, which more programs read, unless that more than doubles their ids."""
     turns = self_contained(turns)
+    if any(turn.role != POLICY for turn in turns):
+        return _in_format_2(turns) | {"format_version": 3}
     spelled = sum(len(turn.context_ids) + len(turn.sampled_ids) for turn in turns)
     stored = sum(len(ids) for turn in turns for ids in turn.stored_ids)
     return _in_format_2(turns) if spelled > 2 * stored else _in_format_1(turns)
 
 
 def from_json(saved: Saved) -> Episode:
-    if (version := dict(saved).get("format_version", 1)) not in (1, 2):
+    if (version := dict(saved).get("format_version", 1)) not in (1, 2, 3):
         raise ValueError(f"it has format {version!r}; upgrade agentic_rl to read it")
     turns = _from_format_1(saved) if version == 1 else _from_format_2(saved)
     if saved.get("status") == "ok":  # so any cut was the agent's own, and that needs no new key
@@ -129,6 +133,7 @@ def from_json(saved: Saved) -> Episode:
         metrics=saved.get("metrics", {}),
         ran_out_of_context=saved.get("status") == "truncated",
         overflowed=saved.get("overflowed", False),
+        role_rewards=dict(saved.get("role_rewards", {})),
     )
 
 
@@ -185,10 +190,11 @@ def _part(saved: Any, earlier: Sequences) -> Part:
 
 
 def _fields(turn: Turn) -> Saved:
-    """A turn's fields, with `train` only if false, so an older reader refuses just those turns."""
+    """A turn's fields, without the usual values of newer ones, which an older reader refuses."""
     fields = vars(turn) | {"settings": turn.settings.as_json()}
     fields |= {key: list(value) for key, value in fields.items() if isinstance(value, PackedList)}
-    return {k: v for k, v in fields.items() if k not in _NOT_FIELDS and (k != "train" or not v)}
+    usual = {key for key, value in _LEFT_OUT.items() if fields[key] == value}
+    return {key: value for key, value in fields.items() if key not in (*_NOT_FIELDS, *usual)}
 
 
 def _turn(saved: Saved, images: tuple[Image, ...]) -> Turn:

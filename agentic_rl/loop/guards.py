@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from agentic_rl.core import gap
-from agentic_rl.core.episode import Episode, Group
-from agentic_rl.core.loop import Metrics
+from agentic_rl.core.episode import POLICY, Episode, Group
+from agentic_rl.core.loop import Metrics, by_model
 from agentic_rl.errors import UserError
 from agentic_rl.loop.config import GuardsConfig
 from agentic_rl.loop.metrics import episodes_of, staleness
@@ -70,7 +70,8 @@ class Guards:
             )
 
     def check_correctable(self, episodes: list[Episode]) -> None:
-        if any(turn.logprobs is None for e in episodes if not e.is_given for turn in e.turns):
+        turns = (turn for e in episodes if not e.is_given for turn in e.turns)
+        if any(turn.logprobs is None and turn.sampled_ids for turn in turns):  # an API gives no ids
             raise UserError(
                 "the plugin returned tokens that no completion sampled in that context, so their "
                 "staleness cannot be corrected; return the sampled ids, or set "
@@ -95,24 +96,24 @@ class Guards:
 
     def check_finite(self, metrics: Metrics, step: int) -> None:
         """The weights that fail this must not be saved."""
-        if math.isinf(metrics.get(gap.GUARDED, 0)):
-            raise UserError(
-                f"in step {step}, the trainer's log-probs are not finite. Its weights have "
-                "diverged, so they were not saved; lower trainer.lr, and resume from a "
-                "checkpoint of an earlier step"
-            )
+        for model, found in by_model(metrics, gap.GUARDED).items():
+            if math.isinf(found):
+                raise UserError(
+                    f"in step {step}{_for(model)}, the trainer's log-probs are not finite. Its "
+                    "weights have diverged, so they were not saved; lower trainer.lr, and resume "
+                    "from a checkpoint of an earlier step"
+                )
 
     def check_logprob_gap(self, metrics: Metrics, step: int) -> None:
         limit = self.config.max_mean_logprob_gap
-        if metrics.get(gap.GUARDED, 0) > (
-            gap.usual_limit(self.dtype) if limit == "auto" else limit
-        ):
-            raise UserError(
-                f"in step {step}, sampler and trainer log-probs differ by "
-                f"{metrics[gap.GUARDED]:.3g} on average, more than guards.max_mean_logprob_gap "
-                "allows. They are not computing the same model: the likely causes are stale "
-                "sampler weights or too low a precision (model.dtype)"
-            )
+        for model, found in by_model(metrics, gap.GUARDED).items():
+            if found > (gap.usual_limit(self.dtype) if limit == "auto" else limit):
+                raise UserError(
+                    f"in step {step}{_for(model)}, sampler and trainer log-probs differ by "
+                    f"{found:.3g} on average, more than guards.max_mean_logprob_gap "
+                    "allows. They are not computing the same model: the likely causes are stale "
+                    "sampler weights or too low a precision (model.dtype)"
+                )
 
     def count_skips(self, metrics: Metrics, step: int) -> None:
         """A step counts once, however many of its updates were skipped."""
@@ -143,6 +144,12 @@ class Guards:
         )
         if step == 1 and _is_all_untrained(metrics) and not self.is_served:
             raise UserError(f"all the episodes of step 1 {problem}")
+        for model, untrained in by_model(metrics, "episodes/untrained").items():
+            if model != POLICY and untrained == _graded(metrics):
+                self._warn_once(
+                    f"roles.models.{model} had no reply to train in a whole step; does the agent "
+                    "name a role that it plays?"
+                )
         if metrics.get("episodes/untrained"):
             self._warn_once(
                 f"some episodes {problem}. They are left out; episodes/untrained counts them"
@@ -150,7 +157,8 @@ class Guards:
 
     def check_health(self, metrics: Metrics) -> None:
         is_explained = _skipped_updates(metrics) or _is_all_untrained(metrics)
-        is_idle = metrics.get("tokens/trained") == 0 and not is_explained
+        trained = by_model(metrics, "tokens/trained").values()
+        is_idle = set(trained) == {0} and not is_explained
         self._idle_steps = self._idle_steps + 1 if is_idle else 0
         if self._idle_steps >= _IDLE_STEPS:
             self._warn_once(
@@ -186,5 +194,12 @@ def _skipped_updates(metrics: Metrics) -> float:
 
 
 def _is_all_untrained(metrics: Metrics) -> bool:
-    graded = metrics["episodes/total"] - metrics.get("episodes/failed", 0)
-    return metrics.get("episodes/untrained") == graded
+    return metrics.get("episodes/untrained") == _graded(metrics)
+
+
+def _graded(metrics: Metrics) -> float:
+    return metrics["episodes/total"] - metrics.get("episodes/failed", 0)
+
+
+def _for(model: str) -> str:
+    return "" if model == POLICY else f" for roles.models.{model}"

@@ -36,7 +36,7 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
         **{f"episodes/failed/{cause}": count for cause, count in causes.items()},
         "episodes/turns": fmean(len(episode.turns) for episode in graded),
         "episodes/forked": sum(map(_is_forked, graded)),
-        "groups/without_signal": sum(not rewards_differ(group.rewards) for group in groups),
+        "groups/without_signal": sum(not group.has_signal for group in groups),
         "tokens/total": sum(
             len(turn.context_ids) + len(turn.sampled_ids) for e in episodes for turn in e.turns
         ),
@@ -45,7 +45,49 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
             len(turn.sampled_ids) for e in sampled for turn in e.turns if turn.logprobs is None
         ),
         **agent_metrics(graded, "agent/"),
+        **_training_by_role(groups),
     }
+
+
+def _training_by_role(groups: list[Group]) -> Metrics:
+    episodes = episodes_of(groups)
+    metrics = _replies_by_role(episodes, "roles/")
+    for role, rewards in _rewards_by_role(episodes).items():
+        metrics[f"roles/{role}/reward"] = fmean(rewards)
+        if any(of_groups := [group.rewards_of(role) for group in groups]):
+            idle = sum(not rewards_differ(own) for own in of_groups)
+            metrics[f"roles/{role}/groups_without_signal"] = idle
+    return metrics
+
+
+def held_out_by_role(groups: list[Group], miss: float) -> Metrics:
+    """Each role's mean reward. A failed episode counts as `miss`, or as the role's lowest."""
+    episodes = episodes_of(groups)
+    failed = sum(bool(episode.failure) for episode in episodes)
+    return {
+        role: fmean(rewards + [min(miss, *rewards)] * failed)
+        for role, rewards in _rewards_by_role(episodes).items()
+    }
+
+
+def _rewards_by_role(episodes: list[Episode]) -> dict[str, list[float]]:
+    rewards = defaultdict(list)
+    for episode in episodes if any(episode.has_roles for episode in episodes) else ():
+        for role in episode.role_rewards or episode.roles:
+            if (reward := episode.reward_of(role)) is not None:
+                rewards[role].append(reward)
+    return rewards
+
+
+def _replies_by_role(episodes: list[Episode], prefix: str) -> Metrics:
+    """Totals over the episodes, if any of them has roles."""
+    totals: Counter[str] = Counter()
+    for episode in episodes if any(episode.has_roles for episode in episodes) else ():
+        totals.update(f"{prefix}{role}/episodes" for role in episode.roles)
+        for turn in episode.turns:
+            totals[f"{prefix}{turn.role}/turns"] += 1
+            totals[f"{prefix}{turn.role}/sampled_tokens"] += len(turn.sampled_ids)
+    return dict(totals)
 
 
 def staleness(groups: list[Group], step: int) -> Metrics:
@@ -70,6 +112,8 @@ def evaluation_metrics(groups: list[Group], earlier: Iterable[Metrics] = ()) -> 
         "eval/failed": causes.total(),
         **{f"eval/failed/{cause}": count for cause, count in causes.items()},
         **agent_metrics([episode for episode in episodes if not episode.failure], "eval/agent/"),
+        **{f"eval/roles/{role}/reward": r for role, r in held_out_by_role(groups, miss).items()},
+        **_replies_by_role(episodes, "eval/roles/"),
     }
 
 
@@ -93,7 +137,7 @@ def reward_parts(graded: list[Episode], prefix: str = "") -> Metrics:
 
 
 def _is_forked(episode: Episode) -> bool:
-    parents = [turn.parent for turn in episode.turns if turn.sampled_ids]  # an API gives no ids
+    parents = [(t.role, t.parent) for t in episode.turns if t.sampled_ids]  # an API gives no ids
     return len(set(parents)) < len(parents)
 
 

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any
 
 import torch
@@ -25,20 +25,21 @@ from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.episode import Episode, Group, Task
 from agentic_rl.core.loop import Algorithm, Learned, Metrics, Rollouts
 from agentic_rl.core.model import POLICY, REFERENCE, Roles
-from agentic_rl.core.rewards import rewards_differ
 from agentic_rl.errors import UserError
 from agentic_rl.methods.config import Method
 from agentic_rl.methods.registry import METHODS
+from agentic_rl.methods.roles import check_roles
 from agentic_rl.models.config import ModelSpec
 from agentic_rl.runtime.load_object import load_function
 
 _RESERVED_COLUMNS = Columns.__annotations__.keys() - {"old_logprobs", "old_values", "returns"}
 _SEE_THE_STEP = {"review", "learn", "add_columns", "estimate", "update_others"}
+_Placed = list[tuple[int, Group]]  # each with its place in the step, which a task's roles share
 
 
 @dataclass(frozen=True)
 class Experience:
-    groups: list[Group]  # without their failed episodes
+    groups: list[Group]  # without their failed episodes; with roles, one for each task and role
     batch: Batch
     rewards: Tensor  # of each episode, after any penalty
 
@@ -57,6 +58,17 @@ class Experience:
         parts = self.rewards.split([len(group.episodes) for group in self.groups])
         values = [value for part in parts for value in function(part.tolist())]
         return torch.tensor(values, dtype=torch.float64)
+
+    def by_role(self, function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+        """Applies `function` to each role's part of `values`, which has one for each token."""
+        roles = [episode.trained_roles[0] for episode in self.episodes]
+        if len(distinct := dict.fromkeys(roles)) == 1:
+            return function(values)
+        result = torch.empty_like(values, dtype=torch.float64)
+        for role in distinct:
+            is_own = torch.tensor([own == role for own in roles])[self.batch.columns.episode]
+            result[is_own] = function(values[is_own]).double()
+        return result
 
     def on_tokens(self, of_episodes: Tensor) -> Tensor:
         """Each episode's value, on all its action tokens."""
@@ -173,22 +185,19 @@ class GradientMethod(Method, Algorithm[Roles]):
 
     def wants(self, group: Group) -> bool:
         """By the agent's own rewards, as a penalty would make any group's differ."""
-        return self.config.algorithm.max_draws == 1 or rewards_differ(group.rewards)
+        return self.config.algorithm.max_draws == 1 or group.has_signal
 
     async def accumulate(self, groups: dict[int, Group], roles: Roles) -> None:
-        ready = {place: self._for_training(group) for place, group in groups.items()}
-        if not (wanted := {p: own for p, own in ready.items() if own.graded and self.wants(own)}):
+        if not (wanted := self._wanted(self._for_training(groups))):
             return
-        _, batch, metrics = await self._estimated(Experience.of(list(wanted.values())), roles)
-        places = [place for place, group in wanted.items() for _ in group.graded]
+        _, batch, metrics = await self._estimated(Experience.of([g for _, g in wanted]), roles)
+        places = [place for place, group in wanted for _ in group.graded]
         self._streamed = self._streamed or StreamedUpdate(self._updates(), self.steps_done)
         await self._streamed.add(batch, places, metrics, roles)
 
     async def learn(self, groups: list[Group], roles: Roles) -> Learned:
-        graded = sum(len(group.graded) for group in groups)
-        groups = list(map(self._for_training, groups))
-        untrained = graded - sum(len(group.graded) for group in groups)
-        wanted = [group for group in groups if group.graded and self.wants(group)]
+        kept = self._wanted(ready := self._for_training(dict(enumerate(groups))))
+        wanted, graded = [group for _, group in kept], sum(len(group.graded) for group in groups)
         streamed, self._streamed = self._streamed, None
         if streamed:
             learned = await streamed.finish(roles, self._lr())
@@ -196,14 +205,14 @@ class GradientMethod(Method, Algorithm[Roles]):
         elif wanted:
             learned = await self._learn_from(Experience.of(wanted), roles)
         else:
-            learned = await self._leave_as_it_is(Experience.of(groups).batch, roles)
+            learned = await self._leave_as_it_is(Experience.of([g for _, g in ready]).batch, roles)
         self.steps_done += 1
         assert learned.advantages
         return Learned(
             learned.metrics
-            | {"episodes/untrained": untrained}
-            | ({"groups/kept": len(wanted)} if self.config.algorithm.max_draws > 1 else {}),
-            learned.advantages.renumbered(self._places_of_wanted(groups)),
+            | {"episodes/untrained": graded - len(set(_episode_places(ready, groups)))}
+            | ({"groups/kept": len(dict(kept))} if self.config.algorithm.max_draws > 1 else {}),
+            learned.advantages.renumbered(_episode_places(kept, groups)),
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -216,22 +225,23 @@ class GradientMethod(Method, Algorithm[Roles]):
         if self.kl.target:
             self.kl.coef = state.get("kl_coef", self.kl.coef)
 
-    def _for_training(self, group: Group) -> Group:
-        group = group.for_training(with_greedy=self.trains_greedy)
-        if self.is_supervised:  # under a mask, the model would not learn the format itself
-            return Group([episode.unconstrained() for episode in group.episodes])
-        return group
+    def _for_training(self, groups: dict[int, Group]) -> _Placed:
+        """Each role of a group becomes a group of its own, and so has its own baseline."""
+        ready: _Placed = []
+        for place, whole in groups.items():
+            check_roles(whole, self.config.algorithm.name, takes_roles=self.takes_roles)
+            for group in whole.by_role():
+                own = group.for_training(with_greedy=self.trains_greedy)
+                if self.is_supervised:  # under a mask, the model would not learn the format itself
+                    own = Group([episode.unconstrained() for episode in own.episodes])
+                ready.append((place, own))
+        return ready
+
+    def _wanted(self, ready: _Placed) -> _Placed:
+        return [(place, group) for place, group in ready if group.graded and self.wants(group)]
 
     def _for_update(self, experience: Experience) -> Batch:
         return experience.batch
-
-    def _places_of_wanted(self, groups: list[Group]) -> list[int]:
-        """Where each episode that is learned from stands among them all."""
-        kept: list[bool] = []
-        for group in groups:
-            is_wanted = self.wants(group)
-            kept += (is_wanted and not episode.failure for episode in group.episodes)
-        return [place for place, is_kept in enumerate(kept) if is_kept]
 
     async def _learn_from(self, experience: Experience, roles: Roles) -> Learned:
         experience, batch, metrics = await self._estimated(experience, roles)
@@ -312,3 +322,9 @@ class GradientMethod(Method, Algorithm[Roles]):
             self.check_gap,
             corrects_in_loss=config.corrects_bfloat16,
         )
+
+
+def _episode_places(some: _Placed, groups: list[Group]) -> list[int]:
+    """Where each graded episode of `some` stands among all those of the step's `groups`."""
+    firsts = list(accumulate((len(group.episodes) for group in groups), initial=0))
+    return [firsts[p] + n for p, own in some for n, e in enumerate(own.episodes) if not e.failure]

@@ -52,6 +52,7 @@ class Method(Component):
     takes_replay: ClassVar[bool] = True
     can_be_stage: ClassVar[bool] = True
     takes_plugins: ClassVar[bool] = True
+    takes_roles: ClassVar[bool] = True  # it can learn from each role's turns as from an episode
     gives_teacher_rows: ClassVar[bool] = False  # which a loss over whole distributions needs
 
     @classmethod
@@ -88,6 +89,8 @@ class Method(Component):
             yield f"rollout.group_size must be at least 2, as {name} compares a task's episodes"
         if config.rollout.replay and not cls.takes_replay:
             yield f"{name} runs its own episodes, so it takes no rollout.replay"
+        if config.roles.listed and not cls.takes_roles:
+            yield f"{name} learns from one conversation, so it takes no roles"
         if config.cluster.max_staleness and cls.needs_sampling_weights:
             yield f"{name} needs the weights that sampled, so cluster.max_staleness must be 0"
         if filters and (cls.is_supervised or config.is_served):

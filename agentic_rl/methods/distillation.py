@@ -70,6 +70,7 @@ class Hinter:
 class Distillation(GradientMethod):
     used_keys: ClassVar[tuple[str, ...]] = ("distillation.hint",)
     takes_plugins = False  # a hint goes into a prompt that the chat template made
+    takes_roles = False  # and after the episode's one question
 
     @classmethod
     def conflicts(cls, config: Config) -> Iterator[str]:

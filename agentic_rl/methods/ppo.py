@@ -36,7 +36,7 @@ class Ppo(GradientMethod):
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
         columns, gamma = experience.batch.columns, self.config.algorithm.gamma
         raw = gae(columns, experience.rewards, gamma, self._policy_lambdas(columns)).double()
-        advantages = (raw - raw.mean()) / (raw.std(correction=0) + 1e-8)
+        advantages = experience.by_role(_whitened, raw)
         return advantages * experience.on_tokens(_has_signal(experience)), {}
 
     async def update_others(self, experience: Experience, roles: Roles) -> Metrics:
@@ -49,6 +49,10 @@ class Ppo(GradientMethod):
         return (1 - 1 / (keys.adaptive_lambda_alpha * lengths)).clamp(0, 1)
 
 
+def _whitened(values: Tensor) -> Tensor:
+    return (values - values.mean()) / (values.std(correction=0) + 1e-8)
+
+
 def _has_signal(experience: Experience) -> Tensor:
     """False where a group's rewards are all equal: its advantages are only the critic's errors."""
     differ = experience.by_group(lambda rewards: [rewards_differ(rewards)] * len(rewards)).bool()
@@ -57,6 +61,7 @@ def _has_signal(experience: Experience) -> Tensor:
 
 def _differs(group: Group) -> bool:
     """In when its rewards were earned. A lone episode has only the critic to be measured by."""
-    earned = ([turn.reward for turn in episode.turns] for episode in group.graded)
+    roles = group.trained_roles
+    earned = ([t.reward for t in episode.turns if t.role in roles] for episode in group.graded)
     by_turn = zip_longest(*earned, fillvalue=0.0)
     return any(map(rewards_differ, by_turn)) or len(group.episodes) == 1

@@ -20,7 +20,7 @@ class Reinforce(GradientMethod):
 
 
 class ReinforcePlusPlus(GradientMethod):
-    """Returns, standardised over all of a step's tokens (arXiv 2501.03262)."""
+    """Returns, standardised over all of a role's tokens in the step (arXiv 2501.03262)."""
 
     can_serve = True
     default_keys = {"kl_in": "reward"}
@@ -31,14 +31,14 @@ class ReinforcePlusPlus(GradientMethod):
         columns, rewards = experience.batch.columns, experience.rewards
         columns |= {"old_values": torch.zeros(len(columns.episode))}
         returns = gae(columns, rewards, self.config.algorithm.gamma, torch.ones_like(rewards))
-        return _whitened(returns), {}
+        return experience.by_role(_whitened, returns), {}
 
 
 class ReinforcePlusPlusBaseline(GradientMethod):
     needs_groups = True
 
     async def estimate(self, experience: Experience, roles: Roles) -> tuple[Tensor, Metrics]:
-        return _whitened(experience.on_tokens(experience.by_group(centred))), {}
+        return experience.by_role(_whitened, experience.on_tokens(experience.by_group(centred))), {}
 
 
 def _whitened(returns: Tensor) -> Tensor:

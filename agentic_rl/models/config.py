@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.section import (
     IF_LOCAL,
     IF_PLUGIN,
@@ -51,6 +52,7 @@ class ModelSpec:
     trains: bool = False
     is_critic: bool = False  # it gives a value for each token, and no log-prob
     key: str = ""  # the config key that names `path`, for messages
+    owner: str = POLICY  # the sampled model that it is or serves: the policy, or one of `roles`
 
     def __post_init__(self) -> None:
         if self.is_critic and not self.trains:

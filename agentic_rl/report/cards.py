@@ -19,11 +19,12 @@ Trained = dict[int, NDArray[np.float32]]  # by turn
 
 def card(episode: Saved, trained: Trained, speller: Speller | None) -> dict[str, Any]:
     """The page's data for an episode, with secrets hidden: the first release saved them."""
-    failure = episode.get("failure")
+    failure, roles = episode.get("failure"), episode.get("role_rewards")
     return {
         "status": str(episode["status"]),
         "reward": finite(episode["reward"]),
         "parts": {name: finite(part) for name, part in episode.get("reward_parts", {}).items()},
+        **({"roles": {role: finite(own) for role, own in roles.items()}} if roles else {}),
         "overflowed": bool(episode.get("overflowed")),
         "failure": failure and {k: redacted_error(str(failure[k])) for k in ("cause", "detail")},
         "messages": redacted(list(map(_message, episode.get("messages", [])))),
@@ -36,8 +37,8 @@ def as_text(value: Any) -> str:
 
 
 def _turns(episode: Saved) -> Iterator[Saved]:
-    """The turns, each with its `context` in parts. In format 2, an image is shown only once."""
-    if (version := episode.get("format_version", 1)) not in (1, 2):
+    """The turns, each with its `context` in parts. From format 2, an image is shown only once."""
+    if (version := episode.get("format_version", 1)) not in (1, 2, 3):
         raise ValueError(f"it has format {version!r}; upgrade agentic_rl to read it")
     unseen = dict(enumerate(episode.get("pictures", ())))
     for turn in episode["turns"]:
@@ -55,6 +56,7 @@ def _turn(turn: Saved, trained: NDArray[np.float32] | None, speller: Speller | N
         raise ValueError("the step's advantages are those of other episodes")
     shown = {
         "parent": None if turn["parent"] is None else int(turn["parent"]),
+        **({"role": str(turn["role"])} if "role" in turn else {}),
         "contextLength": sum(map(length_of, context)),
         "length": len(sampled),
         "isCut": turn.get("finish_reason") == "length",
@@ -62,7 +64,7 @@ def _turn(turn: Saved, trained: NDArray[np.float32] | None, speller: Speller | N
         "pictures": [str(image["png"]) for image in turn.get("pictures", ())],
     }
     reply = _message({"role": "assistant"} | turn.get("message", {}))
-    if not speller or not sampled:
+    if not speller or not sampled or "model" in turn:  # the speller is the policy's
         whole = "\n\n".join(filter(None, (reply["reasoning"], reply["text"])))
         return shown | {"text": whole, "calls": reply["calls"]}
     return shown | {

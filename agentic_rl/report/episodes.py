@@ -1,12 +1,12 @@
 """Episodes on the console, token for token."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from rich.console import Console
 from rich.text import Text
 
-from agentic_rl.core.episode import Episode
+from agentic_rl.core.episode import POLICY, Episode
 from agentic_rl.core.spans import Ids, Span, SplicedIds, length_of
 
 _OPEN, _CLOSE = "«", "»"
@@ -15,11 +15,16 @@ _LONGEST_SPELLED_REPEAT = 256  # tokens
 LEGEND = f"Trained tokens are between {_OPEN} and {_CLOSE}."
 
 
-def show_episode(episode: Episode, title: str, decode: Callable[[list[int]], str] | None) -> None:
-    """Prints the episode's tokens, or without `decode` its messages."""
+_Decode = Callable[[list[int]], str]
+
+
+def show_episode(
+    episode: Episode, title: str, decode: _Decode | None, others: Mapping[str, _Decode] = {}
+) -> None:
+    """Prints the episode's tokens, or without `decode` its messages. `others` are by model."""
     text = Text.assemble((f"=== {title}: {_outcome(episode)}\n", "bold"))
-    if decode:
-        _add_turns(text, episode, decode)
+    if decode or episode.has_roles:
+        _add_turns(text, episode, {POLICY: decode, **others})
     else:
         for message in episode.messages:
             if thought := message.get("reasoning_content"):
@@ -36,13 +41,21 @@ def _outcome(episode: Episode) -> str:
         return f"failed ({episode.failure.cause}), so nothing is trained"
     if episode.overflowed:
         return f"the context filled up, so it has its group's lowest reward, {episode.reward:g}"
-    parts = ", ".join(f"{name} {value:g}" for name, value in episode.reward_parts.items())
+    named = episode.role_rewards or episode.reward_parts
+    parts = ", ".join(f"{name} {value:g}" for name, value in named.items())
     return f"{episode.status}, reward {episode.reward:g}" + (f" ({parts})" if parts else "")
 
 
-def _add_turns(text: Text, episode: Episode, decode: Callable[[list[int]], str]) -> None:
+def _add_turns(text: Text, episode: Episode, decoders: Mapping[str, _Decode | None]) -> None:
+    role = None if episode.has_roles else POLICY
     for index, turn in enumerate(episode.turns):
-        if index and turn.parent != index - 1:
+        if begins_role := turn.role != role:
+            text.append(f"\n--- the role {(role := turn.role)}, played by {turn.model}\n", "bold")
+        if not (decode := decoders.get(turn.model)):  # an API gives no ids
+            said = f"{turn.message.get('content') or ''}{turn.message.get('tool_calls') or ''}"
+            text.append(_printable(f"[assistant] {said}\n"))
+            continue
+        if index and turn.parent != index - 1 and not begins_role:
             origin = "the start" if turn.parent is None else f"reply {turn.parent + 1}"
             text.append(f"\n--- a new branch, from {origin}\n", "bold")
         text.append(_printable(_context(turn.context_ids, decode)), "dim")
@@ -53,7 +66,7 @@ def _add_turns(text: Text, episode: Episode, decode: Callable[[list[int]], str])
             text.append(reply)
 
 
-def _context(ids: Ids | SplicedIds, decode: Callable[[list[int]], str]) -> str:
+def _context(ids: Ids | SplicedIds, decode: _Decode) -> str:
     """A context's text. A long repeat is only named, or each turn would print its history."""
     if not isinstance(ids, SplicedIds):
         return decode(list(ids))

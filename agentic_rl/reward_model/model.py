@@ -53,6 +53,11 @@ class RewardModel(Protocol):
 def cases_of(group: Group, config: RewardModelConfig) -> list[Case]:
     """Returns a case for each graded episode."""
     column = config.reference_column
+    if any(episode.role_rewards for episode in group.graded):
+        raise UserError(
+            "reward_model.path gives an episode one score, so the agent cannot return a reward "
+            "for each role; return one number, or let a model in roles.models be the judge"
+        )
     if any(not episode.messages for episode in group.graded):
         raise UserError("reward_model.path needs a plugin's trajectories to have chat_completions")
     return [Case(without_thoughts(e.messages), column and e.task.get(column)) for e in group.graded]

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
-from agentic_rl.core.section import IF_LOCAL, Auto, Positive, Resume, Section, Size
+from agentic_rl.core.section import Auto, Positive, Resume, Section, Size, UnusedIf
+from agentic_rl.runtime.workers import share_of_run
 
 WINDOW_S = 60.0
 
@@ -15,13 +16,19 @@ WINDOW_S = 60.0
 class ApiConfig(Section):
     """The config's `api` section."""
 
-    marks = (Resume.OPERATIONAL, IF_LOCAL)
+    marks = (Resume.OPERATIONAL, UnusedIf("calls_an_api", False, because="the model is not remote"))
 
     max_concurrency: Size = 16
     requests_per_minute: Size | None = None
     tokens_per_minute: Size | None = None
     timeout_s: Positive | Auto = "auto"
     max_attempts: Size = 10
+
+    def of_this_worker(self) -> "ApiConfig":
+        """Its share of the limits, as each rollout worker paces its own calls."""
+        limits = {"max_concurrency", "requests_per_minute", "tokens_per_minute"}
+        given = self.model_dump(include=limits, exclude_none=True)
+        return self.model_copy(update={key: share_of_run(limit) for key, limit in given.items()})
 
 
 @dataclass

@@ -143,8 +143,8 @@ def test_spans_that_multiply_are_refused(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    with pytest.raises(UserError, match="has format 3; upgrade"):
-        replayed(as_json(counted(3)) | {"format_version": 3}, tmp_path)
+    with pytest.raises(UserError, match="has format 4; upgrade"):
+        replayed(as_json(counted(3)) | {"format_version": 4}, tmp_path)
 
 
 @pytest.mark.parametrize("steps", [1, 9], ids=["format 1", "format 2"])

@@ -13,6 +13,7 @@ from agentic_rl.cluster.launch import Cluster, remote_roles
 from agentic_rl.cluster.trainer import TrainerActor
 from agentic_rl.core.episode import Group
 from agentic_rl.core.loop import Meters
+from agentic_rl.core.model import role_of
 from agentic_rl.loop.episode_json import for_driver
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
 from agentic_rl.trainers.hf.backend import Hf
@@ -34,7 +35,9 @@ async def _run(setup, ray_cluster, progress, done):
     async with AsyncExitStack() as stack:
         if plan.workers.count:
             policy = plan.worker.policy.open(plan.model_folder, here)
-            running = UserAgent(plan.worker.agent).running(policy, plan.worker.rollout)
+            others = {n: own.open(here.samplers.get(n)) for n, own in plan.worker.others.items()}
+            agent = UserAgent(plan.worker.agent)
+            running = agent.running(policy, plan.worker.rollout, others=others)
             here.runner = await stack.enter_async_context(running)
         building = build(setup, cluster, progress, command.Restarts(0), asyncio.Event())
         await (await stack.enter_async_context(building)).run(setup.config.run.dir / "export")
@@ -57,12 +60,11 @@ class _Here:
     """The trainer's ranks, the rollouts and the placement."""
 
     def __init__(self, plan):
-        self._trainer, self._sampler = (
-            TrainerActor(),
-            EmbeddedSampler(plan.model_folder, plan.sampler),
-        )
+        self._trainer = TrainerActor()
+        self.samplers = {n: EmbeddedSampler(m.folder, m.settings) for n, m in plan.sampled.items()}
+        self._synced = {role_of(n): self.samplers[n] for n, m in plan.sampled.items() if m.trains}
         self._trainer.start(plan.model_folder, plan.trainer, 0, None)
-        self.sample = self._sampler.sample
+        self.sample = self.samplers["policy"].sample
         self.actors = [Actor("trainer", _Handle(self._trainer))]
 
     is_idle = True
@@ -85,14 +87,16 @@ class _Here:
 
     @asynccontextmanager
     async def training(self):
-        await self._sampler.sleep()
+        for sampler in self._synced.values():
+            await sampler.sleep()
         yield
 
     accumulating = nullcontext
 
     async def publish(self, version):
-        await load_weights(self._sampler, self._trainer._models["policy"].weights(), version)
-        await self._sampler.wake()
+        for role, sampler in self._synced.items():
+            await load_weights(sampler, self._trainer._models[role].weights(), version)
+            await sampler.wake()
         return {}
 
 

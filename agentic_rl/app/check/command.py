@@ -4,11 +4,11 @@ import argparse
 import asyncio
 from dataclasses import replace
 
+from agentic_rl.agent_runners import api_settings
 from agentic_rl.agents.conformance import try_conversation
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.check.trials import Trials
 from agentic_rl.app.fingerprints import training_fingerprints
-from agentic_rl.app.in_process import api_settings
 from agentic_rl.app.inputs import Inputs
 from agentic_rl.app.layout import as_table, describe_layout
 from agentic_rl.app.plan.estimator import Estimator

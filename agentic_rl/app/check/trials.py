@@ -54,7 +54,8 @@ class Trials:
             trying.insert(0, (train, set(too_long)))
         if not self._agent:
             return episodes
-        async with self._agent.running(self.policy, self._config.rollout) as runner:
+        others = dict.fromkeys(self._config.roles.models, self.policy)
+        async with self._agent.running(self.policy, self._config.rollout, others=others) as runner:
             self._runner = runner.episodes
             for sets, left_out in trying:
                 for (spec, tasks), start in zip(sets.sets, sets.starts, strict=False):

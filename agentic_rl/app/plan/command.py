@@ -28,6 +28,7 @@ from agentic_rl.app.plan.footprint import (
     process_bytes,
 )
 from agentic_rl.app.plan.speed import ASSUMPTIONS, assumed_workload
+from agentic_rl.app.role_models import open_role_models, trainer_roles
 from agentic_rl.app.setup import adapted, open_models, with_sampler_chosen
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.config.load import Job, describe_errors
@@ -56,6 +57,7 @@ def plan(job: Job, flags: argparse.Namespace) -> None:
     config = with_sampler_chosen(config, hardware.available.device, is_here=hardware.is_here)
     model = open_model(config, is_plugin=False, downloads_weights=False)
     models = open_models(config, model, None, downloads_weights=False)
+    models |= trainer_roles(config, open_role_models(config, downloads_weights=False))
     estimator = Estimator(model, models, hardware, model.context_tokens, stops_when_full=True)
     print(f"{RANKING}\n", flush=True)
     search = Search(config, _fixed_keys(flags.overrides), estimator, _say)

@@ -28,7 +28,7 @@ class Tempo(GradientMethod):
     default_keys = {"loss": "importance_sampling"}
     used_keys = ("tempo",)
     needs_groups = needs_sampling_weights = True
-    takes_plugins = takes_replay = can_be_stage = False
+    takes_plugins = takes_replay = takes_roles = can_be_stage = False
 
     # The newest states at which segments ended, each with its task.
     states: list[dict[str, Any]] = field(default_factory=list, init=False)

@@ -10,6 +10,7 @@ from agentic_rl.core.loop import Algorithm, Learned
 from agentic_rl.errors import UserError
 from agentic_rl.methods.config import Method
 from agentic_rl.methods.library import LibraryFolder
+from agentic_rl.methods.roles import check_roles
 from agentic_rl.methods.training_free.edits import Edit, applied
 from agentic_rl.methods.training_free.review import Critique, Reviewer, Stages, all_of
 from agentic_rl.runtime.log import logger
@@ -18,7 +19,7 @@ from agentic_rl.runtime.seeds import derive_seed
 
 @dataclass
 class TrainingFreeGrpo(Method, Algorithm[LibraryFolder]):
-    trains_weights = takes_replay = can_be_stage = False
+    trains_weights = takes_replay = takes_roles = can_be_stage = False
     used_keys = ("library", "cluster.device", "cluster.devices")
     ignored_keys = (
         *("trainer", "correction", "algorithm", "cluster", "rollout.workers"),
@@ -31,6 +32,8 @@ class TrainingFreeGrpo(Method, Algorithm[LibraryFolder]):
     has_reviewed: bool = False
 
     async def learn(self, groups: list[Group], roles: LibraryFolder) -> Learned:
+        for group in groups:
+            check_roles(group, self.config.algorithm.name, takes_roles=self.takes_roles)
         step, before, keys = self.steps_done + 1, roles.lessons, self.config.library
         sampling = replace(
             self.config.rollout.sampling, max_new_tokens=keys.max_new_tokens, min_new_tokens=0

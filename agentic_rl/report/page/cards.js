@@ -50,7 +50,7 @@ function cardHead(episode, group) {
     counted(episode.turns.length, "turn"),
     tokens && counted(tokens, "token"),
     calls && counted(calls, "tool call"),
-    ...Object.entries(episode.parts).map(([name, value]) => `${name}\u00a0${number(value)}`),
+    ...Object.entries({ ...episode.parts, ...episode.roles }).map(([name, value]) => `${name}\u00a0${number(value)}`),
     `line\u00a0${episode.line}`,
   ];
   return el("header", {},
@@ -68,8 +68,10 @@ function advantageLabel(episode) {
 function tokensView(group, scale) {
   const firsts = group.episodes.filter((episode) => episode.turns.length).map((episode) => episode.turns[0]);
   const isShared = firsts.length > 1 && firsts[0].context && unique(firsts.map((turn) => turn.context)).length === 1;
-  const turnView = (turn, n) => [
-    n > 0 && turn.parent !== n - 1 && el("div.branch", {}, `A new branch, from ${turn.parent == null ? "the start" : `reply ${turn.parent + 1}`}`),
+  const turnView = (turn, n, turns) => [
+    turn.role !== turns[n - 1]?.role
+      ? el("div.branch", {}, `The role ${turn.role}`)
+      : n > 0 && turn.parent !== n - 1 && el("div.branch", {}, `A new branch, from ${turn.parent == null ? "the start" : `reply ${turn.parent + 1}`}`),
     !(n === 0 && isShared) && contextView(turn),
     el("div.reply", {}, replyView(turn, scale, group.hasAdvantages), turn.isCut && el("span.cut", {}, "cut off")),
     turn.calls.map(callView),
