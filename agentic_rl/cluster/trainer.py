@@ -50,6 +50,7 @@ class TrainerActor:
         self._meter = TrainerMeter(folder, settings)
         self._sizings: dict[str, Sizing] = {}
         self._saves: dict[str, Future[Part]] = {}
+        self._senders: dict[str, WeightSender] = {}
 
     def device_bytes(self) -> int:
         return self._device.memory_bytes()
@@ -115,11 +116,11 @@ class TrainerActor:
         for model in self._models.values():
             model.restore()
 
-    def connect(self, links: list[Link]) -> None:
-        self._sender = WeightSender(links, self._rank, self._settings.parallelism.ranks)
+    def connect(self, links: list[Link], role: str) -> None:
+        self._senders[role] = WeightSender(links, self._rank, self._settings.parallelism.ranks)
 
-    def send_weights(self, bucket_bytes: int) -> None:
-        self._sender.send(in_buckets(self._trained(POLICY).weights(), bucket_bytes))
+    def send_weights(self, bucket_bytes: int, role: str) -> None:
+        self._senders[role].send(in_buckets(self._trained(role).weights(), bucket_bytes))
 
     def _trained(self, role: str) -> RankTrainer:
         if not isinstance(model := self._models[role], RankTrainer):
@@ -171,6 +172,7 @@ class RemoteSave:
 class RemoteModel(StoredInBackground):
     ranks: WorkerGroup
     role: str
+    sampled_role: str = POLICY  # whose samplers wrote its batches, and so their routes
     _sizing: Sizing | None = field(default=None, init=False)
 
     async def score(self, batch: Batch) -> Pass[Any]:
@@ -203,7 +205,8 @@ class RemoteModel(StoredInBackground):
             self._sizing = min(sizings, key=lambda own: (own.recomputed_capacity, own.capacity))
         layout = self._sizing.parallelism
         put = partial(self._for_several, layout=layout)
-        dealt = split_for_dp(batch, self._sizing, trains=bool(loss), replays=self.role == POLICY)
+        replays = self.role == self.sampled_role
+        dealt = split_for_dp(batch, self._sizing, trains=bool(loss), replays=replays)
         shares = [put(replace(share, routes={})) for share in dealt]
         routes = [{n: put(own) for n, own in share.routes.items()} for share in dealt]
         del dealt  # which holds a copy of the routes

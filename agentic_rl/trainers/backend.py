@@ -16,7 +16,7 @@ from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.grammar import Grammars
-from agentic_rl.core.model import POLICY, Loss
+from agentic_rl.core.model import POLICY, Loss, role_of
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.section import Component
 from agentic_rl.devices.device import Device
@@ -45,6 +45,7 @@ class TrainerSettings:
     peak_flops: float | None = None  # of one device; None measures it
     shortest_shared: int = MIN_SHARED_TOKENS
     tokenizer_folder: Path | None = None  # the samplers'; None is each model's own
+    others: Mapping[str, "TrainerSettings"] = field(default_factory=dict)  # by `ModelSpec.owner`
 
     @property
     def backend(self) -> type["TrainerBackend"]:
@@ -130,5 +131,9 @@ def load_roles(
     models: dict[str, RankModel] = {}
     for role, spec in {POLICY: settings.models[POLICY], **settings.models}.items():
         own = Path(spec.path or folder)
-        models[role] = settings.backend.load(own, settings, spec, models.get(POLICY))
+        theirs, asked = settings, spec
+        if spec.owner != POLICY:  # it is loaded as in a run that starts from its owner's folder
+            theirs = replace(settings.others.get(spec.owner, settings), tokenizer_folder=own)
+            asked = replace(spec, path=None)
+        models[role] = settings.backend.load(own, theirs, asked, models.get(role_of(spec.owner)))
     return models

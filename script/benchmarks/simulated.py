@@ -236,5 +236,5 @@ class ModelCopy:
     async def restore(self) -> None:
         await asyncio.sleep(OFFLOAD_S)
 
-    async def send_weights(self, bucket_bytes: int) -> None:
+    async def send_weights(self, bucket_bytes: int, role: str) -> None:
         await asyncio.sleep(SYNC_S)
