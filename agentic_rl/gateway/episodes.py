@@ -12,7 +12,7 @@ from functools import cache, partial
 from http import HTTPStatus
 from typing import Any
 
-from agentic_rl.agents.chat import Chat
+from agentic_rl.agents.chat import ROLE_MARK, Chat
 from agentic_rl.agents.dialogue import ContextFullError, RefusedCallError
 from agentic_rl.agents.external import SecondModelError, keep_episodes_local
 from agentic_rl.agents.function import Agent
@@ -57,9 +57,14 @@ class _Server:
         # Both ends of each connection are in this process, and the usual soft limit is 1,024.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
-        starting = listen(self.sessions.get, ("127.0.0.1", 0), max_body_bytes)
+        starting = listen(self._session, ("127.0.0.1", 0), max_body_bytes)
         self._runner = self.loop.submit(starting).result()
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+
+    def _session(self, key: str) -> "_EpisodeSession | None":
+        own, has_role, role = key.partition(ROLE_MARK)
+        session = self.sessions.get(own)
+        return session.of_role(role) if session and has_role else session
 
 
 _server = cache(_Server)
@@ -77,6 +82,17 @@ class _EpisodeSession:
         self._lost: Counter[bytes] = Counter()
         self._under_way: set[asyncio.Task[Any]] = set()
         self._is_closed = False
+        self._of_roles: dict[Chat, _EpisodeSession] = {}
+
+    def of_role(self, role: str) -> "_EpisodeSession | None":
+        """The session of a key that names a role. An unknown role fails the episode."""
+        try:
+            chat = self._chat.as_role(role)
+        except ValueError as error:
+            self._recording.outage = self._recording.outage or error
+            return None
+        own = _EpisodeSession(chat, self._settings)
+        return self if chat is self._chat else self._of_roles.setdefault(chat, own)
 
     @asynccontextmanager
     async def answering(
@@ -88,7 +104,8 @@ class _EpisodeSession:
             raise ApiError(HTTPStatus.BAD_REQUEST, str(second), "model_not_found")
         if is_retry:
             self._write_off_one(fingerprint)
-        attempt = Attempt(self._chat._dialogue, must_sample=not self._chat.evaluating)
+        must_sample = self._chat._is_trained and not self._chat.evaluating
+        attempt = Attempt(self._chat._dialogue, must_sample=must_sample)
         work = asyncio.create_task(attempt.answer(call, self._chat._settings, self._settings))
         self._under_way.add(work)
         try:
@@ -119,6 +136,7 @@ class _EpisodeSession:
     async def close(self) -> None:
         """Cancel the calls under way, and fail the episode if a refusal has shaped its reward."""
         self._is_closed = True
+        await asyncio.gather(*(session.close() for session in self._of_roles.values()))
         unfinished = [work for work in self._under_way if work.cancel()]
         while self._under_way.intersection(unfinished):  # until their turns are dropped
             await asyncio.sleep(0)
