@@ -31,7 +31,11 @@ class Cast:
         self._lock = threading.Lock()  # the gateway's thread names roles too
 
     def dialogue(self, role: str) -> Dialogue:
-        model = self._models[self.config.model_of(role)]
+        try:
+            model = self._models[self.config.model_of(role)]
+        except ValueError as error:  # the episode fails, even if the agent goes on
+            self.main.recording.outage = self.main.recording.outage or error
+            raise
         with self._lock:
             if role not in self._dialogues:
                 dialogue = model.dialogue(derive_seed(self._seed, "role", role), self._group)
@@ -77,12 +81,19 @@ class Cast:
             total.update(recording.own_counts)
         return {**total, **self.main.recording.logged}
 
+    @property
+    def full(self) -> set[str]:
+        """The roles whose contexts filled, with no role's reply since: the agent did not go on."""
+        recordings = self.recordings
+        latest = max(recording.replied_at for recording in recordings.values())
+        return {role for role, own in recordings.items() if own.is_full and own.filled_at > latest}
+
     def blamed(self, turns: list[Turn]) -> list[Turn]:
         """After an overflow, only the roles whose contexts filled are to get the lowest reward.
 
         If none of those is trained, the others wrote what did not fit, and all are.
         """
-        full = {role for role, recording in self.recordings.items() if recording.is_full}
+        full = self.full
         if not any(turn.train and turn.role in full for turn in turns):
             return turns
         return [turn if turn.role in full else replace(turn, train=False) for turn in turns]

@@ -46,7 +46,9 @@ class Chat:
         self._passed_variables: dict[str, str] = {}  # the gateway sets them, for `run_command`
         # The gateway sets it. It serves only this episode on a listening socket, and gives the URL.
         self._serve_on: Callable[[socket], AbstractAsyncContextManager[str]] | None = None
-        self._cast, self._of_roles = cast, {POLICY: self}  # all of an episode's chats share these
+        self._cast = cast
+        # An episode's chats share it. It starts empty, as a cycle would keep the episode's memory.
+        self._of_roles: dict[str, Chat] = {}
         self._is_trained = True  # whether its role's model is
         self._latest = dialogue  # of the role that last answered its `complete`
 
@@ -55,7 +57,7 @@ class Chat:
         if not self._cast:
             raise RuntimeError("this chat belongs to no episode, so it has no roles")
         dialogue = self._cast.dialogue(role)
-        own = copy.copy(main := self._of_roles[POLICY])
+        own = copy.copy(main := self._of_roles.setdefault(POLICY, self))
         own._dialogue = own._latest = dialogue
         own._overflows, own._has_completed, own._is_trained = 0, False, self._cast.trains(role)
         own._address = main._address and (main.base_url, f"{main.api_key}{ROLE_MARK}{role}")
@@ -97,7 +99,9 @@ class Chat:
             exchange = await chat._dialogue.reply(messages, offered, settings, train=train)
         except ContextFullError:
             chat._overflows += 1
-            if chat._overflows > _MAX_EMPTY_REPLIES or not chat._dialogue.recording.turns:
+            # The empty reply of a judge or an opponent would be graded as if it were meant.
+            is_gradable = chat._is_trained and chat._dialogue.recording.turns
+            if chat._overflows > _MAX_EMPTY_REPLIES or not is_gradable:
                 raise
             return Reply("", "length")
         finally:
@@ -115,7 +119,7 @@ class Chat:
 
         The latest value of a name counts, and replaces any count of ours with that name.
         """
-        recording = self._of_roles[POLICY]._dialogue.recording
+        recording = self._of_roles.get(POLICY, self)._dialogue.recording
         recording.log({name: _checked_figure(name, value) for name, value in numbers.items()})
 
     @property

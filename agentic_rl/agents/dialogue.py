@@ -1,5 +1,6 @@
 """One episode's calls to a model, wherever that model is, and the record of them."""
 
+import itertools
 import threading
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ from agentic_rl.core.sampling import FinishReason, SamplingSettings
 from agentic_rl.core.splicing import Splicer, self_contained
 from agentic_rl.core.tool_call import ToolCall, ToolSchema
 from agentic_rl.runtime.service_calls import ServiceCalls
+
+_EVENTS = itertools.count(1)  # orders those of several recordings
 
 
 class ContextFullError(Exception):
@@ -65,6 +68,7 @@ class Recording(ServiceCalls):
         self.messages: list[Message] = []  # of the latest call but a side call, with its reply
         self.ran_out_of_context = False  # at any call
         self.is_full = False  # at the latest: an agent may shorten its history and go on
+        self.replied_at = self.filled_at = 0  # in `_EVENTS`
         self.sampler_error: Exception | None = None
         self.dropped: set[int] = set()  # turns that the agent never got
         self.own_counts: Counter[str] = Counter()
@@ -81,12 +85,13 @@ class Recording(ServiceCalls):
             self._has_main_call |= turn.train
             if turn.train or not self._has_main_call:
                 self.messages = [*history, turn.message]
-            self.is_full = False
+            self.is_full, self.replied_at = False, next(_EVENTS)
             return len(self._turns) - 1
 
     def note_full_context(self) -> None:
         """Say that the latest call had no room for a reply, or for the end of one."""
         self.ran_out_of_context = self.is_full = True
+        self.filled_at = next(_EVENTS)
 
     def count_calls(self, calls: list[ToolCall]) -> None:
         malformed = sum(bool(call.error) for call in calls)

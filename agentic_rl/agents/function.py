@@ -209,7 +209,7 @@ def _recorded(request: GroupRequest, cast: Cast, outcome: Grade | Failure) -> Ep
     errors = filter(None, (own.sampler_error or own.outage for own in recordings))
     if failures := list(map(sampler_failure, errors)):  # each, as any may have to stop the run
         outcome = failures[0]
-    elif turns and any(own.is_full for own in recordings) and isinstance(outcome, Failure):
+    elif turns and cast.full and isinstance(outcome, Failure):
         outcome, turns = overflow_failure(outcome), cast.blamed(turns)
     elif not turns and isinstance(outcome, Grade):
         outcome = Failure("no_model_call", "the agent returned without a reply from the model")

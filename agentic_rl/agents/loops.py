@@ -6,6 +6,7 @@ from typing import Any
 
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.dialogue import Reply
+from agentic_rl.agents.outcome import checked_reward
 from agentic_rl.core.episode import Message
 from agentic_rl.core.tool_call import ToolCall
 from agentic_rl.tools.tool import Tool, ToolError, as_tool, call_off_loop
@@ -162,5 +163,7 @@ async def play_on(
         if not reply.raw_text and reply.finish_reason == "length":  # the context is full
             break
         messages.append(reply.message)
-        chat.credit((await game.step(action(reply.text))).reward)
+        move = await game.step(action(reply.text))
+        # Not `chat.credit`, as the environment may have called another role since the reply.
+        chat._dialogue.recording.credit(checked_reward(move.reward))
     return game.reward - before

@@ -55,7 +55,7 @@ def checked_grade(value: object) -> Grade:
 def by_role(grade: Grade, turns: list[Turn], named: Collection[str]) -> Grade:
     """A dict that has one of the `named` roles gives each role its reward, and is not added up."""
     rewards, roles = grade.parts, {POLICY, *named}
-    if rewards.keys().isdisjoint(named):
+    if not named or rewards.keys().isdisjoint(roles):
         return grade
     if other := next((name for name in rewards if name not in roles), None):
         raise InvalidRewardError(

@@ -9,6 +9,7 @@ import pytest
 from agentic_rl.agents.cast import Players
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.group_reward import GroupReward
+from agentic_rl.agents.loops import play
 from agentic_rl.agents.roles_config import RolesConfig
 from agentic_rl.core.episode import Group, grade_overflows
 from agentic_rl.errors import ProcessDiedError, UserError
@@ -172,3 +173,59 @@ def test_a_group_reward_may_give_each_role_its_own():
     assert shared.rewards_of("solver") == shared.rewards_of("checker") == [7, 7]
     with pytest.raises(UserError, match="gives an episode one score"):
         cases_of(group, RewardModelConfig())
+
+
+LONG = [{"role": "user", "content": "long " * 999}]
+
+
+def test_the_policys_own_reward_is_no_other_roles():
+    async def agent(task, chat):
+        await chat.complete(HI)
+        await chat.complete(HI, role="checker")
+        return {"policy": 1}
+
+    assert "has none for the role 'checker'" in run(agent)[0].failure.detail
+
+
+def test_a_mistyped_role_fails_the_episode_even_if_the_agent_goes_on():
+    async def agent(task, chat):
+        await chat.complete(HI)
+        await asyncio.gather(chat.complete(HI, role="jugde"), return_exceptions=True)
+        return 0
+
+    assert "no role jugde" in run(agent, played_by={"judge": "policy"})[0].failure.detail
+
+
+def test_a_failure_after_another_roles_reply_is_no_overflow():
+    async def agent(task, chat):
+        for role, messages in (("a", HI), ("a", LONG), ("b", HI)):
+            await chat.complete(messages, role=role)
+        raise OSError("the tool is down")
+
+    assert run(agent)[0].failure.cause == "OSError"
+
+
+def test_a_full_judge_gives_no_empty_verdict():
+    async def agent(task, chat):
+        for role, messages in ((None, HI), ("judge", HI), ("judge", LONG)):
+            await chat.complete(messages, role=role)
+        return 1
+
+    [episode] = run(agent, models={"judge": ({"path": "m"}, scripted_policy())})
+    assert episode.failed_by_overflow
+
+
+def test_a_games_reward_goes_to_its_player_and_not_to_a_role_that_it_calls():
+    async def agent(task, chat):
+        class Env:
+            def reset(self):
+                return "hi", {}
+
+            async def step(self, action):
+                await chat.complete(HI, role="user")
+                return "bye", 2.0, True, False, {}
+
+        return await play(chat, Env())
+
+    [episode] = run(agent)
+    assert [(turn.role, turn.reward) for turn in episode.turns] == [("policy", 2), ("user", 0)]

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.slow
 # The policy plays two roles with opposite rewards, and the checker has two turns.
 AGENT = """
 import os, zlib
+from contextlib import suppress
 from pathlib import Path
 
 def end_the_checkers_sampler(note):
@@ -35,8 +36,9 @@ def end_the_checkers_sampler(note):
     note.touch()
     wanted = str(Path(os.environ[FILE_VARIABLE]).with_name("sampler 1"))
     for process in psutil.Process().parent().children():
-        if process.status() != "zombie" and process.environ().get(FILE_VARIABLE) == wanted:
-            process.kill()
+        with suppress(psutil.Error, OSError):  # another child may be ending
+            if process.environ().get(FILE_VARIABLE) == wanted:
+                process.kill()
 
 def said(text):
     return [{"role": "user", "content": text}]
