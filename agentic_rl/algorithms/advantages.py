@@ -45,10 +45,10 @@ def gae(columns: Columns, rewards: Tensor, gamma: float, lambdas: Tensor) -> Ten
     rest = rewards - episode.bincount(early, len(rewards))
     deltas = early + torch.where(is_last, rest[episode], gamma * values.roll(-1)) - values
     decays = torch.where(is_last, 0.0, gamma * lambdas[episode].double())
-    return _discounted_sums(deltas, decays)[order.argsort()].float()
+    return discounted_sums(deltas, decays)[order.argsort()].float()
 
 
-def _discounted_sums(terms: Tensor, decays: Tensor) -> Tensor:
+def discounted_sums(terms: Tensor, decays: Tensor) -> Tensor:
     """Solves s[j] = terms[j] + decays[j] * s[j + 1], doubling the reach in each round."""
     sums, decays, reach = terms.clone(), decays.clone(), 1
     while decays.any():

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from agentic_rl.app.saved_config import CONFIG_FILE
+from agentic_rl.app.saved_config import CONFIG_FILE, AnyConfig
 from agentic_rl.compat.mindspeed.layout import TRACKER_FILE
 from agentic_rl.config.paths import ORIGIN_FILE, START_FOLDER
 from agentic_rl.config.permissions import STRICT_UMASK, make_strict
-from agentic_rl.config.schema import Config
 from agentic_rl.core.rewards import describe_reward
 from agentic_rl.errors import UserError
 from agentic_rl.loop.best import BEST_FILE, BEST_FOLDER, Best, Kept
@@ -30,7 +29,7 @@ _SHARED = (".lock", CACHE_FILE, "epoch_[0-9]*")  # a folder may have these befor
 
 
 @contextmanager
-def claimed(config: Config) -> Iterator[None]:
+def claimed(config: AnyConfig) -> Iterator[None]:
     _check_outside_runs(config.run.dir)
     if config.security.strict_paths:
         os.umask(STRICT_UMASK)
@@ -83,16 +82,16 @@ def _check_outside_runs(run_dir: Path) -> None:
             )
 
 
-def before_and_after(config: Config) -> str:
+def before_and_after(config: AnyConfig) -> str:
     """The closing lines on the run's score, if it has one. They span no change in the scoring."""
-    key, label = (HELD_OUT_SCORE, "Held-out") if config.data.eval else (TRAINING_SCORE, "Training")
+    key, label = (HELD_OUT_SCORE, "Held-out") if config.evaluates else (TRAINING_SCORE, "Training")
     since = read_record(config.run.dir).comparable_from(key)
     scored = [row for row in Records(config.run.dir).metrics() if key in row]
     rows = [row for row in scored if row["step"] >= since] or scored[-1:]
     if not rows:
         return ""
     first, last = (describe_reward(row, key) for row in (rows[0], rows[-1]))
-    if not since and rows[0]["step"] == (0 if config.data.eval else 1):
+    if not since and rows[0]["step"] == (0 if config.evaluates else 1):
         return f"{label} reward: {first} before, {last} after\n"
     earlier = f"{first} at step {rows[0]['step']}, " if len(rows) > 1 else ""
     line = f"{label} reward: {earlier}{last} at step {rows[-1]['step']}\n"
@@ -101,20 +100,20 @@ def before_and_after(config: Config) -> str:
     return line
 
 
-def check_best_folder(config: Config) -> None:
+def check_best_folder(config: AnyConfig) -> None:
     folder = config.run.dir / BEST_FOLDER
-    if config.data.eval and config.run.keep_best and folder.exists() and not Kept.read(folder):
+    if config.evaluates and config.run.keep_best and folder.exists() and not Kept.read(folder):
         raise UserError(
             f"{folder} is not from a run, and the best model would replace it; move it, or set "
             "run.keep_best=null"
         )
 
 
-def open_best(config: Config) -> Best | None:
-    return Best(config.run) if config.data.eval else None
+def open_best(config: AnyConfig) -> Best | None:
+    return Best(config.run) if config.evaluates else None
 
 
-def last_step(config: Config) -> int:
+def last_step(config: AnyConfig) -> int:
     """Returns the step at which the run ends, which is earlier if its patience has run out."""
     if not config.run.patience or not Best(config.run).is_out_of_patience(
         rows := Records(config.run.dir).metrics()
@@ -123,7 +122,7 @@ def last_step(config: Config) -> int:
     return int(max(row["step"] for row in rows if HELD_OUT_SCORE in row))
 
 
-def about_the_best(config: Config) -> str:
+def about_the_best(config: AnyConfig) -> str:
     """The closing lines on an early stop, and on a model that is better than the last."""
     run, best = config.run, open_best(config)
     rows = [row for row in Records(run.dir).metrics() if HELD_OUT_SCORE in row]

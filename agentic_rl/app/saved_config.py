@@ -8,7 +8,7 @@ import os
 import re
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import yaml
 from pydantic_core import PydanticUndefined, to_jsonable_python
@@ -16,10 +16,13 @@ from pydantic_core import PydanticUndefined, to_jsonable_python
 from agentic_rl.compat.mindspeed.tokenized import column_files
 from agentic_rl.config.load import VERSIONS_KEY
 from agentic_rl.config.paths import NESTED_KEYS, PATH_KEYS
+from agentic_rl.config.permissions import SecurityConfig
 from agentic_rl.config.schema import Config, defaults, marked
 from agentic_rl.core.section import Resume
 from agentic_rl.data.shards import is_glob
 from agentic_rl.errors import UserError
+from agentic_rl.loop.config import RunConfig
+from agentic_rl.report.trackers.tracking import TrackersConfig
 from agentic_rl.runtime.files import replacing
 from agentic_rl.runtime.load_object import split_agent_path
 from agentic_rl.runtime.redaction import (
@@ -54,8 +57,32 @@ _BEFORE_ADDED: dict[str, Any] = {
 _MARK = "\0"  # no variable can hold it
 
 
+class AnyConfig(Protocol):
+    """What a run directory needs of a job, be it a language model's or an embodied one."""
+
+    @property
+    def run(self) -> RunConfig: ...
+
+    @property
+    def trackers(self) -> TrackersConfig: ...
+
+    @property
+    def security(self) -> SecurityConfig: ...
+
+    @property
+    def evaluates(self) -> bool: ...
+
+    def flat(self) -> dict[str, Any]: ...
+
+    def model_dump(self, *, mode: str) -> dict[str, Any]: ...
+
+
 def save_config(config: Config) -> None:
-    names = (*_PACKAGES, *(n for own in config.components().values() for n in own.distributions))
+    write_config(config, [n for own in config.components().values() for n in own.distributions])
+
+
+def write_config(config: AnyConfig, distributions: list[str]) -> None:
+    names = (*_PACKAGES, *distributions)
     versions = {"run_format": _FORMAT_VERSION} | {name: version(name) for name in names}
     record = with_references(config.model_dump(mode="json")) | {VERSIONS_KEY: versions}
     with replacing(config.run.dir / CONFIG_FILE) as scratch:

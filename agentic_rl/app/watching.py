@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentic_rl.app.run_dir import about_the_best, before_and_after
-from agentic_rl.config.schema import Config
+from agentic_rl.app.saved_config import AnyConfig
 from agentic_rl.core.loop import Metrics, Progress
 from agentic_rl.loop.config import ENDLESS
 from agentic_rl.loop.records import Records
@@ -20,7 +20,7 @@ from agentic_rl.runtime.redaction import redacted, without_secrets
 
 
 @contextmanager
-def watching(config: Config, done: int, model_folder: Path | None = None) -> Iterator[Progress]:
+def watching(config: AnyConfig, done: int, model_folder: Path | None = None) -> Iterator[Progress]:
     run = config.run
     with (
         ConsoleProgress(None if run.steps == ENDLESS else run.steps, done) as console,
@@ -31,13 +31,13 @@ def watching(config: Config, done: int, model_folder: Path | None = None) -> Ite
         yield _Watchers(console, report, tracking)
 
 
-def print_outcome(config: Config, result: str) -> None:
+def print_outcome(config: AnyConfig, result: str) -> None:
     report = config.run.dir / REPORT_FILE
     where = f"The report is {report}\n" if report.exists() else ""
     print(f"{before_and_after(config)}{about_the_best(config)}{where}{result}")
 
 
-def _tracking(config: Config, done: int) -> Tracking:
+def _tracking(config: AnyConfig, done: int) -> Tracking:
     keys, run_dir = config.trackers, config.run.dir
     settings = TrackerSettings(
         folder=run_dir / "trackers",

@@ -154,6 +154,10 @@ class Config(MethodSections, _CommonSections):
         return any(spec.is_critic for spec in self.models.values())
 
     @property
+    def evaluates(self) -> bool:
+        return bool(self.data.eval)
+
+    @property
     def has_teacher(self) -> bool:
         return any(spec.path for spec in self.models.values())
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from agentic_rl.core.episode import Group, Task
 from agentic_rl.core.loop import GroupRequest, Metrics, Rollouts
@@ -11,6 +12,15 @@ from agentic_rl.loop.breakdown import Breakdown
 from agentic_rl.loop.metrics import evaluation_metrics
 from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.config import RolloutConfig
+
+
+class Evaluator(Protocol):
+    @property
+    def measure(self) -> Callable[[list[Group], list[Metrics]], Metrics]:
+        """It is given an evaluation's groups, and the run's earlier rows."""
+        ...
+
+    async def run(self, step: int) -> list[Group]: ...
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def scores(groups: list[Group], pass_reward: float) -> dict[str, Any]:
         "episodes": len(episodes),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
         "failed": dict(Counter(episode.failure.cause for episode in episodes if episode.failure)),
-        "reward": _mean([fmean(_filled(own, miss)) for own in outcomes]),
+        "reward": mean_with_interval([fmean(_filled(own, miss)) for own in outcomes]),
         "graded_reward": fmean(map(fmean, graded)) if graded else None,
         "miss_reward": miss,
         "reward_parts": held_out_parts(groups),
@@ -116,7 +116,7 @@ def _proportion(values: list[float]) -> dict[str, float]:
     return {"mean": p, "low": low, "high": high, "tasks": n}
 
 
-def _mean(values: list[float]) -> dict[str, float]:
+def mean_with_interval(values: list[float]) -> dict[str, float]:
     """The mean and its interval: the bootstrap's, or Wilson's for 0-or-1 rewards.
 
     For those, the bootstrap is too sure near 0 and 1.

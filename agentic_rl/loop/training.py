@@ -14,7 +14,7 @@ from agentic_rl.core.model import Learners
 from agentic_rl.errors import ProcessDiedError, RewardModelDiedError, StoppedError, UserError
 from agentic_rl.loop.best import Best
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
-from agentic_rl.loop.evaluation import Evaluation
+from agentic_rl.loop.evaluation import Evaluator
 from agentic_rl.loop.feed import Feed
 from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from agentic_rl.loop.metrics import episodes_of
@@ -57,7 +57,7 @@ class Training(Generic[_Roles]):
     algorithm: Algorithm[_Roles]
     roles: _Roles
     placement: Placement
-    evaluation: Evaluation | None
+    evaluation: Evaluator | None
     guards: Guards
     measure: Callable[[list[Group], int, Metrics, Metrics], Metrics]  # as `step_metrics` does
     records: Records
@@ -223,7 +223,7 @@ class Training(Generic[_Roles]):
         if self.on_step:
             await self.on_step(step, metrics)
 
-    async def _evaluate(self, step: int, evaluation: Evaluation) -> Metrics:
+    async def _evaluate(self, step: int, evaluation: Evaluator) -> Metrics:
         with self._phase("eval"):
             groups = await unless_stopped(evaluation.run(step), self.stop)
         self.records.add_episodes(step, episodes_of(groups), evaluation=True)
