@@ -1,0 +1,1 @@
+"""What the commands do for a job that has `env` and `policy`."""

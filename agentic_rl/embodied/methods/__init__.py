@@ -1,0 +1,1 @@
+"""How a trainer rank learns from transitions."""
