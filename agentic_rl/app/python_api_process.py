@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from argparse import Namespace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from threading import Event, Thread
@@ -10,7 +11,7 @@ from threading import Event, Thread
 from agentic_rl.app.jobs import open_job, train_job
 from agentic_rl.app.python_api import Run
 from agentic_rl.app.signals import INTERRUPTED, interrupting
-from agentic_rl.config.load import ConfigText
+from agentic_rl.config.load import ConfigText, EmbodiedJobError, Job
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.redaction import redact_console, redacted_error
 
@@ -34,11 +35,21 @@ def _answer(caller: Connection) -> None:
 
 
 def _train(source: Path | str, overrides: list[str]) -> Run:
-    job = open_job(source if isinstance(source, Path) else ConfigText(source), overrides)
-    train_job(job)
+    job: Job | EmbodiedJobError
+    try:
+        job = open_job(source if isinstance(source, Path) else ConfigText(source), overrides)
+    except EmbodiedJobError as found:
+        job = found
+    if isinstance(job, Job):
+        train_job(job)
+        run_dir = job.config.run.dir
+    else:
+        from agentic_rl.app.embodied.job import run_command
+
+        run_dir = run_command("train", job, Namespace(overrides=overrides)).run.dir
     from agentic_rl.loop.records import Records
 
-    return Run(job.config.run.dir, Records(job.config.run.dir).metrics())
+    return Run(run_dir, Records(run_dir).metrics())
 
 
 def _stop_without(caller: Connection, is_over: Event) -> None:

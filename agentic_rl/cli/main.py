@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from agentic_rl.config.load import Job
 
 RESUMABLE = os.EX_TEMPFAIL  # 75
+_POLICY_FOLDERS = ("", "*/", "checkpoints/*/policy/")  # where an embodied run has its policy
 _TRAINS = "Train an LLM agent with reinforcement learning. The same command resumes."
 _CHECKS = "Check the config, the data, the chat template and the agent, and print the plan."
 _PLANS = "Find the best layout that fits a cluster, and print its memory and its overrides."
@@ -86,11 +87,14 @@ def _train(argv: Sequence[str]) -> None:
     flags = parse(parser, argv)
     from agentic_rl.app.jobs import train_job
 
-    train_job(_open(flags))
+    if job := _open_or_run("train", flags):
+        train_job(job)
 
 
 def _check(argv: Sequence[str]) -> None:
-    job = _open(flags := parse(sizing_parser("check", _CHECKS), argv))
+    flags = parse(sizing_parser("check", _CHECKS), argv)
+    if not (job := _open_or_run("check", flags)):
+        return
     _start_dry_runs(job)
     from agentic_rl.app.check.command import check
 
@@ -124,7 +128,9 @@ def _rollout(argv: Sequence[str]) -> None:
 
 
 def _eval(argv: Sequence[str]) -> None:
-    job = _open(flags := parse(eval_parser(), argv), usual={"data.train": ""})
+    flags = parse(eval_parser(), argv)
+    if not (job := _open_or_run("evaluate", flags, usual={"data.train": ""})):
+        return
     from agentic_rl.app.evaluate import evaluate
 
     evaluate(job.config, flags)
@@ -150,7 +156,10 @@ def _report(argv: Sequence[str]) -> None:
 
 def _export(argv: Sequence[str]) -> None:
     flags = export_parser().parse_args(argv)
-    from agentic_rl.app.export import export
+    if any(any(flags.run.glob(f"{folder}policy.json")) for folder in _POLICY_FOLDERS):
+        from agentic_rl.app.embodied.saved import export
+    else:
+        from agentic_rl.app.export import export
 
     export(flags)
 
@@ -182,6 +191,20 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "preprocess": _preprocess,
     "doctor": lambda argv: doctor(parse_doctor(argv)),
 }
+
+
+def _open_or_run(command: str, flags: argparse.Namespace, **values: dict[str, Any]) -> "Job | None":
+    """Returns a language model's job. One with `env` is run here instead, by its own command."""
+    from agentic_rl.config.load import EmbodiedJobError
+
+    try:
+        return _open(flags, **values)
+    except EmbodiedJobError as found:
+        job = found
+    from agentic_rl.app.embodied.job import run_command
+
+    run_command(command, job, flags)
+    return None
 
 
 def _open(flags: argparse.Namespace, **values: dict[str, Any]) -> "Job":

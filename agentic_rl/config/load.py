@@ -33,6 +33,7 @@ from agentic_rl.errors import UserError
 from agentic_rl.runtime.load_object import split_agent_path
 
 VERSIONS_KEY = "versions"  # a run's saved config has it, and can still be run
+_OF_LANGUAGE_MODELS = {"model", "model_name", "tokenizer_name_or_path", "actor_rollout_ref"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,14 @@ class Job:
     config: Config
     warnings: list[str]
     translated_keys: frozenset[str]  # set by an AgentSDK file, and not by the user in our terms
+
+
+class EmbodiedJobError(UserError):
+    """The config is of another schema. A command that can run such a job catches this."""
+
+    def __init__(self, tree: dict[str, Any], file: Path, found: Path | None) -> None:
+        super().__init__(f"{file} has env, so it is for training, `check` and `eval` only")
+        self.tree, self.file, self.found = tree, file, found
 
 
 def load_job(
@@ -66,6 +75,8 @@ def load_job(
         file, found, content = source, Path(existing(str(source), Path.cwd())), None
     tree = compose(found, list(map(with_absolute_path, overrides)), content)
     is_saved = bool(tree.pop(VERSIONS_KEY, None))
+    if tree.keys() & {"env", "policy"} and not tree.keys() & _OF_LANGUAGE_MODELS:
+        raise EmbodiedJobError(tree, file, None if content else found)
     for name in Config.model_fields:
         if tree.get(name) is None:
             tree[name] = {}

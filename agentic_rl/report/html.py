@@ -20,7 +20,7 @@ from agentic_rl.report.spelling import find_speller
 from agentic_rl.runtime.run_record import HELD_OUT_SCORE, read_record
 
 _PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("dom", "charts", "curves", "cards", "episodes", "held_out", "runs", "main")
+_SCRIPTS = ("dom", "charts", "curves", "cards", "episodes", "held_out", "videos", "runs", "main")
 _SIGNATURE = b'<meta name="generator" content="agentic_rl report">'
 # For a whole report. Up to these, it is written in seconds and opens at once.
 _TRAINING = Budget(episodes=4000, characters=12_000_000)
@@ -88,6 +88,16 @@ def describe_runs(run_dirs: Sequence[Path], only_steps: Collection[int]) -> list
     ]
 
 
+def _videos(run: RunFiles) -> list[tuple[int, str]]:
+    """An embodied run's first and last, each with its step."""
+    files = {step: file.with_suffix(".webp") for step, file in run.steps("eval").items()}
+    steps, found = [step for step, file in files.items() if file.exists()], []
+    for step in dict.fromkeys(steps[:1] + steps[-1:]):
+        with run.reading(files[step]):
+            found.append((step, b64encode(files[step].read_bytes()).decode()))
+    return found
+
+
 def _describe(run: RunFiles, among: int, only_steps: Collection[int]) -> dict[str, Any]:
     rows, speller = run.metrics(), find_speller(run)
     sampling, record = Sampling(run, speller), read_record(run.folder)
@@ -100,6 +110,7 @@ def _describe(run: RunFiles, among: int, only_steps: Collection[int]) -> dict[st
         "totals": totals(rows),
         "training": sampling.training(_TRAINING.shared_by(among), failing, only_steps),
         "heldOut": sampling.held_out(_HELD_OUT.shared_by(among), only_steps, since),
+        "videos": _videos(run),
         "rescoredFrom": record.rescored_from,
         "hasTokenizer": speller is not None,
         "problems": list(run.problems.values()),

@@ -5,6 +5,7 @@ const SECTIONS = {
   Reward: {
     "reward/mean": "Training reward",
     "eval/reward": "Held-out reward",
+    "eval/success": "Held-out success rate",
     "eval/graded_reward": "Held-out reward, without failed episodes",
     "eval/failed": "Failed held-out episodes",
     "reward/std": "Spread of rewards",

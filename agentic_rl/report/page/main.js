@@ -14,6 +14,7 @@ function start({ written, runs }) {
     curves: { label: "Curves", build: () => new CurvesTab(runs, openStep) },
     episodes: { label: "Episodes", build: () => new EpisodesTab(runs) },
     "held-out": { label: "Before and after", build: () => new HeldOutTab(runs) },
+    ...(runs.some((run) => run.videos.length) && { videos: { label: "Videos", build: () => videosTab(runs) } }),
     config: { label: "Config", build: () => new ConfigTab(runs) },
   };
   const main = document.querySelector("main");
