@@ -112,6 +112,9 @@ class Trainer(Algorithm[Any], Placement):
         answers = await self._ranks.call(TrainerRank.learn, self._steps_done, self._shared(parts))
         return Learned(answers[0])
 
+    async def accumulate(self, groups: dict[int, Any], roles: Any) -> None:
+        raise AssertionError("an embodied step is never streamed")
+
     def state_dict(self) -> dict[str, Any]:
         return {"steps_done": self._steps_done}
 
@@ -188,7 +191,7 @@ async def launch(
     async with watchdog.watching():
         places = {rank: place(rank, trains=True) for rank in devices}
         ranks = await watchdog.launch(TRAINER, TrainerRank, places)
-        arguments = [(device, rank, len(devices), rendezvous) for rank in devices]
+        arguments = [(config.policy, device, rank, len(devices), rendezvous) for rank in devices]
         workers = [
             Worker(partial(launch_worker, n), (config, n, acting_device(config, device)), restarts)
             for n in range(config.env.workers)

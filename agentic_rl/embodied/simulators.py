@@ -272,7 +272,9 @@ def _make(keys: EnvConfig, **more: Any) -> Any:
         wanted = "gymnasium.vector.VectorEnv" if keys.batched else "gymnasium.Env"
         hint = "; set env.batched: true" if isinstance(env, VectorEnv) else ""
         raise UserError(f"{key}: {keys.name} gave a {type(env).__name__}, not a {wanted}{hint}")
-    return gymnasium.wrappers.TimeLimit(env, **limit) if own and limit else env
+    if own and limit and isinstance(env, gymnasium.Env):
+        return gymnasium.wrappers.TimeLimit(env, **limit)
+    return env
 
 
 @contextmanager

@@ -85,7 +85,7 @@ class Spaces:
             raise UserError("the observation space has several texts; join them into one")
         if isinstance(actions, spaces.Discrete):
             return cls(parts, int(actions.n), int(actions.start))
-        if not isinstance(actions, spaces.Box) or actions.dtype.kind != "f":  # type: ignore[union-attr]
+        if not isinstance(actions, spaces.Box) or actions.dtype.kind != "f":
             raise UserError(f"the action space is {actions}; give a Discrete or a Box of floats")
         if not actions.is_bounded() or (actions.low >= actions.high).any():
             raise UserError(f"the action space {actions} needs finite bounds, low below high")

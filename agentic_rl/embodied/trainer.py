@@ -1,5 +1,6 @@
 """A trainer rank: the policy, its method, and their part of a checkpoint."""
 
+import gc
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from agentic_rl.cluster.monitor import join_run
 from agentic_rl.core.loop import Metrics
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.rendezvous import TIMEOUT, Rendezvous, connecting_quietly
-from agentic_rl.embodied.config import EmbodiedConfig
+from agentic_rl.embodied.config import EmbodiedConfig, PolicyConfig
 from agentic_rl.embodied.controller import Controller, save_tensors
 from agentic_rl.embodied.methods.base import Method
 from agentic_rl.embodied.methods.cloning import clone, in_chunks
@@ -24,16 +25,20 @@ from agentic_rl.embodied.worker import Weights, describe
 from agentic_rl.runtime.files import writing
 from agentic_rl.runtime.seeds import derive_seed
 
+_WIDE = 128  # for narrower layers, choosing a kernel for each product costs more than it saves
 _METHODS: dict[str, type[Method]] = {"ppo": Ppo, "grpo": Grpo, "sac": Sac, "rlpd": Sac}
 
 
 class TrainerRank:
     """Every rank has the same state, so the first alone saves it, and any number can load it."""
 
-    def join(self, device: Device, rank: int, count: int, rendezvous: Rendezvous) -> None:
+    def join(
+        self, keys: PolicyConfig, device: Device, rank: int, count: int, rendezvous: Rendezvous
+    ) -> None:
         join_run()
-        device.choose_kernels()
-        torch.set_flush_denormal(True)  # a dead unit's Adam state would decay to those, slowly
+        gc.freeze()  # or a search of all that was imported would stall a step
+        if keys.kind != "mlp" or keys.path or max(keys.hidden, default=0) >= _WIDE:
+            device.choose_kernels()
         if count > 1:
             device.synchronize()  # which loads an NPU's plugin
             store, backend = rendezvous.store("trainer", count), device.collective_backend

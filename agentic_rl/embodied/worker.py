@@ -5,6 +5,7 @@ steps. Workers that share a device overlap one's simulation with another's infer
 """
 
 import base64
+import gc
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -74,6 +75,7 @@ class RolloutWorker:
     def join(self) -> None:
         """From now on, the watchdog ends this process if a simulator hangs."""
         redact_console()
+        gc.freeze()  # or a search of all that was imported would stall a step
         if join_run():
             heartbeat.beat_while(lambda: not self._is_busy)
 

@@ -95,6 +95,11 @@ def test_flow_noise_by_hand():
     assert torch.equal(sample.actions, chain[:, -1])
 
 
+def test_a_large_batch_is_computed_as_a_small_one_is():
+    policy, seen = made(is_off_policy=True, rows=256, hidden=(128, 128))
+    torch.testing.assert_close(policy.act(seen)[:4], policy.act({"state": seen["state"][:4]}))
+
+
 def test_running_statistics_are_those_of_all_the_states():
     states = np.random.default_rng(0).normal([5, -2], [3, 0.1], (100, 2)).astype(np.float32)
     states[:30] += 1

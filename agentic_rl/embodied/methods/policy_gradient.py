@@ -46,7 +46,8 @@ class PolicyGradient(Method):
         """Returns each row's `advantages` and `weights`, and any `returns` for a critic."""
 
     def learn(self, step: int, data: Transitions | None, generator: torch.Generator) -> Metrics:
-        assert data
+        if not data:  # a batched simulator spent the whole step on resetting
+            return {}
         if data.intervened.any():
             raise UserError(
                 f"the environment replaced an action, which {self.keys.name} cannot learn from; "
@@ -160,8 +161,8 @@ class Grpo(PolicyGradient):
     def estimate(self, data: Transitions) -> tuple[dict[str, Array], Metrics]:
         episode = np.cumsum(data.is_last) - data.is_last
         groups = np.bincount(episode, data.rewards.sum(1)).reshape(-1, self.keys.group_size)
-        advantages = np.array([standardised(group) for group in groups.tolist()])
+        advantages = np.array([standardised(group) for group in groups.astype(float).tolist()])
         lengths = np.bincount(episode)
         weights = (lengths.mean() / lengths)[episode]
-        idle = {"groups/without_signal": int((~advantages.any(1)).sum())}
+        idle: Metrics = {"groups/without_signal": int((~advantages.any(1)).sum())}
         return {"advantages": advantages.ravel()[episode], "weights": weights}, idle

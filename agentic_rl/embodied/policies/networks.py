@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from agentic_rl.embodied.policies.base import Observations
 from agentic_rl.embodied.spaces import STATE, Spaces
 
 _IMAGE_FEATURES = 128
+_LARGE_PRODUCT = 2**21  # multiplications
 
 
 class Mlp(nn.Module):
@@ -33,14 +35,16 @@ class Mlp(nn.Module):
             )
             nn.init.zeros_(layer.bias)
         self.layers, self._activation, self._norms = nn.ModuleList(layers), activation, layer_norm
-        # At these sizes, calling and searching modules would take as long as the products.
-        *self._hidden, self._last = [(layer.weight, layer.bias) for layer in layers]
 
     def forward(self, x: Tensor) -> Tensor:
-        for weight, bias in self._hidden:
-            x = functional.linear(x, weight, bias)
+        *hidden, last = cast("list[nn.Linear]", self.layers)
+        for weight, bias in ((layer.weight, layer.bias) for layer in hidden):
+            if len(x) * weight.numel() >= _LARGE_PRODUCT and x.ndim == 2:
+                x = x.mm(weight.T).add_(bias)  # a device's own kernel may replace only `mm`
+            else:
+                x = functional.linear(x, weight, bias)
             x = self._activation(functional.layer_norm(x, x.shape[-1:]) if self._norms else x)
-        return functional.linear(x, *self._last)
+        return functional.linear(x, last.weight, last.bias)
 
 
 class Encoder(nn.Module):
