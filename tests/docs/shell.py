@@ -45,6 +45,7 @@ class Shell:
             _check_without_running(program, words)
         elif program in OURS:
             is_job = "--config-path" in words and words[0] != "preprocess"
+            is_job &= "configs/embodied/" not in command
             words += SMALL if is_job else []
             (self.kill_midway if "Ctrl-C" in line else self.finish)(words)
         elif program == "python":

@@ -30,6 +30,7 @@ from tests.docs import not_run
 from tests.docs.pages import PAGES, README_ZH, command_lines, without_comment
 from tests.docs.reader import TASK, Reader
 from tests.docs.shell import RealShell, Shell
+from tests.support import embodied
 from tests.support.jobs import REPOSITORY, read_lines
 from tests.support.local import make_sampler
 from tests.support.scripted import scripted_policy
@@ -73,7 +74,7 @@ def checkout(tiny, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PLAYED, ids=str)
 def test_a_reader_can_follow(page, checkout, tiny, capfd, monkeypatch):
-    run_without_ray(monkeypatch)
+    (embodied.run_without_ray if str(page) == "embodied.md" else run_without_ray)(monkeypatch)
     follow(page, Reader(Shell(tiny()), capfd), tiny)
 
 

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 
 from agentic_rl.config.schema import Config, defaults
+from agentic_rl.embodied.config import marks_by_key
 from tests.docs.pages import DOCS, PAGES, README, Page
 from tests.support.jobs import REPOSITORY
 
@@ -46,7 +47,8 @@ def test_named_source_paths_exist(page):
 def test_named_keys_are_in_the_schema(page):
     key = re.compile(rf"(?<![\w./])(?:{'|'.join(Config.model_fields)})\.(\w+)\b(?!\()")
     named = (found for span in page.code_spans for found in key.finditer(span))
-    assert {found[0] for found in named if found[1] not in FILE_TYPES} - set(defaults()) == set()
+    known = {*defaults(), *(marks_by_key() if str(page) == "embodied.md" else ())}
+    assert {found[0] for found in named if found[1] not in FILE_TYPES} - known == set()
 
 
 def test_named_functions_and_classes_are_in_their_files():
