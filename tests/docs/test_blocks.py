@@ -73,7 +73,9 @@ def checkout(tiny, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PLAYED, ids=str)
-def test_a_reader_can_follow(page, checkout, tiny, capfd, monkeypatch):
+def test_a_reader_can_follow(page, checkout, tiny, capfd, monkeypatch, request):
+    if str(page) == "tools.md":
+        request.getfixturevalue("needs_bubblewrap")
     (embodied.run_without_ray if str(page) == "embodied.md" else run_without_ray)(monkeypatch)
     follow(page, Reader(Shell(tiny()), capfd), tiny)
 
@@ -124,6 +126,8 @@ def teachers_and_their_data(_, tiny, __):
 
 def a_model_that_calls_a_tool(reader, *_):
     def reply(prompt):
+        if "answer.txt" in prompt:
+            return "Done." if "Result:" in prompt else "<bash>echo 42 >answer.txt</bash>"
         is_unanswered = "divide" in prompt and "Result: 42" not in prompt
         return '<divide>{"a": 84, "b": 2}</divide>' if is_unanswered else "42"
 
