@@ -46,9 +46,8 @@ class Transitions:
         """Returns each row's reward, and the discount on all that follows it."""
         if level == "chunk":
             return self.rewards.sum(1), np.full(len(self), gamma)
-        return self.rewards @ gamma ** np.arange(self.rewards.shape[1]), gamma ** self.executed.sum(
-            1
-        )
+        rewards = self.rewards @ gamma ** np.arange(self.rewards.shape[1])
+        return rewards, gamma ** self.executed.sum(1)
 
 
 @dataclass(frozen=True)

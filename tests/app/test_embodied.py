@@ -12,6 +12,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+import agentic_rl
 from agentic_rl.app.embodied.job import load_embodied
 from agentic_rl.cli.main import main
 from agentic_rl.config.load import EmbodiedJobError, load_job
@@ -310,10 +311,10 @@ def with_ray(*overrides):
 @pytest.mark.slow
 def test_two_ranks_learn_what_one_does(command):
     command("run.dir=alone", "env.workers=2")
-    with_ray("cluster.device=cpu", "cluster.devices=2", "env.workers=2")
+    run = agentic_rl.train("job.yaml", "cluster.device=cpu", "cluster.devices=2", "env.workers=2")
     torch.testing.assert_close(weights("run"), weights("alone"))
     assert rows()[-1] == pytest.approx(rows("alone")[-1], abs=1e-4)
-    assert Path("run/report.html").exists()
+    assert (run.dir / "report.html").exists()
 
 
 @pytest.mark.slow
