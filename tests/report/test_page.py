@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from agentic_rl.core.episode import Failure
@@ -98,6 +99,20 @@ def drawn(page, title):
 
 def lines(plot):
     return plot.evaluate("p => Object.fromEntries(p.data.map(t => [t.name, t.customdata ?? t.y]))")
+
+
+def test_an_embodied_runs_videos(browser, tmp_path):
+    run, frames = (
+        start_run(tmp_path / "robot"),
+        [Image.new("RGB", (8, 8), c) for c in ("red", "blue")],
+    )
+    (run / "eval").mkdir(exist_ok=True)
+    (run / "eval/step_000003.jsonl").touch()
+    frames[0].save(run / "eval/step_000003.webp", append_images=frames[1:])
+    write_report([run], report := tmp_path / "report.html")
+    with browser.new_page() as page:
+        page.goto(f"{report.as_uri()}#videos")
+        expect(page.get_by_alt_text("The episode at step 3")).to_have_js_property("naturalWidth", 8)
 
 
 def test_curves(visit):
