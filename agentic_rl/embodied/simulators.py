@@ -217,6 +217,8 @@ class Batched(Simulators):
 
     def _act(self, index: int, actions: Array, going: list[int], outcome: Outcome) -> Array:
         observation, *results, info = self._env.step(actions)
+        if INTERVENTION in info:
+            raise UserError(f"env.batched: only separate environments may report {INTERVENTION}")
         rewards, terminated, truncated = map(as_array, results)
         self._see(observation)
         ended = terminated | truncated

@@ -37,8 +37,8 @@ main(*map(int, sys.argv[2:]))
 _REMEDIES = {
     "reasoning_gym": "run `pip install 'agentic_rl[reasoning-gym]'`",
     "textarena": "run `pip install 'agentic_rl[textarena]'`",
-    "verifiers": "run `script/install.sh verifiers`",
-    "openenv": "run `script/install.sh openenv`, or give hub.env the URL of a running server",
+    "verifiers": "it needs an environment of its own, which `install.sh verifiers` makes",
+    "openenv": "make its environment with `install.sh openenv`, give hub.env a server's URL",
 }
 
 

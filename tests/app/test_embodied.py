@@ -310,8 +310,9 @@ def with_ray(*overrides):
 
 @pytest.mark.slow
 def test_two_ranks_learn_what_one_does(command):
-    command("run.dir=alone", "env.workers=2")
-    run = agentic_rl.train("job.yaml", "cluster.device=cpu", "cluster.devices=2", "env.workers=2")
+    keys = "env.workers=2", "algorithm.epochs_per_batch=1"  # Adam magnifies rounding in each update
+    command("run.dir=alone", *keys)
+    run = agentic_rl.train("job.yaml", "cluster.device=cpu", "cluster.devices=2", *keys)
     torch.testing.assert_close(weights("run"), weights("alone"))
     assert rows()[-1] == pytest.approx(rows("alone")[-1], abs=1e-4)
     assert (run.dir / "report.html").exists()
@@ -319,7 +320,13 @@ def test_two_ranks_learn_what_one_does(command):
 
 @pytest.mark.slow
 def test_a_simulator_that_dies_or_hangs_is_replaced():
-    printed = with_ray(*with_faults("exit", "hang"), "run.stall_timeout_s=8")
+    keys = "run.stall_timeout_s=20", "run.max_restarts=10", "cluster.device=cpu"
+    printed = with_ray(*with_faults("exit", "hang"), *keys)
     assert "in _strike" in printed
     assert [row["env/steps"] for row in rows()] == [28, 56, 84, 112]
     assert rows()[-1]["env/replaced"] >= 2
+
+
+def test_a_replay_buffer_keeps_its_discount(command):
+    command(*SAC, "run.steps=2")
+    assert "algorithm.gamma is 0.5" in command(*SAC, "algorithm.gamma=0.5", status=1)

@@ -140,6 +140,7 @@ def test_grpo_compares_a_groups_episodes_and_weighs_them_equally():
 
 
 def test_adam_is_torchs_and_skips_a_gradient_that_is_not_finite():
+    torch.manual_seed(0)
     ours = torch.nn.Linear(3, 2)
     theirs = copy.deepcopy(ours)
     adam, reference = (

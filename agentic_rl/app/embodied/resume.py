@@ -30,6 +30,8 @@ from agentic_rl.runtime.run_record import (
 )
 
 _CODE = ("env.path", "policy.path", "demonstrations.path")
+# A replay buffer's rows were stored with these applied.
+_IN_REPLAY = ("algorithm.gamma", "algorithm.reward_scale", "algorithm.reward_level")
 _REMEDY = "to resume, or choose another run.dir"
 
 
@@ -95,7 +97,7 @@ def _note_changes(
         if before == now or (key in _CODE and before and now and _name(before) == _name(now)):
             continue
         was, shown = (without_secrets({key: value})[key] for value in (before, now))
-        if Resume.FIXED in marks[key]:
+        if Resume.FIXED in marks[key] or (key in _IN_REPLAY and config.algorithm.is_off_policy):
             raise UserError(
                 f"{key} is {shown}, but the run in {config.run.dir} has {was}; restore it {_REMEDY}"
             )
