@@ -139,10 +139,11 @@ def words_of(file):
 
 
 DEVICES = ["devices/", "trainers/dry_run/stand_ins.py"]
+EMBODIED = ["embodied/", "app/embodied/"]  # which has methods of its own by these names
 NAMES = {
-    "grpo|rloo|dapo": ["methods/grpo.py", "methods/training_free/", "compat/"],
+    "grpo|rloo|dapo": ["methods/grpo.py", "methods/training_free/", "compat/", *EMBODIED],
     "ppo|gspo|cispo": [  # which are also the names of losses
-        *("methods/ppo.py", "methods/grpo.py", "compat/"),
+        *("methods/ppo.py", "methods/grpo.py", "compat/", *EMBODIED),
         *("methods/config.py", "methods/base.py", "algorithms/losses.py"),
     ],
     "reinforce": ["methods/reinforce.py", "compat/verl/"],

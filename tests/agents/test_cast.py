@@ -9,7 +9,7 @@ import pytest
 from agentic_rl.agents.cast import Players
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.group_reward import GroupReward
-from agentic_rl.agents.loops import play
+from agentic_rl.agents.loops import Game, play
 from agentic_rl.agents.roles_config import RolesConfig
 from agentic_rl.core.episode import Group, grade_overflows
 from agentic_rl.errors import ProcessDiedError, UserError
@@ -218,14 +218,14 @@ def test_a_full_judge_gives_no_empty_verdict():
 def test_a_games_reward_goes_to_its_player_and_not_to_a_role_that_it_calls():
     async def agent(task, chat):
         class Env:
-            def reset(self):
+            def reset(self, seed):
                 return "hi", {}
 
             async def step(self, action):
                 await chat.complete(HI, role="user")
                 return "bye", 2.0, True, False, {}
 
-        return await play(chat, Env())
+        return await play(chat, Game(Env()))
 
     [episode] = run(agent)
     assert [(turn.role, turn.reward) for turn in episode.turns] == [("policy", 2), ("user", 0)]

@@ -98,6 +98,7 @@ def killed_in_step(number, monkeypatch, command, *overrides):
         command(*overrides, status=75)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_killed_run_resumes_to_the_same_weights(kind, command, monkeypatch):
     assert "went well" in command("check", *KINDS[kind])
