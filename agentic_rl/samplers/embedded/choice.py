@@ -46,15 +46,22 @@ def _restrict(scores: Tensor, generation: Generation, ends: frozenset[int]) -> N
     if not generation.may_stop:
         scores[list(ends)] = -torch.inf
     if settings.repetition_penalty != 1:
-        is_seen = torch.zeros_like(scores, dtype=torch.bool)
-        is_seen[generation.tokens] = True
-        penalize_repeats_(scores, is_seen, settings.repetition_penalty)
+        penalize_repeats_(scores, _seen(scores, generation), settings.repetition_penalty)
     if settings.presence_penalty or settings.frequency_penalty:
         seen, counts = scores.new_tensor(generation.sampled_ids).long().unique(return_counts=True)
         penalty = settings.presence_penalty + settings.frequency_penalty * counts
         scores[seen] -= penalty / settings.logprob_temperature
     if (lowest := _lowest_allowed(scores, settings)) is not None:
         scores.masked_fill_(scores < lowest, -torch.inf)
+
+
+def _seen(scores: Tensor, generation: Generation) -> Tensor:
+    """Whether each id is among the generation's tokens. Only the new ones are read."""
+    if generation.is_seen is None:
+        generation.is_seen = torch.zeros_like(scores, dtype=torch.bool)
+    generation.is_seen[generation.tokens[generation.seen_tokens :]] = True
+    generation.seen_tokens = len(generation.tokens)
+    return generation.is_seen
 
 
 def _lowest_allowed(scores: Tensor, settings: SamplingSettings) -> Tensor | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from agentic_rl.core.sampling import SampleRequest
 from agentic_rl.samplers.reply import GrowingReply, ReplyRules
@@ -85,6 +86,8 @@ class Generation(GrowingReply):
         self.root = ROOT  # of the cache's tree that those are in
         self.images, self.banned = request.images, rules.banned
         self._seed, self.known_routes = request.seed, request.known_routes
+        self.is_seen: Tensor | None = None  # of each id, for the repetition penalty
+        self.seen_tokens = 0  # how many of its tokens that holds
 
     def noise(self, size: int) -> NDArray[np.float64]:
         """Gumbel noise for the next token, the same whichever engine drew the earlier ones."""
