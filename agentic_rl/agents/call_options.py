@@ -26,10 +26,12 @@ class CallOptions:
     one_call: bool = False  # at most
     pattern: str | None = None  # a regular expression for the whole answer
     thinks: bool | None = None  # None leaves it to the template
-    hints: dict[str, Any] = field(default_factory=dict)  # as `template`, if the model has a use
+    hints: dict[str, Any] = field(default_factory=dict)  # as `template`, for what nothing else sets
     template: dict[str, Any] = field(default_factory=dict)  # over `model.chat_template_kwargs`
     logprobs: int | None = None  # if they are wanted, with so many alternatives for each token
-    on_draft: Callable[[Draft], None] | None = None  # first called once the prompt is accepted
+    own_settings: frozenset[str] = frozenset()  # the sampling settings that the client gave
+    # First called once the prompt is accepted. If the call is cancelled, it ends at its last draft.
+    on_draft: Callable[[Draft], None] | None = None
 
 
 NO_OPTIONS = CallOptions()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from agentic_rl.agents.text import TextCodec
-from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
+from agentic_rl.core.sampling import Sample, SampledToken, Sampler, SampleRequest
 
 _MOST_GROWTH = 256  # a reply is read again once it has grown by one part in so many
 
@@ -25,12 +25,17 @@ def without_begun(text: str, marks: Iterable[str]) -> str:
 
 
 class Follower:
-    """A `Sampler` for one call. It shows the escaped text so far, at first and as that grows."""
+    """A `Sampler` for one call. It shows the escaped text so far, at first and as that grows.
+
+    If it is cancelled, it returns the tokens that it has shown, as a client may have acted on them.
+    """
 
     def __init__(self, sampler: Sampler, codec: TextCodec, show: Callable[[str], None]) -> None:
         self._sampler, self._codec, self._show = sampler, codec, show
         self._loop = asyncio.get_running_loop()
+        self._tokens: list[SampledToken] = []
         self._ids: list[int] = []
+        self._has_begun_anew = False  # on another sampler, with other tokens
         self._due = 1  # how many ids there must be for the next reading
         self._has_grown = asyncio.Event()
         self._lines, self._ids_in_lines = "", 0  # the whole lines, which are decoded only once
@@ -39,10 +44,17 @@ class Follower:
         self._show("")
         sampling = asyncio.create_task(self._sampler.sample(replace(request, listener=self._add)))
         sampling.add_done_callback(lambda _: self._has_grown.set())
+        shown = 0
         try:
             while await self._has_grown.wait() and not sampling.done():
                 self._has_grown.clear()
-                self._show(self._text(len(self._ids)))
+                shown = len(self._ids)
+                is_stop = self._ids[shown - 1] in request.settings.stop_ids
+                self._show(self._text(shown - is_stop))
+        except asyncio.CancelledError:
+            if not shown:
+                raise
+            return _as_sample(self._tokens[:shown])
         finally:
             sampling.cancel()
         sample = sampling.result()
@@ -50,9 +62,12 @@ class Follower:
             raise RuntimeError("a sampler was replaced, and its reply was already partly sent")
         return sample
 
-    def _add(self, place: int, id: int) -> None:
-        if place == len(self._ids):
-            self._ids.append(id)
+    def _add(self, place: int, token: SampledToken) -> None:
+        if place < len(self._ids):
+            self._has_begun_anew |= token.id != self._ids[place]
+        elif place == len(self._ids) and not self._has_begun_anew:
+            self._tokens.append(token)
+            self._ids.append(token.id)
             if len(self._ids) >= self._due:
                 self._due = len(self._ids) + len(self._ids) // _MOST_GROWTH + 1
                 self._loop.call_soon_threadsafe(self._has_grown.set)
@@ -68,3 +83,9 @@ class Follower:
 
     def _decoded(self, ids: list[int]) -> str:
         return self._codec.decode_reply(ids).escaped if ids else ""
+
+
+def _as_sample(tokens: list[SampledToken]) -> Sample:
+    ids, logprobs, versions = map(list, zip(*tokens, strict=True))
+    changes = tuple((at, v) for at, v in enumerate(versions) if at and v != versions[at - 1])
+    return Sample(ids, logprobs, "length", versions[0], changes, alternatives=((),) * len(ids))

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from agentic_rl.agents.branches import Branches, Prompt
@@ -17,7 +17,7 @@ from agentic_rl.agents.messages import normalised, normalised_message
 from agentic_rl.agents.question import Question
 from agentic_rl.agents.routes import RouteKeeper
 from agentic_rl.agents.spelling import Speller
-from agentic_rl.agents.template import ChatTemplate
+from agentic_rl.agents.template import ASKED, ChatTemplate
 from agentic_rl.agents.text import DecodedReply, TextCodec, unescaped
 from agentic_rl.core.episode import Message, Turn
 from agentic_rl.core.sampling import (
@@ -72,11 +72,29 @@ class Policy:
     def for_call(self, options: CallOptions) -> "Policy":
         """The same model, with those of a client's arguments that its template reads."""
         switches = {} if options.thinks is None else dict.fromkeys(_SWITCHES, options.thinks)
-        hints = {name: value for name, value in options.hints.items() if value != "none"}
+        off = {}
         if options.thinks is False and not self.codec.client_arguments(switches):
-            hints["reasoning_effort"] = "none"  # which is that template's switch, or is refused
-        arguments = switches | hints | options.template
+            off["reasoning_effort"] = "none"  # which is that template's switch, or is refused
+        policy = self._with_client_arguments(switches | off | options.template)
+        for name, value in options.hints.items():
+            policy = policy._with_hint(name, value)
+        return policy
+
+    def _with_client_arguments(self, arguments: dict[str, Any]) -> "Policy":
         return self.with_template_options(self.codec.client_arguments(arguments))
+
+    def _with_hint(self, name: str, value: Any) -> "Policy":
+        """A hint yields to what is set explicitly, and to a template that has no such value."""
+        given = self.codec.template_kwargs
+        is_off = any(given.get(switch) is False for switch in _SWITCHES)
+        if name in given or (is_off and name == "reasoning_effort"):
+            return self
+        hinted = self._with_client_arguments({name: value})
+        return hinted if hinted is self or hinted._can_ask else self
+
+    @cached_property
+    def _can_ask(self) -> bool:
+        return bool(self.template.tried(ASKED))
 
     @cached_property
     def _variants(self) -> dict[str, "Policy"]:
@@ -109,16 +127,14 @@ class TokenDialogue:
         settings, prompt = asked.settings(settings), self._prompt(asked)
         # Clients refuse an id that they have seen, and a served conversation is many dialogues.
         id = f"call_{(seed := self._next_seed()):x}"
-        sample = await self._sample(prompt, settings, seed, options, asked.draft)
-        reading = asked.read(sample, settings, id)
-        is_cut = options.one_call and len(reading.reply.tool_calls) > 1
-        if is_cut:
-            reading = asked.to_first_call(reading, settings, id)
+        sample = await self._sample(prompt, settings, seed, options, partial(asked.draft, settings))
+        whole = asked.read(sample, settings, id)
+        reading = asked.to_first_call(whole, settings, id) if options.one_call else whole
         sample, decoded, reply, answer = reading
         if tools:
             self.recording.count_calls(list(reply.tool_calls))
-        if not is_cut:  # or the template must write the call, with whatever closes the last one
-            self._remember(reply, asked.prefill + decoded.escaped, asked)
+        if reply.message == whole.reply.message:  # or the template must write what closes a call
+            self._remember(reply, asked.prefill + whole.decoded.escaped, asked)
         turn = Turn.of(sample, prompt.parent, prompt.new_ids, settings, reply.message)
         index = self._keep(prompt, replace(turn, train=train), asked.history, decoded)
         counts, tokens = (len(prompt.ids), len(sample.ids)), self._scored(sample, options)
@@ -134,7 +150,7 @@ class TokenDialogue:
     ) -> Exchange:
         encoded = self._branches.prompt(self._codec.with_start(prompt), ())
         sample = await self._sample(encoded, settings, self._next_seed(), options, _raw_draft)
-        decoded = self._codec.decode_reply(sample.ids)
+        decoded = self._codec.decode_sample(sample, settings)
         reply = Reply(decoded.text, sample.finish_reason, raw_text=decoded.text)
         turn = Turn.of(sample, encoded.parent, encoded.new_ids, settings, reply.message)
         history = [{"role": "user", "content": prompt}]
@@ -197,7 +213,7 @@ class TokenDialogue:
         if options.thinks is False and policy.speller.must_think(text):
             raise ValueError(
                 "the request turns thinking off, and this model always thinks; to let it, list the "
-                "request's field (such as reasoning) in gateway.ignore_fields"
+                "request's field (such as thinking) in gateway.ignore_fields"
             )
         prefill = policy.speller.prefill(begun, tools, text) if begun else ""
         return Question(policy.speller, history, images, tools, options, text, prefill)

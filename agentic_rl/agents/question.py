@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from agentic_rl.agents.call_grammar import CallGrammar
@@ -17,7 +17,8 @@ from agentic_rl.core.episode import Message
 from agentic_rl.core.sampling import Constraint, Image, Sample, SamplingSettings
 from agentic_rl.core.tool_call import ToolCall, ToolSchema, functions_of
 
-_TOKENS_BETWEEN_CALLS = 64  # at most, from one call's end to where the next is recognised
+_CLOSING_TOKENS = 64  # at most, from a call's last argument to its end
+_AFTER_CALL = "TextProbe"  # it is read as text only once the call is closed
 _call_grammar = lru_cache(maxsize=16)(CallGrammar)
 
 
@@ -64,15 +65,18 @@ class Question:
         """The part of the answer that the prefill holds."""
         return unescaped(self._split(self.prefill, settings).answer)
 
-    def draft(self, sampled: str, prompt_tokens: int) -> Draft:
+    def draft(self, settings: SamplingSettings, sampled: str, prompt_tokens: int) -> Draft:
         text = self.prefill + sampled
-        thought, answer = self.speller.read_unfinished(text, self.text, self.tools)
-        return Draft(thought, answer, self._given, prompt_tokens)
+        thought, answer = self.speller.read_unfinished(
+            text, self.text, self.tools, is_constrained=bool(settings.constraint)
+        )
+        given = self.given_answer(settings) if self.prefill else ""
+        return Draft(thought, answer, given, prompt_tokens)
 
     def read(self, sample: Sample, settings: SamplingSettings, id: str) -> Reading:
         """The reply in the sampled ids. Only its answer can call a tool."""
         template = self.speller.template
-        decoded = template.codec.decode_reply(sample.ids)
+        decoded = template.codec.decode_sample(sample, settings)
         text = self.prefill + decoded.escaped
         raw_text, thought, answer = map(unescaped, (text, *self._split(text, settings)))
         said, calls = answer, list[ToolCall]()
@@ -84,26 +88,33 @@ class Question:
         return Reading(sample, decoded, reply, answer)
 
     def to_first_call(self, whole: Reading, settings: SamplingSettings, id: str) -> Reading:
-        """The reply as if sampling had stopped after its first call, so no later one is trained.
+        """The reply as if sampling had stopped at the token that closes its first call.
 
-        Where the calls are one JSON list there is no such place, and all the tokens stay.
+        Even an end token goes: to train a token only where it has one value biases the gradient.
+        Where the calls are one JSON list, that closes them. A malformed call has no sure end.
         """
+        format, first = self.speller.template.tool_format, whole.reply.tool_calls[:1]
+        if not first or settings.constraint:  # a grammar leaves no choice after the call
+            return whole
 
         def up_to(length: int) -> Reading:
             return self.read(whole.sample.ended_after(length), settings, id)
 
-        first, lengths = whole.reply.tool_calls[:1], range(1, len(whole.sample.ids) + 1)
-        end = bisect_left(lengths, True, key=lambda n: len(up_to(n).reply.tool_calls) > 1)
-        for length in range(end, max(end - _TOKENS_BETWEEN_CALLS, 0), -1):
-            reply = (cut := up_to(length)).reply
-            is_clean = whole.reply.text.startswith(reply.text) and not cut.answer[-1:].isspace()
-            if reply.tool_calls == first and is_clean:
-                return cut
-        return whole._replace(reply=replace(whole.reply, tool_calls=first))
+        def is_written(length: int) -> bool:
+            """Unlike `is_closed`, this stays true while an outer tag is half written."""
+            calls = up_to(length).reply.tool_calls[:1]
+            return any(replace(call, error=None) == first[0] for call in calls)
 
-    @cached_property
-    def _given(self) -> str:
-        return unescaped(self.speller.read(self.prefill, self.text).answer)
+        def is_closed(length: int) -> bool:
+            probe = _AFTER_CALL if format.has_closing_tag else ""
+            said, calls = format.parse(up_to(length).answer + probe, self.tools, id)
+            return tuple(calls[:1]) == first and (len(calls) > 1 or probe in said)
+
+        if format.has_parallel_calls and not first[0].error:
+            lengths = range(1, len(whole.sample.ids) + 1)
+            later = lengths[bisect_left(lengths, True, key=is_written) :][:_CLOSING_TOKENS]
+            whole = next(map(up_to, filter(is_closed, later)), whole)
+        return whole._replace(reply=replace(whole.reply, tool_calls=first))
 
     def _split(self, text: str, settings: SamplingSettings) -> Split:
         read = self.speller.read_constrained if settings.constraint else self.speller.read

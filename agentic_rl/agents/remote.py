@@ -237,11 +237,16 @@ def _fields(options: CallOptions, settings: SamplingSettings, offer: list[ToolSc
         "chat_template_kwargs": options.template,
         "repetition_penalty": settings.repetition_penalty != 1,
         "stop_token_ids": settings.stop_ids,
+        "a switch that turns thinking on (enable_thinking or thinking)": options.thinks,
+        # The run's own are left to `model.extra_body`.
+        "top_k": "top_k" in options.own_settings,
+        "min_p": "min_p" in options.own_settings and settings.min_p,
+        "min_tokens": "min_new_tokens" in options.own_settings and settings.min_new_tokens,
     }
     if name := next(filter(lacking.get, lacking), None):
         raise ValueError(f"{name} cannot be passed on to a remote model")
-    body: Body = {"reasoning_effort": "none"} if options.thinks is False else {}
-    body |= hints | ({"parallel_tool_calls": False} if offer and options.one_call else {})
+    body: Body = hints | ({"reasoning_effort": "none"} if options.thinks is False else {})
+    body |= {"parallel_tool_calls": False} if offer and options.one_call else {}
     if names := options.must_call:
         named = {"type": "function", "function": {"name": names[0]}}
         body["tool_choice"] = "required" if len(names) > 1 else named

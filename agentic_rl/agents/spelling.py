@@ -38,7 +38,9 @@ class Speller:
         quoted = escaper([marks.opening, marks.closing])(text[start:])
         return self.read(text[:start] + quoted, prompt)
 
-    def read_unfinished(self, text: str, prompt: str, tools: list[ToolSchema]) -> Split:
+    def read_unfinished(
+        self, text: str, prompt: str, tools: list[ToolSchema], *, is_constrained: bool
+    ) -> Split:
         """As `read`, without what may turn out to be a mark or a tool call."""
         marks, escape = self.template.marks, self.template.codec.escape
         signs = [self._footer] if self._footer else []
@@ -46,7 +48,8 @@ class Speller:
             signs += (marks.opening, marks.closing, escape(marks.opening), escape(marks.closing))
         if isinstance(marks, ThoughtChannel):
             signs += filter(None, [marks.answer_header])
-        thought, answer = self.read(without_begun(text, signs), prompt)
+        read = self.read_constrained if is_constrained else self.read
+        thought, answer = read(without_begun(text, signs), prompt)
         answer = unescaped(answer)
         if tools:
             answer = before_marks(answer, self.template.tool_format.signs_of_calls(tools))

@@ -14,6 +14,7 @@ from agentic_rl.core.chat_template import TurnEnds, find_turn_ends
 from agentic_rl.core.episode import Message
 from agentic_rl.core.grammar import Grammars
 from agentic_rl.core.markup import is_tag
+from agentic_rl.core.sampling import Sample, SamplingSettings
 
 # Two Unicode noncharacters, which no text is meant to hold. They mark where to cut the spelling
 # of an added token in two, so that the tokenizer sees plain text on both sides.
@@ -139,6 +140,14 @@ class TextCodec:
         return DecodedReply(
             self.decode(ids[:end]), Escaped("".join(pieces)), self.decode(ids[end:])
         )
+
+    def decode_sample(self, sample: Sample, settings: SamplingSettings) -> DecodedReply:
+        """As `decode_reply`, where one of the `stop_ids` is an ending too."""
+        whole, (*before, last) = self.decode_reply(sample.ids), sample.ids
+        if sample.finish_reason != "stop" or last in self.ends or last not in settings.stop_ids:
+            return whole
+        text, escaped, _ = self.decode_reply(before) if before else ("", Escaped(), "")
+        return DecodedReply(text, escaped, whole.escaped.removeprefix(escaped))
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

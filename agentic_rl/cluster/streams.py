@@ -11,23 +11,22 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from agentic_rl.core.sampling import TokenListener
+from agentic_rl.core.sampling import SampledToken, TokenListener
 from agentic_rl.errors import ProcessDiedError
 
-News = dict[
-    int, tuple[int, list[int]]
-]  # by a reply's number: a place in it, and the ids from there
+# By a reply's number: a place in it, and the tokens from there.
+News = dict[int, tuple[int, list[SampledToken]]]
 _FETCH_EVERY_S = 0.1
 
 
 @dataclass
 class _Outbox:
-    ids: list[int] = field(default_factory=list)  # it only grows, as another thread may add to it
+    tokens: list[SampledToken] = field(default_factory=list)  # only grows, from another thread
     taken: int = 0
 
-    def take(self) -> tuple[int, list[int]]:
-        start, self.taken = self.taken, len(self.ids)
-        return start, self.ids[start : self.taken]
+    def take(self) -> tuple[int, list[SampledToken]]:
+        start, self.taken = self.taken, len(self.tokens)
+        return start, self.tokens[start : self.taken]
 
 
 class Outboxes:
@@ -41,7 +40,7 @@ class Outboxes:
         outboxes = self._by_reader.setdefault(reader, {})
         outbox = outboxes[number] = _Outbox()
         try:
-            yield lambda _, id: outbox.ids.append(id)
+            yield lambda _, token: outbox.tokens.append(token)
         finally:
             del outboxes[number]
             if not outboxes:
@@ -49,7 +48,7 @@ class Outboxes:
 
     def take(self, reader: str) -> News:
         outboxes = self._by_reader.get(reader, {}).items()
-        return {number: box.take() for number, box in outboxes if len(box.ids) > box.taken}
+        return {number: box.take() for number, box in outboxes if len(box.tokens) > box.taken}
 
 
 class _Reader:
@@ -66,10 +65,10 @@ class _Reader:
                 await asyncio.sleep(_FETCH_EVERY_S)
                 if not self.listeners:
                     return
-                for number, (start, ids) in (await fetch(self.name)).items():
+                for number, (start, tokens) in (await fetch(self.name)).items():
                     if listener := self.listeners.get(number):
-                        for place, id in enumerate(ids, start):
-                            listener(place, id)
+                        for place, token in enumerate(tokens, start):
+                            listener(place, token)
 
 
 _readers: dict[Hashable, _Reader] = {}

@@ -2,17 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from agentic_rl.core.routes import KnownRoutes, Routes
 
 FinishReason = Literal["stop", "length"]
 Alternatives = tuple[tuple[int, float], ...]  # the likeliest ids at one place, with log-probs
-# Gets a token's place in its reply, and its id, from any thread. It may get a place again, and
-# may miss the last ones.
-TokenListener = Callable[[int, int], None]
 _OMITTED_IF_UNUSED = {"constraint": None, "repetition_penalty": 1.0, "stop_ids": ()}
 _NEARLY_ZERO = 0.01  # clients send such a temperature or top_p where 0 is not allowed
+
+
+class SampledToken(NamedTuple):
+    id: int
+    logprob: float
+    version: int
+
+
+# Gets a token's place in its reply, and the token, from any thread. It may get a place again, and
+# may miss the last ones.
+TokenListener = Callable[[int, SampledToken], None]
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,10 @@ class _ThinkingConfig(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = None
 
+    @property
+    def is_on(self) -> bool | None:
+        return None if self.type == "adaptive" else self.type == "enabled"
+
 
 class _KeepAll(Fields):
     type: Literal["all"]
@@ -165,7 +169,7 @@ class Messages(Request):
         output, budget = self.output_config or _OutputConfig(), thinking and thinking.budget_tokens
         options = CallOptions(
             one_call=bool(choice.disable_parallel_tool_use),
-            thinks=thinking.type != "disabled" if thinking else None,
+            thinks=thinking.is_on if thinking else None,
             hints=hints(reasoning_effort=output.effort, thinking_budget=budget),
         )
         offer = choice.offer([tool.tool() for tool in self.tools or ()])

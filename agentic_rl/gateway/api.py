@@ -155,6 +155,8 @@ class Request(Fields, ABC):
         switches = (arguments.get("enable_thinking"), self.enable_thinking, call.options.thinks)
         return replace(
             call.options,
+            # The Agents SDK sends the effort `none` for an agent that has asked for nothing.
+            hints={name: value for name, value in call.options.hints.items() if value != "none"},
             must_call=call.offer.must_call,
             thinks=next((switch for switch in switches if isinstance(switch, bool)), None),
             template=arguments,
@@ -176,10 +178,6 @@ class Request(Fields, ABC):
 def hints(**given: Any) -> Json:
     """Those of these arguments for the chat template that the request has."""
     return {name: value for name, value in given.items() if value is not None}
-
-
-def thinks_at(effort: str | None) -> bool | None:
-    return None if effort is None else effort != "none"
 
 
 def _without_billing(messages: list[Message]) -> list[Message]:

@@ -1,7 +1,9 @@
 """Answering one call from a dialogue."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from agentic_rl.agents.call_options import CallOptions, Draft
 from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Exchange, Reply
@@ -25,31 +27,64 @@ class Attempt:
     dialogue: Dialogue
     must_sample: bool = False  # a greedy request that is to be trained then samples as usual
     turns: list[int] = field(default_factory=list)
+    was_shown: bool = False  # whether a stream has been given any of its thought or text
+    _shown_texts: dict[int, tuple[int, str]] = field(default_factory=dict)  # with their repairs
+    _is_over: bool = False  # so a reply that is still under way is not repaired
 
     async def answer(self, call: Call, usual: SamplingSettings, gateway: GatewayConfig) -> Answer:
         settings = self._settings(call, usual, gateway)
+        if not gateway.ignore_sampling:
+            own = frozenset(name for name, value in call.sampling.items() if value is not None)
+            call = replace(call, options=replace(call.options, own_settings=own))
+        if call.on_progress:
+            call = replace(call, on_progress=partial(self._show, call.on_progress))
         tasks = [
             asyncio.create_task(self._exchange(call, choice, settings, gateway.repairs))
             for choice in range(call.count)
         ]
         try:
-            exchanges = await asyncio.gather(*tasks)
+            exchanges = await self._gather(tasks)
         except ContextFullError:
             if not (gateway.empty_reply_when_full and self.dialogue.recording.turns):
                 raise
             exchanges = [_NOTHING] * call.count
-        finally:
-            for task in tasks:
-                task.cancel()
         if settings.max_new_tokens < usual.max_new_tokens:  # many clients always send a large one
             for turn in self.turns:
                 self.dialogue.recording.note_own_cap(turn)
         choices = [replace(_choice(each, call), tokens=each.tokens) for each in exchanges]
+        self._count_diverged(choices)
         sampled = sum(exchange.sampled_tokens for exchange in exchanges)
         return Answer(call.id, choices, exchanges[0].prompt_tokens, sampled)
 
     def drop(self) -> None:
         self.dialogue.recording.dropped.update(self.turns)
+
+    def end_early(self) -> None:
+        """Keep what was shown to a client that then hung up, which truncates nothing."""
+        self.dialogue.recording.own_counts["abandoned_streams"] += 1
+        for turn in self.turns:
+            self.dialogue.recording.note_own_cap(turn)
+
+    async def _gather(self, tasks: list[asyncio.Task[Exchange]]) -> list[Exchange]:
+        try:
+            return await asyncio.gather(*map(asyncio.shield, tasks))
+        finally:
+            self._is_over = True
+            if unfinished := [task for task in tasks if task.cancel()]:
+                await asyncio.wait(unfinished)  # until each has recorded what it has shown
+
+    def _count_diverged(self, choices: list[Choice]) -> None:
+        """Count each choice whose streamed text a late mark has made part of its thought."""
+        for index, (_, shown) in self._shown_texts.items():
+            if not choices[index].text.lstrip().startswith(shown.lstrip()):
+                self.dialogue.recording.own_counts["diverged_streams"] += 1
+
+    def _show(self, show: Callable[[Progress], None], progress: Progress) -> None:
+        self.was_shown |= bool(progress.reasoning or progress.text)
+        repairs, text = self._shown_texts.get(progress.choice, (0, ""))
+        if progress.repairs > repairs or progress.text.startswith(text):
+            self._shown_texts[progress.choice] = progress.repairs, progress.text
+        show(progress)
 
     def _settings(
         self, call: Call, usual: SamplingSettings, gateway: GatewayConfig
@@ -89,7 +124,8 @@ class Attempt:
         exchange = await ask(messages := _messages(call), 0)
         for repair in range(1, repairs + 1):
             reply = exchange.reply
-            if reply.finish_reason == "length" or not any(c.error for c in reply.tool_calls):
+            is_cut = self._is_over or reply.finish_reason == "length"
+            if is_cut or not any(c.error for c in reply.tool_calls):
                 break
             errors = (c.result(f"Error: {c.error or _NOT_RUN}") for c in reply.tool_calls)
             if messages[-1]["role"] == "assistant":  # a prefill, which the reply includes

@@ -113,9 +113,13 @@ class _EpisodeSession:
         self._under_way.add(work)
         try:
             yield await work
-        except BaseException:
-            attempt.drop()
-            self._lost[fingerprint] += 1
+        except BaseException as error:
+            if attempt.was_shown and isinstance(error, asyncio.CancelledError | ConnectionError):
+                attempt.end_early()
+                self._sent[fingerprint].append(attempt)
+            else:
+                attempt.drop()
+                self._lost[fingerprint] += 1
             if self._is_closed:
                 raise unknown_key() from None
             raise
@@ -149,7 +153,7 @@ class _EpisodeSession:
         """Cancel the calls under way, and fail the episode if a refusal has shaped its reward."""
         self._is_closed = True
         unfinished = [work for work in self._under_way if work.cancel()]
-        while self._under_way.intersection(unfinished):  # until their turns are dropped
+        while self._under_way.intersection(unfinished):  # until their turns are settled
             await asyncio.sleep(0)
         self._second_model(None)
         if self._refusal and len(self._recording.turns) <= self._refusal[1]:

@@ -24,7 +24,6 @@ from agentic_rl.gateway.api import (
     Events,
     Request,
     hints,
-    thinks_at,
 )
 from agentic_rl.gateway.content import Content
 from agentic_rl.gateway.fields import BY_TYPE, Fields, Json, Stops
@@ -130,11 +129,11 @@ class _Completion(Request):
         **dict.fromkeys(("logit_bias", "allowed_token_ids", "bad_words", "prompt_logprobs")),
         **dict.fromkeys(("truncate_prompt_tokens", "truncation_side", "thinking_token_budget")),
         **dict.fromkeys(("kv_transfer_params", "vllm_xargs", "repetition_detection")),
+        "skip_special_tokens": False,  # a reply is decoded as the model wrote it
         "length_penalty": 1,
         "best_of": 1,
     }
-    # A reply is decoded as the model wrote it, and its end token is never shown.
-    INERT = "skip_special_tokens spaces_between_special_tokens"
+    INERT = "spaces_between_special_tokens"
 
     max_tokens: int | None = None
     n: int | None = Field(None, ge=1, le=_MAX_CHOICES)
@@ -205,7 +204,7 @@ class ChatCompletion(_Completion):
         options = CallOptions(
             one_call=self.parallel_tool_calls is False,
             pattern=form if isinstance(form, str) else None,
-            thinks=thinking.type == "enabled" if thinking else thinks_at(self.reasoning_effort),
+            thinks=thinking.type == "enabled" if thinking else None,
             hints=hints(reasoning_effort=self.reasoning_effort, verbosity=self.verbosity),
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import field_validator
 
 from agentic_rl.agents.call_options import CallOptions
-from agentic_rl.gateway.api import Answer, ApiError, Call, Event, Events, Request, hints, thinks_at
+from agentic_rl.gateway.api import Answer, ApiError, Call, Event, Events, Request, hints
 from agentic_rl.gateway.fields import BY_TYPE, Fields, Json
 from agentic_rl.gateway.offer import Offer
 from agentic_rl.gateway.openai_shared import Alternatives, Format, Mode, logprob_entries
@@ -98,7 +98,6 @@ class Response(Request):
         has_logprobs = self.top_logprobs or _LOGPROBS in (self.include or ())
         options = CallOptions(
             one_call=self.parallel_tool_calls is False or isinstance(self.tool_choice, _Named),
-            thinks=thinks_at(reasoning.effort),
             hints=reasoning.hints() | hints(verbosity=text.verbosity),
             logprobs=(self.top_logprobs or 0) if has_logprobs else None,
         )

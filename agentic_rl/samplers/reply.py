@@ -8,7 +8,7 @@ from pathlib import Path
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.grammar import Grammars, Matcher
 from agentic_rl.core.routes import Routes
-from agentic_rl.core.sampling import Alternatives, FinishReason, Sample, SampleRequest
+from agentic_rl.core.sampling import Alternatives, FinishReason, Sample, SampledToken, SampleRequest
 from agentic_rl.models.architecture import media_token_ids, read_config
 from agentic_rl.samplers.routes import with_known
 from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
@@ -101,7 +101,7 @@ class GrowingReply:
         self, token: int, logprob: float, version: int, likeliest: Iterable[tuple[int, float]] = ()
     ) -> None:
         if self._request.listener:
-            self._request.listener(len(self.logprobs), token)
+            self._request.listener(len(self.logprobs), SampledToken(token, logprob, version))
         if self.wanted_alternatives:
             allowed = sorted((p for p in likeliest if p[1] > -math.inf), key=lambda p: -p[1])
             self._alternatives.append(tuple(allowed[: self.wanted_alternatives]))

@@ -8,7 +8,7 @@ import pytest
 
 from agentic_rl.agents.call_options import CallOptions
 from agentic_rl.agents.template import ASKED
-from agentic_rl.core.sampling import Sample, SamplingSettings
+from agentic_rl.core.sampling import Sample, SampledToken, SamplingSettings
 from agentic_rl.core.tool_call import ToolCall, tool_schema
 from tests.agents.tool_formats.test_choice import ONE_OF_EACH
 from tests.support import remote
@@ -133,6 +133,53 @@ def test_a_single_call_ends_its_reply_so_that_no_other_is_trained(name):
     assert "second" not in policy.codec.decode(turn.sampled_ids)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_what_a_single_call_trains_does_not_depend_on_what_follows_it(name):
+    policy, first = real_policy(name), ("say", {"text": "first"})
+    if not policy.template.tool_format.has_parallel_calls:
+        return
+    alone, followed = (
+        call(policy, written(policy, *calls), one_call=True)[1].sampled_ids
+        for calls in ([first], [first, ("wait", {})])
+    )
+    is_one_list = "wait" in policy.codec.decode(followed)
+    assert is_one_list == (name == "mistral_v3")
+    assert is_one_list or alone == followed
+    assert (alone[-1] in policy.codec.ends) == (followed[-1] in policy.codec.ends)
+
+
+def test_a_draft_of_json_may_quote_a_mark():
+    policy, drafts = real_policy("qwen3", enable_thinking=False), []
+    text = '{"a": "x</think>y"}'
+    typed = typing(replace(policy, sampler=Writer(policy.codec, [text + "<|im_end|>"])))
+    reply, _ = call(typed, tools=[], pattern=".*", on_draft=drafts.append)
+    assert (reply.text, drafts[-1].answer) == (text, text)
+
+
+def test_a_cancelled_call_keeps_the_tokens_that_it_showed_of_its_first_sampler():
+    tokens = [SampledToken(70, -1.0, 3), SampledToken(71, -2.0, 4)]
+
+    class Stalls:
+        async def sample(self, request):
+            anew = [SampledToken(72, -3.0, 4)] * 3
+            for place, token in (*enumerate(tokens), *enumerate(anew)):
+                request.listener(place, token)
+            await asyncio.Event().wait()
+
+    async def scenario():
+        options = CallOptions(logprobs=2, on_draft=lambda draft: draft.answer and task.cancel())
+        task = asyncio.create_task(
+            dialogue.reply([ASKED], [], SamplingSettings(9), options=options)
+        )
+        await task
+
+    dialogue = replace(real_policy("qwen3"), sampler=Stalls()).dialogue(0, 0)
+    asyncio.run(scenario())
+    [turn] = dialogue.recording.turns
+    assert (list(turn.sampled_ids), list(turn.logprobs)) == ([70, 71], [-1.0, -2.0])
+    assert (turn.version, turn.version_changes) == (3, ((1, 4),))
+
+
 @pytest.mark.parametrize("name", [*NAMES, "gemma4", "muse_glimmer", "inkling", "cohere2"])
 def test_each_draft_begins_the_reply(name):
     policy = real_policy(name)
@@ -151,7 +198,7 @@ def test_each_draft_begins_the_reply(name):
 def test_a_reply_that_begins_anew_on_another_sampler_fails_its_stream():
     class Replaced:
         async def sample(self, request):
-            request.listener(0, 70)
+            request.listener(0, SampledToken(70, 0.0, 0))
             return Sample([71], [0.0], "length", 0)
 
     with pytest.raises(RuntimeError, match="already partly sent"):
@@ -164,12 +211,7 @@ def test_a_reply_that_begins_anew_on_another_sampler_fails_its_stream():
 def test_a_call_can_switch_thinking_and_leaves_the_next_as_it_was(name):
     policy = real_policy(name, "Hi")
     for thinks in (None, True, False, None):
-        call(
-            policy,
-            tools=[],
-            thinks=thinks,
-            hints={"reasoning_effort": "none"} if thinks is False else {},
-        )
+        call(policy, tools=[], thinks=thinks)
     usual, on, off, again = policy.sampler.prompts
     assert usual == again
     assert [policy.template.marks.closing in prompt[-20:] for prompt in (on, off)] == [False, True]

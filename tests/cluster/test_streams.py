@@ -65,7 +65,7 @@ def test_replies_are_followed_together_and_from_one_engine_to_the_next(monkeypat
         monkeypatch.setattr(Counting, "allowed", 1)
         await router.sample(request(tokens=1))
         assert first.called.keys() == {"max_running", "sample"}
-        listeners = (partial(lambda n, at, id: heard[n].setdefault(at, id), n) for n in range(20))
+        listeners = (partial(lambda n, at, t: heard[n].setdefault(at, t.id), n) for n in range(20))
         asked = (replace(request(tokens=9), listener=listener) for listener in listeners)
         replies = asyncio.gather(*map(router.sample, asked))
         await allow(3)

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from tests.gateway.test_episodes import CALLS, HI, SHOUT, ask, client, episode
-from tests.support import reference
+from tests.support import reference, remote
 from tests.support.local import make_sampler
 from tests.support.scripted import scripted_policy
+from tests.support.services import completion, service
 from tests.support.templates import needs_trl, real_policy
 from tests.support.tiny import HERMES
 
@@ -110,7 +111,6 @@ def test_the_count_of_tokens_is_the_next_calls_and_samples_nothing():
 
 def test_each_api_turns_thinking_off_in_its_own_words():
     def agent(task, chat):
-        ask(chat, reasoning_effort="none")
         ask(chat, extra_body={"enable_thinking": False})
         ask(chat, extra_body={"thinking": {"type": "disabled"}})
         ask(
@@ -118,13 +118,55 @@ def test_each_api_turns_thinking_off_in_its_own_words():
             reasoning_effort="low",
             extra_body={"chat_template_kwargs": {"enable_thinking": False}},
         )
-        client(chat).responses.create(model="m", input="hi", reasoning={"effort": "none"})
         message(chat, thinking={"type": "disabled"})
         message(chat, thinking={"type": "enabled", "budget_tokens": 1024})
         return 1
 
     episode(agent, policy := real_policy("qwen3", "Hi<|im_end|>"))
-    assert [p.endswith("</think>\n\n") for p in policy.sampler.prompts] == [True] * 6 + [False]
+    assert [p.endswith("</think>\n\n") for p in policy.sampler.prompts] == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "deepseek_r1_distill", "mistral_large_4"])
+def test_the_effort_that_the_agents_sdk_sends_unasked_changes_nothing(name):
+    def agent(task, chat):
+        for more in ({}, {"reasoning": {"effort": "none"}}):
+            client(chat).responses.create(model="m", input="hi", **more)
+        return 1
+
+    episode(agent, policy := real_policy(name, "Hi"))
+    assert len(set(policy.sampler.prompts)) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("qwen3", {"enable_thinking": False}),
+        ("gptoss", {"reasoning_effort": "high"}),
+        ("mistral_large_4", {}),  # which refuses the effort
+    ],
+)
+def test_an_effort_or_adaptive_thinking_yields_to_the_config_and_the_template(name, config):
+    def agent(task, chat):
+        ask(chat)
+        ask(chat, reasoning_effort="minimal")
+        return len(message(chat, thinking={"type": "adaptive"}).content)
+
+    episode(agent, policy := real_policy(name, "Hi", **config))
+    assert len(set(policy.sampler.prompts)) == 1
+
+
+def test_a_remote_model_refuses_what_it_would_not_get():
+    def agent(task, chat):
+        asked = {"top_k": 5, "min_p": 0.1, "min_tokens": 2, "enable_thinking": True}
+        for name, value in asked.items():
+            with pytest.raises(openai.BadRequestError, match=f"{name}.* cannot be passed on"):
+                ask(chat, extra_body={name: value})
+        return len(ask(chat, reasoning_effort="none", extra_body={"min_p": 0, "top_k": -1}).choices)
+
+    with service(lambda _: completion("Hi")) as (url, heard):
+        episode(agent, remote.policy(url))
+    [(_, body)] = heard
+    assert "reasoning_effort" not in body
 
 
 def test_vllms_sampling_fields_reach_the_sampler():
@@ -150,7 +192,8 @@ def test_a_call_that_does_not_fit_a_strict_tool_is_repaired():
     assert "7 is not of type 'string'" in policy.codec.decode(done.turns[1].context_ids)
 
 
-def test_a_single_call_is_continued_on_its_branch():
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_single_call_is_continued_on_its_branch(count):
     def agent(task, chat):
         reply = ask(chat, tools=SHOUT, parallel_tool_calls=False).choices[0].message
         [call] = reply.tool_calls
@@ -158,7 +201,7 @@ def test_a_single_call_is_continued_on_its_branch():
         return len(ask(chat, [*HI, reply, result], tools=SHOUT).choices)
 
     one = '<tool_call>\n{"name": "shout", "arguments": {"text": "a"}}\n</tool_call>'
-    policy = real_policy("qwen2_5", f"{one}\n{one}<|im_end|>", "Done.<|im_end|>")
+    policy = real_policy("qwen2_5", "\n".join([one] * count) + "<|im_end|>", "Done.<|im_end|>")
     first, second = episode(agent, policy).turns
     assert (policy.codec.decode(first.sampled_ids), second.parent) == (one, 0)
 
@@ -171,6 +214,7 @@ def test_a_single_call_is_continued_on_its_branch():
         ({"guided_choice": ["a"], "min_tokens": 2}, "min_tokens"),
         ({"guided_choice": ["a"], "stop": "b"}, "cannot have stop"),
         ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "custom"),
+        ({"skip_special_tokens": True}, "skip_special_tokens is not supported"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"repetition_penalty": 0}, "repetition_penalty must be"),
     ],

@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pytest
 
+from agentic_rl.core.sampling import Sample, SampledToken
 from agentic_rl.gateway import stream as streams
 from tests.gateway.test_episodes import CALLS, HI, SHOUT, ask, client, episode, episodes
 from tests.gateway.test_online import served
@@ -77,17 +78,50 @@ def test_the_client_has_the_text_before_the_reply_ends(api):
 
 
 @pytest.mark.parametrize("api", CHATS)
-def test_a_reply_that_the_client_hangs_up_on_is_stopped_and_not_trained(api):
-    policy = typing(real_policy("qwen3", "Lost.<|im_end|>", "Kept.<|im_end|>"), holds=True)
+@pytest.mark.parametrize("hangs_up", [True, False], ids=["hangs up", "returns"])
+def test_a_stream_that_the_agent_leaves_is_stopped_and_trained_as_far_as_it_was_sent(api, hangs_up):
+    policy, streams = typing(real_policy("qwen3", "Act. More<|im_end|>"), holds=True), []
 
     def agent(task, chat):
-        pieces = api(chat)
-        next(text for _, text, _ in pieces if text)
-        pieces.close()
-        assert policy.sampler.cancelled.wait(30)
-        return len(ask(chat).choices)
+        streams.append(pieces := api(chat))
+        text = ""
+        while text != "Act. More":
+            text += next(pieces)[1]
+        if hangs_up:
+            pieces.close()
+            assert policy.sampler.cancelled.wait(30)
+        return 1
 
-    assert [turn.message["content"] for turn in episode(agent, policy).turns] == ["Kept."]
+    done = episode(agent, policy)
+    streams[0].close()
+    [turn] = done.turns
+    assert (policy.codec.decode(turn.sampled_ids), turn.is_trainable) == ("Act. More", True)
+    assert (done.status, done.metrics["abandoned_streams"]) == ("ok", 1)
+
+
+def test_a_stream_whose_text_turns_out_to_be_a_thought_is_counted():
+    def agent(task, chat):
+        return [added_up(by_chat(chat))[1] for _ in range(2)] == ["Hm\n\n7", "8"]
+
+    done = episode(agent, typing(real_policy("qwen3", "Hm</think>7<|im_end|>", "8<|im_end|>")))
+    assert (done.reward, done.metrics["diverged_streams"]) == (1, 1)
+
+
+def test_a_stop_token_is_trained_but_not_shown():
+    class Stopping:
+        async def sample(self, request):
+            return Sample(ids, [0.0] * len(ids), "stop", 0)
+
+    def agent(task, chat):
+        body = {"extra_body": {"stop_token_ids": ids[-1:]}}
+        raw = client(chat).completions.create(model="m", prompt="hi", **body).choices[0].text
+        plain = ask(chat, **body).choices[0].message.content
+        return raw == plain == added_up(by_chat(chat, **body))[1] == "One"
+
+    policy = real_policy("qwen3")
+    ids = policy.codec.encode("One;", continues=True)
+    done = episode(agent, typing(replace(policy, sampler=Stopping())))
+    assert (done.reward, [list(turn.sampled_ids) for turn in done.turns]) == (1, [ids] * 3)
 
 
 @pytest.mark.parametrize("path", ["/chat/completions", "/responses", "/messages"])
@@ -112,7 +146,7 @@ def test_a_stream_that_waits_gets_events_with_data(path, monkeypatch):
 def test_a_refusal_keeps_its_status_and_a_later_failure_is_an_event(api):
     class Breaks:
         async def sample(self, request):
-            request.listener(0, 70)
+            request.listener(0, SampledToken(70, 0.0, 0))
             while not agent.has_text:
                 await asyncio.sleep(0.002)
             raise RuntimeError("broken")

@@ -11,25 +11,45 @@ from agentic_rl.samplers.reply import HandedOverError
 from tests.support.requests import PROMPT, request
 
 
+async def until_in_time(scenario):
+    """Its result. It gives None if an engine, which never waits for a test, was done too soon."""
+    for _ in range(20):
+        if (result := await scenario()) is not None:
+            return result
+    raise AssertionError("no reply was ever interrupted")
+
+
 async def check_listener(sampler):
-    heard = {}
+    heard, loop = {}, asyncio.get_running_loop()
 
-    def listener(place, id):
-        assert place <= len(heard)
-        assert heard.setdefault(place, id) == id
+    async def interrupted():
+        heard.clear()
+        has_begun = asyncio.Event()
 
-    asked = replace(request(tokens=300, presence_penalty=0.5), listener=listener, alternatives=2)
-    reply = asyncio.create_task(sampler.sample(asked))
-    while not (heard or reply.done()):
-        await asyncio.sleep(0)
-    await sampler.pause()
-    await sampler.hand_over(1)
-    with pytest.raises(HandedOverError) as moved:
-        await reply
-    assert moved.value.request.begun.ids == list(heard.values())
-    await sampler.wake()
-    sample = await sampler.sample(moved.value.request)
-    assert (sample.ids, len(sample.alternatives)) == (list(heard.values()), 300)
+        def listener(place, token):
+            assert place <= len(heard)
+            assert heard.setdefault(place, token) == token
+            loop.call_soon_threadsafe(has_begun.set)
+
+        asked = request(tokens=300, presence_penalty=0.5)
+        asked = replace(asked, listener=listener, alternatives=2)
+        reply = asyncio.create_task(sampler.sample(asked))
+        reply.add_done_callback(lambda _: has_begun.set())
+        await has_begun.wait()
+        await sampler.pause()
+        await sampler.hand_over(1)
+        try:
+            await reply
+        except HandedOverError as error:
+            return error.request
+        finally:
+            await sampler.wake()
+
+    moved = await until_in_time(interrupted)
+    assert moved.begun.ids == [token.id for token in heard.values()]
+    sample = await sampler.sample(moved)
+    tokens = [(*each, sample.version) for each in zip(sample.ids, sample.logprobs, strict=True)]
+    assert (tokens, len(sample.alternatives)) == (list(heard.values()), 300)
 
 
 async def check_settings(sampler, model):

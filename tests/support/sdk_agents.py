@@ -69,9 +69,7 @@ async def with_anthropic(question, chat, stream):
 
 
 async def with_agents_sdk(question, chat, stream):
-    agent = agents.Agent(
-        name="a", model="gpt", instructions=SYSTEM, tools=[agents.function_tool(shout)]
-    )
+    agent = agents.Agent(name="a", instructions=SYSTEM, tools=[agents.function_tool(shout)])
     async with openai.AsyncOpenAI(base_url=chat.base_url, api_key=chat.api_key) as client:
         config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=client))
         if not stream:

@@ -4,6 +4,8 @@ import asyncio
 import threading
 from dataclasses import replace
 
+from agentic_rl.core.sampling import SampledToken
+
 
 class Typist:
     """With `holds`, it stops before a reply's last token until the test sets `released`."""
@@ -18,7 +20,7 @@ class Typist:
             for place, id in enumerate(sample.ids if request.listener else ()):
                 while self._holds and place == len(sample.ids) - 1 and not self.released.is_set():
                     await asyncio.sleep(0.002)
-                request.listener(place, id)
+                request.listener(place, SampledToken(id, sample.logprobs[place], sample.version))
                 for _ in range(5):  # enough for it to be read and written
                     await asyncio.sleep(0)
         except asyncio.CancelledError:

@@ -26,6 +26,7 @@ class ToolFormat(ABC):
     markers: ClassVar[tuple[str, ...]] = ()  # outside a call, one of these shows a broken call
     starts: ClassVar[tuple[str, ...]] = ()  # a call may begin with any of these
     has_own_headers: ClassVar[bool] = False  # a call stands in place of an answer's header
+    has_closing_tag: ClassVar[bool] = True  # or a call ends with its JSON
 
     arguments_as_text: bool = False
     one_call_a_turn: bool = False

@@ -44,6 +44,7 @@ class Llama(ToolFormat):
     """{"name": ..., "parameters": {...}}, as the whole reply or after <|python_tag|>."""
 
     name = "llama"
+    has_closing_tag = False
     ends = ("<|eom_id|>",)
     _TAG = "<|python_tag|>"
     starts = (_TAG, "{")
@@ -85,6 +86,7 @@ class Mistral(ToolFormat):
     """[TOOL_CALLS]name[ARGS]{...} for each call. Older models write one JSON list of calls."""
 
     name = "mistral"
+    has_closing_tag = False
     markers = ("[ARGS]",)
     starts = ("[TOOL_CALLS]",)
     _CALLS = re.compile(rf"\[TOOL_CALLS\]({JSON_TEXT})(?=\[TOOL_CALLS\]|\Z)", re.DOTALL)

@@ -16,6 +16,7 @@ from agentic_rl.weights.transports import BucketMeta
 from tests.samplers.vllm import test_sampler as on_vllm
 from tests.samplers.vllm.test_sampler import CONTEXT, gap, sample_all, update
 from tests.support import reference
+from tests.support.client_options import until_in_time
 from tests.support.local import load_weights, sampler_settings
 from tests.support.requests import PROMPT, request
 
@@ -82,13 +83,14 @@ def test_penalties_count_the_whole_reply_and_no_pause_changes_a_token(sampler, m
     requests = [penalized, *(request([n] * 9, n, 100, presence_penalty=1) for n in range(5, 8))]
 
     async def scenario():
+        await update(sampler, models[0], 0)
         under_way = asyncio.create_task(sample_all(sampler, requests))
         await sampler.sample(request(tokens=5))
         await update(sampler, models[0], 1)
-        return await under_way
+        samples = await under_way
+        return samples if any(sample.version_changes for sample in samples) else None
 
-    paused = run(scenario())
-    assert any(sample.version_changes for sample in paused)
+    paused = run(until_in_time(scenario))
     assert [s.ids for s in paused] == [s.ids for s in run(sample_all(sampler, requests))]
     assert max(map(gap, [models[0]] * 4, requests, paused)) < 1e-4
     ids = torch.tensor(paused[0].ids)
@@ -165,6 +167,7 @@ def test_replies_wait_through_a_staged_wake_and_record_each_tokens_version(sampl
     sampler._sleep_level = 2
 
     async def scenario():
+        await update(sampler, models[0], 0)
         # With a stop string its tokens are streamed. The rest fill the queue.
         under_way = asyncio.create_task(sampler.sample(request(tokens=150, stop=("never",))))
         await sampler.sample(request(tokens=3))
@@ -176,9 +179,10 @@ def test_replies_wait_through_a_staged_wake_and_record_each_tokens_version(sampl
         await asyncio.sleep(0.2)
         assert not late.done()
         await sampler.wake()
-        return await asyncio.gather(under_way, late, queued)
+        samples = await asyncio.gather(under_way, late, queued)
+        return samples if samples[0].version_changes else None
 
-    spanning, late, queued = run(scenario())
+    spanning, late, queued = run(until_in_time(scenario))
     [(first, version)] = spanning.version_changes
     assert (spanning.version, version, len(spanning.ids), late.version) == (0, 7, 150, 7)
     old, new = (reference.score(model, PROMPT, spanning.ids, 0.7)[0].tolist() for model in models)

@@ -11,8 +11,11 @@ from transformers import AutoTokenizer
 
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.episode import Turn
+from agentic_rl.core.sampling import Sample
 from agentic_rl.samplers.backend import open_sampler
+from agentic_rl.samplers.reply import HandedOverError
 from tests.support import client_options, reference, schemas
+from tests.support.client_options import until_in_time
 from tests.support.episodes import episode
 from tests.support.local import load_weights, make_trainer, sampler_settings
 from tests.support.requests import PROMPT, bound_request, mixed_requests, request
@@ -189,6 +192,7 @@ def test_replies_wait_through_a_staged_wake_and_record_each_tokens_version(sampl
     sampler._sleep_level = 2
 
     async def scenario():
+        await update(sampler, models[0], 0)
         under_way = asyncio.create_task(sampler.sample(request(tokens=500)))
         await sampler.sample(request(tokens=3))
         at_the_gate = asyncio.create_task(sampler.sample(request()))
@@ -200,9 +204,11 @@ def test_replies_wait_through_a_staged_wake_and_record_each_tokens_version(sampl
         assert not sampler._engine.output_processor.has_unfinished_requests()
         assert not late.done()
         await sampler.wake()
-        return await asyncio.gather(under_way, at_the_gate, late)
+        samples = await asyncio.gather(under_way, at_the_gate, late)
+        was_early = not samples[1].version_changes and samples[1].version == 0
+        return samples if samples[0].version_changes and not was_early else None
 
-    spanning, *others = run(scenario())
+    spanning, *others = run(until_in_time(scenario))
     [(first, version)] = spanning.version_changes
     assert (spanning.version, version, len(spanning.ids)) == (0, 7, 500)
     old, new = (reference.score(model, PROMPT, spanning.ids, 0.7)[0].tolist() for model in models)
@@ -241,12 +247,13 @@ def test_a_reply_keeps_its_place_in_its_schema_across_an_update(sampler, models,
     asked = bound_request('{"a": "t', schemas.schema_of(keys), tokens=500)
 
     async def scenario():
+        await update(sampler, models[0], 0)
         under_way = asyncio.create_task(sampler.sample(asked))
         await sampler.sample(request(tokens=5))
         await update(sampler, models[1], 7)
-        return await under_way
+        return sample if (sample := await under_way).version_changes else None
 
-    sample = run(scenario())
+    sample = run(until_in_time(scenario))
     [(first, _)] = sample.version_changes
     assert list(json.loads('{"a": "t' + schemas.spelled(sample.ids))) == list(keys)
     batch = to_batch([episode(Turn.of(sample, None, PROMPT, asked.settings, {}))])
@@ -265,13 +272,18 @@ def test_a_reply_that_is_handed_over_goes_on_as_it_would_have(sampler, run):
         await sampler.pause()
         await sampler.hand_over(1)
         await asyncio.wait(replies[1:])
-        assert not replies[0].done()
+        was_paused = not replies[0].done()
         await sampler.wake()
-        moved = [reply.exception().request for reply in replies[1:]]
+        kept, *left = await asyncio.gather(*replies, return_exceptions=True)
+        assert all(isinstance(each, Sample | HandedOverError) for each in (kept, *left))
+        moved = [each.request for each in left if isinstance(each, HandedOverError)]
+        if not was_paused or len(moved) < 2:
+            return None
         assert all(0 < len(each.begun.ids) < 120 for each in moved)
-        return [await replies[0], *await sample_all(sampler, moved)]
+        return [kept, *await sample_all(sampler, moved)]
 
-    for found, whole in zip(run(scenario()), run(sample_all(sampler, asked)), strict=True):
+    samples = run(until_in_time(scenario))
+    for found, whole in zip(samples, run(sample_all(sampler, asked)), strict=True):
         assert found.ids == whole.ids
         assert found.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
 
