@@ -130,9 +130,13 @@ class _EpisodeSession:
         self._under_way.add(work)
         try:
             yield await work
-        except BaseException:
-            attempt.drop()
-            self._lost[fingerprint] += 1
+        except BaseException as error:
+            if attempt.was_shown and isinstance(error, asyncio.CancelledError | ConnectionError):
+                attempt.end_early()
+                self._sent[fingerprint].append(attempt)
+            else:
+                attempt.drop()
+                self._lost[fingerprint] += 1
             if self._is_closed:
                 raise unknown_key() from None
             raise
@@ -167,7 +171,7 @@ class _EpisodeSession:
         self._is_closed = True
         await asyncio.gather(*(session.close() for session in self._of_roles.values()))
         unfinished = [work for work in self._under_way if work.cancel()]
-        while self._under_way.intersection(unfinished):  # until their turns are dropped
+        while self._under_way.intersection(unfinished):  # until their turns are settled
             await asyncio.sleep(0)
         self._second_model(None)
         if self._refusal and len(self._recording.turns) <= self._refusal[1]:
