@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -29,6 +30,8 @@ def main() -> None:
     rows = read_tasks(task_source(args.data))
     model = model_folder(MODEL)
     for workload in (WORKLOADS[name] for name in args.workloads):
+        if args.trl_micro_batches:
+            workload = replace(workload, trl_micro_batches=tuple(args.trl_micro_batches))
         with tempfile.TemporaryDirectory() as scratch:
             job = workload.write_job(Path(scratch), model, rows, args.steps)
             if workload.turns > 1:
@@ -49,6 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=3, help="that count, after any warm-up")
     parser.add_argument("--without-trl", action="store_true")
+    parser.add_argument("--trl-micro-batches", nargs="+", type=int, help="to try")
     parser.add_argument("--trl-python", type=Path, help="an interpreter that already has TRL")
     args = parser.parse_args()
     if args.steps < 1:
