@@ -44,8 +44,8 @@ class Chat:
         self._address: tuple[str, str] | None = None  # the gateway sets it
         self._has_completed = False  # then a model name at the gateway may be a second model's
         self._passed_variables: dict[str, str] = {}  # the gateway sets them, for `run_command`
-        # The gateway sets it. It serves only this episode on a listening socket, and gives the URL.
-        self._serve_on: Callable[[socket], AbstractAsyncContextManager[str]] | None = None
+        # The gateway sets it. It serves only one key on a listening socket, and gives the URL.
+        self._serve_on: Callable[[str, socket], AbstractAsyncContextManager[str]] | None = None
         self._cast = cast
         # An episode's chats share it. It starts empty, as a cycle would keep the episode's memory.
         self._of_roles: dict[str, Chat] = {}

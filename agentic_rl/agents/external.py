@@ -69,9 +69,9 @@ async def _run_inside(
     cwd: str | Path | None,
     env: Mapping[str, str],
 ) -> subprocess.CompletedProcess[str]:
-    chat._gateway_address()  # raises if there is none
+    key = chat.api_key  # raises if there is no gateway
     assert chat._serve_on
-    async with chat._serve_on(await workspace._listener()) as url:
+    async with chat._serve_on(key, await workspace._listener()) as url:
         job = Job(
             "program",
             [os.fspath(word) for word in command],

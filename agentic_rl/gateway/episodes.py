@@ -42,7 +42,7 @@ def with_gateway(
 async def _run_served(agent: Agent, settings: GatewayConfig, task: Task, chat: Chat) -> Any:
     server, key = _server(settings.max_body_bytes), f"sk-{secrets.token_urlsafe(24)}"
     chat._address = (server.url, key)
-    chat._serve_on = partial(_serving_alone, key, settings.max_body_bytes)
+    chat._serve_on = partial(_serving_alone, settings.max_body_bytes)
     chat._passed_variables = {name: os.environ[name] for name in settings.pass_env}
     server.sessions[key] = _EpisodeSession(chat, settings)
     try:
@@ -52,10 +52,10 @@ async def _run_served(agent: Agent, settings: GatewayConfig, task: Task, chat: C
 
 
 @asynccontextmanager
-async def _serving_alone(key: str, max_body_bytes: int, listener: socket) -> AsyncIterator[str]:
-    """Serve a socket inside a workspace, where no other episode's key is known."""
+async def _serving_alone(max_body_bytes: int, key: str, listener: socket) -> AsyncIterator[str]:
+    """Serve a socket inside a workspace, where no other episode's or role's key is known."""
     server, url = _server(max_body_bytes), f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-    own = {key: server.sessions[key]}
+    own = {key: server.session(key)}
     starting = server.loop.submit(listen(own.get, listener, max_body_bytes))
 
     async def stop() -> None:
@@ -77,11 +77,11 @@ class _Server:
         # Both ends of each connection are in this process, and the usual soft limit is 1,024.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
-        starting = listen(self._session, ("127.0.0.1", 0), max_body_bytes)
+        starting = listen(self.session, ("127.0.0.1", 0), max_body_bytes)
         self._runner = self.loop.submit(starting).result()
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
 
-    def _session(self, key: str) -> "_EpisodeSession | None":
+    def session(self, key: str) -> "_EpisodeSession | None":
         own, has_role, role = key.partition(ROLE_MARK)
         session = self.sessions.get(own)
         return session.of_role(role) if session and has_role else session

@@ -146,3 +146,15 @@ def test_its_failure_in_a_workspace_is_no_reward(needs_bubblewrap, command, opti
     timeout_s = 0.3 if "timeout" in message else 60
     done = asyncio.run(ScriptedModel("Yes.").run(agent, {}, timeout_s=timeout_s))
     assert message in done.failure.detail
+
+
+def test_in_a_workspace_it_plays_only_its_own_role(needs_bubblewrap):
+    async def agent(task, chat):
+        async with BubblewrapWorkspace() as workspace:
+            solver, command = chat.as_role("solver"), ["python", "-c", PROBES]
+            options = {"stdin": chat.api_key, "env": {"GIVEN": ""}, "workspace": workspace}
+            assert (await run_command(solver, command, **options)).split()[:2] == ["200", "401"]
+        return 1
+
+    [done] = episodes(agent, scripted_policy(), count=1)
+    assert (done.failure, [turn.role for turn in done.turns]) == (None, ["solver"])
