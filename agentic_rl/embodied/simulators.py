@@ -228,14 +228,24 @@ class Batched(Simulators):
         for n in going:
             successes = at_end if ended[n] else now
             self.tallies[n].add(float(rewards[n]), None if successes is None else successes[n])
-            if ended[n]:
-                outcome.finals[n] = self._final(n, info)
+        if members := [n for n in going if ended[n]]:
+            for n, final in zip(members, self._finals(members, info), strict=True):
+                outcome.finals[n] = {key: value.copy() for key, value in final.items()}
         return ended
 
-    def _final(self, n: int, info: dict[str, Any]) -> Arrays:
+    def _finals(self, members: list[int], info: dict[str, Any]) -> list[Arrays]:
         if self._mode != AutoresetMode.SAME_STEP:
-            return {key: value[n].copy() for key, value in self.seen.items()}
-        return {k: v.copy() for k, v in self.spaces.encode(info["final_obs"][n]).items()}
+            batch = self.seen
+        elif "final_obs" in info:
+            return [self.spaces.encode(info["final_obs"][n]) for n in members]
+        elif "final_observation" in info:  # ManiSkill's: the whole batch, before any reset
+            batch = self.spaces.encode(info["final_observation"], self.count)
+        else:
+            raise UserError(
+                "env.batched: the simulator's autoreset_mode is SAME_STEP, but an episode ended "
+                "with neither final_obs nor final_observation in the step's info"
+            )
+        return [{key: value[n] for key, value in batch.items()} for n in members]
 
     def _reset(self, members: list[int]) -> None:
         mask = np.isin(np.arange(self.count), members)

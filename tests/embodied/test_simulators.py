@@ -36,6 +36,19 @@ def test_every_way_of_resetting_gives_the_same_rows(mode, terminates):
     assert [(own.reward, own.length, own.success) for own in found.episodes] == [(6, 3, True)] * 2
 
 
+def test_last_observations_may_come_as_one_batch_of_tensors():
+    config = config_of("TensorCounters", env__batched=True, env__decisions_per_step=4)
+    data = collected(config).transitions
+    assert data.observations["state"][:, 0].tolist() == [0, 1, 0, 1, 0, 1, 2, 0]
+    following = data.following(data.observations["state"], data.finals["state"])
+    assert following[:, 0].tolist() == [1, 2, 1, 2, 1, 2, 3, 1]
+
+
+def test_missing_last_observations_are_named():
+    with pytest.raises(UserError, match="neither final_obs nor final_observation"):
+        collected(config_of("TensorCounters", {"key": "other"}, env__batched=True))
+
+
 @pytest.mark.parametrize("mode", [None, "Disabled"])
 def test_a_chunk_stops_where_its_episode_ends(mode):
     data = collected(counters(mode, policy__chunk=2, env__decisions_per_step=3)).transitions

@@ -40,6 +40,22 @@ def counters(num_envs, mode, **options):
     return SyncVectorEnv([lambda: Counter(**options)] * num_envs, autoreset_mode=mode)
 
 
+class TensorCounters(SyncVectorEnv):
+    """As ManiSkill: it gives tensors, and the whole batch from before a reset under `key`."""
+
+    def __init__(self, num_envs, key="final_observation"):
+        envs = [lambda n=n: Counter(length=2 + n) for n in range(num_envs)]
+        super().__init__(envs, autoreset_mode="SameStep")
+        self.key = key
+
+    def step(self, actions):
+        *results, info = super().step(actions)
+        if "final_obs" in info:
+            pairs = zip(results[0], info.pop("final_obs"), strict=True)
+            info[self.key] = torch.tensor([[*(now if end is None else end)] for now, end in pairs])
+        return *map(torch.tensor, results), info
+
+
 class Point(gym.Env):
     """A point that must go to the origin. `fault` strikes once for each file in `faults`."""
 
