@@ -77,11 +77,13 @@ class Recording(ServiceCalls):
         self._turns: list[Turn] = []
         self._logged: dict[str, float] = {}
         self._has_main_call = False
+        self._streams_credit: list[float] | None = None  # while the latest reply is still a stream
         self._lock = threading.Lock()
 
     def add(self, turn: Turn, history: list[Message]) -> int:
         with self._lock:
             self._turns.append(self.splicer.add(turn))
+            self._streams_credit = None
             self._has_main_call |= turn.train
             if turn.train or not self._has_main_call:
                 self.messages = [*history, turn.message]
@@ -120,10 +122,29 @@ class Recording(ServiceCalls):
 
     def credit(self, reward: float) -> None:
         with self._lock:
-            if not (kept := self._kept()):
+            if self._streams_credit is not None:
+                self._streams_credit.append(reward)
+            elif kept := self._kept():
+                self._add_reward(kept[-1], reward)
+            else:
                 raise RuntimeError("there is no reply yet to credit with a reward")
-            turn = self._turns[kept[-1]]
-            self._turns[kept[-1]] = replace(turn, reward=turn.reward + reward)
+
+    def hold_credit(self) -> list[float]:
+        """An agent may credit a stream that it has left, before that has become a turn."""
+        with self._lock:
+            self._streams_credit = []
+            return self._streams_credit
+
+    def release_credit(self, held: list[float], turn: int | None) -> None:
+        with self._lock:
+            if self._streams_credit is held:
+                self._streams_credit = None
+            if held and turn is not None:
+                self._add_reward(turn, sum(held))
+
+    def _add_reward(self, index: int, reward: float) -> None:
+        turn = self._turns[index]
+        self._turns[index] = replace(turn, reward=turn.reward + reward)
 
     @property
     def turns(self) -> list[Turn]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from agentic_rl.agents.call_options import Draft
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.sampling import Sample, SampledToken, Sampler, SampleRequest
 
@@ -25,13 +26,19 @@ def without_begun(text: str, marks: Iterable[str]) -> str:
 
 
 class Follower:
-    """A `Sampler` for one call. It shows the escaped text so far, at first and as that grows.
+    """A `Sampler` for one call. It shows a draft of the escaped text, at first and as that grows.
 
     If it is cancelled, it returns the tokens that it has shown, as a client may have acted on them.
     """
 
-    def __init__(self, sampler: Sampler, codec: TextCodec, show: Callable[[str], None]) -> None:
-        self._sampler, self._codec, self._show = sampler, codec, show
+    def __init__(
+        self,
+        sampler: Sampler,
+        codec: TextCodec,
+        draft: Callable[[str], Draft],
+        show: Callable[[Draft], None],
+    ) -> None:
+        self._sampler, self._codec, self._draft, self._show = sampler, codec, draft, show
         self._loop = asyncio.get_running_loop()
         self._tokens: list[SampledToken] = []
         self._ids: list[int] = []
@@ -41,16 +48,18 @@ class Follower:
         self._lines, self._ids_in_lines = "", 0  # the whole lines, which are decoded only once
 
     async def sample(self, request: SampleRequest) -> Sample:
-        self._show("")
+        self._show(latest := self._draft(""))
         sampling = asyncio.create_task(self._sampler.sample(replace(request, listener=self._add)))
         sampling.add_done_callback(lambda _: self._has_grown.set())
         shown = 0
         try:
             while await self._has_grown.wait() and not sampling.done():
                 self._has_grown.clear()
-                shown = len(self._ids)
-                is_stop = self._ids[shown - 1] in request.settings.stop_ids
-                self._show(self._text(shown - is_stop))
+                length = len(self._ids)
+                is_stop = self._ids[length - 1] in request.settings.stop_ids
+                if (draft := self._draft(self._text(length - is_stop))) != latest:
+                    shown = length  # and not while a tool call is held back
+                    self._show(latest := draft)
         except asyncio.CancelledError:
             if not shown:
                 raise

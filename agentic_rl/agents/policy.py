@@ -71,11 +71,14 @@ class Policy:
 
     def for_call(self, options: CallOptions) -> "Policy":
         """The same model, with those of a client's arguments that its template reads."""
+        switches: dict[str, Any]
         switches = {} if options.thinks is None else dict.fromkeys(_SWITCHES, options.thinks)
-        off = {}
-        if options.thinks is False and not self.codec.client_arguments(switches):
-            off["reasoning_effort"] = "none"  # which is that template's switch, or is refused
-        policy = self._with_client_arguments(switches | off | options.template)
+        if switches and not self.codec.client_arguments(switches):
+            # The effort is then the template's switch, or is refused.
+            is_off = self.codec.template_kwargs.get("reasoning_effort") == "none"
+            if not options.thinks or is_off:
+                switches["reasoning_effort"] = "high" if options.thinks else "none"
+        policy = self._with_client_arguments(switches | options.template)
         for name, value in options.hints.items():
             policy = policy._with_hint(name, value)
         return policy
@@ -251,7 +254,7 @@ class TokenDialogue:
         )
         sampler: Sampler = self._sampler
         if show := options.on_draft:
-            sampler = Follower(sampler, self._codec, lambda t: show(draft(t, len(prompt.ids))))
+            sampler = Follower(sampler, self._codec, lambda t: draft(t, len(prompt.ids)), show)
         try:
             with self.recording.waiting.running():
                 return await sampler.sample(request)

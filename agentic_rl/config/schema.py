@@ -118,6 +118,8 @@ class Config(MethodSections, _CommonSections):
         roles, cluster = self.roles, self.cluster
         if roles.listed and not self.agent.path:
             yield "roles are named by an agent, so they need an agent.path"
+        if roles.listed and self.hub.name:
+            yield "a hub's agent names no role, so hub.name cannot go with roles"
         if roles.local and (cluster.placement == "auto" or cluster.nodes.keys() - {"agents"}):
             yield (
                 "cluster.placement: auto and cluster.nodes place only the policy's samplers, so "

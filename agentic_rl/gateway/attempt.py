@@ -26,9 +26,11 @@ class Attempt:
 
     dialogue: Dialogue
     must_sample: bool = False  # a greedy request that is to be trained then samples as usual
+    is_trained: bool = True  # a judge's or an opponent's empty reply would be graded as if meant
     turns: list[int] = field(default_factory=list)
     was_shown: bool = False  # whether a stream has been given any of its thought or text
     _shown_texts: dict[int, tuple[int, str]] = field(default_factory=dict)  # with their repairs
+    _held_credit: list[float] = field(default_factory=list)
     _is_over: bool = False  # so a reply that is still under way is not repaired
 
     async def answer(self, call: Call, usual: SamplingSettings, gateway: GatewayConfig) -> Answer:
@@ -45,7 +47,9 @@ class Attempt:
         try:
             exchanges = await self._gather(tasks)
         except ContextFullError:
-            if not (gateway.empty_reply_when_full and self.dialogue.recording.turns):
+            if not (
+                gateway.empty_reply_when_full and self.is_trained and self.dialogue.recording.turns
+            ):
                 raise
             exchanges = [_NOTHING] * call.count
         if settings.max_new_tokens < usual.max_new_tokens:  # many clients always send a large one
@@ -72,6 +76,8 @@ class Attempt:
             self._is_over = True
             if unfinished := [task for task in tasks if task.cancel()]:
                 await asyncio.wait(unfinished)  # until each has recorded what it has shown
+            last = self.turns[-1] if self.turns else None
+            self.dialogue.recording.release_credit(self._held_credit, last)
 
     def _count_diverged(self, choices: list[Choice]) -> None:
         """Count each choice whose streamed text a late mark has made part of its thought."""
@@ -80,7 +86,8 @@ class Attempt:
                 self.dialogue.recording.own_counts["diverged_streams"] += 1
 
     def _show(self, show: Callable[[Progress], None], progress: Progress) -> None:
-        self.was_shown |= bool(progress.reasoning or progress.text)
+        if not self.was_shown and (progress.reasoning or progress.text):
+            self.was_shown, self._held_credit = True, self.dialogue.recording.hold_credit()
         repairs, text = self._shown_texts.get(progress.choice, (0, ""))
         if progress.repairs > repairs or progress.text.startswith(text):
             self._shown_texts[progress.choice] = progress.repairs, progress.text

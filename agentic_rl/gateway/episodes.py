@@ -125,7 +125,7 @@ class _EpisodeSession:
         if is_retry:
             self._write_off_one(fingerprint)
         must_sample = self._chat._is_trained and not self._chat.evaluating
-        attempt = Attempt(self._chat._dialogue, must_sample=must_sample)
+        attempt = Attempt(self._chat._dialogue, must_sample, self._chat._is_trained)
         work = asyncio.create_task(attempt.answer(call, self._chat._settings, self._settings))
         self._under_way.add(work)
         try:
@@ -196,9 +196,9 @@ class _EpisodeSession:
         else:
             return None
         error = SecondModelError(
-            f"{problem}, and the gateway has only the policy. Give a judge or another model its "
-            "own URL and key (gateway.pass_env passes them to a program). If the names all stand "
-            "for the policy, list them in gateway.models"
+            f"{problem}, and a key reaches one model. Make a judge or another model a role, or "
+            "give it its own URL and key (gateway.pass_env passes them to a program). If the "
+            "names all stand for the policy, list them in gateway.models"
         )
         self._recording.outage = self._recording.outage or error
         return error

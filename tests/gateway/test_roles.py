@@ -9,6 +9,7 @@ from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.roles_config import RolesConfig
 from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.episodes import with_gateway
+from tests.gateway.test_episodes import HI, ask
 from tests.support.scripted import group_request, scripted_policy
 
 PROGRAM = """
@@ -23,10 +24,10 @@ for suffix in sys.argv[1:]:
 """
 
 
-def played(agent):
+def played(agent, **gateway):
     config = RolesConfig(models={"judge": {"path": "m"}}, played_by={"checker": "policy"})
     players = Players(config, {"judge": scripted_policy("cold")})
-    served = with_gateway(agent, GatewayConfig(enabled=True))
+    served = with_gateway(agent, GatewayConfig(enabled=True, **gateway))
     runner = FunctionRunner(served, scripted_policy(), 60, 1, players=players)
     return asyncio.run(runner.episode(group_request(), 0))
 
@@ -49,3 +50,13 @@ def test_a_key_with_an_unknown_role_fails_the_episode_though_the_agent_goes_on()
         return 1
 
     assert "the config has no role jugde" in played(agent).failure.detail
+
+
+def test_a_full_judge_gives_no_empty_verdict():
+    async def agent(task, chat):
+        await chat.complete(HI)
+        for messages in (HI, [{"role": "user", "content": "long " * 999}]):
+            await asyncio.to_thread(ask, chat.as_role("judge"), messages)
+        return 1
+
+    assert played(agent, empty_reply_when_full=True).failed_by_overflow

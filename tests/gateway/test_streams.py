@@ -99,6 +99,25 @@ def test_a_stream_that_the_agent_leaves_is_stopped_and_trained_as_far_as_it_was_
     assert (done.status, done.metrics["abandoned_streams"]) == ("ok", 1)
 
 
+def test_a_left_stream_gets_its_credit_and_trains_no_call_that_was_held_back():
+    text = 'Act.\n<tool_call>\n{"name": "shout", "arguments": {"text": "hi"}}<|im_end|>'
+    policy, streams = typing(real_policy("qwen3", text), holds=True), []
+
+    def agent(task, chat):
+        streams.append(pieces := by_chat(chat))
+        said = ""
+        while said != "Act.":
+            said += next(pieces)[1]
+        chat.credit(2)
+        assert policy.sampler.typed.wait(30)
+        return 2
+
+    [turn] = episode(agent, policy).turns
+    streams[0].close()
+    assert turn.reward == 2
+    assert "shout" not in policy.codec.decode(turn.sampled_ids)
+
+
 def test_a_stream_whose_text_turns_out_to_be_a_thought_is_counted():
     def agent(task, chat):
         return [added_up(by_chat(chat))[1] for _ in range(2)] == ["Hm\n\n7", "8"]

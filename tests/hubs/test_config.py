@@ -34,6 +34,11 @@ def test_a_bad_key_is_named(override, message):
         load_config(CONFIGS / "verifiers.yaml", [override])
 
 
+def test_it_takes_no_roles():
+    with pytest.raises(UserError, match="cannot go with roles"):
+        load_config(CONFIGS / "verifiers.yaml", ["roles.played_by={user: policy}"])
+
+
 def test_a_hubs_tasks_need_a_hub(tmp_path):
     config = load_config(write_job(tmp_path, tmp_path, data={"train": "hub:train"}), [])
     with pytest.raises(UserError, match=r"hub:train need hub\.name"):

@@ -61,7 +61,9 @@ def test_an_answer_that_a_grader_evaluates_does_no_harm(tmp_path):
     async def run():
         async with opened(config) as environments:
             peeking = "entry['answer'].split()"
-            for code in (f"open('{file}', 'w')", "__import__('os')._exit(0)", peeking):
+            opening = f"open('{file}', 'w')"
+            hidden = f"# coding: utf-7\n0 +ACM-0 if 0 else {opening}"  # there, +ACM- is a "#"
+            for code in (opening, hidden, "__import__('os')._exit(0)", peeking, "'a' * 10**11"):
                 assert (await episode(environments, task, code)).reward == 0
             assert not file.exists()
             as_list = str([int(number) for number in task["answer"].split()])

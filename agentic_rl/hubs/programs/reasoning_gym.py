@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import difflib
 import random
+import resource
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from reasoning_gym.utils import SYSTEM_PROMPTS, extract_answer
 from agentic_rl.hubs.programs.serving import Host, RefusedError, seed_globals, serve_forked
 
 _SIZE = 10**6  # a few data sets have no item past their size, and it must not change on a resume
+_GRADING_BYTES = 2**32  # even an answer of literals can ask for any amount of memory
 _SYMPYS_OWN = b"from sympy import *"  # it runs this before each expression
 _DATA = (
     *(ast.Expression, ast.Constant, ast.List, ast.Tuple, ast.Set, ast.Dict, ast.Load),
@@ -75,6 +77,7 @@ class _Items:
         answer = extract_answer(reply)
         if not (answer := reply.strip() if answer is None else answer):
             return 0.0
+        resource.setrlimit(resource.RLIMIT_AS, (_GRADING_BYTES, _GRADING_BYTES))
         sys.addaudithook(_refuse_code)
         try:
             return float(self.dataset.score_answer(answer, item))
@@ -94,7 +97,8 @@ def _refuse_code(event: str, arguments: tuple[Any, ...]) -> None:
     is_sympy = caller.startswith("sympy.parsing")
     if not (is_sympy or caller.startswith("reasoning_gym")) or arguments[0] == _SYMPYS_OWN:
         return
-    for node in ast.walk(ast.parse(arguments[0].strip(), mode="eval")):
+    # As text, since `eval` ignores a comment that names an encoding, and bytes would obey it.
+    for node in ast.walk(ast.parse(arguments[0].decode().strip(), mode="eval")):
         if not _is_harmless(node, is_sympy=is_sympy):
             raise _CodeInAnswer
 
