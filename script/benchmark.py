@@ -101,8 +101,9 @@ def compare_with_no_sharing(workload: Workload, job: Path) -> None:
     off = ("rollout.share_prefixes=false", "trainer.share_prefixes=false")
     unshared = train(job, job.with_name("unshared"), *off, warm_up_steps=workload.warm_up_steps)
     print(
-        f"{workload.name}: {shared.step_s:.1f} s a step, and {unshared.step_s:.1f} s with no "
-        f"sharing: {unshared.step_s / shared.step_s:.2f}x"
+        f"{workload.name}: {shared.step_s:.1f} s a step ({shared.spread}), and "
+        f"{unshared.step_s:.1f} s ({unshared.spread}) with no sharing: "
+        f"{unshared.step_s / shared.step_s:.2f}x"
     )
     for key in ("time/rollout", "time/train"):
         print(f"  {key}: {shared.median(key):.1f} s and {unshared.median(key):.1f} s")
@@ -123,8 +124,8 @@ def start_up_seconds(job: Path) -> float:
 
 def report(name: str, result: Result, limit_s: float) -> None:
     print(
-        f"  {name:<20} {result.step_s:6.1f} s a step  {limit_s / result.step_s:4.0%} of the limit"
-        f"  {result.peak_gb:4.1f} GB at peak",
+        f"  {name:<20} {result.step_s:6.1f} s a step ({result.spread})"
+        f"  {limit_s / result.step_s:4.0%} of the limit  {result.peak_gb:4.1f} GB at peak",
         flush=True,
     )
 

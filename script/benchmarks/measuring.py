@@ -25,6 +25,11 @@ class Result:
         return self.median("time/step")
 
     @property
+    def spread(self) -> str:
+        seconds = [step["time/step"] for step in self.steps]
+        return f"{min(seconds):.1f} to {max(seconds):.1f}"
+
+    @property
     def overhead(self) -> float:
         """The share of a step in which neither sampler nor trainer had work."""
         return statistics.median(
