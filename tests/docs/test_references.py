@@ -28,8 +28,11 @@ def test_links_and_anchors_resolve(page):
     assert [link for link in page.links if "://" not in link and not resolves(link)] == []
 
 
-def test_the_readme_links_every_page():
-    assert {str(page.path.relative_to(REPOSITORY)) for page in DOCS} <= set(README.links)
+def test_the_readme_links_an_index_of_every_page():
+    index = Page(REPOSITORY / "docs/README.md")
+    pages = {str(page.path.relative_to(index.path.parent)) for page in DOCS if page != index}
+    assert "docs/README.md" in README.links
+    assert pages <= set(index.links)
 
 
 @each_page
