@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from markdown_it import MarkdownIt
 
 from tests.support.jobs import REPOSITORY
 
+CHINESE = REPOSITORY / "docs/zh-CN"
 _NAMES_A_FILE = re.compile(r"`([\w./-]+\.(?:py|yaml|jsonl|csv))`[:\uff1a]$")
 
 
@@ -25,7 +27,8 @@ class Page:
     path: Path
 
     def __str__(self):
-        return self.path.name
+        is_translation = self.path.parent == CHINESE
+        return f"{CHINESE.name}/{self.path.name}" if is_translation else self.path.name
 
     @cached_property
     def text(self):
@@ -51,7 +54,7 @@ class Page:
     @property
     def links(self):
         return [
-            token.attrs.get("href") or token.attrs["src"]
+            unquote(token.attrs.get("href") or token.attrs["src"])
             for token in self._inline("link_open", "image")
         ]
 
@@ -61,10 +64,10 @@ class Page:
 
     @property
     def anchors(self):
-        """As GitHub makes them."""
+        """As GitHub makes them, in the order of the headings."""
         pairs = zip(self._tokens, self._tokens[1:], strict=False)
         titles = (title.content for opening, title in pairs if opening.type == "heading_open")
-        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+        return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
     def _inline(self, *types):
         return [c for token in self._tokens for c in token.children or () if c.type in types]
@@ -72,7 +75,11 @@ class Page:
 
 README, README_ZH = Page(REPOSITORY / "README.md"), Page(REPOSITORY / "README.zh-CN.md")
 DOCS = [Page(path) for path in sorted(REPOSITORY.glob("docs/**/*.md"))]
-PAGES = [*(Page(path) for path in sorted(REPOSITORY.glob("README*.md"))), *DOCS]
+PAGES = [README, README_ZH, Page(REPOSITORY / "CHANGELOG.md"), *DOCS]
+# The English page of each translation.
+ORIGINALS = {README_ZH: README} | {
+    page: Page(CHINESE.parent / page.path.name) for page in DOCS if page.path.parent == CHINESE
+}
 
 
 def command_lines(block):

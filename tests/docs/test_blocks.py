@@ -27,7 +27,7 @@ from agentic_rl.models.config import ModelConfig
 from agentic_rl.runtime.side_loop import SideLoop
 from agentic_rl.weights.hf_folder import WeightFiles
 from tests.docs import not_run
-from tests.docs.pages import PAGES, README_ZH, command_lines, without_comment
+from tests.docs.pages import ORIGINALS, PAGES, command_lines, without_comment
 from tests.docs.reader import TASK, Reader
 from tests.docs.shell import RealShell, Shell
 from tests.support import embodied
@@ -38,8 +38,8 @@ from tests.support.services import completion, service
 from tests.support.tiny import VOCABULARY, save_model
 from tests.support.without_ray import run_without_ray
 
-# test_readmes.py holds the translation's blocks to the English ones.
-PLAYED = [page for page in PAGES if page.blocks and page != README_ZH]
+# test_readmes.py holds the translations' blocks to the English ones.
+PLAYED = [page for page in PAGES if page.blocks and page not in ORIGINALS]
 WITH_RAY_TOO = ("README.md", "first-agent.md")
 PROGRAM = """\
 import json, os, sys, urllib.request
