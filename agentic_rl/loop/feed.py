@@ -15,6 +15,7 @@ from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.samplers.config import RolloutConfig
 
 OnFinished = Callable[[int, Group], None]  # is given a group's place in its step, and the group
+Admitted = Sequence[asyncio.Future[Group]] | None
 
 
 class Feed(Protocol):
@@ -30,8 +31,11 @@ class Feed(Protocol):
         """What it can tell of the groups that were last taken."""
         return {}
 
-    def admit(self, steps: Sequence[int]) -> None:
-        """Have the groups of these steps under way. The first is the next to be taken."""
+    def admit(self, steps: Sequence[int]) -> Admitted:
+        """Have the groups of these steps under way. The first is the next to be taken.
+
+        Returns those groups for the timeline to watch, or None if it cannot tell of them.
+        """
         ...
 
     async def take(self, on_finished: OnFinished | None = None) -> list[Group]:
@@ -71,10 +75,11 @@ class TaskFeed:
     def task_count(self) -> int:
         return len(self.draws.tasks)
 
-    def admit(self, steps: Sequence[int]) -> None:
+    def admit(self, steps: Sequence[int]) -> Admitted:
         self._step = steps[0]
         for count, step in enumerate(steps, start=1):
             self._start(count * self.config.tasks_per_step, step)
+        return list(self._started)
 
     async def take(self, on_finished: OnFinished | None = None) -> list[Group]:
         """A step's groups. An unwanted one is replaced at once; timing does not affect which."""
@@ -153,12 +158,13 @@ class StagedFeed:
         for feed, position in zip(self.feeds, own, strict=True):
             feed.taken = position
 
-    def admit(self, steps: Sequence[int]) -> None:
+    def admit(self, steps: Sequence[int]) -> Admitted:
         stages = [self.stage_schedule.stage_after(self.steps_taken + n) for n in range(len(steps))]
+        admitted: list[asyncio.Future[Group]] = []
         for stage in dict.fromkeys(stages):
-            self.feeds[stage].admit(
-                [s for s, own in zip(steps, stages, strict=True) if own == stage]
-            )
+            its_steps = [s for s, own in zip(steps, stages, strict=True) if own == stage]
+            admitted += self.feeds[stage].admit(its_steps) or ()
+        return admitted
 
     async def take(self, on_finished: OnFinished | None = None) -> list[Group]:
         feed = self.feeds[self.stage_schedule.stage_after(self.steps_taken)]

@@ -1,27 +1,34 @@
-"""The run directory's history: metrics, episodes and their advantages."""
+"""The run directory's history: metrics, timelines, episodes and their advantages."""
 
 import json
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.episode import Episode
 from agentic_rl.core.loop import Metrics
 from agentic_rl.loop.episode_json import as_bytes
+from agentic_rl.loop.timeline import Timeline
 from agentic_rl.runtime.files import flush, replacing, write_lines, writing
 
 
 class Records:
     def __init__(self, run_dir: Path) -> None:
         self._metrics = run_dir / "metrics.jsonl"
+        self._timelines = run_dir / "traces/timeline.jsonl"
         self._episodes = run_dir / "episodes"
         self._evaluations = run_dir / "eval"
         self._advantages = run_dir / "advantages"
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:
-        with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **metrics}) + "\n")
+        _append(self._metrics, {"step": step, **metrics})
+
+    def add_timeline(self, step: int, timeline: Timeline) -> None:
+        with writing(self._timelines):
+            self._timelines.parent.mkdir(exist_ok=True)
+        _append(self._timelines, {"step": step, **timeline.as_json()})
 
     def flush(self) -> None:
         """Syncs the metrics to disk, so that a power cut cannot leave a checkpoint without them."""
@@ -37,13 +44,7 @@ class Records:
             advantages.save(scratch)
 
     def metrics(self) -> list[dict[str, float]]:
-        """Returns the rows that can be read. A power cut may have cut or zeroed others."""
-        content, rows = self._metrics.read_bytes() if self._metrics.exists() else b"", []
-        for line in re.split(rb"[\n\0]+", content):
-            with suppress(ValueError, LookupError, TypeError, RecursionError):
-                if isinstance((row := json.loads(line))["step"], int):
-                    rows.append(row)
-        return rows
+        return _rows(self._metrics)
 
     def steps_without_metrics(self, first: int, last: int) -> list[int]:
         return sorted(set(range(first, last + 1)) - {row["step"] for row in self.metrics()})
@@ -60,6 +61,8 @@ class Records:
     def forget_from(self, step: int) -> None:
         """Drop the steps that are about to be run again."""
         write_lines(self._metrics, [row for row in self.metrics() if row["step"] < step])
+        if self._timelines.exists():
+            write_lines(self._timelines, [r for r in _rows(self._timelines) if r["step"] < step])
         # Advantages first, so that none is ever left beside other episodes than its own.
         kinds = {self._advantages: "npz", self._episodes: "jsonl", self._evaluations: "jsonl"}
         for folder, suffix in kinds.items():
@@ -71,3 +74,18 @@ class Records:
 def write_episodes(file: Path, episodes: list[Episode]) -> None:
     with replacing(file) as scratch, scratch.open("wb") as opened:
         opened.writelines(as_bytes(episode) + b"\n" for episode in episodes)
+
+
+def _append(file: Path, row: dict[str, Any]) -> None:
+    with writing(file), file.open("a", encoding="utf-8") as opened:
+        opened.write(json.dumps(row) + "\n")
+
+
+def _rows(file: Path) -> list[dict[str, Any]]:
+    """Returns the rows that can be read. A power cut may have cut or zeroed others."""
+    content, rows = file.read_bytes() if file.exists() else b"", []
+    for line in re.split(rb"[\n\0]+", content):
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            if isinstance((row := json.loads(line))["step"], int):
+                rows.append(row)
+    return rows

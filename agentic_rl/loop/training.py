@@ -15,11 +15,12 @@ from agentic_rl.errors import ProcessDiedError, RewardModelDiedError, StoppedErr
 from agentic_rl.loop.best import Best
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.evaluation import Evaluator
-from agentic_rl.loop.feed import Feed
+from agentic_rl.loop.feed import Admitted, Feed
 from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from agentic_rl.loop.metrics import episodes_of
 from agentic_rl.loop.records import Records
 from agentic_rl.loop.streaming import Part, Stream, Streaming
+from agentic_rl.loop.timeline import Timeline
 from agentic_rl.runtime.files import flush, replacing
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.restarts import Restarts
@@ -71,6 +72,7 @@ class Training(Generic[_Roles]):
     # It is given each finished step's figures. If it raises, that step is saved first.
     on_step: Callable[[int, Metrics], Awaitable[None]] | None = None
     _times: Metrics = field(default_factory=dict, init=False)
+    _timeline: Timeline = field(default_factory=Timeline, init=False)
     # The last step, for as long as the trainer holds just that and no checkpoint does.
     _unsaved: RunState | None = field(default=None, init=False)
 
@@ -94,6 +96,7 @@ class Training(Generic[_Roles]):
         return bool(best and best.patience and best.is_out_of_patience(self.records.metrics()))
 
     async def _step(self, step: int) -> None:
+        self._timeline = Timeline(asyncio.get_running_loop().time())
         stream = Stream(self.streaming) if self.streaming else None
         async with self._recording() as record:
             async with self.meters.during("train", step) if stream else nullcontext():
@@ -113,18 +116,29 @@ class Training(Generic[_Roles]):
     async def _rollout(self, step: int, stream: Stream | None) -> list[Group]:
         async with self.meters.during("rollout", step):
             with self._phase("rollout"):
-                self.feed.admit(self.schedule.steps_to_sample(step))
+                admitted = self.feed.admit(self.schedule.steps_to_sample(step))
                 if not stream:
-                    return await unless_stopped(self.feed.take(), self.stop)
-                taking = asyncio.create_task(unless_stopped(self.feed.take(stream.add), self.stop))
+                    return await self._take(admitted, None)
+                taking = asyncio.create_task(self._take(admitted, stream))
                 try:
                     await stream.feed_until(taking, self._accumulate)
                     return await taking
                 finally:
                     taking.cancel()
 
+    async def _take(self, admitted: Admitted, stream: Stream | None) -> list[Group]:
+        def on_finished(place: int, group: Group) -> None:
+            self._timeline.group_finished()
+            if stream:
+                stream.add(place, group)
+
+        with self._timeline.span("sample"):
+            groups = await unless_stopped(self.feed.take(on_finished), self.stop)
+        self._timeline.sampled(len(groups), admitted)
+        return groups
+
     async def _accumulate(self, part: Part) -> None:
-        async with self.placement.accumulating():
+        async with self._timeline.span_on(self.placement.accumulating(), "accumulate"):
             before, self._unsaved = self._unsaved, None  # a rank that fails may hold up the others
             await self.algorithm.accumulate(part, self.roles)
             self._unsaved = before
@@ -133,7 +147,7 @@ class Training(Generic[_Roles]):
         with self._phase("train"):
             for part in stream.rest(groups) if stream else ():
                 await self._accumulate(part)
-            async with self.placement.training():
+            async with self._timeline.span_on(self.placement.training(), "learn"):
                 before, self._unsaved = self._unsaved, None
                 try:
                     return await self.algorithm.learn(groups, self.roles)
@@ -219,7 +233,9 @@ class Training(Generic[_Roles]):
         finally:
             self._log(step, metrics := metrics | self._times)
         if self.schedule.saves(step):
-            await self._begin_save()
+            with self._timeline.span("save"):
+                await self._begin_save()
+        self.records.add_timeline(step, self._timeline)
         if self.on_step:
             await self.on_step(step, metrics)
 
@@ -272,7 +288,8 @@ class Training(Generic[_Roles]):
         self.progress.phase(name)
         clock = asyncio.get_running_loop().time
         started = clock()
-        yield
+        with self._timeline.span(name):
+            yield
         self._times[f"time/{name}"] = clock() - started
 
 

@@ -1,7 +1,10 @@
 """A saved episode as the page shows it."""
 
 import json
+import re
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,10 @@ from agentic_rl.runtime.redaction import redacted, redacted_error
 Saved = dict[str, Any]
 Trained = dict[int, NDArray[np.float32]]  # by turn
 
+# What follows a thought: a family's closing mark, or the end of a reply that was cut off.
+_THOUGHT_END = re.compile(r"\s*(?:(?:<[^<>\s]+>|\[/\w+\]|◁[^◁▷\s]+▷)\s*|\Z)")
+_THOUGHT_TAIL = 200  # characters; its start may have been given, not sampled
+
 
 def card(episode: Saved, trained: Trained, speller: Speller | None) -> dict[str, Any]:
     """The page's data for an episode, with secrets hidden: the first release saved them."""
@@ -27,7 +34,7 @@ def card(episode: Saved, trained: Trained, speller: Speller | None) -> dict[str,
         **({"roles": {role: finite(own) for role, own in roles.items()}} if roles else {}),
         "overflowed": bool(episode.get("overflowed")),
         "failure": failure and {k: redacted_error(str(failure[k])) for k in ("cause", "detail")},
-        "messages": redacted(list(map(_message, episode.get("messages", [])))),
+        "messages": redacted(_messages(episode)),
         "turns": [_turn(turn, trained.get(n), speller) for n, turn in enumerate(_turns(episode))],
     }
 
@@ -65,14 +72,29 @@ def _turn(turn: Saved, trained: NDArray[np.float32] | None, speller: Speller | N
     }
     reply = _message({"role": "assistant"} | turn.get("message", {}))
     if not speller or not sampled or "model" in turn:  # the speller is the policy's
-        whole = "\n\n".join(filter(None, (reply["reasoning"], reply["text"])))
-        return shown | {"text": whole, "calls": reply["calls"]}
+        return shown | {key: reply[key] for key in ("reasoning", "text", "calls")}
+    tokens = speller.tokens(sampled)
     return shown | {
         "context": redacted("".join(_spelled(part, speller) for part in context)),
-        "tokens": speller.tokens(sampled),
+        "tokens": tokens,
+        "thinkingTokens": _thinking_tokens(tokens, reply["reasoning"], reply["text"]),
         "logprobs": _logprobs(turn.get("logprobs")),
         "calls": reply["calls"],
     }
+
+
+def _thinking_tokens(tokens: list[str], thought: str, answer: str) -> int:
+    """How many tokens at the start spell the thought with its marks, or 0 if that is not clear."""
+    text, tail = "".join(tokens), thought[-_THOUGHT_TAIL:].strip()
+    first_word = "".join(answer.split(maxsplit=1)[:1])  # the rest may have a tool call cut out
+    start = text.find(tail) if tail else -1
+    while start >= 0:
+        end = _THOUGHT_END.match(text, start + len(tail))
+        if end and first_word in text[end.end() :]:
+            count = bisect_left(list(accumulate(map(len, tokens))), len(text[: end.end()].rstrip()))
+            return count + 1
+        start = text.find(tail, start + 1)
+    return 0
 
 
 def _spelled(part: Part, speller: Speller) -> str:
@@ -90,6 +112,17 @@ def _advantages(values: NDArray[np.float32]) -> float | list[float | None] | Non
 
 def _logprobs(values: list[float] | None) -> list[float] | None:
     return None if values is None else np.nan_to_num(values).clip(-999, 0).round(2).tolist()
+
+
+def _messages(episode: Saved) -> list[Saved]:
+    """An assistant's message that no turn sampled, such as an example in the prompt, is no reply."""
+    sampled = [_message(turn["message"]) for turn in episode["turns"] if turn.get("message")]
+    replies = [(own["text"], own["calls"]) for own in sampled]
+
+    def is_reply(own: Saved) -> bool:
+        return own["role"] == "assistant" and (not replies or (own["text"], own["calls"]) in replies)
+
+    return [own | {"isReply": is_reply(own)} for own in map(_message, episode.get("messages", []))]
 
 
 def _message(message: Saved) -> Saved:

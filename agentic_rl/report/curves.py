@@ -8,6 +8,7 @@ from typing import Any
 from agentic_rl.core.rewards import with_misses_counted
 
 Row = dict[str, Any]
+Points = dict[int, float]  # by step
 
 _MOST_POINTS = 2000
 _CAUSE = "episodes/failed/"
@@ -20,12 +21,20 @@ _PER_EPISODE = {
 
 
 def curves(rows: list[Row]) -> dict[str, dict[str, Any]]:
-    causes = {key for row in rows for key in row if key.startswith(_CAUSE)}
-    points = defaultdict(list)
+    return {key: curve(key, own) for key, own in points_of(rows, failure_causes(rows)).items()}
+
+
+def failure_causes(rows: list[Row]) -> set[str]:
+    return {key for row in rows for key in row if key.startswith(_CAUSE)}
+
+
+def points_of(rows: list[Row], causes: set[str]) -> dict[str, Points]:
+    """The values of each metric, and of those that the page derives from them."""
+    points: dict[str, Points] = defaultdict(dict)
     for row in rows:
         for key, value in (with_misses_counted(row) | _per_episode(row, causes)).items():
-            points[key].append((row["step"], value))
-    return {key: _curve(key, own) for key, own in points.items() if key != "step"}
+            points[key][row["step"]] = value
+    return {key: own for key, own in points.items() if key != "step"}
 
 
 def totals(rows: list[Row]) -> dict[str, float]:
@@ -51,8 +60,9 @@ def _per_episode(row: Row, causes: set[str]) -> Row:
     return shares | {cause: row.get(cause, 0) for cause in causes}  # a row lists none that is 0
 
 
-def _curve(key: str, points: list[tuple[int, float]]) -> dict[str, Any]:
+def curve(key: str, by_step: Points) -> dict[str, Any]:
     """A metric's curve, pooled over stretches of steps if long. A non-finite value is a gap."""
+    points = list(by_step.items())
     pooled = math.ceil(len(points) / _MOST_POINTS)
     stretches = [points[first : first + pooled] for first in range(0, len(points), pooled)]
     return {

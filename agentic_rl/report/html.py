@@ -13,14 +13,20 @@ from string import Template
 from typing import Any
 
 from agentic_rl.errors import UserError
-from agentic_rl.report.curves import curves, totals
+from agentic_rl.report.curves import Row, curves, totals
+from agentic_rl.report.labels import labels
 from agentic_rl.report.run_files import RunFiles
 from agentic_rl.report.sample import Budget, Sampling
+from agentic_rl.report.seeds import mean_curves, seed_sets
 from agentic_rl.report.spelling import find_speller
+from agentic_rl.report.timelines import timelines
 from agentic_rl.runtime.run_record import HELD_OUT_SCORE, read_record
 
 _PAGE = Path(__file__).with_name("page")
-_SCRIPTS = ("dom", "charts", "curves", "cards", "episodes", "held_out", "videos", "runs", "main")
+_SCRIPTS = (
+    *("dom", "view", "search", "browser", "charts", "summary", "curves", "cards"),
+    *("episodes", "held_out", "timeline", "videos", "config", "main"),
+)
 _SIGNATURE = b'<meta name="generator" content="agentic_rl report">'
 # For a whole report. Up to these, it is written in seconds and opens at once.
 _TRAINING = Budget(episodes=4000, characters=12_000_000)
@@ -82,10 +88,16 @@ def describe_runs(run_dirs: Sequence[Path], only_steps: Collection[int]) -> list
     if missing := set(only_steps).difference(*(run.steps("episodes") for run in runs)):
         raise UserError(f"--step: no episodes of step {min(missing)} are saved")
     shared = os.path.commonpath([run.folder.parent for run in runs])
-    return [
-        {"name": str(run.folder.relative_to(shared)), **_describe(run, len(runs), only_steps)}
-        for run in runs
+    names = [str(run.folder.relative_to(shared)) for run in runs]
+    rows = [run.metrics() for run in runs]
+    described = [
+        {"name": name, "label": label, **_describe(run, own, len(runs), only_steps)}
+        for run, own, name, label in zip(runs, rows, names, labels(names), strict=True)
     ]
+    for members in seed_sets([run.config for run in runs]):  # the first holds their mean
+        means = mean_curves([rows[n] for n in members])
+        described[members[0]]["seeds"] = {"runs": members, "curves": means}
+    return described
 
 
 def _videos(run: RunFiles) -> list[tuple[int, str]]:
@@ -98,8 +110,10 @@ def _videos(run: RunFiles) -> list[tuple[int, str]]:
     return found
 
 
-def _describe(run: RunFiles, among: int, only_steps: Collection[int]) -> dict[str, Any]:
-    rows, speller = run.metrics(), find_speller(run)
+def _describe(
+    run: RunFiles, rows: list[Row], among: int, only_steps: Collection[int]
+) -> dict[str, Any]:
+    speller = find_speller(run)
     sampling, record = Sampling(run, speller), read_record(run.folder)
     since = record.comparable_from(HELD_OUT_SCORE)
     failing = [row["step"] for row in rows if row.get("episodes/failed")]
@@ -110,6 +124,7 @@ def _describe(run: RunFiles, among: int, only_steps: Collection[int]) -> dict[st
         "totals": totals(rows),
         "training": sampling.training(_TRAINING.shared_by(among), failing, only_steps),
         "heldOut": sampling.held_out(_HELD_OUT.shared_by(among), only_steps, since),
+        "timelines": timelines(run, only_steps),
         "videos": _videos(run),
         "rescoredFrom": record.rescored_from,
         "hasTokenizer": speller is not None,

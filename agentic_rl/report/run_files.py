@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from agentic_rl.runtime.redaction import without_secrets
 
 REPORT_FILE = "report.html"
 TOKENIZER_FILE = "tokenizer.json"
+TIMELINE_FILE = "traces/timeline.jsonl"
+_Row = dict[str, Any]
 _DAMAGE = (
     OSError,
     EOFError,
@@ -54,18 +56,21 @@ class RunFiles:
         place = os.path.relpath(file, self.folder) + ("" if line is None else f", line {line + 1},")
         self.problems.setdefault(file, f"{place} could not be read ({cause:.200})")
 
-    def metrics(self) -> list[dict[str, Any]]:
-        """The rows of metrics, in order of step. A last line that is cut short is not yet a row."""
-        file, rows = self.folder / "metrics.jsonl", {}
+    def metrics(self) -> list[_Row]:
+        return list(self.rows("metrics.jsonl", _numbers).values())
+
+    def rows(self, name: str, read: Callable[[_Row], _Row]) -> dict[int, _Row]:
+        """A file's rows by step, in order. A last line that is cut short is not yet a row."""
+        file, rows = self.folder / name, {}
         with self.reading(file):
             lines = file.read_bytes().split(b"\n") if file.exists() else []
             for number, line in enumerate(lines):
-                if line.strip() and (number < len(lines) - 1 or line.endswith(b"}")):
+                is_whole = number < len(lines) - 1 or line.count(b"{") == line.count(b"}") > 0
+                if line.strip() and is_whole:
                     with self.reading(file, number):
-                        row = json.loads(line)
-                        numbers = {k: v for k, v in row.items() if isinstance(v, int | float)}
-                        rows[int(numbers["step"])] = numbers
-        return [rows[step] for step in sorted(rows)]
+                        row = read(json.loads(line))
+                        rows[int(row["step"])] = row
+        return dict(sorted(rows.items()))
 
     def steps(self, kind: str) -> dict[int, Path]:
         """The files of `episodes` or `eval`, in order."""
@@ -84,6 +89,10 @@ class RunFiles:
             with self.reading(file):
                 return dict(_flat(without_secrets(yaml.safe_load(file.read_bytes()))))
         return {}
+
+
+def _numbers(row: _Row) -> _Row:
+    return {key: value for key, value in row.items() if isinstance(value, int | float)}
 
 
 def _flat(section: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -49,8 +49,8 @@ class Sampling:
         """
         every = self._run.steps("episodes")
         files = {step: every[step] for step in every if step in only_steps or not only_steps}
-        failing = _spread([step for step in failing_steps if step in files], _MOST_FAILING_STEPS)
-        steps = _spread(list(files), _MOST_STEPS)
+        failing = spread([step for step in failing_steps if step in files], _MOST_FAILING_STEPS)
+        steps = spread(list(files), _MOST_STEPS)
         sources = [(step, self._groups(files[step])) for step in steps]
         sources[2:2] = [(step, self._failed_group(files[step])) for step in failing]
         groups, is_all = self._take(sources, budget, is_training=True)
@@ -63,7 +63,7 @@ class Sampling:
         """
         files = self._run.steps("eval")
         asked = [step for step in files if step in only_steps]
-        steps = sorted({min(files), *asked}) if asked else _spread(list(files), _MOST_EVALUATIONS)
+        steps = sorted({min(files), *asked}) if asked else spread(list(files), _MOST_EVALUATIONS)
         steps = list(dict.fromkeys([*islice((step for step in files if step >= since), 1), *steps]))
         sources = [(step, self._groups(files[step])) for step in steps]
         groups, is_all = self._take(sources, budget, is_training=False)
@@ -160,13 +160,10 @@ def _in_turns(sources: list[tuple[int, Iterator[_Members]]]) -> Iterator[tuple[i
             waiting.append((step, groups))
 
 
-def _spread(steps: list[int], most: int) -> list[int]:
-    """Up to `most` steps, of which any first few span the run: last, first, then ever finer."""
-    chosen = list(dict.fromkeys(steps[-1:] + steps[:1]))
-    gaps = deque([(0, len(steps) - 1)])
-    while gaps and len(chosen) < most:
-        low, high = gaps.popleft()
-        if high - low > 1:
-            chosen.append(steps[middle := (low + high) // 2])
-            gaps += [(low, middle), (middle, high)]
-    return chosen
+def spread(steps: list[int], most: int) -> list[int]:
+    """Up to `most` steps, of which any first few span the run: last, first, then ever finer.
+
+    Places are ranked by their largest power of 2, so a growing run keeps most of its earlier choice.
+    """
+    inner = sorted(range(1, len(steps) - 1), key=lambda n: (n & -n, n), reverse=True)
+    return list(dict.fromkeys([*steps[-1:], *steps[:1], *(steps[n] for n in inner)]))[:most]

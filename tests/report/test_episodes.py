@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from agentic_rl.core.sampling import Image
 from agentic_rl.core.splicing import spliced
 from agentic_rl.loop.episode_json import as_json
@@ -40,7 +42,25 @@ def test_a_thought_is_shown_where_there_are_no_tokens_to_spell(capsys):
     remote = episode(replace(turn([], []), message=reply), messages=[reply])
     show_episode(remote, "one", None)
     assert "[thought] PONDER\n[assistant] 7" in capsys.readouterr().out
-    assert card(as_json(remote), {}, None)["turns"][0]["text"] == "PONDER\n\n7"
+    [shown] = card(as_json(remote), {}, None)["turns"]
+    assert (shown["reasoning"], shown["text"]) == ("PONDER", "7")
+
+
+@pytest.mark.parametrize(
+    ("thinking", "rest", "thought", "answer"),
+    [
+        ("<think>\nthink\n</think>", "\n\nthink", "think", "think"),
+        ("7[/THINK]", "7", "7", "7"),  # the prompt opened it
+        ("<think>cut off", "", "cut off", ""),
+        ("", "<think>a</think>said<think>b", "b", "said"),  # an answer is never shown as thinking
+        ("", "<think>7</think>", "", "<think>7</think>"),  # the template knows no thought
+    ],
+)
+def test_the_thinking_tokens_are_those_of_the_thought_and_its_marks(thinking, rest, thought, answer):
+    only = said("q", thinking + rest, content=answer, reasoning_content=thought)
+    speller = Speller(tokenizer().backend_tokenizer)
+    [shown] = card(as_json(episode(only)), {}, speller)["turns"]
+    assert "".join(shown["tokens"][: shown["thinkingTokens"]]) == thinking
 
 
 def test_the_console_marks_only_trained_replies_and_names_an_overflow(capsys):

@@ -1,8 +1,9 @@
 import math
 from dataclasses import replace
 
-from agentic_rl.report import html
-from agentic_rl.report.sample import Budget
+from agentic_rl.report import html, timelines
+from agentic_rl.report.sample import Budget, spread
+from tests.loop.timed_steps import run_steps
 from tests.support.episodes import failed
 from tests.support.reports import add_step, answer, start_run, tokenizer
 
@@ -37,6 +38,26 @@ def test_a_sample_is_whole_groups_across_the_run_and_finds_a_rare_failure(tmp_pa
         "training": [(1, 1, 2), (2, 7, 8), (5, 1, 2), (9, 1, 2)],
         "heldOut": [(1, 1, 2), (9, 1, 2)],
     }
+
+
+def test_a_growing_runs_sample_changes_by_few_steps():
+    before, after = (set(spread(list(range(steps)), 200)) for steps in (3000, 3005))
+    assert len(before - after) <= 2
+
+
+def test_timelines_are_sampled_with_the_slowest_and_damage_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(timelines, "_MOST_STEPS", 2)
+    monkeypatch.setattr(timelines, "_SLOWEST_STEPS", 1)
+    file = run_steps(start_run(tmp_path), [1], steps=6) / "traces/timeline.jsonl"
+    lines = file.read_text().splitlines(keepends=True)
+    lines[1] = lines[1].replace('"seconds": 5.0', '"seconds": NaN')
+    lines[3] = lines[3].replace('"seconds": 5.0', '"seconds": 99')
+    file.write_text("".join(lines) + lines[0].partition("}")[0] + "}")
+    [run] = html.describe_runs([tmp_path], only_steps=[3])
+    assert [own["step"] for own in run["timelines"]["steps"]] == [1, 3, 4, 6]
+    assert [problem.split(" could")[0] for problem in run["problems"]] == [
+        "traces/timeline.jsonl, line 2,"
+    ]
 
 
 def test_damage_is_named_and_the_rest_is_shown(tmp_path):

@@ -15,13 +15,6 @@ function fill(node, ...children) {
   return node;
 }
 
-// `options` are pairs of a value and its label.
-function select(name, options, onchange, value = options[0][0]) {
-  const node = el("select", { name, onchange }, options.map(([value, label]) => el("option", { value }, label)));
-  node.value = value;
-  return node;
-}
-
 const field = (label, ...controls) => el("label", {}, el("span.faint", {}, label), controls);
 const notice = (text) => el("p.notice", {}, text);
 const empty = (text) => el("p.empty", {}, text);
@@ -35,11 +28,20 @@ function number(value) {
   return Math.abs(value) < 1e-3 ? value.toExponential(1) : String(+value.toPrecision(Math.abs(value) < 1e3 ? 3 : 6));
 }
 
+const percent = (share) => `${Math.round(100 * share) || 0}%`;
 const signed = (value) => (value > 0 ? "+" : "") + number(value);
 const change = (value) => el(value > 0 ? "span.up" : value < 0 ? "span.down" : "span.faint", {}, signed(value));
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const unique = (values) => [...new Set(values)];
+// As in core/rewards.py.
+const isClose = (a, b) => Math.abs(a - b) <= Math.max(1e-12, 1e-10 * Math.max(Math.abs(a), Math.abs(b)));
+
+// The same function of an object, which works out each result once.
+function remembered(compute) {
+  const known = new WeakMap();
+  return (object) => known.get(object) ?? known.set(object, compute(object)).get(object);
+}
 
 function mean(values) {
   const known = values.filter((value) => value != null);
@@ -47,41 +49,5 @@ function mean(values) {
 }
 
 function runLabel(run) {
-  return el("span.run", {}, el("span.swatch", { style: `background: ${run.colour}` }), run.name);
-}
-
-const ROWS_AT_A_TIME = 200;
-
-// A table whose rows are `{cells, open}`. A click or an arrow key opens one, and the first starts open.
-function picker(heads, items) {
-  const list = table(heads, []);
-  const body = list.tBodies[0];
-  const more = el("button", { onclick: extend }, "Show more");
-  let current;
-
-  function open(index) {
-    if (index >= body.rows.length) extend();
-    if (!items[index]) return;
-    body.rows[current]?.classList.remove("open");
-    body.rows[(current = index)].classList.add("open");
-    items[index].open();
-  }
-
-  function extend() {
-    const first = body.rows.length;
-    const coming = items.slice(first, first + ROWS_AT_A_TIME);
-    body.append(...coming.map((item, n) => tableRow(item.cells, { onclick: () => open(first + n) })));
-    more.hidden = body.rows.length === items.length;
-  }
-
-  function onkeydown(event) {
-    const move = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-    if (!move) return;
-    event.preventDefault();
-    open(current + move);
-    body.rows[current].scrollIntoView({ block: "nearest" });
-  }
-
-  open(0);
-  return el("div.picker", { tabIndex: 0, onkeydown }, list, more);
+  return el("span.run", { title: run.name }, el("span.swatch", { style: `background: ${run.colour}` }), run.label);
 }
