@@ -303,7 +303,10 @@ class LocalPlayer:
 
 @dataclass(frozen=True)
 class RemotePlayer:
-    """As `LocalPlayer`, for one behind an API. Each process reads the key, and so can hide it."""
+    """What a process needs to talk to one of `roles.models` that is behind an API.
+
+    Each process reads the key itself, and so can hide it.
+    """
 
     config: ModelConfig
     limits: ApiConfig
@@ -325,7 +328,7 @@ def api_settings(model: ModelConfig, api: ApiConfig) -> ApiSettings:
 
 
 class NoSampler:
-    """For a `Policy` of which only the tokenizer and the template are used."""
+    """The `Sampler` of a `Policy` of which only the tokenizer and the template are used."""
 
     async def sample(self, request: SampleRequest) -> Sample:
         raise RuntimeError("this model's sampler is in another process")

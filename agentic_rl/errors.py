@@ -12,7 +12,7 @@ class UserError(Exception):
 
 
 class ProcessDiedError(UserError):
-    """No fault of an episode's, so its work is done again."""
+    """One of the run's processes has died. That is no episode's fault, so its work is redone."""
 
     def __init__(self, role: str, cause: str) -> None:
         super().__init__(role, cause)

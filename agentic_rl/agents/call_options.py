@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Draft(NamedTuple):
-    """As much of an unfinished reply as its next tokens are not expected to change."""
+    """The start of an unfinished reply, which its next tokens are not expected to change."""
 
     reasoning: str
     answer: str  # up to its first tool call

@@ -21,7 +21,10 @@ class Players:
 
 
 class Cast:
-    """No turn continues another role's, so the ids of two tokenizers never meet in a prompt."""
+    """One episode's dialogues, one for each role.
+
+    No turn continues another role's, so the ids of two tokenizers never meet in a prompt.
+    """
 
     def __init__(self, policy: ChatModel, players: Players, seed: int, group: int) -> None:
         self._models, self.config = {POLICY: policy, **players.models}, players.config
@@ -48,7 +51,7 @@ class Cast:
 
     @property
     def recordings(self) -> dict[str, Recording]:
-        """By role: the policy's own, and then the others as they were first named."""
+        """Each role's recording: the policy's first, and the others as they were first named."""
         with self._lock:
             return {role: dialogue.recording for role, dialogue in self._dialogues.items()}
 
@@ -89,7 +92,7 @@ class Cast:
         return {role for role, own in recordings.items() if own.is_full and own.filled_at > latest}
 
     def blamed(self, turns: list[Turn]) -> list[Turn]:
-        """After an overflow, only the roles whose contexts filled are to get the lowest reward.
+        """Returns an overflow's turns, in which only the roles whose contexts filled are trained.
 
         If none of those is trained, the others wrote what did not fit, and all are.
         """

@@ -54,7 +54,7 @@ class RoleModel(Section):
 
     @property
     def devices(self) -> int:
-        """That its samplers take."""
+        """The number of devices that its samplers take."""
         size = max(self.tensor_parallel, self.expert_parallel)
         return 0 if self.base_url else self.replicas * size
 

@@ -95,7 +95,7 @@ class CrossEntropy(Objective):
 
 
 class Divergence(Objective):
-    """From the teacher, over the whole vocabulary. The advantage is its weight."""
+    """The divergence from the teacher over the whole vocabulary, weighted by the advantage."""
 
     def __call__(self, outputs: TokenOutputs | DistilledOutputs, columns: Columns) -> Tensor:
         if not len(outputs.logprobs):  # every row was dropped, so no teacher was asked
@@ -119,7 +119,10 @@ class CustomObjective(Objective):
 
 
 def old_logprobs(outputs: TokenOutputs, columns: Columns) -> Tensor:
-    """Without the column, this is the batch's only update: the old policy is the current one."""
+    """Returns each action token's log-prob under the old policy.
+
+    Without the column, this is the batch's only update: the old policy is the current one.
+    """
     return columns.old_logprobs if "old_logprobs" in columns else outputs.logprobs.detach()
 
 
@@ -128,7 +131,10 @@ def log_ratio(outputs: TokenOutputs, columns: Columns) -> Tensor:
 
 
 def episode_mean(values: Tensor, episode: Tensor) -> Tensor:
-    """For each token. An episode's tokens stand together, which spares a device any search."""
+    """Returns for each token the mean of `values` over its episode.
+
+    An episode's tokens stand together, which spares a device any search.
+    """
     run = (episode != episode.roll(1)).cumsum(0)
     zeros = values.new_zeros(len(values) + 1)
     counts = zeros.index_add(0, run, torch.ones_like(values))

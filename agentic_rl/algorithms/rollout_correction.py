@@ -78,7 +78,7 @@ class CorrectedLoss:
 
 
 def _over_episode(values: Tensor, episode: Tensor, reduce: Literal["sum", "mean"]) -> Tensor:
-    """For each token, the sum or the mean over its episode."""
+    """Returns for each token the sum or the mean over its episode."""
     totals = episode.bincount(values)
     return (totals if reduce == "sum" else totals / episode.bincount())[episode]
 

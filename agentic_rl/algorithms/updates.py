@@ -139,7 +139,7 @@ class PolicyUpdates:
         return Learned({"policy/lr": lr, **log.metrics()}, _trained(parts))
 
     async def corrected(self, batch: Batch, roles: Roles, log: UpdateLog) -> Batch:
-        """With the column `importance`, if there is a correction that the loss cannot make."""
+        """Returns the batch, with the column `importance` if the loss cannot correct itself."""
         if not self.correction or self._corrected_loss:
             return batch
         batch = await _scored(batch, roles.policy, "old_logprobs")
@@ -165,7 +165,7 @@ class PolicyUpdates:
         return None
 
     async def compare_only(self, batch: Batch, roles: Roles, version: int) -> Learned:
-        """For a step that leaves the policy as it is."""
+        """Compares the sampler with the trainer, in a step that leaves the policy as it is."""
         log = UpdateLog(self.loss, version)
         await _compare_one_row(batch, roles, log)
         self.check_gap(log.gap(), version + 1)
@@ -190,7 +190,10 @@ class PolicyUpdates:
         return part.with_columns(episode_log_ratio=episode_mean(ratios, columns.episode))
 
     def _weigh_and_prune(self, part: Batch) -> Batch:
-        """In that order, so that rows without a gradient still count in the denominators."""
+        """Sets `loss_weights`, and then drops the rows that have no gradient.
+
+        In that order, those rows still count in the denominators.
+        """
         columns, episode = part.columns, part.columns.episode
         weights = (
             columns.importance.clone() if "importance" in columns else torch.ones(len(episode))
@@ -235,7 +238,7 @@ class StreamedUpdate:
             self._metrics[name].append((value, count))
 
     async def finish(self, roles: Roles, lr: float) -> Learned:
-        """Its advantages number the episodes in the step's order."""
+        """Applies the update. The result's advantages number the episodes in the step's order."""
         log, denominator = self._log, max(1, self._denominator)
         if not self._is_compared:
             await _compare_one_row(self._last, roles, log)
@@ -251,7 +254,7 @@ class StreamedUpdate:
 
 
 def _trained(parts: list[Batch]) -> Advantages:
-    """From what the trainer was given, less the tokens that a correction dropped."""
+    """Returns the advantages that were trained, less the tokens that a correction dropped."""
     tokens = []
     for columns in (part.columns for part in parts):
         values = columns.advantages.where(columns.loss_weights > 0, torch.nan)

@@ -30,7 +30,7 @@ class PlacementChangedError(Exception):
 
 
 def placed(setup: Setup) -> Setup:
-    """With the layout of the run's recorded choice. One for other devices does not count."""
+    """Returns the setup with the recorded choice of layout, if that was for these devices."""
     config, choice = setup.config, read_record(setup.config.run.dir).placement
     if config.cluster.placement != "auto" or not choice or choice.devices != _devices(setup):
         return setup
@@ -114,7 +114,10 @@ class Chooser:
         return Estimator(model, setup.models, hardware, model.context_tokens, stops_when_full=True)
 
     async def _misfit(self, one: Prediction) -> str | None:
-        """With fewer ranks, each holds more of the optimizer."""
+        """Says why a placement does not fit, or returns None.
+
+        With fewer ranks, each holds more of the optimizer.
+        """
         if not one.layout.device.is_accelerator:
             return None
         config = self.setup.config.with_values(one.values)

@@ -64,7 +64,7 @@ def fit_layout(config: Config, model: PreTrainedConfig, available: AvailableDevi
 def check_role_model(
     config: Config, layout: Layout, model: PreTrainedConfig, *, trains: bool
 ) -> None:
-    """For one of `roles.models`, with its own config and layout."""
+    """Checks one of `roles.models`, given its own config and layout."""
     _check_model(config, layout.trainer if trains else Parallelism(), layout, model)
 
 
@@ -157,12 +157,12 @@ def _devices(config: Config, available: AvailableDevices) -> int:
 
 
 def _others_devices(config: Config) -> int:
-    """Those that neither the trainer nor the policy's samplers have."""
+    """Counts the devices that neither the trainer nor the policy's samplers have."""
     return _reward_model_devices(config) + sum(own.devices for own in config.roles.local.values())
 
 
 def _place_role_models(config: Config, first: int) -> dict[str, DeviceRange]:
-    """Their samplers have the run's last devices."""
+    """Gives the run's last devices to the samplers of `roles.models`."""
     places = {}
     for name, own in config.roles.local.items():
         engines = own.devices // own.tensor_parallel
@@ -176,7 +176,7 @@ def _reward_model_devices(config: Config) -> int:
 
 
 def _place_reward_model(config: Config, available: AvailableDevices, others: int) -> DeviceRange:
-    """After the devices of the other roles, or on them."""
+    """Returns the reward model's devices, which follow the other roles' or are the same."""
     size = config.reward_model.tensor_parallel
     if replicas := config.reward_model_replicas:
         return DeviceRange(Parallelism(size, data=replicas), others)
@@ -271,6 +271,6 @@ def _check_nodes(config: Config, layout: Layout, available: AvailableDevices) ->
 
 
 def check_trainer_split(layout: Layout, model: PreTrainedConfig) -> None:
-    """For a model that no sampler holds."""
+    """Checks that the trainer's layout can split a model that no sampler holds."""
     if can_branch(model):
         check_splits(layout.trainer, 1, model)

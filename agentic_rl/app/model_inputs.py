@@ -52,7 +52,10 @@ class ModelInputs:
 
 
 def open_model(config: Config, *, is_plugin: bool, downloads_weights: bool) -> ModelInputs:
-    """Without `downloads_weights`, a config and a tokenizer are enough."""
+    """Opens and checks `model.path`.
+
+    Without `downloads_weights`, a config and a tokenizer are enough.
+    """
     folder = open_model_folder(config, with_weights=downloads_weights)
     architecture = open_architecture(config, folder)
     if config.model.vision:
@@ -101,7 +104,10 @@ def open_model_folder(config: Config, *, with_weights: bool = False) -> Path:
 
 
 def check_folder_weights(config: Config, path: str, folder: Path, *, is_needed: bool) -> None:
-    """From the files' headers. Weights that are not needed yet are checked if they are there."""
+    """Checks a model's weights by their files' headers.
+
+    Weights that are not needed yet are checked if they are there.
+    """
     is_local = Path(path).is_absolute()  # a hub's cache may hold half a download
     if not (is_needed or (is_local and has_weights(folder))):
         return

@@ -215,7 +215,7 @@ class _Run:
             )
 
     def changes(self) -> list[_Difference]:
-        """Those that a resume can apply. Any other is refused."""
+        """Returns the changes to the job that a resume can apply, and refuses any other."""
         stages = self.saved.get("curriculum.stages", self._config.curriculum.stages)
         if len(stages) != len(self._config.curriculum.stages):
             raise UserError(
@@ -232,7 +232,7 @@ class _Run:
         return [*self._changed_values(), *self._changed_contents()]
 
     def _check_trained_models(self) -> None:
-        """By the checkpoint, as the saved config may be lost."""
+        """Refuses other trained models than the checkpoint has. The saved config may be lost."""
         if not self.state:
             return
         before = sorted(self.state.algorithm.get(STATE_KEY, {}).keys() - {POLICY})

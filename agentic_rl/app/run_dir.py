@@ -55,7 +55,7 @@ def locked(run_dir: Path) -> Iterator[None]:
 
 
 def check_writable(run_dir: Path) -> None:
-    """Without making it."""
+    """Refuses a run directory that could not be written, without making it."""
     _check_outside_runs(run_dir)
     nearest = next(folder for folder in (run_dir, *run_dir.parents) if os.path.lexists(folder))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):

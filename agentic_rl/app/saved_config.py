@@ -160,14 +160,17 @@ def with_the_runs_defaults(config: Config) -> Config:
 
 
 def with_todays_defaults(config: Config) -> Config:
-    """Without the defaults that the run has kept, as the user did not give those values."""
+    """Returns the config without the old defaults that the run has kept.
+
+    The user did not give those values.
+    """
     today, kept = todays_defaults(), outdated(config.run.dir, config.flat())
     is_a_run = kept and saved_values(config.run.dir)
     return config.with_values({key: today[key] for key in kept}) if is_a_run else config
 
 
 def outdated(run_dir: Path, values: dict[str, Any]) -> dict[str, Any]:
-    """Those values that were the default when the run began, and are not any more."""
+    """Returns the values that were the default when the run began, and are not any more."""
     then, today = defaults_of_run(run_dir), todays_defaults()
     return {k: v for k, v in values.items() if k in then and v == then[k] != today.get(k, v)}
 

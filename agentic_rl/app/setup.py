@@ -106,7 +106,7 @@ def set_up(
 
 
 def _with_weights_kept_asleep(config: Config) -> Config:
-    """No sync follows a reward model's turn."""
+    """Returns the config with sleep level 1, as no sync follows a reward model's turn."""
     key = "rollout.sleep_level"
     return config.with_values({key: 1}) if SAMPLERS[config.rollout.backend].uses(key) else config
 
@@ -133,7 +133,10 @@ def adapted(job: Job, available: AvailableDevices) -> Config:
 
 
 def with_sampler_chosen(config: Config, device: Device, *, is_here: bool = True) -> Config:
-    """For a device that is elsewhere, every sampler is taken to be installed there."""
+    """Returns the config with `rollout.backend` resolved to a sampler that can run the job.
+
+    For a device that is elsewhere, every sampler is taken to be installed there.
+    """
     if config.rollout.is_remote:
         raise UserError(
             "a remote model's weights cannot be trained; it is for `eval`, `rollout` and "

@@ -35,7 +35,10 @@ def named_checkpoint(config: Config, flag: Path | None = None) -> SavedModel | N
 def with_checkpoint_as_folder(
     config: Config, flag: Path | None = None, *, with_weights: bool = True
 ) -> Iterator[Config]:
-    """For a command that trains nothing, and so needs the folder only while it runs."""
+    """Yields the config with any checkpoint that it names written to a temporary folder.
+
+    It is for a command that trains nothing, and so needs the folder only while it runs.
+    """
     if not flag and (kept := _kept_start(config)) and not with_weights:
         yield kept
     else:
@@ -70,7 +73,10 @@ def as_folder(
 
 
 def with_start_model(config: Config) -> Config:
-    """For training. The run keeps its own copy, as the other may go on and remove a checkpoint."""
+    """Returns the config for training, with a checkpoint in `model.path` copied into the run.
+
+    The run keeps its own copy, as the other run may go on and remove that checkpoint.
+    """
     if kept := _kept_start(config):
         return kept
     if not (saved := named_checkpoint(config)):

@@ -128,7 +128,7 @@ def _route_table(routes: list[Routes], tree: PrefixTree) -> RouteTable:
 
 
 def _rows(turns: list[Turn], tree: PrefixTree) -> Iterator[tuple[Row, list[int]]]:
-    """For each leaf: its row, and the turns that lead to it and that no earlier row trains."""
+    """Yields each leaf's row, and the turns that lead to it and that no earlier row trains."""
     ends: list[Prefix] = []
     images: list[tuple[Image, ...]] = []
     for turn in turns:

@@ -113,7 +113,7 @@ def _plan(argv: Sequence[str]) -> None:
 
 
 def _start_dry_runs(job: "Job") -> None:
-    """Their process then imports the trainers while this one imports the command."""
+    """Starts the dry runs' process, which imports the trainers while this imports the command."""
     if job.config.method.trains_weights:
         from agentic_rl.trainers.dry_run.process import warm_up
 

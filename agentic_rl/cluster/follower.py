@@ -12,7 +12,7 @@ from agentic_rl.samplers.backend import SamplerSettings
 
 
 class FollowerActor:
-    """It exits when one of its workers does."""
+    """The actor on each further node of an engine. It exits when one of its workers does."""
 
     def start(self, folder: Path, settings: SamplerSettings) -> None:
         join_run()

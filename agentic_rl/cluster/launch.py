@@ -285,7 +285,7 @@ class _Models:
         return await self._watchdog.launch(SAMPLER, code, places, **options)
 
     async def _launch_balancer(self, number: int) -> Actor:
-        """It counts as one of the samplers, and is replaced with them."""
+        """Starts the load balancer. It counts as a sampler, and is replaced with them."""
         node = self._resources.node(0)
         places = {number: ActorPlacement(node.id, marks(node.folder))}
         group = await self._watchdog.launch(

@@ -83,7 +83,7 @@ class Layout:
 
     @property
     def own_engines(self) -> list[int]:
-        """Those that have their devices to themselves, and so sample while the trainer works."""
+        """The engines with devices of their own, which can sample while the trainer works."""
         return [engine for engine in range(self.engines) if not self.shares(engine)]
 
     @property

@@ -47,7 +47,10 @@ class _Load:
         return since
 
     def tokens(self, now: float, rate: float) -> float:
-        """In its cache, if each reply grows by `rate` a second. Every pass reads them all."""
+        """Estimates the tokens in the engine's cache, if each reply grows by `rate` a second.
+
+        Every pass reads them all.
+        """
         return self._tokens + rate * (len(self.requests) * now - self._times_s)
 
 

@@ -83,7 +83,7 @@ class Monitor:
         self._read_at = time.monotonic()
 
     def stalled(self, members: Collection[Member]) -> set[Member]:
-        """Those that have made no progress since the last call. A dead one is left to Ray."""
+        """Returns the members with no progress since the last call. A dead one is left to Ray."""
         beats = {member: self._read_beats(member) for member in members}
         silent = [member for member in members if beats[member] == self._beats.get(member, b"")]
         families, now = self._families(silent) if silent else {}, time.monotonic()

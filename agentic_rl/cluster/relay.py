@@ -67,7 +67,7 @@ class NodeRelay:
 
 
 def relays_of(nodes: Mapping[str, Actor]) -> dict[str, NodeRelay]:
-    """By node id. Neighbours share the first one's."""
+    """Returns each node's relay, by node id. Neighbours share the first one's."""
     firsts = [NodeRelay(node) for node in list(nodes.values())[::_NODES_A_RELAY]]
     return {node_id: firsts[number // _NODES_A_RELAY] for number, node_id in enumerate(nodes)}
 

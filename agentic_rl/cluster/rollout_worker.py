@@ -94,7 +94,7 @@ class RolloutWorker:
         return [Group(list(map(for_driver, group.episodes))) for group in groups]
 
     async def sample(self, request: SampleRequest) -> Sample:
-        """From the newest samplers, as dead ones are replaced."""
+        """Samples from the newest samplers, as dead ones are replaced."""
         samplers: Sampler = await asyncio.shield(self._samplers)
         return await samplers.sample(request)
 

@@ -41,7 +41,10 @@ class BalancerActor:
         self._balancer.serve_with(engines)
 
     async def _rebalance(self, engines: WorkerGroup) -> NoReturn:
-        """It waits for no engine, as it would look stuck beside one that is."""
+        """Keeps asking overloaded engines to hand requests over.
+
+        It waits for no engine, as it would look stuck beside one that is.
+        """
         while True:
             heartbeat.beat()
             await asyncio.sleep(_REBALANCE_EVERY_S)
@@ -92,7 +95,7 @@ class Router:
         return answer
 
     async def sample_on(self, engine: int, request: SampleRequest) -> Sample:
-        """For a check of that very engine, which must be awake."""
+        """Samples on that very engine, which must be awake."""
         answer: Sample | SampleRequest = request
         while isinstance(answer, SampleRequest):
             answer = await _ask(self.replicas.actors[engine], answer)

@@ -67,7 +67,10 @@ class SamplerActor:
         return self._sampler.max_running
 
     async def hand_over(self, most: int) -> None:
-        """It shows no progress, as a stuck engine is asked again and again."""
+        """Hands back up to `most` requests.
+
+        That counts as no progress, as a stuck engine is asked again and again.
+        """
         await self._sampler.hand_over(most)
 
     async def leave(self) -> None:

@@ -123,7 +123,10 @@ class _Run:
         return self._under_way[number]
 
     def _sample(self, seconds: float, engines: int) -> None:
-        """With no engine, each episode soon waits for one, and so stands still."""
+        """Advances the clock, and the episodes under way.
+
+        With no engine, each episode soon waits for one, and so stands still.
+        """
         beside = self._context_beside(engines) if engines else 0.0
         for own in self._under_way.values() if engines else ():
             whole_s = np.maximum(self._sampling_seconds(own, beside) + own.episodes.other_s, 1e-9)
@@ -133,7 +136,7 @@ class _Run:
         self._now_s += seconds
 
     def _sampling_seconds(self, own: _Sampling, beside: float) -> Seconds:
-        """For each whole episode, at this moment's speed."""
+        """Returns the seconds that sampling each whole episode takes at this moment's speed."""
         speed, load = self._workload.speed, own.context + beside
         passes = np.maximum(1, load / self._workload.cache_tokens)  # as requests take turns
         token_s = self._shape.slowdown * (speed.pass_s * passes + speed.context_s * load)

@@ -64,7 +64,10 @@ class TrainerActor:
     def run_pass(
         self, role: str, share: Share, loss: Loss[Any] | None, routes: TokenRoutes | None
     ) -> SharePass | None:
-        """With no loss, it scores. `routes` come apart, as each pipeline stage has its own."""
+        """Runs a share forward and backward, or with no loss only scores it.
+
+        `routes` are a separate argument, as each pipeline stage has its own.
+        """
         if routes:
             share = replace(share, routes={self._settings.parallelism.stage(self._rank): routes})
         self._meter.count(role, share.batch_work, trains=bool(loss))
@@ -143,7 +146,10 @@ class LayerBeats:
 
 @dataclass
 class RemoteSave:
-    """It reads the ranks' reports from files, as a call would wait behind the step under way."""
+    """A save that the ranks are still writing.
+
+    It reads the ranks' reports from files, as a call would wait behind the step under way.
+    """
 
     ranks: WorkerGroup
     role: str

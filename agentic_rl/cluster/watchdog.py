@@ -35,7 +35,9 @@ class _Watched:
 
 
 class Watchdog:
-    """It asks each node, not each actor, so a stuck process need not answer.
+    """Ends the processes that have stopped making progress.
+
+    It asks each node, not each actor, so a stuck process need not answer.
 
     A sampler or a worker beats by itself while it has nothing to do. The trainer's ranks wait for
     each other, so the trainer is stuck only if it has a call to answer and none of them advances.
@@ -209,7 +211,7 @@ class Watchdog:
 
 
 class _CountedThreads(ThreadPoolExecutor):
-    """For `asyncio.to_thread`, in which the driver writes its files."""
+    """The executor of `asyncio.to_thread`, in which the driver writes its files."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -153,7 +153,7 @@ class WeightSync(Placement):
 
 
 def engines_of(layout: Layout, engines: WorkerGroup, *, sharing: bool) -> WorkerGroup:
-    """Those that have the trainer's devices, or else the others."""
+    """Returns the engines that are on the trainer's devices, or else the others."""
     return WorkerGroup([own for n, own in enumerate(engines.actors) if layout.shares(n) == sharing])
 
 
@@ -207,7 +207,10 @@ async def _greedy_replies(samplers: Router, context_tokens: int) -> list[Sample]
 
 
 def _drift(first: Sample, second: Sample) -> float:
-    """Up to the first token on which they differ, as rounding can break a tie either way."""
+    """Returns the largest difference in log-prob, up to the first token that differs.
+
+    Rounding can break a tie either way.
+    """
     same = [a == b for a, b in zip(first.ids, second.ids, strict=True)]
     length = [*same, False].index(False) + 1
     return max(abs(a - b) for a, b in zip(first.logprobs[:length], second.logprobs, strict=False))

@@ -23,7 +23,10 @@ def dotted(tree: dict[Any, Any], is_section: Callable[[str], bool], prefix: str 
 
 
 class ForeignConfig:
-    """Their keys by dotted name. It notes which were read, so that none is dropped silently."""
+    """Another framework's keys, by dotted name.
+
+    It notes which were read, so that none is dropped silently.
+    """
 
     def __init__(self, values: Keys, own_keys: Keys, rows_of: RowCounter) -> None:
         self.rows_of = rows_of

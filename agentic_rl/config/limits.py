@@ -32,7 +32,10 @@ def check_size(file: Path) -> None:
 
 
 def check_shape(text: str, place: object) -> None:
-    """From the parser's events, so nothing is built. An alias counts as all that it repeats."""
+    """Refuses YAML that is too large or too deep.
+
+    It reads the parser's events, so nothing is built. An alias counts as all that it repeats.
+    """
     values, sizes = 0, dict[str | None, int]()
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, yaml.SafeLoader):
@@ -54,7 +57,7 @@ def check_shape(text: str, place: object) -> None:
 
 
 def check_depth(tree: Any, place: object) -> None:
-    """For a resolved config, which references may have made deeper than any of its files."""
+    """Refuses a resolved config that is too deep, as references can make it."""
     level = [tree]
     for _ in range(MAX_DEPTH):
         inner = (v for item in level for v in (item.values() if isinstance(item, dict) else item))

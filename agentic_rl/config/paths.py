@@ -119,7 +119,10 @@ def task_source(value: str, hub: Hub = "huggingface") -> Path | HubDataset:
 
 
 def _local_paths(key: str, written: str, folder: Path) -> list[Path]:
-    """With their links unresolved. A hub or module name has none."""
+    """Returns the files that a value names, with their links unresolved.
+
+    A hub or module name has none.
+    """
     name = split_agent_path(written)[0] if key == "agent.path" else written
     path = folder.absolute() / Path(name).expanduser()
     if is_glob(path):

@@ -172,7 +172,7 @@ class Config(MethodSections, _CommonSections):
 
     @property
     def reward_model_replicas(self) -> int:
-        """Those that have devices of their own."""
+        """The number of the reward model's replicas that have devices of their own."""
         keys, usual = self.reward_model, int(self.cluster.placement != "colocated")
         return 0 if not keys.path else usual if keys.replicas == "auto" else keys.replicas
 
@@ -273,7 +273,10 @@ class Config(MethodSections, _CommonSections):
 
     @property
     def corrects_bfloat16(self) -> bool:
-        """In bfloat16, sampler and trainer round differently even with the same weights."""
+        """Whether the loss corrects for bfloat16's rounding.
+
+        In bfloat16, sampler and trainer round differently even with the same weights.
+        """
         dtype, is_accelerator = self.model.dtype, self.cluster.device not in ("auto", "cpu")
         is_bfloat16 = dtype == "bfloat16" or (dtype == "auto" and is_accelerator)
         return is_bfloat16 and self.correction.bfloat16
@@ -285,14 +288,17 @@ class Config(MethodSections, _CommonSections):
         return dtype == "bfloat16" or (dtype == "auto" and self.cluster.device != "cpu")
 
     def with_reply_limit(self, context_tokens: int) -> "Config":
-        """With a number for a `rollout.max_new_tokens` of `auto`, which leaves half for prompts."""
+        """Returns the config with a number for a `rollout.max_new_tokens` of `auto`.
+
+        That number leaves half the context for prompts.
+        """
         if (rollout := self.rollout).max_new_tokens != "auto":
             return self
         limit = max(min(rollout.reply_tokens, context_tokens // 2), rollout.min_new_tokens, 1)
         return self.with_values({"rollout.max_new_tokens": limit})
 
     def with_steps_for(self, tasks: int) -> "Config":
-        """With the steps that `run.epochs` take, or `run.steps` if those are given and fewer."""
+        """Returns the config with the steps that `run.epochs` take, or a smaller `run.steps`."""
         if not (run := self.run).epochs or not tasks:
             return self
         steps = math.ceil(round(run.epochs * tasks / self.rollout.tasks_per_step, 9))

@@ -11,7 +11,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Advantages:
-    """As runs of equal values, since most methods give a whole turn the same one.
+    """A step's advantages, as runs of equal values, since a turn's tokens mostly share one.
 
     A turn that is not listed was not trained, and nor was a token whose value is NaN.
     """
@@ -56,7 +56,7 @@ class Advantages:
         return replace(self, episode=np.array(episodes, np.int32)[self.episode])
 
     def of_episode(self, episode: int) -> dict[int, NDArray[np.float32]]:
-        """By turn, a value for each sampled token."""
+        """Returns an episode's advantages by turn, with a value for each sampled token."""
         found = {}
         for index in np.flatnonzero(self.episode == episode):
             runs = slice(*self.first_run[index : index + 2])

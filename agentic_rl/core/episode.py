@@ -121,7 +121,7 @@ class Episode:
 
     @property
     def roles(self) -> list[str]:
-        """Those that have replied, in the order in which the agent first named them."""
+        """The roles that have replied, in the order in which the agent first named them."""
         return list(dict.fromkeys(turn.role for turn in self.turns))
 
     @property
@@ -154,7 +154,7 @@ class Episode:
         return replace(self, reward=reward, reward_parts=parts, failure=None)
 
     def without_versions(self) -> "Episode":
-        """For an episode from another run, whose version numbers mean nothing in this one."""
+        """Returns it without weight versions, as another run's mean nothing in this one."""
         turns = [replace(turn, version=None, version_changes=()) for turn in self.turns]
         return replace(self, turns=turns)
 
@@ -162,7 +162,7 @@ class Episode:
         return replace(self, turns=[replace(turn, routes=None) for turn in self.turns])
 
     def unconstrained(self) -> "Episode":
-        """For imitation: its replies as if they had no schema, to be scored among all tokens."""
+        """Returns it as if its replies had no schema, so that imitation scores all tokens."""
 
         def freed(turn: Turn) -> Turn:
             return replace(turn, settings=replace(turn.settings, constraint=None), logprobs=None)
@@ -205,7 +205,7 @@ class Group:
         return sorted({role for episode in self.graded for role in episode.trained_roles})
 
     def rewards_of(self, role: str) -> list[float]:
-        """Of the graded episodes in which the role has a reply to train."""
+        """Returns the role's rewards in the graded episodes where it has a reply to train."""
         own = (e.reward_of(role) for e in self.graded if role in e.trained_roles)
         return [reward for reward in own if reward is not None]
 

@@ -46,7 +46,7 @@ class Algorithm(Protocol[_Roles]):
         return group
 
     def wants(self, group: Group) -> bool:
-        """If not, another may be drawn as well. `learn` gets both."""
+        """Whether a group is worth training on. If not, another may be drawn; `learn` gets both."""
         return True
 
     async def accumulate(self, groups: dict[int, Group], roles: _Roles) -> None:
@@ -57,7 +57,10 @@ class Algorithm(Protocol[_Roles]):
         raise NotImplementedError
 
     async def learn(self, groups: list[Group], roles: _Roles) -> Learned:
-        """Its advantages number the episodes through all the groups, failed ones included."""
+        """Learns from a step's groups.
+
+        The result's advantages number the episodes through all the groups, failed ones included.
+        """
         ...
 
     def state_dict(self) -> dict[str, Any]:
@@ -82,7 +85,10 @@ class Placement(Protocol):
 
 
 class Meters:
-    """This base measures nothing, as suits a run that has no devices."""
+    """Measures the use of devices in each phase.
+
+    This base measures nothing, for a run with none.
+    """
 
     def during(
         self, phase: Literal["rollout", "train"], step: int

@@ -23,14 +23,14 @@ def role_of(model: str, role: str = POLICY) -> str:
 
 
 class TokenOutputs(NamedTuple):
-    """For each action token, at the temperature that sampled it."""
+    """A policy's outputs, each [action tokens], at the temperature that sampled the token."""
 
     logprobs: Tensor
     entropy: Tensor
 
 
 class DistilledOutputs(NamedTuple):
-    """For a batch that has a teacher's rows."""
+    """A policy's outputs, each [action tokens], for a batch that has a teacher's rows."""
 
     logprobs: Tensor
     entropy: Tensor
@@ -38,7 +38,7 @@ class DistilledOutputs(NamedTuple):
 
 
 class ValueOutputs(NamedTuple):
-    """For each action token, read at the position that predicts it."""
+    """A critic's outputs, [action tokens], each read at the position that predicts the token."""
 
     values: Tensor
 

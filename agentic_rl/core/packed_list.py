@@ -8,7 +8,7 @@ _Number = TypeVar("_Number", bound=float)
 
 
 class PackedList(Sequence[_Number]):
-    """It reads like a list, but is one block of memory to send, to free and to make an array of."""
+    """A list of numbers in one block of memory, quick to send, to free and to make an array of."""
 
     __slots__ = ("numbers",)
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 @dataclass(frozen=True)
 class StageSchedule:
-    """After the last stage, the first comes again."""
+    """Which stage each step belongs to. After the last stage, the first comes again."""
 
     steps: list[int]  # of each stage
 

@@ -22,7 +22,7 @@ class ToolCall:
         return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
 
     def among(self, names: Collection[str]) -> "ToolCall":
-        """With an error, unless it names one of these tools."""
+        """Returns the call, with an error unless it names one of these tools."""
         if self.error or self.name in names:
             return self
         return replace(self, error=f"there is no tool {self.name}; use {' or '.join(names)}")
@@ -67,6 +67,6 @@ def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> Tool
 
 
 def functions_of(tools: list[ToolSchema]) -> dict[str, dict[str, Any]]:
-    """By name. Templates also take a function without its wrapper."""
+    """Returns the tools' functions by name. Templates also take one without its wrapper."""
     functions = (tool.get("function", tool) for tool in tools)
     return {function["name"]: function for function in functions}

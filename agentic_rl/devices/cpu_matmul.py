@@ -70,7 +70,10 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 class _DecodeLinear(nn.Linear):
-    """With few rows, BLAS is about a quarter faster when the weight is the left operand."""
+    """A linear layer for decoding.
+
+    With few rows, BLAS is about a quarter faster when the weight is the left operand.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.flatten(0, -2)

@@ -11,7 +11,7 @@ _ALIGNMENT = 8  # of a matrix's sides, for the grouped kernels
 
 
 class GroupedKernel(Protocol):
-    """For rows that are sorted by their expert."""
+    """The matrix products of all the experts at once, for rows that are sorted by expert."""
 
     def product(self, x: Tensor, matrices: Tensor) -> Tensor:
         """[rows, n], from [rows, m] and [experts, m, n]."""

@@ -22,7 +22,9 @@ def host_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 class Offload:
-    """Only storages shrink and grow, so every view of them is valid again after `restore`.
+    """Takes tensors off a device, and puts them back.
+
+    Only storages shrink and grow, so every view of them is valid again after `restore`.
 
     Until then, computing with such a tensor is a memory fault: go through `readable`.
     On a CPU the host copy is a second allocation, so that the same code runs there.

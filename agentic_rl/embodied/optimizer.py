@@ -42,7 +42,10 @@ def flattened(parameters: Sequence[nn.Parameter]) -> Tensor:
 
 
 class Adam:
-    """With small networks, torch's own spends more time on its lists than on arithmetic."""
+    """Adam for an action policy.
+
+    With small networks, torch's own spends more time on its lists than on arithmetic.
+    """
 
     def __init__(
         self, parameters: Iterable[nn.Parameter], ranks: Ranks, max_norm: float | None

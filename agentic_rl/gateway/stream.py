@@ -64,7 +64,10 @@ class _SentChoice:
 
 
 class Stream:
-    """It writes from its start until `stop`, and then once more in `end` or `fail`."""
+    """One streamed HTTP response.
+
+    It writes from its start until `stop`, and then once more in `end` or `fail`.
+    """
 
     def __init__(self, request: web.Request, events: Events) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)

@@ -35,7 +35,9 @@ class Kept:
 
 
 class Best:
-    """Its state is the folder and the metrics, so a resume needs nothing more.
+    """Keeps the model with the best held-out score.
+
+    Its state is the folder and the metrics, so a resume needs nothing more.
 
     A model that is kept from after the checkpoint stays, until a step that runs again does better.
     """
@@ -63,7 +65,10 @@ class Best:
             raise UserError(f"run.keep_best: an evaluation has no {self._key}; it has {known}")
 
     def set_aside(self) -> None:
-        """For a run that starts again. This may be the only model that its last attempt left."""
+        """Moves the kept model aside, for a run that starts again.
+
+        It may be the only model that the last attempt left.
+        """
         if not (kept := Kept.read(self.folder)):
             return
         names = (self.folder.with_name(f"best_of_attempt_{n}") for n in itertools.count(1))

@@ -146,7 +146,10 @@ class Checkpoints:
 
     @asynccontextmanager
     async def _discarding_on_error(self, draft: Path, step: int) -> AsyncIterator[None]:
-        """After a death or an interruption ranks may still write, so the next save tidies up."""
+        """Removes the unfinished folder if writing it fails.
+
+        After a death or an interruption ranks may still write, so the next save tidies up.
+        """
         try:
             with writing(self._folder(step)):
                 yield

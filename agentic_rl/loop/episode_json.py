@@ -87,7 +87,7 @@ def _context(parts: list[Part], sequences: Sequences) -> Ids | SplicedIds:
 
 
 def _to_json(saved: Saved) -> bytes:
-    """It is mostly numbers, which pydantic writes far faster. It refuses a lone surrogate."""
+    """Encodes with pydantic, which writes numbers far faster, but refuses a lone surrogate."""
     return to_json(saved, inf_nan_mode="constants", fallback=str)
 
 
@@ -107,7 +107,7 @@ def _outcome(episode: Episode) -> Saved:
 
 
 def _saved_turns(turns: list[Turn]) -> Saved:
-    """In format 1, which more programs read, unless that more than doubles their ids."""
+    """Returns the turns in format 1, which more programs read, unless that doubles their ids."""
     turns = self_contained(turns)
     if any(turn.role != POLICY for turn in turns):
         return _in_format_2(turns) | {"format_version": 3}

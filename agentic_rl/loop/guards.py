@@ -23,7 +23,10 @@ class BeforeUpdateError(UserError):
 
 @dataclass
 class Guards:
-    """For episodes of tokens. The loop calls those methods that are named after its moments."""
+    """The checks that stop a run on tokens, or warn of it.
+
+    The loop calls each method at the moment that it is named after.
+    """
 
     config: GuardsConfig
     dtype: torch.dtype = torch.float32  # of the model

@@ -43,7 +43,10 @@ class Stream:
                 await self._news.wait()
 
     def rest(self, groups: list[Group]) -> Iterator[Part]:
-        """Given all the step's groups. Parts of a fixed size are cut as if they came in time."""
+        """Yields the parts of the step's `groups` that the trainer has not had.
+
+        Parts of a fixed size are cut as if they had come in time.
+        """
         places = [place for place in range(len(groups)) if place not in self._given]
         size = self._streaming.part_size or len(groups)
         for first in range(0, len(places), size):

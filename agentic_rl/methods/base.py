@@ -184,7 +184,10 @@ class GradientMethod(Method, Algorithm[Roles]):
         }.get(keys.loss) or losses.CustomObjective(load_function(keys.loss, "algorithm.loss"))
 
     def wants(self, group: Group) -> bool:
-        """By the agent's own rewards, as a penalty would make any group's differ."""
+        """Whether to train on the group.
+
+        It goes by the agent's own rewards, as a penalty would make any group's differ.
+        """
         return self.config.algorithm.max_draws == 1 or group.has_signal
 
     async def accumulate(self, groups: dict[int, Group], roles: Roles) -> None:

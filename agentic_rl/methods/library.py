@@ -106,7 +106,10 @@ def _first_epoch(folder: Path) -> list[Task]:
 
 @dataclass
 class RememberedRollouts:
-    """So a group of another size keeps the members that it has. A failure is tried again."""
+    """`Rollouts` that save each episode, and reuse it when it is asked for again.
+
+    So a group of another size keeps the members that it has. A failure is tried again.
+    """
 
     run: Callable[[GroupRequest, int], Awaitable[Episode]]
     cache: ResponseCache

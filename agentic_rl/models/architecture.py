@@ -21,7 +21,7 @@ def read_any_config(folder: Path) -> PreTrainedConfig:
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
-    """Of any language model."""
+    """Returns the config of any language model."""
     config = read_any_config(folder)
     if config.is_encoder_decoder or not (config.model_type in _CAUSAL or has_vision(config)):
         raise UserError(
@@ -56,13 +56,16 @@ def media_token_ids(config: PreTrainedConfig) -> frozenset[int]:
 
 
 def head_size(config: PreTrainedConfig) -> int:
-    """Of queries and keys. With latent attention, `head_dim` is only their rotary part."""
+    """Returns the size of a head's queries and keys.
+
+    With latent attention, `head_dim` is only their rotary part.
+    """
     size = _first_of(config, "qk_head_dim", "head_dim")
     return size or int(config.hidden_size // config.num_attention_heads)
 
 
 def expert_count(config: PreTrainedConfig) -> int:
-    """For each layer; 0 in a dense model."""
+    """Returns the number of experts in a layer, which is 0 in a dense model."""
     return _first_of(config, "num_experts", "n_routed_experts", "num_local_experts")
 
 
@@ -77,6 +80,6 @@ def _first_of(config: PreTrainedConfig, *keys: str) -> int:
 
 
 def feed_forward_width(config: PreTrainedConfig) -> int:
-    """Of the dense block, or of one expert."""
+    """Returns the hidden width of the dense block, or of one expert."""
     of_expert = expert_count(config) and _first_of(config, "moe_intermediate_size")
     return of_expert or config.intermediate_size

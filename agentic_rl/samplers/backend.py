@@ -120,7 +120,10 @@ class HostedSampler(Sampler, Protocol):
 
 @dataclass(frozen=True)
 class SamplerBackend(Component, ABC):
-    """Its module should import no engine, as the driver reads it too."""
+    """A kind of sampler, as `rollout.backend` names it.
+
+    Its module should import no engine, as the driver reads it too.
+    """
 
     # Whether it knows the weights of a model with no family by their names in transformers' memory.
     has_names_as_in_memory: ClassVar[bool] = False

@@ -57,7 +57,10 @@ class TrainerSettings:
         return self.shortest_shared if self.config.share_prefixes else None
 
     def grammars(self, folder: Path) -> Grammars:
-        """For the model in this folder. A teacher must allow just what the samplers did."""
+        """Returns the grammars for the model in this folder.
+
+        A teacher must allow just what the samplers did.
+        """
         return Grammars(partial(read_tokenizer, self.tokenizer_folder or folder))
 
 
@@ -67,7 +70,7 @@ class RankModel(Protocol):
     def sizing(self) -> Sizing: ...
 
     def score(self, share: Share) -> SharePass | None:
-        """Only one of the ranks that have the same share returns its result."""
+        """Runs a share forward. Only one of the ranks that have the same share returns a result."""
         ...
 
     def offload(self, *, keep_weights: bool) -> None: ...
@@ -93,7 +96,10 @@ class RankTrainer(RankModel, Protocol):
 
 
 class TrainerBackend(Component, ABC):
-    """Its module imports no engine, as the driver reads it too."""
+    """A kind of trainer, as `trainer.backend` names it.
+
+    Its module imports no engine, as the driver reads it too.
+    """
 
     has_own_layers: ClassVar[bool]  # built from a model family, and not by transformers
     uses_fsdp: ClassVar[bool]

@@ -200,7 +200,7 @@ class QwenXml(_XmlFormat):
 
 
 class Glm(_XmlFormat):
-    """That of GLM-4.5 and later."""
+    """The tool format of GLM-4.5 and later."""
 
     name = "glm"
     ends = ("<|observation|>",)
@@ -217,7 +217,7 @@ class Glm(_XmlFormat):
 
 
 class DeepSeekDsml(_XmlFormat):
-    """That of DeepSeek V3.2 and later, which differ in the outer tag and in a space."""
+    """The tool format of DeepSeek V3.2 and later, which differ in the outer tag and a space."""
 
     name = "deepseek"
     markers = ("</｜DSML｜",)

@@ -46,7 +46,7 @@ def check(job: Job, flags: argparse.Namespace) -> None:
 
 
 def _check_library_job(config: Config) -> tuple[int, int]:
-    """It calls no API; `doctor --model` does."""
+    """Checks a job that learns a library. It calls no API; `doctor --model` does."""
     inputs = LibraryInputs.open(config, downloads_weights=False)
     config, model = inputs.config, inputs.model
     done = find_start(config, inputs.fingerprints).done
@@ -87,7 +87,10 @@ async def _try_stages(stages: list[Stage], inputs: Inputs) -> list[Episode]:
 
 
 def check_fit(config: Config, layout: Layout, estimator: Estimator, trials: list[Episode]) -> None:
-    """For the full context. A CPU is for short jobs, so there the trials' length is enough."""
+    """Checks that the full context fits in memory.
+
+    A CPU is for short jobs, so there the trials' length is enough.
+    """
     try:
         footprint = estimator.footprint(config, layout)
         tried = max((_most_tokens(episode, config) for episode in trials), default=0)
@@ -105,7 +108,7 @@ def check_fit(config: Config, layout: Layout, estimator: Estimator, trials: list
 
 
 def _most_tokens(episode: Episode, config: Config) -> int:
-    """Of its longest branch, if no reply ended early."""
+    """Returns the tokens of the episode's longest branch, if no reply ended early."""
     most = 0 if episode.is_given else config.rollout.reply_tokens
     ends: list[int] = []
     for turn in episode.turns:

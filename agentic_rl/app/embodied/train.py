@@ -47,7 +47,10 @@ def train(config: EmbodiedConfig, flags: Namespace) -> None:
 
 
 def layout_of(config: EmbodiedConfig, available: AvailableDevices) -> Layout:
-    """By default it takes one device, as more would only slow a small policy down."""
+    """Returns the trainer's devices.
+
+    By default it takes one device, as more would only slow a small policy down.
+    """
     count = 1 if config.cluster.devices == "auto" else config.cluster.devices
     if available.free is not None and count > sum(available.free):
         raise UserError(f"cluster.devices is {count}, but {sum(available.free)} are free")

@@ -41,7 +41,7 @@ _FULL_ADAM = 12  # bytes of a parameter and its two moments, in float32
 
 @dataclass(frozen=True)
 class Estimator:
-    """For configs that differ only in their layouts."""
+    """Estimates the memory of configs that differ only in their layouts."""
 
     model: ModelInputs
     models: dict[str, ModelSpec]
@@ -216,5 +216,5 @@ class Estimator:
 
 
 def _adam_bytes(width: int) -> int:
-    """For each parameter. Weights in float32 need no second copy."""
+    """Returns Adam's bytes for each parameter. Weights in float32 need no second copy."""
     return _FULL_ADAM - 4 * (width == 4)

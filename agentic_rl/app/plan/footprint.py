@@ -46,7 +46,7 @@ class Hardware:
 
 
 def find_hardware(config: Config, flags: argparse.Namespace) -> Hardware:
-    """It prints what it assumes about devices that are elsewhere."""
+    """Returns the hardware to plan for, and prints what it assumes about absent devices."""
     cluster = config.cluster
     is_described = flags.nodes or flags.devices_per_node or flags.device_gib or flags.host_gib
     device = DEVICES.get(cluster.device) or local_device("auto")

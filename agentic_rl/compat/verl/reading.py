@@ -85,7 +85,7 @@ class VerlJob(ForeignConfig):
         return self.choice(name, meanings, OURS[name])
 
     def refuse(self, name: str, why: str) -> None:
-        """Unless the user has set the key of ours that replaces it."""
+        """Refuses verl's key, unless the user has set the key of ours that replaces it."""
         if (own := OURS[name]) not in self._own_keys:
             raise UserError(f"{name}={self.given.get(name)} cannot be honoured: {why}; see {own}")
 

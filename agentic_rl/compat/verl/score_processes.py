@@ -22,7 +22,10 @@ _MOST_PROCESSES = 16  # each imports the user's file, and perhaps torch with it
 
 
 class ScoreProcesses:
-    """They start as they are needed. One whose call is cancelled, as at a timeout, is ended."""
+    """The processes that run a verl reward function.
+
+    They start as they are needed. One whose call is cancelled, as at a timeout, is ended.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path

@@ -49,7 +49,9 @@ class NpuGrouped:
 
 
 class NpuAttention:
-    """In place of a log-sum-exp it has the softmax's maximum and sum, each [queries, heads, 8].
+    """The attention kernel of an NPU.
+
+    In place of a log-sum-exp it has the softmax's maximum and sum, each [queries, heads, 8].
 
     They are in that order only with `softmax_layout`; without it, the shape is the same.
     """

@@ -156,7 +156,10 @@ class Ppo(PolicyGradient):
 
 
 class Grpo(PolicyGradient):
-    """Its data are whole episodes, group after group. Each weighs the same, however long."""
+    """GRPO for an action policy.
+
+    Its data are whole episodes, group after group. Each weighs the same, however long.
+    """
 
     def estimate(self, data: Transitions) -> tuple[dict[str, Array], Metrics]:
         episode = np.cumsum(data.is_last) - data.is_last

@@ -23,7 +23,10 @@ class Scores(NamedTuple):
 
 
 class ActionPolicy(nn.Module, ABC):
-    """It is always in `eval` mode. Parameters under `self.critic` have their own learning rate."""
+    """A network that maps observations to actions.
+
+    It is always in `eval` mode. Parameters under `self.critic` have their own learning rate.
+    """
 
     # Whether it loads its frozen parameters itself, so that they are neither sent nor saved.
     is_pretrained: ClassVar[bool] = False

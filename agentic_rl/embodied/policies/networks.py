@@ -17,7 +17,10 @@ _LARGE_PRODUCT = 2**21  # multiplications
 
 
 class Mlp(nn.Module):
-    """With a `gain`, it starts orthogonal, and its last layer has that scale."""
+    """A multilayer perceptron.
+
+    With a `gain`, it starts orthogonal, and its last layer has that scale.
+    """
 
     def __init__(
         self,

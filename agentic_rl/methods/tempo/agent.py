@@ -24,7 +24,7 @@ _VALUE = re.compile(r"<value>\s*(-?\d*\.?\d+)\s*</value>")
 
 @dataclass(frozen=True)
 class Order:
-    """From the algorithm, in the task: what to play."""
+    """What the agent is to play. The algorithm puts it in the task."""
 
     segment_turns: int
     value_samples: int  # for the state where a segment ends
@@ -46,7 +46,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Report:
-    """From the agent, in the episode's notes."""
+    """What the agent tells the algorithm, in the episode's notes."""
 
     verdicts: list[Verdict] = field(default_factory=list)
     end: dict[str, Any] | None = None  # a state from which the game can go on

@@ -9,7 +9,10 @@ from agentic_rl.models.architecture import active_expert_count, expert_count
 
 
 class RouteCache:
-    """It is on the host, and has the slots of the cache of keys and values."""
+    """The experts that each cached token was routed to.
+
+    It is on the host, and has the slots of the cache of keys and values.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         # What a router returns differs by family and release, but not what its experts are given.

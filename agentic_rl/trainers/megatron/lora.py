@@ -47,7 +47,7 @@ class Lora:
 
 
 class Adapter:
-    """Those of one linear module, as a single pair of matrices that is split as its weight is."""
+    """The adapters of one linear module, as one pair of matrices that is split as its weight is."""
 
     def __init__(
         self, layout: AdapterLayout, name: str, shard: Tensor, alpha: int, is_by_token: bool
