@@ -24,7 +24,7 @@ from agentic_rl.agents.text import TextCodec
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.episode import Episode, Message
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
-from agentic_rl.loop.episode_json import as_line
+from agentic_rl.loop.episode_json import as_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = "file line test error value result table found open read path name data"
@@ -98,7 +98,7 @@ def measure(tokenizer: Any, view: View, turns: int) -> dict[str, float]:
     return {
         "live MB": runs[0].live_bytes / 1e6,
         "sent MB": len(pickle.dumps(episodes[0])) / 1e6,
-        "saved MB": len(as_line(episodes[0])) / 1e6,
+        "saved MB": len(as_bytes(episodes[0])) / 1e6,
         "Chat ms": 1e3 * min(run.chat_s for run in runs[1:]),
         "render ms": 1e3 * min(run.render_s for run in runs[1:]),
         "to_batch ms": 1e3 * batch_s,

@@ -91,6 +91,16 @@ def needs_vllm():
         pytest.skip("vLLM is absent; script/test.sh installs it")
 
 
+@pytest.fixture
+def vllm_on_cpu(needs_vllm):
+    """vLLM chooses its platform once, when it is first imported."""
+    from agentic_rl.devices.selection import DEVICES
+    from agentic_rl.samplers.vllm.backend import engine_environment
+
+    with mock.patch.dict(os.environ, engine_environment(DEVICES["cpu"])):
+        yield
+
+
 @pytest.fixture(scope="session")
 def needs_sglang():
     from agentic_rl.samplers.sglang.interpreter import find_python

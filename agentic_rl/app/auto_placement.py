@@ -49,7 +49,7 @@ def placed(setup: Setup) -> Setup:
 def timed_steps(setup: Setup, done: int) -> range:
     """Empty unless the placement is still to be chosen."""
     config, steps = setup.config, range(done + 2, done + 2 + _TIMED_STEPS)
-    samples = config.draws_tasks and not any(stage.config.is_given for stage in setup.stages)
+    samples = all(stage.config.samples_episodes for stage in setup.stages)
     is_open = config.cluster.placement == "auto" and not setup.is_placed
     return steps if is_open and samples and steps[-1] < config.run.steps else range(0)
 

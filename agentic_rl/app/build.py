@@ -23,7 +23,8 @@ from agentic_rl.cluster.variables import sent_variables
 from agentic_rl.cluster.worker_plan import WorkerPlan
 from agentic_rl.config.schema import Config
 from agentic_rl.core.loop import Algorithm, Progress, Rollouts
-from agentic_rl.core.model import POLICY, Roles
+from agentic_rl.core.model import Roles
+from agentic_rl.core.episode import POLICY
 from agentic_rl.data.sampler import TaskDraws
 from agentic_rl.gateway.online import OnlineService
 from agentic_rl.loop.breakdown import Breakdown
@@ -110,9 +111,9 @@ def _sampled(setup: Setup, name: str) -> SampledModel:
 
 def _replays_routes(setup: Setup, model: ModelInputs) -> bool:
     """Episodes that come from files or from the data have no routes."""
-    keys, configs = setup.config.trainer, (stage.config for stage in setup.stages)
+    keys = setup.config.trainer
     can_replay = TRAINERS[keys.backend].has_own_layers and expert_count(model.architecture)
-    samples = any(config.draws_tasks and not config.is_given for config in configs)
+    samples = any(stage.config.samples_episodes for stage in setup.stages)
     return bool(keys.replay_routes and can_replay and samples)
 
 
@@ -120,7 +121,7 @@ def _worker_plan(setup: Setup) -> WorkerPlan:
     config = setup.config
     if not config.agent.path:
         return WorkerPlan(0)
-    step = config.episodes_per_step if config.draws_tasks and not config.is_given else 0
+    step = config.episodes_per_step if config.samples_episodes else 0
     # On a CPU the model sets an evaluation's pace, and more processes would only take memory.
     tasks = len(setup.inputs.eval_tasks) if setup.layout.device.is_accelerator else 0
     evaluation = tasks * config.rollout.eval_samples

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.app.resume_rules import REMEDY, check_can_start_again, check_not_past_end, fixed_key_error
 from agentic_rl.agents.roles_config import key_of
 from agentic_rl.app.branch import Branch, find_branch
 from agentic_rl.app.fingerprints import data_key
@@ -48,7 +49,6 @@ from agentic_rl.runtime.run_record import (
 )
 
 _FIXED_PARTS = ("weights", "tokenizer", "tasks", "episodes", "lessons")
-_REMEDY = "to resume, or choose another run.dir"
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,6 @@ def find_start(config: Config, inputs: list[Fingerprint]) -> Start:
             )
         return Start(last_step(config), run.record, is_exported=True, is_changed=bool(changes))
     if not run.state:
-        if run.last_step:
-            logger.warning(
-                f"the run stopped at step {run.last_step} with no checkpoint, so it starts again"
-            )
         return _anew(config, inputs, run.new_record())
     for change in changes:
         logger.warning(change.describe(run.state.step))
@@ -132,11 +128,6 @@ def catch_up(config: Config, start: Start) -> None:
     if not start.is_changed:
         with watching(config, start.done):
             pass
-
-
-def record_export(config: Config) -> None:
-    record = read_record(config.run.dir)
-    write_record(config.run.dir, record.model_copy(update={"exported_step": last_step(config)}))
 
 
 @dataclass(frozen=True)
@@ -192,26 +183,19 @@ class _Run:
         return self.record.exported_step == steps or self.state.step < steps
 
     def check_steps(self, changes: list[_Difference]) -> None:
-        steps, finished = self._config.run.steps, self._finished_step
+        finished = self._finished_step
         if not self.state:
             is_library = not self._config.method.trains_weights
             every = 1 if is_library else self.saved.get("run.save_every", 0)
-            if finished or self._has_export:
-                raise UserError(
-                    f"run.dir: {self._dir} holds a finished run with no checkpoint; choose another"
-                )
-            if self.last_step > every > 0:
-                raise UserError(
-                    f"run.dir: {self._dir} has the records of {self.last_step} steps, but their "
-                    f"checkpoints are gone; put them back {_REMEDY}"
-                )
-        elif (reached := max(self.state.step, finished)) > steps:
-            raise UserError(f"run.steps is {steps}, but {self._dir} is already at step {reached}")
-        elif self.state.step < finished and changes and not self.is_exported:
+            has_finished = bool(finished) or self._has_export
+            check_can_start_again(self._dir, self.last_step, every, has_finished=has_finished)
+            return
+        check_not_past_end(self._config, max(self.state.step, finished))
+        if self.state.step < finished and changes and not self.is_exported:
             raise UserError(
                 f"{changes[0].describe()}. The run in {self._dir} finished at step {finished}, but "
                 f"its newest sound checkpoint is of step {self.state.step}, so finished steps "
-                f"would be replaced; undo the change {_REMEDY}"
+                f"would be replaced; undo the change {REMEDY}"
             )
 
     def changes(self) -> list[_Difference]:
@@ -227,7 +211,7 @@ class _Run:
         if now and self.state and not self._is_same_place(before, now):
             raise UserError(
                 f"run.start_from is {now}, but the run in {self._dir} started from "
-                f"{before or 'model.path'}; restore it {_REMEDY}"
+                f"{before or 'model.path'}; restore it {REMEDY}"
             )
         return [*self._changed_values(), *self._changed_contents()]
 
@@ -239,7 +223,7 @@ class _Run:
         if before != sorted(self._config.roles.trained):
             raise UserError(
                 f"roles.models: beside the policy, the run in {self._dir} trains "
-                f"{', '.join(before) or 'no model'}; restore that {_REMEDY}"
+                f"{', '.join(before) or 'no model'}; restore that {REMEDY}"
             )
 
     def _changed_values(self) -> Iterator[_Difference]:
@@ -256,11 +240,7 @@ class _Run:
             if self._is_same(key, before, value):
                 continue
             if key in marked(Resume.FIXED):
-                shown = [without_secrets({key: each})[key] for each in (value, before)]
-                raise UserError(
-                    f"{key} is {shown[0]}, but the run in {self._dir} has {shown[1]}; "
-                    f"restore it {_REMEDY}"
-                )
+                raise fixed_key_error(self._dir, key, before, value)
             if not key.startswith(("run.", "trackers.")):
                 yield _Difference(key, values=(before, value))
 
@@ -305,12 +285,12 @@ class _Run:
     def _refusal(self, before: Fingerprint, now: Fingerprint) -> str:
         problem = f"{now.key}: {now.source} does not have the {now.part} of the run in {self._dir}"
         if now.count is None:
-            return f"{problem}; restore the original {_REMEDY}"
+            return f"{problem}; restore the original {REMEDY}"
         unit = "task(s)" if now.part == "tasks" else "file(s)"
         return (
             f"{problem}. That had {before.count:,} {unit}, of which some are edited, reordered or "
             f"gone, and a resume can only add more at the end{self._of_a_mix}; "
-            f"restore them {_REMEDY}"
+            f"restore them {REMEDY}"
         )
 
     @property

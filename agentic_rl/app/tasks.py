@@ -94,7 +94,7 @@ def _require_column(key: str, column: str | None, usual: str, tasks: TaskSets) -
 
 def find_too_long(tasks: TaskSets, config: Config, policy: Policy) -> frozenset[int]:
     """Returns the tasks whose prompt column alone is too long, whatever the agent adds to it."""
-    if config.is_given or not config.draws_tasks or not (named := config.data.prompt_column):
+    if not config.samples_episodes or not (named := config.data.prompt_column):
         return frozenset()
     limit = min(
         config.rollout.max_prompt_tokens or policy.context_tokens, policy.context_tokens - 1

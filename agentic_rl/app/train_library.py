@@ -13,14 +13,8 @@ from agentic_rl.app.fingerprints import take_fingerprints
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.inputs import held_out_evaluation, open_agent
 from agentic_rl.app.model_inputs import ModelInputs, open_model
-from agentic_rl.app.resume import (
-    Start,
-    all_steps_done,
-    catch_up,
-    find_start,
-    record_export,
-    record_start,
-)
+from agentic_rl.app.resume import Start, all_steps_done, catch_up, find_start, record_start
+from agentic_rl.app.resume_rules import record_export
 from agentic_rl.app.run_dir import claimed, open_best
 from agentic_rl.app.saved_config import with_references, with_todays_defaults
 from agentic_rl.app.signals import interrupting

@@ -27,7 +27,8 @@ from agentic_rl.cluster.weight_sender import Link
 from agentic_rl.cluster.weight_sync import WeightSync, engines_of, require_sound_sleep
 from agentic_rl.cluster.worker_plan import WorkerPlan
 from agentic_rl.core.loop import Meters, Metrics, Placement, Rollouts
-from agentic_rl.core.model import POLICY, Roles, role_of
+from agentic_rl.core.model import Roles, role_of
+from agentic_rl.core.episode import POLICY
 from agentic_rl.devices.rendezvous import FileRendezvous, Rendezvous
 from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.loop.config import RunConfig

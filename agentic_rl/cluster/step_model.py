@@ -127,8 +127,11 @@ class _Run:
 
         With no engine, each episode soon waits for one, and so stands still.
         """
-        beside = self._context_beside(engines) if engines else 0.0
-        for own in self._under_way.values() if engines else ():
+        if not engines:
+            self._now_s += seconds
+            return
+        beside = self._context_beside(engines)
+        for own in self._under_way.values():
             whole_s = np.maximum(self._sampling_seconds(own, beside) + own.episodes.other_s, 1e-9)
             ends = (own.left > 0) & (own.left * whole_s <= seconds)
             own.ends_s[ends] = self._now_s + (own.left * whole_s)[ends]

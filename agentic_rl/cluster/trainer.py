@@ -20,7 +20,8 @@ from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.weight_sender import Link, WeightSender
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.loop import Metrics
-from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass, PendingSave, StoredInBackground
+from agentic_rl.core.model import REFERENCE, Loss, Pass, PendingSave, StoredInBackground
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.routes import TokenRoutes
 from agentic_rl.devices.rendezvous import Rendezvous
@@ -85,9 +86,7 @@ class TrainerActor:
             return self._trained(role).step(lr, denominator)
 
     def begin_save(self, role: str, folder: Path) -> None:
-        model = self._trained(role)
-        assert isinstance(model, SavesInPieces)
-        self._saves[role] = model.begin_save(folder)
+        self._saves[role] = self._trained(role).begin_save(folder)
 
     def end_save(self, role: str) -> Part | OSError:
         """A failed write is returned, so that the driver waits for every rank before it tidies."""

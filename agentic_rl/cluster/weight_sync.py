@@ -20,7 +20,8 @@ from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Episode, Turn
 from agentic_rl.core.gap import gap_metrics
 from agentic_rl.core.loop import Metrics, Placement, of_model
-from agentic_rl.core.model import POLICY, role_of
+from agentic_rl.core.model import role_of
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
 from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.runtime.seeds import derive_seed

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from agentic_rl.config.paths import is_origin, without_origins
 from agentic_rl.agents.roles_config import RoleModel
 from agentic_rl.compat.agentsdk.config import is_agentsdk, translate, with_absolute_path
 from agentic_rl.compat.verl import config as verl
@@ -129,23 +130,13 @@ def _take_foreign(tree: dict[str, Any], shared: Sequence[str] = ()) -> dict[str,
         if isinstance(keys := tree.get(section), dict):
             names = [n for n in keys if not _is_ours(section, n, keys[n])]
             theirs[section] = {name: keys.pop(name) for name in names}
-    return _without_origins(theirs)
+    return without_origins(theirs)
 
 
 def _is_ours(section: str, name: object, value: Any) -> bool:
     key = f"{section}.{name}"
     is_homonym = key in verl.SECTIONS_NAMED_AS_OUR_KEYS and isinstance(value, dict)
-    return _is_origin(name) or (key in defaults() and not is_homonym)
-
-
-def _is_origin(name: object) -> bool:
-    return str(name).startswith(origin_key(""))
-
-
-def _without_origins(tree: Any) -> Any:
-    if not isinstance(tree, dict):
-        return tree
-    return {name: _without_origins(v) for name, v in tree.items() if not _is_origin(name)}
+    return is_origin(name) or (key in defaults() and not is_homonym)
 
 
 def _add_translation(

@@ -30,7 +30,18 @@ Resolver = Callable[[str, Path], str]  # of a path as written, and the folder it
 
 
 def origin_key(name: str) -> str:
+    """Returns the key that notes, beside `name`, the folder of the file that gave its value."""
     return _ORIGIN + name
+
+
+def is_origin(name: object) -> bool:
+    return str(name).startswith(_ORIGIN)
+
+
+def without_origins(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    return {name: without_origins(value) for name, value in tree.items() if not is_origin(name)}
 
 
 def resolve_paths(sections: dict[str, Any], *, strict: bool = False) -> None:
@@ -88,7 +99,7 @@ def each_path(value: Any, folder: Path, resolve: Resolver) -> Any:
             if name == "weight" and "path" in value
             else each_path(entry, Path(value.get(origin_key(str(name)), folder)), resolve)
             for name, entry in value.items()
-            if not str(name).startswith(_ORIGIN)
+            if not is_origin(name)
         }
     return resolve(str(value), folder) if type(value) in (str, int) else value
 
@@ -132,7 +143,7 @@ def _local_paths(key: str, written: str, folder: Path) -> list[Path]:
 
 def _drop_origins(tree: Any) -> None:
     if isinstance(tree, dict):
-        for name in [name for name in tree if str(name).startswith(_ORIGIN)]:
+        for name in [name for name in tree if is_origin(name)]:
             del tree[name]
     for value in (
         tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ()
@@ -198,7 +209,7 @@ def _code(value: Any, folder: Path) -> Any:
 def _teachers(paths: Any, folder: Path) -> Any:
     if not isinstance(paths, dict):
         return paths
-    names = (str(name) for name in paths if not str(name).startswith(_ORIGIN))
+    names = (str(name) for name in paths if not is_origin(name))
     return {
         n: model_source(str(paths.get(n)), Path(paths.get(origin_key(n), folder))) for n in names
     }

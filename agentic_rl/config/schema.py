@@ -219,6 +219,11 @@ class Config(MethodSections, _CommonSections):
     def draws_tasks(self) -> bool:
         return not (self.is_served or self.rollout.replay)
 
+    @property
+    def samples_episodes(self) -> bool:
+        """Whether the agent makes the training episodes, and not callers, files or the data."""
+        return self.draws_tasks and not self.is_given
+
     def stage_configs(self) -> list["Config"]:
         """Returns each stage's config, as if that stage were the whole run."""
         return list(map(self._of_stage, self.curriculum.stages)) or [self]

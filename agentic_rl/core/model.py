@@ -8,10 +8,11 @@ from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
 from torch import Tensor
 
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.errors import UserError
 
-POLICY, REFERENCE = "policy", "reference"  # the role that is sampled from, and the starting model
+REFERENCE = "reference"  # the role of the starting model
 OTHERS_FOLDER = "roles"  # in an export: it has a folder for each other model that was trained
 
 

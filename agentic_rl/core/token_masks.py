@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # Not -inf: a chunk of the vocabulary may have no allowed token, and entropy multiplies it by 0.
-_BANNED_LOGIT = -1e20
+BANNED_LOGIT = -1e20
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class TokenMasks:
     def to(self, device: torch.device) -> "TokenMasks":
         return TokenMasks(self.table.to(device), self.index.to(device))
 
-    def apply_(self, logits: Tensor, first_id: int = 0, banned: float = _BANNED_LOGIT) -> Tensor:
+    def apply_(self, logits: Tensor, first_id: int = 0, banned: float = BANNED_LOGIT) -> Tensor:
         """Bans tokens in `logits` [positions, ids from `first_id` on], in place."""
         ids = torch.arange(first_id, first_id + logits.shape[1], device=logits.device)
         bits = self.table.new_tensor([1 << bit for bit in range(8)])[ids % 8]

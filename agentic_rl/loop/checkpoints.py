@@ -83,10 +83,6 @@ class Checkpoints:
             with suppress(*_MALFORMED):
                 yield _read_state(folder)[0]
 
-    async def save(self, state: RunState, roles: Learners) -> None:
-        await self.begin_save(state, roles)
-        await self.wait()
-
     async def begin_save(self, state: RunState, roles: Learners) -> None:
         """Returns once training may go on. The checkpoint appears when all of it is written."""
         await self.wait()

@@ -34,10 +34,6 @@ def as_json(episode: Episode) -> Saved:
     return _outcome(episode) | _saved_turns(episode.turns)
 
 
-def as_line(episode: Episode) -> str:
-    return as_bytes(episode).decode()
-
-
 def as_bytes(episode: Episode) -> bytes:
     """The episode as a line of JSON, in UTF-8."""
     try:

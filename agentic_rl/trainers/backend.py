@@ -3,10 +3,11 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,8 @@ from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.grammar import Grammars
-from agentic_rl.core.model import POLICY, Loss, role_of
+from agentic_rl.core.model import Loss, role_of
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.section import Component
 from agentic_rl.devices.device import Device
@@ -27,6 +29,9 @@ from agentic_rl.runtime.gc_freeze import heavy_imports
 from agentic_rl.trainers.config import TRAINERS, TrainerConfig
 from agentic_rl.weights.tokenizer import read_tokenizer
 from agentic_rl.weights.transports import NamedTensors
+
+if TYPE_CHECKING:
+    from agentic_rl.trainers.saving import Part
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ class RankTrainer(RankModel, Protocol):
 
     def weights(self) -> NamedTensors: ...
 
-    def save(self, folder: Path) -> None: ...
+    def begin_save(self, folder: Path) -> "Future[Part]": ...
 
     def load(self, folder: Path) -> None: ...
 

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from agentic_rl.core.token_masks import BANNED_LOGIT
 from agentic_rl.core.model import TokenOutputs
 from agentic_rl.core.token_masks import TokenMasks
 
 CHUNK_LOGITS = 2**22  # 16 MiB in float32, for a CPU's cache
 _ACCELERATOR_CHUNK_LOGITS = 2**26  # enough work to hide the launches of its kernels
 _ALIGNMENT = 128  # a product of another width gets a slower kernel, or is padded
-_BANNED_LOGIT = -1e20  # finite, as entropy multiplies it by 0
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def logit_chunks(
     for start, stop in pairwise(sorted({*range(0, aligned, width), aligned, len(weight)})):
         chunk = hidden @ weight[start:stop].T
         if sampling.masks:
-            sampling.masks.apply_(chunk, sampling.first_id + start, _BANNED_LOGIT)
+            sampling.masks.apply_(chunk, sampling.first_id + start)
         yield slice(start, stop), chunk
         del chunk  # or it would stay beside the next one
 
@@ -158,7 +158,7 @@ def _summarize(raw: Tensor, targets: Tensor, sampling: Sampling) -> Tensor:
     largest = shift = top / temperature
     if sampling.masks:
         # Where all are banned, the last bit of a quotient would overflow exp(), so make them zeros.
-        temperature = temperature.masked_fill(top < _BANNED_LOGIT / 2, -1e15 * _BANNED_LOGIT)
+        temperature = temperature.masked_fill(top < BANNED_LOGIT / 2, -1e15 * BANNED_LOGIT)
         shift = top / temperature
     shifted = scaled_logits(raw, temperature, shift)
     mass = shifted.exp()

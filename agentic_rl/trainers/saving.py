@@ -122,15 +122,6 @@ class SavesInPieces(ABC):
             work()
         return part
 
-    def save(self, folder: Path) -> None:
-        """Does all of it, for ranks that have no driver. It is collective."""
-        parts: list[Any] = [None] * dist.get_world_size()
-        with writing(folder):
-            dist.all_gather_object(parts, self.begin_save(folder).result())
-            if dist.get_rank() == 0:
-                finish_save(folder, parts)
-        dist.barrier()
-
     def _wait_for_copy(self) -> None:
         if self._copied:
             self._copied.wait()

@@ -22,7 +22,8 @@ from agentic_rl.agents.text import TextCodec
 from agentic_rl.compat.agentsdk.completions import PromptEncoder
 from agentic_rl.compat.agentsdk.runner import PluginRunner
 from agentic_rl.core.sampling import Sample
-from agentic_rl.loop.episode_json import as_line, from_json
+from agentic_rl.loop.episode_json import from_json
+from tests.support.episodes import as_line
 from agentic_rl.methods.distillation import Hinter
 from agentic_rl.testing import ScriptedModel
 from tests.support.episodes import episode, turn

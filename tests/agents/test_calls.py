@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from agentic_rl.agents.function import FunctionRunner
-from agentic_rl.loop.episode_json import as_line, from_json
+from agentic_rl.loop.episode_json import from_json
+from tests.support.episodes import as_line
 from agentic_rl.testing import ScriptedModel
 from tests.support.scripted import group_request, scripted_policy
 

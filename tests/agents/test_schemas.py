@@ -13,7 +13,8 @@ from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.template import ASKED
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.sampling import SamplingSettings
-from agentic_rl.loop.episode_json import as_line, from_json
+from agentic_rl.loop.episode_json import from_json
+from tests.support.episodes import as_line
 from tests.support import remote
 from tests.support.episodes import episode
 from tests.support.services import completion, service

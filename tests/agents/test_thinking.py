@@ -7,7 +7,7 @@ import pytest
 
 from agentic_rl import Game, play, use_tools
 from agentic_rl.agents.chat import Chat
-from agentic_rl.loop.episode_json import as_line
+from tests.support.episodes import as_line
 from agentic_rl.loop.replay import ReplayFeed
 from agentic_rl.rewards import grade_math
 from tests.support.episodes import episode

@@ -34,10 +34,14 @@ class FullDisk:
         raise OSError(errno.ENOSPC, "No space left on device")
 
 
+async def save_and_wait(checkpoints, state, roles):
+    await checkpoints.begin_save(state, roles)
+    await checkpoints.wait()
+
+
 def save(checkpoints, step, policy):
-    asyncio.run(
-        checkpoints.save(RunState(step, 4 * step, {"steps_done": step}), Roles({"policy": policy}))
-    )
+    state = RunState(step, 4 * step, {"steps_done": step})
+    asyncio.run(save_and_wait(checkpoints, state, Roles({"policy": policy})))
 
 
 def test_the_old_checkpoint_goes_only_once_the_new_one_is_whole(tiny, tmp_path):
@@ -184,7 +188,7 @@ def test_older_formats_still_open(tmp_path, version):
     assert old.latest() == RunState(2, 8, {"steps_done": 2})
 
     asyncio.run(old.load(old.latest(), roles))
-    asyncio.run(Checkpoints(tmp_path, keep=1).save(old.latest(), roles))
+    asyncio.run(save_and_wait(Checkpoints(tmp_path, keep=1), old.latest(), roles))
 
     assert Checkpoints(tmp_path, keep=1).latest() == old.latest()
     parts = [part.relative_to(fixture) for part in (fixture / step).glob("*/*")]

@@ -13,7 +13,8 @@ from agentic_rl.batching.rows import to_batch
 from agentic_rl.core.sampling import Image
 from agentic_rl.core.splicing import spliced
 from agentic_rl.errors import UserError
-from agentic_rl.loop.episode_json import as_json, as_line, for_driver, from_json
+from agentic_rl.loop.episode_json import as_json, for_driver, from_json
+from tests.support.episodes import as_line
 from agentic_rl.loop.replay import ReplayFeed
 from tests.support.episodes import episode, rewritten_turns, turn
 from tests.support.reference import prompt_of

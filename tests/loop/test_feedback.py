@@ -75,7 +75,8 @@ def test_the_file_keeps_only_what_a_caller_or_a_resume_may_need(tmp_path):
             await rated(feed, [2 * step, 2 * step + 1])
             await feed.take()
             if step % 4 == 0 and step < 20:
-                await saved.save(RunState(step, feed.taken, {}), NO_MODELS)
+                await saved.begin_save(RunState(step, feed.taken, {}), NO_MODELS)
+                await saved.wait()
         rows = sqlite3.connect(tmp_path / "log").execute("SELECT id FROM completions").fetchall()
         assert sorted(int(id) for (id,) in rows) == list(range(26, 42))
         assert await taken_ids(open_feed(tmp_path, 2, 3, taken=24)) == [26, 27]

@@ -60,13 +60,6 @@ def test_a_recurrent_model_has_no_limit():
     assert trainable_context(AutoConfig.for_model("mamba")) > 2**40
 
 
-@pytest.fixture
-def vllm_on_cpu(needs_vllm):
-    """vLLM chooses its platform once, when it is first imported."""
-    with mock.patch.dict(os.environ, engine_environment(CPU)):
-        yield
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("vllm_on_cpu")
 @pytest.mark.parametrize("name", CONFIGS)

@@ -1,5 +1,6 @@
 """Episodes made by hand or at random."""
 
+from agentic_rl.loop.episode_json import as_bytes
 from agentic_rl.core.episode import Episode, Failure, Group, Turn
 from agentic_rl.core.sampling import SamplingSettings
 
@@ -15,6 +16,10 @@ def episode(*turns, reward=1.0, **fields):
 
 def failed(cause="ValueError"):
     return Episode({}, 0, [], failure=Failure(cause, f"details of the {cause}"))
+
+
+def as_line(episode):
+    return as_bytes(episode).decode()
 
 
 def random_groups(rng, groups=3, size=3):

@@ -6,6 +6,8 @@ from unittest import mock
 
 import torch
 
+from agentic_rl.runtime.files import writing
+from agentic_rl.trainers.saving import finish_save
 from agentic_rl.batching.shares import assemble, split_for_dp
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.rendezvous import FileRendezvous
@@ -77,6 +79,13 @@ class Dealing:
             return self.model.forward_backward(share, loss, teacher and teacher.model)
 
         return self._run(batch, run, trains=True)
+
+    def save(self, folder):
+        with writing(folder):
+            parts = _from_every_rank(self.model.begin_save(folder).result())
+            if torch.distributed.get_rank() == 0:
+                finish_save(folder, parts)
+        torch.distributed.barrier()
 
     def without_adapters(self):
         return Dealing(self.model.without_adapters())

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from agentic_rl.config.paths import without_origins
 from agentic_rl.config.load import EmbodiedJobError, describe_errors
 from agentic_rl.config.paths import existing, model_source, origin_key
 from agentic_rl.config.permissions import check_strictly, writable_by_anyone
@@ -54,7 +55,7 @@ def load_embodied(job: EmbodiedJobError, overrides: Sequence[str]) -> EmbodiedCo
         files += _resolve_code(section, tree[section], overrides)
     _resolve_model(tree["policy"], job.found, overrides)
     try:
-        config = EmbodiedConfig.model_validate(_without_origins(tree))
+        config = EmbodiedConfig.model_validate(without_origins(tree))
     except ValidationError as error:
         raise UserError(f"{job.file}: {_describe(error.errors())}") from None
     for file in files if config.security.strict_paths else ():
@@ -96,12 +97,6 @@ def _resolve_model(keys: Any, file: Path | None, overrides: Sequence[str]) -> No
 def _is_set(key: str, overrides: Sequence[str]) -> bool:
     """If so, its path is relative to the working directory."""
     return any(word.lstrip("+").startswith(f"{key}=") for word in overrides)
-
-
-def _without_origins(tree: Any) -> Any:
-    if not isinstance(tree, dict):
-        return tree
-    return {k: _without_origins(v) for k, v in tree.items() if origin_key("") not in str(k)}
 
 
 def _describe(errors: list[ErrorDetails]) -> str:

@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from agentic_rl.app.resume_rules import REMEDY, check_can_start_again, check_not_past_end, fixed_key_error
 from agentic_rl.app.run_dir import check_best_folder, check_no_outputs, last_step
 from agentic_rl.app.saved_config import (
     CONFIG_FILE,
@@ -32,7 +33,6 @@ from agentic_rl.runtime.run_record import (
 _CODE = ("env.path", "policy.path", "demonstrations.path")
 # A replay buffer's rows were stored with these applied.
 _IN_REPLAY = ("algorithm.gamma", "algorithm.reward_scale", "algorithm.reward_level")
-_REMEDY = "to resume, or choose another run.dir"
 
 
 def find_start(config: EmbodiedConfig) -> int | None:
@@ -43,11 +43,12 @@ def find_start(config: EmbodiedConfig) -> int | None:
     check_best_folder(config)
     _check_kind(run.dir, saved)
     if not state:
-        _check_nothing_is_lost(run.dir, saved)
+        reached = int(max((row["step"] for row in Records(run.dir).metrics()), default=0))
+        every, has_export = saved.get("run.save_every", 0), (run.dir / "export").exists()
+        check_can_start_again(run.dir, reached, every, has_finished=has_export)
         record = RunRecord()
     else:
-        if (reached := max(state.step, record.exported_step or 0)) > run.steps:
-            raise UserError(f"run.steps is {run.steps}, but {run.dir} is already at step {reached}")
+        check_not_past_end(config, max(state.step, record.exported_step or 0))
         _note_changes(config, saved, record, state.step)
         if record.exported_step == last_step(config) and (run.dir / "export").exists():
             return None
@@ -57,11 +58,6 @@ def find_start(config: EmbodiedConfig) -> int | None:
     return state.step if state else 0
 
 
-def record_export(config: EmbodiedConfig) -> None:
-    record = read_record(config.run.dir)
-    write_record(config.run.dir, record.model_copy(update={"exported_step": last_step(config)}))
-
-
 def _check_kind(run_dir: Path, saved: dict[str, Any]) -> None:
     if saved and "env.id" not in saved:
         raise UserError(f"run.dir: {run_dir} holds a language model's run; choose another")
@@ -69,21 +65,6 @@ def _check_kind(run_dir: Path, saved: dict[str, Any]) -> None:
         logger.warning(f"{run_dir / CONFIG_FILE} is missing or damaged, so changes go unnoticed")
     elif not saved:
         check_no_outputs(run_dir)
-
-
-def _check_nothing_is_lost(run_dir: Path, saved: dict[str, Any]) -> None:
-    reached = max((row["step"] for row in Records(run_dir).metrics()), default=0)
-    if (run_dir / "export").exists():
-        raise UserError(
-            f"run.dir: {run_dir} holds a finished run with no checkpoint; choose another"
-        )
-    if reached > saved.get("run.save_every", 0) > 0 and not checkpoints_in(run_dir):
-        raise UserError(
-            f"run.dir: {run_dir} has the records of {reached} steps, but their checkpoints are "
-            f"gone; put them back {_REMEDY}"
-        )
-    if reached:
-        logger.warning(f"the run stopped at step {reached} with no checkpoint, so it starts again")
 
 
 def _note_changes(
@@ -96,12 +77,10 @@ def _note_changes(
         # A project may move, and its files are compared below.
         if before == now or (key in _CODE and before and now and _name(before) == _name(now)):
             continue
-        was, shown = (without_secrets({key: value})[key] for value in (before, now))
         if Resume.FIXED in marks[key] or (key in _IN_REPLAY and config.algorithm.is_off_policy):
-            raise UserError(
-                f"{key} is {shown}, but the run in {config.run.dir} has {was}; restore it {_REMEDY}"
-            )
+            raise fixed_key_error(config.run.dir, key, before, now)
         if not key.startswith(("run.", "trackers.")):
+            was, shown = (without_secrets({key: value})[key] for value in (before, now))
             changes[key] = f"{key} was {was}, and is now {shown}"
     for own in _fingerprints(config):
         if (earlier := record.input(own.key, "code")) and earlier.digest != own.digest:

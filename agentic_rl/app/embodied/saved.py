@@ -4,7 +4,7 @@ import shutil
 from argparse import Namespace
 from pathlib import Path
 
-from agentic_rl.core.model import POLICY
+from agentic_rl.core.episode import POLICY
 from agentic_rl.embodied.controller import DESCRIPTION_FILE, WEIGHTS_FILE
 from agentic_rl.errors import UserError
 from agentic_rl.loop.best import BEST_FOLDER

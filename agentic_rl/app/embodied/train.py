@@ -4,7 +4,8 @@ import asyncio
 from argparse import Namespace
 from statistics import fmean
 
-from agentic_rl.app.embodied.resume import find_start, record_export
+from agentic_rl.app.embodied.resume import find_start
+from agentic_rl.app.resume_rules import record_export
 from agentic_rl.app.run_dir import claimed, open_best
 from agentic_rl.app.signals import interrupting, stop_requests
 from agentic_rl.app.watching import print_outcome, watching

@@ -47,12 +47,6 @@ def test_a_mapping_adds_to_the_devices_own():
     assert (arguments["additional_config"], arguments["max_num_seqs"]) == (both, 4)
 
 
-@pytest.fixture
-def vllm_on_cpu(needs_vllm):
-    with mock.patch.dict(os.environ, engine_environment(CPU)):
-        yield
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("vllm_on_cpu")
 def test_each_of_vllms_arguments_is_taken_or_has_a_reason():
