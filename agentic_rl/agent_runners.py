@@ -1,4 +1,4 @@
-"""Loading what the `agent` section names, and making its runner and its model."""
+"""Loading what the `agent` section names, and making its runner."""
 
 import asyncio
 import copy
@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from agentic_rl.agents.arguments import Keywords, require_taken
-from agentic_rl.agents.cast import Players
+from agentic_rl.agents.episode_roles import OtherModels
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.config import AgentConfig
 from agentic_rl.agents.crash_log import CrashLog
@@ -52,14 +52,6 @@ from agentic_rl.services.pacing import ApiConfig
 from agentic_rl.services.providers import Endpoint
 from agentic_rl.weights.images import ImageProcessor
 from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
-
-# Fields of an API's request that would silently override a config key.
-_KEYS = {
-    "temperature": "rollout.temperature and rollout.eval_temperature",
-    "max_tokens": "rollout.max_new_tokens",
-    "max_completion_tokens": "rollout.max_new_tokens",
-}
-
 
 def load_agent(path: str, loaded: Modules | None = None) -> Agent | type[BaseEngineWrapper]:
     """`path` is `file.py:name`, `module:name`, a file that holds one plugin class, or a program."""
@@ -126,13 +118,13 @@ def make_runner(
     keys: AgentConfig,
     rollout: RolloutConfig,
     crash_log: CrashLog | None = None,
-    players: Players | None = None,
+    others: OtherModels | None = None,
 ) -> FunctionRunner | PluginRunner:
     if isinstance(agent, type):
         assert isinstance(policy, Policy)
         return PluginRunner(agent, policy, keys, rollout)
     most = rollout.max_episodes_per_worker
-    return FunctionRunner(agent, policy, keys.timeout_s, most, crash_log, players)
+    return FunctionRunner(agent, policy, keys.timeout_s, most, crash_log, others)
 
 
 @dataclass(frozen=True)
@@ -199,16 +191,16 @@ class UserAgent:
         others: Mapping[str, ChatModel] | None = None,
     ) -> AsyncIterator[Runner]:
         """Yields a runner, between the set-up and the tear-down. `others` are `roles.models`."""
-        keys, players = self._settings.config, Players(self._settings.roles, others or {})
+        keys, models = self._settings.config, OtherModels(self._settings.roles, others or {})
         async with self._resources() as resources:
             require_taken("agent.setup", resources, self._takers)
             own, *of_rank = (taker.among(keys.options | resources) for taker in self._takers)
             agent = self._agent if self.is_plugin else partial(self._solve, own, set(resources))
             agent = with_gateway(agent, self._settings.gateway)
             keys = keys.model_copy(update={"options": own})
-            episodes = make_runner(agent, policy, keys, rollout, crash_log, players)
+            episodes = make_runner(agent, policy, keys, rollout, crash_log, models)
             ranks = (partial(self._rank, **arguments) for arguments in of_rank)
-            roles = players.config.listed
+            roles = models.config.listed
             yield Runner(episodes, [GroupReward(rank, keys.timeout_s, roles) for rank in ranks])
 
     async def _solve(self, values: dict[str, Any], shared: set[str], task: Task, chat: Chat) -> Any:
@@ -269,66 +261,3 @@ def _keywords_of(agent: Any) -> Keywords:
     return Keywords.of(
         "agent.path", agent.function if isinstance(agent, BlockingAgent) else agent, 2
     )
-
-
-@dataclass(frozen=True)
-class PolicySettings:
-    """What a process needs to make a `Policy` of a sampler."""
-
-    config: ModelConfig
-    context_tokens: int
-    vocabulary_size: int
-    template: TemplateChoice
-
-    def open(self, folder: Path, sampler: Sampler) -> Policy:
-        keys, options = self.config, self.template.kwargs
-        tokenizer = read_tokenizer(folder, self.template.text)
-        codec = TextCodec(tokenizer, read_turn_ends(folder, tokenizer, options).ids, options)
-        vision = Vision(ImageProcessor(folder), keys.image_options) if keys.vision else None
-        return Policy(
-            sampler, codec, self.context_tokens, self.vocabulary_size, keys.tool_format, vision
-        )
-
-
-@dataclass(frozen=True)
-class LocalPlayer:
-    """What a process needs to talk to a local model of `roles.models`."""
-
-    folder: Path
-    settings: PolicySettings
-
-    def open(self, sampler: Sampler) -> ChatModel:
-        return self.settings.open(self.folder, sampler)
-
-
-@dataclass(frozen=True)
-class RemotePlayer:
-    """What a process needs to talk to one of `roles.models` that is behind an API.
-
-    Each process reads the key itself, and so can hide it.
-    """
-
-    config: ModelConfig
-    limits: ApiConfig
-
-    def open(self, sampler: Sampler) -> ChatModel:
-        from agentic_rl.agents.remote import RemotePolicy
-
-        return RemotePolicy(Api(api_settings(self.config, self.limits.of_this_worker()), None))
-
-
-PlayerSettings = LocalPlayer | RemotePlayer
-
-
-def api_settings(model: ModelConfig, api: ApiConfig) -> ApiSettings:
-    if name := next(filter(_KEYS.get, model.extra_body), None):
-        raise UserError(f"model.extra_body cannot set `{name}`; use {_KEYS[name]}")
-    endpoint = Endpoint.find(model.base_url, model.api_key_env)
-    return ApiSettings(model.path, endpoint, model.extra_body, api)
-
-
-class NoSampler:
-    """The `Sampler` of a `Policy` of which only the tokenizer and the template are used."""
-
-    async def sample(self, request: SampleRequest) -> Sample:
-        raise RuntimeError("this model's sampler is in another process")

@@ -11,7 +11,7 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
-from agentic_rl.agents.cast import Cast
+from agentic_rl.agents.episode_roles import EpisodeRoles
 from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Reply
 from agentic_rl.agents.outcome import checked_reward
 from agentic_rl.agents.schemas import Schema, with_schema
@@ -34,7 +34,7 @@ class Chat:
         *,
         evaluating: bool = False,
         step: int = 0,
-        cast: Cast | None = None,
+        roles: EpisodeRoles | None = None,
     ) -> None:
         self.evaluating = evaluating  # whether the episode is held out, and so never trained
         self.step = step  # of the run, which trains or evaluates the episode
@@ -46,7 +46,7 @@ class Chat:
         self._passed_variables: dict[str, str] = {}  # the gateway sets them, for `run_command`
         # The gateway sets it. It serves only one key on a listening socket, and gives the URL.
         self._serve_on: Callable[[str, socket], AbstractAsyncContextManager[str]] | None = None
-        self._cast = cast
+        self._roles = roles
         # An episode's chats share it. It starts empty, as a cycle would keep the episode's memory.
         self._of_roles: dict[str, Chat] = {}
         self._is_trained = True  # whether its role's model is
@@ -54,12 +54,12 @@ class Chat:
 
     def as_role(self, role: str) -> "Chat":
         """This episode's chat for another role, to give to `use_tools` or `run_command`."""
-        if not self._cast:
+        if not self._roles:
             raise RuntimeError("this chat belongs to no episode, so it has no roles")
-        dialogue = self._cast.dialogue(role)
+        dialogue = self._roles.dialogue(role)
         own = copy.copy(main := self._of_roles.setdefault(POLICY, self))
         own._dialogue = own._latest = dialogue
-        own._overflows, own._has_completed, own._is_trained = 0, False, self._cast.trains(role)
+        own._overflows, own._has_completed, own._is_trained = 0, False, self._roles.trains(role)
         own._address = main._address and (main.base_url, f"{main.api_key}{ROLE_MARK}{role}")
         return self._of_roles.setdefault(role, own)
 

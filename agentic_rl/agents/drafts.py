@@ -25,7 +25,7 @@ def without_begun(text: str, marks: Iterable[str]) -> str:
     return text[:-length] if is_unfinished else text
 
 
-class Follower:
+class DraftSampler:
     """A `Sampler` for one call. It shows a draft of the escaped text, at first and as that grows.
 
     If it is cancelled, it returns the tokens that it has shown, as a client may have acted on them.

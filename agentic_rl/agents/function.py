@@ -12,7 +12,7 @@ from functools import cached_property
 from time import monotonic
 from typing import Any
 
-from agentic_rl.agents.cast import Cast, Players
+from agentic_rl.agents.episode_roles import EpisodeRoles, OtherModels
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.crash_log import CrashLog
 from agentic_rl.agents.dialogue import ChatModel
@@ -141,10 +141,10 @@ class FunctionRunner:
         timeout_s: float,
         max_episodes: int,
         crash_log: CrashLog | None = None,
-        players: Players | None = None,
+        others: OtherModels | None = None,
     ) -> None:
         self._agent = agent
-        self._policy, self._players = policy, players or Players()
+        self._policy, self._others = policy, others or OtherModels()
         self._timeout_s = timeout_s
         self._vacancies = asyncio.Semaphore(max_episodes)
         self._crash_log = crash_log
@@ -169,13 +169,13 @@ class FunctionRunner:
         if failure := request.failed_members.get(member):
             return Episode(request.task, request.id, [], failure=failure)
         id = request.episode_id(member)
-        cast = Cast(self._policy, self._players, derive_seed(request.seed, id.member), request.id)
+        roles = EpisodeRoles(self._policy, self._others, derive_seed(request.seed, id.member), request.id)
         chat = Chat(
-            cast.main, request.settings, evaluating=request.evaluation, step=request.step, cast=cast
+            roles.main, request.settings, evaluating=request.evaluation, step=request.step, roles=roles
         )
         async with self._vacancies:  # outside the timeout: waiting for a place is not slowness
-            outcome = await self._within_timeout(id, request.task, chat, cast.main.recording)
-        return _recorded(request, cast, outcome)
+            outcome = await self._within_timeout(id, request.task, chat, roles.main.recording)
+        return _recorded(request, roles, outcome)
 
     async def _within_timeout(
         self, episode: EpisodeId, task: Task, chat: Chat, calls: ServiceCalls
@@ -204,18 +204,18 @@ class FunctionRunner:
             return failure_from(error)
 
 
-def _recorded(request: GroupRequest, cast: Cast, outcome: Grade | Failure) -> Episode:
-    turns, recordings = cast.turns(), cast.recordings.values()
+def _recorded(request: GroupRequest, roles: EpisodeRoles, outcome: Grade | Failure) -> Episode:
+    turns, recordings = roles.turns(), roles.recordings.values()
     errors = filter(None, (own.sampler_error or own.outage for own in recordings))
     if failures := list(map(sampler_failure, errors)):  # each, as any may have to stop the run
         outcome = failures[0]
-    elif turns and cast.full and isinstance(outcome, Failure):
-        outcome, turns = overflow_failure(outcome), cast.blamed(turns)
+    elif turns and roles.full and isinstance(outcome, Failure):
+        outcome, turns = overflow_failure(outcome), roles.blamed(turns)
     elif not turns and isinstance(outcome, Grade):
         outcome = Failure("no_model_call", "the agent returned without a reply from the model")
     elif isinstance(outcome, Grade):
         try:
-            outcome = by_role(outcome, turns, cast.named)
+            outcome = by_role(outcome, turns, roles.named)
         except InvalidRewardError as error:
             outcome = failure_from(error)
     return Episode(
@@ -226,8 +226,8 @@ def _recorded(request: GroupRequest, cast: Cast, outcome: Grade | Failure) -> Ep
         reward_parts=outcome.parts if isinstance(outcome, Grade) else {},
         role_rewards=dict(outcome.roles) if isinstance(outcome, Grade) else {},
         failure=outcome if isinstance(outcome, Failure) else None,
-        messages=cast.messages(turns),
-        metrics=cast.counts(),
-        notes=cast.main.recording.notes,
+        messages=roles.messages(turns),
+        metrics=roles.counts(),
+        notes=roles.main.recording.notes,
         ran_out_of_context=any(own.ran_out_of_context for own in recordings),
     )

@@ -11,7 +11,7 @@ from typing import Any
 from agentic_rl.agents.branches import Branches, Prompt
 from agentic_rl.agents.call_options import NO_OPTIONS, CallOptions, Draft, ScoredToken
 from agentic_rl.agents.dialogue import ContextFullError, Exchange, Recording, Reply
-from agentic_rl.agents.drafts import Follower
+from agentic_rl.agents.drafts import DraftSampler
 from agentic_rl.agents.images import Vision, has_images
 from agentic_rl.agents.messages import normalised, normalised_message
 from agentic_rl.agents.question import Question
@@ -254,7 +254,7 @@ class TokenDialogue:
         )
         sampler: Sampler = self._sampler
         if show := options.on_draft:
-            sampler = Follower(sampler, self._codec, lambda t: draft(t, len(prompt.ids)), show)
+            sampler = DraftSampler(sampler, self._codec, lambda t: draft(t, len(prompt.ids)), show)
         try:
             with self.recording.waiting.running():
                 return await sampler.sample(request)

@@ -80,7 +80,7 @@ async def choose(
 
 
 @dataclass(frozen=True)
-class Chooser:
+class PlacementChooser:
     setup: Setup
     cluster: Cluster
     timer: StepTimer

@@ -6,9 +6,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import replace
 from pathlib import Path
 
-from agentic_rl.agent_runners import LocalPlayer, PlayerSettings, RemotePlayer, api_settings
+from agentic_rl.chat_models import LocalModelSettings, OtherModelSettings, RemoteModelSettings, api_settings
 from agentic_rl.agents.config import AgentConfig
-from agentic_rl.app.auto_placement import Chooser, timed_steps
+from agentic_rl.app.auto_placement import PlacementChooser, timed_steps
 from agentic_rl.app.inputs import agent_settings, held_out_evaluation
 from agentic_rl.app.model_inputs import ModelInputs, model_dtype
 from agentic_rl.app.placements import streaming_of
@@ -37,7 +37,7 @@ from agentic_rl.loop.records import Records
 from agentic_rl.loop.replay import ReplayFeed, replay_files
 from agentic_rl.loop.training import StepSchedule, Training
 from agentic_rl.methods.base import GradientMethod
-from agentic_rl.methods.several import Several
+from agentic_rl.methods.multi_model import MultiModel
 from agentic_rl.methods.staged import Staged
 from agentic_rl.models.architecture import expert_count
 from agentic_rl.runtime.restarts import Restarts
@@ -68,8 +68,8 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
         name: trainer_settings(config.of_model(name), others[name], layout, setup.models)
         for name in config.roles.trained
     }
-    players = {name: _player(setup, name) for name in config.roles.models}
-    remote = (own for own in players.values() if isinstance(own, RemotePlayer))
+    chat_models = {name: _chat_model(setup, name) for name in config.roles.models}
+    remote = (own for own in chat_models.values() if isinstance(own, RemoteModelSettings))
     variables = [*keys.send_variables, *filter(None, (own.config.api_key_env for own in remote))]
     return ClusterPlan(
         config=keys,
@@ -83,7 +83,7 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
             config.rollout,
             model.policy_settings,
             sent_variables(variables) if keys.address else {},
-            players,
+            chat_models,
         ),
         workers=_worker_plan(setup),
         whole_batches=is_plugin,
@@ -93,12 +93,12 @@ def cluster_plan(setup: Setup, sent_folder: Path | None = None) -> ClusterPlan:
     )
 
 
-def _player(setup: Setup, name: str) -> PlayerSettings:
+def _chat_model(setup: Setup, name: str) -> OtherModelSettings:
     if local := setup.inputs.others.get(name):
-        return LocalPlayer(local.folder, local.policy_settings)
+        return LocalModelSettings(local.folder, local.policy_settings)
     model, limits = setup.config.of_model(name).model, setup.config.api
     variable = api_settings(model, limits).endpoint.key_variable  # a known provider's is implied
-    return RemotePlayer(model.model_copy(update={"api_key_env": variable}), limits)
+    return RemoteModelSettings(model.model_copy(update={"api_key_env": variable}), limits)
 
 
 def _sampled(setup: Setup, name: str) -> SampledModel:
@@ -153,14 +153,14 @@ async def build(
         send_by_value(getattr(method.policy_objective, "function", None))
     algorithm: Algorithm[Roles] = Staged(methods, stage_schedule) if stage_schedule else methods[0]
     if others := setup.stages[0].new_others():
-        algorithm = Several({POLICY: methods[0], **others}, guards.after_update)
+        algorithm = MultiModel({POLICY: methods[0], **others}, guards.after_update)
     checkpoints = Checkpoints(run.dir, run.keep_checkpoints)
     staleness, first = config.cluster.max_staleness, read_record(run.dir).first_step
     schedule = StepSchedule(run.steps, run.eval_every, run.save_every, staleness, first)
     rollouts, on_step = cluster.rollouts, None
     if timed := timed_steps(setup, done):
         rollouts = timer = StepTimer(rollouts, timed)
-        on_step = Chooser(setup, cluster, timer).on_step
+        on_step = PlacementChooser(setup, cluster, timer).on_step
         schedule = replace(schedule, last_timed=timed[-1])
     source: AbstractAsyncContextManager[Feed]
     if config.is_served:  # a rating may come any number of steps after its completion

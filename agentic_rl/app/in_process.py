@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, c
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from agentic_rl.agent_runners import Runner, UserAgent, api_settings
+from agentic_rl.agent_runners import Runner, UserAgent
+from agentic_rl.chat_models import api_settings
 from agentic_rl.agents.dialogue import ChatModel
 from agentic_rl.agents.group_reward import GroupGrader
 from agentic_rl.agents.library import Lessons, Taught

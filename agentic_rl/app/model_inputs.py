@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
-from agentic_rl.agent_runners import PolicySettings
+from agentic_rl.chat_models import PolicySettings
 from agentic_rl.agents.conformance import prove_template, prove_tokenizer
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec

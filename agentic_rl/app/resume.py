@@ -34,7 +34,7 @@ from agentic_rl.loop.best import Best
 from agentic_rl.loop.checkpoints import Checkpoints, RunState
 from agentic_rl.loop.feedback import FEEDBACK_FILE
 from agentic_rl.loop.records import Records
-from agentic_rl.methods.several import STATE_KEY
+from agentic_rl.methods.multi_model import STATE_KEY
 from agentic_rl.runtime.log import logger
 from agentic_rl.runtime.redaction import without_secrets
 from agentic_rl.runtime.run_record import (

@@ -82,24 +82,6 @@ def _check_outside_runs(run_dir: Path) -> None:
             )
 
 
-def before_and_after(config: AnyConfig) -> str:
-    """The closing lines on the run's score, if it has one. They span no change in the scoring."""
-    key, label = (HELD_OUT_SCORE, "Held-out") if config.evaluates else (TRAINING_SCORE, "Training")
-    since = read_record(config.run.dir).comparable_from(key)
-    scored = [row for row in Records(config.run.dir).metrics() if key in row]
-    rows = [row for row in scored if row["step"] >= since] or scored[-1:]
-    if not rows:
-        return ""
-    first, last = (describe_reward(row, key) for row in (rows[0], rows[-1]))
-    if not since and rows[0]["step"] == (0 if config.evaluates else 1):
-        return f"{label} reward: {first} before, {last} after\n"
-    earlier = f"{first} at step {rows[0]['step']}, " if len(rows) > 1 else ""
-    line = f"{label} reward: {earlier}{last} at step {rows[-1]['step']}\n"
-    if scored[0]["step"] < since:
-        line += f"Scores before step {since} were measured in another way; run.json says how\n"
-    return line
-
-
 def check_best_folder(config: AnyConfig) -> None:
     folder = config.run.dir / BEST_FOLDER
     if config.evaluates and config.run.keep_best and folder.exists() and not Kept.read(folder):
@@ -120,26 +102,6 @@ def last_step(config: AnyConfig) -> int:
     ):
         return config.run.steps
     return int(max(row["step"] for row in rows if HELD_OUT_SCORE in row))
-
-
-def about_the_best(config: AnyConfig) -> str:
-    """The closing lines on an early stop, and on a model that is better than the last."""
-    run, best = config.run, open_best(config)
-    rows = [row for row in Records(run.dir).metrics() if HELD_OUT_SCORE in row]
-    if not best or not rows or not (kept := best.kept):
-        return ""
-    lines = ""
-    if (last := last_step(config)) < run.steps:
-        lines += (
-            f"Stopped at step {last}, as {run.patience} evaluation(s) brought no better "
-            f"{kept.metric}; raise run.patience to go on\n"
-        )
-    if best.beats(rows[-1]):
-        lines += (
-            f"The best model is not the last: step {kept.step} had {kept.metric.lstrip('-')} "
-            f"{kept.value:.3f}, and is in {best.folder}\n"
-        )
-    return lines
 
 
 def own_files(run_dir: Path) -> list[Path]:

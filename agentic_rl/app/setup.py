@@ -11,7 +11,7 @@ import PIL.Image
 import torch
 from pydantic import ValidationError
 
-from agentic_rl.agent_runners import NoSampler
+from agentic_rl.chat_models import NoSampler
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.inputs import Inputs, open_inputs
 from agentic_rl.app.layout import check_role_model, check_trainer_split, fit_layout

@@ -13,7 +13,8 @@ from agentic_rl.app.resume_rules import record_export
 from agentic_rl.app.run_dir import claimed, last_step
 from agentic_rl.app.setup import Setup, set_up
 from agentic_rl.app.signals import interrupting, stop_requests
-from agentic_rl.app.watching import print_outcome, watching
+from agentic_rl.app.watching import watching
+from agentic_rl.app.outcome import print_outcome
 from agentic_rl.cluster.launch import launch
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.ray_cluster import RayCluster

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 
-from agentic_rl.agent_runners import NoSampler
+from agentic_rl.chat_models import NoSampler
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.library import Lessons, library_file, read_library
 from agentic_rl.app.fingerprints import take_fingerprints
@@ -19,7 +19,8 @@ from agentic_rl.app.run_dir import claimed, open_best
 from agentic_rl.app.saved_config import with_references, with_todays_defaults
 from agentic_rl.app.signals import interrupting
 from agentic_rl.app.tasks import find_too_long, open_eval_tasks, open_train_tasks
-from agentic_rl.app.watching import print_outcome, watching
+from agentic_rl.app.watching import watching
+from agentic_rl.app.outcome import print_outcome
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys

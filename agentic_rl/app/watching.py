@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_rl.app.run_dir import about_the_best, before_and_after
 from agentic_rl.app.saved_config import AnyConfig
 from agentic_rl.core.loop import Metrics, Progress
 from agentic_rl.loop.config import ENDLESS
@@ -29,12 +28,6 @@ def watching(config: AnyConfig, done: int, model_folder: Path | None = None) -> 
         LiveReport(run.dir, model_folder) as report,
     ):
         yield _Watchers(console, report, tracking)
-
-
-def print_outcome(config: AnyConfig, result: str) -> None:
-    report = config.run.dir / REPORT_FILE
-    where = f"The report is {report}\n" if report.exists() else ""
-    print(f"{before_and_after(config)}{about_the_best(config)}{where}{result}")
 
 
 def _tracking(config: AnyConfig, done: int) -> Tracking:

@@ -24,7 +24,8 @@ from agentic_rl.cluster.supervisor import SamplerSupervisor, Started
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.cluster.weight_sender import Link
-from agentic_rl.cluster.weight_sync import WeightSync, engines_of, require_sound_sleep
+from agentic_rl.cluster.weight_sync import WeightSync, engines_of
+from agentic_rl.cluster.probes import require_sound_sleep
 from agentic_rl.cluster.worker_plan import WorkerPlan
 from agentic_rl.core.loop import Meters, Metrics, Placement, Rollouts
 from agentic_rl.core.model import Roles, role_of
@@ -35,7 +36,7 @@ from agentic_rl.loop.config import RunConfig
 from agentic_rl.loop.feed import GradedRollouts
 from agentic_rl.reward_model.model import RewardModelSettings
 from agentic_rl.runtime.restarts import Restarts
-from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, Seat
+from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, ReplicaRank
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.weights.transports import Broadcast, SharedMemory
 
@@ -267,10 +268,10 @@ class _Models:
             meets = self._rendezvous if spans else FileRendezvous(resources.node(devices[0]).folder)
             for number, part in enumerate(parts):
                 address = resources.node(part[0]).address if spans else LOOPBACK
-                seat = Seat(number, len(parts), address, meets, name)
+                rank = ReplicaRank(number, len(parts), address, meets, name)
                 sleeps = devices[0] in layout.roles[TRAINER].devices
                 settings = replace(
-                    model.settings, sleeps=sleeps, seat=seat if len(parts) > 1 else None
+                    model.settings, sleeps=sleeps, rank=rank if len(parts) > 1 else None
                 )
                 is_leading = any(part is engine[0] for engine in engines)
                 (leading if is_leading else following).append(_SamplerPart(part, settings))

@@ -9,13 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from agentic_rl.agent_runners import (
-    AgentSettings,
-    PlayerSettings,
-    PolicySettings,
-    Runner,
-    UserAgent,
-)
+from agentic_rl.agent_runners import AgentSettings, Runner, UserAgent
+from agentic_rl.chat_models import OtherModelSettings, PolicySettings
 from agentic_rl.agents.crash_log import CrashLog, CrashReport, recover
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement
 from agentic_rl.cluster.claims import Claims
@@ -53,7 +48,7 @@ class WorkerSettings:
     policy: PolicySettings
     # They come in a call, as Ray's dashboard and logs show the variables of a runtime_env.
     variables: dict[str, str] = field(default_factory=dict, repr=False)
-    others: dict[str, PlayerSettings] = field(default_factory=dict)  # `roles.models`
+    others: dict[str, OtherModelSettings] = field(default_factory=dict)  # `roles.models`
 
 
 class RolloutWorker:

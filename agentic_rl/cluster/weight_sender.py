@@ -13,7 +13,7 @@ _Notice = tuple[Actor, tuple[BucketMeta, int, int]]  # an engine, and the argume
 Link = tuple[Transport, WorkerGroup]  # with the engines whose devices are its receivers
 
 
-class _Outlet:
+class _LinkEnd:
     """This rank's end of one link."""
 
     def __init__(self, link: Link, rank: int, ranks: int) -> None:
@@ -38,7 +38,7 @@ class WeightSender:
 
     def __init__(self, links: list[Link], rank: int, ranks: int) -> None:
         self._device = links[0][0].device
-        self._outlets = [_Outlet(link, rank, ranks) for link in links]
+        self._ends = [_LinkEnd(link, rank, ranks) for link in links]
         self._thread = ThreadPoolExecutor(max_workers=1)  # waits for the samplers
 
     def send(self, buckets: Iterable[Bucket]) -> None:
@@ -46,30 +46,30 @@ class WeightSender:
 
         If any rank cannot deliver one, none sends another, and that rank raises.
         """
-        if not all(self._run_trial(outlet) for outlet in self._outlets if outlet.needs_trial):
+        if not all(self._run_trial(end) for end in self._ends if end.needs_trial):
             return
         loading = None
         for bucket in buckets:
             if loading and not self._is_loaded_everywhere(loading):
                 return
-            loading = self._announce([n for outlet in self._outlets for n in outlet.send(bucket)])
+            loading = self._announce([n for end in self._ends for n in end.send(bucket)])
             del bucket  # or it would stay beside the next one
         if loading and not self._is_loaded_everywhere(loading):
             return
-        ends = [n for outlet in self._outlets for n in outlet.notices(BucketMeta.empty())]
-        if self._is_loaded_everywhere(self._announce(ends)):
-            for sender in filter(None, (outlet.sender for outlet in self._outlets)):
+        last = [n for end in self._ends for n in end.notices(BucketMeta.empty())]
+        if self._is_loaded_everywhere(self._announce(last)):
+            for sender in filter(None, (end.sender for end in self._ends)):
                 sender.release()
 
-    def _run_trial(self, outlet: _Outlet) -> bool:
+    def _run_trial(self, end: _LinkEnd) -> bool:
         """Finds out whether the sampler can open this rank's memory. Returns whether to go on."""
-        sender = outlet.sender if isinstance(outlet.sender, SharedSender) else None
+        sender = end.sender if isinstance(end.sender, SharedSender) else None
         meta = BucketMeta.empty(sender.begin_trial() if sender else None)
-        if not self._is_loaded_everywhere(self._announce(outlet.notices(meta))):
+        if not self._is_loaded_everywhere(self._announce(end.notices(meta))):
             return False
         if sender:
             sender.end_trial()
-        outlet.needs_trial = False
+        end.needs_trial = False
         return True
 
     def _announce(self, notices: list[_Notice]) -> Future[object]:

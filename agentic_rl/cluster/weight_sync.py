@@ -1,4 +1,4 @@
-"""Who holds the devices when, moving the policy's weights, and checks that they have arrived."""
+"""Weight sync, and the turns that the trainer and the samplers take on shared devices."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from ray.exceptions import RayTaskError
 
+from agentic_rl.cluster.probes import probe
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.cluster.actor import DEATH_NOTICE_S, WorkerGroup
 from agentic_rl.cluster.layout import Layout
@@ -28,11 +29,6 @@ from agentic_rl.runtime.seeds import derive_seed
 from agentic_rl.weights.transports import Transport
 
 _IDLE_POLL_S = 0.1
-_SAMPLES = 8
-_PROMPT = list(range(8)) * 17  # fills one block of an engine's cache, so a stale one shows
-_SETTINGS = SamplingSettings(max_new_tokens=4, min_new_tokens=4)
-# One request on an empty cache repeats but for the order of a sum. A broken model is off by nats.
-MAX_SLEEP_DRIFT = 0.05
 
 
 @dataclass
@@ -169,53 +165,3 @@ async def _raise_any_death(watches: list[asyncio.Task[Any]]) -> None:
     for watch in watches:
         if watch.done():
             await watch
-
-
-async def probe(samplers: Router, context_tokens: int, version: int) -> Batch:
-    """A few replies, from every replica."""
-    prompt, engines = _prompt(context_tokens), len(samplers.replicas.actors)
-    requests = (
-        SampleRequest(prompt, _SETTINGS, derive_seed("probe", version, n), n, urgent=True)
-        for n in range(max(_SAMPLES, engines))
-    )
-    samples = await asyncio.gather(*(samplers.sample_on(r.group % engines, r) for r in requests))
-    turns = [Turn.of(sample, None, prompt, _SETTINGS, message={}) for sample in samples]
-    return to_batch([Episode(task={}, group=0, turns=turns, reward=0.0)])
-
-
-async def sleep_drift(placement: Placement, samplers: Router, context_tokens: int) -> float:
-    """How far a log-prob moves over a sleep and a sync that change nothing. Call it first."""
-    before = await _greedy_replies(samplers, context_tokens)
-    async with placement.training():
-        pass
-    await placement.publish(version=0)
-    return max(map(_drift, before, await _greedy_replies(samplers, context_tokens)))
-
-
-async def require_sound_sleep(placement: Placement, samplers: Router, context_tokens: int) -> None:
-    if (drift := await sleep_drift(placement, samplers, context_tokens)) > MAX_SLEEP_DRIFT:
-        raise UserError(
-            f"rollout.sleep_level: on this device, level 2 moves a log-prob by {drift:.3g} with "
-            "the same weights; use level 1"
-        )
-
-
-async def _greedy_replies(samplers: Router, context_tokens: int) -> list[Sample]:
-    """One from each replica."""
-    prompt, greedy = _prompt(context_tokens), replace(_SETTINGS, temperature=0)
-    requests = (SampleRequest(prompt, greedy, 0, n) for n in range(len(samplers.replicas.actors)))
-    return await asyncio.gather(*(samplers.sample_on(r.group, r) for r in requests))
-
-
-def _drift(first: Sample, second: Sample) -> float:
-    """Returns the largest difference in log-prob, up to the first token that differs.
-
-    Rounding can break a tie either way.
-    """
-    same = [a == b for a, b in zip(first.ids, second.ids, strict=True)]
-    length = [*same, False].index(False) + 1
-    return max(abs(a - b) for a, b in zip(first.logprobs[:length], second.logprobs, strict=False))
-
-
-def _prompt(context_tokens: int) -> list[int]:
-    return _PROMPT[: max(1, context_tokens - _SETTINGS.max_new_tokens)]

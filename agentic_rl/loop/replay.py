@@ -58,9 +58,9 @@ class ReplayFeed(Feed):
             problem = f"not a saved episode ({error!r})"
         if problem:
             raise UserError(f"{place}: {problem}")
-        return replace(episode, turns=list(map(self._recast, episode.turns))).without_versions()
+        return replace(episode, turns=list(map(self._with_own_model, episode.turns))).without_versions()
 
-    def _recast(self, turn: Turn) -> Turn:
+    def _with_own_model(self, turn: Turn) -> Turn:
         """This run's config says which model learns from a role, whichever model played it."""
         model = self.roles.listed.get(turn.role, POLICY)
         if not (turn.train and self.roles.trains(model)):

@@ -27,7 +27,7 @@ _WORKING_BYTES = 3 * 2**30  # assumed for an engine's activations, logits and co
 
 
 @dataclass(frozen=True)
-class Seat:
+class ReplicaRank:
     """An actor's place in a replica of several: one for each engine, or for each node of one."""
 
     number: int
@@ -48,7 +48,7 @@ class SamplerSettings:
     sleeps: bool = True  # or else it has its devices to itself, and only ever pauses
     template: TemplateChoice = field(default_factory=TemplateChoice)  # says where a turn ends
     families: tuple[str, ...] = ()
-    seat: Seat | None = None  # None where this process runs the whole replica
+    rank: ReplicaRank | None = None  # None where this process runs the whole replica
     gives_routes: bool = False  # if it can, as the trainer would replay them
 
     @property

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from agentic_rl.agent_runners import PolicySettings
+from agentic_rl.chat_models import PolicySettings
 from agentic_rl.agents import images
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.core.chat_template import TemplateChoice

@@ -7,7 +7,7 @@ import openai
 import pytest
 from PIL import Image
 
-from agentic_rl.agent_runners import PolicySettings
+from agentic_rl.chat_models import PolicySettings
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.episode import Turn
 from agentic_rl.core.sampling import Sample, SamplingSettings

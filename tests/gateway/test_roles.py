@@ -4,7 +4,7 @@ import asyncio
 import sys
 
 from agentic_rl import run_command
-from agentic_rl.agents.cast import Players
+from agentic_rl.agents.episode_roles import OtherModels
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.roles_config import RolesConfig
 from agentic_rl.gateway.config import GatewayConfig
@@ -26,9 +26,9 @@ for suffix in sys.argv[1:]:
 
 def played(agent, **gateway):
     config = RolesConfig(models={"judge": {"path": "m"}}, played_by={"checker": "policy"})
-    players = Players(config, {"judge": scripted_policy("cold")})
+    others = OtherModels(config, {"judge": scripted_policy("cold")})
     served = with_gateway(agent, GatewayConfig(enabled=True, **gateway))
-    runner = FunctionRunner(served, scripted_policy(), 60, 1, players=players)
+    runner = FunctionRunner(served, scripted_policy(), 60, 1, others=others)
     return asyncio.run(runner.episode(group_request(), 0))
 
 

@@ -11,7 +11,7 @@ from agentic_rl.core.model import Pass, Roles, ValueOutputs
 from agentic_rl.errors import UserError
 from agentic_rl.loop.guards import BeforeUpdateError, Guards
 from agentic_rl.loop.metrics import evaluation_metrics, rollout_metrics
-from agentic_rl.methods.several import Several
+from agentic_rl.methods.multi_model import MultiModel
 from tests.algorithms.test_estimates import Fixed
 from tests.methods.test_base import trained
 from tests.support.episodes import episode, failed, turn
@@ -81,7 +81,7 @@ class Summing(Fixed):
 def several(guards=None):
     methods = {name: make_method("dr_grpo", None, {"max_draws": 2}) for name in ("policy", "c")}
     roles = Roles({"policy": Summing(), "roles.c": Summing()})
-    return Several(methods, guards.after_update if guards else lambda *_: None), roles
+    return MultiModel(methods, guards.after_update if guards else lambda *_: None), roles
 
 
 def test_a_streamed_step_gives_each_role_and_model_the_whole_steps_update():

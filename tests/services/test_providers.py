@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from agentic_rl.agent_runners import api_settings
+from agentic_rl.chat_models import api_settings
 from agentic_rl.errors import UserError
 from agentic_rl.models.config import ModelConfig
 from agentic_rl.services.api import Api

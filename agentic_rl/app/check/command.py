@@ -4,7 +4,7 @@ import argparse
 import asyncio
 from dataclasses import replace
 
-from agentic_rl.agent_runners import api_settings
+from agentic_rl.chat_models import api_settings
 from agentic_rl.agents.conformance import try_conversation
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.check.trials import Trials

@@ -4,7 +4,7 @@ import asyncio
 import time
 from pathlib import Path
 
-from agentic_rl.agent_runners import api_settings
+from agentic_rl.chat_models import api_settings
 from agentic_rl.agents.dialogue import ApiDownError, ContextFullError, RefusedCallError
 from agentic_rl.agents.remote import RemotePolicy
 from agentic_rl.app.in_process import described

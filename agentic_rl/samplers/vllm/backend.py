@@ -50,8 +50,8 @@ class Vllm(EngineBackend):
 
     def _set_variables(self) -> None:
         """vLLM reads some as it is imported."""
-        device, seat = self.settings.device, self.settings.seat
-        os.environ.update(engine_environment(device, seat.address if seat else LOOPBACK))
+        device, rank = self.settings.device, self.settings.rank
+        os.environ.update(engine_environment(device, rank.address if rank else LOOPBACK))
         if self.settings.config.expert_parallel > 1:
             os.environ.update(device.expert_parallel_defaults | os.environ)
 

@@ -20,7 +20,7 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import has_vision, read_config
-from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, Seat
+from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, ReplicaRank
 from agentic_rl.samplers.overrides import hf_overrides
 from agentic_rl.samplers.vllm.options import with_options
 from agentic_rl.samplers.vllm.plugin import meet_at, run_engine_core
@@ -30,7 +30,7 @@ _CONTEXT = UsageContext.LLM_CLASS
 
 
 @dataclass(frozen=True)
-class Meeting:
+class MasterAddress:
     """Where a replica's first engine waits for the others."""
 
     host: str
@@ -39,19 +39,19 @@ class Meeting:
 
 def start_engine(folder: Path, settings: SamplerSettings) -> AsyncLLM:
     quiet = settings.config.engine_options.get("disable_log_stats", True)
-    with _meeting(settings) as meeting:
-        config = engine_config(folder, settings, meeting)
+    with _master_address(settings) as master:
+        config = engine_config(folder, settings, master)
         EngineCoreProc.run_engine_core = staticmethod(run_engine_core)
         return AsyncLLM.from_vllm_config(config, usage_context=_CONTEXT, disable_log_stats=quiet)
 
 
 def start_followers(folder: Path, settings: SamplerSettings) -> MultiprocExecutor:
     """Starts this node's workers for an engine on another node."""
-    with _meeting(settings) as meeting:
-        return MultiprocExecutor(engine_config(folder, settings, meeting))
+    with _master_address(settings) as master:
+        return MultiprocExecutor(engine_config(folder, settings, master))
 
 
-def engine_config(folder: Path, settings: SamplerSettings, meeting: Meeting) -> VllmConfig:
+def engine_config(folder: Path, settings: SamplerSettings, master: MasterAddress) -> VllmConfig:
     keys, model = settings.config, read_config(folder)
     ours = {
         "model": str(folder),
@@ -73,7 +73,7 @@ def engine_config(folder: Path, settings: SamplerSettings, meeting: Meeting) -> 
         "use_tqdm_on_load": False,
         "enforce_eager": not keys.capture_graphs,
     }
-    ours |= _parallel_arguments(settings, meeting)
+    ours |= _parallel_arguments(settings, master)
     ours |= settings.device.vllm_arguments(keys.memory_fraction)
     try:
         arguments = AsyncEngineArgs(**with_options(ours, keys.engine_options))
@@ -86,38 +86,38 @@ def engine_config(folder: Path, settings: SamplerSettings, meeting: Meeting) -> 
         ) from error
 
 
-def _parallel_arguments(settings: SamplerSettings, meeting: Meeting) -> dict[str, Any]:
-    keys, seat = settings.config, settings.seat
+def _parallel_arguments(settings: SamplerSettings, master: MasterAddress) -> dict[str, Any]:
+    keys, rank = settings.config, settings.rank
     arguments: dict[str, Any] = {
         "tensor_parallel_size": keys.tensor_parallel,
         "distributed_executor_backend": "mp" if keys.tensor_parallel > 1 else "uni",
         "data_parallel_size": keys.replica_engines,
         "enable_expert_parallel": keys.expert_parallel > 1,
         "enable_ep_weight_filter": keys.expert_parallel > 1,  # a device reads only its own experts
-        "master_addr": meeting.host,
-        "data_parallel_rpc_port": meeting.port,
+        "master_addr": master.host,
+        "data_parallel_rpc_port": master.port,
     }
-    if seat and keys.replica_engines > 1:
-        arguments["data_parallel_rank"] = seat.number
-    elif seat:
-        arguments |= {"nnodes": seat.count, "node_rank": seat.number}
+    if rank and keys.replica_engines > 1:
+        arguments["data_parallel_rank"] = rank.number
+    elif rank:
+        arguments |= {"nnodes": rank.count, "node_rank": rank.number}
     return arguments
 
 
 @contextmanager
-def _meeting(settings: SamplerSettings) -> Iterator[Meeting]:
+def _master_address(settings: SamplerSettings) -> Iterator[MasterAddress]:
     """Within this, the replica's processes can start. Its first actor says where it listens."""
     alone = FileRendezvous(Path(tempfile.gettempdir())), f"agentic_rl-vllm-{uuid.uuid4().hex}"
-    seat = settings.seat or Seat(0, 1, LOOPBACK, *alone)
-    meet_at(seat.rendezvous, seat.replica)
-    board = seat.rendezvous.store(seat.replica, seat.count)
-    if seat.number:
-        yield Meeting(**json.loads(board.get("meeting")))
+    rank = settings.rank or ReplicaRank(0, 1, LOOPBACK, *alone)
+    meet_at(rank.rendezvous, rank.replica)
+    store = rank.rendezvous.store(rank.replica, rank.count)
+    if rank.number:
+        yield MasterAddress(**json.loads(store.get("master")))
         return
-    with _reserved_port(seat.address) as port:
-        meeting = Meeting(seat.address, port)
-        board.set("meeting", json.dumps(asdict(meeting)))
-        yield meeting
+    with _reserved_port(rank.address) as port:
+        master = MasterAddress(rank.address, port)
+        store.set("master", json.dumps(asdict(master)))
+        yield master
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def adapt_engine() -> None:
     if (pid := int(os.environ.get(OWNER_VARIABLE, os.getpid()))) == os.getpid():
         return
     heartbeat.attach()
-    heartbeat.beat_while(_Lookout(psutil.Process(pid)))
+    heartbeat.beat_while(_CompileProgress(psutil.Process(pid)))
     lengthen_default_timeouts()  # vLLM has no setting for its device groups'
     keep_expert_biases_exact()
     if type(import_module("vllm.platforms").current_platform).__module__.startswith("vllm_ascend"):
@@ -44,7 +44,7 @@ def run_engine_core(*args: Any, **kwargs: Any) -> None:
     import_module("vllm.v1.engine.core").EngineCoreProc.run_engine_core(*args, **kwargs)
 
 
-class _Lookout:
+class _CompileProgress:
     """Says whether a graph was compiled or captured since it was last asked."""
 
     def __init__(self, owner: psutil.Process) -> None:

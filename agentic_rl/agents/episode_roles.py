@@ -13,21 +13,21 @@ from agentic_rl.runtime.seeds import derive_seed
 
 
 @dataclass(frozen=True)
-class Players:
+class OtherModels:
     """The models beside the policy, by name, and which roles they play."""
 
     config: RolesConfig = field(default_factory=RolesConfig)
     models: Mapping[str, ChatModel] = field(default_factory=dict)
 
 
-class Cast:
+class EpisodeRoles:
     """One episode's dialogues, one for each role.
 
     No turn continues another role's, so the ids of two tokenizers never meet in a prompt.
     """
 
-    def __init__(self, policy: ChatModel, players: Players, seed: int, group: int) -> None:
-        self._models, self.config = {POLICY: policy, **players.models}, players.config
+    def __init__(self, policy: ChatModel, others: OtherModels, seed: int, group: int) -> None:
+        self._models, self.config = {POLICY: policy, **others.models}, others.config
         self._seed, self._group = seed, group
         self.main = policy.dialogue(seed, group)  # its recording times the episode
         self._dialogues = {POLICY: self.main}

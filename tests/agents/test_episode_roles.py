@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from agentic_rl.agents.cast import Players
+from agentic_rl.agents.episode_roles import OtherModels
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.group_reward import GroupReward
 from agentic_rl.agents.loops import Game, play
@@ -25,9 +25,9 @@ HI = [{"role": "user", "content": "hi"}]
 
 
 def run(agent, policy=None, size=1, models=None, **config):
-    players = Players(RolesConfig(**config, models={n: k for n, (k, _) in (models or {}).items()}))
-    players = replace(players, models={n: model for n, (_, model) in (models or {}).items()})
-    runner = FunctionRunner(agent, policy or scripted_policy(), 60, 1, players=players)
+    others = OtherModels(RolesConfig(**config, models={n: k for n, (k, _) in (models or {}).items()}))
+    others = replace(others, models={n: model for n, (_, model) in (models or {}).items()})
+    runner = FunctionRunner(agent, policy or scripted_policy(), 60, 1, others=others)
     return asyncio.run(runner.run([group_request(size=size)]))[0].episodes
 
 

@@ -15,7 +15,7 @@ STATE_KEY = "roles.models"  # in a checkpoint, it has the state of each model's 
 
 
 @dataclass
-class Several(Algorithm[Roles]):
+class MultiModel(Algorithm[Roles]):
     """Each model has a method of its own, which sees that model as the policy."""
 
     methods: dict[str, GradientMethod]  # by model, the policy's first
