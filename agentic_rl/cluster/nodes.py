@@ -68,13 +68,13 @@ class ResourcePool:
         cls, layout: Layout, shared: dict[str, Path], labels: RoleLabels | None = None
     ) -> "ResourcePool":
         resource = layout.device.ray_resource
-        seats, for_agents = await _share_out(layout, labels or {})
-        counts = Counter(seats)
+        of_devices, for_agents = await _share_out(layout, labels or {})
+        counts = Counter(of_devices)
         holders = {
             id: Actor.launch(
                 "node", NodeActor, ActorPlacement(id, {}), **ray_amount(layout.device, counts[id])
             )
-            for id in dict.fromkeys(seats + for_agents)
+            for id in dict.fromkeys(of_devices + for_agents)
         }
         ours = version("agentic_rl")
         calls = (h.call(NodeActor.describe, resource, shared, ours) for h in holders.values())
@@ -83,7 +83,7 @@ class ResourcePool:
         except asyncio.TimeoutError:
             raise UserError(f"another job has taken the cluster's {resource}s") from None
         nodes, numbers = {node.id: node for node in described}, {id: count() for id in counts}
-        places = [(nodes[id], next(numbers[id])) for id in seats]
+        places = [(nodes[id], next(numbers[id])) for id in of_devices]
         return cls(layout, holders, places, [nodes[id] for id in for_agents])
 
     def node(self, device: int) -> Node:
@@ -149,8 +149,8 @@ async def _share_out(layout: Layout, labels: RoleLabels) -> tuple[list[str], lis
 
     def attempt() -> tuple[list[str], list[str]]:
         groups = NodeGroups(layout.device, offers(layout.device), labels)
-        seats = [node.id for node, given in groups.share_out(layout) for _ in range(given)]
-        return seats, [node.id for node in groups.of(AGENTS) if groups.has_labels(AGENTS)]
+        of_devices = [node.id for node, given in groups.share_out(layout) for _ in range(given)]
+        return of_devices, [node.id for node in groups.of(AGENTS) if groups.has_labels(AGENTS)]
 
     for _ in range(_RELEASE_TIMEOUT_S):  # after a restart, our own last reservation may still stand
         try:

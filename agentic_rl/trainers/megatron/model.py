@@ -80,7 +80,7 @@ class MegatronModel:
         return self._whole_parameters().followed_by(biases)
 
     def offload(self, *, keep_weights: bool) -> None:
-        """Until `restore`, the model can only be read: by `weights`, `export` and `save`."""
+        """Until `restore`, the model can only be read: by `weights`, `export` or a save."""
         # Sequence parallelism keeps this at the size of the largest micro-batch so far.
         parallel_state.get_global_memory_buffer().buffer.clear()
         if not keep_weights:
