@@ -134,6 +134,8 @@ class SharedLoop:
 
 
 class FunctionRunner:
+    """Runs a `solve(task, chat)` function for each episode of the groups that it is asked for."""
+
     def __init__(
         self,
         agent: Agent,

@@ -37,6 +37,8 @@ _KEPT_VARIANTS = 64
 
 @dataclass(frozen=True)
 class Policy:
+    """A local model as agents talk to it: a sampler, with its tokenizer and chat template."""
+
     sampler: Sampler
     codec: TextCodec
     context_tokens: int

@@ -55,6 +55,8 @@ def partition(batch: Batch, parts: int) -> list[Batch]:
 
 
 class UpdateLog:
+    """Collects the metrics of one step's updates."""
+
     def __init__(self, loss: PolicyLoss, version: int) -> None:
         self._loss = loss
         self._version = version
@@ -112,6 +114,8 @@ class UpdateLog:
 
 @dataclass(frozen=True)
 class PolicyUpdates:
+    """Turns a batch with advantages into the policy's optimizer steps."""
+
     loss: PolicyLoss
     aggregation: Aggregation = "token-mean"
     updates_per_batch: int = 1

@@ -22,6 +22,7 @@ def open_job(
     usual: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
 ) -> Job:
+    """Loads and validates a job. `usual` values are defaults, and `fixed` ones override."""
     folders = [source.parent, Path.cwd()] if isinstance(source, Path) else [Path.cwd()]
     if profile:
         load_dotenv(folders)

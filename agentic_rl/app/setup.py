@@ -55,6 +55,8 @@ from agentic_rl.weights.tokenizer import read_tokenizer
 
 @dataclass(frozen=True)
 class Stage:
+    """One stage of a curriculum, or the whole run if it has none."""
+
     config: Config
     tasks: TaskSets
     too_long: frozenset[int]  # the tasks that are left out
@@ -64,6 +66,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Setup:
+    """A job whose inputs are opened and checked, and whose layout is chosen."""
+
     config: Config  # with each `auto` that depends on the model or the devices resolved
     inputs: Inputs
     layout: Layout

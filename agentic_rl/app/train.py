@@ -32,6 +32,7 @@ from agentic_rl.runtime.restarts import Restarts
 
 @reaping()
 def train_weights(job: Job) -> None:
+    """Checks the job, trains from wherever its run directory stands, and exports the model."""
     ray_cluster = choose_ray(job.config)
     available = ray_cluster.available()
     if lacking := first_problem(available.device.packages):

@@ -89,6 +89,7 @@ class PackedRows:
 
 @gc_paused()
 def to_batch(episodes: Sequence[Episode]) -> Batch:
+    """Returns a row for each branch that is trained, and columns for the rows' action tokens."""
     tree = PrefixTree()
     rows: list[Row] = []
     owners: list[tuple[int, int]] = []

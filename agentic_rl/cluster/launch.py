@@ -71,6 +71,8 @@ class ClusterPlan:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The running actors, behind the protocols that the loop calls."""
+
     roles: Roles
     rollouts: Rollouts
     placement: SamplerSupervisor
@@ -83,6 +85,7 @@ class Cluster:
 async def launch(
     plan: ClusterPlan, rendezvous: Rendezvous, restarts: Restarts
 ) -> AsyncIterator[Cluster]:
+    """Starts the trainer, the samplers and the rollout workers, and yields handles on them."""
     started = time.monotonic()
     shared = {"model.path": plan.model_folder, "run.dir": plan.run.dir}
     shared |= {"reward_model.path": plan.reward_model.folder} if plan.reward_model else {}

@@ -63,7 +63,7 @@ def join_run() -> bool:
 
 
 def _outlast_sigterm() -> None:
-    """It is the driver's to act on. The actor's own children get it as usual.
+    """Makes this actor outlast SIGTERM, which the driver acts on. Its children get it as usual.
 
     They would inherit a blocked or ignored signal, and `signal.signal` needs the main thread.
     """
@@ -168,7 +168,7 @@ def stall_message(who: str, seconds: float, stacks: Iterable[Stack]) -> str:
 
 @contextmanager
 def exiting_if_stuck(role: str, limit_s: float) -> Iterator[Stopwatch]:
-    """For the command's own process, which nothing can replace.
+    """Watches the command's own process, which nothing can replace.
 
     While the stopwatch runs, this process or one that it starts here must make progress.
     """
@@ -204,7 +204,7 @@ def exiting_if_stuck(role: str, limit_s: float) -> Iterator[Stopwatch]:
 
 
 def _byte_counts(process: Process) -> tuple[int, int]:
-    """Those read and written, and those in memory, which is how a mapped file is read.
+    """Returns the bytes read and written, and those in memory, where a mapped file's show.
 
     The monitor's own reads of /proc are no progress, so its process counts only those of a disk.
     """
@@ -241,7 +241,7 @@ def _ask_for_stack(process: Process, file: Path) -> int | None:
 
 
 def _read_dump(file: Path, start: int, deadline: float) -> str:
-    """It comes in many small writes, and is whole once it has stopped growing."""
+    """Reads a stack dump. It comes in many small writes, and is whole once it stops growing."""
     dump = b""
     while True:
         time.sleep(0.05)
@@ -251,7 +251,7 @@ def _read_dump(file: Path, start: int, deadline: float) -> str:
 
 
 def _frames(dump: str) -> str:
-    """Of the threads that are in our code, or else of the main one, which is dumped last."""
+    """Returns the frames of the threads in our code, or else of the main one, dumped last."""
     threads = [
         block.splitlines() for block in re.findall(r"(?m)^.*hread 0x.*\n((?:  .*\n)+)", dump)
     ]

@@ -100,7 +100,10 @@ class ResourcePool:
         trains: bool = False,
         fsdp: bool = False,
     ) -> ActorPlacement:
-        """For a process on `devices`. The `busy` ones compute at the same time, and share cores."""
+        """Places a process on `devices`.
+
+        The `busy` ones compute at the same time, and share cores.
+        """
         node = self.node(devices[0])
         if self.node(devices[-1]) is not node:
             raise UserError("another job has taken devices, so a sampler no longer fits one node")

@@ -78,7 +78,7 @@ class PrivateRay:
 
     @contextmanager
     def running(self, layout: Layout) -> Iterator[FileRendezvous]:
-        """When it ends, all of Ray's processes are gone, and so are its logs."""
+        """Runs a private Ray. At the end, all its processes are gone, and so are its logs."""
         _stay_on_loopback()
         with with_variables(_SETTINGS), reaper(os.environ.get("RAY_TMPDIR") or None) as folder:
             users_home = {"HOME": str(Path.home())}
@@ -156,7 +156,7 @@ class AgentCode:
         return cls(Path.cwd() if is_here else None)
 
     def runtime_env(self, run_dir: Path, sent_anyway: Sequence[str] = ()) -> dict[str, Any]:
-        """It has no variables, as Ray's dashboard would show their values."""
+        """Returns Ray's `runtime_env`, with no variables, as the dashboard would show them."""
         if not self.folder:
             return {}
         left_out = excludes(self.folder, run_dir, sent_anyway)

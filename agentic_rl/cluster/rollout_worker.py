@@ -52,6 +52,8 @@ class WorkerSettings:
 
 
 class RolloutWorker:
+    """The actor that runs the user's agent. It is also the `Sampler` of that agent's policy."""
+
     async def start(self, folder: Path, settings: WorkerSettings) -> CrashReport:
         """Returns what the last worker in this place left behind."""
         join_run()

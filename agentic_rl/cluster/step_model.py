@@ -165,6 +165,6 @@ class _Run:
 
 
 def _of_groups(sampling: _Sampling) -> Seconds:
-    """When each group ended, or infinity."""
+    """Returns when each group ended, or infinity."""
     firsts = np.flatnonzero(np.diff(sampling.episodes.group, prepend=-1))
     return np.maximum.reduceat(sampling.ends_s, firsts)

@@ -97,7 +97,7 @@ class SamplerSupervisor(Placement):
         return sample
 
     async def _lasting(self, call: Callable[[Router], Awaitable[Any]]) -> Any:
-        """For the driver's own calls, which outlast a sampler's death."""
+        """Makes one of the driver's own calls to the samplers, and again if they die."""
         while True:
             samplers = self.samplers
             try:

@@ -175,6 +175,8 @@ class RemoteSave:
 
 @dataclass
 class RemoteModel(StoredInBackground):
+    """One role's model as the driver calls it. Each call goes to all the trainer's ranks."""
+
     ranks: WorkerGroup
     role: str
     sampled_role: str = POLICY  # whose samplers wrote its batches, and so their routes

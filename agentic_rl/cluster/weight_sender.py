@@ -78,7 +78,10 @@ class WeightSender:
         return self._thread.submit(asyncio.run, delivery)
 
     def _is_loaded_everywhere(self, loading: Future[object]) -> bool:
-        """Only a replica's last announcement waits for its load, so this is also the barrier."""
+        """Whether every sampler has loaded the bucket.
+
+        Only a replica's last announcement waits for its load, so this is also the barrier.
+        """
         try:
             loading.result()
         except Exception:

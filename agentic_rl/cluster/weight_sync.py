@@ -71,6 +71,7 @@ class WeightSync(Placement):
         yield
 
     async def publish(self, version: int) -> Metrics:
+        """Sends the trainer's weights to the samplers, and returns any probe's log-prob gap."""
         for sync in (*self.others, self):  # the policy's is last, as the trainer then leaves
             await sync._replace_weights(version)
             if self.is_stale or not self.layout.takes_turns:

@@ -89,7 +89,7 @@ class RouteTable:
         layers: Sequence[int] | None = None,
         spare: int = 0,
     ) -> TokenRoutes:
-        """Of each path from its position on, and then of `spare` tokens that have none."""
+        """Returns the routes of each path from its position on, and `spare` tokens with none."""
         like = self._pieces[0][1]
         runs = _runs(range(like.shape[1]) if layers is None else layers)
         size = sum(path.length - start for path, start in ends) + spare

@@ -45,7 +45,10 @@ def _known_encoding(name: str) -> str:
 
 
 def _variable_name(name: str) -> str:
-    """Not a ValueError, whose message would show the value, which is probably a key."""
+    """Checks the name of an environment variable.
+
+    Not a ValueError, whose message would show the value, which is probably a key.
+    """
     if not re.fullmatch(r"[A-Za-z_]\w*", name) or (len(name) > 32 and not name.isupper()):
         raise UserError(
             "api_key_env and send_variables take the name of a variable that holds the key, "
@@ -152,7 +155,7 @@ class Registry:
     public_base: str = ""  # from which a user's class derives, if the key takes one
 
     def annotation(self, *more_names: str) -> GetPydanticSchema:
-        """For the key itself, which then takes these names."""
+        """Returns the annotation of the key itself, which then takes these names."""
         names: Any = Literal[(*more_names, *self.built_in)]
         return GetPydanticSchema(
             lambda _, handler: handler(names | ImportPath if self.public_base else names)

@@ -20,7 +20,7 @@ class TokenMasks:
 
     @classmethod
     def of(cls, masks: Iterable[bytes | None]) -> "TokenMasks":
-        """From a `Matcher.mask` for each position, or None where every token is allowed."""
+        """Packs a `Matcher.mask` for each position, or None where every token is allowed."""
         rows: dict[bytes | None, int] = {None: 0}
         index, last, row = [], None, 0
         for mask in masks:

@@ -43,6 +43,8 @@ class RunState:
 
 
 class Checkpoints:
+    """A run's `checkpoints/` folder: it writes, verifies, loads and rotates them."""
+
     def __init__(self, run_dir: Path, keep: int) -> None:
         self._root = run_dir / "checkpoints"
         self._keep = keep

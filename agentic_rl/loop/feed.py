@@ -18,6 +18,8 @@ OnFinished = Callable[[int, Group], None]  # is given a group's place in its ste
 
 
 class Feed(Protocol):
+    """The source of each step's groups."""
+
     taken: Any  # a position in JSON's types, which is all that a resume needs
 
     @property
@@ -137,6 +139,8 @@ class TaskFeed:
 
 @dataclass
 class StagedFeed:
+    """A `Feed` that gives each step to the feed of its stage."""
+
     feeds: list[Feed]
     stage_schedule: StageSchedule
     steps_taken: int = 0

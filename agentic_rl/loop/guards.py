@@ -42,7 +42,10 @@ class Guards:
             self.check_correctable(episodes_of(groups))
 
     def after_update(self, metrics: Metrics, step: int) -> None:
-        """If a method did not check the gap before it updated, nothing is fit to be saved."""
+        """Checks an update's metrics.
+
+        If a method did not check the gap before it updated, nothing is fit to be saved.
+        """
         self.check_finite(metrics, step)
         self.check_logprob_gap(metrics, step)
 

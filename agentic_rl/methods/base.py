@@ -40,6 +40,8 @@ _Placed = list[tuple[int, Group]]  # each with its place in the step, which a ta
 
 @dataclass(frozen=True)
 class Experience:
+    """The graded groups that a method learns from, with their batch and their rewards."""
+
     groups: list[Group]  # without their failed episodes; with roles, one for each task and role
     batch: Batch
     rewards: Tensor  # of each episode, after any penalty

@@ -199,7 +199,7 @@ def _standardised(rewards: list[float]) -> list[float]:
 
 
 def _success_rate(group: Group) -> float:
-    """By the agent's own rewards, before any penalty."""
+    """Returns the success rate by the agent's own rewards, before any penalty."""
     if not -_EPS <= min(group.rewards) <= max(group.rewards) <= 1 + _EPS:
         raise UserError(f"agent_opsd needs rewards from 0 to 1, and a group has {group.rewards}")
     return sum(group.rewards) / len(group.rewards)

@@ -60,7 +60,10 @@ def _has_signal(experience: Experience) -> Tensor:
 
 
 def _differs(group: Group) -> bool:
-    """In when its rewards were earned. A lone episode has only the critic to be measured by."""
+    """Whether its episodes differ in when their rewards were earned.
+
+    A lone episode has only the critic to be measured by.
+    """
     roles = group.trained_roles
     earned = ([t.reward for t in episode.turns if t.role in roles] for episode in group.graded)
     by_turn = zip_longest(*earned, fillvalue=0.0)

@@ -160,7 +160,7 @@ class SamplerBackend(Component, ABC):
 
     @property
     def sleep_level(self) -> int | None:
-        """For a back end that uses that key. At 2, its weights are discarded while it sleeps."""
+        """The level to sleep at, if it sleeps. At 2, its weights are discarded meanwhile."""
         level, trusted = self.settings.config.sleep_level, self.settings.device.trusted_sleep_level
         return (trusted if level == "auto" else level) if self.settings.sleeps else None
 

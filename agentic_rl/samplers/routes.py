@@ -17,7 +17,7 @@ def first_wanted(known: KnownRoutes, version: int, tokens: int) -> int:
 
 
 def routes_of(tokens: list[int], start: int, experts: Experts, version: int) -> Routes:
-    """Of all the tokens from `start` on but the last, which the model has not read."""
+    """Returns the routes from `start` on, but for the last token, which the model has not read."""
     ids = np.array(tokens[start:-1], np.int32)
     return Routes(start, ids, np.ascontiguousarray(experts[: len(ids)]), version)
 

@@ -26,7 +26,10 @@ class DecodeSpeed(NamedTuple):
 
     @classmethod
     def fitted(cls, engines: list[list[TimedReply]]) -> "DecodeSpeed":
-        """If loads were all alike, it takes the engines to be full, which favours no change."""
+        """Fits the speed to the engines' timed replies.
+
+        If loads were all alike, it takes the engines to be full, which favours no change.
+        """
         rows = [np.empty((3, 0)), *(_loads(np.array(own).T) for own in engines if own)]
         tokens, seconds, loads = np.concatenate(rows, axis=1)
         if not tokens.sum():

@@ -33,7 +33,7 @@ class Gathering:
     total_bytes: int
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        """In small buckets, as a sampler may be awake on the same device."""
+        """Yields the whole tensors, gathered in small buckets, as a sampler may be awake here."""
         for bucket in self.buckets(_SMALL_BUCKET):
             for name in list(bucket):
                 yield name, bucket.pop(name)
@@ -133,7 +133,7 @@ class SharedMemory:
         return SharedSender(self.device, via_host=self.via_host) if has_receiver else None
 
     def receivers_of(self, rank: int, ranks: int) -> Sequence[int]:
-        """Those to which this rank announces each bucket."""
+        """Returns the receivers to which this rank announces each bucket."""
         return [n for n in [rank - self.first_rank] if 0 <= n < self.receivers]
 
     def open_receiver(self, receiver: int) -> "Receiver":
@@ -156,7 +156,7 @@ class Broadcast:
     needs_trial = False
 
     def for_ranks(self, ranks: int) -> "Broadcast":
-        """With senders that lie far apart, and so on different nodes if there are several."""
+        """Returns it with senders that lie far apart, and so on different nodes if possible."""
         count = min(ranks, _MOST_SENDERS)
         return replace(self, senders=tuple(n * ranks // count for n in range(count)))
 
@@ -214,7 +214,7 @@ class SharedSender:
         self._shared = None
 
     def begin_trial(self) -> ImportTrial:
-        """With one byte, as memory whose handle nobody can open is never freed."""
+        """Offers one byte to open, as memory whose handle nobody can open is never freed."""
         self._shared, self._report = self._allocate(1), HostBuffer(ImportTrial.REPORT_BYTES)
         return ImportTrial(self._shared.handle(), self._report.handle())
 

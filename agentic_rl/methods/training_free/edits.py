@@ -27,7 +27,7 @@ _CHARS_A_WORD = 16  # bounds a language without spaces
 
 
 class MalformedReplyError(Exception):
-    """Its message is shown to the model, which tries again."""
+    """A reply that cannot be parsed. The message is shown to the model, which tries again."""
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,10 @@ class ForestDecoder:
         self._scheduler.remove(generation)
 
     def routes(self, generation: Generation, version: int) -> Routes | None:
-        """Of one that has ended, and still has its slots. The latest weights filled them all."""
+        """Returns the routes of a generation that has ended, and still has its slots.
+
+        The latest weights filled them all.
+        """
         if not self._routes:
             return None
         prompt_tokens = len(generation.tokens) - len(generation.logprobs)

@@ -115,7 +115,10 @@ class HfModel:
             self._lora.export(folder / "adapter", self._whole)
 
     def checkpoint_bytes(self) -> int:
-        """Of all the ranks: what learns and its two moments, and without adapters also the rest."""
+        """Returns the bytes that all the ranks save.
+
+        That is what learns and its two moments, and without adapters also the rest.
+        """
         parameters = list(self._scorer.parameters())
         learning = sum(3 * p.numel() * p.itemsize for p in parameters if p.requires_grad)
         frozen = sum(p.numel() * p.itemsize for p in parameters if not p.requires_grad)
@@ -265,10 +268,10 @@ class BaseWeights:
             return self.policy.predict(rows)
 
     def offload(self, *, keep_weights: bool) -> None:
-        """It has nothing of its own."""
+        """Does nothing, as it has no tensors of its own."""
 
     def restore(self) -> None:
-        """It has nothing of its own."""
+        """Does nothing, as it has no tensors of its own."""
 
 
 Teacher = HfModel | BaseWeights

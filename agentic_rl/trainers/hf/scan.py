@@ -102,5 +102,5 @@ def _places(rows: list[range], before: Indices, window: int) -> Indices:
 
 
 def _on_device(parts: list[Indices], device: torch.device) -> tuple[Tensor, ...]:
-    """In one copy."""
+    """Moves the indices to the device in one copy."""
     return torch.from_numpy(np.concatenate(parts)).to(device).split(list(map(len, parts)))

@@ -79,7 +79,7 @@ class HfTrainer(HfModel, SavesInPieces):
         super().offload(keep_weights=keep_weights)
 
     def snapshot(self) -> Snapshot:
-        """With LoRA, it has the adapters in place of the weights."""
+        """Returns this rank's state. With LoRA, the adapters take the weights' place."""
         state = {kind: self._pieces(tensors) for kind, tensors in self._state().items()}
         if "weights" in state and dist.get_rank() == 0:
             state["weights"] += [Piece.whole(name, buffer) for name, buffer in self._buffers()]

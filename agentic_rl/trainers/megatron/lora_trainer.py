@@ -68,7 +68,10 @@ class LoraTrainer(MegatronTrainer):
         return Shards(learning, self._adapter_layout)
 
     def _whole_parameters(self) -> Gathering:
-        """With the adapters merged into copies. The base never changes, so no rounding adds up."""
+        """Gathers the weights, with the adapters merged into copies.
+
+        The base never changes, so no rounding adds up.
+        """
         parameters, read, dtype = (
             self._shards.parameters,
             self._memory.readable,
@@ -108,7 +111,7 @@ class BaseWeights:
             return self._policy.predict(micro_batches)
 
     def offload(self, *, keep_weights: bool) -> None:
-        """It has nothing of its own."""
+        """Does nothing, as it has no tensors of its own."""
 
     def restore(self) -> None:
-        """It has nothing of its own."""
+        """Does nothing, as it has no tensors of its own."""

@@ -87,7 +87,7 @@ class MegatronModel:
             self._memory.move_to_host(self._shards.parameters.values())
 
     def freeze(self) -> None:
-        """For a model that never learns, so that its weights go to the host only once."""
+        """Marks the model as one that never learns, so its weights go to the host only once."""
         self._memory.freeze(self._shards.parameters.values())
 
     def restore(self) -> None:
@@ -97,7 +97,7 @@ class MegatronModel:
         write_export(self._whole_parameters(), self._source, folder, self._settings)
 
     def checkpoint_bytes(self) -> int:
-        """Of all the ranks: each parameter and its two moments, in float32."""
+        """Returns the bytes that all ranks save: each parameter and two moments, in float32."""
         shapes = parameter_shapes(self._source)
         if self._is_critic:
             shapes.pop("lm_head.weight", None)

@@ -34,7 +34,10 @@ class Placement:
 
     @classmethod
     def to_write(cls, layout: McoreLayout, name: str, shape: Shape, rank: int) -> "Placement":
-        """Of the rows that `to_hf` takes from this tensor-parallel rank: no padding or copies."""
+        """Places the rows that `to_hf` takes from this tensor-parallel rank.
+
+        Those have no padding and no copies.
+        """
         tables, rows = _tables(layout, name, shape), []
         for hf_name, table in tables.items():
             for block in np.ndindex(table.shape[1:]):
@@ -46,7 +49,7 @@ class Placement:
 
     @classmethod
     def to_read(cls, layout: McoreLayout, name: str, shape: Shape, rank: int) -> "Placement":
-        """Of every row of this tensor-parallel rank's shard."""
+        """Places every row of this tensor-parallel rank's shard."""
         tables, rows = _tables(layout, name, shape), []
         # Numbered down each column, with a gap after it, so that no run leaves its column.
         step = 1 + max(len(table) for table in tables.values())

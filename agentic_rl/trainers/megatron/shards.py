@@ -61,7 +61,7 @@ class Shards:
     def _gather_bucket(
         self, names: list[str], shard_of: Callable[[str], Tensor], dtype: torch.dtype
     ) -> Bucket:
-        """With one broadcast from each rank that speaks for any of it."""
+        """Gathers a bucket, with one broadcast from each rank that speaks for any of it."""
         # Every holder asks for its shard, as `shard_of` may be collective.
         own = {name: shard_of(name).detach() for name in names if name in self.parameters}
         if wrong := [name for name, shard in own.items() if shard.dtype != dtype]:

@@ -34,6 +34,8 @@ KINDS = ("weights", *MOMENTS)
 
 
 class MegatronTrainer(MegatronModel, SavesInPieces):
+    """One rank's part of a model that learns, with its gradient and its optimizer."""
+
     _weights_folder = "weights"  # of a checkpoint
 
     def __init__(self, folder: Path, settings: TrainerSettings, *, critic: bool = False) -> None:
@@ -124,7 +126,7 @@ class MegatronTrainer(MegatronModel, SavesInPieces):
 
     @functools.cached_property
     def _to_write(self) -> dict[str, Placement | Packed]:
-        """Of the tensors that this rank and its replicas speak for."""
+        """The placements of the tensors that this rank and its replicas write."""
         placements, tensor_rank = {}, parallel_state.get_tensor_model_parallel_rank()
         for name, tensor in self._learning.parameters.items():
             if not getattr(tensor, "shared", False):  # the last stage's copy of a tied embedding
@@ -137,7 +139,7 @@ class MegatronTrainer(MegatronModel, SavesInPieces):
         return placements
 
     def _saved_shapes(self) -> dict[str, Shape]:
-        """Of all the tensors that a checkpoint of this model has. It is collective."""
+        """Returns the shape of every tensor in this model's checkpoint. It is collective."""
         own = [p.shapes for name, p in self._to_write.items() if replica_group(name).rank() == 0]
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, own)
@@ -212,7 +214,10 @@ class AdamState:
 
     @property
     def updates(self) -> int:
-        """Of small adapters, a rank after the first may own nothing but padding."""
+        """The number of Adam's steps so far.
+
+        Of small adapters, a rank after the first may own nothing but padding.
+        """
         return max((int(tensors["step"]) for _, tensors in self._owned.values()), default=0)
 
     @updates.setter
