@@ -204,7 +204,7 @@ def exiting_if_stuck(role: str, limit_s: float) -> Iterator[Stopwatch]:
 
 
 def _byte_counts(process: Process) -> tuple[int, int]:
-    """Returns the bytes read and written, and those in memory, where a mapped file's show.
+    """Returns the bytes read and written, and those in memory, which count a mapped file.
 
     The monitor's own reads of /proc are no progress, so its process counts only those of a disk.
     """

@@ -33,7 +33,7 @@ class Gathering:
     total_bytes: int
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields the whole tensors, gathered in small buckets, as a sampler may be awake here."""
+        """Yields the whole tensors, in small buckets, as a sampler may be awake on the device."""
         for bucket in self.buckets(_SMALL_BUCKET):
             for name in list(bucket):
                 yield name, bucket.pop(name)
