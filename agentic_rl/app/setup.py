@@ -11,7 +11,7 @@ import PIL.Image
 import torch
 from pydantic import ValidationError
 
-from agentic_rl.agent_runners import NoSampler
+from agentic_rl.chat_models import NoSampler
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.inputs import Inputs, open_inputs
 from agentic_rl.app.layout import check_role_model, check_trainer_split, fit_layout
@@ -55,6 +55,8 @@ from agentic_rl.weights.tokenizer import read_tokenizer
 
 @dataclass(frozen=True)
 class Stage:
+    """One stage of a curriculum, or the whole run if it has none."""
+
     config: Config
     tasks: TaskSets
     too_long: frozenset[int]  # the tasks that are left out
@@ -64,6 +66,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Setup:
+    """A job whose inputs are opened and checked, and whose layout is chosen."""
+
     config: Config  # with each `auto` that depends on the model or the devices resolved
     inputs: Inputs
     layout: Layout
@@ -106,7 +110,7 @@ def set_up(
 
 
 def _with_weights_kept_asleep(config: Config) -> Config:
-    """No sync follows a reward model's turn."""
+    """Returns the config with sleep level 1, as no sync follows a reward model's turn."""
     key = "rollout.sleep_level"
     return config.with_values({key: 1}) if SAMPLERS[config.rollout.backend].uses(key) else config
 
@@ -133,7 +137,10 @@ def adapted(job: Job, available: AvailableDevices) -> Config:
 
 
 def with_sampler_chosen(config: Config, device: Device, *, is_here: bool = True) -> Config:
-    """For a device that is elsewhere, every sampler is taken to be installed there."""
+    """Returns the config with `rollout.backend` resolved to a sampler that can run the job.
+
+    For a device that is elsewhere, every sampler is taken to be installed there.
+    """
     if config.rollout.is_remote:
         raise UserError(
             "a remote model's weights cannot be trained; it is for `eval`, `rollout` and "

@@ -89,6 +89,7 @@ class PackedRows:
 
 @gc_paused()
 def to_batch(episodes: Sequence[Episode]) -> Batch:
+    """Returns a row for each branch that is trained, and columns for the rows' action tokens."""
     tree = PrefixTree()
     rows: list[Row] = []
     owners: list[tuple[int, int]] = []
@@ -128,7 +129,7 @@ def _route_table(routes: list[Routes], tree: PrefixTree) -> RouteTable:
 
 
 def _rows(turns: list[Turn], tree: PrefixTree) -> Iterator[tuple[Row, list[int]]]:
-    """For each leaf: its row, and the turns that lead to it and that no earlier row trains."""
+    """Yields each leaf's row, and the turns that lead to it and that no earlier row trains."""
     ends: list[Prefix] = []
     images: list[tuple[Image, ...]] = []
     for turn in turns:

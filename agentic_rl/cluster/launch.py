@@ -24,17 +24,19 @@ from agentic_rl.cluster.supervisor import SamplerSupervisor, Started
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.cluster.weight_sender import Link
-from agentic_rl.cluster.weight_sync import WeightSync, engines_of, require_sound_sleep
+from agentic_rl.cluster.weight_sync import WeightSync, engines_of
+from agentic_rl.cluster.probes import require_sound_sleep
 from agentic_rl.cluster.worker_plan import WorkerPlan
 from agentic_rl.core.loop import Meters, Metrics, Placement, Rollouts
-from agentic_rl.core.model import POLICY, Roles, role_of
+from agentic_rl.core.model import Roles, role_of
+from agentic_rl.core.episode import POLICY
 from agentic_rl.devices.rendezvous import FileRendezvous, Rendezvous
 from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.loop.config import RunConfig
 from agentic_rl.loop.feed import GradedRollouts
 from agentic_rl.reward_model.model import RewardModelSettings
 from agentic_rl.runtime.restarts import Restarts
-from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, Seat
+from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, ReplicaRank
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.weights.transports import Broadcast, SharedMemory
 
@@ -69,6 +71,8 @@ class ClusterPlan:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The running actors, behind the protocols that the loop calls."""
+
     roles: Roles
     rollouts: Rollouts
     placement: SamplerSupervisor
@@ -81,6 +85,7 @@ class Cluster:
 async def launch(
     plan: ClusterPlan, rendezvous: Rendezvous, restarts: Restarts
 ) -> AsyncIterator[Cluster]:
+    """Starts the trainer, the samplers and the rollout workers, and yields handles on them."""
     started = time.monotonic()
     shared = {"model.path": plan.model_folder, "run.dir": plan.run.dir}
     shared |= {"reward_model.path": plan.reward_model.folder} if plan.reward_model else {}
@@ -266,10 +271,10 @@ class _Models:
             meets = self._rendezvous if spans else FileRendezvous(resources.node(devices[0]).folder)
             for number, part in enumerate(parts):
                 address = resources.node(part[0]).address if spans else LOOPBACK
-                seat = Seat(number, len(parts), address, meets, name)
+                rank = ReplicaRank(number, len(parts), address, meets, name)
                 sleeps = devices[0] in layout.roles[TRAINER].devices
                 settings = replace(
-                    model.settings, sleeps=sleeps, seat=seat if len(parts) > 1 else None
+                    model.settings, sleeps=sleeps, rank=rank if len(parts) > 1 else None
                 )
                 is_leading = any(part is engine[0] for engine in engines)
                 (leading if is_leading else following).append(_SamplerPart(part, settings))
@@ -285,7 +290,7 @@ class _Models:
         return await self._watchdog.launch(SAMPLER, code, places, **options)
 
     async def _launch_balancer(self, number: int) -> Actor:
-        """It counts as one of the samplers, and is replaced with them."""
+        """Starts the load balancer. It counts as a sampler, and is replaced with them."""
         node = self._resources.node(0)
         places = {number: ActorPlacement(node.id, marks(node.folder))}
         group = await self._watchdog.launch(

@@ -123,9 +123,15 @@ class _Run:
         return self._under_way[number]
 
     def _sample(self, seconds: float, engines: int) -> None:
-        """With no engine, each episode soon waits for one, and so stands still."""
-        beside = self._context_beside(engines) if engines else 0.0
-        for own in self._under_way.values() if engines else ():
+        """Advances the clock, and the episodes under way.
+
+        With no engine, each episode soon waits for one, and so stands still.
+        """
+        if not engines:
+            self._now_s += seconds
+            return
+        beside = self._context_beside(engines)
+        for own in self._under_way.values():
             whole_s = np.maximum(self._sampling_seconds(own, beside) + own.episodes.other_s, 1e-9)
             ends = (own.left > 0) & (own.left * whole_s <= seconds)
             own.ends_s[ends] = self._now_s + (own.left * whole_s)[ends]
@@ -133,7 +139,7 @@ class _Run:
         self._now_s += seconds
 
     def _sampling_seconds(self, own: _Sampling, beside: float) -> Seconds:
-        """For each whole episode, at this moment's speed."""
+        """Returns the seconds that sampling each whole episode takes at this moment's speed."""
         speed, load = self._workload.speed, own.context + beside
         passes = np.maximum(1, load / self._workload.cache_tokens)  # as requests take turns
         token_s = self._shape.slowdown * (speed.pass_s * passes + speed.context_s * load)
@@ -159,6 +165,6 @@ class _Run:
 
 
 def _of_groups(sampling: _Sampling) -> Seconds:
-    """When each group ended, or infinity."""
+    """Returns when each group ended, or infinity."""
     firsts = np.flatnonzero(np.diff(sampling.episodes.group, prepend=-1))
     return np.maximum.reduceat(sampling.ends_s, firsts)

@@ -20,7 +20,8 @@ from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.weight_sender import Link, WeightSender
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.loop import Metrics
-from agentic_rl.core.model import POLICY, REFERENCE, Loss, Pass, PendingSave, StoredInBackground
+from agentic_rl.core.model import REFERENCE, Loss, Pass, PendingSave, StoredInBackground
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.routes import TokenRoutes
 from agentic_rl.devices.rendezvous import Rendezvous
@@ -64,7 +65,10 @@ class TrainerActor:
     def run_pass(
         self, role: str, share: Share, loss: Loss[Any] | None, routes: TokenRoutes | None
     ) -> SharePass | None:
-        """With no loss, it scores. `routes` come apart, as each pipeline stage has its own."""
+        """Runs a share forward and backward, or with no loss only scores it.
+
+        `routes` are a separate argument, as each pipeline stage has its own.
+        """
         if routes:
             share = replace(share, routes={self._settings.parallelism.stage(self._rank): routes})
         self._meter.count(role, share.batch_work, trains=bool(loss))
@@ -82,9 +86,7 @@ class TrainerActor:
             return self._trained(role).step(lr, denominator)
 
     def begin_save(self, role: str, folder: Path) -> None:
-        model = self._trained(role)
-        assert isinstance(model, SavesInPieces)
-        self._saves[role] = model.begin_save(folder)
+        self._saves[role] = self._trained(role).begin_save(folder)
 
     def end_save(self, role: str) -> Part | OSError:
         """A failed write is returned, so that the driver waits for every rank before it tidies."""
@@ -143,7 +145,10 @@ class LayerBeats:
 
 @dataclass
 class RemoteSave:
-    """It reads the ranks' reports from files, as a call would wait behind the step under way."""
+    """A save that the ranks are still writing.
+
+    It reads the ranks' reports from files, as a call would wait behind the step under way.
+    """
 
     ranks: WorkerGroup
     role: str
@@ -170,6 +175,8 @@ class RemoteSave:
 
 @dataclass
 class RemoteModel(StoredInBackground):
+    """One role's model as the driver calls it. Each call goes to all the trainer's ranks."""
+
     ranks: WorkerGroup
     role: str
     sampled_role: str = POLICY  # whose samplers wrote its batches, and so their routes

@@ -8,10 +8,11 @@ from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
 from torch import Tensor
 
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.errors import UserError
 
-POLICY, REFERENCE = "policy", "reference"  # the role that is sampled from, and the starting model
+REFERENCE = "reference"  # the role of the starting model
 OTHERS_FOLDER = "roles"  # in an export: it has a folder for each other model that was trained
 
 
@@ -23,14 +24,14 @@ def role_of(model: str, role: str = POLICY) -> str:
 
 
 class TokenOutputs(NamedTuple):
-    """For each action token, at the temperature that sampled it."""
+    """A policy's outputs, each [action tokens], at the temperature that sampled the token."""
 
     logprobs: Tensor
     entropy: Tensor
 
 
 class DistilledOutputs(NamedTuple):
-    """For a batch that has a teacher's rows."""
+    """A policy's outputs, each [action tokens], for a batch that has a teacher's rows."""
 
     logprobs: Tensor
     entropy: Tensor
@@ -38,7 +39,7 @@ class DistilledOutputs(NamedTuple):
 
 
 class ValueOutputs(NamedTuple):
-    """For each action token, read at the position that predicts it."""
+    """A critic's outputs, [action tokens], each read at the position that predicts the token."""
 
     values: Tensor
 

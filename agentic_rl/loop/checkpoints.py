@@ -43,6 +43,8 @@ class RunState:
 
 
 class Checkpoints:
+    """A run's `checkpoints/` folder: it writes, verifies, loads and rotates them."""
+
     def __init__(self, run_dir: Path, keep: int) -> None:
         self._root = run_dir / "checkpoints"
         self._keep = keep
@@ -82,10 +84,6 @@ class Checkpoints:
         for folder in self._folders():
             with suppress(*_MALFORMED):
                 yield _read_state(folder)[0]
-
-    async def save(self, state: RunState, roles: Learners) -> None:
-        await self.begin_save(state, roles)
-        await self.wait()
 
     async def begin_save(self, state: RunState, roles: Learners) -> None:
         """Returns once training may go on. The checkpoint appears when all of it is written."""
@@ -146,7 +144,10 @@ class Checkpoints:
 
     @asynccontextmanager
     async def _discarding_on_error(self, draft: Path, step: int) -> AsyncIterator[None]:
-        """After a death or an interruption ranks may still write, so the next save tidies up."""
+        """Removes the unfinished folder if writing it fails.
+
+        After a death or an interruption ranks may still write, so the next save tidies up.
+        """
         try:
             with writing(self._folder(step)):
                 yield

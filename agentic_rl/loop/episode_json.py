@@ -34,10 +34,6 @@ def as_json(episode: Episode) -> Saved:
     return _outcome(episode) | _saved_turns(episode.turns)
 
 
-def as_line(episode: Episode) -> str:
-    return as_bytes(episode).decode()
-
-
 def as_bytes(episode: Episode) -> bytes:
     """The episode as a line of JSON, in UTF-8."""
     try:
@@ -87,7 +83,7 @@ def _context(parts: list[Part], sequences: Sequences) -> Ids | SplicedIds:
 
 
 def _to_json(saved: Saved) -> bytes:
-    """It is mostly numbers, which pydantic writes far faster. It refuses a lone surrogate."""
+    """Encodes with pydantic, which writes numbers far faster, but refuses a lone surrogate."""
     return to_json(saved, inf_nan_mode="constants", fallback=str)
 
 
@@ -107,7 +103,7 @@ def _outcome(episode: Episode) -> Saved:
 
 
 def _saved_turns(turns: list[Turn]) -> Saved:
-    """In format 1, which more programs read, unless that more than doubles their ids."""
+    """Returns the turns in format 1, which more programs read, unless that doubles their ids."""
     turns = self_contained(turns)
     if any(turn.role != POLICY for turn in turns):
         return _in_format_2(turns) | {"format_version": 3}

@@ -19,6 +19,8 @@ Admitted = Sequence[asyncio.Future[Group]] | None
 
 
 class Feed(Protocol):
+    """The source of each step's groups."""
+
     taken: Any  # a position in JSON's types, which is all that a resume needs
 
     @property
@@ -142,6 +144,8 @@ class TaskFeed:
 
 @dataclass
 class StagedFeed:
+    """A `Feed` that gives each step to the feed of its stage."""
+
     feeds: list[Feed]
     stage_schedule: StageSchedule
     steps_taken: int = 0

@@ -23,7 +23,10 @@ class BeforeUpdateError(UserError):
 
 @dataclass
 class Guards:
-    """For episodes of tokens. The loop calls those methods that are named after its moments."""
+    """The checks that stop a run on tokens, or warn of it.
+
+    The loop calls each method at the moment that it is named after.
+    """
 
     config: GuardsConfig
     dtype: torch.dtype = torch.float32  # of the model
@@ -39,7 +42,10 @@ class Guards:
             self.check_correctable(episodes_of(groups))
 
     def after_update(self, metrics: Metrics, step: int) -> None:
-        """If a method did not check the gap before it updated, nothing is fit to be saved."""
+        """Checks an update's metrics.
+
+        If a method did not check the gap before it updated, nothing is fit to be saved.
+        """
         self.check_finite(metrics, step)
         self.check_logprob_gap(metrics, step)
 

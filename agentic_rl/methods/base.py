@@ -24,7 +24,8 @@ from agentic_rl.core.advantages import Advantages
 from agentic_rl.core.batch import Batch, Columns
 from agentic_rl.core.episode import Episode, Group, Task
 from agentic_rl.core.loop import Algorithm, Learned, Metrics, Rollouts
-from agentic_rl.core.model import POLICY, REFERENCE, Roles
+from agentic_rl.core.model import REFERENCE, Roles
+from agentic_rl.core.episode import POLICY
 from agentic_rl.errors import UserError
 from agentic_rl.methods.config import Method
 from agentic_rl.methods.registry import METHODS
@@ -39,6 +40,8 @@ _Placed = list[tuple[int, Group]]  # each with its place in the step, which a ta
 
 @dataclass(frozen=True)
 class Experience:
+    """The graded groups that a method learns from, with their batch and their rewards."""
+
     groups: list[Group]  # without their failed episodes; with roles, one for each task and role
     batch: Batch
     rewards: Tensor  # of each episode, after any penalty
@@ -184,7 +187,10 @@ class GradientMethod(Method, Algorithm[Roles]):
         }.get(keys.loss) or losses.CustomObjective(load_function(keys.loss, "algorithm.loss"))
 
     def wants(self, group: Group) -> bool:
-        """By the agent's own rewards, as a penalty would make any group's differ."""
+        """Whether to train on the group.
+
+        It goes by the agent's own rewards, as a penalty would make any group's differ.
+        """
         return self.config.algorithm.max_draws == 1 or group.has_signal
 
     async def accumulate(self, groups: dict[int, Group], roles: Roles) -> None:

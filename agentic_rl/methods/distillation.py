@@ -16,7 +16,8 @@ from agentic_rl.config.schema import Config
 from agentic_rl.core.batch import Batch
 from agentic_rl.core.episode import Episode, Group, Task, Turn
 from agentic_rl.core.loop import Learned, Metrics
-from agentic_rl.core.model import POLICY, REFERENCE, Roles
+from agentic_rl.core.model import REFERENCE, Roles
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.splicing import spliced
 from agentic_rl.core.templates import filled
 from agentic_rl.errors import UserError
@@ -198,7 +199,7 @@ def _standardised(rewards: list[float]) -> list[float]:
 
 
 def _success_rate(group: Group) -> float:
-    """By the agent's own rewards, before any penalty."""
+    """Returns the success rate by the agent's own rewards, before any penalty."""
     if not -_EPS <= min(group.rewards) <= max(group.rewards) <= 1 + _EPS:
         raise UserError(f"agent_opsd needs rewards from 0 to 1, and a group has {group.rewards}")
     return sum(group.rewards) / len(group.rewards)

@@ -27,7 +27,7 @@ _WORKING_BYTES = 3 * 2**30  # assumed for an engine's activations, logits and co
 
 
 @dataclass(frozen=True)
-class Seat:
+class ReplicaRank:
     """An actor's place in a replica of several: one for each engine, or for each node of one."""
 
     number: int
@@ -48,7 +48,7 @@ class SamplerSettings:
     sleeps: bool = True  # or else it has its devices to itself, and only ever pauses
     template: TemplateChoice = field(default_factory=TemplateChoice)  # says where a turn ends
     families: tuple[str, ...] = ()
-    seat: Seat | None = None  # None where this process runs the whole replica
+    rank: ReplicaRank | None = None  # None where this process runs the whole replica
     gives_routes: bool = False  # if it can, as the trainer would replay them
 
     @property
@@ -120,7 +120,10 @@ class HostedSampler(Sampler, Protocol):
 
 @dataclass(frozen=True)
 class SamplerBackend(Component, ABC):
-    """Its module should import no engine, as the driver reads it too."""
+    """A kind of sampler, as `rollout.backend` names it.
+
+    Its module should import no engine, as the driver reads it too.
+    """
 
     # Whether it knows the weights of a model with no family by their names in transformers' memory.
     has_names_as_in_memory: ClassVar[bool] = False
@@ -157,7 +160,7 @@ class SamplerBackend(Component, ABC):
 
     @property
     def sleep_level(self) -> int | None:
-        """For a back end that uses that key. At 2, its weights are discarded while it sleeps."""
+        """The level to sleep at, if it sleeps. At 2, its weights are discarded meanwhile."""
         level, trusted = self.settings.config.sleep_level, self.settings.device.trusted_sleep_level
         return (trusted if level == "auto" else level) if self.settings.sleeps else None
 

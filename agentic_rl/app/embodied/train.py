@@ -4,10 +4,12 @@ import asyncio
 from argparse import Namespace
 from statistics import fmean
 
-from agentic_rl.app.embodied.resume import find_start, record_export
+from agentic_rl.app.embodied.resume import find_start
+from agentic_rl.app.resume_rules import record_export
 from agentic_rl.app.run_dir import claimed, open_best
 from agentic_rl.app.signals import interrupting, stop_requests
-from agentic_rl.app.watching import print_outcome, watching
+from agentic_rl.app.watching import watching
+from agentic_rl.app.outcome import print_outcome
 from agentic_rl.cluster.layout import TRAINER, AvailableDevices, DeviceRange, Layout
 from agentic_rl.cluster.ray_cluster import AgentCode, PrivateRay, RayCluster, SharedRay
 from agentic_rl.cluster.reaper import reaping
@@ -47,7 +49,10 @@ def train(config: EmbodiedConfig, flags: Namespace) -> None:
 
 
 def layout_of(config: EmbodiedConfig, available: AvailableDevices) -> Layout:
-    """By default it takes one device, as more would only slow a small policy down."""
+    """Returns the trainer's devices.
+
+    By default it takes one device, as more would only slow a small policy down.
+    """
     count = 1 if config.cluster.devices == "auto" else config.cluster.devices
     if available.free is not None and count > sum(available.free):
         raise UserError(f"cluster.devices is {count}, but {sum(available.free)} are free")

@@ -21,7 +21,8 @@ from agentic_rl.app.plan.footprint import (
 from agentic_rl.app.setup import sampler_settings, trainer_settings
 from agentic_rl.cluster.layout import SAMPLER, Layout
 from agentic_rl.config.schema import Config
-from agentic_rl.core.model import POLICY, Loss
+from agentic_rl.core.model import Loss
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.architecture import head_size
 from agentic_rl.models.config import ModelSpec
@@ -41,7 +42,7 @@ _FULL_ADAM = 12  # bytes of a parameter and its two moments, in float32
 
 @dataclass(frozen=True)
 class Estimator:
-    """For configs that differ only in their layouts."""
+    """Estimates the memory of configs that differ only in their layouts."""
 
     model: ModelInputs
     models: dict[str, ModelSpec]
@@ -216,5 +217,5 @@ class Estimator:
 
 
 def _adam_bytes(width: int) -> int:
-    """For each parameter. Weights in float32 need no second copy."""
+    """Returns Adam's bytes for each parameter. Weights in float32 need no second copy."""
     return _FULL_ADAM - 4 * (width == 4)
