@@ -13,31 +13,26 @@ from types import ModuleType
 from typing import Any
 
 from agentic_rl.agents.arguments import Keywords, require_taken
-from agentic_rl.agents.episode_roles import OtherModels
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.config import AgentConfig
 from agentic_rl.agents.crash_log import CrashLog
 from agentic_rl.agents.dialogue import ChatModel
+from agentic_rl.agents.episode_roles import OtherModels
 from agentic_rl.agents.external import BlockingAgent, CommandAgent, keep_episodes_local
 from agentic_rl.agents.function import Agent, FunctionRunner
 from agentic_rl.agents.group_reward import GroupGrader, GroupReward
-from agentic_rl.agents.images import Vision
 from agentic_rl.agents.outcome import failure_from
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.roles_config import RolesConfig
-from agentic_rl.agents.text import TextCodec
 from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
 from agentic_rl.compat.agentsdk.runner import PluginRunner
 from agentic_rl.compat.verl.agent import ARGUMENTS, ScoreAgent, is_score_function
 from agentic_rl.compat.verl.score_processes import ScoreProcesses
-from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.episode import Group, Task
 from agentic_rl.core.loop import GroupRequest
-from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
 from agentic_rl.errors import UserError
 from agentic_rl.gateway.config import GatewayConfig
 from agentic_rl.gateway.episodes import with_gateway
-from agentic_rl.models.config import ModelConfig
 from agentic_rl.runtime.load_object import (
     Modules,
     load_function,
@@ -47,11 +42,7 @@ from agentic_rl.runtime.load_object import (
 )
 from agentic_rl.runtime.log import logger
 from agentic_rl.samplers.config import RolloutConfig
-from agentic_rl.services.api import Api, ApiSettings
-from agentic_rl.services.pacing import ApiConfig
-from agentic_rl.services.providers import Endpoint
-from agentic_rl.weights.images import ImageProcessor
-from agentic_rl.weights.tokenizer import read_tokenizer, read_turn_ends
+
 
 def load_agent(path: str, loaded: Modules | None = None) -> Agent | type[BaseEngineWrapper]:
     """`path` is `file.py:name`, `module:name`, a file that holds one plugin class, or a program."""

@@ -1,51 +1,16 @@
 """Settings from which any process can open a model for an agent to talk to."""
 
-import asyncio
-import copy
-import inspect
-import os
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Any
-from agentic_rl.agents.arguments import Keywords, require_taken
-from agentic_rl.agents.episode_roles import OtherModels
-from agentic_rl.agents.chat import Chat
-from agentic_rl.agents.config import AgentConfig
-from agentic_rl.agents.crash_log import CrashLog
+
 from agentic_rl.agents.dialogue import ChatModel
-from agentic_rl.agents.external import BlockingAgent, CommandAgent, keep_episodes_local
-from agentic_rl.agents.function import Agent, FunctionRunner
-from agentic_rl.agents.group_reward import GroupGrader, GroupReward
 from agentic_rl.agents.images import Vision
-from agentic_rl.agents.outcome import failure_from
 from agentic_rl.agents.policy import Policy
-from agentic_rl.agents.roles_config import RolesConfig
 from agentic_rl.agents.text import TextCodec
-from agentic_rl.compat.agentsdk.api import BaseEngineWrapper
-from agentic_rl.compat.agentsdk.runner import PluginRunner
-from agentic_rl.compat.verl.agent import ARGUMENTS, ScoreAgent, is_score_function
-from agentic_rl.compat.verl.score_processes import ScoreProcesses
 from agentic_rl.core.chat_template import TemplateChoice
-from agentic_rl.core.episode import Group, Task
-from agentic_rl.core.loop import GroupRequest
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest
 from agentic_rl.errors import UserError
-from agentic_rl.gateway.config import GatewayConfig
-from agentic_rl.gateway.episodes import with_gateway
 from agentic_rl.models.config import ModelConfig
-from agentic_rl.runtime.load_object import (
-    Modules,
-    load_function,
-    load_module,
-    load_named,
-    split_agent_path,
-)
-from agentic_rl.runtime.log import logger
-from agentic_rl.samplers.config import RolloutConfig
 from agentic_rl.services.api import Api, ApiSettings
 from agentic_rl.services.pacing import ApiConfig
 from agentic_rl.services.providers import Endpoint

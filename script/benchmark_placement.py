@@ -39,10 +39,9 @@ from agentic_rl.cluster.trainer import RemoteModel
 from agentic_rl.cluster.weight_sync import WeightSync
 from agentic_rl.config.load import load_job
 from agentic_rl.config.schema import Config
-from agentic_rl.core.episode import Episode, Group, Turn
+from agentic_rl.core.episode import POLICY, Episode, Group, Turn
 from agentic_rl.core.loop import GroupRequest, Meters, Metrics
 from agentic_rl.core.model import Roles
-from agentic_rl.core.episode import POLICY
 from agentic_rl.core.sampling import Sample, Sampler, SampleRequest, SamplingSettings
 from agentic_rl.data.config import SetSpec
 from agentic_rl.data.sampler import TaskDraws

@@ -11,8 +11,8 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
-from agentic_rl.agents.episode_roles import EpisodeRoles
 from agentic_rl.agents.dialogue import ContextFullError, Dialogue, Reply
+from agentic_rl.agents.episode_roles import EpisodeRoles
 from agentic_rl.agents.outcome import checked_reward
 from agentic_rl.agents.schemas import Schema, with_schema
 from agentic_rl.core.episode import POLICY, Message

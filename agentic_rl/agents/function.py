@@ -12,10 +12,10 @@ from functools import cached_property
 from time import monotonic
 from typing import Any
 
-from agentic_rl.agents.episode_roles import EpisodeRoles, OtherModels
 from agentic_rl.agents.chat import Chat
 from agentic_rl.agents.crash_log import CrashLog
 from agentic_rl.agents.dialogue import ChatModel
+from agentic_rl.agents.episode_roles import EpisodeRoles, OtherModels
 from agentic_rl.agents.outcome import (
     Grade,
     InvalidRewardError,
@@ -171,9 +171,15 @@ class FunctionRunner:
         if failure := request.failed_members.get(member):
             return Episode(request.task, request.id, [], failure=failure)
         id = request.episode_id(member)
-        roles = EpisodeRoles(self._policy, self._others, derive_seed(request.seed, id.member), request.id)
+        roles = EpisodeRoles(
+            self._policy, self._others, derive_seed(request.seed, id.member), request.id
+        )
         chat = Chat(
-            roles.main, request.settings, evaluating=request.evaluation, step=request.step, roles=roles
+            roles.main,
+            request.settings,
+            evaluating=request.evaluation,
+            step=request.step,
+            roles=roles,
         )
         async with self._vacancies:  # outside the timeout: waiting for a place is not slowness
             outcome = await self._within_timeout(id, request.task, chat, roles.main.recording)

@@ -6,7 +6,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import replace
 from pathlib import Path
 
-from agentic_rl.chat_models import LocalModelSettings, OtherModelSettings, RemoteModelSettings, api_settings
 from agentic_rl.agents.config import AgentConfig
 from agentic_rl.app.auto_placement import PlacementChooser, timed_steps
 from agentic_rl.app.inputs import agent_settings, held_out_evaluation
@@ -14,6 +13,12 @@ from agentic_rl.app.model_inputs import ModelInputs, model_dtype
 from agentic_rl.app.placements import streaming_of
 from agentic_rl.app.run_dir import open_best
 from agentic_rl.app.setup import Setup, Stage, sampler_settings, service_key, trainer_settings
+from agentic_rl.chat_models import (
+    LocalModelSettings,
+    OtherModelSettings,
+    RemoteModelSettings,
+    api_settings,
+)
 from agentic_rl.cluster.launch import Cluster, ClusterPlan, SampledModel
 from agentic_rl.cluster.ray_cluster import AgentCode, PrivateRay, RayCluster, SharedRay
 from agentic_rl.cluster.rollout_worker import WorkerSettings
@@ -22,9 +27,9 @@ from agentic_rl.cluster.trainer import send_by_value
 from agentic_rl.cluster.variables import sent_variables
 from agentic_rl.cluster.worker_plan import WorkerPlan
 from agentic_rl.config.schema import Config
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.loop import Algorithm, Progress, Rollouts
 from agentic_rl.core.model import Roles
-from agentic_rl.core.episode import POLICY
 from agentic_rl.data.sampler import TaskDraws
 from agentic_rl.gateway.online import OnlineService
 from agentic_rl.loop.breakdown import Breakdown

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agentic_rl.agent_runners import Runner, UserAgent
-from agentic_rl.chat_models import api_settings
 from agentic_rl.agents.dialogue import ChatModel
 from agentic_rl.agents.group_reward import GroupGrader
 from agentic_rl.agents.library import Lessons, Taught
@@ -20,6 +19,7 @@ from agentic_rl.app.model_inputs import AUTO_CONTEXT_TOKENS, open_model
 from agentic_rl.app.reward_model import reward_model_settings
 from agentic_rl.app.role_models import about
 from agentic_rl.app.setup import sampler_settings, with_sampler_chosen
+from agentic_rl.chat_models import api_settings
 from agentic_rl.cluster.variables import INTERFACE_VARIABLES, with_variables
 from agentic_rl.config.schema import Config
 from agentic_rl.core.episode import Group

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
-from agentic_rl.chat_models import PolicySettings
 from agentic_rl.agents.conformance import prove_template, prove_tokenizer
 from agentic_rl.agents.policy import Policy
 from agentic_rl.agents.text import TextCodec
+from agentic_rl.chat_models import PolicySettings
 from agentic_rl.compat.mindspeed.checkpoint import McoreCheckpoint
 from agentic_rl.config.schema import Config
 from agentic_rl.core.chat_template import TemplateChoice

@@ -1,24 +1,11 @@
 """The closing lines of a training command: its scores, its best model and its files."""
 
-import fcntl
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from agentic_rl.app.saved_config import CONFIG_FILE, AnyConfig
-from agentic_rl.compat.mindspeed.layout import TRACKER_FILE
-from agentic_rl.config.paths import ORIGIN_FILE, START_FOLDER
-from agentic_rl.config.permissions import STRICT_UMASK, make_strict
-from agentic_rl.core.rewards import describe_reward
-from agentic_rl.errors import UserError
-from agentic_rl.loop.best import BEST_FILE, BEST_FOLDER, Best, Kept
-from agentic_rl.loop.feedback import FEEDBACK_FILE
-from agentic_rl.loop.records import Records
-from agentic_rl.report.run_files import REPORT_FILE, TOKENIZER_FILE
-from agentic_rl.runtime.response_cache import CACHE_FILE
-from agentic_rl.runtime.run_record import HELD_OUT_SCORE, RECORD_FILES, TRAINING_SCORE, read_record
-
 from agentic_rl.app.run_dir import last_step, open_best
+from agentic_rl.app.saved_config import AnyConfig
+from agentic_rl.core.rewards import describe_reward
+from agentic_rl.loop.records import Records
+from agentic_rl.report.run_files import REPORT_FILE
+from agentic_rl.runtime.run_record import HELD_OUT_SCORE, TRAINING_SCORE, read_record
 
 
 def print_outcome(config: AnyConfig, result: str) -> None:

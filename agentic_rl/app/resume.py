@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.app.resume_rules import REMEDY, check_can_start_again, check_not_past_end, fixed_key_error
 from agentic_rl.agents.roles_config import key_of
 from agentic_rl.app.branch import Branch, find_branch
 from agentic_rl.app.fingerprints import data_key
+from agentic_rl.app.resume_rules import (
+    REMEDY,
+    check_can_start_again,
+    check_not_past_end,
+    fixed_key_error,
+)
 from agentic_rl.app.run_dir import check_best_folder, check_no_outputs, last_step
 from agentic_rl.app.saved_config import (
     CONFIG_FILE,

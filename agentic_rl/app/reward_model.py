@@ -4,8 +4,8 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
-from agentic_rl.chat_models import PolicySettings
 from agentic_rl.app.model_inputs import model_dtype
+from agentic_rl.chat_models import PolicySettings
 from agentic_rl.config.schema import Config
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.devices.device import Device

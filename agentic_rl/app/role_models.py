@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from agentic_rl.chat_models import api_settings
 from agentic_rl.agents.roles_config import key_of
 from agentic_rl.app.model_inputs import ModelInputs, open_model
+from agentic_rl.chat_models import api_settings
 from agentic_rl.config.schema import Config
 from agentic_rl.core.model import role_of
 from agentic_rl.errors import UserError

@@ -12,8 +12,8 @@ from agentic_rl.app.model_inputs import read_template
 from agentic_rl.app.saved_config import CONFIG_FILE, moved, saved_values
 from agentic_rl.config.paths import CHECKPOINT_PATH, START_FOLDER
 from agentic_rl.core.chat_template import TemplateChoice
-from agentic_rl.core.model import OTHERS_FOLDER, role_of
 from agentic_rl.core.episode import POLICY
+from agentic_rl.core.model import OTHERS_FOLDER, role_of
 from agentic_rl.errors import UserError
 from agentic_rl.loop.best import BEST_FILE, BEST_FOLDER, Kept
 from agentic_rl.loop.checkpoints import checkpoints_in, is_checkpoint, verified_state

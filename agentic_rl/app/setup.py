@@ -11,7 +11,6 @@ import PIL.Image
 import torch
 from pydantic import ValidationError
 
-from agentic_rl.chat_models import NoSampler
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.inputs import Inputs, open_inputs
 from agentic_rl.app.layout import check_role_model, check_trainer_split, fit_layout
@@ -26,6 +25,7 @@ from agentic_rl.app.reward_model import reward_model_settings
 from agentic_rl.app.role_models import about, trainer_roles
 from agentic_rl.app.saved_config import with_todays_defaults
 from agentic_rl.app.tasks import find_too_long, open_train_tasks
+from agentic_rl.chat_models import NoSampler
 from agentic_rl.cluster.layout import AvailableDevices, Layout
 from agentic_rl.compat.agentsdk.fitting import fitted
 from agentic_rl.config.load import Job, describe_errors

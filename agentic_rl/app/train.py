@@ -8,13 +8,13 @@ from agentic_rl.app.build import build, choose_ray, cluster_plan
 from agentic_rl.app.convert import as_hf_folder, export_mcore, has_mcore_export
 from agentic_rl.app.fingerprints import training_fingerprints
 from agentic_rl.app.model_inputs import model_dtype
+from agentic_rl.app.outcome import print_outcome
 from agentic_rl.app.resume import Start, all_steps_done, catch_up, find_start, record_start
 from agentic_rl.app.resume_rules import record_export
 from agentic_rl.app.run_dir import claimed, last_step
 from agentic_rl.app.setup import Setup, set_up
 from agentic_rl.app.signals import interrupting, stop_requests
 from agentic_rl.app.watching import watching
-from agentic_rl.app.outcome import print_outcome
 from agentic_rl.cluster.launch import launch
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.ray_cluster import RayCluster

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 
-from agentic_rl.chat_models import NoSampler
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.agents.library import Lessons, library_file, read_library
 from agentic_rl.app.fingerprints import take_fingerprints
 from agentic_rl.app.in_process import Local, in_process
 from agentic_rl.app.inputs import held_out_evaluation, open_agent
 from agentic_rl.app.model_inputs import ModelInputs, open_model
+from agentic_rl.app.outcome import print_outcome
 from agentic_rl.app.resume import Start, all_steps_done, catch_up, find_start, record_start
 from agentic_rl.app.resume_rules import record_export
 from agentic_rl.app.run_dir import claimed, open_best
@@ -20,7 +20,7 @@ from agentic_rl.app.saved_config import with_references, with_todays_defaults
 from agentic_rl.app.signals import interrupting
 from agentic_rl.app.tasks import find_too_long, open_eval_tasks, open_train_tasks
 from agentic_rl.app.watching import watching
-from agentic_rl.app.outcome import print_outcome
+from agentic_rl.chat_models import NoSampler
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.schema import Config
 from agentic_rl.config.unused import warn_of_unused_keys

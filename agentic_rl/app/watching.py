@@ -11,7 +11,6 @@ from agentic_rl.loop.config import ENDLESS
 from agentic_rl.loop.records import Records
 from agentic_rl.report.live_report import LiveReport
 from agentic_rl.report.progress import ConsoleProgress
-from agentic_rl.report.run_files import REPORT_FILE
 from agentic_rl.report.trackers.tracker import TrackerSettings
 from agentic_rl.report.trackers.tracking import Tracking
 from agentic_rl.runtime.log import printed_by

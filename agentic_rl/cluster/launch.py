@@ -15,6 +15,7 @@ from agentic_rl.cluster.config import ClusterConfig
 from agentic_rl.cluster.follower import FollowerActor, end_together
 from agentic_rl.cluster.layout import REWARD_MODEL, SAMPLER, TRAINER, Layout
 from agentic_rl.cluster.nodes import ResourcePool
+from agentic_rl.cluster.probes import require_sound_sleep
 from agentic_rl.cluster.reaper import marks
 from agentic_rl.cluster.reward_model import RemoteRewardModel, RewardModelActor, ScoredInTurns
 from agentic_rl.cluster.rollout_worker import RolloutPool, Worker, WorkerSettings
@@ -25,18 +26,17 @@ from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.watchdog import Watchdog
 from agentic_rl.cluster.weight_sender import Link
 from agentic_rl.cluster.weight_sync import WeightSync, engines_of
-from agentic_rl.cluster.probes import require_sound_sleep
 from agentic_rl.cluster.worker_plan import WorkerPlan
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.loop import Meters, Metrics, Placement, Rollouts
 from agentic_rl.core.model import Roles, role_of
-from agentic_rl.core.episode import POLICY
 from agentic_rl.devices.rendezvous import FileRendezvous, Rendezvous
 from agentic_rl.errors import ProcessDiedError, UserError
 from agentic_rl.loop.config import RunConfig
 from agentic_rl.loop.feed import GradedRollouts
 from agentic_rl.reward_model.model import RewardModelSettings
 from agentic_rl.runtime.restarts import Restarts
-from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, ReplicaRank
+from agentic_rl.samplers.backend import LOOPBACK, ReplicaRank, SamplerSettings
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.weights.transports import Broadcast, SharedMemory
 

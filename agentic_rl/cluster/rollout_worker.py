@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from agentic_rl.agent_runners import AgentSettings, Runner, UserAgent
-from agentic_rl.chat_models import OtherModelSettings, PolicySettings
 from agentic_rl.agents.crash_log import CrashLog, CrashReport, recover
+from agentic_rl.chat_models import OtherModelSettings, PolicySettings
 from agentic_rl.cluster.actor import MAX_CALLS, Actor, ActorPlacement
 from agentic_rl.cluster.claims import Claims
 from agentic_rl.cluster.monitor import join_run

@@ -19,9 +19,9 @@ from agentic_rl.cluster.actor import MOST_DIRECT_CALLS, WorkerGroup
 from agentic_rl.cluster.monitor import join_run
 from agentic_rl.cluster.weight_sender import Link, WeightSender
 from agentic_rl.core.batch import Batch
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.loop import Metrics
 from agentic_rl.core.model import REFERENCE, Loss, Pass, PendingSave, StoredInBackground
-from agentic_rl.core.episode import POLICY
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.routes import TokenRoutes
 from agentic_rl.devices.rendezvous import Rendezvous
@@ -30,7 +30,7 @@ from agentic_rl.runtime import heartbeat
 from agentic_rl.runtime.files import writing
 from agentic_rl.trainers.backend import RankTrainer, TrainerSettings, load_roles
 from agentic_rl.trainers.flops import TrainerMeter
-from agentic_rl.trainers.saving import Part, SavesInPieces, finish_save, read_reports
+from agentic_rl.trainers.saving import Part, finish_save, read_reports
 from agentic_rl.weights.transports import in_buckets
 
 _BACKWARD_BEAT_S = 0.1  # of the forward pass, between two layers that beat in the backward one

@@ -3,29 +3,25 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import starmap
 from typing import Any, Literal
 
 from ray.exceptions import RayTaskError
 
-from agentic_rl.cluster.probes import probe
-from agentic_rl.batching.rows import to_batch
 from agentic_rl.cluster.actor import DEATH_NOTICE_S, WorkerGroup
 from agentic_rl.cluster.layout import Layout
+from agentic_rl.cluster.probes import probe
 from agentic_rl.cluster.router import Router
 from agentic_rl.cluster.sampler import SamplerActor
 from agentic_rl.cluster.trainer import RemoteModel, TrainerActor
 from agentic_rl.cluster.weight_sender import Link
 from agentic_rl.core.batch import Batch
-from agentic_rl.core.episode import Episode, Turn
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.gap import gap_metrics
 from agentic_rl.core.loop import Metrics, Placement, of_model
 from agentic_rl.core.model import role_of
-from agentic_rl.core.episode import POLICY
-from agentic_rl.core.sampling import Sample, SampleRequest, SamplingSettings
-from agentic_rl.errors import ProcessDiedError, UserError
-from agentic_rl.runtime.seeds import derive_seed
+from agentic_rl.errors import ProcessDiedError
 from agentic_rl.weights.transports import Transport
 
 _IDLE_POLL_S = 0.1

@@ -11,7 +11,6 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from agentic_rl.config.paths import is_origin, without_origins
 from agentic_rl.agents.roles_config import RoleModel
 from agentic_rl.compat.agentsdk.config import is_agentsdk, translate, with_absolute_path
 from agentic_rl.compat.verl import config as verl
@@ -21,10 +20,12 @@ from agentic_rl.config.paths import (
     MAY_BE_UNNEEDED,
     each_path,
     existing,
+    is_origin,
     origin_key,
     resolve_paths,
     task_source,
     tasks_path,
+    without_origins,
 )
 from agentic_rl.config.permissions import SecurityConfig, check_strictly, writable_by_anyone
 from agentic_rl.config.profiles import folder_name

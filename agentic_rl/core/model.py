@@ -8,8 +8,8 @@ from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
 from torch import Tensor
 
-from agentic_rl.core.episode import POLICY
 from agentic_rl.core.batch import Batch, Columns
+from agentic_rl.core.episode import POLICY
 from agentic_rl.errors import UserError
 
 REFERENCE = "reference"  # the role of the starting model

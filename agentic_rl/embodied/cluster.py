@@ -13,9 +13,9 @@ from agentic_rl.cluster.actor import Actor, ActorPlacement, WorkerGroup, all_ans
 from agentic_rl.cluster.layout import TRAINER, Layout
 from agentic_rl.cluster.nodes import ResourcePool
 from agentic_rl.cluster.watchdog import Watchdog
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.loop import Algorithm, Learned, Metrics, Placement
 from agentic_rl.core.model import Stored
-from agentic_rl.core.episode import POLICY
 from agentic_rl.devices.device import Device
 from agentic_rl.devices.rendezvous import Rendezvous
 from agentic_rl.devices.selection import DEVICES

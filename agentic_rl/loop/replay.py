@@ -58,7 +58,9 @@ class ReplayFeed(Feed):
             problem = f"not a saved episode ({error!r})"
         if problem:
             raise UserError(f"{place}: {problem}")
-        return replace(episode, turns=list(map(self._with_own_model, episode.turns))).without_versions()
+        return replace(
+            episode, turns=list(map(self._with_own_model, episode.turns))
+        ).without_versions()
 
     def _with_own_model(self, turn: Turn) -> Turn:
         """This run's config says which model learns from a role, whichever model played it."""

@@ -14,10 +14,9 @@ from agentic_rl.algorithms.advantages import centred
 from agentic_rl.batching.rows import to_batch
 from agentic_rl.config.schema import Config
 from agentic_rl.core.batch import Batch
-from agentic_rl.core.episode import Episode, Group, Task, Turn
+from agentic_rl.core.episode import POLICY, Episode, Group, Task, Turn
 from agentic_rl.core.loop import Learned, Metrics
 from agentic_rl.core.model import REFERENCE, Roles
-from agentic_rl.core.episode import POLICY
 from agentic_rl.core.splicing import spliced
 from agentic_rl.core.templates import filled
 from agentic_rl.errors import UserError

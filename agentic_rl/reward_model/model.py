@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from agentic_rl.chat_models import PolicySettings
 from agentic_rl.agents.group_reward import regraded
 from agentic_rl.agents.outcome import Grade
+from agentic_rl.chat_models import PolicySettings
 from agentic_rl.core.episode import Episode, Failure, Group, Message
 from agentic_rl.core.rewards import is_trainable_reward
 from agentic_rl.errors import UserError

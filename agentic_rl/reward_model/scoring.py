@@ -9,8 +9,8 @@ from jinja2 import TemplateError
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
-from agentic_rl.chat_models import NoSampler
 from agentic_rl.agents.messages import normalised
+from agentic_rl.chat_models import NoSampler
 from agentic_rl.core.episode import Failure
 from agentic_rl.devices.offload import Offload
 from agentic_rl.errors import UserError

@@ -16,9 +16,9 @@ from agentic_rl.batching.forest import MIN_SHARED_TOKENS
 from agentic_rl.batching.micro_batches import Sizing
 from agentic_rl.batching.shares import Share, SharePass
 from agentic_rl.core.chat_template import TemplateChoice
+from agentic_rl.core.episode import POLICY
 from agentic_rl.core.grammar import Grammars
 from agentic_rl.core.model import Loss, role_of
-from agentic_rl.core.episode import POLICY
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.core.section import Component
 from agentic_rl.devices.device import Device

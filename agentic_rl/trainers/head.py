@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from agentic_rl.core.token_masks import BANNED_LOGIT
 from agentic_rl.core.model import TokenOutputs
-from agentic_rl.core.token_masks import TokenMasks
+from agentic_rl.core.token_masks import BANNED_LOGIT, TokenMasks
 
 CHUNK_LOGITS = 2**22  # 16 MiB in float32, for a CPU's cache
 _ACCELERATOR_CHUNK_LOGITS = 2**26  # enough work to hide the launches of its kernels

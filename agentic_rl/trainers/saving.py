@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +17,7 @@ import torch.distributed as dist
 from agentic_rl.devices.host import free_memory_bytes
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.checksums import write_checksums
-from agentic_rl.runtime.files import remove, replacing, writing
+from agentic_rl.runtime.files import remove, replacing
 from agentic_rl.weights.pieces import Piece, Written, write_metadata, write_pieces
 
 ADAM_FILE = "adam.json"

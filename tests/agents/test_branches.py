@@ -23,10 +23,9 @@ from agentic_rl.compat.agentsdk.completions import PromptEncoder
 from agentic_rl.compat.agentsdk.runner import PluginRunner
 from agentic_rl.core.sampling import Sample
 from agentic_rl.loop.episode_json import from_json
-from tests.support.episodes import as_line
 from agentic_rl.methods.distillation import Hinter
 from agentic_rl.testing import ScriptedModel
-from tests.support.episodes import episode, turn
+from tests.support.episodes import as_line, episode, turn
 from tests.support.reference import prompt_of
 from tests.support.scripted import END, group_request, rollout_config
 from tests.support.tiny import CHATML, make_tokenizer

@@ -9,8 +9,8 @@ import pytest
 
 from agentic_rl.agents.function import FunctionRunner
 from agentic_rl.loop.episode_json import from_json
-from tests.support.episodes import as_line
 from agentic_rl.testing import ScriptedModel
+from tests.support.episodes import as_line
 from tests.support.scripted import group_request, scripted_policy
 
 ASKED = [{"role": "user", "content": "Why?"}]

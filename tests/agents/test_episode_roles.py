@@ -25,7 +25,9 @@ HI = [{"role": "user", "content": "hi"}]
 
 
 def run(agent, policy=None, size=1, models=None, **config):
-    others = OtherModels(RolesConfig(**config, models={n: k for n, (k, _) in (models or {}).items()}))
+    others = OtherModels(
+        RolesConfig(**config, models={n: k for n, (k, _) in (models or {}).items()})
+    )
     others = replace(others, models={n: model for n, (_, model) in (models or {}).items()})
     runner = FunctionRunner(agent, policy or scripted_policy(), 60, 1, others=others)
     return asyncio.run(runner.run([group_request(size=size)]))[0].episodes

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from agentic_rl.chat_models import PolicySettings
 from agentic_rl.agents import images
 from agentic_rl.agents.function import FunctionRunner
+from agentic_rl.chat_models import PolicySettings
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.loop.episode_json import as_json, from_json
 from agentic_rl.models.config import ModelConfig

@@ -14,9 +14,8 @@ from agentic_rl.agents.template import ASKED
 from agentic_rl.agents.text import TextCodec
 from agentic_rl.core.sampling import SamplingSettings
 from agentic_rl.loop.episode_json import from_json
-from tests.support.episodes import as_line
 from tests.support import remote
-from tests.support.episodes import episode
+from tests.support.episodes import as_line, episode
 from tests.support.services import completion, service
 from tests.support.templates import Writer, needs_trl, real_policy, sources
 from tests.support.tiny import make_tokenizer

@@ -7,10 +7,9 @@ import pytest
 
 from agentic_rl import Game, play, use_tools
 from agentic_rl.agents.chat import Chat
-from tests.support.episodes import as_line
 from agentic_rl.loop.replay import ReplayFeed
 from agentic_rl.rewards import grade_math
-from tests.support.episodes import episode
+from tests.support.episodes import as_line, episode
 from tests.support.scripted import SETTINGS
 from tests.support.templates import needs_trl, real_policy
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 from PIL import Image
 
-from agentic_rl.chat_models import PolicySettings
 from agentic_rl.agents.function import FunctionRunner
+from agentic_rl.chat_models import PolicySettings
 from agentic_rl.cli.main import main
 from agentic_rl.core.chat_template import TemplateChoice
 from agentic_rl.core.loop import GroupRequest

@@ -14,9 +14,8 @@ from agentic_rl.core.sampling import Image
 from agentic_rl.core.splicing import spliced
 from agentic_rl.errors import UserError
 from agentic_rl.loop.episode_json import as_json, for_driver, from_json
-from tests.support.episodes import as_line
 from agentic_rl.loop.replay import ReplayFeed
-from tests.support.episodes import episode, rewritten_turns, turn
+from tests.support.episodes import as_line, episode, rewritten_turns, turn
 from tests.support.reference import prompt_of
 
 IDS = list(range(3, 203))

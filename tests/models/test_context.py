@@ -12,10 +12,9 @@ from agentic_rl.batching.rows import to_batch
 from agentic_rl.models.architecture import read_config
 from agentic_rl.models.context import context_limit, trainable_context
 from agentic_rl.samplers.backend import open_sampler
-from agentic_rl.samplers.vllm.backend import engine_environment
 from tests.support import reference
 from tests.support.episodes import episode, turn
-from tests.support.local import CPU, make_sampler, make_trainer, sampler_settings
+from tests.support.local import make_sampler, make_trainer, sampler_settings
 from tests.support.requests import request
 from tests.support.tiny import LLAMA3_ROPE, save_model
 

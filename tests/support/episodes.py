@@ -1,8 +1,8 @@
 """Episodes made by hand or at random."""
 
-from agentic_rl.loop.episode_json import as_bytes
 from agentic_rl.core.episode import Episode, Failure, Group, Turn
 from agentic_rl.core.sampling import SamplingSettings
+from agentic_rl.loop.episode_json import as_bytes
 
 
 def turn(context, sampled, parent=None, temperature=1.0, logprobs=None, finish="stop"):

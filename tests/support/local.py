@@ -6,8 +6,6 @@ from unittest import mock
 
 import torch
 
-from agentic_rl.runtime.files import writing
-from agentic_rl.trainers.saving import finish_save
 from agentic_rl.batching.shares import assemble, split_for_dp
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.devices.rendezvous import FileRendezvous
@@ -15,12 +13,14 @@ from agentic_rl.devices.selection import DEVICES
 from agentic_rl.models.architecture import read_config
 from agentic_rl.models.config import ModelConfig, ModelSpec
 from agentic_rl.models.registry import can_branch
+from agentic_rl.runtime.files import writing
 from agentic_rl.samplers.backend import SamplerSettings
 from agentic_rl.samplers.config import RolloutConfig
 from agentic_rl.samplers.embedded.sampler import EmbeddedSampler
 from agentic_rl.trainers.backend import TrainerSettings
 from agentic_rl.trainers.config import TrainerConfig
 from agentic_rl.trainers.megatron.backend import Megatron
+from agentic_rl.trainers.saving import finish_save
 from agentic_rl.weights.transports import BucketMeta, SharedMemory, in_buckets
 from tests.support.reference import as_stored
 

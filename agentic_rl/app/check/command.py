@@ -4,7 +4,6 @@ import argparse
 import asyncio
 from dataclasses import replace
 
-from agentic_rl.chat_models import api_settings
 from agentic_rl.agents.conformance import try_conversation
 from agentic_rl.agents.policy import Policy
 from agentic_rl.app.check.trials import Trials
@@ -18,6 +17,7 @@ from agentic_rl.app.run_dir import check_writable
 from agentic_rl.app.setup import Stage, set_up
 from agentic_rl.app.start_model import with_checkpoint_as_folder
 from agentic_rl.app.train_library import LibraryInputs
+from agentic_rl.chat_models import api_settings
 from agentic_rl.cluster.layout import Layout
 from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import Job

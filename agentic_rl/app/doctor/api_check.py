@@ -4,10 +4,10 @@ import asyncio
 import time
 from pathlib import Path
 
-from agentic_rl.chat_models import api_settings
 from agentic_rl.agents.dialogue import ApiDownError, ContextFullError, RefusedCallError
 from agentic_rl.agents.remote import RemotePolicy
 from agentic_rl.app.in_process import described
+from agentic_rl.chat_models import api_settings
 from agentic_rl.config.profiles import load_dotenv, profile_values
 from agentic_rl.core.episode import Message
 from agentic_rl.core.sampling import SamplingSettings

@@ -20,8 +20,8 @@ from agentic_rl.app.build import choose_ray, cluster_plan
 from agentic_rl.app.doctor.scenarios import SCENARIOS, Scenario, save_model
 from agentic_rl.app.setup import set_up, with_sampler_chosen
 from agentic_rl.cluster.launch import Cluster, ClusterPlan, launch
-from agentic_rl.cluster.reaper import reaping
 from agentic_rl.cluster.probes import MAX_SLEEP_DRIFT, probe, sleep_drift
+from agentic_rl.cluster.reaper import reaping
 from agentic_rl.config.load import load_job
 from agentic_rl.config.schema import Config, keys
 from agentic_rl.core.batch import Batch, Columns

@@ -11,9 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from agentic_rl.config.paths import without_origins
 from agentic_rl.config.load import EmbodiedJobError, describe_errors
-from agentic_rl.config.paths import existing, model_source, origin_key
+from agentic_rl.config.paths import existing, model_source, origin_key, without_origins
 from agentic_rl.config.permissions import check_strictly, writable_by_anyone
 from agentic_rl.errors import UserError
 from agentic_rl.runtime.gc_freeze import heavy_imports

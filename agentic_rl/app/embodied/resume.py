@@ -4,7 +4,11 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from agentic_rl.app.resume_rules import REMEDY, check_can_start_again, check_not_past_end, fixed_key_error
+from agentic_rl.app.resume_rules import (
+    check_can_start_again,
+    check_not_past_end,
+    fixed_key_error,
+)
 from agentic_rl.app.run_dir import check_best_folder, check_no_outputs, last_step
 from agentic_rl.app.saved_config import (
     CONFIG_FILE,
@@ -16,7 +20,7 @@ from agentic_rl.core.section import Resume
 from agentic_rl.embodied.config import EmbodiedConfig, marks_by_key
 from agentic_rl.embodied.controller import DESCRIPTION_FILE
 from agentic_rl.errors import UserError
-from agentic_rl.loop.checkpoints import Checkpoints, checkpoints_in
+from agentic_rl.loop.checkpoints import Checkpoints
 from agentic_rl.loop.records import Records
 from agentic_rl.runtime.load_object import split_agent_path
 from agentic_rl.runtime.log import logger

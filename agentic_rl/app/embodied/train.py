@@ -5,11 +5,11 @@ from argparse import Namespace
 from statistics import fmean
 
 from agentic_rl.app.embodied.resume import find_start
+from agentic_rl.app.outcome import print_outcome
 from agentic_rl.app.resume_rules import record_export
 from agentic_rl.app.run_dir import claimed, open_best
 from agentic_rl.app.signals import interrupting, stop_requests
 from agentic_rl.app.watching import watching
-from agentic_rl.app.outcome import print_outcome
 from agentic_rl.cluster.layout import TRAINER, AvailableDevices, DeviceRange, Layout
 from agentic_rl.cluster.ray_cluster import AgentCode, PrivateRay, RayCluster, SharedRay
 from agentic_rl.cluster.reaper import reaping

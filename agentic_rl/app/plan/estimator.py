@@ -21,8 +21,8 @@ from agentic_rl.app.plan.footprint import (
 from agentic_rl.app.setup import sampler_settings, trainer_settings
 from agentic_rl.cluster.layout import SAMPLER, Layout
 from agentic_rl.config.schema import Config
-from agentic_rl.core.model import Loss
 from agentic_rl.core.episode import POLICY
+from agentic_rl.core.model import Loss
 from agentic_rl.core.parallelism import Parallelism
 from agentic_rl.models.architecture import head_size
 from agentic_rl.models.config import ModelSpec

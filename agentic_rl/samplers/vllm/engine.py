@@ -20,7 +20,7 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.errors import UserError
 from agentic_rl.models.architecture import has_vision, read_config
-from agentic_rl.samplers.backend import LOOPBACK, SamplerSettings, ReplicaRank
+from agentic_rl.samplers.backend import LOOPBACK, ReplicaRank, SamplerSettings
 from agentic_rl.samplers.overrides import hf_overrides
 from agentic_rl.samplers.vllm.options import with_options
 from agentic_rl.samplers.vllm.plugin import meet_at, run_engine_core

@@ -12,8 +12,8 @@ import torch
 from agentic_rl.batching.shares import Share, split_for_dp
 from agentic_rl.batching.sorted_rows import SortedRows
 from agentic_rl.core.batch import Batch
-from agentic_rl.core.model import REFERENCE
 from agentic_rl.core.episode import POLICY
+from agentic_rl.core.model import REFERENCE
 from agentic_rl.devices.rendezvous import FileRendezvous
 from agentic_rl.models.architecture import read_config
 from agentic_rl.models.registry import can_branch

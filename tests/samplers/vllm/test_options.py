@@ -1,15 +1,12 @@
 import dataclasses
-import os
-from unittest import mock
 
 import pytest
 
 from agentic_rl.devices.selection import DEVICES
 from agentic_rl.errors import UserError
-from agentic_rl.samplers.vllm.backend import engine_environment
 from agentic_rl.samplers.vllm.options import TUNABLE, option_problems, with_options
 from tests.support.jobs import load_config, write_job
-from tests.support.local import CPU, sampler_settings
+from tests.support.local import sampler_settings
 
 OPTIONS = "rollout.engine_options"
 
