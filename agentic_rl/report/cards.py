@@ -115,12 +115,13 @@ def _logprobs(values: list[float] | None) -> list[float] | None:
 
 
 def _messages(episode: Saved) -> list[Saved]:
-    """An assistant's message that no turn sampled, such as an example in the prompt, is no reply."""
+    """An assistant's message that no turn sampled, such as a prompt's example, is no reply."""
     sampled = [_message(turn["message"]) for turn in episode["turns"] if turn.get("message")]
     replies = [(own["text"], own["calls"]) for own in sampled]
 
     def is_reply(own: Saved) -> bool:
-        return own["role"] == "assistant" and (not replies or (own["text"], own["calls"]) in replies)
+        is_sampled = not replies or (own["text"], own["calls"]) in replies
+        return own["role"] == "assistant" and is_sampled
 
     return [own | {"isReply": is_reply(own)} for own in map(_message, episode.get("messages", []))]
 

@@ -163,7 +163,7 @@ def _in_turns(sources: list[tuple[int, Iterator[_Members]]]) -> Iterator[tuple[i
 def spread(steps: list[int], most: int) -> list[int]:
     """Up to `most` steps, of which any first few span the run: last, first, then ever finer.
 
-    Places are ranked by their largest power of 2, so a growing run keeps most of its earlier choice.
+    Places are ranked by their largest power of 2, so a growing run keeps most of its choice.
     """
     inner = sorted(range(1, len(steps) - 1), key=lambda n: (n & -n, n), reverse=True)
     return list(dict.fromkeys([*steps[-1:], *steps[:1], *(steps[n] for n in inner)]))[:most]

@@ -20,7 +20,11 @@ def test_in_a_colocated_step_each_part_waits_for_the_one_before(tmp_path):
     }
     assert first["groups"] == {"count": 3, "finished": [[2, 1], [3, 2], [10, 3]]}
     assert first["later_groups"] == {"count": 0, "finished": []}
-    assert (first["seconds"], last["seconds"], last["spans"]["save"]) == (16.5, 19.5, [[16.5, 19.5]])
+    assert (first["seconds"], last["seconds"], last["spans"]["save"]) == (
+        16.5,
+        19.5,
+        [[16.5, 19.5]],
+    )
 
 
 def test_a_streamed_steps_sampling_ends_with_its_last_group_even_within_a_part(tmp_path):

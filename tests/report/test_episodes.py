@@ -56,7 +56,9 @@ def test_a_thought_is_shown_where_there_are_no_tokens_to_spell(capsys):
         ("", "<think>7</think>", "", "<think>7</think>"),  # the template knows no thought
     ],
 )
-def test_the_thinking_tokens_are_those_of_the_thought_and_its_marks(thinking, rest, thought, answer):
+def test_the_thinking_tokens_are_those_of_the_thought_and_its_marks(
+    thinking, rest, thought, answer
+):
     only = said("q", thinking + rest, content=answer, reasoning_content=thought)
     speller = Speller(tokenizer().backend_tokenizer)
     [shown] = card(as_json(episode(only)), {}, speller)["turns"]

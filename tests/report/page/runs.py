@@ -71,7 +71,7 @@ def seed_run(folder, seed, rewards, lr="1e-6"):
 
 
 def evaluated_run(folder):
-    """Of 60 tasks, number 47 stays wrong, 5 fails once, 9 is lost, and the first ten are learned."""
+    """Of 60 tasks, 47 stays wrong, 5 fails at last, 9 is lost, and the rest below 9 are learned."""
     start_run(folder)
     for step in (0, 1, 2):
         wrong = {47, *[range(9), range(4), [9]][step]}

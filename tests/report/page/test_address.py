@@ -14,7 +14,9 @@ pytestmark = pytest.mark.slow
 def seen(page):
     """The open tab's text, and the state of its controls."""
     tab = page.locator("main > div:visible")
-    controls = tab.locator("input, select").evaluate_all("all => all.map(c => [c.value, c.checked])")
+    controls = tab.locator("input, select").evaluate_all(
+        "all => all.map(c => [c.value, c.checked])"
+    )
     return tab.inner_text(), controls
 
 
@@ -37,7 +39,9 @@ def sent_on(page, visit, report):
         ),
     ],
 )
-def test_filters_and_what_is_open_are_in_the_address(visit, report_of, tmp_path, tab, typed, chosen):
+def test_filters_and_what_is_open_are_in_the_address(
+    visit, report_of, tmp_path, tab, typed, chosen
+):
     start_run(tmp_path)
     for step in range(4):
         episodes = [answer(f"task {n}", "a & #b=%", step / 4, n) for n in range(3)]
@@ -62,6 +66,8 @@ def test_the_zoom_and_the_other_choices_of_the_curves_are_in_the_address(visit, 
     page.get_by_label("Smoothing").fill("0.5")
     page.get_by_label("Find a metric").fill("reward/mean")
     zoom(plot := drawn(page, "Training reward"))
+    page.mouse.move(0, 0)
+    expect(plot.locator(".hoverlayer")).to_be_empty()  # the other page has no pointer over it
     other = sent_on(page, visit, mixed)
     same = drawn(other, "Training reward")
     assert (steps_shown(same), list(lines(same))) == (steps_shown(plot), ["&lt;i&gt;b"])
@@ -106,7 +112,7 @@ def test_views_outlive_the_reloads_of_a_live_run(visit, tmp_path, monkeypatch, w
         zoomed = steps_shown(plot)
         page.get_by_role("link", name="Episodes").click()
         page.fill("[name=step-to]", "3")
-        page.locator(".picker").press("ArrowDown")
+        page.locator(".picker:visible").press("ArrowDown")
         train([201])
         page.reload()
 

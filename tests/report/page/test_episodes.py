@@ -103,7 +103,8 @@ def test_search_finds_what_a_card_shows_and_can_be_limited(visit, evaluated, mix
     expect(page.locator(".count")).to_have_text("0 episodes in 0 groups")
 
     page = visit(mixed, "episodes?step-from=2&show=messages")
-    assert marks('"document.title=1"><b>中文') == '"document.title=1"><b>中文'  # escaped in its JSON
+    escaped_in_its_json = '"document.title=1"><b>中文'
+    assert marks(escaped_in_its_json) == escaped_in_its_json
     assert marks("tool: search") == "tool: search"
 
 
