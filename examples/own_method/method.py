@@ -18,6 +18,6 @@ class BestOfGroup(GradientMethod):
         return experience.on_tokens(chosen), {"own/chosen": float(chosen.mean())}
 
 
-def focal(outputs, columns) -> Tensor:  # noqa: ANN001
-    """Cross-entropy that attends less to the tokens that are likely already."""
-    return -columns.advantages * (1 - outputs.logprobs.detach().exp()) * outputs.logprobs
+def dft(outputs, columns) -> Tensor:  # noqa: ANN001
+    """Cross-entropy, weighted by each token's probability (arXiv 2508.05629)."""
+    return -columns.advantages * outputs.logprobs.detach().exp() * outputs.logprobs

@@ -84,7 +84,7 @@ def test_stages_of_several_methods_on_two_ranks_and_ray(backend, tiny, tmp_path,
         {"steps": 1, "algorithm": {"name": "sft"}, "lr": 1e-3},
         {"steps": 1, "algorithm": {"name": "opd"}, "data": "test.jsonl"},
         {"steps": 1, "algorithm": {"name": "opsd", "loss": "jsd"}},
-        {"steps": 1, "algorithm": {"name": f"{own}:BestOfGroup", "loss": f"{own}:focal"}},
+        {"steps": 1, "algorithm": {"name": f"{own}:BestOfGroup", "loss": f"{own}:dft"}},
         {"steps": 1, "algorithm": {"name": "dapo", "kl_coef": 0.1}},
     ]
     is_hf = backend == "hf"
