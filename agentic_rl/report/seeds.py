@@ -37,6 +37,7 @@ def _mean_curve(key: str, each: list[Points]) -> dict[str, Any] | None:
         return None
     values = np.array([[points[step] for step in steps] for points in each], float)
     with np.errstate(invalid="ignore", over="ignore"):  # what is not finite becomes a gap
-        means, spreads = values.mean(0).tolist(), values.std(0, ddof=1).tolist()
+        means = values.mean(0).tolist()
+        spreads = (values - values[0]).std(0, ddof=1).tolist()  # exactly 0 for equal values
     mean, spread = (curve(key, dict(zip(steps, own, strict=True))) for own in (means, spreads))
     return mean | {"spread": spread["y"]}

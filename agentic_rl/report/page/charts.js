@@ -77,7 +77,7 @@ function smoothed(values, weight) {
   });
 }
 
-// For each curve, how many later ones lie on it for much of its length, and so would hide it.
+// For each curve, how many later ones lie on it for much of the shorter one's length, and so would hide it.
 function coverings(curves) {
   const values = curves.flatMap(({ y }) => y.filter((value) => value != null));
   const unseen = 0.005 * (values.reduce((a, b) => Math.max(a, b), -Infinity) - values.reduce((a, b) => Math.min(a, b), Infinity));
@@ -86,7 +86,7 @@ function coverings(curves) {
     const covers = (other) => {
       const meets = (n) => y[n] != null && other.get(x[n]) != null && Math.abs(other.get(x[n]) - y[n]) <= unseen;
       if (x.length === 1 || other.size === 1) return x.some((_, n) => meets(n));
-      return x.filter((_, n) => meets(n) && meets(n + 1)).length >= (x.length - 1) / 4;
+      return x.filter((_, n) => meets(n) && meets(n + 1)).length >= (Math.min(x.length, other.size) - 1) / 4;
     };
     return byStep.slice(index + 1).filter(covers).length;
   });

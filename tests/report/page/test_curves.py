@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.report.page.charts import drawn, lines, position, steps_shown, zoom
-from tests.report.page.runs import MARKED_NAME, long_name
+from tests.report.page.runs import MARKED_NAME, long_name, seed_run
 
 pytestmark = pytest.mark.slow
 
@@ -83,6 +83,7 @@ def test_seeds_have_a_mean_and_a_spread(visit, seeds):
     band = plot.evaluate("p => p.data.find(t => t.fill).y.slice(0, 6)")
     assert band == pytest.approx([0.3, 0.6, 0.7, 0.5, 0.2, 0.1])
     expect(page.locator(".summary td").nth(6)).to_have_text("0.2 ± 0.1 → 0.6 ± 0.1 +0.4")
+    expect(page.locator(".summary td").nth(7)).to_have_text("0.1 ± 0 → 0.3 ± 0 +0.2")
     page.get_by_label("Seeds", exact=False).last.select_option("each")
     assert len(lines(plot)) == 4
 
@@ -100,6 +101,12 @@ def test_long_names_are_told_apart_and_equal_curves_all_show(visit, seeds):
 
     assert widths("Entropy") == [10.8, 7.8, 4.8, 1.8]  # in the order in which they are drawn
     assert widths("Training reward") == [1.8] * 4
+
+
+def test_a_short_curve_does_not_hide_the_start_of_a_long_one(visit, report_of, tmp_path):
+    long, short = seed_run(tmp_path, 0, [0.5] * 20), seed_run(tmp_path, 0, [0.5] * 3, lr="1e-4")
+    plot = drawn(visit(report_of(long, short), "curves"), "Training reward")
+    assert plot.evaluate("p => p.data.map(t => t.line.width)") == [4.8, 1.8]
 
 
 def test_each_data_set_and_role_has_its_curve(visit, seeds):
