@@ -27,11 +27,13 @@ _THOUGHT_TAIL = 200  # characters; its start may have been given, not sampled
 def card(episode: Saved, trained: Trained, speller: Speller | None) -> dict[str, Any]:
     """The page's data for an episode, with secrets hidden: the first release saved them."""
     failure, roles = episode.get("failure"), episode.get("role_rewards")
+    metrics = {} if episode["turns"] else episode.get("metrics", {})  # all an embodied one has
     return {
         "status": str(episode["status"]),
         "reward": finite(episode["reward"]),
         "parts": {name: finite(part) for name, part in episode.get("reward_parts", {}).items()},
         **({"roles": {role: finite(own) for role, own in roles.items()}} if roles else {}),
+        **({"metrics": {name: finite(own) for name, own in metrics.items()}} if metrics else {}),
         "overflowed": bool(episode.get("overflowed")),
         "failure": failure and {k: redacted_error(str(failure[k])) for k in ("cause", "detail")},
         "messages": redacted(_messages(episode)),

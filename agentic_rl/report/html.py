@@ -120,6 +120,8 @@ def _describe(
     return {
         "config": run.config,
         "steps": max((row["step"] for row in rows), default=0),
+        # Fewer than that in a run that branched from another's checkpoint.
+        "trainedSteps": sum("time/step" in row or "episodes/total" in row for row in rows),
         "curves": curves(rows),
         "totals": totals(rows),
         "training": sampling.training(_TRAINING.shared_by(among), failing, only_steps),

@@ -21,7 +21,7 @@ const inPart = (part, texts) => texts.flat(Infinity).filter(Boolean).map((text) 
 const callTexts = (calls) => calls.map(([name, json]) => [name, callArguments(json)]);
 const roleOf = (message) => (message.name ? `${message.role}: ${message.name}` : message.role);
 const partsOf = (message) => (message.isReply ? ["thinking", "answer"] : ["context", "context"]);
-const namedRewards = (episode) => Object.entries({ ...episode.parts, ...episode.roles }).map(([name, value]) => `${name}\u00a0${number(value)}`);
+const namedValues = (episode) => Object.entries({ ...episode.parts, ...episode.roles, ...episode.metrics }).map(([name, value]) => `${name}\u00a0${number(value)}`);
 
 const replyOf = remembered((turn) => {
   const { tokens, thinkingTokens, calls } = turn;
@@ -37,7 +37,7 @@ function messageTexts(message) {
 const turnTexts = (turn) => [...inPart("context", [turn.context, turn.role]), ...messageTexts(replyOf(turn))];
 
 const episodeTexts = remembered((episode) => [
-  ...inPart("context", [episode.status, namedRewards(episode), Object.values(episode.failure ?? {})]),
+  ...inPart("context", [episode.status, namedValues(episode), Object.values(episode.failure ?? {})]),
   ...episode.messages.flatMap(messageTexts),
   ...episode.turns.flatMap(turnTexts),
 ]);
@@ -83,10 +83,10 @@ function cardHead(episode, group, search) {
   const [calls, tokens, thinking] = [total((turn) => turn.calls.length), total((turn) => turn.length), total((turn) => turn.thinkingTokens ?? 0)];
   const facts = [
     episode.overflowed && "overflowed, so it has its group's lowest reward",
-    counted(episode.turns.length, "turn"),
+    episode.turns.length && counted(episode.turns.length, "turn"),
     tokens && counted(tokens, "token") + (thinking ? ` (${number(thinking)}\u00a0thinking)` : ""),
     calls && counted(calls, "tool call"),
-    ...namedRewards(episode).map((text) => search.marked(text, "context")),
+    ...namedValues(episode).map((text) => search.marked(text, "context")),
     `line\u00a0${episode.line}`,
   ];
   const status = el("span", { className: `status ${episode.status}` }, search.marked(episode.status, "context"));

@@ -190,7 +190,7 @@ class CurvesTab {
   }
 
   #phaseBars() {
-    const parts = PHASES.map(([name, colour]) => ({ name, colour, of: (run) => run.totals[`time/${name}`] / run.steps }));
+    const parts = PHASES.map(([name, colour]) => ({ name, colour, of: (run) => run.totals[`time/${name}`] / run.trainedSteps }));
     return this.#bars("Seconds a step, by phase", parts, ".3~g");
   }
 

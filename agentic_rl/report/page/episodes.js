@@ -84,9 +84,9 @@ class EpisodesTab {
   }
 }
 
-function sampleNote({ training, totals, steps }) {
+function sampleNote({ training, totals, trainedSteps }) {
   const shownSteps = unique(training.groups.map((group) => group.step)).length;
-  return `This is a sample: ${number(episodeCount(training.groups))} of ${number(totals["episodes/total"])} episodes, from ${number(shownSteps)} of ${number(steps)} steps. ` +
+  return `This is a sample: ${number(episodeCount(training.groups))} of ${number(totals["episodes/total"])} episodes, from ${number(shownSteps)} of ${number(trainedSteps)} steps. ` +
     "It has their first groups, and some with a failure; the curves count every episode. For another step, use agentic_rl report --step N.";
 }
 

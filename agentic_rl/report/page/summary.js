@@ -4,22 +4,35 @@
 function summaryTable(series, smoothingOf, checkbox) {
   const reward = (name, key) => name + (smoothingOf(key) ? ", smoothed" : "");
   const heads = ["Run", "Model", "Method", "Steps", "Episodes", "Failed", reward("Training reward", "reward/mean"), "Held-out reward", "Held-out failed"];
-  const row = (own, name, properties) => tableRow([
+  const row = (own, name, properties) => labelledRow([
     name,
-    own.config["model.path"]?.split("/").slice(-2).join("/"),
+    modelOf(own.config),
     own.config["algorithm.name"],
     number(own.steps),
     number(own.totals["episodes/total"]),
     number(own.totals["episodes/failed"]),
     ...["reward/mean", "eval/reward"].map((key) => firstAndLast(own, key, smoothingOf(key))),
     failedFirstAndLast(own.curves["eval/failed"]),
-  ], properties);
+  ].map((cell, n) => [cell, heads[n]]), properties);
   const fullName = (run) => run.label !== run.name && el("div.faint.name", {}, run.name);
   const rows = series.map((own) => [
     row(own, [el("label", {}, series.length > 1 && checkbox(own), runLabel(own)), !own.members && fullName(own)]),
     own.members?.map((run) => row(run, [run.label, fullName(run)], { className: "member" })),
   ]);
   return el("div.panel.summary", {}, table(heads, rows));
+}
+
+// An embodied run has a policy instead, which is the user's own class or one of a kind.
+function modelOf(config) {
+  const ownClass = config["policy.path"]?.match(/:(\w+)$/)?.[1];
+  return config["model.path"]?.split("/").slice(-2).join("/") ?? ownClass ?? config["policy.kind"];
+}
+
+// `cells` are pairs of a content and its column's head, which a phone shows beside it.
+function labelledRow(cells, properties) {
+  const row = tableRow(cells.map(([content]) => content), properties);
+  cells.forEach(([, head], n) => (row.cells[n].dataset.head = head));
+  return row;
 }
 
 function failedFirstAndLast(curve) {

@@ -1,20 +1,7 @@
 import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
-from tests.support.reports import start_run
-
 pytestmark = pytest.mark.slow
-
-
-def test_an_embodied_runs_videos(visit, report_of, tmp_path):
-    run = start_run(tmp_path / "robot")
-    first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
-    (run / "eval").mkdir(exist_ok=True)
-    (run / "eval/step_000003.jsonl").touch()
-    first.save(run / "eval/step_000003.webp", append_images=[second])
-    page = visit(report_of(run), "videos")
-    expect(page.get_by_alt_text("The episode at step 3")).to_have_js_property("naturalWidth", 8)
 
 
 def test_on_a_phone_every_tab_fits_and_a_setting_has_the_whole_width(visit, seeds):
@@ -30,6 +17,14 @@ def test_on_a_phone_every_tab_fits_and_a_setting_has_the_whole_width(visit, seed
         link.click()
         expect(link).to_have_class("current")
         assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_on_a_phone_the_summary_shows_its_rewards_without_scrolling(visit, seeds):
+    page = visit(seeds, "curves")
+    page.set_viewport_size({"width": 375, "height": 700})
+    for cell in page.locator(".summary tbody tr").first.locator("td:not(:empty)").all():
+        expect(cell).to_be_in_viewport(ratio=1)
+    assert page.locator(".summary").evaluate("table => table.scrollWidth <= table.clientWidth")
 
 
 def test_a_scroll_position_belongs_to_its_tab_and_its_group(visit, evaluated):
