@@ -74,6 +74,13 @@ def test_the_zoom_and_the_other_choices_of_the_curves_are_in_the_address(visit, 
     assert seen(other) == seen(page)
 
 
+def test_the_search_for_a_key_is_in_the_address(visit, mixed):
+    page = visit(mixed, "config")
+    page.get_by_label("Find a key").fill("lr")
+    other = sent_on(page, visit, mixed)
+    expect(other.locator(".config td:first-child")).to_have_text(["trainer.lr"])
+
+
 def test_an_address_that_the_page_cannot_follow_is_explained_and_kept(visit, mixed):
     page = visit(mixed, "nonsense?from=x&to=1&smoothing=9&seeds=__proto__")
     drawn(page, "Training reward")

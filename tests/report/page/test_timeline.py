@@ -59,3 +59,16 @@ def test_streamed_and_stale_steps_overlap(visit, timed):
     expect(page.locator(".waits")).to_contain_text("for later steps, 1 finished")
     page.get_by_label("Run").select_option("many")  # whose record leaves out most of its parts
     expect(page.locator(".waits")).to_contain_text("The trainer waited 150 s for the rollout")
+
+
+def test_the_open_step_and_the_filters_are_in_the_address(visit, timed):
+    page = visit(timed, "timeline")
+    page.get_by_label("Run").select_option("stale")
+    page.get_by_label("Order").select_option("oldest")
+    page.fill("[name=step-from]", "2")
+    page.locator(".picker").press("ArrowDown")
+    other = visit(timed, page.url.partition("#")[2])
+    page.reload()
+    for own in (page, other):
+        expect(own.locator(".picker td:first-child")).to_have_text(["2", "3"])
+        expect(own.locator(".detail h2")).to_have_text("Step 3")
