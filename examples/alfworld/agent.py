@@ -12,7 +12,17 @@ from agentic_rl import Chat, Game, play
 PENALTY = 0.1
 PROMPT = [
     {"role": "system", "content": "Play the game. Reply with one of the commands."},
-    {"role": "user", "content": "Goal: open the door.\nCommands: go west, open door, take key"},
+    {
+        "role": "user",
+        "content": "Goal: Please pick up the pen from the desk.\n"
+        "Commands: examine pen, look, take pen from desk",
+    },
+    {"role": "assistant", "content": "take pen from desk"},
+    {
+        "role": "user",
+        "content": "Goal: Your task is to open the door.\n"
+        "Commands: drop cup, look, open door, take key",
+    },
     {"role": "assistant", "content": "open door"},
 ]
 TURN = threading.Lock()  # TextWorld's parsers are shared, and not safe for threads

@@ -7,11 +7,11 @@ data:
 agent:
   path: agent.py:solve_briefly
 rollout:
-  tasks_per_step: 4
-  group_size: 8
-  max_new_tokens: 8
+  tasks_per_step: 8
+  group_size: 4
+  max_new_tokens: 16
 trainer:
   lr: 2e-5
 run:
   dir: ../../runs/alfworld_cpu
-  steps: 10
+  steps: 16
