@@ -9,13 +9,29 @@ from agentic_rl import Chat, ToolCall, use_tools
 from agentic_rl.rewards import grade_exact
 from agentic_rl.tools import Tool, bm25_search, http_search
 
-EXAMPLE = ToolCall("example", "search", {"query": "ship Petrel"})
+
+def worked_example(question: str, query: str, found: str, answer: str) -> list[dict]:
+    call = ToolCall(f"example_{answer}", "search", {"query": query})
+    return [
+        {"role": "user", "content": question},
+        {"role": "assistant", "content": "", "tool_calls": [call.as_json()]},
+        call.result(f"[1] {found}"),
+        {"role": "assistant", "content": f"Answer: {answer}"},
+    ]
+
+
+# After one example, a small model gives that example's kind of answer whatever is asked.
 PROMPT = [
     {"role": "system", "content": "Search for the facts. End with one line: Answer: a few words"},
-    {"role": "user", "content": "What does the ship Petrel carry?"},
-    {"role": "assistant", "content": "", "tool_calls": [EXAMPLE.as_json()]},
-    EXAMPLE.result("[1] The ship Petrel carries slate to Cork."),
-    {"role": "assistant", "content": "Answer: slate"},
+    *worked_example(
+        "Where does the ship Tern go?", "ship Tern", "The ship Tern carries flax to Riga.", "Riga"
+    ),
+    *worked_example(
+        "What does the ship Petrel carry?",
+        "ship Petrel",
+        "The ship Petrel carries slate to Cork.",
+        "slate",
+    ),
 ]
 
 

@@ -7,11 +7,11 @@ data:
 agent:
   path: agent.py:solve_offline
 rollout:
-  tasks_per_step: 4
-  group_size: 8
+  tasks_per_step: 8
+  group_size: 4
   max_new_tokens: 20
 trainer:
-  lr: 2e-5
+  lr: 5e-6  # at 2e-5 the model settles on one kind of answer, and stops trying the other
 run:
   dir: ../../runs/search_r1_cpu
-  steps: 10
+  steps: 12
