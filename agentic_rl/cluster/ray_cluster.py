@@ -80,7 +80,7 @@ class PrivateRay:
     def running(self, layout: Layout) -> Iterator[FileRendezvous]:
         """Runs a private Ray. At the end, all its processes are gone, and so are its logs."""
         _stay_on_loopback()
-        with with_variables(_SETTINGS), reaper(os.environ.get("RAY_TMPDIR") or None) as folder:
+        with _with_settings(), reaper(os.environ.get("RAY_TMPDIR") or None) as folder:
             users_home = {"HOME": str(Path.home())}
             try:
                 with marking(folder), with_variables(_living_in(folder)), _deaf_to_sigterm():
@@ -95,6 +95,17 @@ class PrivateRay:
                 yield FileRendezvous(folder)
             finally:
                 ray.shutdown()
+
+
+@contextmanager
+def _with_settings() -> Iterator[None]:
+    """Ray read its variables when this process imported it, so it must read them again."""
+    try:
+        with with_variables(_SETTINGS):
+            ray._config.initialize("")
+            yield
+    finally:
+        ray._config.initialize("")
 
 
 @contextmanager

@@ -40,6 +40,16 @@ def test_what_is_shipped(tmp_path, monkeypatch):
     assert AgentCode.of("installed.agent:solve").runtime_env(tmp_path) == {}
 
 
+@pytest.mark.slow
+def test_a_private_ray_starts_though_ray_was_imported_without_authentication(tiny, tmp_path):
+    """That is Ray 2.60's default, and Python 3.10 has no later Ray."""
+    config = write_job(tmp_path, tiny(), AGENT, run={"steps": 1})
+
+    run(config, RAY_AUTH_MODE="disabled")
+
+    assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == 1
+
+
 @pytest.fixture
 def on_two_nodes():
     probe = "unshare --map-root-user --net --pid --fork --mount-proc ip link add type veth"
