@@ -14,6 +14,7 @@ import pytest
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # as in a trainer's process
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a Ray that starts itself is not kept on loopback
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the package anew
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")])

@@ -93,14 +93,15 @@ class Actor:
         except asyncio.CancelledError:
             # A plain method cannot be interrupted, and its actor takes calls in order. If this one
             # were withdrawn on its way, the actor would wait for it, and drop those after it.
-            if inspect.iscoroutinefunction(method):
+            if inspect.iscoroutinefunction(method) and ray.is_initialized():
                 ray.cancel(reference)
             raise
         finally:
             self.answers += 1
 
     def kill(self) -> None:
-        ray.kill(self.handle)
+        if ray.is_initialized():  # or Ray would start a cluster, with its defaults
+            ray.kill(self.handle)
 
     def _out_of_memory(self, error: BaseException) -> UserError:
         return UserError(

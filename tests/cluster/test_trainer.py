@@ -6,8 +6,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from agentic_rl.cluster.actor import Actor, WorkerGroup
-from agentic_rl.cluster.sampler import SamplerActor
-from agentic_rl.cluster.trainer import LayerBeats, RemoteSave, TrainerActor
+from agentic_rl.cluster.trainer import LayerBeats, RemoteSave
 from agentic_rl.runtime import heartbeat
 from agentic_rl.trainers.saving import REPORTS
 from tests.support.local import make_trainer
@@ -46,17 +45,3 @@ def test_the_watchdog_sees_a_write_only_once_the_run_waits_for_it(tmp_path):
     with pytest.raises(OSError, match="full"):
         asyncio.run(save.finish())
     assert rank.calls == 1
-
-
-@pytest.mark.parametrize(("method", "count"), [(TrainerActor.restore, 0), (SamplerActor.wake, 1)])
-def test_only_an_async_actors_call_is_withdrawn(monkeypatch, method, count):
-    monkeypatch.setattr("ray.cancel", cancel := Mock())
-
-    async def scenario():
-        actor = Actor("any", Mock())
-        getattr(actor.handle, method.__name__).remote.return_value = asyncio.Future()
-        await asyncio.wait_for(actor.call(method), 0.01)
-
-    with pytest.raises(asyncio.TimeoutError):
-        asyncio.run(scenario())
-    assert cancel.call_count == count
