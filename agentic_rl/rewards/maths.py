@@ -69,7 +69,7 @@ class _Worker:
     def __init__(self) -> None:
         command = [sys.executable, "-m", f"{__package__}.maths_worker"]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._stop = weakref.finalize(self, _kill, self._process)
+        self._stop = weakref.finalize(self, _kill, self._process, os.getpid())
         if not self._receive(_STALL_S):
             raise GraderError("the maths grader died as it started")
 
@@ -96,6 +96,7 @@ class _Worker:
         return None
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.communicate()
+def _kill(process: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() == owner:  # a fork drops the other threads' workers, and would wait for ever
+        process.kill()
+        process.communicate()

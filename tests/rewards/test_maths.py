@@ -1,5 +1,6 @@
 import asyncio
 import json
+import multiprocessing
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -119,6 +120,18 @@ def one_worker(monkeypatch):
         monkeypatch.setattr(maths, "_threads", thread)
         assert grade("7", "7") == 1.0
         yield thread.submit(lambda: maths._own.worker._process.pid).result()
+
+
+def test_a_fork_neither_waits_for_a_worker_nor_ends_it(one_worker):
+    child = multiprocessing.get_context("fork").Process(target=int)
+    child.start()
+    child.join(30)
+    status = child.exitcode
+    child.kill()
+
+    assert status == 0
+    assert grade("7", "7") == 1.0
+    assert maths._threads.submit(lambda: maths._own.worker._process.pid).result() == one_worker
 
 
 def test_a_response_is_not_run_as_code(tmp_path):
