@@ -39,3 +39,8 @@ def zoom(plot):
     mouse.move(box["x"] + 200, box["y"] + 80, steps=3)
     mouse.up()
     plot.page.wait_for_url("**from=**")
+
+
+def address_of(page):
+    """Playwright's own `page.url` follows a change only a moment later."""
+    return page.evaluate("location.hash.slice(1)")

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from agentic_rl.report import live_report
-from tests.report.page.charts import drawn, lines, steps_shown, zoom
+from tests.report.page.charts import address_of, drawn, lines, steps_shown, zoom
 from tests.report.page.runs import MARKED_NAME
 from tests.support.reports import add_step, answer, runs_in, start_run
 
@@ -21,7 +21,7 @@ def seen(page):
 
 
 def sent_on(page, visit, report):
-    return visit(report, page.url.partition("#")[2])
+    return visit(report, address_of(page))
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,11 @@ def test_an_address_that_the_page_cannot_follow_is_explained_and_kept(visit, mix
         f"timeline?run={MARKED_NAME}&step=3": "No step of this run has a timeline",
     }
     for address, explanation in explanations.items():
-        asked = page.evaluate("address => (location.hash = address, location.href)", address)
+        asked = page.evaluate(
+            "address => (location.hash = address, location.hash.slice(1))", address
+        )
         expect(page.locator("main > div:visible")).to_contain_text(explanation)
-        assert page.url == asked
+        assert address_of(page) == asked
 
 
 def test_views_outlive_the_reloads_of_a_live_run(visit, tmp_path, monkeypatch, warnings):

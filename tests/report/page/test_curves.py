@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.report.page.charts import drawn, lines, position, steps_shown, zoom
+from tests.report.page.charts import address_of, drawn, lines, position, steps_shown, zoom
 from tests.report.page.runs import MARKED_NAME, long_name, seed_run
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,7 @@ def test_zooming_one_chart_zooms_all_and_a_double_click_only_resets_them(visit, 
 
     page.mouse.dblclick(*position(first, round((start + end) / 2), 1))
     page.evaluate("new Promise(done => setTimeout(done, 2 * DOUBLE_CLICK_MS))")  # after any click's
-    assert page.url.endswith("#curves")
+    assert address_of(page) == "curves"
     assert steps_shown(second)[1] >= 202
 
 

@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from agentic_rl.loop.streaming import Streaming
 from tests.loop.timed_steps import run_steps
-from tests.report.page.charts import drawn, position
+from tests.report.page.charts import address_of, drawn, position
 from tests.support.reports import start_run
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def test_a_click_on_a_time_shows_who_waited_for_whom(visit, timed):
     lane, bar = (page.locator(name).last.bounding_box() for name in (".lane", ".bar"))
     place = ((bar["x"] - lane["x"]) / lane["width"], bar["width"] / lane["width"])
     assert place == pytest.approx((0.9, 0.1), abs=0.01)
-    assert page.url.endswith("#timeline?run=colocated&step=1")
+    assert address_of(page) == "timeline?run=colocated&step=1"
 
 
 def test_streamed_and_stale_steps_overlap(visit, timed):
@@ -67,7 +67,7 @@ def test_the_open_step_and_the_filters_are_in_the_address(visit, timed):
     page.get_by_label("Order").select_option("oldest")
     page.fill("[name=step-from]", "2")
     page.locator(".picker").press("ArrowDown")
-    other = visit(timed, page.url.partition("#")[2])
+    other = visit(timed, address_of(page))
     page.reload()
     for own in (page, other):
         expect(own.locator(".picker td:first-child")).to_have_text(["2", "3"])
